@@ -1,0 +1,1 @@
+//! The admin console, metrics and health endpoints.

@@ -1,0 +1,1 @@
+//! An immutable picture of tables, views, functions and types. No I/O.

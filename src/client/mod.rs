@@ -1,0 +1,4 @@
+//! Login, per-client state and the protocol state machine.
+
+pub mod login;
+pub mod tls;

@@ -1,0 +1,21 @@
+//! A sharding router that speaks the Postgres wire protocol.
+//!
+//! The product is the `shardwire` binary; `docs/architecture.md` follows a statement through these modules.
+
+mod admin;
+mod catalog;
+mod cli;
+mod client;
+mod config;
+mod error;
+mod exec;
+mod placement;
+mod plan;
+mod reshard;
+mod server;
+mod shard;
+mod sql;
+mod txn;
+mod wire;
+
+pub use cli::main;

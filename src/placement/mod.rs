@@ -1,0 +1,1 @@
+//! Key to partition to shard. No I/O.

@@ -1,0 +1,1 @@
+//! Moving partitions to new shards under load.

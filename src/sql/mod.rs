@@ -1,0 +1,6 @@
+//! The lexer, parser glue and text splicing. No I/O.
+
+pub mod command;
+pub mod lexer;
+pub mod parse;
+pub mod quote;

@@ -1,0 +1,1 @@
+//! Frames and value encodings. No I/O.
