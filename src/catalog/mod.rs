@@ -1,1 +1,116 @@
-//! An immutable picture of tables, views, functions and types. No I/O.
+//! An immutable picture of a database's relations, functions and types. No I/O.
+//!
+//! Every OID here is the home shard's. What the catalog says a piece of user code may do is an upper bound: it may
+//! claim too much, never too little.
+
+mod behavior;
+mod function;
+mod names;
+mod oids;
+mod relation;
+#[cfg(test)]
+pub mod testing;
+mod types;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub use behavior::{Behavior, Effects, Reach, Tables};
+pub use function::{Function, FunctionKind, Operator, Volatility};
+pub use oids::OidMap;
+pub use relation::{Column, Command, Generated, Relation, RelationKind};
+pub use types::{Collation, Type, TypeKind};
+
+use crate::placement::ShardId;
+use names::Names;
+
+pub type Oid = u32;
+
+/// The schema of the objects that come with Postgres.
+pub const SYSTEM_SCHEMA: &str = "pg_catalog";
+/// What the catalog calls the schema of the session's own temporary objects.
+pub const TEMPORARY_SCHEMA: &str = "pg_temp";
+/// Objects below this OID come with Postgres, and are the same on every shard.
+pub const FIRST_USER_OID: Oid = 16384;
+
+#[derive(Debug)]
+pub struct Catalog {
+    /// Differs between any two catalogs that this process built.
+    pub generation: u64,
+    /// Shared by all catalogs of a database, since no schema change touches it.
+    system: Arc<Objects>,
+    user: Objects,
+    /// By shard.
+    oids: Vec<Option<OidMap>>,
+}
+
+#[derive(Debug, Default)]
+struct Objects {
+    relations: Names<Relation>,
+    functions: Names<Function>,
+    operators: Names<Operator>,
+    types: Names<Type>,
+    collations: HashMap<Oid, Collation>,
+}
+
+impl Catalog {
+    /// Resolves a name as Postgres does. Indexes are not found here.
+    pub fn relation(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Option<&Relation> {
+        names::first(self.system.relations.named(name).chain(self.user.relations.named(name)), schema, search_path)
+    }
+
+    pub fn relation_by_oid(&self, oid: Oid) -> Option<&Relation> {
+        self.holder_of(oid).relations.by_oid(oid)
+    }
+
+    /// The relations that users made.
+    pub fn relations(&self) -> impl Iterator<Item = &Relation> {
+        self.user.relations.iter()
+    }
+
+    /// Every overload that a call by this name could mean, built-in ones too.
+    pub fn functions(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Vec<&Function> {
+        names::visible(self.system.functions.named(name).chain(self.user.functions.named(name)), schema, search_path)
+    }
+
+    /// Every user-defined operator that this symbol could mean. Built-in ones read no table, and are left out.
+    pub fn operators(&self, schema: Option<&str>, symbol: &str, search_path: &[String]) -> Vec<&Operator> {
+        names::visible(self.user.operators.named(symbol), schema, search_path)
+    }
+
+    /// Resolves a type's own name, such as `int4`; keywords such as `integer` are the grammar's.
+    pub fn type_named(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Option<&Type> {
+        names::first(self.system.types.named(name).chain(self.user.types.named(name)), schema, search_path)
+    }
+
+    pub fn type_by_oid(&self, oid: Oid) -> Option<&Type> {
+        self.holder_of(oid).types.by_oid(oid)
+    }
+
+    /// The type under any domains.
+    pub fn base_type(&self, mut oid: Oid) -> Oid {
+        while let Some(Type { kind: TypeKind::Domain { base }, .. }) = self.type_by_oid(oid) {
+            oid = *base;
+        }
+        oid
+    }
+
+    pub fn collation(&self, oid: Oid) -> Option<&Collation> {
+        self.holder_of(oid).collations.get(&oid)
+    }
+
+    /// The database's own collation, which text has unless a column or expression names another.
+    pub fn default_collation(&self) -> Option<&Collation> {
+        self.collation(Collation::DEFAULT_OID)
+    }
+
+    /// How this shard's OIDs relate to the home shard's; `None` when nothing differs.
+    pub fn oids(&self, shard: ShardId) -> Option<&OidMap> {
+        self.oids.get(shard.index())?.as_ref()
+    }
+
+    fn holder_of(&self, oid: Oid) -> &Objects {
+        if oid < FIRST_USER_OID { &self.system } else { &self.user }
+    }
+}

@@ -1,0 +1,147 @@
+//! Translates between one shard's OIDs and the home shard's, which are the only ones that clients see.
+//!
+//! A value is rewritten in place and keeps its length. One that is malformed is left for Postgres to reject.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::Oid;
+
+const RECORD: Oid = 2249;
+const RECORD_ARRAY: Oid = 2287;
+/// Deeper values are left alone, so that no input can exhaust the stack.
+const MAX_NESTING: usize = 200;
+
+/// How the binary format of a type holds other values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Layout {
+    Array,
+    Record,
+    Range { element: Oid },
+    Multirange { element: Oid },
+}
+
+#[derive(Debug, Default)]
+pub struct OidMap {
+    types_to_home: HashMap<Oid, Oid>,
+    types_to_shard: HashMap<Oid, Oid>,
+    relations_to_home: HashMap<Oid, Oid>,
+    /// By the home shard's OID, for user types that may hold an OID.
+    layouts: Arc<HashMap<Oid, Layout>>,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    ToHome,
+    ToShard,
+}
+
+impl OidMap {
+    /// Takes pairs of the shard's OID and the home shard's; `None` if each pair is equal.
+    pub(super) fn new(
+        types: impl Iterator<Item = (Oid, Oid)>,
+        relations: impl Iterator<Item = (Oid, Oid)>,
+        layouts: Arc<HashMap<Oid, Layout>>,
+    ) -> Option<Self> {
+        let types_to_home: HashMap<_, _> = types.filter(|(own, home)| own != home).collect();
+        let types_to_shard = types_to_home.iter().map(|(&own, &home)| (home, own)).collect();
+        let relations_to_home: HashMap<_, _> = relations.filter(|(own, home)| own != home).collect();
+        let differs = !types_to_home.is_empty() || !relations_to_home.is_empty();
+        differs.then_some(Self { types_to_home, types_to_shard, relations_to_home, layouts })
+    }
+
+    pub fn type_to_home(&self, oid: Oid) -> Oid {
+        self.types_to_home.get(&oid).copied().unwrap_or(oid)
+    }
+
+    pub fn type_to_shard(&self, oid: Oid) -> Oid {
+        self.types_to_shard.get(&oid).copied().unwrap_or(oid)
+    }
+
+    pub fn relation_to_home(&self, oid: Oid) -> Oid {
+        self.relations_to_home.get(&oid).copied().unwrap_or(oid)
+    }
+
+    /// Whether a binary value of this type may hold an OID that needs translating.
+    pub fn embeds_oids(&self, home_type: Oid) -> bool {
+        self.layout(home_type).is_some()
+    }
+
+    /// Rewrites a binary value that came from the shard.
+    pub fn value_to_home(&self, home_type: Oid, value: &mut [u8]) {
+        self.rewrite(Direction::ToHome, home_type, value, 0);
+    }
+
+    /// Rewrites a binary value that came from the client.
+    pub fn value_to_shard(&self, home_type: Oid, value: &mut [u8]) {
+        self.rewrite(Direction::ToShard, home_type, value, 0);
+    }
+
+    fn layout(&self, home_type: Oid) -> Option<Layout> {
+        match home_type {
+            RECORD => Some(Layout::Record),
+            RECORD_ARRAY => Some(Layout::Array),
+            _ => self.layouts.get(&home_type).copied(),
+        }
+    }
+
+    fn rewrite(&self, direction: Direction, home_type: Oid, value: &mut [u8], depth: usize) -> Option<()> {
+        let layout = self.layout(home_type).filter(|_| depth < MAX_NESTING)?;
+        self.rewrite_as(direction, layout, value, depth + 1)
+    }
+
+    fn rewrite_as(&self, direction: Direction, layout: Layout, mut rest: &mut [u8], depth: usize) -> Option<()> {
+        let element = match layout {
+            Layout::Array => {
+                let dimensions = u32::from_be_bytes(*word(&mut rest)?);
+                word(&mut rest)?;
+                let element = self.rewrite_oid(direction, word(&mut rest)?);
+                self.layout(element)?;
+                rest.split_off_mut(..usize::try_from(dimensions).ok()?.checked_mul(8)?)?;
+                element
+            }
+            Layout::Range { element } => {
+                rest.split_off_first_mut()?;
+                element
+            }
+            Layout::Record => {
+                word(&mut rest)?;
+                loop {
+                    let field = self.rewrite_oid(direction, word(&mut rest)?);
+                    self.rewrite(direction, field, item(&mut rest)?, depth);
+                }
+            }
+            Layout::Multirange { element } => {
+                word(&mut rest)?;
+                loop {
+                    self.rewrite_as(direction, Layout::Range { element }, item(&mut rest)?, depth);
+                }
+            }
+        };
+        loop {
+            self.rewrite(direction, element, item(&mut rest)?, depth);
+        }
+    }
+
+    /// Returns the home shard's OID, whichever way it was translated.
+    fn rewrite_oid(&self, direction: Direction, bytes: &mut [u8; 4]) -> Oid {
+        let found = Oid::from_be_bytes(*bytes);
+        let (home, written) = match direction {
+            Direction::ToHome => (self.type_to_home(found), self.type_to_home(found)),
+            Direction::ToShard => (found, self.type_to_shard(found)),
+        };
+        *bytes = written.to_be_bytes();
+        home
+    }
+}
+
+fn word<'a>(rest: &mut &'a mut [u8]) -> Option<&'a mut [u8; 4]> {
+    rest.split_off_mut(..4)?.try_into().ok()
+}
+
+/// A value after its length. NULL counts as empty.
+fn item<'a>(rest: &mut &'a mut [u8]) -> Option<&'a mut [u8]> {
+    let length = i32::from_be_bytes(*word(rest)?);
+    rest.split_off_mut(..usize::try_from(length).unwrap_or(0))
+}
