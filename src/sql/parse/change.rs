@@ -1,0 +1,147 @@
+//! `INSERT`, `UPDATE`, `DELETE` and `MERGE`.
+
+use sqlparser::tokenizer::Token;
+
+use super::reader::{Read, Reader, unexpected};
+use super::tree::*;
+
+impl Reader<'_, '_> {
+    pub fn change(&mut self) -> Read<Change> {
+        let (target, action) = if self.eat("insert into") {
+            (self.target(false)?, self.insert()?)
+        } else if self.eat("update") {
+            (self.target(true)?, self.update()?)
+        } else if self.eat("delete from") {
+            let target = self.target(true)?;
+            let using = self.after("using", Self::tables)?.unwrap_or_default();
+            (target, Action::Delete { using, filter: self.after("where", Self::expr)? })
+        } else {
+            self.expect("merge into")?;
+            (self.target(true)?, self.merge()?)
+        };
+        let returning = self.after("returning", |reader| {
+            if reader.eat("with") {
+                reader.skip_parentheses();
+            }
+            reader.list(Self::item)
+        })?;
+        Ok(Change { target, action, returning: returning.unwrap_or_default() })
+    }
+
+    fn target(&mut self, takes_bare_alias: bool) -> Read<Table> {
+        let mut table = self.bare_table()?;
+        let start = self.at();
+        if self.eat("as") || (takes_bare_alias && self.sees_name() && self.word(0) != "set") {
+            let name = Some(self.label()?);
+            table.alias = Some(Alias { span: self.since(start), name, columns: Vec::new() });
+        }
+        table.span.end = self.at();
+        Ok(table)
+    }
+
+    fn insert(&mut self) -> Read<Action> {
+        let columns = self.inserted_columns()?;
+        let source = if self.eat("default values") { None } else { Some(self.query()?) };
+        let upsert = self.after("on conflict", Self::upsert)?.flatten();
+        Ok(Action::Insert { columns, source, upsert })
+    }
+
+    fn inserted_columns(&mut self) -> Read<Vec<String>> {
+        let is_listed = *self.peek(0) == Token::LParen && !self.sees_subquery();
+        let columns = if is_listed { self.assigned_columns()? } else { Vec::new() };
+        self.eat_any(&["overriding system value", "overriding user value"]);
+        Ok(columns)
+    }
+
+    /// The conflict target names an index, and Postgres allows it no subquery.
+    fn upsert(&mut self) -> Read<Option<Upsert>> {
+        self.after("on constraint", Self::label)?;
+        self.skip_parentheses();
+        self.after("where", Self::expr)?;
+        if self.eat("do nothing") {
+            return Ok(None);
+        }
+        self.expect("do update")?;
+        Ok(Some(Upsert { set: self.assignments()?, filter: self.after("where", Self::expr)? }))
+    }
+
+    fn update(&mut self) -> Read<Action> {
+        let set = self.assignments()?;
+        let from = self.after("from", Self::tables)?.unwrap_or_default();
+        Ok(Action::Update { set, from, filter: self.after("where", Self::expr)? })
+    }
+
+    fn assignments(&mut self) -> Read<Vec<Assignment>> {
+        self.expect("set")?;
+        Ok(self.list(Self::assignment)?.into_iter().flatten().collect())
+    }
+
+    fn assignment(&mut self) -> Read<Vec<Assignment>> {
+        let is_list = *self.peek(0) == Token::LParen;
+        let columns = if is_list { self.assigned_columns()? } else { vec![self.assigned_column()?] };
+        self.require(Token::CustomBinaryOperator("=".into()))?;
+        let value = self.expr()?;
+        let has_star = value.args.iter().any(|field| matches!(field.kind, ExprKind::Star(..) | ExprKind::Field(None)));
+        if is_list && matches!(value.kind, ExprKind::Row) && value.args.len() == columns.len() && !has_star {
+            let pairs = columns.into_iter().zip(value.args);
+            return Ok(pairs.map(|(column, value)| Assignment { columns: vec![column], value }).collect());
+        }
+        Ok(vec![Assignment { columns, value }])
+    }
+
+    fn assigned_columns(&mut self) -> Read<Vec<String>> {
+        self.parenthesized(|reader| reader.list(Self::assigned_column))
+    }
+
+    fn assigned_column(&mut self) -> Read<String> {
+        let name = self.label()?;
+        loop {
+            if self.take(Token::Period) {
+                self.label()?;
+            } else if self.take(Token::LBracket) {
+                while !self.take(Token::RBracket) {
+                    // The tree has no place for a subscript, so it must hold nothing that routing depends on.
+                    let matters = |expr: &Expr| matches!(expr.kind, ExprKind::Subquery(..) | ExprKind::Call(_));
+                    if !self.take(Token::Colon) && self.expr()?.any(&matters) {
+                        return unexpected();
+                    }
+                }
+            } else {
+                return Ok(name);
+            }
+        }
+    }
+
+    fn merge(&mut self) -> Read<Action> {
+        self.expect("using")?;
+        let source = self.joins()?;
+        self.expect("on")?;
+        let on = self.expr()?;
+        let mut arms = Vec::new();
+        while self.eat("when") {
+            arms.push(self.merge_arm()?);
+        }
+        Ok(Action::Merge { source, on, arms })
+    }
+
+    fn merge_arm(&mut self) -> Read<MergeArm> {
+        let by_source = self.eat("not matched by source");
+        self.eat_any(&["matched", "not matched by target", "not matched"]);
+        let condition = self.after("and", Self::expr)?;
+        self.expect("then")?;
+        let action = if self.eat("update") {
+            MergeAction::Update(self.assignments()?)
+        } else if self.eat("delete") {
+            MergeAction::Delete
+        } else if self.eat("insert") {
+            let columns = self.inserted_columns()?;
+            let values = self.after("values", |reader| reader.parenthesized(Self::exprs))?.unwrap_or_default();
+            self.eat("default values");
+            MergeAction::Insert { columns, values }
+        } else {
+            self.expect("do nothing")?;
+            MergeAction::Nothing
+        };
+        Ok(MergeArm { by_source, condition, action })
+    }
+}

@@ -1,0 +1,50 @@
+//! Our lexer's tokens to a syntax tree in which every node knows its tokens.
+//!
+//! sqlparser reads expressions and types, under a dialect that gives it Postgres's precedence and the forms that it
+//! lacks. The clauses around them are walked here on the same parser, because its own spans cannot be trusted. A
+//! statement is read to its last token or not at all, and the tree is never taller than [`TALLEST`].
+
+mod change;
+mod dialect;
+mod from;
+mod infix;
+mod prefix;
+mod query;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod tokens;
+mod tree;
+mod types;
+
+use sqlparser::parser::{Parser, ParserError};
+
+pub use self::tree::*;
+use self::{dialect::Postgres, reader::Reader};
+use super::lexer::Statement;
+
+/// Open parentheses, calls and the like; a subquery counts as [`QUERY_DEPTH`] of them.
+const DEEPEST: usize = 1000;
+const QUERY_DEPTH: usize = 16;
+/// Bounds the stack of whatever walks the tree. Chains of `AND`, `OR`, operators and `UNION` are flat.
+const TALLEST: usize = 250;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    /// Not understood from this token on.
+    Syntax(usize),
+    TooDeep,
+}
+
+/// Reads a query, or an `INSERT`, `UPDATE`, `DELETE` or `MERGE`.
+pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
+    let tokens = tokens::translate(statement);
+    let dialect = Postgres::new(tokens::parentheses(statement));
+    // The dialect counts depth itself, so that clauses count too.
+    let mut parser = Parser::new(&dialect).with_recursion_limit(usize::MAX).with_tokens(tokens);
+    match Reader::new(&mut parser, &dialect).query() {
+        Ok(query) if parser.index() == statement.tokens.len() => Ok(query),
+        Err(ParserError::RecursionLimitExceeded) => Err(Unreadable::TooDeep),
+        _ => Err(Unreadable::Syntax(parser.index().min(statement.tokens.len().saturating_sub(1)))),
+    }
+}

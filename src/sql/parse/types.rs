@@ -1,0 +1,90 @@
+//! Type names. sqlparser finds where one ends; the name is then spelled as the catalog spells it.
+
+use sqlparser::tokenizer::Token;
+
+use super::reader::{Read, Reader, word_at};
+use super::tree::{Name, Type};
+
+impl Reader<'_, '_> {
+    pub fn type_name(&mut self) -> Read<Type> {
+        let start = self.at();
+        if self.is_standard_type() {
+            self.parser.parse_data_type()?;
+            return Ok(self.standard_type(start));
+        }
+        // sqlparser would take a name such as `map` or `struct` for another database's syntax.
+        let name = self.qualified_name()?;
+        let has_modifier = self.parenthesis(0).is_some();
+        self.skip_parentheses();
+        let mut is_array = self.eat("array");
+        while self.take(Token::LBracket) {
+            self.take(Token::Number("1".into(), false));
+            self.require(Token::RBracket)?;
+            is_array = true;
+        }
+        Ok(Type { name, has_modifier, is_array })
+    }
+
+    /// Whether a type that SQL spells with keywords comes next.
+    fn is_standard_type(&self) -> bool {
+        catalog_name(self.word(0), &[self.word(1)]).is_some() && *self.peek(1) != Token::Period
+    }
+
+    fn standard_type(&self, start: usize) -> Type {
+        let words: Vec<&str> = (start + 1..self.at()).map(|at| word_at(self.parser, at)).collect();
+        let has = |token: Token| (start..self.at()).any(|at| self.parser.token_at(at).token == token);
+        let name = catalog_name(word_at(self.parser, start), &words).unwrap_or_default();
+        Type {
+            name: Name { schema: None, name: name.into() },
+            // `char` alone means `char(1)`.
+            has_modifier: has(Token::LParen) || matches!(name, "bpchar" | "bit"),
+            is_array: has(Token::LBracket) || words.contains(&"array"),
+        }
+    }
+
+    /// Whether a literal such as `date '..'` or `timestamp(3) with time zone '..'` comes next.
+    pub fn sees_typed_literal(&self) -> bool {
+        let mut ahead = 1;
+        while *self.peek(ahead) == Token::Period {
+            ahead += 2;
+        }
+        let is_standard = self.is_standard_type();
+        loop {
+            match self.parenthesis(ahead) {
+                Some(modifier) => ahead = modifier.close + 1 - self.at(),
+                None if is_standard && is_type_suffix(self.word(ahead)) => ahead += 1,
+                None => return matches!(self.peek(ahead), Token::SingleQuotedString(_)),
+            }
+            if !is_standard {
+                return matches!(self.peek(ahead), Token::SingleQuotedString(_));
+            }
+        }
+    }
+}
+
+fn is_type_suffix(word: &str) -> bool {
+    matches!(word, "precision" | "varying" | "with" | "without" | "time" | "zone")
+}
+
+fn catalog_name(first: &str, rest: &[&str]) -> Option<&'static str> {
+    Some(match first {
+        "smallint" => "int2",
+        "int" | "integer" => "int4",
+        "bigint" => "int8",
+        "real" => "float4",
+        "float" => "float8",
+        "double" if rest.contains(&"precision") => "float8",
+        "decimal" | "dec" => "numeric",
+        "boolean" => "bool",
+        "char" | "character" if rest.contains(&"varying") => "varchar",
+        "char" | "character" => "bpchar",
+        "bit" if rest.contains(&"varying") => "varbit",
+        "bit" => "bit",
+        "time" if rest.contains(&"with") => "timetz",
+        "time" => "time",
+        "timestamp" if rest.contains(&"with") => "timestamptz",
+        "timestamp" => "timestamp",
+        "interval" => "interval",
+        _ => return None,
+    })
+}
