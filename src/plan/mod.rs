@@ -1,5 +1,60 @@
 //! Statement and catalog to a tree of plan nodes. No I/O.
+//!
+//! [`route`] decides from a statement's shape how its values pick a shard. Only a statement that needs several is
+//! planned further.
 
+mod bind;
 pub mod copy;
 pub mod ddl;
+mod explain;
+mod footprint;
+mod outline;
+mod probes;
+mod route;
+mod unreadable;
+mod value;
 pub mod write;
+
+pub use self::footprint::Footprint;
+pub use self::outline::{Outline, shard_list};
+pub use self::probes::Probes;
+pub use self::route::{Route, route};
+use crate::catalog::Catalog;
+use crate::placement::{ShardId, ShardMap};
+use crate::sql::lexer::Statement;
+use crate::wire::Parameters;
+
+/// All that a plan depends on, besides the statement.
+#[derive(Clone, Copy, Debug)]
+pub struct Context<'a> {
+    pub catalog: &'a Catalog,
+    pub map: &'a ShardMap,
+    /// With `$user` resolved.
+    pub search_path: &'a [String],
+    pub parameter_types: &'a [u32],
+}
+
+/// The values of one execution.
+#[derive(Clone, Copy, Debug)]
+pub struct Arguments<'a> {
+    pub statement: &'a Statement<'a>,
+    pub parameters: &'a Parameters,
+    /// Resolved where known, else 0.
+    pub types: &'a [u32],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    #[default]
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// Any one shard gives the answer.
+    Anywhere,
+    Shard(ShardId),
+    /// It needs a plan, or a refusal.
+    Distributed,
+}

@@ -8,7 +8,10 @@ use super::tree::*;
 
 impl Reader<'_, '_> {
     pub fn tables(&mut self) -> Read<Vec<From>> {
-        self.list(Self::joins)
+        let tables = self.list(Self::joins)?;
+        // Each name is looked up in every table, so a list is bounded as a chain of joins is.
+        self.grown(tables.len())?;
+        Ok(tables)
     }
 
     pub fn joins(&mut self) -> Read<From> {

@@ -10,6 +10,8 @@ use super::tree::*;
 
 /// What a query adds to the height of the tree.
 const QUERY_HEIGHT: usize = 3;
+/// Bounds the CTEs that a table's name is compared with.
+const CTES_PER_LEVEL: usize = 8;
 
 impl Reader<'_, '_> {
     pub fn query(&mut self) -> Read<Query> {
@@ -37,6 +39,7 @@ impl Reader<'_, '_> {
     fn with(&mut self, start: usize) -> Read<With> {
         let recursive = self.word(1) != "as" && self.eat("recursive");
         let ctes = self.list(Self::cte)?;
+        self.grown(ctes.len() / CTES_PER_LEVEL)?;
         Ok(With { span: self.since(start), recursive, ctes })
     }
 

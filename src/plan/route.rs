@@ -1,0 +1,163 @@
+//! The first level of planning: from a statement's shape to the rule that picks its shard from its values.
+
+use super::bind::{self, Analysis, Literals};
+use super::explain::Options;
+use super::footprint::Footprint;
+use super::{Access, Arguments, Context, Destination, unreadable};
+use crate::catalog::Effects;
+use crate::error::Result;
+use crate::placement::{ShardId, ShardMap};
+use crate::sql::lexer::{Kind, Statement};
+use crate::sql::parse::{self, Body, ExprKind, Query, Span};
+use crate::wire::Format;
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub access: Access,
+    pub effects: Effects,
+    /// It uses no table, and only calls `set_config` with constant arguments.
+    pub only_settings: bool,
+    /// It names something that the catalog lacks.
+    pub unknown_names: bool,
+    /// It is a query or a data change.
+    pub describable: bool,
+    /// It holds only for this exact text, and not for every statement of the same shape.
+    pub reads_literals: bool,
+    pub colos: usize,
+    choice: Choice,
+    set_config_calls: Vec<[Option<usize>; 2]>,
+}
+
+#[derive(Clone, Debug)]
+enum Choice {
+    Fixed(Destination),
+    ByKeys(Footprint),
+}
+
+pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
+    let Some(options) = Options::read(statement) else { return route_query(statement, 0, context) };
+    let explained = route_query(&options.explained(statement), options.length, context)?;
+    let mut route = if options.analyzes { explained } else { Route { access: Access::Read, ..explained } };
+    route.only_settings = false;
+    // An option may be a literal.
+    route.reads_literals = true;
+    // Other formats are read by programs, which expect one shard's plan and nothing more.
+    if options.is_text && route.colos > 0 {
+        route.choice = Choice::Fixed(Destination::Distributed);
+    }
+    Ok(route)
+}
+
+/// `offset` is how many of the client's tokens come before the statement.
+fn route_query(statement: &Statement, offset: usize, context: &Context) -> Result<Route> {
+    let query = match parse::parse(statement) {
+        Ok(query) => query,
+        Err(problem) => return unreadable::route(statement, problem, context),
+    };
+    let analysis = bind::analyze(statement, &query, context, Literals::ByPosition(offset))?;
+    let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
+    let Analysis { findings, access, effects, refusal, set_config_calls, .. } = analysis;
+    let colos = footprint.colos();
+    let needs_plan = refusal.is_some() || findings.writes_reference || (findings.recalls_sequence && colos == 0);
+    let choice = if needs_plan && context.map.shard_count() > 1 {
+        Choice::Fixed(Destination::Distributed)
+    } else {
+        Choice::ByKeys(footprint)
+    };
+    Ok(Route {
+        access,
+        effects,
+        only_settings: only_sets(&query),
+        unknown_names: findings.unknown_names,
+        describable: true,
+        reads_literals: findings.reads_literals,
+        colos,
+        choice,
+        set_config_calls: set_config_calls.iter().map(|call| call.map(|at| Some(at? + offset))).collect(),
+    })
+}
+
+fn only_sets(query: &Query) -> bool {
+    let Body::Select(select) = &query.body else { return false };
+    let is_constant = |arg| bind::constant_token(arg).is_some();
+    let is_bare = query.with.is_none() && query.span.end == select.items_end && !select.items.is_empty();
+    is_bare
+        && select.items.iter().all(|item| {
+            matches!(&item.expr.kind, ExprKind::Call(call) if call.name.is_built_in("set_config"))
+                && item.expr.args.iter().all(is_constant)
+        })
+}
+
+impl Route {
+    pub fn fixed(destination: Destination, access: Access) -> Self {
+        Self {
+            access,
+            effects: Effects::default(),
+            only_settings: false,
+            unknown_names: false,
+            describable: false,
+            reads_literals: false,
+            colos: 0,
+            choice: Choice::Fixed(destination),
+            set_config_calls: Vec::new(),
+        }
+    }
+
+    pub fn home(access: Access) -> Self {
+        Self::fixed(Destination::Shard(ShardId::HOME), access)
+    }
+
+    pub fn destination(&self, arguments: &Arguments, map: &ShardMap) -> Destination {
+        match &self.choice {
+            Choice::Fixed(destination) => *destination,
+            Choice::ByKeys(footprint) => footprint.destination(arguments, map),
+        }
+    }
+
+    /// Why it goes where it does.
+    pub fn reasons(&self, arguments: &Arguments, map: &ShardMap) -> Vec<String> {
+        match &self.choice {
+            Choice::Fixed(_) => Vec::new(),
+            Choice::ByKeys(footprint) => footprint.reasons(arguments, map),
+        }
+    }
+
+    /// The name and `is_local` of each call of `set_config`, where they are constants.
+    pub fn set_config_calls(&self, arguments: &Arguments) -> Vec<(Option<String>, Option<bool>)> {
+        let read = |[name, is_local]: &[Option<usize>; 2]| {
+            let name = name.and_then(|at| String::from_utf8(constant(arguments, at)?.0).ok());
+            (name, is_local.and_then(|at| boolean(constant(arguments, at)?)))
+        };
+        self.set_config_calls.iter().map(read).collect()
+    }
+
+    pub fn weight(&self) -> usize {
+        let keys = match &self.choice {
+            Choice::Fixed(_) => 0,
+            Choice::ByKeys(footprint) => footprint.weight(),
+        };
+        let settings: usize = self.effects.settings.iter().map(|name| size_of::<String>() + name.len()).sum();
+        size_of::<Self>() + keys + settings + size_of_val(&self.set_config_calls[..])
+    }
+}
+
+fn constant(arguments: &Arguments, at: usize) -> Option<(Vec<u8>, Format)> {
+    let statement = arguments.statement;
+    match statement.kind(at)? {
+        Kind::String => Some((statement.string(at)?.into_owned(), Format::Text)),
+        Kind::Parameter => {
+            let parameter = arguments.parameters.get(statement.parameter(at)?.checked_sub(1)?)?;
+            Some((parameter.value.as_ref()?.to_vec(), parameter.format))
+        }
+        _ => Some((statement.spelling(at).into(), Format::Text)),
+    }
+}
+
+fn boolean((bytes, format): (Vec<u8>, Format)) -> Option<bool> {
+    match (format, &bytes.trim_ascii().to_ascii_lowercase()[..]) {
+        (Format::Binary, [byte]) => Some(*byte != 0),
+        (_, b"on" | [b't' | b'y' | b'1', ..]) => Some(true),
+        (_, b"off" | [b'f' | b'n' | b'0', ..]) => Some(false),
+        _ => None,
+    }
+}
