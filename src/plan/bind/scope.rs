@@ -81,7 +81,7 @@ impl Binder<'_, '_> {
 
     /// From the innermost outward, with their depths.
     fn scopes(&self) -> impl Iterator<Item = (usize, &Level)> {
-        self.levels.iter().chain([&self.level]).enumerate().rev()
+        std::iter::once((self.depth(), &self.level)).chain(self.levels.iter().enumerate().rev())
     }
 
     fn relation(&self, qualifiers: &[String]) -> Option<(usize, &Fields)> {
