@@ -1,0 +1,95 @@
+//! Runs every case in `tests/cases` in each protocol mode. `CASES=file` or `CASES=file:words` picks some.
+
+use std::fs;
+use std::path::Path;
+
+use super::answer::{Compare, MODES, Mode, Statement};
+use super::case_file::{Case, CaseFile, Flag};
+use super::fixture::Fixture;
+
+const SHARDS: usize = 3;
+
+#[tokio::test]
+async fn case_files_get_the_answers_of_plain_postgres() {
+    let filter = std::env::var("CASES").unwrap_or_default();
+    let (stem, words) = filter.split_once(':').unwrap_or((&filter, ""));
+    let folder = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases")).unwrap();
+    let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
+    paths.retain(|path| stem.is_empty() || path.file_stem().is_some_and(|name| name == stem));
+    paths.sort();
+    let (mut count, mut failed) = (0, 0);
+    for path in paths {
+        let file = CaseFile::parse(&fs::read_to_string(&path).unwrap());
+        let mut fixture = Fixture::new(SHARDS, "", &file.setup).await;
+        for case in file.cases.iter().filter(|case| case.name.contains(words)) {
+            count += 1;
+            if let Err(problem) = run_in_each_mode(case, &file.setup, &fixture).await {
+                failed += 1;
+                println!("{}:{}: {}\n{problem}\n", path.file_name().unwrap().display(), case.line, case.name);
+            }
+            if !fixture.router.is_running() {
+                println!("the router exited:\n{}", fixture.router.log());
+                fixture.router.restart().await;
+            }
+        }
+    }
+    assert!(count > 0, "no case matches CASES={filter}");
+    assert!(failed == 0, "{failed} of {count} cases failed");
+}
+
+async fn run_in_each_mode(case: &Case, setup: &[Statement], shared: &Fixture) -> Result<(), String> {
+    assert!(!case.statements.is_empty(), "the case at line {} is empty", case.line);
+    let stores = case.has(Flag::Writes) || case.has(Flag::Schema) || case.has(Flag::Refused);
+    for &mode in if case.has(Flag::Simple) { &MODES[..1] } else { &MODES } {
+        let own = if case.has(Flag::Schema) { Some(Fixture::new(SHARDS, "", setup).await) } else { None };
+        let fixture = own.as_ref().unwrap_or(shared);
+        let mut outcome = run(case, mode, fixture).await;
+        if stores {
+            outcome = outcome.and(fixture.check_stored().await);
+        }
+        if stores && own.is_none() {
+            shared.restore().await;
+        }
+        outcome.map_err(|problem| format!("{mode:?} mode: {problem}"))?;
+    }
+    Ok(())
+}
+
+async fn run(case: &Case, mode: Mode, fixture: &Fixture) -> Result<(), String> {
+    let (mut router, mut plain) = (fixture.router_session().await, fixture.plain_session().await);
+    let mut has_failed = false;
+    for (index, statement) in case.statements.iter().enumerate() {
+        let blame = |problem: String| format!("{}\n{problem}", statement.inlined());
+        if case.has(Flag::OneShard) {
+            fixture.cluster.forget_statements().await;
+        }
+        let answer = router.ask(statement, mode).await;
+        if case.has(Flag::Refused) && index + 1 == case.statements.len() {
+            let problem = format!("is not refused with a hint: {:?} {:?}", answer.outline, answer.error_message());
+            return if answer.is_refusal() { Ok(()) } else { Err(blame(problem)) };
+        }
+        let expected = plain.ask(statement, mode).await;
+        match expected.error_message() {
+            Some(error) if !case.has(Flag::Fails) => return Err(blame(format!("fails in Postgres with {error}"))),
+            error => has_failed |= error.is_some(),
+        }
+        answer.check_against(&expected, comparison(case, statement)).map_err(blame)?;
+        if case.has(Flag::OneShard) {
+            let shards = fixture.cluster.shards_that_ran(&fixture.original.pattern()).await;
+            if shards.len() > 1 {
+                return Err(blame(format!("ran on the shards {shards:?}")));
+            }
+        }
+    }
+    if case.has(Flag::Fails) && !has_failed { Err("nothing fails in Postgres".to_owned()) } else { Ok(()) }
+}
+
+fn comparison(case: &Case, statement: &Statement) -> Compare {
+    if case.has(Flag::RowCount) {
+        Compare::Count
+    } else if case.has(Flag::Ordered) || (statement.is_ordered() && !case.has(Flag::Unordered)) {
+        Compare::InOrder
+    } else {
+        Compare::AnyOrder
+    }
+}

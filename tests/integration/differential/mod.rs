@@ -1,0 +1,7 @@
+//! The router must answer as one plain Postgres does. No expected answer is written down.
+
+mod answer;
+mod case_file;
+mod cases;
+mod fixture;
+mod stored;

@@ -1,0 +1,16 @@
+//! Tests that drive the built binary against real Postgres servers. `docs/testing.md` is the guide.
+
+#[allow(dead_code, unused_imports)]
+mod support;
+
+mod cluster;
+mod differential;
+mod listen;
+mod login;
+mod operations;
+mod protocol;
+mod reads;
+mod reshard;
+mod schema;
+mod transactions;
+mod writes;
