@@ -1,1 +1,125 @@
+//! Connections for the router's own queries. Their settings are fixed, whatever the role or the server prefers.
 
+use std::future::poll_fn;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use deadpool_postgres::{Connect, Manager, ManagerConfig, Pool};
+use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio_postgres::{AsyncMessage, Client, NoTls};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::database::Shard;
+use super::dial::{CANNOT_CONNECT, Endpoint, Stream};
+use crate::error::{Error, Result};
+
+const POOL_SIZE: usize = 12;
+
+/// Values as text must read back exactly, and be the same on every shard.
+const SETTINGS: &str = "SET search_path = pg_catalog, pg_temp; SET standard_conforming_strings = on;
+    SET default_transaction_isolation = 'read committed'; SET statement_timeout = 0; SET lock_timeout = 0;
+    SET idle_in_transaction_session_timeout = 0; SET idle_session_timeout = 0; SET jit = off;
+    SET client_min_messages = warning; SET DateStyle = 'ISO, YMD'; SET IntervalStyle = postgres; SET TimeZone = 'UTC';
+    SET extra_float_digits = 3; SET bytea_output = hex; SET xmloption = content; SET array_nulls = on;
+    SET client_connection_check_interval = '1s'";
+
+/// A connection of its own, for work that leaves state on it. Dropping it closes it, and so frees its locks.
+pub struct Session {
+    client: Client,
+    notified: Arc<Notify>,
+    task: JoinHandle<()>,
+    closes: DropGuard,
+}
+
+impl Session {
+    /// Connects to the shard's writable host. Cancelling `severed` closes the connection.
+    pub(super) async fn open(endpoint: &Endpoint, severed: &CancellationToken) -> Result<Self> {
+        let url = &endpoint.url;
+        let mut config = tokio_postgres::Config::new();
+        config.user(&url.login.role).dbname(&url.database).application_name("shardwire");
+        // The stream that it is given is encrypted already, if it should be.
+        config.ssl_mode(tokio_postgres::config::SslMode::Disable);
+        if let Some(password) = &url.login.password {
+            config.password(password.expose());
+        }
+        if let Some(options) = &url.options {
+            config.options(options);
+        }
+        endpoint.connect(|stream, _| Self::start(&config, stream, severed.child_token())).await
+    }
+
+    async fn start(config: &tokio_postgres::Config, stream: Stream, closed: CancellationToken) -> Result<Self> {
+        let (client, mut connection) = config.connect_raw(stream, NoTls).await?;
+        let notified = Arc::new(Notify::new());
+        let notify = Arc::clone(&notified);
+        let drive = async move {
+            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+                if let AsyncMessage::Notification(_) = message {
+                    notify.notify_one();
+                }
+            }
+            notify.notify_one();
+        };
+        let closes = closed.clone().drop_guard();
+        let task = tokio::spawn(async move { closed.run_until_cancelled(drive).await.unwrap_or_default() });
+        let session = Self { client, notified, task, closes };
+        session.batch_execute(SETTINGS).await?;
+        let read_only = session.query_typed_one("SELECT current_setting('transaction_read_only') = 'on'", &[]).await?;
+        if read_only.try_get(0)? { Err(not_writable()) } else { Ok(session) }
+    }
+
+    /// Returns when a notification has come since the last call, or the connection has ended.
+    pub async fn notified(&self) {
+        self.notified.notified().await;
+    }
+
+    /// Has the server end this session, and free its locks, if it stays idle for so long.
+    pub async fn expire_after(&self, silence: Duration) -> Result<()> {
+        let millis = silence.as_millis();
+        let sql = format!("SET idle_session_timeout = {millis}; SET idle_in_transaction_session_timeout = {millis}");
+        Ok(self.batch_execute(&sql).await?)
+    }
+}
+
+impl Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl DerefMut for Session {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
+pub(super) fn not_writable() -> Error {
+    Error::new(CANNOT_CONNECT, "the server is read-only")
+}
+
+pub(super) fn pool(shard: Weak<Shard>) -> Pool {
+    let manager = Manager::from_connect(tokio_postgres::Config::new(), Connector(shard), ManagerConfig::default());
+    Pool::builder(manager).max_size(POOL_SIZE).build().expect("only timeouts can make a pool invalid")
+}
+
+struct Connector(Weak<Shard>);
+
+impl Connect for Connector {
+    fn connect(
+        &self,
+        _: &tokio_postgres::Config,
+    ) -> BoxFuture<'_, Result<(Client, JoinHandle<()>), tokio_postgres::Error>> {
+        Box::pin(async {
+            // This error type cannot carry a cause of ours, so the shard keeps it for `Shard::control` to report.
+            let shard = self.0.upgrade().ok_or_else(tokio_postgres::Error::__private_api_timeout)?;
+            let session = shard.session().await.map_err(|_| tokio_postgres::Error::__private_api_timeout())?;
+            session.closes.disarm();
+            Ok((session.client, session.task))
+        })
+    }
+}

@@ -1,0 +1,210 @@
+//! One shard. Every connection that it hands out has been checked to reach the right, writable database.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{Login, ServerConfig, ShardUrl};
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::shard::control::{self, Session};
+use crate::shard::dial::{self, CANNOT_CONNECT, Dialed, Endpoint};
+use crate::shard::pool::Pools;
+use crate::shard::store::Identity;
+
+const IDENTIFY: &str = "SELECT pg_catalog.pg_is_in_recovery(), pg_catalog.current_setting('transaction_read_only'), \
+                        token, retired_by FROM shardwire.identify()";
+
+/// What the router's probes last saw.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Health {
+    #[default]
+    Up,
+    /// Connections fail, but quickly, so each statement tries for itself.
+    Down(Error),
+    /// Silent for longer than the shard timeout. Statements fail at once, until a probe gets through.
+    Hung(Error),
+}
+
+pub struct Shard {
+    pub id: ShardId,
+    pub pools: Pools,
+    /// What the database must prove to be. `None` takes any, for one that is not a shard yet.
+    token: Option<String>,
+    endpoint: ArcSwap<Endpoint>,
+    control: deadpool_postgres::Pool,
+    health: Mutex<Health>,
+    last_failure: Mutex<Option<Error>>,
+    /// Closes the router's own connections; replaced after each use.
+    severed: Mutex<CancellationToken>,
+    /// Brings the next probe forward.
+    pub(super) suspect: Notify,
+}
+
+impl Shard {
+    pub fn new(id: ShardId, url: ShardUrl, token: Option<String>, server: &ServerConfig) -> Result<Arc<Self>> {
+        let endpoint = Endpoint::new(url, server.connect_timeout)?;
+        Ok(Arc::new_cyclic(|shard| Self {
+            id,
+            pools: Pools::default(),
+            token,
+            endpoint: ArcSwap::from_pointee(endpoint),
+            control: control::pool(shard.clone()),
+            health: Mutex::default(),
+            last_failure: Mutex::default(),
+            severed: Mutex::default(),
+            suspect: Notify::new(),
+        }))
+    }
+
+    /// Databases by position, without any check of what they are.
+    pub fn unclaimed(urls: &[ShardUrl], server: &ServerConfig) -> Result<Vec<Arc<Self>>> {
+        urls.iter().zip(0..=u16::MAX).map(|(url, id)| Self::new(ShardId(id), url.clone(), None, server)).collect()
+    }
+
+    pub fn url(&self) -> ShardUrl {
+        self.endpoint.load().url.clone()
+    }
+
+    pub fn health(&self) -> Health {
+        self.health.lock().clone()
+    }
+
+    pub fn token(&self) -> Option<&str> {
+        self.token.as_deref()
+    }
+
+    /// A logged-in, idle connection for relaying. `None` logs in as the URL says.
+    pub async fn dial(&self, login: Option<&Login>, startup: &[(String, String)]) -> Result<Dialed> {
+        self.fail_if_hung()?;
+        let endpoint = &*self.endpoint.load_full();
+        let start = |stream, route| async move {
+            let mut dialed =
+                dial::log_in(stream, route, endpoint, login.unwrap_or(&endpoint.url.login), startup).await?;
+            if self.token.is_none() {
+                return Ok(dialed);
+            }
+            let row = dialed.ask(IDENTIFY).await?;
+            let column = |position: usize| row.get(position).and_then(Option::as_deref);
+            // A user's own role may well be read-only by default, on a server that is not.
+            if column(0) == Some("t") || (login.is_none() && column(1) == Some("on")) {
+                return Err(control::not_writable());
+            }
+            self.check_token(column(2))?;
+            column(3).map_or(Ok(dialed), |_| Err(retired()))
+        };
+        endpoint.connect(start).await.map_err(|error| self.unreachable(&error))
+    }
+
+    /// A pooled connection for the router's own queries. Leave no state on it.
+    pub async fn control(&self) -> Result<deadpool_postgres::Object> {
+        self.fail_if_hung()?;
+        let failure = || self.last_failure.lock().clone().unwrap_or_else(|| self.blame(retired()));
+        self.control.get().await.map_err(|_| failure())
+    }
+
+    /// A connection of one's own, as the URL's role.
+    pub async fn session(&self) -> Result<Session> {
+        match self.session_even_if_retired().await? {
+            (_, Some(_)) => Err(self.unreachable(&retired())),
+            (session, None) => Ok(session),
+        }
+    }
+
+    /// Also says which cutover retired the shard, if one has.
+    pub async fn session_even_if_retired(&self) -> Result<(Session, Option<String>)> {
+        let severed = self.severed.lock().clone();
+        let endpoint = self.endpoint.load_full();
+        let open = async {
+            let session = Session::open(&endpoint, &severed).await?;
+            if self.token.is_none() {
+                return Ok((session, None));
+            }
+            let identity = tokio::time::timeout(endpoint.connect_timeout, Identity::read(&session)).await;
+            let identity = identity.map_err(|_| Error::new(CANNOT_CONNECT, "the server stopped answering"))??;
+            self.check_token(identity.as_ref().map(|identity| identity.token.as_str()))?;
+            Ok((session, identity.and_then(|identity| identity.retired_by)))
+        };
+        open.await.map_err(|error| self.unreachable(&error))
+    }
+
+    /// What the database says that it is.
+    pub async fn identity(&self) -> Result<Option<Identity>> {
+        let control = self.control().await?;
+        Identity::read(&control).await.map_err(|error| self.blame(error))
+    }
+
+    /// Puts the shard's name before the error's message.
+    pub fn blame(&self, error: impl Into<Error>) -> Error {
+        let (error, name) = (error.into(), self.to_string());
+        let message = error.message().into_owned();
+        if message.contains(&name) { error } else { error.with_field(b'M', format!("{name}: {message}")) }
+    }
+
+    pub(super) fn endpoint(&self) -> Arc<Endpoint> {
+        self.endpoint.load_full()
+    }
+
+    /// Takes over another's address and certificates. Transactions under way finish where they are.
+    pub(super) fn readdress(&self, other: &Self) {
+        if self.endpoint.swap(other.endpoint()).url != other.endpoint().url {
+            self.pools.discard_all();
+            self.sever_control();
+            self.set_health(Health::Up);
+            self.suspect.notify_one();
+        }
+    }
+
+    /// Returns the earlier value.
+    pub(super) fn set_health(&self, health: Health) -> Health {
+        std::mem::replace(&mut self.health.lock(), health)
+    }
+
+    /// Fails everything that waits for this shard.
+    pub(super) fn sever(&self) {
+        self.pools.sever_all();
+        self.sever_control();
+    }
+
+    pub(super) fn sever_control(&self) {
+        std::mem::take(&mut *self.severed.lock()).cancel();
+        self.control.retain(|_, _| false);
+    }
+
+    fn check_token(&self, found: Option<&str>) -> Result<()> {
+        if found == self.token.as_deref() {
+            return Ok(());
+        }
+        Err(Error::new(CANNOT_CONNECT, "the database at this address is not that shard"))
+    }
+
+    fn fail_if_hung(&self) -> Result<()> {
+        match &*self.health.lock() {
+            Health::Hung(error) => Err(error.clone()),
+            Health::Up | Health::Down(_) => Ok(()),
+        }
+    }
+
+    fn unreachable(&self, cause: &Error) -> Error {
+        let error = Error::new(CANNOT_CONNECT, format!("cannot connect to {self}: {}", cause.message()));
+        *self.last_failure.lock() = Some(error.clone());
+        if *cause == retired() {
+            self.suspect.notify_one();
+        }
+        error
+    }
+}
+
+pub(super) fn retired() -> Error {
+    Error::new(CANNOT_CONNECT, "a reshard has retired it; try again")
+}
+
+impl fmt::Display for Shard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "shard {} ({})", self.id, self.endpoint.load().url)
+    }
+}
