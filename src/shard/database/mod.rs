@@ -7,6 +7,7 @@ mod probe;
 pub mod rehearsal;
 mod shard;
 mod topology;
+pub mod unlanded;
 mod watch;
 
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use self::rehearsal::Rehearsal;
 pub use self::shard::{Health, Shard};
 pub use self::topology::Topology;
 use self::watch::Presence;
-use super::load_catalog;
+use self::unlanded::*;
 use super::store::{self, Found, mismatch};
 use crate::catalog::Catalog;
 use crate::config::{DatabaseConfig, ServerConfig};
