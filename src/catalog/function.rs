@@ -45,6 +45,7 @@ pub struct Operator {
     pub name: String,
     /// The types of the operands; a prefix operator has 0 on the left.
     pub operands: [Oid; 2],
+    pub(super) function: Oid,
     pub behavior: Behavior,
 }
 

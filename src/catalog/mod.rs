@@ -4,10 +4,14 @@
 //! claim too much, never too little.
 
 mod behavior;
+mod build;
+mod code;
 mod function;
 mod names;
 mod oids;
+pub mod phrases;
 mod relation;
+mod rows;
 #[cfg(test)]
 pub mod testing;
 mod types;
@@ -17,11 +21,14 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 pub use behavior::{Behavior, Effects, Reach, Tables};
+pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
+pub use code::{Body, Potential, is_server_wide};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use oids::OidMap;
-pub use relation::{Column, Command, Generated, Relation, RelationKind};
+pub use relation::{Column, Command, Generated, Relation, RelationKind, Sequence};
 pub use types::{Collation, Type, TypeKind};
 
+use crate::error::Error;
 use crate::placement::ShardId;
 use names::Names;
 
@@ -43,6 +50,14 @@ pub struct Catalog {
     user: Objects,
     /// By shard.
     oids: Vec<Option<OidMap>>,
+    lacks_oids: bool,
+    /// The distributions that have tables.
+    everything: Tables,
+    graph: code::Graph,
+    /// By version.
+    views: HashMap<String, Arc<build::PrintedView>>,
+    temporary_indexes: Vec<String>,
+    faults: Vec<(Oid, Error)>,
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +67,8 @@ struct Objects {
     operators: Names<Operator>,
     types: Names<Type>,
     collations: HashMap<Oid, Collation>,
+    /// Built-in functions that can reach any table. Each catalog has its own copies, among its users' functions.
+    schema_dependent: Vec<Function>,
 }
 
 impl Catalog {
@@ -108,6 +125,34 @@ impl Catalog {
     /// How this shard's OIDs relate to the home shard's; `None` when nothing differs.
     pub fn oids(&self, shard: ShardId) -> Option<&OidMap> {
         self.oids.get(shard.index())?.as_ref()
+    }
+
+    pub fn is_temporary_index(&self, name: &str) -> bool {
+        self.temporary_indexes.iter().any(|index| index == name)
+    }
+
+    /// Each way in which the schema breaks the sharding rules, or needs what shards cannot enforce.
+    pub fn faults(&self) -> impl Iterator<Item = &Error> {
+        self.faults.iter().map(|(_, error)| error)
+    }
+
+    /// A fault that an earlier catalog lacks. Renaming a table that has one makes no new fault.
+    pub fn fault_beyond(&self, earlier: &Self) -> Option<&Error> {
+        let mut surplus: HashMap<Oid, isize> = HashMap::default();
+        for (catalog, weight) in [(self, 1), (earlier, -1)] {
+            catalog.faults.iter().for_each(|(oid, _)| *surplus.entry(*oid).or_default() += weight);
+        }
+        let mut new = self.faults.iter().filter(|fault| surplus.get(&fault.0) > Some(&0) && !earlier.faults.contains(fault));
+        new.next().map(|(_, error)| error)
+    }
+
+    /// What a piece of code may do, apart from any dynamic SQL of its own.
+    pub fn potential(&self, body: &Body) -> Potential {
+        self.graph.total(code::Resolver(self).legible_part(body))
+    }
+
+    fn is_deterministic(&self, collation: Option<Oid>) -> bool {
+        collation.and_then(|oid| self.collation(oid)).is_none_or(|collation| collation.is_deterministic)
     }
 
     fn holder_of(&self, oid: Oid) -> &Objects {

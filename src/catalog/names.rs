@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::{Oid, SYSTEM_SCHEMA, TEMPORARY_SCHEMA};
+use crate::sql::quote;
 
 pub trait Named {
     fn oid(&self) -> Oid;
@@ -77,6 +78,11 @@ impl<T: Named> FromIterator<T> for Names<T> {
     }
 }
 
+/// SQL that names an object whatever the `search_path` is.
+pub fn qualified(schema: &str, name: &str) -> String {
+    format!("{}.{}", quote::name(schema), quote::name(name))
+}
+
 /// The one relation or type that a name means.
 pub fn first<'a, T: Named>(
     candidates: impl Iterator<Item = &'a T>,
@@ -97,7 +103,7 @@ pub fn visible<'a, T: Named>(
 }
 
 /// How early Postgres would look in `schema`, if at all.
-pub fn rank(schema: &str, qualifier: Option<&str>, search_path: &[String]) -> Option<usize> {
+fn rank(schema: &str, qualifier: Option<&str>, search_path: &[String]) -> Option<usize> {
     if let Some(qualifier) = qualifier {
         // A session may also call its temporary schema by its real name, such as `pg_temp_3`.
         let is_own = schema == TEMPORARY_SCHEMA && qualifier.starts_with("pg_temp_");

@@ -22,7 +22,7 @@ pub(super) enum Layout {
     Multirange { element: Oid },
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct OidMap {
     types_to_home: HashMap<Oid, Oid>,
     types_to_shard: HashMap<Oid, Oid>,
@@ -49,6 +49,10 @@ impl OidMap {
         let relations_to_home: HashMap<_, _> = relations.filter(|(own, home)| own != home).collect();
         let differs = !types_to_home.is_empty() || !relations_to_home.is_empty();
         differs.then_some(Self { types_to_home, types_to_shard, relations_to_home, layouts })
+    }
+
+    pub(super) fn set_layouts(&mut self, layouts: Arc<HashMap<Oid, Layout>>) {
+        self.layouts = layouts;
     }
 
     pub fn type_to_home(&self, oid: Oid) -> Oid {

@@ -1,8 +1,10 @@
 //! Tables, views and sequences. A partition or an inheritance child always has its parent's distribution.
 
-use super::{Behavior, Oid};
-use crate::error::Error;
-use crate::placement::{ColoId, Distribution, KeyType};
+use std::fmt;
+
+use super::{Behavior, Oid, names};
+use crate::error::{Error, Result};
+use crate::placement::{ColoId, Distribution, KeyType, Rules};
 
 #[derive(Debug, Clone)]
 pub struct Relation {
@@ -30,6 +32,20 @@ pub struct Relation {
     pub(super) on_write: [OnWrite; 4],
     /// Why no statement may read or write it, for a table that was made behind the router's back.
     pub fault: Option<Error>,
+    /// Changes whenever Postgres writes a table anew, or restarts a sequence.
+    pub file: Oid,
+    pub sequence: Option<Sequence>,
+}
+
+/// A sequence's options, as the home shard has them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Sequence {
+    pub increment: i64,
+    pub start: i64,
+    pub min: i64,
+    pub max: i64,
+    /// The table and the number of the column that own it.
+    pub owner: Option<(Oid, i16)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,6 +75,8 @@ pub enum RelationKind {
 #[derive(Debug, Clone)]
 pub struct Column {
     pub name: String,
+    /// Postgres's `attnum`, which stays the same when the column is renamed or others are dropped.
+    pub number: i16,
     pub type_oid: Oid,
     pub typmod: i32,
     /// SQL for the type with its modifier, such as `character varying(10)` or `wf.urgency`.
@@ -120,11 +138,28 @@ impl Relation {
             on_read: Behavior::default(),
             on_write: Default::default(),
             fault: None,
+            file: 0,
+            sequence: None,
         }
     }
 
     pub fn column_position(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
+    }
+
+    pub fn position_of_number(&self, number: i16) -> Option<usize> {
+        self.columns.binary_search_by_key(&number, |column| column.number).ok()
+    }
+
+    /// Its name, quoted and qualified.
+    pub fn sql(&self) -> String {
+        names::qualified(&self.schema, &self.name)
+    }
+
+    /// The distribution that the rules would give it, if it had no parent.
+    pub fn classify(&self, rules: &Rules) -> Result<Distribution> {
+        let columns = self.columns.iter().map(|column| &column.name);
+        rules.classify(&self.schema, &self.name, columns).map_err(|conflict| Error::refused(conflict.to_string(), conflict.hint()))
     }
 
     /// The colo and the key column of a sharded table.
@@ -149,5 +184,18 @@ impl Relation {
     /// Why the command must be refused, such as a trigger that would put a row on the wrong shard.
     pub fn write_fault(&self, command: Command) -> Option<&Error> {
         self.fault.as_ref().or(self.on_write[command as usize].fault.as_ref())
+    }
+}
+
+impl fmt::Display for Relation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let noun = match self.kind {
+            RelationKind::View { .. } => "view",
+            RelationKind::MaterializedView => "materialized view",
+            RelationKind::Sequence { .. } => "sequence",
+            RelationKind::Temporary => "temporary relation",
+            _ => "table",
+        };
+        write!(f, "{noun} \"{}\"", self.name)
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::*;
 use crate::placement::{ColoId, Distribution, KeyType};
-use crate::sql::quote;
 
 /// Name, OID, and OID of the array type.
 const TYPES: &[(&str, Oid, Oid)] = &[
@@ -127,7 +126,7 @@ impl Builder {
     }
 
     pub fn build(self) -> Catalog {
-        Catalog { generation: 0, system: Arc::new(self.system), user: self.user, oids: Vec::new() }
+        Catalog::new(Arc::new(self.system), self.user)
     }
 }
 
@@ -137,13 +136,14 @@ fn split(name: &str) -> (String, String) {
 }
 
 fn columns(list: &str) -> Vec<Column> {
-    let column = |text: &str| {
+    let column = |(number, text): (i16, &str)| {
         let (name, type_name) = text.trim().split_once(' ').unwrap();
         let element = type_name.trim_end_matches("[]");
         let &(_, oid, array) = TYPES.iter().find(|known| known.0 == element).unwrap();
         Column {
             name: name.trim_start_matches('*').into(),
             type_oid: if element == type_name { oid } else { array },
+            number,
             typmod: -1,
             type_name: type_name.into(),
             collation: matches!(element, "text" | "varchar").then_some(Collation::DEFAULT_OID),
@@ -153,11 +153,11 @@ fn columns(list: &str) -> Vec<Column> {
             generated: Generated::Never,
         }
     };
-    list.split(',').map(column).collect()
+    (1..).zip(list.split(',')).map(column).collect()
 }
 
 fn system_type(oid: Oid, name: &str, kind: TypeKind, array: Option<Oid>, collation: Option<Oid>) -> Type {
-    let sql = format!("{}.{}", quote::name(SYSTEM_SCHEMA), quote::name(name));
+    let sql = names::qualified(SYSTEM_SCHEMA, name);
     Type { oid, schema: SYSTEM_SCHEMA.into(), name: name.into(), sql, kind, array, collation, has_binary_format: true }
 }
 

@@ -1,0 +1,13 @@
+//! Works out what user code may do, from its text or its node tree. What is not understood may do anything.
+
+mod body;
+mod built_in;
+mod graph;
+mod row_writes;
+mod uses;
+
+pub use body::{Body, is_server_wide};
+pub use built_in::{depends_on_schema, describe_built_in};
+pub use graph::{Graph, Needs, Node, Potential, Resolver};
+pub use row_writes::{Source, Write, WriteKind};
+pub use uses::Uses;

@@ -1,0 +1,255 @@
+//! What `query.sql` and `oids.sql` return. One-letter codes are those of Postgres's own catalogs.
+
+use serde::Deserialize;
+
+use super::Oid;
+use super::code::Uses;
+
+/// A column's number in Postgres, which counts dropped columns too.
+pub type ColumnNumber = i16;
+
+#[derive(Deserialize)]
+pub struct Picture {
+    pub relations: Vec<Relation>,
+    pub columns: Vec<Column>,
+    pub inheritance: Vec<Inheritance>,
+    pub indexes: Vec<Index>,
+    pub foreign_keys: Vec<ForeignKey>,
+    pub exclusions: Vec<Exclusion>,
+    pub checks: Vec<Check>,
+    pub triggers: Vec<Trigger>,
+    pub policies: Vec<Policy>,
+    pub rules: Vec<Rule>,
+    pub views: Vec<View>,
+    pub sequences: Vec<Sequence>,
+    pub sequence_users: Vec<SequenceUser>,
+    pub functions: Vec<Function>,
+    pub operators: Vec<Operator>,
+    pub types: Vec<Type>,
+    pub collations: Vec<Collation>,
+}
+
+#[derive(Deserialize)]
+pub struct ShardOids {
+    pub types: Vec<(String, String, Oid)>,
+    pub relations: Vec<(String, String, Oid)>,
+}
+
+#[derive(Deserialize)]
+pub struct Relation {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    pub kind: char,
+    pub file: Oid,
+    pub row_security: bool,
+}
+
+#[derive(Deserialize)]
+pub struct Column {
+    pub relation: Oid,
+    pub number: ColumnNumber,
+    pub name: String,
+    pub type_oid: Oid,
+    pub typmod: i32,
+    pub type_name: String,
+    pub collation: Oid,
+    pub not_null: bool,
+    pub identity: String,
+    pub is_computed: bool,
+    pub uses: Uses,
+    pub default: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Inheritance {
+    pub child: Oid,
+    pub parent: Oid,
+}
+
+/// Unique indexes, and all those of temporary tables.
+#[derive(Deserialize)]
+pub struct Index {
+    pub relation: Oid,
+    pub name: String,
+    pub is_primary: bool,
+    pub is_unique: bool,
+    pub columns: Vec<ColumnNumber>,
+    pub collations: Vec<Oid>,
+}
+
+#[derive(Deserialize)]
+pub struct ForeignKey {
+    pub relation: Oid,
+    pub name: String,
+    pub columns: Vec<ColumnNumber>,
+    pub target: Oid,
+    pub target_columns: Vec<ColumnNumber>,
+    pub on_update: Action,
+    pub on_delete: Action,
+    /// The columns that `ON DELETE SET` sets.
+    pub cleared_columns: Vec<ColumnNumber>,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    #[serde(rename = "a", alias = "r")]
+    Nothing,
+    #[serde(rename = "c")]
+    Cascade,
+    #[serde(rename = "n")]
+    SetNull,
+    #[serde(rename = "d")]
+    SetDefault,
+}
+
+#[derive(Deserialize)]
+pub struct Exclusion {
+    pub relation: Oid,
+    pub name: String,
+    /// The columns that it compares with `=`.
+    pub equal_columns: Vec<ColumnNumber>,
+}
+
+#[derive(Deserialize)]
+pub struct Check {
+    pub relation: Oid,
+    pub name: String,
+    pub uses: Uses,
+}
+
+#[derive(Deserialize)]
+pub struct Trigger {
+    pub relation: Oid,
+    pub name: String,
+    pub flags: i16,
+    pub function: Oid,
+    pub uses: Uses,
+}
+
+#[derive(Deserialize)]
+pub struct Policy {
+    pub relation: Oid,
+    pub uses: Uses,
+}
+
+#[derive(Deserialize)]
+pub struct Rule {
+    pub relation: Oid,
+    pub name: String,
+    pub event: char,
+    pub uses: Uses,
+}
+
+#[derive(Deserialize)]
+pub struct View {
+    pub relation: Oid,
+    pub version: String,
+    /// Left out, with `uses`, if the version is a known one.
+    pub definition: Option<String>,
+    pub uses: Uses,
+    /// The security options that are on.
+    pub options: Vec<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Sequence {
+    pub relation: Oid,
+    pub increment: i64,
+    pub start: i64,
+    pub min: i64,
+    pub max: i64,
+}
+
+/// A column that owns a sequence, or whose default draws from it.
+#[derive(Deserialize)]
+pub struct SequenceUser {
+    pub sequence: Oid,
+    pub relation: Oid,
+    pub column: ColumnNumber,
+    pub owns: bool,
+}
+
+#[derive(Deserialize)]
+pub struct Function {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    pub kind: char,
+    pub returns_set: bool,
+    pub return_type: Oid,
+    pub argument_types: Vec<Oid>,
+    pub defaults: usize,
+    pub is_variadic: bool,
+    pub volatility: char,
+    pub argument_names: Option<Vec<String>>,
+    pub argument_modes: Option<Vec<char>>,
+    pub language: String,
+    pub source: Option<String>,
+    pub library: Option<String>,
+    pub uses: Uses,
+    /// An aggregate's transition and final functions.
+    pub steps: Option<Vec<Oid>>,
+}
+
+#[derive(Deserialize)]
+pub struct Operator {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    pub operands: [Oid; 2],
+    pub function: Oid,
+}
+
+#[derive(Deserialize)]
+pub struct Type {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    pub kind: char,
+    pub array: Oid,
+    pub collation: Oid,
+    pub has_binary_format: bool,
+    pub is_array: bool,
+    /// The element, base type, range or relation that it is made of.
+    pub inner: Oid,
+    pub default: Option<String>,
+    pub uses: Uses,
+}
+
+#[derive(Deserialize)]
+pub struct Collation {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    pub is_deterministic: bool,
+    pub provider: char,
+    pub locale: Option<String>,
+}
+
+impl Trigger {
+    pub fn fires_on(&self, command: super::Command) -> bool {
+        let flag = match command {
+            super::Command::Insert => 4,
+            super::Command::Delete => 8,
+            super::Command::Update => 16,
+            super::Command::Truncate => 32,
+        };
+        self.flags & flag != 0
+    }
+
+    /// Whether it is `BEFORE ... FOR EACH ROW`, and so decides which row is stored.
+    pub fn may_change_row(&self) -> bool {
+        self.flags & 3 == 3
+    }
+}
+
+impl Rule {
+    pub fn command(&self) -> super::Command {
+        match self.event {
+            '2' => super::Command::Update,
+            '3' => super::Command::Insert,
+            _ => super::Command::Delete,
+        }
+    }
+}
