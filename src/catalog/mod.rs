@@ -12,6 +12,7 @@ mod oids;
 pub mod phrases;
 mod relation;
 mod rows;
+pub mod sequences;
 #[cfg(test)]
 pub mod testing;
 mod types;
@@ -142,7 +143,8 @@ impl Catalog {
         for (catalog, weight) in [(self, 1), (earlier, -1)] {
             catalog.faults.iter().for_each(|(oid, _)| *surplus.entry(*oid).or_default() += weight);
         }
-        let mut new = self.faults.iter().filter(|fault| surplus.get(&fault.0) > Some(&0) && !earlier.faults.contains(fault));
+        let mut new =
+            self.faults.iter().filter(|fault| surplus.get(&fault.0) > Some(&0) && !earlier.faults.contains(fault));
         new.next().map(|(_, error)| error)
     }
 

@@ -102,7 +102,7 @@ pub enum Generated {
 }
 
 /// A way to write a table.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Command {
     Insert,
     Update,
@@ -159,7 +159,9 @@ impl Relation {
     /// The distribution that the rules would give it, if it had no parent.
     pub fn classify(&self, rules: &Rules) -> Result<Distribution> {
         let columns = self.columns.iter().map(|column| &column.name);
-        rules.classify(&self.schema, &self.name, columns).map_err(|conflict| Error::refused(conflict.to_string(), conflict.hint()))
+        rules
+            .classify(&self.schema, &self.name, columns)
+            .map_err(|conflict| Error::refused(conflict.to_string(), conflict.hint()))
     }
 
     /// The colo and the key column of a sharded table.

@@ -12,7 +12,8 @@ pub type Bodies<'a> = HashMap<Oid, (&'a rows::Function, Body)>;
 
 pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'a> {
     let legible = picture.functions.iter().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql"));
-    let bodies = legible.map(|row| (row.oid, (row, Body::of_text(row.source.as_deref().unwrap_or_default())))).collect();
+    let bodies =
+        legible.map(|row| (row.oid, (row, Body::of_text(row.source.as_deref().unwrap_or_default())))).collect();
     let mut links = Links { resolver: Resolver(catalog), needs: HashMap::default() };
     links.add_functions(picture, &bodies);
     links.add_relations();
@@ -43,7 +44,8 @@ impl Links<'_> {
 
     fn add_functions(&mut self, picture: &rows::Picture, bodies: &Bodies) {
         for row in &picture.functions {
-            let declared = self.resolver.0.user.functions.by_oid(row.oid).map_or(Volatility::Volatile, |own| own.volatility);
+            let declared =
+                self.resolver.0.user.functions.by_oid(row.oid).map_or(Volatility::Volatile, |own| own.volatility);
             let body = bodies.get(&row.oid).map(|(_, body)| body);
             self.add(Node::Call(row.oid), self.resolver.function(row, declared, body));
         }
@@ -80,7 +82,9 @@ impl Links<'_> {
                 continue;
             }
             self.add_uses(Node::Open(row.relation), &view.uses);
-            for (&table, command) in view.uses.relations.iter().flat_map(|table| Command::ALL.map(|command| (table, command))) {
+            for (&table, command) in
+                view.uses.relations.iter().flat_map(|table| Command::ALL.map(|command| (table, command)))
+            {
                 if table != row.relation {
                     self.add(Node::Fire(row.relation, command), Node::Write(table, command));
                 }
@@ -115,9 +119,12 @@ impl Links<'_> {
         }
         for key in &picture.foreign_keys {
             let on_delete = if key.on_delete == Action::Cascade { Command::Delete } else { Command::Update };
-            for (action, cause, effect) in [(key.on_update, Command::Update, Command::Update), (key.on_delete, Command::Delete, on_delete)] {
+            for (action, cause, effect) in
+                [(key.on_update, Command::Update, Command::Update), (key.on_delete, Command::Delete, on_delete)]
+            {
                 if action != Action::Nothing {
-                    self.add(Node::Fire(key.target, cause), Node::Write(key.relation, effect)).own.fires_triggers = true;
+                    self.add(Node::Fire(key.target, cause), Node::Write(key.relation, effect)).own.fires_triggers =
+                        true;
                 }
             }
         }
@@ -142,9 +149,12 @@ fn describe_functions(catalog: &mut Catalog, picture: &rows::Picture) {
 }
 
 fn describe_defaults(catalog: &mut Catalog, picture: &rows::Picture) {
-    let domains: HashMap<_, _> = picture.types.iter().filter(|of| of.default.is_some()).map(|of| (of.oid, &of.uses)).collect();
+    let domains: HashMap<_, _> =
+        picture.types.iter().filter(|of| of.default.is_some()).map(|of| (of.oid, &of.uses)).collect();
     for row in &picture.columns {
-        let Some(uses) = row.default.as_ref().map(|_| &row.uses).or(domains.get(&row.type_oid).copied()) else { continue };
+        let Some(uses) = row.default.as_ref().map(|_| &row.uses).or(domains.get(&row.type_oid).copied()) else {
+            continue;
+        };
         let behavior = catalog.graph.total(Resolver(catalog).uses(uses)).behavior;
         if let Some(table) = catalog.user.relations.by_oid_mut(row.relation)
             && let Some(position) = table.position_of_number(row.number)
@@ -166,9 +176,14 @@ fn describe_relations(catalog: &mut Catalog, picture: &rows::Picture) {
     }
     // These two run their query on the home shard, without the router.
     for row in &picture.views {
-        let (Some(relation), Some(view)) = (catalog.relation_by_oid(row.relation), catalog.views.get(&row.version)) else { continue };
+        let (Some(relation), Some(view)) = (catalog.relation_by_oid(row.relation), catalog.views.get(&row.version))
+        else {
+            continue;
+        };
         let hint = match relation.kind {
-            RelationKind::MaterializedView => "Use a plain view, or fill a table with CREATE TABLE AS or INSERT ... SELECT.",
+            RelationKind::MaterializedView => {
+                "Use a plain view, or fill a table with CREATE TABLE AS or INSERT ... SELECT."
+            }
             RelationKind::Temporary => "Use a permanent view, or a WITH query.",
             _ => continue,
         };

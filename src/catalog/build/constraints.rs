@@ -11,7 +11,8 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFau
         let table = catalog.relation_by_oid(index.relation)?;
         let (_, key) = table.key()?;
         let mut columns = index.columns.iter().zip(&index.collations);
-        let has_key = columns.any(|(&number, &collation)| number == key.number && catalog.is_deterministic(Some(collation)));
+        let has_key =
+            columns.any(|(&number, &collation)| number == key.number && catalog.is_deterministic(Some(collation)));
         let kind = if index.is_primary { "primary key" } else { "unique index" };
         (!has_key).then(|| (table, unique_fault(table, &format!("{kind} \"{}\"", index.name))))
     });
@@ -19,11 +20,16 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFau
         let table = catalog.relation_by_oid(constraint.relation)?;
         let (_, key) = table.key().filter(|(_, key)| !constraint.equal_columns.contains(&key.number))?;
         let error = unique_fault(table, &format!("exclusion constraint \"{}\"", constraint.name));
-        Some((table, error.with_hint(format!("Add \"{}\" WITH = to it; that needs the btree_gist extension.", key.name))))
+        Some((
+            table,
+            error.with_hint(format!("Add \"{}\" WITH = to it; that needs the btree_gist extension.", key.name)),
+        ))
     });
     let foreign = picture.foreign_keys.iter().filter_map(|key| {
         let (table, target) = (catalog.relation_by_oid(key.relation)?, catalog.relation_by_oid(key.target)?);
-        let positions = |of: &Relation, numbers: &[i16]| -> Vec<_> { numbers.iter().filter_map(|&number| of.position_of_number(number)).collect() };
+        let positions = |of: &Relation, numbers: &[i16]| -> Vec<_> {
+            numbers.iter().filter_map(|&number| of.position_of_number(number)).collect()
+        };
         let what = format!("foreign key \"{}\"", key.name);
         let columns = (positions(table, &key.columns), positions(target, &key.target_columns));
         let error = foreign_key_fault(&what, (table, &columns.0), (target, &columns.1));
@@ -56,11 +62,15 @@ pub fn foreign_key_fault(what: &str, from: (&Relation, &[usize]), to: (&Relation
             if from.1.iter().zip(to.1).any(|pair| pair == (&column, &target_column)) {
                 return None;
             }
-            ("it does not match one shard key to the other", "Include the shard keys of both tables, at the same position.")
+            (
+                "it does not match one shard key to the other",
+                "Include the shard keys of both tables, at the same position.",
+            )
         }
-        (Sharded { .. }, Sharded { .. }) => {
-            ("the tables are in different colos", "Put both tables in one colo, or check the reference in the application.")
-        }
+        (Sharded { .. }, Sharded { .. }) => (
+            "the tables are in different colos",
+            "Put both tables in one colo, or check the reference in the application.",
+        ),
         (_, Sharded { .. }) => (
             "only the referenced table is sharded",
             "Shard both tables by the same key, or check the reference in the application.",

@@ -9,7 +9,8 @@ use crate::placement::{Distribution, KeyType, Rules, ShardMap};
 pub fn assign(catalog: &mut Catalog, picture: &rows::Picture, rules: &Rules, map: &ShardMap) {
     for oid in parents_first(catalog) {
         let Some(table) = catalog.relation_by_oid(oid) else { continue };
-        let placed = place(catalog, table, rules).and_then(|distribution| Ok((distribution, key_type(catalog, table, distribution, rules)?)));
+        let placed = place(catalog, table, rules)
+            .and_then(|distribution| Ok((distribution, key_type(catalog, table, distribution, rules)?)));
         match (placed, catalog.user.relations.by_oid_mut(oid)) {
             (Ok((distribution, key_type)), Some(table)) => {
                 (table.distribution, table.key_type) = (distribution, key_type);
@@ -26,7 +27,8 @@ pub fn assign(catalog: &mut Catalog, picture: &rows::Picture, rules: &Rules, map
 
 fn parents_first(catalog: &Catalog) -> Vec<Oid> {
     let mut waiting: HashMap<Oid, usize> = catalog.relations().map(|table| (table.oid, table.parents.len())).collect();
-    let mut order: Vec<Oid> = catalog.relations().filter(|table| table.parents.is_empty()).map(|table| table.oid).collect();
+    let mut order: Vec<Oid> =
+        catalog.relations().filter(|table| table.parents.is_empty()).map(|table| table.oid).collect();
     let mut next = 0;
     while let Some(table) = order.get(next).and_then(|&oid| catalog.relation_by_oid(oid)) {
         for &child in &table.children {
@@ -64,7 +66,8 @@ fn place(catalog: &Catalog, table: &Relation, rules: &Rules) -> Result<Distribut
 fn key_type(catalog: &Catalog, table: &Relation, distribution: Distribution, rules: &Rules) -> Result<Option<KeyType>> {
     let Distribution::Sharded { column, .. } = distribution else { return Ok(None) };
     let Some(key) = table.columns.get(column) else { return Ok(None) };
-    let refuse = |problem: String, hint| Error::refused(format!("shard key \"{}\" of {table} {problem}", key.name), hint);
+    let refuse =
+        |problem: String, hint| Error::refused(format!("shard key \"{}\" of {table} {problem}", key.name), hint);
     let key_type = KeyType::from_oid(catalog.base_type(key.type_oid)).ok_or_else(|| {
         refuse(format!("has the unsupported type {}", key.type_name), "Use text, varchar, an integer type or uuid.")
     })?;
@@ -73,11 +76,15 @@ fn key_type(catalog: &Catalog, table: &Relation, distribution: Distribution, rul
         return Err(refuse(problem, "Change the column's type, or `data_type` in its [[sharded_tables]] rule."));
     }
     if !catalog.is_deterministic(key.collation) {
-        let hint = "Equal keys must have equal bytes: use a deterministic collation, and normalize keys before storing them.";
+        let hint =
+            "Equal keys must have equal bytes: use a deterministic collation, and normalize keys before storing them.";
         return Err(refuse("has a nondeterministic collation".into(), hint));
     }
     if key.generated == Generated::Expression {
-        return Err(refuse("is a generated column".into(), "Make it an ordinary column, and give its value on INSERT."));
+        return Err(refuse(
+            "is a generated column".into(),
+            "Make it an ordinary column, and give its value on INSERT.",
+        ));
     }
     Ok(Some(key_type))
 }
@@ -90,7 +97,9 @@ fn spread_sequences(catalog: &mut Catalog, picture: &rows::Picture) {
         *has_sharded_user.entry(user.sequence).or_default() |= is_sharded;
     }
     for row in &picture.sequences {
-        if let Some(Relation { kind: RelationKind::Sequence { is_spread }, .. }) = catalog.user.relations.by_oid_mut(row.relation) {
+        if let Some(Relation { kind: RelationKind::Sequence { is_spread }, .. }) =
+            catalog.user.relations.by_oid_mut(row.relation)
+        {
             *is_spread = has_sharded_user.get(&row.relation).copied().unwrap_or(true);
         }
     }

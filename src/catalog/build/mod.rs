@@ -47,7 +47,8 @@ impl Catalog {
     /// A catalog of nothing but the objects that come with Postgres, to `rebuild` others from.
     pub fn of_system(picture: &str) -> Result<Self> {
         let mut picture: rows::Picture = parse(picture)?;
-        let (dependent, plain): (Vec<_>, _) = picture.functions.drain(..).partition(|row| code::depends_on_schema(&row.name));
+        let (dependent, plain): (Vec<_>, _) =
+            picture.functions.drain(..).partition(|row| code::depends_on_schema(&row.name));
         picture.functions = plain;
         let mut system = objects::collect(&picture, &HashMap::default());
         system.schema_dependent = dependent.iter().map(objects::function).collect();
@@ -85,8 +86,12 @@ impl Catalog {
         for (map, answer) in maps.iter_mut().zip(answers) {
             let Some(answer) = answer else { continue };
             let rows::ShardOids { types, relations } = parse(answer)?;
-            let types = types.iter().filter_map(|(schema, name, oid)| Some((*oid, self.type_named(Some(schema), name, &[])?.oid)));
-            let relations = relations.iter().filter_map(|(schema, name, oid)| Some((*oid, self.relation(Some(schema), name, &[])?.oid)));
+            let types = types
+                .iter()
+                .filter_map(|(schema, name, oid)| Some((*oid, self.type_named(Some(schema), name, &[])?.oid)));
+            let relations = relations
+                .iter()
+                .filter_map(|(schema, name, oid)| Some((*oid, self.relation(Some(schema), name, &[])?.oid)));
             *map = OidMap::new(types, relations, layouts.clone());
         }
         self.oids = maps;

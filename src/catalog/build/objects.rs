@@ -57,7 +57,8 @@ fn relation(row: &rows::Relation) -> Relation {
 }
 
 fn add_columns(objects: &mut Objects, picture: &rows::Picture) {
-    let domain_defaults: HashMap<_, _> = picture.types.iter().filter_map(|of| Some((of.oid, of.default.as_ref()?))).collect();
+    let domain_defaults: HashMap<_, _> =
+        picture.types.iter().filter_map(|of| Some((of.oid, of.default.as_ref()?))).collect();
     for row in &picture.columns {
         let Some(relation) = objects.relations.by_oid_mut(row.relation) else { continue };
         relation.columns.push(Column {
@@ -183,7 +184,8 @@ fn collation(row: &rows::Collation) -> Collation {
         sql: names::qualified(&row.schema, &row.name),
         is_deterministic: row.is_deterministic,
         // libc's C.UTF-8 is left out: before glibc 2.35 it misplaces some characters.
-        orders_by_bytes: row.provider == 'b' || row.provider == 'c' && matches!(row.locale.as_deref(), Some("C" | "POSIX")),
+        orders_by_bytes: row.provider == 'b'
+            || row.provider == 'c' && matches!(row.locale.as_deref(), Some("C" | "POSIX")),
     }
 }
 

@@ -93,7 +93,8 @@ struct Placement<'a> {
 impl Placement<'_> {
     fn problem(&self, trigger: &rows::Trigger) -> Option<Problem> {
         let key = self.table.key().map(|(_, key)| &key.name);
-        let stores_row = trigger.may_change_row() && (trigger.fires_on(Command::Insert) || trigger.fires_on(Command::Update));
+        let stores_row =
+            trigger.may_change_row() && (trigger.fires_on(Command::Insert) || trigger.fires_on(Command::Update));
         if let (Some(key), Some((_, body))) = (key, self.bodies.get(&trigger.function)) {
             let sets_key = body.assigned.iter().any(|name| name.strip_prefix("new.") == Some(key));
             if sets_key || stores_row && body.assigned.iter().any(|name| name == "new") {
@@ -115,12 +116,17 @@ impl Placement<'_> {
         }
         let Some((row, body)) = self.bodies.get(&function).filter(|_| depth <= MAX_CALL_DEPTH) else { return false };
         let resolver = Resolver(self.catalog);
-        let writes_are_safe = body.writes.iter().all(|write| resolver.relations(&write.table).all(|target| self.is_safe(write, target, keys)));
+        let writes_are_safe = body
+            .writes
+            .iter()
+            .all(|write| resolver.relations(&write.table).all(|target| self.is_safe(write, target, keys)));
         let calls_are_safe = body.calls.iter().all(|call| {
             resolver.functions(call).all(|called| {
                 let passed = call.arguments.iter().enumerate().filter(|(_, argument)| keys.contains(argument));
-                let keys: Vec<_> = passed.flat_map(|(position, _)| self.names_of_argument(called.oid, position)).collect();
-                !called.is_built_in() && self.stays_within_key(called.oid, &keys, depth + 1) || !called.reach.writes.sharded
+                let keys: Vec<_> =
+                    passed.flat_map(|(position, _)| self.names_of_argument(called.oid, position)).collect();
+                !called.is_built_in() && self.stays_within_key(called.oid, &keys, depth + 1)
+                    || !called.reach.writes.sharded
             })
         });
         !row.uses.writes && writes_are_safe && calls_are_safe
@@ -150,10 +156,13 @@ impl Placement<'_> {
             WriteKind::Update { columns } => !columns.contains(&key.name),
             WriteKind::Any => false,
             WriteKind::Insert { columns, rows } => {
-                let position = columns.as_ref().map_or(Some(column), |names| names.iter().position(|name| *name == key.name));
+                let position =
+                    columns.as_ref().map_or(Some(column), |names| names.iter().position(|name| *name == key.name));
                 let Some((own_colo, own_key)) = self.table.key() else { return false };
-                let is_key = |value: Source| keys.contains(&value) || value == Source::TableColumn(own_key.name.clone());
-                own_colo == colo && rows.iter().all(|row| position.and_then(|at| self.value_at(row, at)).is_some_and(is_key))
+                let is_key =
+                    |value: Source| keys.contains(&value) || value == Source::TableColumn(own_key.name.clone());
+                own_colo == colo
+                    && rows.iter().all(|row| position.and_then(|at| self.value_at(row, at)).is_some_and(is_key))
             }
         }
     }
@@ -161,7 +170,9 @@ impl Placement<'_> {
     fn value_at(&self, row: &[Source], position: usize) -> Option<Source> {
         let known = row.iter().take_while(|source| **source != Source::Several);
         let mut values = known.flat_map(|source| match source {
-            Source::TriggerRow => self.table.columns.iter().map(|column| Source::TriggerColumn(column.name.clone())).collect(),
+            Source::TriggerRow => {
+                self.table.columns.iter().map(|column| Source::TriggerColumn(column.name.clone())).collect()
+            }
             single => vec![single.clone()],
         });
         values.nth(position)

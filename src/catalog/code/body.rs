@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::row_writes::{self, Source, Write, WriteKind};
-use crate::catalog::phrases::{Name, Phrases};
 use crate::catalog::Effects;
+use crate::catalog::phrases::{Name, Phrases};
 use crate::sql::lexer::{Kind, Lexed, Statement};
 
 /// Code with deeper brackets is not read, which bounds the work on any input.
@@ -134,7 +134,8 @@ impl Body {
 
     fn read_schema_change(&mut self, code: &Statement, start: usize) -> usize {
         let end = code.tokens.len();
-        let is_own_temporary = |at| code.name(at).is_some_and(|name| self.temporary_tables.iter().any(|own| *own == name));
+        let is_own_temporary =
+            |at| code.name(at).is_some_and(|name| self.temporary_tables.iter().any(|own| *own == name));
         if created_temporary(code, start).is_some() || (start..end).any(is_own_temporary) {
             self.effects.temporary = true;
         } else if is_server_wide(code, start) {
@@ -142,20 +143,25 @@ impl Body {
         } else {
             self.changes_schema = true;
         }
-        self.converts_columns |= (start..end).any(|at| code.is_word(at, "type")) && (start..end).any(|at| code.is_word(at, "using"));
+        self.converts_columns |=
+            (start..end).any(|at| code.is_word(at, "type")) && (start..end).any(|at| code.is_word(at, "using"));
         let as_at = code.find_outer(start..end, |at| code.is_word(at, "as"));
-        let is_filled = code.is_word(start, "create") && (start..as_at.min(start + 5)).any(|at| code.is_any(at, "table materialized"));
+        let is_filled = code.is_word(start, "create")
+            && (start..as_at.min(start + 5)).any(|at| code.is_any(at, "table materialized"));
         if is_filled { as_at } else { end }
     }
 
     fn read_setting(&mut self, code: &Statement, at: usize) {
         let at = code.skip(code.skip(at, "local"), "session");
-        let special = [("time zone", "timezone"), ("authorization", "session_authorization"), ("schema", "search_path")];
+        let special =
+            [("time zone", "timezone"), ("authorization", "session_authorization"), ("schema", "search_path")];
         let special = special.iter().find(|(phrase, _)| code.after(at, phrase).is_some());
         match (special, code.qualified_name(at)) {
             _ if code.is_any(at, "constraints transaction") => {}
             (Some((_, name)), _) => self.effects.settings.push((*name).into()),
-            (None, Some((name, _))) if !code.is_any(at, "all characteristics") => self.effects.settings.push(dotted(name)),
+            (None, Some((name, _))) if !code.is_any(at, "all characteristics") => {
+                self.effects.settings.push(dotted(name))
+            }
             _ => self.effects.unknown_settings = true,
         }
     }
@@ -168,7 +174,8 @@ impl Body {
             self.reads.push(name.clone());
         }
         if let Some(list) = code.inside(next) {
-            let is_constant = matches!(code.spelling(list.start + 1), "," | ")") || code.after(list.start + 2, "regclass").is_some();
+            let is_constant =
+                matches!(code.spelling(list.start + 1), "," | ")") || code.after(list.start + 2, "regclass").is_some();
             let literal = code.string(list.start).filter(|_| is_constant).map(Into::into);
             let arguments = code.items(list).into_iter().map(|item| Source::of(code, item)).collect();
             self.calls.push(Call { function: name, arguments, literal });
@@ -184,7 +191,10 @@ impl Body {
         } else if let Some(table) = code.after(at, "merge into") {
             self.note_write(code, table, |_| WriteKind::Any);
         } else if let Some(list) = code.after(at, "update set") {
-            let upsert = self.writes.last().map(|insert| Write { table: insert.table.clone(), kind: row_writes::update(code, list) });
+            let upsert = self
+                .writes
+                .last()
+                .map(|insert| Write { table: insert.table.clone(), kind: row_writes::update(code, list) });
             self.writes.extend(upsert);
         } else if code.is_word(at, "update") && !code.is_any(before, "for key") {
             self.note_write(code, at + 1, |next| match (next..next + 4).find(|&at| code.is_word(at, "set")) {
@@ -225,7 +235,8 @@ impl Body {
         }
         let is_plain_change = Lexed::new(&text).is_ok_and(|lexed| {
             let is_query = |code: &Statement| (0..code.tokens.len()).any(|at| code.is_word(at, "as"));
-            lexed.statements().len() > 0 && lexed.statements().all(|code| is_schema_change(&code, 0) && !is_query(&code))
+            lexed.statements().len() > 0
+                && lexed.statements().all(|code| is_schema_change(&code, 0) && !is_query(&code))
         });
         if is_plain_change {
             self.read_text(&text, quoting + 1);
@@ -240,9 +251,12 @@ pub fn is_server_wide(code: &Statement, start: usize) -> bool {
     const SHARED: &str = "role user group database tablespace parameter";
     if code.is_any(start, "grant revoke comment security") {
         let on = code.find_outer(start..usize::MAX, |at| code.is_word(at, "on"));
-        return !code.is_word(on, "on") || code.is_any(on + 1, SHARED) && !code.is_any(on + 2, "to from") && code.name(on + 2).is_some();
+        return !code.is_word(on, "on")
+            || code.is_any(on + 1, SHARED) && !code.is_any(on + 2, "to from") && code.name(on + 2).is_some();
     }
-    code.is_any(start, "create alter drop") && code.is_any(start + 1, SHARED) && code.after(start + 1, "user mapping").is_none()
+    code.is_any(start, "create alter drop")
+        && code.is_any(start + 1, SHARED)
+        && code.after(start + 1, "user mapping").is_none()
 }
 
 fn is_schema_change(code: &Statement, at: usize) -> bool {
@@ -257,7 +271,8 @@ fn is_schema_change(code: &Statement, at: usize) -> bool {
 fn created_temporary(code: &Statement, at: usize) -> Option<String> {
     let at = code.skip(code.after(at, "create")?, "or replace");
     let at = code.skip(code.skip(at, "local"), "global");
-    let (name, _) = code.is_any(at, "temp temporary").then(|| code.qualified_name(code.skip(at + 2, "if not exists")))??;
+    let (name, _) =
+        code.is_any(at, "temp temporary").then(|| code.qualified_name(code.skip(at + 2, "if not exists")))??;
     Some(name.name)
 }
 

@@ -46,7 +46,8 @@ const OF_THE_SERVER: &[&str] = &[
 /// Whether a function of this shared library leaves tables alone.
 pub fn is_table_free(library: &str) -> bool {
     let file = library.rsplit('/').next().unwrap_or(library);
-    let is_version_of = |known: &str| file.strip_prefix(known).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
+    let is_version_of =
+        |known: &str| file.strip_prefix(known).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
     TABLE_FREE_LIBRARIES.iter().any(|known| is_version_of(known))
 }
 

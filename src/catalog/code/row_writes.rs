@@ -17,8 +17,13 @@ pub struct Write {
 #[derive(Debug, Clone)]
 pub enum WriteKind {
     /// Without `columns`, the values are in the table's own order.
-    Insert { columns: Option<Vec<String>>, rows: Vec<Vec<Source>> },
-    Update { columns: Vec<String> },
+    Insert {
+        columns: Option<Vec<String>>,
+        rows: Vec<Vec<Source>>,
+    },
+    Update {
+        columns: Vec<String>,
+    },
     Delete,
     Truncate,
     /// `MERGE`, `COPY`, or an `INSERT` that was not understood.
@@ -99,7 +104,9 @@ pub fn insert(code: &Statement, mut at: usize) -> WriteKind {
         let start = code.skip(at + 1, "distinct");
         at = code.find_outer(start..usize::MAX, |at| ends_list(code, at) || code.is_word(at, "on"));
         let has_tables = code.is_word(at, "from");
-        rows.push(code.items(start..at).into_iter().map(|item| Source::of_select_item(code, item, has_tables)).collect());
+        rows.push(
+            code.items(start..at).into_iter().map(|item| Source::of_select_item(code, item, has_tables)).collect(),
+        );
     }
     let end = code.find_outer(at..usize::MAX, |at| code.is_any(at, "union insert"));
     if rows.is_empty() || code.is_word(end, "union") { WriteKind::Any } else { WriteKind::Insert { columns, rows } }
