@@ -51,7 +51,6 @@ pub struct Catalog {
     user: Objects,
     /// By shard.
     oids: Vec<Option<OidMap>>,
-    lacks_oids: bool,
     /// The distributions that have tables.
     everything: Tables,
     graph: code::Graph,

@@ -95,13 +95,7 @@ impl Catalog {
             *map = OidMap::new(types, relations, layouts.clone());
         }
         self.oids = maps;
-        self.lacks_oids = answers.iter().skip(1).any(Option::is_none);
         Ok(self)
-    }
-
-    /// Whether a shard did not answer `OIDS_QUERY`, so that its map may be out of date.
-    pub fn lacks_oids(&self) -> bool {
-        self.lacks_oids
     }
 
     /// Whether this catalog has a type that an earlier one lacks, and so needs new OID maps. Tables have types too.
@@ -115,7 +109,6 @@ impl Catalog {
             system,
             user,
             oids: Vec::new(),
-            lacks_oids: false,
             everything: Tables { unsharded: true, ..Tables::default() },
             graph: Graph::default(),
             views: HashMap::default(),
