@@ -1,5 +1,6 @@
 //! Connections, pools, health, and loading the catalog and the map.
 
+pub mod channel;
 pub mod connection;
 pub mod control;
 pub mod database;

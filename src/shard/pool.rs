@@ -1,1 +1,262 @@
+//! Lends shard connections, first come first served. A connection goes back only if it is known to be idle.
 
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::connection::{Connection, Remote};
+use super::database::Shard;
+use crate::config::Login;
+use crate::error::Result;
+
+/// One shard's pools. Each role has its own, so no user can reach another's rights.
+#[derive(Default)]
+pub struct Pools {
+    owner: RolePools,
+    others: Mutex<HashMap<Login, RolePools>>,
+}
+
+#[derive(Default)]
+struct RolePools {
+    main: Arc<Pool>,
+    spare: Arc<Pool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    Main,
+    /// For logins, `SET` and Parse while transactions hold every connection: one of those may be waiting on them.
+    Spare,
+}
+
+impl RolePools {
+    fn lane(&self, lane: Lane) -> Arc<Pool> {
+        Arc::clone(if lane == Lane::Main { &self.main } else { &self.spare })
+    }
+}
+
+impl Pools {
+    /// `None` is the login in the shard's URL.
+    pub fn get(&self, login: Option<&Login>, lane: Lane) -> Arc<Pool> {
+        let Some(login) = login else { return self.owner.lane(lane) };
+        let mut others = self.others.lock();
+        match others.get(login) {
+            Some(pools) => pools.lane(lane),
+            None => others.entry(login.clone()).or_default().lane(lane),
+        }
+    }
+
+    /// Closes the idle connections now, and the lent ones when they come back.
+    pub fn discard_all(&self) {
+        self.all().iter().for_each(|(_, pool)| pool.discard());
+    }
+
+    /// Also fails everything that waits for this shard's replies.
+    pub fn sever_all(&self) {
+        for (_, pool) in self.all() {
+            pool.discard();
+            pool.state.lock().remotes.iter().filter_map(Weak::upgrade).for_each(|remote| remote.sever());
+        }
+    }
+
+    /// Every pool, with its role if that is not the owner's.
+    pub fn all(&self) -> Vec<(Option<String>, Arc<Pool>)> {
+        let others = self.others.lock();
+        let roles = others.iter().map(|(login, pools)| (Some(login.role.clone()), pools));
+        std::iter::once((None, &self.owner))
+            .chain(roles)
+            .flat_map(|(role, pools)| [Lane::Main, Lane::Spare].map(|lane| (role.clone(), pools.lane(lane))))
+            .collect()
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    state: Mutex<State>,
+    unreachable: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    /// The most recently used last.
+    #[expect(clippy::vec_box, reason = "connections are large and move on every query")]
+    idle: Vec<Box<Connection>>,
+    /// Idle, lent or being opened, but not set aside.
+    open: usize,
+    /// Pinned to a client, and not counted as open.
+    aside: usize,
+    size: usize,
+    generation: u64,
+    waiters: VecDeque<oneshot::Sender<Slot>>,
+    remotes: Vec<Weak<Remote>>,
+}
+
+impl Pool {
+    /// An idle connection, if there is one; preferably one that has these settings already.
+    pub fn take_idle(self: &Arc<Self>, settings: u128) -> Option<Lease> {
+        loop {
+            let mut state = self.state.lock();
+            let at = state.idle.iter().rposition(|idle| idle.settings == Some(settings)).unwrap_or(0);
+            let connection = (at < state.idle.len()).then(|| state.idle.remove(at))?;
+            let slot = self.slot(&state, Some(connection));
+            drop(state);
+            if let Ok(lease) = slot.into_lease() {
+                return Some(lease);
+            }
+        }
+    }
+
+    /// Whether the last attempt to connect failed.
+    pub fn is_unreachable(&self) -> bool {
+        self.unreachable.load(Ordering::Relaxed)
+    }
+
+    /// Whether [`Self::lease`] would have to wait for another client.
+    pub fn is_exhausted(&self, size: usize) -> bool {
+        let state = self.state.lock();
+        state.idle.is_empty() && state.open >= size
+    }
+
+    /// Waits for a turn, however long that takes, and connects if the turn comes without a connection.
+    pub async fn lease(self: &Arc<Self>, size: usize, shard: &Shard, login: Option<&Login>) -> Result<Lease> {
+        let mut slot = loop {
+            let (sender, turn) = oneshot::channel();
+            {
+                let mut state = self.state.lock();
+                state.size = size;
+                let idle = state.idle.pop();
+                if idle.is_some() || state.open < size {
+                    state.open += usize::from(idle.is_none());
+                    break self.slot(&state, idle);
+                }
+                while state.waiters.front().is_some_and(oneshot::Sender::is_closed) {
+                    state.waiters.pop_front();
+                }
+                state.waiters.push_back(sender);
+            }
+            if let Ok(slot) = turn.await {
+                break slot;
+            }
+        };
+        slot = match slot.into_lease() {
+            Ok(lease) => return Ok(lease),
+            Err(empty) => empty,
+        };
+        let opened = Connection::open(shard, login).await;
+        self.unreachable.store(opened.is_err(), Ordering::Relaxed);
+        let connection = Box::new(opened?);
+        let mut state = self.state.lock();
+        state.remotes.retain(|remote| remote.strong_count() > 0);
+        state.remotes.push(Arc::downgrade(connection.remote()));
+        drop(state);
+        slot.connection = Some(connection);
+        Ok(Lease(slot))
+    }
+
+    fn slot(self: &Arc<Self>, state: &State, connection: Option<Box<Connection>>) -> Slot {
+        Slot { pool: Arc::clone(self), connection, generation: state.generation, count: Count::Open }
+    }
+
+    /// Passes an open slot, with its connection if that is still of use, to the longest waiter.
+    fn pass_on(self: &Arc<Self>, mut connection: Option<Box<Connection>>, generation: u64) {
+        loop {
+            let mut state = self.state.lock();
+            let oversized = state.open > state.size;
+            let _closed = connection.take_if(|_| oversized || generation != state.generation);
+            let Some(waiter) = (!oversized).then(|| state.waiters.pop_front()).flatten() else {
+                match connection {
+                    Some(connection) => state.idle.push(connection),
+                    None => state.open -= 1,
+                }
+                return;
+            };
+            let slot = self.slot(&state, connection);
+            drop(state);
+            let Err(mut unwanted) = waiter.send(slot) else { return };
+            unwanted.count = Count::Nowhere;
+            connection = unwanted.connection.take();
+        }
+    }
+
+    fn discard(&self) {
+        let mut state = self.state.lock();
+        state.generation += 1;
+        state.open -= state.idle.len();
+        state.idle.clear();
+    }
+}
+
+/// The right to have one connection open.
+struct Slot {
+    pool: Arc<Pool>,
+    connection: Option<Box<Connection>>,
+    generation: u64,
+    count: Count,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Count {
+    Open,
+    Aside,
+    Nowhere,
+}
+
+impl Slot {
+    /// Gives the slot back empty if it has no connection that is alive.
+    fn into_lease(mut self) -> Result<Lease, Self> {
+        self.connection.take_if(|connection| !connection.is_silent());
+        if self.connection.is_some() { Ok(Lease(self)) } else { Err(self) }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        match self.count {
+            Count::Nowhere => return,
+            Count::Aside => {
+                let mut state = self.pool.state.lock();
+                state.aside -= 1;
+                state.open += 1;
+            }
+            Count::Open => {}
+        }
+        let mut connection = self.connection.take().filter(|connection| connection.is_reusable());
+        connection.iter_mut().for_each(|connection| connection.rest());
+        self.pool.pass_on(connection, self.generation);
+    }
+}
+
+/// A lent connection. Dropping it gives it back, or closes it if it is in the middle of anything.
+pub struct Lease(Slot);
+
+impl Lease {
+    /// Stops counting a pinned connection against the pool, for as many again as the pool's size.
+    pub fn set_aside(&mut self) {
+        let mut state = self.0.pool.state.lock();
+        if self.0.count == Count::Open && state.aside < state.size {
+            state.aside += 1;
+            drop(state);
+            self.0.count = Count::Aside;
+            self.0.pool.pass_on(None, self.0.generation);
+        }
+    }
+}
+
+impl Deref for Lease {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        self.0.connection.as_deref().expect("a lease is made only of a slot with a connection")
+    }
+}
+
+impl DerefMut for Lease {
+    fn deref_mut(&mut self) -> &mut Connection {
+        self.0.connection.as_deref_mut().expect("a lease is made only of a slot with a connection")
+    }
+}

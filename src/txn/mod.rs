@@ -1,5 +1,6 @@
 //! Transactions over shards: commit, recovery, deadlocks, snapshots.
 
+pub mod cancel;
 pub mod commit;
 pub mod deadlock;
 pub mod fail_point;

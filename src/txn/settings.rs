@@ -1,1 +1,128 @@
+//! A client's settings, as values that can be replayed on any connection. Names are kept in lower case.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::sql::digest::Digest;
+use crate::sql::lexer::OwnedStatement;
+use crate::sql::quote;
+
+pub const ROLE: &str = "role";
+pub const AUTHORIZATION: &str = "session_authorization";
+/// Follows from the role. It is kept to be reported, and cannot be set.
+pub const SUPERUSER: &str = "is_superuser";
+
+pub type Values = BTreeMap<String, String>;
+
+/// What holds for a client that has set nothing since it logged in.
+#[derive(Default)]
+pub struct Baseline {
+    /// From the startup message. `RESET` goes back to these.
+    pub startup: Values,
+    /// What the server reports under `startup`, by its own spelling of the names.
+    pub reported: Vec<(String, String)>,
+    pub search_path: String,
+    pub login_role: String,
+}
+
+pub struct Settings {
+    baseline: Arc<Baseline>,
+    changed: Values,
+    /// Equal for settings that replay the same; 0 for those of a new connection.
+    pub fingerprint: u128,
+    /// Like `fingerprint`, over the settings that can change what a statement's text means.
+    pub meaning: u128,
+    /// With `$user` resolved.
+    pub search_path: Vec<String>,
+    pub search_path_digest: u128,
+}
+
+impl Settings {
+    pub fn new(baseline: Arc<Baseline>, changed: Values) -> Arc<Self> {
+        let mut this =
+            Self { baseline, changed, fingerprint: 0, meaning: 0, search_path: Vec::new(), search_path_digest: 0 };
+        let values = this.replayed();
+        let fingerprint = if values.is_empty() { 0 } else { Digest::of(&values) };
+        // Names with a dot are the application's own, and often differ for each client.
+        let meaningful = values.iter().filter(|(name, _)| *name != "application_name" && !name.contains('.'));
+        (this.meaning, this.fingerprint) = (Digest::of(meaningful.collect::<Vec<_>>()), fingerprint);
+        this.search_path = this.resolve_search_path();
+        this.search_path_digest = Digest::of(&this.search_path);
+        Arc::new(this)
+    }
+
+    /// The value that the client gave this setting, if it gave one.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.changed.get(name).or_else(|| self.baseline.startup.get(name)).map(String::as_str)
+    }
+
+    pub fn edited(&self, edit: impl FnOnce(&mut Values)) -> Arc<Self> {
+        let mut changed = self.changed.clone();
+        edit(&mut changed);
+        Self::new(Arc::clone(&self.baseline), changed)
+    }
+
+    /// What a client with these settings has been told in `ParameterStatus` messages.
+    pub fn reported(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.baseline.reported.iter().map(|(name, at_login)| {
+            (name.as_str(), self.changed.get(&name.to_ascii_lowercase()).unwrap_or(at_login).as_str())
+        })
+    }
+
+    /// Statements that give a connection these settings, whatever it had.
+    pub fn replay(&self) -> Vec<String> {
+        let mut statements = ["RESET ALL", "RESET SESSION AUTHORIZATION", "RESET ROLE"].map(String::from).to_vec();
+        let calls: Vec<_> = (self.replayed().into_iter())
+            .map(|(name, value)| format!("({}, {})", quote::literal(name), quote::literal(value)))
+            .collect();
+        if !calls.is_empty() {
+            let pairs = calls.join(", ");
+            statements.push(format!("SELECT pg_catalog.set_config(n, v, false) FROM (VALUES {pairs}) s (n, v)"));
+        }
+        statements
+    }
+
+    /// The role comes last, since it may lack the right to set the others.
+    fn replayed(&self) -> Vec<(&str, &str)> {
+        let unchanged = self.baseline.startup.iter().filter(|(name, _)| !self.changed.contains_key(*name));
+        let all = unchanged.chain(&self.changed).map(|(name, value)| (name.as_str(), value.as_str()));
+        let mut values: Vec<_> = all.filter(|(name, _)| *name != SUPERUSER).collect();
+        values.sort_by_key(|&(name, _)| (name == ROLE, name == AUTHORIZATION, name));
+        values
+    }
+
+    fn resolve_search_path(&self) -> Vec<String> {
+        let role = self.get(ROLE).filter(|role| *role != "none").or(self.get(AUTHORIZATION));
+        let path = self.changed.get("search_path").unwrap_or(&self.baseline.search_path);
+        let schema = |name: String| if name == "$user" { role.unwrap_or(&self.baseline.login_role).to_owned() } else { name };
+        split_names(path).into_iter().map(schema).collect()
+    }
+}
+
+/// Splits a list that Postgres has accepted. Unlike in SQL, an unquoted name may hold any character but a comma.
+fn split_names(list: &str) -> Vec<String> {
+    let mut quoted = false;
+    let items = list.split(|character| {
+        quoted ^= character == '"';
+        character == ',' && !quoted
+    });
+    let name = |item: &str| match item.trim() {
+        item if item.starts_with('"') => Some(OwnedStatement::new(item).ok()?.statement().name(0)?.into_owned()),
+        item => Some(item.to_ascii_lowercase()),
+    };
+    items.filter_map(name).filter(|name| !name.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn search_path_resolves_quotes_case_and_the_current_role() {
+        let search_path = r#""$user", Wf , "A,""b", """#.to_owned();
+        let baseline = Baseline { search_path, login_role: "app".into(), ..Baseline::default() };
+        let settings = Settings::new(Arc::new(baseline), Values::new());
+        assert_eq!(settings.search_path, ["app", "wf", "A,\"b"]);
+        assert_eq!(settings.edited(|values| _ = values.insert(ROLE.into(), "x".into())).search_path[0], "x");
+    }
+}

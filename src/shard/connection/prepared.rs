@@ -1,0 +1,58 @@
+//! The statements that one connection has prepared. Clients share them, and their number and size are bounded.
+
+use foldhash::HashMap;
+
+const MOST_STATEMENTS: usize = 512;
+const MOST_TEXT_BYTES: usize = 2 << 20;
+
+/// Equal for two statements only if either can run in place of the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StatementKey(pub u64);
+
+impl StatementKey {
+    /// The statement's name on a shard.
+    pub(super) fn name(self) -> [u8; 19] {
+        let mut name = *b"sw_0000000000000000";
+        for (at, digit) in name[3..].iter_mut().enumerate() {
+            *digit = b"0123456789abcdef"[(self.0 >> (at * 4)) as usize & 0xf];
+        }
+        name
+    }
+}
+
+#[derive(Default)]
+pub(super) struct PreparedStatements {
+    named: HashMap<StatementKey, Usage>,
+    text_bytes: usize,
+    clock: u64,
+    /// Which of its borrower's statements is the unnamed one.
+    pub unnamed: Option<u64>,
+}
+
+struct Usage {
+    last_used: u64,
+    text_bytes: usize,
+}
+
+impl PreparedStatements {
+    /// Whether the statement is there; asking counts as using it.
+    pub fn touch(&mut self, key: StatementKey) -> bool {
+        self.clock += 1;
+        self.named.get_mut(&key).map(|usage| usage.last_used = self.clock).is_some()
+    }
+
+    pub fn insert(&mut self, key: StatementKey, text_bytes: usize) {
+        self.text_bytes += text_bytes;
+        self.named.insert(key, Usage { last_used: self.clock, text_bytes });
+    }
+
+    /// Forgets the least recently used statement, if there is no room for another.
+    pub fn evict(&mut self) -> Option<StatementKey> {
+        if self.named.len() < MOST_STATEMENTS && self.text_bytes < MOST_TEXT_BYTES {
+            return None;
+        }
+        let (&key, _) = self.named.iter().min_by_key(|(_, usage)| usage.last_used)?;
+        self.text_bytes -= self.named.remove(&key)?.text_bytes;
+        Some(key)
+    }
+}
