@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::error::{Error, Result};
 use crate::sql::digest::Digest;
 use crate::sql::lexer::OwnedStatement;
 use crate::sql::quote;
@@ -11,6 +12,9 @@ pub const ROLE: &str = "role";
 pub const AUTHORIZATION: &str = "session_authorization";
 /// Follows from the role. It is kept to be reported, and cannot be set.
 pub const SUPERUSER: &str = "is_superuser";
+pub const CONSISTENT_READS: &str = "shardwire.consistent_reads";
+pub const MULTI_SHARD: &str = "shardwire.multi_shard";
+pub const MULTI_COLO: &str = "shardwire.multi_colo";
 
 pub type Values = BTreeMap<String, String>;
 
@@ -56,6 +60,19 @@ impl Settings {
         self.changed.get(name).or_else(|| self.baseline.startup.get(name)).map(String::as_str)
     }
 
+    /// What was set since login.
+    pub fn changed(&self) -> &Values {
+        &self.changed
+    }
+
+    pub fn is_as_at_login(&self, name: &str, value: &str) -> bool {
+        let reported = self.baseline.reported.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        match reported.map(|(_, value)| value).or(self.baseline.startup.get(name)) {
+            Some(at_login) => at_login == value,
+            None => (name == ROLE && value == "none") || (name.contains('.') && value.is_empty()),
+        }
+    }
+
     pub fn edited(&self, edit: impl FnOnce(&mut Values)) -> Arc<Self> {
         let mut changed = self.changed.clone();
         edit(&mut changed);
@@ -94,9 +111,42 @@ impl Settings {
     fn resolve_search_path(&self) -> Vec<String> {
         let role = self.get(ROLE).filter(|role| *role != "none").or(self.get(AUTHORIZATION));
         let path = self.changed.get("search_path").unwrap_or(&self.baseline.search_path);
-        let schema = |name: String| if name == "$user" { role.unwrap_or(&self.baseline.login_role).to_owned() } else { name };
+        let schema =
+            |name: String| if name == "$user" { role.unwrap_or(&self.baseline.login_role).to_owned() } else { name };
         split_names(path).into_iter().map(schema).collect()
     }
+}
+
+/// Refuses the values under which the router would read a statement or a key differently from Postgres.
+pub fn check(name: &str, value: &str) -> Result<()> {
+    let one_of = |allowed: &[&str]| allowed.iter().any(|allowed| value.eq_ignore_ascii_case(allowed));
+    let invalid = |allowed: &str| {
+        let error = Error::new("22023", format!("invalid value for parameter \"{name}\": \"{value}\""));
+        Err(error.with_hint(format!("Available values: {allowed}.")))
+    };
+    match name {
+        "client_encoding" if !one_of(&["UTF8", "UTF-8", "UNICODE", "SQL_ASCII"]) => Err(Error::refused(
+            format!("client_encoding \"{value}\" is not supported: shard keys are hashed as UTF-8"),
+            "Set client_encoding to UTF8.",
+        )),
+        "standard_conforming_strings" | "array_nulls" if boolean(value) != Some(true) => Err(Error::refused(
+            format!("{name} = off is not supported: it changes how shard keys are spelled"),
+            format!("Leave {name} on."),
+        )),
+        CONSISTENT_READS if boolean(value).is_none() => invalid("on, off"),
+        MULTI_SHARD | MULTI_COLO if !one_of(&["allow", "warn", "refuse"]) => invalid("allow, warn, refuse"),
+        CONSISTENT_READS | MULTI_SHARD | MULTI_COLO | "shardwire.shard" | "shardwire.sharding_key" => Ok(()),
+        _ if name.starts_with("shardwire.") => {
+            Err(Error::new("42704", format!("unrecognized configuration parameter \"{name}\"")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn boolean(value: &str) -> Option<bool> {
+    let one_of = |words: [&str; 6]| words.iter().any(|word| value.eq_ignore_ascii_case(word));
+    let on = one_of(["on", "true", "yes", "1", "t", "y"]);
+    (on || one_of(["off", "false", "no", "0", "f", "n"])).then_some(on)
 }
 
 /// Splits a list that Postgres has accepted. Unlike in SQL, an unquoted name may hold any character but a comma.

@@ -88,6 +88,15 @@ impl Connection {
         }
     }
 
+    /// Every kept reply that is awaited.
+    pub async fn replies(&mut self) -> Result<Vec<Reply>> {
+        let mut replies = Vec::new();
+        while let Some(reply) = poll_fn(|cx| self.poll_next(cx)).await? {
+            replies.push(reply);
+        }
+        Ok(replies)
+    }
+
     /// Reads and drops everything that is awaited, failing any COPY. Returns the first error among it.
     pub async fn settle(&mut self) -> Result<()> {
         let mut outcome = Ok(());

@@ -66,7 +66,7 @@ impl Connection {
 
     /// Queues a simple query, which also acts as a Sync.
     pub fn query(&mut self, sql: &str, fate: Fate) {
-        if self.status != Status::Idle && !matches!(sql, "COMMIT" | "ROLLBACK") {
+        if self.status != Status::Idle {
             self.close_own_portal();
         }
         frontend::query(&mut self.channel.outbox, sql);

@@ -1,0 +1,82 @@
+//! Asks Postgres a question in the client's context, without tying the transaction to a shard for it.
+
+use super::Transaction;
+use super::joining::is_connection_failure;
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::plan::Access;
+use crate::shard::connection::{Connection, Fate, Reply};
+use crate::shard::pool::Lane;
+use crate::wire::Description;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Question {
+    Harmless,
+    /// It changes the connection, so it is asked in a block that is rolled back.
+    Undone,
+}
+
+impl Transaction {
+    pub async fn describe(&mut self, sql: &str, types: &[u32]) -> Result<Description> {
+        let replies = self.consult(Question::Harmless, |connection| connection.ask_description(sql, types)).await?;
+        match <[Reply; 2]>::try_from(replies) {
+            Ok([Reply::ParameterTypes(parameter_types), Reply::Columns(columns)]) => {
+                Ok(Description { parameter_types, columns })
+            }
+            _ => Err(Error::protocol("a shard sent an unexpected description")),
+        }
+    }
+
+    /// The replies to what `ask` queues. On a connection that the transaction holds, its effects stay.
+    pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+        self.consult(Question::Undone, ask).await
+    }
+
+    async fn consult(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+        // Only the home shard knows the client's temporary tables.
+        if !self.links.is_empty() && self.view.private_catalog.is_some() {
+            self.join_one(ShardId::HOME, Access::Read).await?;
+        }
+        if let Some(shard) = self.links.first().map(|link| link.shard) {
+            let link = self.join_one(shard, Access::Read).await?;
+            ask(link);
+            return link.replies().await;
+        }
+        let mut attempts = self.topology.shards.len();
+        loop {
+            let shard = self.any_shard();
+            attempts = attempts.saturating_sub(1);
+            match self.borrow(shard, question, &ask).await {
+                Err(error) if attempts > 0 && is_connection_failure(&error) => {}
+                // What was installed on the home shard alone, such as an extension, can still be used there.
+                Err(error) if shard != ShardId::HOME && matches!(&*error.code(), "42P01" | "42883" | "42704") => {
+                    let at_home = self.borrow(ShardId::HOME, question, &ask).await;
+                    return at_home.map_err(|other| if is_connection_failure(&other) { error } else { other });
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// One round trip, on a connection that goes straight back.
+    async fn borrow(
+        &mut self,
+        shard: ShardId,
+        question: Question,
+        ask: &impl Fn(&mut Connection),
+    ) -> Result<Vec<Reply>> {
+        let exhausted = self.pool(shard, Lane::Main)?.1.is_exhausted(self.database.config().pool_size);
+        let mut link = self.take_link(shard, if exhausted { Lane::Spare } else { Lane::Main }).await?;
+        if question == Question::Undone {
+            self.introduce(&mut link, Some("BEGIN"));
+            ask(&mut link);
+            link.query("ROLLBACK", Fate::Swallow);
+        } else {
+            ask(&mut link);
+            link.sync();
+        }
+        let replies = link.replies().await;
+        link.roll_back().await;
+        self.put_away(link).and(replies)
+    }
+}

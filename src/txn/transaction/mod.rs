@@ -1,0 +1,245 @@
+//! A client's transaction over any number of shards, and what the client carries from one to the next.
+//!
+//! The router, not a shard, knows the transaction's status. A connection joins when a statement first needs its
+//! shard, and is then brought to where the others are: settings, `BEGIN`, savepoints.
+
+mod block;
+mod consult;
+mod ending;
+mod joining;
+mod pins;
+mod readback;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use self::block::Step;
+pub use self::block::{Block, Isolation};
+pub use self::readback::Scope;
+use super::cancel::CancelHandle;
+use super::deadlock::{Deadlocks, Watch};
+use super::link::Link;
+use super::settings::Settings;
+use crate::catalog::Catalog;
+use crate::config::Login;
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::shard::connection::{Answer, Connection, Request};
+use crate::shard::database::{Database, Permit, Topology};
+use crate::wire::Parameter;
+use crate::wire::backend::Status;
+
+pub struct Transaction {
+    database: Arc<Database>,
+    deadlocks: Arc<Deadlocks>,
+    login: Option<Login>,
+    cancel: CancelHandle,
+    topology: Arc<Topology>,
+    shared_catalog: Arc<Catalog>,
+    /// Declared before the links, so that it ends before they go to other clients.
+    watch: Option<(Watch, String)>,
+    /// In shard order.
+    links: Vec<Link>,
+    /// Connections that this client keeps between transactions, while they are not among `links`.
+    pinned: Vec<Link>,
+    permit: Option<Permit>,
+    block: Block,
+    /// What a connection that joins the block runs first.
+    prologue: Vec<Step>,
+    isolation: Option<Isolation>,
+    /// Every shard has joined, with snapshots that agree.
+    has_snapshot: bool,
+    /// As of the last commit.
+    committed: View,
+    view: View,
+    deferred: Vec<Deferred>,
+    /// Settings that a function changed. Only after the commit does it show whether they were local.
+    unsure_settings: Vec<(ShardId, String)>,
+    serial: u64,
+}
+
+/// What a rollback undoes in the router.
+#[derive(Clone)]
+struct View {
+    /// What will hold after the commit.
+    lasting: Arc<Settings>,
+    /// With `SET LOCAL` on top.
+    effective: Arc<Settings>,
+    /// With the client's temporary tables and uncommitted schema changes, and the shared generation it was built on.
+    private_catalog: Option<(Arc<Catalog>, u64)>,
+    changed_schema: bool,
+}
+
+/// What takes effect only at the commit.
+#[derive(Clone)]
+pub enum Deferred {
+    /// The statement's text.
+    Notify(String),
+    Listen(String),
+    /// `None` is every channel.
+    Unlisten(Option<String>),
+}
+
+impl Transaction {
+    pub fn new(
+        database: Arc<Database>,
+        deadlocks: Arc<Deadlocks>,
+        login: Option<Login>,
+        settings: Arc<Settings>,
+    ) -> Self {
+        let view =
+            View { lasting: Arc::clone(&settings), effective: settings, private_catalog: None, changed_schema: false };
+        Self {
+            topology: database.topology(),
+            shared_catalog: database.catalog(),
+            database,
+            deadlocks,
+            login,
+            cancel: CancelHandle::default(),
+            watch: None,
+            links: Vec::new(),
+            pinned: Vec::new(),
+            permit: None,
+            block: Block::None,
+            prologue: Vec::new(),
+            isolation: None,
+            has_snapshot: false,
+            committed: view.clone(),
+            view,
+            deferred: Vec::new(),
+            unsure_settings: Vec::new(),
+            serial: 0,
+        }
+    }
+
+    pub fn database(&self) -> &Arc<Database> {
+        &self.database
+    }
+
+    pub fn topology(&self) -> &Arc<Topology> {
+        &self.topology
+    }
+
+    pub fn login(&self) -> Option<&Login> {
+        self.login.as_ref()
+    }
+
+    pub fn catalog(&self) -> &Arc<Catalog> {
+        self.view.private_catalog.as_ref().map_or(&self.shared_catalog, |(catalog, _)| catalog)
+    }
+
+    pub fn cancel_handle(&self) -> &CancelHandle {
+        &self.cancel
+    }
+
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.view.effective
+    }
+
+    /// The value that the client gave this setting, or else the one that the server reported at login.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        let settings = self.settings();
+        let reported = || settings.reported().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        settings.get(&name.to_ascii_lowercase()).or_else(|| Some(reported()?.1))
+    }
+
+    pub fn block(&self) -> Block {
+        self.block
+    }
+
+    /// Whether the statement is inside `BEGIN`, or one of several in a message.
+    pub fn in_block(&self) -> bool {
+        self.block != Block::None
+    }
+
+    pub fn status(&self) -> Status {
+        match self.block {
+            Block::None | Block::Implicit => Status::Idle,
+            Block::Explicit => Status::InBlock,
+            Block::Failed => Status::Failed,
+        }
+    }
+
+    pub fn changed_schema(&self) -> bool {
+        self.view.changed_schema
+    }
+
+    pub fn links(&self) -> &[Link] {
+        &self.links
+    }
+
+    pub fn links_mut(&mut self) -> std::slice::IterMut<'_, Link> {
+        self.links.iter_mut()
+    }
+
+    pub fn link(&mut self, shard: ShardId) -> Result<&mut Link> {
+        match self.links.binary_search_by_key(&shard, |link| link.shard) {
+            Ok(at) => Ok(&mut self.links[at]),
+            Err(_) => Err(Error::internal(format!("the transaction has not joined shard {shard}"))),
+        }
+    }
+
+    pub fn connection(&mut self, shard: ShardId) -> Result<&mut Connection> {
+        self.link(shard).map(|link| &mut **link)
+    }
+
+    /// Runs a statement with text parameters on a shard that has joined.
+    pub async fn query(&mut self, shard: ShardId, sql: &str, values: &[&str]) -> Result<Answer> {
+        let parameters: Vec<_> = values.iter().map(Parameter::text).collect();
+        let connection = self.connection(shard)?;
+        connection.send(&Request { parameters: &parameters, ..Request::new(sql) });
+        connection.answer().await
+    }
+
+    /// The notices that have not been passed on yet.
+    pub fn take_notices(&mut self) -> impl Iterator<Item = Bytes> {
+        self.links.iter_mut().flat_map(|link| link.take_notices())
+    }
+
+    pub fn defer(&mut self, action: Deferred) {
+        self.deferred.push(action);
+    }
+
+    pub fn deferred(&self) -> &[Deferred] {
+        &self.deferred
+    }
+
+    /// A number greater than that of any savepoint or portal so far.
+    pub fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn new_portal_name(&mut self) -> String {
+        format!("shardwire.{}", self.next_serial())
+    }
+
+    /// Starts a statement: waits while the database is held, and takes up the current map and catalog.
+    #[inline]
+    pub async fn enter(&mut self) -> Result<()> {
+        if self.permit.is_none() {
+            self.permit = Some(match self.database.try_admit() {
+                Some(permit) => permit,
+                None => Box::pin(self.wait_for_admission()).await?,
+            });
+            let topology = self.database.topology();
+            if !self.pinned.is_empty() && topology.map.epoch != self.topology.map.epoch {
+                return Err(pins::lost("the database has moved to other shards"));
+            }
+            self.topology = topology;
+        }
+        self.shared_catalog = self.database.catalog();
+        if self.view.private_catalog.as_ref().is_some_and(|(_, base)| *base != self.shared_catalog.generation) {
+            Box::pin(self.load_private_catalog()).await?;
+        }
+        Ok(())
+    }
+
+    async fn wait_for_admission(&self) -> Result<Permit> {
+        tokio::select! {
+            permit = self.database.admit() => Ok(permit),
+            reason = self.cancel.cancelled() => Err(reason),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Learns the values of settings from Postgres after it has changed them, so the router never interprets one.
+
+use std::sync::Arc;
+
+use super::Transaction;
+use crate::error::Result;
+use crate::placement::{ShardId, ShardSet};
+use crate::shard::connection::{Connection, Fate, Reply, Request};
+use crate::sql::quote;
+use crate::txn::settings::{self, AUTHORIZATION, Baseline, ROLE, SUPERUSER, Settings, Values};
+use crate::wire::backend;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// To the end of the transaction.
+    Local,
+    Lasting,
+}
+
+fn values_of(replies: Vec<Reply>) -> Result<Vec<Vec<Option<String>>>> {
+    let rows = replies.iter().filter_map(|reply| if let Reply::Row(row) = reply { Some(row) } else { None });
+    rows.map(|row| backend::row_text(row)).collect()
+}
+
+/// The settings that change along with these.
+fn with_companions(names: &[String]) -> Vec<&str> {
+    let mut names: Vec<_> = names.iter().map(String::as_str).collect();
+    if names.contains(&AUTHORIZATION) {
+        names.push(ROLE);
+    }
+    if names.contains(&ROLE) {
+        names.push(SUPERUSER);
+    }
+    names
+}
+
+/// `SHOW` takes no snapshot, so `SET TRANSACTION` may still follow.
+fn show(connection: &mut Connection, names: &[&str]) {
+    names.iter().for_each(|name| connection.send(&Request::new(&format!("SHOW {}", quote::name(name)))));
+}
+
+impl Transaction {
+    /// Tries a new client's startup settings on a shard, and learns what the server reports under them.
+    pub async fn log_in(&mut self, startup: Values) -> Result<()> {
+        startup.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        self.start_with(Baseline { startup: startup.clone(), ..Baseline::default() });
+        let replies = self.try_out(|connection| {
+            let names = connection.reported().iter().map(|name| quote::literal(name)).collect::<Vec<_>>().join(", ");
+            let reported = format!(
+                "SELECT n, pg_catalog.current_setting(n, true) FROM pg_catalog.unnest(ARRAY[{names}]::text[]) n"
+            );
+            connection.send(&Request::new("SELECT pg_catalog.current_setting('search_path'), SESSION_USER"));
+            connection.send(&Request::new(&reported));
+        });
+        let rows = values_of(replies.await?)?.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
+        let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
+        let (search_path, login_role) = pairs.next().unwrap_or_default();
+        self.start_with(Baseline { startup, reported: pairs.collect(), search_path, login_role });
+        Ok(())
+    }
+
+    fn start_with(&mut self, baseline: Baseline) {
+        let settings = Settings::new(Arc::new(baseline), Values::new());
+        (self.view.lasting, self.view.effective) = (Arc::clone(&settings), settings);
+        self.committed = self.view.clone();
+    }
+
+    /// Runs the client's `SET` of these names.
+    pub async fn set(&mut self, sql: &str, names: &[String], scope: Scope) -> Result<()> {
+        let names = with_companions(names);
+        let values = self.try_setting(sql, &names).await?;
+        self.record(names.into_iter().zip(values), scope)?;
+        if let Some(link) = self.links.first_mut() {
+            link.applied = Some(self.view.effective.fingerprint);
+        }
+        Ok(())
+    }
+
+    /// Runs the client's `RESET` of these names, or of all. The values go back to the client's own at login.
+    pub async fn reset(&mut self, sql: &str, names: Option<&[String]>, scope: Scope) -> Result<()> {
+        let names = names.map(with_companions);
+        if names.is_some() {
+            self.try_setting(sql, &[]).await?;
+            self.links.iter_mut().take(1).for_each(|link| link.forget_settings());
+        }
+        self.edit_settings(scope, |values| match &names {
+            Some(names) => values.retain(|name, _| !names.contains(&name.as_str())),
+            None => values.retain(|name, _| [ROLE, AUTHORIZATION, SUPERUSER].contains(&name.as_str())),
+        });
+        Ok(())
+    }
+
+    pub fn discard_settings(&mut self) {
+        self.edit_settings(Scope::Lasting, Values::clear);
+    }
+
+    async fn try_setting(&mut self, sql: &str, shown: &[&str]) -> Result<Vec<Option<String>>> {
+        self.open_blocks();
+        self.links.iter_mut().take(1).for_each(|link| link.settings = None);
+        let replies = self.try_out(|connection| {
+            connection.run(sql);
+            show(connection, shown);
+        });
+        Ok(values_of(replies.await?)?.into_iter().flatten().collect())
+    }
+
+    /// Follows `set_config` calls whose names and scope are known, after their statement has run on `shard`.
+    pub async fn follow_settings(&mut self, shard: ShardId, names: &[String], scope: Scope) -> Result<()> {
+        let names = with_companions(names);
+        let calls: Vec<_> = names.iter().map(|name| current_setting(name)).collect();
+        let answer = self.query(shard, &format!("SELECT {}", calls.join(", ")), &[]).await?;
+        self.record(names.into_iter().zip(answer.rows.into_iter().flatten()), scope)?;
+        self.link(shard)?.applied = Some(self.view.effective.fingerprint);
+        Ok(())
+    }
+
+    /// Follows a statement that may have changed any setting, or these custom ones, in either scope.
+    pub async fn follow_any_settings(&mut self, shard: ShardId, custom: &[String]) -> Result<()> {
+        let sql = self.changed_settings_query(custom.iter());
+        let rows = self.query(shard, &sql, &[]).await?.rows;
+        let found = self.changed_among(rows);
+        found.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        let before = self.view.effective.changed();
+        let differing = found.keys().chain(before.keys()).filter(|name| found.get(*name) != before.get(*name));
+        self.unsure_settings.extend(differing.map(|name| (shard, name.clone())));
+        self.edit_settings(Scope::Local, |values| values.clone_from(&found));
+        self.link(shard)?.applied = Some(self.view.effective.fingerprint);
+        Ok(())
+    }
+
+    /// After the commit, what is still set was not local.
+    pub(super) async fn keep_lasting_settings(&mut self) -> Result<()> {
+        let unsure = std::mem::take(&mut self.unsure_settings);
+        let sql = self.changed_settings_query(unsure.iter().map(|(_, name)| name));
+        for shard in unsure.iter().map(|(shard, _)| *shard).collect::<ShardSet>().iter() {
+            let link = self.link(shard)?;
+            link.query(&sql, Fate::Keep);
+            let rows = values_of(link.replies().await?)?;
+            let found = self.changed_among(rows);
+            self.edit_settings(Scope::Lasting, |values| {
+                for (_, name) in unsure.iter().filter(|(on, _)| *on == shard) {
+                    match found.get(name) {
+                        Some(value) => values.insert(name.clone(), value.clone()),
+                        None => values.remove(name),
+                    };
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// `pg_settings` lists neither the role nor custom settings, so those are asked for by name.
+    fn changed_settings_query<'a>(&'a self, extra: impl Iterator<Item = &'a String>) -> String {
+        let custom = extra.chain(self.view.effective.changed().keys()).filter(|name| name.contains('.'));
+        let by_name =
+            custom.map(|name| name.to_ascii_lowercase()).chain([ROLE, AUTHORIZATION, SUPERUSER].map(String::from));
+        let listed = "SELECT pg_catalog.lower(name), pg_catalog.current_setting(name) FROM pg_catalog.pg_settings \
+            WHERE source = 'session' AND name NOT LIKE 'transaction%'";
+        by_name.fold(listed.to_owned(), |sql, name| {
+            format!("{sql} UNION ALL SELECT {}, {}", quote::literal(&name), current_setting(&name))
+        })
+    }
+
+    /// The rows of that query, without the values that the client has had since login.
+    fn changed_among(&self, rows: Vec<Vec<Option<String>>>) -> Values {
+        let pairs = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
+        let pairs = pairs.filter_map(|[name, value]| name.zip(value));
+        pairs.filter(|(name, value)| !self.view.effective.is_as_at_login(name, value)).collect()
+    }
+
+    fn record<'a>(&mut self, values: impl Iterator<Item = (&'a str, Option<String>)>, scope: Scope) -> Result<()> {
+        let values: Vec<_> = values.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
+        values.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        self.edit_settings(scope, |changed| changed.extend(values.iter().cloned()));
+        Ok(())
+    }
+
+    fn edit_settings(&mut self, scope: Scope, edit: impl Fn(&mut Values)) {
+        self.view.effective = self.view.effective.edited(&edit);
+        if scope == Scope::Lasting {
+            self.view.lasting = self.view.lasting.edited(&edit);
+        }
+    }
+}
+
+fn current_setting(name: &str) -> String {
+    format!("pg_catalog.current_setting({}, true)", quote::literal(name))
+}
