@@ -1,4 +1,13 @@
 //! Login, per-client state and the protocol state machine.
 
+mod database_list;
 pub mod login;
+pub mod plan_cache;
+mod portal;
+mod prepared;
+pub mod presence;
+pub mod service;
+mod session;
+pub mod socket;
+pub mod startup;
 pub mod tls;

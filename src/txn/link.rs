@@ -14,6 +14,9 @@ use crate::wire::backend::Status;
 /// How long a statement that is no longer wanted may go on before it is cancelled.
 const GRACE: Duration = Duration::from_millis(20);
 
+/// Puts a shard's transaction into the failed state, and says why in its log.
+const FAIL: &str = "SELECT 'the transaction failed on another shard'::pg_catalog.int4";
+
 pub struct Link {
     pub shard: ShardId,
     pub may_have_written: bool,
@@ -92,6 +95,15 @@ impl Link {
         while tokio::time::timeout(patience, self.settle()).await.is_err() {
             self.remote().cancel().await;
             patience = (patience * 4).min(Duration::from_secs(2));
+        }
+    }
+
+    /// Releases the locks taken since the last savepoint, as an error on this shard would have.
+    pub(super) async fn force_failure(&mut self) {
+        self.interrupt().await;
+        if self.status() != Status::Failed {
+            self.query(FAIL, Fate::Swallow);
+            self.interrupt().await;
         }
     }
 

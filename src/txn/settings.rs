@@ -69,7 +69,11 @@ impl Settings {
         let reported = self.baseline.reported.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         match reported.map(|(_, value)| value).or(self.baseline.startup.get(name)) {
             Some(at_login) => at_login == value,
-            None => (name == ROLE && value == "none") || (name.contains('.') && value.is_empty()),
+            None => {
+                (name == ROLE && value == "none")
+                    || (name.contains('.') && value.is_empty())
+                    || name.starts_with("shardwire.") && self.get(name).is_none() && matches!(value, "off" | "default")
+            }
         }
     }
 
@@ -134,7 +138,9 @@ pub fn check(name: &str, value: &str) -> Result<()> {
             format!("Leave {name} on."),
         )),
         CONSISTENT_READS if boolean(value).is_none() => invalid("on, off"),
-        MULTI_SHARD | MULTI_COLO if !one_of(&["allow", "warn", "refuse"]) => invalid("allow, warn, refuse"),
+        MULTI_SHARD | MULTI_COLO if !one_of(&["allow", "warn", "refuse", "default"]) => {
+            invalid("allow, warn, refuse, default")
+        }
         CONSISTENT_READS | MULTI_SHARD | MULTI_COLO | "shardwire.shard" | "shardwire.sharding_key" => Ok(()),
         _ if name.starts_with("shardwire.") => {
             Err(Error::new("42704", format!("unrecognized configuration parameter \"{name}\"")))

@@ -55,6 +55,10 @@ pub fn is_known_tag(tag: u8) -> bool {
 }
 
 impl<'a> Message<'a> {
+    pub fn binds_unnamed_statement(&self) -> bool {
+        matches!(self, Self::Bind(bind) if bind.statement.is_empty())
+    }
+
     pub fn decode(frame: &'a Bytes) -> Result<Self> {
         let mut body = Reader(frame);
         let message = match body.bytes(HEADER_BYTES)?[0] {

@@ -31,8 +31,15 @@ use crate::placement::ShardId;
 use crate::wire::backend::Status;
 
 /// What the lexer and the key hash assume of every connection, and an end to the lock waits of a dead router.
-const STARTUP: [(&str, &str); 3] =
-    [("client_encoding", "UTF8"), ("standard_conforming_strings", "on"), ("client_connection_check_interval", "1s")];
+const STARTUP: [(&str, &str); 6] = [
+    ("client_encoding", "UTF8"),
+    ("standard_conforming_strings", "on"),
+    ("client_connection_check_interval", "1s"),
+    // So that `SHOW` knows the router's own settings before a client has set them.
+    ("shardwire.consistent_reads", "off"),
+    ("shardwire.multi_shard", "default"),
+    ("shardwire.multi_colo", "default"),
+];
 
 pub struct Connection {
     shard: ShardId,
@@ -49,6 +56,7 @@ pub struct Connection {
     prepared: PreparedStatements,
     /// Whether the portal of the router's own requests may exist.
     own_portal_open: bool,
+    unnamed_portal_abandoned: bool,
     translation: Translation,
     notices: Vec<Bytes>,
     /// The fingerprint of the settings in force between transactions, if they are known.
@@ -122,6 +130,7 @@ impl Connection {
             fitness: Fitness::Reusable,
             prepared: PreparedStatements::default(),
             own_portal_open: false,
+            unnamed_portal_abandoned: false,
             translation: Translation::default(),
             notices: Vec::new(),
             settings: Some(0),

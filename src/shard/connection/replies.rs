@@ -30,6 +30,14 @@ pub enum Reply {
     CopyOut(Bytes),
 }
 
+impl Reply {
+    /// The rows among `replies`, which are in text format.
+    pub fn text_rows(replies: &[Self]) -> Result<Vec<Vec<Option<String>>>> {
+        let rows = replies.iter().filter_map(|reply| if let Self::Row(row) = reply { Some(row) } else { None });
+        rows.map(|row| backend::row_text(row)).collect()
+    }
+}
+
 /// The result of one statement, as text.
 #[derive(Debug, Default)]
 pub struct Answer {
@@ -267,7 +275,8 @@ impl Connection {
             return lost.with_field(b'C', error.code());
         }
         // A demoted server says this too, and only a new connection finds the writable one.
-        if error.code() == "25006" {
+        // A stale shared statement would go on failing for clients that prepare it afresh.
+        if error.code() == "25006" || error.field(b'R').as_deref() == Some("RevalidateCachedQuery") {
             self.spoil();
         }
         self.copy = CopyState::Off;

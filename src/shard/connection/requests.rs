@@ -66,6 +66,7 @@ impl Connection {
 
     /// Queues a simple query, which also acts as a Sync.
     pub fn query(&mut self, sql: &str, fate: Fate) {
+        self.unnamed_portal_abandoned = false;
         if self.status != Status::Idle {
             self.close_own_portal();
         }
@@ -104,6 +105,15 @@ impl Connection {
         self.describe(Subject::Statement, b"", Fate::Keep);
     }
 
+    /// Queues `sql`, which may refer by `name` to a statement that exists only while it runs.
+    pub fn send_with_probe(&mut self, name: &str, probe: &str, types: &[u32], sql: &str) {
+        // After an error the probe is left behind, until the next one replaces it.
+        self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
+        self.parse(name.as_bytes(), probe, types, Fate::Swallow);
+        self.send(&Request::new(sql));
+        self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
+    }
+
     pub fn has_prepared(&mut self, key: StatementKey) -> bool {
         self.prepared.touch(key)
     }
@@ -131,6 +141,7 @@ impl Connection {
     }
 
     pub fn bind(&mut self, portal: &[u8], source: Source, request: &Request<'_>, fate: Fate) {
+        self.unnamed_portal_abandoned &= !portal.is_empty();
         self.close_own_portal();
         let name = match source {
             Source::Unnamed => None,
@@ -166,10 +177,18 @@ impl Connection {
         self.expect(Sent::Step, fate);
     }
 
+    /// Has the client's unnamed portal closed before the next statement, unless that replaces it anyway.
+    pub fn abandon_unnamed_portal(&mut self) {
+        self.unnamed_portal_abandoned = true;
+    }
+
     /// An open portal keeps its tables in use, and its name taken.
     fn close_own_portal(&mut self) {
         if std::mem::take(&mut self.own_portal_open) {
             self.close(Subject::Portal, OWN_PORTAL, Fate::Swallow);
+        }
+        if std::mem::take(&mut self.unnamed_portal_abandoned) {
+            self.close(Subject::Portal, b"", Fate::Swallow);
         }
     }
 

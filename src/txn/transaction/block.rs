@@ -33,6 +33,8 @@ impl Isolation {
     }
 }
 
+pub struct Modes(Vec<Step>, Option<Isolation>);
+
 pub(super) enum Step {
     Begin(String),
     /// `SET TRANSACTION`, which a chained transaction inherits.
@@ -139,22 +141,22 @@ impl Transaction {
         Ok(serial)
     }
 
-    /// What starts the next transaction after `AND CHAIN`.
-    pub async fn end_and_chain(&mut self, commit: bool) -> Result<()> {
-        let isolation = self.isolation;
+    /// What a transaction that follows by `AND CHAIN` inherits.
+    pub fn modes(&self) -> Modes {
         let inherit = |step: &Step| match step {
             Step::Begin(sql) => Some(Step::Begin(sql.clone())),
             Step::Mode(sql) => Some(Step::Mode(sql.clone())),
             _ => None,
         };
-        let modes = self.prologue[..self.first_savepoint()].iter().filter_map(inherit).collect();
-        if commit {
-            self.commit().await?;
-        } else {
-            self.roll_back().await?;
-        }
-        (self.prologue, self.isolation, self.block) = (modes, isolation, Block::Explicit);
-        Ok(())
+        Modes(self.prologue[..self.first_savepoint()].iter().filter_map(inherit).collect(), self.isolation)
+    }
+
+    pub fn chain(&mut self, modes: Modes) {
+        (self.prologue, self.isolation, self.block) = (modes.0, modes.1, Block::Explicit);
+    }
+
+    pub fn has_savepoint(&self) -> bool {
+        self.first_savepoint() < self.prologue.len()
     }
 
     pub(super) fn first_savepoint(&self) -> usize {

@@ -18,7 +18,7 @@ enum Question {
 
 impl Transaction {
     pub async fn describe(&mut self, sql: &str, types: &[u32]) -> Result<Description> {
-        let replies = self.consult(Question::Harmless, |connection| connection.ask_description(sql, types)).await?;
+        let (_, replies) = self.ask(|connection| connection.ask_description(sql, types)).await?;
         match <[Reply; 2]>::try_from(replies) {
             Ok([Reply::ParameterTypes(parameter_types), Reply::Columns(columns)]) => {
                 Ok(Description { parameter_types, columns })
@@ -29,10 +29,15 @@ impl Transaction {
 
     /// The replies to what `ask` queues. On a connection that the transaction holds, its effects stay.
     pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
-        self.consult(Question::Undone, ask).await
+        self.consult(Question::Undone, ask).await.map(|(_, replies)| replies)
     }
 
-    async fn consult(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+    /// The replies to what `ask` queues, which must change nothing, and the shard that gave them.
+    pub async fn ask(&mut self, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
+        self.consult(Question::Harmless, ask).await
+    }
+
+    async fn consult(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
         // Only the home shard knows the client's temporary tables.
         if !self.links.is_empty() && self.view.private_catalog.is_some() {
             self.join_one(ShardId::HOME, Access::Read).await?;
@@ -40,7 +45,7 @@ impl Transaction {
         if let Some(shard) = self.links.first().map(|link| link.shard) {
             let link = self.join_one(shard, Access::Read).await?;
             ask(link);
-            return link.replies().await;
+            return Ok((shard, link.replies().await?));
         }
         let mut attempts = self.topology.shards.len();
         loop {
@@ -64,7 +69,7 @@ impl Transaction {
         shard: ShardId,
         question: Question,
         ask: &impl Fn(&mut Connection),
-    ) -> Result<Vec<Reply>> {
+    ) -> Result<(ShardId, Vec<Reply>)> {
         let exhausted = self.pool(shard, Lane::Main)?.1.is_exhausted(self.database.config().pool_size);
         let mut link = self.take_link(shard, if exhausted { Lane::Spare } else { Lane::Main }).await?;
         if question == Question::Undone {
@@ -77,6 +82,6 @@ impl Transaction {
         }
         let replies = link.replies().await;
         link.roll_back().await;
-        self.put_away(link).and(replies)
+        self.put_away(link).and(replies).map(|replies| (shard, replies))
     }
 }

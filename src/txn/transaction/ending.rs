@@ -9,13 +9,9 @@ use super::{Block, Deferred, Transaction};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::plan::Access;
-use crate::shard::connection::Fate;
 use crate::txn::commit::{commit_several, unknown_outcome};
 use crate::txn::link::{Link, Tenure};
 use crate::wire::backend::Status;
-
-/// Puts a shard's transaction into the failed state, and says why in its log.
-const FAIL: &str = "SELECT 'the transaction failed on another shard'::pg_catalog.int4";
 
 impl Transaction {
     /// Whether the transaction is one connection's implicit one, which the client's own Sync can commit.
@@ -117,27 +113,17 @@ impl Transaction {
     /// Reacts to a statement's error as Postgres does: locks are let go at once, back to the last savepoint.
     pub async fn fail(&mut self) -> Result<()> {
         let in_block = matches!(self.block, Block::Explicit | Block::Failed);
-        let has_savepoint = self.first_savepoint() < self.prologue.len();
-        if in_block && has_savepoint {
-            join_all(self.links.iter_mut().map(|link| async {
-                link.interrupt().await;
-                if link.status() != Status::Failed {
-                    link.query(FAIL, Fate::Swallow);
-                    link.interrupt().await;
-                }
-            }))
-            .await;
+        if self.has_savepoint() {
+            join_all(self.links.iter_mut().map(Link::force_failure)).await;
         }
-        // A shard that was lost, or failed before its savepoints were replayed, takes the savepoints with it.
-        if !(in_block
-            && has_savepoint
+        // A shard that was lost, or that failed before its savepoints were replayed, takes the savepoints with it.
+        if !(self.has_savepoint()
             && self.links.iter().all(|link| link.status() == Status::Failed && link.loss().is_none()))
         {
-            let opening = self.prologue.drain(..self.first_savepoint()).collect();
-            let isolation = self.isolation;
+            let modes = self.modes();
             self.roll_back().await?;
             if in_block {
-                (self.prologue, self.isolation) = (opening, isolation);
+                self.chain(modes);
             }
         }
         if in_block {

@@ -236,6 +236,12 @@ impl Transaction {
         Ok(())
     }
 
+    /// Whether [`Self::enter`] may have to use the home shard's connection.
+    #[inline]
+    pub fn must_reload(&self) -> bool {
+        self.view.private_catalog.is_some()
+    }
+
     async fn wait_for_admission(&self) -> Result<Permit> {
         tokio::select! {
             permit = self.database.admit() => Ok(permit),

@@ -8,18 +8,12 @@ use crate::placement::{ShardId, ShardSet};
 use crate::shard::connection::{Connection, Fate, Reply, Request};
 use crate::sql::quote;
 use crate::txn::settings::{self, AUTHORIZATION, Baseline, ROLE, SUPERUSER, Settings, Values};
-use crate::wire::backend;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     /// To the end of the transaction.
     Local,
     Lasting,
-}
-
-fn values_of(replies: Vec<Reply>) -> Result<Vec<Vec<Option<String>>>> {
-    let rows = replies.iter().filter_map(|reply| if let Reply::Row(row) = reply { Some(row) } else { None });
-    rows.map(|row| backend::row_text(row)).collect()
 }
 
 /// The settings that change along with these.
@@ -52,7 +46,7 @@ impl Transaction {
             connection.send(&Request::new("SELECT pg_catalog.current_setting('search_path'), SESSION_USER"));
             connection.send(&Request::new(&reported));
         });
-        let rows = values_of(replies.await?)?.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
+        let rows = Reply::text_rows(&replies.await?)?.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
         let (search_path, login_role) = pairs.next().unwrap_or_default();
         self.start_with(Baseline { startup, reported: pairs.collect(), search_path, login_role });
@@ -101,11 +95,14 @@ impl Transaction {
             connection.run(sql);
             show(connection, shown);
         });
-        Ok(values_of(replies.await?)?.into_iter().flatten().collect())
+        Ok(Reply::text_rows(&replies.await?)?.into_iter().flatten().collect())
     }
 
     /// Follows `set_config` calls whose names and scope are known, after their statement has run on `shard`.
     pub async fn follow_settings(&mut self, shard: ShardId, names: &[String], scope: Scope) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
         let names = with_companions(names);
         let calls: Vec<_> = names.iter().map(|name| current_setting(name)).collect();
         let answer = self.query(shard, &format!("SELECT {}", calls.join(", ")), &[]).await?;
@@ -135,7 +132,7 @@ impl Transaction {
         for shard in unsure.iter().map(|(shard, _)| *shard).collect::<ShardSet>().iter() {
             let link = self.link(shard)?;
             link.query(&sql, Fate::Keep);
-            let rows = values_of(link.replies().await?)?;
+            let rows = Reply::text_rows(&link.replies().await?)?;
             let found = self.changed_among(rows);
             self.edit_settings(Scope::Lasting, |values| {
                 for (_, name) in unsure.iter().filter(|(on, _)| *on == shard) {

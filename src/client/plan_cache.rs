@@ -1,0 +1,134 @@
+//! Routes by the shape of a statement, and distributed plans by its exact text. Bounded in bytes.
+//!
+//! A key holds everything that planning read, so nothing is ever invalidated: old entries just age out.
+
+use std::sync::Arc;
+
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+
+use crate::plan::{Plan, Route};
+use crate::sql::digest::Digest;
+use crate::sql::lexer::Statement;
+use crate::txn::transaction::Transaction;
+use crate::wire::Description;
+
+/// A longer statement is mostly data, and is unlikely to come again.
+const LONGEST_CACHED_TEXT: usize = 128 << 10;
+/// The key, the slot and the allocator's share.
+const ENTRY_BYTES: usize = 256;
+
+pub struct PlanCache(Cache<Key, Entry, Weigh, foldhash::fast::RandomState>);
+
+/// How a statement over several shards runs, and what it returns.
+pub struct Distribution {
+    pub plan: Arc<Plan>,
+    pub description: Option<Arc<Description>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    statement: u128,
+    types: u128,
+    settings: u128,
+    generation: u64,
+    level: Level,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Level {
+    RouteByShape,
+    RouteByText,
+    Distribution,
+}
+
+#[derive(Clone)]
+enum Entry {
+    Route(Arc<Route>),
+    /// The route depends on the values of the literals.
+    SeeText,
+    Distribution(Arc<Distribution>),
+}
+
+#[derive(Clone)]
+struct Weigh;
+
+impl Weighter<Key, Entry> for Weigh {
+    fn weight(&self, _: &Key, entry: &Entry) -> u64 {
+        let own = match entry {
+            Entry::Route(route) => route.weight(),
+            Entry::SeeText => 0,
+            Entry::Distribution(distribution) => {
+                let columns = distribution.description.iter().flat_map(|told| told.columns.iter().flatten());
+                distribution.plan.weight()
+                    + columns.map(|column| size_of_val(column) + column.name.len()).sum::<usize>()
+            }
+        };
+        (own + ENTRY_BYTES) as u64
+    }
+}
+
+impl Key {
+    #[inline]
+    fn new(level: Level, statement: &Statement<'_>, types: &[u32], txn: &Transaction) -> Self {
+        let settings = txn.settings();
+        Self {
+            statement: if level == Level::RouteByShape { statement.shape } else { Digest::of(statement.sql()) },
+            types: if types.iter().all(|&oid| oid == 0) { 0 } else { Digest::of(types) },
+            settings: settings.search_path_digest ^ if level == Level::Distribution { settings.meaning } else { 0 },
+            generation: txn.catalog().generation,
+            level,
+        }
+    }
+}
+
+impl PlanCache {
+    pub fn new(bytes: usize) -> Self {
+        let expected_entries = bytes / (4 * ENTRY_BYTES);
+        Self(Cache::with(expected_entries, bytes as u64, Weigh, Default::default(), Default::default()))
+    }
+
+    #[inline]
+    pub fn route(&self, statement: &Statement<'_>, types: &[u32], txn: &Transaction) -> Option<Arc<Route>> {
+        let entry = match self.0.get(&Key::new(Level::RouteByShape, statement, types, txn))? {
+            Entry::SeeText => self.0.get(&Key::new(Level::RouteByText, statement, types, txn))?,
+            entry => entry,
+        };
+        if let Entry::Route(route) = entry { Some(route) } else { None }
+    }
+
+    pub fn keep_route(&self, statement: &Statement<'_>, types: &[u32], txn: &Transaction, route: &Arc<Route>) {
+        let mut level = Level::RouteByShape;
+        if route.reads_literals {
+            self.keep(level, statement, types, txn, Entry::SeeText);
+            level = Level::RouteByText;
+        }
+        self.keep(level, statement, types, txn, Entry::Route(Arc::clone(route)));
+    }
+
+    pub fn distribution(
+        &self,
+        statement: &Statement<'_>,
+        types: &[u32],
+        txn: &Transaction,
+    ) -> Option<Arc<Distribution>> {
+        let entry = self.0.get(&Key::new(Level::Distribution, statement, types, txn))?;
+        if let Entry::Distribution(distribution) = entry { Some(distribution) } else { None }
+    }
+
+    pub fn keep_distribution(
+        &self,
+        statement: &Statement<'_>,
+        types: &[u32],
+        txn: &Transaction,
+        made: &Arc<Distribution>,
+    ) {
+        self.keep(Level::Distribution, statement, types, txn, Entry::Distribution(Arc::clone(made)));
+    }
+
+    fn keep(&self, level: Level, statement: &Statement<'_>, types: &[u32], txn: &Transaction, entry: Entry) {
+        if statement.sql().len() <= LONGEST_CACHED_TEXT {
+            self.0.insert(Key::new(level, statement, types, txn), entry);
+        }
+    }
+}

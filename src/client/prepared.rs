@@ -1,0 +1,162 @@
+//! A client's prepared statements. They belong to no connection: each is prepared on a shard when it first runs there.
+
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+use crate::plan::Route;
+use crate::shard::connection::StatementKey;
+use crate::sql::command::Command;
+use crate::sql::digest::Digest;
+use crate::sql::lexer::{OwnedStatement, Statement};
+use crate::txn::transaction::Transaction;
+use crate::wire::Description;
+
+/// The text of one client's named statements, in all.
+const MOST_TEXT_BYTES: usize = 64 << 20;
+
+pub struct Prepared {
+    /// Tells this client's statements apart.
+    pub serial: u64,
+    pub command: Option<Command>,
+    /// Set at once for a named statement, and on request for the unnamed one.
+    pub description: OnceLock<Arc<Description>>,
+    pub naming: Naming,
+    source: OwnedStatement,
+    declared_types: Vec<u32>,
+    memo: Mutex<Option<(Stamp, Routed)>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Naming {
+    Named,
+    Unnamed,
+}
+
+#[derive(Clone)]
+pub struct Routed {
+    pub route: Arc<Route>,
+    /// Set if connections keep the statement prepared, for any client.
+    pub key: Option<StatementKey>,
+}
+
+/// What a remembered route depends on.
+#[derive(PartialEq)]
+struct Stamp {
+    generation: u64,
+    meaning: u128,
+}
+
+impl Stamp {
+    fn of(txn: &Transaction) -> Self {
+        Self { generation: txn.catalog().generation, meaning: txn.settings().meaning }
+    }
+}
+
+impl Prepared {
+    pub fn new(source: OwnedStatement, declared_types: Vec<u32>, naming: Naming, serial: u64) -> Arc<Self> {
+        let command = Command::parse(&source.statement());
+        Arc::new(Self {
+            serial,
+            command,
+            description: OnceLock::new(),
+            naming,
+            source,
+            declared_types,
+            memo: Mutex::new(None),
+        })
+    }
+
+    pub fn statement(&self) -> Statement<'_> {
+        self.source.statement()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.statement().tokens.is_empty()
+    }
+
+    /// As Postgres resolved them, once it has been asked.
+    pub fn types(&self) -> &[u32] {
+        self.description.get().map_or(&self.declared_types, |description| &description.parameter_types)
+    }
+
+    pub fn recall(&self, txn: &Transaction) -> Option<Routed> {
+        self.memo.lock().as_ref().filter(|(stamp, _)| *stamp == Stamp::of(txn)).map(|(_, routed)| routed.clone())
+    }
+
+    pub fn remember(&self, route: Arc<Route>, txn: &Transaction) -> Routed {
+        let shared = self.description.get().filter(|_| self.naming == Naming::Named && route.describable);
+        // Settings count because Postgres reads literals, such as dates, when it parses.
+        let key = shared.map(|description| {
+            let identity = (self.statement().text, self.types(), description.row_type(), txn.settings().meaning);
+            StatementKey(Digest::of(identity) as u64)
+        });
+        let routed = Routed { route, key };
+        if key.is_some() && !routed.route.unknown_names {
+            *self.memo.lock() = Some((Stamp::of(txn), routed.clone()));
+        }
+        routed
+    }
+
+    /// Gives Postgres's own error if a schema change has altered the columns that the client was told of.
+    pub fn check_unchanged(&self, now: &Description) -> Result<()> {
+        match self.description.get() {
+            Some(told) if told.row_type() != now.row_type() => Err(changed_result()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Drivers recognise this by its routine, and prepare the statement again.
+pub fn changed_result() -> Error {
+    Error::new("0A000", "cached plan must not change result type").with_field(b'R', "RevalidateCachedQuery")
+}
+
+#[derive(Default)]
+pub struct Statements {
+    pub unnamed: Option<Arc<Prepared>>,
+    named: HashMap<Box<[u8]>, Arc<Prepared>>,
+    text_bytes: usize,
+}
+
+impl Statements {
+    #[inline]
+    pub fn get(&self, name: &[u8]) -> Result<Arc<Prepared>> {
+        let found = if name.is_empty() { self.unnamed.as_ref() } else { self.named.get(name) };
+        found.cloned().ok_or_else(|| match name {
+            [] => Error::new("26000", "unnamed prepared statement does not exist"),
+            _ => {
+                Error::new("26000", format!("prepared statement \"{}\" does not exist", String::from_utf8_lossy(name)))
+            }
+        })
+    }
+
+    pub fn add(&mut self, name: &[u8], prepared: Arc<Prepared>, limit: usize) -> Result<()> {
+        if self.named.contains_key(name) {
+            let name = String::from_utf8_lossy(name);
+            return Err(Error::new("42P05", format!("prepared statement \"{name}\" already exists")));
+        }
+        let text_bytes = self.text_bytes + name.len() + prepared.statement().text.len();
+        if self.named.len() >= limit || text_bytes > MOST_TEXT_BYTES {
+            let message = format!("a client may keep {limit} prepared statements, of {MOST_TEXT_BYTES} bytes in all");
+            return Err(Error::new("54000", message).with_hint("Close some, or raise max_prepared_statements."));
+        }
+        self.text_bytes = text_bytes;
+        self.named.insert(name.into(), prepared);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, name: &[u8]) {
+        if name.is_empty() {
+            self.unnamed = None;
+        } else if let Some(removed) = self.named.remove(name) {
+            self.text_bytes -= name.len() + removed.statement().text.len();
+        }
+    }
+
+    pub fn remove_named(&mut self) {
+        (self.named, self.text_bytes) = (HashMap::default(), 0);
+    }
+}

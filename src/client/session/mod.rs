@@ -1,0 +1,227 @@
+//! One client's protocol state machine.
+//!
+//! Replies reach the client in the order of its requests because at most one shard, `relaying`, owes it any: before
+//! the session turns to another shard or answers by itself, it drains that one. The router writes every
+//! `ReadyForQuery`, and every error goes through `fail`.
+
+mod commands;
+mod cursors;
+mod distributed;
+mod extended;
+mod finishing;
+mod relay;
+mod routing;
+mod simple;
+mod sql_prepare;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+
+use super::portal::Portals;
+use super::prepared::Statements;
+use super::presence::Activity;
+use super::service::Service;
+use super::socket::Socket;
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::shard::listen::Subscriber;
+use crate::txn::settings::Settings;
+use crate::txn::transaction::{Block, Transaction};
+use crate::wire::backend;
+use crate::wire::frontend::Message;
+
+/// How long a client that is being closed has to read why.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub struct Session {
+    socket: Socket,
+    service: Arc<Service>,
+    txn: Transaction,
+    purpose: Purpose,
+    /// What `pg_database` lists.
+    databases: Vec<String>,
+    statements: Statements,
+    portals: Portals,
+    phase: Phase,
+    /// The unnamed statement's Parse is unanswered: it goes to the shard that the coming Bind picks.
+    parse_owed: bool,
+    /// The shard that the last relayed frames went to.
+    relaying: Option<ShardId>,
+    /// The settings that the client has been told of.
+    told: Arc<Settings>,
+    subscriber: Option<Subscriber>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Application,
+    /// The stand-in for the `postgres` database, where only the system catalogs can be read.
+    Maintenance,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// The last thing sent was `ReadyForQuery`.
+    Ready,
+    InBatch,
+    /// After an error in the extended protocol, everything up to a Sync is ignored.
+    Skipping,
+}
+
+impl Session {
+    pub fn new(
+        socket: Socket,
+        service: Arc<Service>,
+        txn: Transaction,
+        purpose: Purpose,
+        databases: Vec<String>,
+    ) -> Self {
+        Self {
+            socket,
+            service,
+            told: Arc::clone(txn.settings()),
+            txn,
+            purpose,
+            databases,
+            statements: Statements::default(),
+            portals: Portals::default(),
+            phase: Phase::Ready,
+            parse_owed: false,
+            relaying: None,
+            subscriber: None,
+        }
+    }
+
+    /// Serves the client until it leaves, then rolls back what it left open.
+    pub async fn run(&mut self) {
+        self.welcome();
+        let outcome = self.serve().await;
+        Box::pin(self.part(outcome)).await;
+    }
+
+    fn welcome(&mut self) {
+        let (pid, secret) = (self.socket.presence().pid, self.socket.presence().secret);
+        let out = self.socket.out();
+        self.told.reported().for_each(|(name, value)| backend::parameter_status(out, name, value));
+        backend::key_data(out, pid, &secret);
+        backend::ready(out, self.txn.status());
+    }
+
+    async fn part(&mut self, outcome: Result<()>) {
+        _ = self.txn.roll_back().await;
+        if let Err(error) = outcome {
+            tracing::debug!(client = self.socket.presence().pid, %error, "closing a client");
+            backend::error(self.socket.out(), &error);
+        }
+        _ = tokio::time::timeout(LAST_WORDS, self.socket.flush()).await;
+    }
+
+    /// Only a fatal error ends this early.
+    async fn serve(&mut self) -> Result<()> {
+        loop {
+            let Some(frame) = self.socket.buffered_frame()? else {
+                self.wait_for_client().await?;
+                continue;
+            };
+            match (frame[0], self.phase) {
+                (b'X', _) => return Ok(()),
+                (b'S', _) | (_, Phase::Ready | Phase::InBatch) => {}
+                (_, Phase::Skipping) => continue,
+            }
+            if let Err(error) = self.handle(&frame).await {
+                Box::pin(self.fail(error)).await?;
+                match frame[0] {
+                    b'Q' | b'S' | b'F' => self.announce_ready()?,
+                    _ => self.phase = Phase::Skipping,
+                }
+            }
+            self.socket.flush_if_full().await?;
+        }
+    }
+
+    #[inline]
+    async fn handle(&mut self, frame: &Bytes) -> Result<()> {
+        let message = Message::decode(frame)?;
+        if self.phase == Phase::Ready && !matches!(message, Message::StrayCopy | Message::Flush) {
+            // A cancel that came while the client was idle was meant for a statement that has ended.
+            self.txn.cancel_handle().take_reason();
+            self.phase = Phase::InBatch;
+        }
+        if self.parse_owed && !message.binds_unnamed_statement() {
+            Box::pin(self.answer_parse()).await?;
+        }
+        match message {
+            Message::Query(text) => self.query(text).await,
+            Message::Parse { name, sql, types } => self.parse(name, sql, types).await,
+            Message::Bind(bind) => self.bind(bind).await,
+            Message::Describe(subject, name) => self.describe(subject, name).await,
+            Message::Execute { portal, max_rows } => self.execute(portal, max_rows).await,
+            Message::Close(subject, name) => Box::pin(self.close(subject, name)).await,
+            Message::Sync => self.sync().await,
+            Message::Flush => self.drain().await,
+            Message::StrayCopy => Ok(()),
+            Message::FunctionCall => {
+                Err(Error::refused("fast-path function calls are not supported", "Call the function with SELECT."))
+            }
+        }
+    }
+
+    /// Sends everything that the client may be waiting for, then waits for more from it.
+    async fn wait_for_client(&mut self) -> Result<()> {
+        if self.is_owed_replies()
+            && let Err(error) = Box::pin(self.drain()).await
+        {
+            Box::pin(self.fail(error)).await?;
+            self.phase = Phase::Skipping;
+        }
+        self.socket.flush().await?;
+        self.socket.rest();
+        let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };
+        self.socket.presence().set_activity(activity);
+        poll_fn(|cx| {
+            if self.subscriber.is_some() && self.is_idle() {
+                self.poll_notifications(cx)?;
+            }
+            self.socket.poll_read(cx)
+        })
+        .await?;
+        self.socket.presence().set_activity(Activity::Active);
+        Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
+        self.phase == Phase::Ready && self.txn.block() == Block::None
+    }
+
+    /// Passes on notifications for as long as the client takes them.
+    fn poll_notifications(&mut self, cx: &mut Context<'_>) -> Result<()> {
+        while self.socket.poll_flush(cx)?.is_ready() {
+            self.socket.presence().set_activity(Activity::Idle);
+            if !self.queue_notifications(cx)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether there were any.
+    fn queue_notifications(&mut self, cx: &mut Context<'_>) -> Result<bool> {
+        let Some(subscriber) = &mut self.subscriber else { return Ok(false) };
+        let out = self.socket.out();
+        let before = out.len();
+        while out.len() < super::socket::FULL_BYTES
+            && let Poll::Ready(frame) = subscriber.poll_next(cx)
+        {
+            out.put_slice(&frame.map_err(|error| error.with_severity("FATAL"))?);
+        }
+        Ok(out.len() > before)
+    }
+
+    fn warn(&mut self, warning: Error) {
+        backend::notice(self.socket.out(), &warning.with_severity("WARNING"));
+    }
+}

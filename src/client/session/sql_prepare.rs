@@ -1,0 +1,104 @@
+//! SQL's `PREPARE`, `EXECUTE` and `DEALLOCATE`, over the same statements as the protocol's.
+
+use std::sync::Arc;
+
+use super::Session;
+use crate::client::portal::Bound;
+use crate::client::prepared::{Naming, Prepared};
+use crate::error::{Error, Result};
+use crate::shard::connection::{Reply, Request};
+use crate::sql::command::Command;
+use crate::sql::lexer::OwnedStatement;
+use crate::wire::{Format, Parameter, backend};
+
+impl Session {
+    /// `types` is the parenthesised list as written, or empty.
+    pub(super) async fn sql_prepare(&mut self, name: &str, types: &str, body: &str) -> Result<()> {
+        let probe = format!("sw_prepare_{}", rand::random::<u64>());
+        let read_types = format!(
+            "SELECT t::pg_catalog.oid FROM pg_catalog.pg_prepared_statements, pg_catalog.unnest(parameter_types) t \
+             WHERE name = '{probe}'"
+        );
+        let (shard, replies) = self
+            .socket
+            .unless_gone(self.txn.ask(|connection| {
+                connection.run(&format!("PREPARE {probe} {types} AS {body}"));
+                connection.send(&Request::new(&read_types));
+                connection.run(&format!("DEALLOCATE {probe}"));
+            }))
+            .await
+            .map_err(|error| error.without_field(b'P'))?;
+        let oids = self.txn.catalog().oids(shard);
+        let to_home = |oid| oids.map_or(oid, |oids| oids.type_to_home(oid));
+        let types = Reply::text_rows(&replies)?
+            .into_iter()
+            .flatten()
+            .filter_map(|oid| oid?.parse().ok())
+            .map(to_home)
+            .collect();
+        let prepared = Prepared::new(OwnedStatement::new(body)?, types, Naming::Named, self.txn.next_serial());
+        self.description_of(&prepared).await?;
+        self.statements.add(name.as_bytes(), prepared, self.txn.database().server().max_prepared_statements)
+    }
+
+    /// Turns an `EXECUTE` into the statement that it names, bound to its arguments.
+    pub(super) async fn resolve_execute(&mut self, bound: Bound) -> Result<Bound> {
+        let Some(Command::Execute { name, arguments }) = &bound.prepared.command else { return Ok(bound) };
+        let prepared = self.statements.get(name.as_bytes())?;
+        if prepared.command.is_some() {
+            return Err(Error::refused("EXECUTE of a session command is not supported", "Send the command itself."));
+        }
+        let arguments = bound.prepared.statement().slice(arguments.clone());
+        let parameters =
+            if prepared.types().is_empty() { Vec::new() } else { self.evaluate(&prepared, name, arguments).await? };
+        Ok(Bound { prepared, parameters, formats: bound.formats })
+    }
+
+    /// Has Postgres compute the arguments, with the casts and the errors of a real `EXECUTE`.
+    async fn evaluate(&mut self, prepared: &Arc<Prepared>, name: &str, arguments: &str) -> Result<Vec<Parameter>> {
+        self.drain().await?;
+        self.enter().await?;
+        self.check_tableless(arguments).await?;
+        let probe = "sw_arguments";
+        let columns: Vec<_> = (1..=prepared.types().len()).map(|number| format!("${number}")).collect();
+        let (select, execute) = (format!("SELECT {}", columns.join(", ")), format!("EXECUTE {probe} {arguments}"));
+        let asking = self.txn.ask(|connection| connection.send_with_probe(probe, &select, prepared.types(), &execute));
+        let (_, replies) = self.socket.unless_gone(asking).await.map_err(|error| {
+            let message = error.message().replace(probe, name);
+            error.without_field(b'P').with_field(b'M', message)
+        })?;
+        let Some(Reply::Row(row)) = replies.first() else { return Err(Error::protocol("a shard sent no arguments")) };
+        let parameter =
+            |value: Option<&[u8]>| Parameter { value: value.map(|value| row.slice_ref(value)), format: Format::Text };
+        backend::row_values(row)?.map(|value| value.map(parameter)).collect()
+    }
+
+    /// The arguments are computed on whichever shard is at hand, so they must not depend on it.
+    async fn check_tableless(&mut self, arguments: &str) -> Result<()> {
+        let select = OwnedStatement::new(&format!("SELECT {arguments}"))?;
+        let statement = select.statement();
+        let route = self.route(&statement, &[]).await?;
+        let arguments = crate::plan::Arguments { statement: &statement, parameters: &[], types: &[] };
+        if self.destination(&route, &arguments)? == crate::plan::Destination::Distributed
+            || route.access == crate::plan::Access::Write
+            || route.effects != crate::catalog::Effects::default()
+        {
+            let hint = "Compute the value in a statement of its own, and pass the result.";
+            return Err(Error::refused(
+                "an argument of EXECUTE that reads or changes the database is not supported",
+                hint,
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn deallocate(&mut self, name: Option<&str>) -> Result<&'static str> {
+        let Some(name) = name else {
+            self.statements.remove_named();
+            return Ok("DEALLOCATE ALL");
+        };
+        self.statements.get(name.as_bytes())?;
+        self.statements.remove(name.as_bytes());
+        Ok("DEALLOCATE")
+    }
+}

@@ -1,0 +1,135 @@
+//! A client's end of the wire. Every error from here is fatal to that client alone.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use pgwire::tokio::server::MaybeTls;
+
+use super::presence::{Activity, Presence};
+use crate::error::{Error, Result};
+use crate::shard::channel::Channel;
+use crate::wire::{frame_length, frontend};
+
+/// Replies are gathered up to this size before the client must take them.
+pub const FULL_BYTES: usize = 64 << 10;
+/// How far the router reads ahead of a busy client, to notice that it has left.
+const READ_AHEAD_BYTES: usize = 64 << 10;
+const TERMINATE: &[u8] = b"X\0\0\0\x04";
+
+pub struct Socket {
+    channel: Channel<MaybeTls>,
+    largest_frame: usize,
+    presence: Arc<Presence>,
+    stalled_at: Option<usize>,
+}
+
+fn gone(cause: std::io::Error) -> Error {
+    Error::new("08006", format!("lost the connection to the client: {cause}")).with_severity("FATAL")
+}
+
+impl Socket {
+    pub fn new(stream: MaybeTls, unread: &[u8], largest_frame: usize, presence: Arc<Presence>) -> Self {
+        Self { channel: Channel::new(stream, unread), largest_frame, presence, stalled_at: None }
+    }
+
+    pub fn presence(&self) -> &Presence {
+        &self.presence
+    }
+
+    /// Where replies are queued.
+    #[inline]
+    pub fn out(&mut self) -> &mut BytesMut {
+        &mut self.channel.outbox
+    }
+
+    /// The next whole frame, if it has arrived.
+    #[inline]
+    pub fn buffered_frame(&mut self) -> Result<Option<Bytes>> {
+        let inbox = &mut self.channel.inbox;
+        if let Some(&tag) = inbox.first().filter(|&&tag| !frontend::is_known_tag(tag)) {
+            return Err(Error::protocol(format!("invalid frontend message type {tag}")).with_severity("FATAL"));
+        }
+        match frame_length(inbox).map_err(|error| error.with_severity("FATAL"))? {
+            Some(length) if length > self.largest_frame => {
+                let limit = self.largest_frame;
+                let message = format!("a message of {length} bytes is longer than max_message_bytes ({limit})");
+                Err(Error::new("54000", message).with_severity("FATAL"))
+            }
+            Some(length) if length <= inbox.len() => Ok(Some(inbox.split_to(length).freeze())),
+            _ => Ok(None),
+        }
+    }
+
+    /// The next whole frame. Nothing is lost if the future is dropped.
+    pub async fn frame(&mut self) -> Result<Bytes> {
+        loop {
+            if let Some(frame) = self.buffered_frame()? {
+                self.presence.set_activity(Activity::Active);
+                return Ok(frame);
+            }
+            self.presence.set_activity(Activity::IdleInTransaction);
+            poll_fn(|cx| self.poll_read(cx)).await?;
+        }
+    }
+
+    pub fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let read = self.channel.poll_read(cx).map_err(gone);
+        if read.is_pending() {
+            self.presence.poll_dismissal(cx)?;
+        }
+        read
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
+    pub async fn flush_if_full(&mut self) -> Result<()> {
+        if self.channel.outbox.len() < FULL_BYTES { Ok(()) } else { self.flush().await }
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let written = self.channel.poll_write(cx).map_err(gone);
+        let left = written.is_pending().then_some(self.channel.outbox.len());
+        // Any progress starts the stall's clock again.
+        if std::mem::replace(&mut self.stalled_at, left) != left {
+            self.presence.set_activity(if left.is_some() { Activity::Stalled } else { Activity::Active });
+        }
+        if left.is_some() {
+            self.presence.poll_dismissal(cx)?;
+        }
+        written
+    }
+
+    /// For while the router waits on shards: sends what is queued, and is ready only if the client is gone.
+    pub fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        if let Poll::Ready(Err(error)) = self.poll_flush(cx) {
+            return Poll::Ready(error);
+        }
+        // What a client sends before a proper goodbye is still run, as by Postgres.
+        while self.channel.inbox.len() < READ_AHEAD_BYTES && !self.channel.inbox.ends_with(TERMINATE) {
+            if let Err(error) = ready!(self.poll_read(cx)) {
+                return Poll::Ready(error);
+            }
+        }
+        self.presence.poll_dismissal(cx).map_or_else(Poll::Ready, |()| Poll::Pending)
+    }
+
+    /// Runs `work`, and drops it if the client leaves.
+    #[inline]
+    pub async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut work = pin!(work);
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending => self.poll_departure(cx).map(Err),
+            done => done,
+        })
+        .await
+    }
+
+    pub fn rest(&mut self) {
+        self.channel.rest();
+    }
+}
