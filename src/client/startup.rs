@@ -12,7 +12,7 @@ use super::session::{Purpose, Session};
 use super::socket::Socket;
 use crate::config::{Config, User};
 use crate::error::{Error, Result};
-use crate::txn::settings::{Settings, Values};
+use crate::txn::settings::Values;
 use crate::txn::transaction::Transaction;
 use crate::wire::backend;
 
@@ -70,7 +70,7 @@ async fn admit<'a>(
     let startup = startup_settings(&arrival.parameters)?;
     let (database, deadlocks) = (Arc::clone(&service.database), Arc::clone(&service.deadlocks));
     let mut txn =
-        Transaction::new(database, deadlocks, user.shard_login.clone(), Settings::new(Arc::default(), Values::new()));
+        Transaction::new(database, deadlocks, Arc::clone(&service.common.gathered_bytes), user.shard_login.clone());
     let identity = Identity {
         user: arrival.user.clone(),
         database: name.to_owned(),

@@ -81,6 +81,13 @@ pub struct Pool {
     unreachable: AtomicBool,
 }
 
+pub struct Census {
+    pub idle: usize,
+    pub lent: usize,
+    /// Clients that wait for a connection.
+    pub waiting: usize,
+}
+
 #[derive(Default)]
 struct State {
     /// The most recently used last.
@@ -109,6 +116,12 @@ impl Pool {
                 return Some(lease);
             }
         }
+    }
+
+    pub fn census(&self) -> Census {
+        let state = self.state.lock();
+        let waiting = state.waiters.iter().filter(|waiter| !waiter.is_closed()).count();
+        Census { idle: state.idle.len(), lent: state.open - state.idle.len() + state.aside, waiting }
     }
 
     /// Whether the last attempt to connect failed.

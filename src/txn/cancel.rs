@@ -78,6 +78,11 @@ impl CancelHandle {
         state.reason.take()
     }
 
+    /// Whether the client holds any connection.
+    pub fn has_targets(&self) -> bool {
+        !self.0.state.lock().targets.is_empty()
+    }
+
     /// Waits until no cancel is on its way to a shard.
     pub(super) async fn quiet(&self) {
         self.wait_for(|| (self.0.state.lock().in_flight == 0).then_some(())).await;

@@ -30,7 +30,7 @@ impl Session {
 
     #[inline]
     pub(super) async fn route(&mut self, statement: &Statement<'_>, types: &[u32]) -> Result<Arc<Route>> {
-        match self.service.plans.route(statement, types, &self.txn) {
+        match self.service.common.plans.route(statement, types, &self.txn) {
             Some(route) => Ok(route),
             None => Box::pin(self.plan_route(statement, types)).await,
         }
@@ -49,7 +49,7 @@ impl Session {
             Err(refusal) => return Err(self.blame(statement.sql(), types, refusal).await),
         };
         if !route.unknown_names {
-            self.service.plans.keep_route(statement, types, &self.txn, &route);
+            self.service.common.plans.keep_route(statement, types, &self.txn, &route);
         }
         Ok(route)
     }
@@ -87,7 +87,7 @@ impl Session {
 
     pub(super) async fn distribute(&mut self, prepared: &Prepared, route: &Route) -> Result<Arc<Distribution>> {
         let (statement, types) = (prepared.statement(), prepared.types());
-        if let Some(distribution) = self.service.plans.distribution(&statement, types, &self.txn) {
+        if let Some(distribution) = self.service.common.plans.distribution(&statement, types, &self.txn) {
             return Ok(distribution);
         }
         let mut description = None;
@@ -107,7 +107,7 @@ impl Session {
         };
         let distribution = Arc::new(Distribution { plan, description });
         if distribution.plan.cacheable() && !route.unknown_names {
-            self.service.plans.keep_distribution(&statement, types, &self.txn, &distribution);
+            self.service.common.plans.keep_distribution(&statement, types, &self.txn, &distribution);
         }
         Ok(distribution)
     }

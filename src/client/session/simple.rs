@@ -106,7 +106,7 @@ impl Session {
     async fn check_syntax(&mut self, lexed: &Lexed<'_>) -> Result<()> {
         let is_known = |statement: Statement<'_>| match Command::parse(&statement) {
             Some(command) => command != Command::Malformed,
-            None => self.service.plans.route(&statement, &[], &self.txn).is_some_and(|route| route.understood),
+            None => self.service.common.plans.route(&statement, &[], &self.txn).is_some_and(|route| route.describable),
         };
         if self.txn.block() == Block::Failed || lexed.statements().all(is_known) {
             return Ok(());

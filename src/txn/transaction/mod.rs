@@ -11,6 +11,7 @@ mod pins;
 mod readback;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use bytes::Bytes;
 
@@ -24,7 +25,7 @@ use super::settings::Settings;
 use crate::catalog::Catalog;
 use crate::config::Login;
 use crate::error::{Error, Result};
-use crate::placement::ShardId;
+use crate::placement::{ShardId, ShardSet};
 use crate::shard::connection::{Answer, Connection, Request};
 use crate::shard::database::{Database, Permit, Topology};
 use crate::wire::Parameter;
@@ -33,6 +34,7 @@ use crate::wire::backend::Status;
 pub struct Transaction {
     database: Arc<Database>,
     deadlocks: Arc<Deadlocks>,
+    gathered_bytes: Arc<AtomicUsize>,
     login: Option<Login>,
     cancel: CancelHandle,
     topology: Arc<Topology>,
@@ -85,9 +87,10 @@ impl Transaction {
     pub fn new(
         database: Arc<Database>,
         deadlocks: Arc<Deadlocks>,
+        gathered_bytes: Arc<AtomicUsize>,
         login: Option<Login>,
-        settings: Arc<Settings>,
     ) -> Self {
+        let settings = Settings::new(Arc::default(), Default::default());
         let view =
             View { lasting: Arc::clone(&settings), effective: settings, private_catalog: None, changed_schema: false };
         Self {
@@ -95,6 +98,7 @@ impl Transaction {
             shared_catalog: database.catalog(),
             database,
             deadlocks,
+            gathered_bytes,
             login,
             cancel: CancelHandle::default(),
             watch: None,
@@ -119,6 +123,15 @@ impl Transaction {
 
     pub fn topology(&self) -> &Arc<Topology> {
         &self.topology
+    }
+
+    /// What all statements in this router have gathered, against its budget.
+    pub fn gathered_bytes(&self) -> &Arc<AtomicUsize> {
+        &self.gathered_bytes
+    }
+
+    pub fn held(&self) -> ShardSet {
+        self.links.iter().map(|link| link.shard).collect()
     }
 
     pub fn login(&self) -> Option<&Login> {

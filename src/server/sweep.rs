@@ -1,0 +1,40 @@
+//! Closes clients that hold shard connections and do nothing. One sweep serves all, so no query pays for a timer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::router::Router;
+use crate::client::presence::{Activity, Presence};
+
+const TICK: Duration = Duration::from_millis(500);
+/// How long a client may leave its replies unread while others wait for a connection.
+const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(5);
+
+pub async fn run(router: Arc<Router>) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        let limit = router.config().server.idle_in_transaction_timeout;
+        for client in router.clients.all() {
+            let (activity, ticks) = client.tick();
+            let over_limit = !limit.is_zero() && TICK * ticks >= limit;
+            match activity {
+                Activity::IdleInTransaction if over_limit => {
+                    client.dismiss("25P03", "terminating connection due to idle-in-transaction timeout");
+                }
+                Activity::Stalled
+                    if over_limit || (TICK * ticks >= STALL_UNDER_PRESSURE && holds_others_up(&router, &client)) =>
+                {
+                    client.dismiss("08006", "terminating connection because the client does not read its results");
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn holds_others_up(router: &Router, client: &Presence) -> bool {
+    let Some(service) = router.service(&client.identity.database) else { return false };
+    let topology = service.database.topology();
+    let mut pools = topology.shards.iter().flat_map(|shard| shard.pools.all());
+    client.cancel.has_targets() && pools.any(|(_, pool)| pool.census().waiting > 0)
+}
