@@ -1,0 +1,161 @@
+//! Commits a transaction that may have written several shards, on all of them or on none.
+//!
+//! This file finds out who really wrote and picks the cheapest way that is atomic. Shards that did not write are left
+//! open for the caller to end afterwards, so their locks last until the writes are visible.
+
+pub mod decision;
+mod two_phase;
+
+use futures_util::future::try_join_all;
+
+pub use self::decision::SCHEMA;
+use self::two_phase::TwoPhase;
+use super::link::Link;
+use super::settings::{AUTHORIZATION, ROLE};
+use super::transaction::Transaction;
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::shard::connection::Fate;
+use crate::wire::backend::Status;
+
+const CANVASS: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, \
+    pg_catalog.current_setting('max_prepared_transactions'), pg_catalog.current_setting('synchronous_commit'), \
+    CURRENT_USER, SESSION_USER";
+
+/// A client's settings that would stand in the way of `COMMIT PREPARED`, which runs outside the transaction.
+const INTERFERING_SETTINGS: [&str; 4] = [ROLE, AUTHORIZATION, "statement_timeout", "synchronous_commit"];
+
+/// What a shard that wrote says of itself.
+struct Report {
+    allows_prepared: bool,
+    /// Whether its commits wait for the disk and for a synchronous standby, as a decision must.
+    durable: bool,
+    plays_a_role: bool,
+}
+
+struct Writer<'a> {
+    link: &'a mut Link,
+    report: Report,
+}
+
+impl Writer<'_> {
+    fn can_prepare(&self) -> bool {
+        self.report.allows_prepared && !self.link.unpreparable
+    }
+}
+
+pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
+    let reports = try_join_all(txn.links_mut().filter(|link| link.may_have_written).map(canvass)).await?;
+    txn.stop_cancels().await;
+
+    let (topology, config) = (txn.topology().clone(), txn.database().config());
+    let changed_schema = txn.changed_schema();
+    let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| txn.settings().get(name).is_some());
+    let links = txn.links_mut().filter(|link| link.may_have_written);
+    let mut writers: Vec<_> = links.zip(reports).filter_map(|(link, report)| Some(Writer { link, report: report? })).collect();
+
+    if writers.len() < 2 {
+        return commit_in_turn(writers).await;
+    }
+    match choose_decider(&writers) {
+        Ok(position) => {
+            let decider = writers.remove(position);
+            let commit = TwoPhase::new(&topology, &config.logins, decider, writers);
+            commit.run(settings_interfere, changed_schema).await
+        }
+        Err(_) if changed_schema && writers.iter().any(|writer| !writer.report.allows_prepared) => {
+            commit_in_turn(writers).await
+        }
+        Err(refusal) => Err(refusal),
+    }
+}
+
+/// The error for a `COMMIT` that was sent and never answered.
+pub fn unknown_outcome(shard_name: &str, cause: &Error) -> Error {
+    Error::new("08007", format!("the outcome of the commit is unknown, because {shard_name} did not answer it"))
+        .with_detail(cause.message())
+        .with_hint("The transaction takes effect wholly or not at all. Look for its rows before running it again.")
+}
+
+/// Runs the deferred checks and triggers, which may write too. Returns nothing if the shard has not written.
+async fn canvass(link: &mut Link) -> Result<Option<Report>> {
+    if link.status() == Status::Idle {
+        link.begin("BEGIN");
+    }
+    link.query(&format!("SET CONSTRAINTS ALL IMMEDIATE; {CANVASS}"), Fate::Keep);
+    link.answer().await?;
+    let answer = link.answer().await?;
+    link.settle().await?;
+    let values: Vec<&str> = answer.rows.iter().flatten().flatten().map(String::as_str).collect();
+    let [wrote, max_prepared, synchronous_commit, current_user, session_user] = values[..] else {
+        return Err(Error::internal(format!("{} did not say whether it wrote", link.shard_name())));
+    };
+    Ok((wrote == "t").then(|| Report {
+        allows_prepared: max_prepared != "0",
+        durable: matches!(synchronous_commit, "on" | "remote_apply"),
+        plays_a_role: current_user != session_user,
+    }))
+}
+
+/// The decider alone is never prepared. Given the choice it is the last shard, which keeps it off the home shard.
+fn choose_decider(writers: &[Writer<'_>]) -> Result<usize> {
+    let mut claimants = writers.iter().enumerate().filter(|(_, writer)| !writer.can_prepare());
+    match (claimants.next(), claimants.next()) {
+        (None, _) => Ok(writers.len() - 1),
+        (Some((position, _)), None) => Ok(position),
+        (Some((_, first)), Some((_, second))) => Err(refusal(first, second)),
+    }
+}
+
+fn refusal(first: &Writer<'_>, second: &Writer<'_>) -> Error {
+    if let Some(writer) = [first, second].into_iter().find(|writer| !writer.report.allows_prepared) {
+        let shard = writer.link.shard_name();
+        return Error::refused(
+            format!("cannot commit writes to several shards, because max_prepared_transactions is 0 on {shard}"),
+            "Set max_prepared_transactions to max_connections on every shard and restart it, \
+             or write one key in each transaction.",
+        )
+        .with_detail("The transaction was rolled back.");
+    }
+    Error::refused(
+        "cannot commit a transaction that notified, used a temporary table or holds a cursor on several of the \
+         shards that it wrote",
+        "Write one key in each such transaction, or replace pg_notify() with a NOTIFY statement.",
+    )
+    .with_detail(format!(
+        "Postgres cannot prepare it on {} or on {}. The transaction was rolled back.",
+        first.link.shard_name(),
+        second.link.shard_name()
+    ))
+}
+
+/// Plain commits, which are atomic only for one writer. The home shard is last, since its commit announces a schema.
+async fn commit_in_turn(writers: Vec<Writer<'_>>) -> Result<()> {
+    let mut committed: Vec<ShardId> = Vec::new();
+    for Writer { link, .. } in writers.into_iter().rev() {
+        match end_with(link, "COMMIT").await {
+            Ok(()) => committed.push(link.shard),
+            Err(error) if committed.is_empty() => return Err(error),
+            Err(error) => return Err(partly_committed(&committed, link, &error)),
+        }
+    }
+    Ok(())
+}
+
+fn partly_committed(committed: &[ShardId], failed: &Link, cause: &Error) -> Error {
+    let shards: Vec<String> = committed.iter().rev().map(ShardId::to_string).collect();
+    let message = format!("the schema change is committed on shards {} but failed on {}", shards.join(", "), failed.shard_name());
+    tracing::error!(cause = %cause.message(), "{message}");
+    Error::new("08007", message).with_detail(cause.message()).with_hint(
+        "`shardwire verify` shows what differs. Schema changes are atomic once max_prepared_transactions is above 0.",
+    )
+}
+
+/// Sends the statement that commits. A lost connection leaves the outcome unknown; any other error is a rollback.
+async fn end_with(link: &mut Link, sql: &str) -> Result<()> {
+    link.query(sql, Fate::Keep);
+    link.settle().await.map_err(|error| match link.loss() {
+        Some(cause) => unknown_outcome(link.shard_name(), cause),
+        None => error,
+    })
+}

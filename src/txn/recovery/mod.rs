@@ -1,0 +1,154 @@
+//! Finishes the commits that a dead router or a crashed shard left prepared. Any router does it, for all of them.
+//!
+//! Nothing is guessed from age: a transaction is rolled back only once its decider can no longer commit it.
+
+mod prepared;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio_postgres::IsolationLevel;
+use tokio_postgres::error::SqlState;
+
+pub use self::prepared::Prepared;
+use super::commit::decision::{Outcome, PreparedName, SILENCE_LIMIT};
+use super::fail_point;
+use crate::config::Login;
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::shard::database::{Database, Shard, Topology};
+
+const ROUND_EVERY: Duration = Duration::from_secs(1);
+/// Younger transactions are left alone only to save work: their owners are nearly always about to finish.
+const OVERDUE_AFTER: Duration = Duration::from_millis(500);
+/// For each step, so that a shard which hangs does not hold up the others.
+const PATIENCE: Duration = Duration::from_secs(3);
+const DECISIONS_AT_ONCE: usize = 20_000;
+
+/// Runs for as long as the database is in use.
+pub fn spawn(database: &Arc<Database>) {
+    let database = Arc::downgrade(database);
+    tokio::spawn(async move {
+        while let Some((topology, config)) = database.upgrade().map(|open| (open.topology(), open.config())) {
+            if !round(&topology, &config.logins).await {
+                tokio::time::sleep(ROUND_EVERY).await;
+            }
+        }
+    });
+}
+
+/// Finishes every prepared transaction whose owner is gone, and returns how many are still prepared.
+pub async fn settle(topology: &Topology, logins: &[Login]) -> Result<usize> {
+    let mut left = 0;
+    for shard in &topology.shards {
+        for prepared in scan(topology, shard).await? {
+            left += usize::from(!resolve(topology, logins, &prepared).await?);
+        }
+    }
+    Ok(left)
+}
+
+/// For an owner that knows the outcome but has lost its connection.
+pub async fn finish_by_name(topology: &Topology, logins: &[Login], name: &PreparedName, outcome: Outcome) -> Result<()> {
+    let shard = shard_of(topology, name.shard)?;
+    in_time(async {
+        let control = shard.control().await?;
+        match Prepared::scan(&control, topology, shard.id).await?.iter().find(|found| found.name == *name) {
+            Some(prepared) => prepared.finish(outcome, &control, shard, logins).await,
+            None => Ok(()),
+        }
+    })
+    .await
+}
+
+/// Returns whether more decisions wait to be forgotten than one round takes.
+async fn round(topology: &Topology, logins: &[Login]) -> bool {
+    // Read before the scan: a transaction decided by now was prepared by now, so the scan sees all that is left of it.
+    let decisions = join_all(topology.shards.iter().map(|shard| in_time(decisions_on(shard)))).await;
+    let scans = join_all(topology.shards.iter().map(|shard| recover(topology, logins, shard))).await;
+    let Ok(scans) = scans.into_iter().collect::<Result<Vec<_>>>() else { return false };
+    let needed: HashSet<&str> = scans.iter().flatten().map(|prepared| prepared.name.id.as_str()).collect();
+
+    let forgettings = topology.shards.iter().zip(decisions).map(|(shard, ids)| {
+        let mut ids = ids.unwrap_or_default();
+        ids.retain(|id| !needed.contains(id.as_str()));
+        in_time(forget(shard, ids))
+    });
+    join_all(forgettings).await.into_iter().flatten().any(|count| count > DECISIONS_AT_ONCE as u64 / 2)
+}
+
+/// Resolves what is overdue on one shard, and returns everything that it found prepared.
+async fn recover(topology: &Topology, logins: &[Login], shard: &Shard) -> Result<Vec<Prepared>> {
+    let found = in_time(scan(topology, shard)).await?;
+    let overdue = found.iter().filter(|prepared| prepared.age >= OVERDUE_AFTER);
+    join_all(overdue.map(|prepared| async {
+        if let Err(error) = in_time(resolve(topology, logins, prepared)).await {
+            tracing::warn!(name = %prepared.name, %error, "cannot finish a prepared transaction yet");
+        }
+    }))
+    .await;
+    Ok(found)
+}
+
+async fn scan(topology: &Topology, shard: &Shard) -> Result<Vec<Prepared>> {
+    Prepared::scan(&*shard.control().await?, topology, shard.id).await
+}
+
+/// Returns whether the transaction is finished.
+async fn resolve(topology: &Topology, logins: &[Login], prepared: &Prepared) -> Result<bool> {
+    let name = &prepared.name;
+    fail_point::reach("recovery.found").await;
+    let Some(outcome) = ask(shard_of(topology, name.decider)?, &name.id).await? else { return Ok(false) };
+    fail_point::reach("recovery.asked").await;
+    let shard = shard_of(topology, name.shard)?;
+    prepared.finish(outcome, &*shard.control().await?, shard, logins).await?;
+    tracing::info!(%name, ?outcome, "recovered a prepared transaction");
+    fail_point::reach("recovery.finished").await;
+    Ok(true)
+}
+
+/// Tries the owner's own insert. A conflict means that it committed, success that it never can, and a wait that it is
+/// still at work.
+async fn ask(decider: &Shard, id: &str) -> Result<Option<Outcome>> {
+    let mut control = decider.control().await?;
+    // Never committed: dropping it rolls it back.
+    let trial = control.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start().await?;
+    let limit = SILENCE_LIMIT.as_millis();
+    let limits = format!("SET LOCAL lock_timeout = 50; SET LOCAL idle_in_transaction_session_timeout = {limit}");
+    trial.batch_execute(&limits).await?;
+    match trial.execute("INSERT INTO shardwire.decisions VALUES ($1) ON CONFLICT DO NOTHING", &[&id]).await {
+        Ok(0) => Ok(Some(Outcome::Commit)),
+        Ok(_) => Ok(Some(Outcome::Rollback)),
+        Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn decisions_on(shard: &Shard) -> Result<Vec<String>> {
+    let control = shard.control().await?;
+    let list = control.prepare_cached(&format!("SELECT id FROM shardwire.decisions LIMIT {DECISIONS_AT_ONCE}")).await?;
+    control.query(&list, &[]).await?.iter().map(|row| Ok(row.try_get(0)?)).collect()
+}
+
+async fn forget(shard: &Shard, ids: Vec<String>) -> Result<u64> {
+    if ids.is_empty() {
+        return Ok(0);
+    }
+    fail_point::reach("recovery.forgetting").await;
+    // Other routers delete the same rows at the same time.
+    let delete = "DELETE FROM shardwire.decisions WHERE id IN \
+        (SELECT id FROM shardwire.decisions WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED)";
+    Ok(shard.control().await?.execute(delete, &[&ids]).await?)
+}
+
+fn shard_of(topology: &Topology, id: ShardId) -> Result<&Shard> {
+    let shard = topology.shards.get(id.index());
+    shard.map(|shard| &**shard).ok_or_else(|| Error::internal(format!("a prepared transaction names no shard: {id}")))
+}
+
+pub(super) async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(Error::new("08006", "a shard did not answer in time"));
+    tokio::time::timeout(PATIENCE, step).await.unwrap_or_else(late)
+}
