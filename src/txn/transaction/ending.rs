@@ -144,6 +144,7 @@ impl Transaction {
     pub async fn stop_cancels(&mut self) {
         self.cancel.shield();
         self.cancel.quiet().await;
+self.cancel.take_reason();
     }
 
     /// Readies an open block for the client's silence: shards stop their statement timers, and spare links go back.

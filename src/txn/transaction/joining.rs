@@ -73,9 +73,9 @@ impl Transaction {
         loop {
             let shard = self.any_shard();
             attempts = attempts.saturating_sub(1);
-            match self.join_one(shard, access).await {
+            match self.join_one(shard, access).await.map(|_| shard) {
                 Err(error) if attempts > 0 && self.links.is_empty() && is_connection_failure(&error) => {}
-                joined => return joined.map(|_| shard),
+ joined => return joined,
             }
         }
     }
