@@ -11,3 +11,4 @@ mod session;
 pub mod socket;
 pub mod startup;
 pub mod tls;
+mod unplanned;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
-use crate::plan::{Plan, Route};
+use super::unplanned::Plan;
+use crate::plan::Route;
 use crate::sql::digest::Digest;
 use crate::sql::lexer::Statement;
 use crate::txn::transaction::Transaction;

@@ -9,8 +9,8 @@ use crate::client::portal::{Aftermath, Bound, Portal, Progress, Run, State};
 use crate::client::prepared::changed_result;
 use crate::client::socket::FULL_BYTES;
 use crate::error::{Error, Result};
-use crate::exec::{self, Execution};
-use crate::plan::{Access, Arguments, Node, Route};
+use crate::exec::Execution;
+use crate::plan::{Access, Arguments, Route};
 use crate::txn::transaction::Transaction;
 use crate::wire::backend;
 
@@ -79,11 +79,6 @@ impl Session {
     pub(super) async fn execute_run(&mut self, run: &mut Run, max_rows: u32) -> Result<Option<String>> {
         self.relaying = None;
         if matches!(run.progress, Progress::Pending) {
-            if let Some(tag) = self.copy(run).await? {
-                run.progress = Progress::Done;
-                self.pass_notices();
-                return Ok(Some(tag));
-            }
             self.start_run(run, max_rows > 0).await?;
         }
         let wanted = if max_rows == 0 { i64::MAX } else { max_rows.into() };
@@ -96,23 +91,14 @@ impl Session {
         Ok(Some(self.finish_run(run).await?.unwrap_or_else(|| format!("SELECT {sent}"))))
     }
 
-    /// Runs the plan if it is a COPY, which talks to the client itself.
-    async fn copy(&mut self, run: &Run) -> Result<Option<String>> {
-        let mut execution = run.execution(&mut self.txn, false);
-        match &run.distribution.plan.root {
-            Node::CopyIn(node) => exec::copy::load(node, &mut execution, &mut self.socket).await.map(Some),
-            Node::CopyOut(node) => exec::copy::unload(node, &mut execution, &mut self.socket).await.map(Some),
-            _ => Ok(None),
-        }
-    }
-
     pub(super) async fn start_run(&mut self, run: &mut Run, paced: bool) -> Result<()> {
         let is_read = run.route.describable && run.route.access == Access::Read;
         if is_read && self.txn.wants_consistent_reads() && self.shard_count(run) > 1 {
             self.socket.unless_gone(self.txn.join_consistently()).await?;
         }
         let mut execution = run.execution(&mut self.txn, paced);
-        let opened = self.socket.unless_gone(exec::rows::open(&run.distribution.plan, &mut execution)).await;
+        let opened =
+            self.socket.unless_gone(crate::client::unplanned::open(&run.distribution.plan, &mut execution)).await;
         let effects = &run.route.effects;
         // Which shards ran it is the plan's business, so every one is assumed to have.
         if run.route.describable {
