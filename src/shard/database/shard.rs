@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::control::{self, Session};
 use crate::shard::dial::{self, CANNOT_CONNECT, Dialed, Endpoint};
-use crate::shard::database::unlanded::Pools;
+use crate::shard::pool::Pools;
 use crate::shard::store::Identity;
 
 const IDENTIFY: &str = "SELECT pg_catalog.pg_is_in_recovery(), pg_catalog.current_setting('transaction_read_only'), \
