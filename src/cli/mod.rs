@@ -1,8 +1,86 @@
-//! The command line.
+//! The command line. A command that fails says why on standard error, and exits with a status other than zero.
+
+mod check;
+mod demo;
+mod explain;
+mod locate;
+mod logs;
+mod target;
+mod verify;
 
 use std::process::ExitCode;
 
+use clap::{CommandFactory, Parser};
+
+use self::target::ConfigFile;
+use crate::error::{Error, Result};
+
+/// Prints a line of a command's result. A reader that has gone away, as `head` does, is no reason to panic.
+macro_rules! say {
+    ($($argument:tt)*) => {{
+        use std::io::Write as _;
+        writeln!(std::io::stdout(), $($argument)*).ok();
+    }};
+}
+pub(crate) use say;
+
+#[derive(Parser)]
+#[command(name = "shardwire", version, about)]
+enum Command {
+    /// Run the router
+    Serve(ConfigFile),
+    /// Check the config and the shards, changing nothing
+    Check(check::Args),
+    /// Show the partition and the shard of a key
+    Locate(locate::Args),
+    /// Prove that every row is on its key's shard, and that schemas and reference tables agree
+    Verify(verify::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
 /// Runs the `shardwire` command with the process's arguments.
 pub fn main() -> ExitCode {
-    ExitCode::FAILURE
+    match Command::parse().run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Serve(file) => {
+                let config = file.load()?;
+                logs::for_router(&config.server);
+                #[allow(unused)]
+                fn serve(_: &std::path::Path, _: crate::config::Config) -> Result<()> {
+                    Err(Error::internal("no server yet"))
+                }
+                {
+                    #[allow(unused)]
+                    use crate::server::*;
+                    serve(&file.config, config)
+                }
+            }
+            Self::Check(args) => to_end(check::run(args)),
+            Self::Locate(args) => to_end(locate::run(args)),
+            Self::Verify(args) => to_end(verify::run(args)),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "shardwire", &mut script);
+                say!("{}", String::from_utf8_lossy(&script).trim_end());
+                Ok(())
+            }
+        }
+    }
+}
+
+fn to_end(command: impl Future<Output = Result<()>>) -> Result<()> {
+    logs::for_command();
+    let runtime = tokio::runtime::Runtime::new();
+    runtime.map_err(|error| Error::internal(format!("cannot start threads: {error}")))?.block_on(command)
 }

@@ -1,0 +1,96 @@
+//! `shardwire check`: succeeds only if `serve` would start and reach every shard. It changes nothing.
+
+use super::say;
+use super::target::Target;
+use crate::config::{DatabaseConfig, ServerConfig};
+use crate::error::{Error, Result};
+use crate::placement::{ColoId, Distribution};
+use crate::shard::database::{Database, Inspection, Shard, Standing};
+use crate::shard::store;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Check only the file, and connect to no shard
+    #[arg(long)]
+    offline: bool,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let config = args.target.file.load()?;
+    say!("{} is valid", args.target.file.config.display());
+    let mut problems = 0;
+    for database in args.target.each(&config)?.iter().filter(|_| !args.offline) {
+        say!("database {:?}", database.name);
+        for problem in check(database, &config.server).await.unwrap_or_else(|error| vec![error]) {
+            eprintln!("problem: {problem}");
+            problems += 1;
+        }
+    }
+    match problems {
+        0 => Ok(()),
+        1 => Err(Error::new("F0000", "found 1 problem")),
+        _ => Err(Error::new("F0000", format!("found {problems} problems"))),
+    }
+}
+
+async fn check(config: &DatabaseConfig, server: &ServerConfig) -> Result<Vec<Error>> {
+    let inspection = Database::inspect(config, server).await?;
+    let Inspection { topology, catalog, standing } = &inspection;
+    let mut problems = Vec::new();
+    for shard in &topology.shards {
+        problems.extend(check_shard(shard, config, topology.shards.len()).await.err());
+    }
+    describe(&inspection);
+    if !problems.is_empty() {
+        return Ok(problems);
+    }
+    if *standing == Standing::NeverStarted {
+        topology.check_first_start().await?;
+    } else {
+        store::check_servers(topology.shards.iter().map(|shard| &**shard)).await?;
+    }
+    Ok(catalog.faults().cloned().collect())
+}
+
+async fn check_shard(shard: &Shard, config: &DatabaseConfig, shard_count: usize) -> Result<()> {
+    let sql = "SELECT split_part(current_setting('server_version'), ' ', 1),
+                   current_setting('max_prepared_transactions')::int, current_setting('max_connections')::int";
+    let row = shard.control().await?.query_typed_one(sql, &[]).await?;
+    for login in &config.logins {
+        shard.dial(Some(login), &[]).await?;
+    }
+    say!("  {shard}: ok, Postgres {}", row.try_get::<_, &str>(0)?);
+    if shard_count > 1 && row.try_get::<_, i32>(1)? == 0 {
+        say!("    warning: max_prepared_transactions is 0, so a transaction that writes several shards is refused");
+    }
+    let (wanted, allowed) = (config.pool_size * (1 + config.logins.len()), row.try_get::<_, i32>(2)?);
+    if wanted as i64 >= allowed.into() {
+        say!("    warning: one router's pools may open {wanted} connections, and max_connections is {allowed}");
+    }
+    Ok(())
+}
+
+fn describe(Inspection { topology, catalog, standing }: &Inspection) {
+    let count = |matches: &dyn Fn(Distribution) -> bool| {
+        catalog.relations().filter(|table| matches(table.distribution)).count()
+    };
+    for (layout, id) in topology.map.layouts().iter().zip((0..).map(ColoId)) {
+        if topology.rules.sharded.iter().any(|rule| rule.colo == id) {
+            let shares: Vec<_> = topology.shards.iter().map(|shard| layout.partitions_on(shard.id)).collect();
+            let tables = count(&|table| matches!(table, Distribution::Sharded { colo, .. } if colo == id));
+            say!("  colo {:?}: tables {tables}, hash {}, partitions by shard {shares:?}", layout.name, layout.hash);
+        }
+    }
+    say!("  reference tables: {}", count(&|table| table == Distribution::Reference));
+    let epoch = topology.map.epoch;
+    match standing {
+        Standing::NeverStarted => say!("  map: none yet; the first start will store this one"),
+        Standing::Current => say!("  map: epoch {epoch}, as configured"),
+        Standing::NewRules => say!("  map: epoch {epoch}; the next start will store the new rules, which move no row"),
+        Standing::Outdated => {
+            say!("  map: epoch {epoch}; a reshard has replaced the configured shards with those above")
+        }
+    }
+}
