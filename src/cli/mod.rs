@@ -56,15 +56,7 @@ impl Command {
             Self::Serve(file) => {
                 let config = file.load()?;
                 logs::for_router(&config.server);
-                #[allow(unused)]
-                fn serve(_: &std::path::Path, _: crate::config::Config) -> Result<()> {
-                    Err(Error::internal("no server yet"))
-                }
-                {
-                    #[allow(unused)]
-                    use crate::server::*;
-                    serve(&file.config, config)
-                }
+                crate::server::serve(&file.config, config)
             }
             Self::Check(args) => to_end(check::run(args)),
             Self::Locate(args) => to_end(locate::run(args)),

@@ -11,7 +11,7 @@ use super::probe::schema_fingerprint;
 use super::{Database, Health, Shard, Topology};
 use crate::catalog::Catalog;
 use crate::error::Result;
-use super::unlanded::*;
+use crate::shard::load_catalog;
 use crate::shard::store::CHANNEL;
 
 /// Differs after each schema change made through a router.

@@ -7,7 +7,6 @@ mod probe;
 pub mod rehearsal;
 mod shard;
 mod topology;
-pub mod unlanded;
 mod watch;
 
 use std::sync::Arc;
@@ -24,7 +23,7 @@ use self::rehearsal::Rehearsal;
 pub use self::shard::{Health, Shard};
 pub use self::topology::Topology;
 use self::watch::Presence;
-use self::unlanded::*;
+use super::load_catalog;
 use super::store::{self, Found, mismatch};
 use crate::catalog::Catalog;
 use crate::config::{DatabaseConfig, ServerConfig};

@@ -10,7 +10,7 @@ use crate::config::{DatabaseConfig, Secret, ServerConfig};
 use crate::error::{Error, Result};
 use crate::placement::Epoch;
 use crate::shard::database::{Shard, Topology};
-use crate::shard::{database::unlanded::*, verify};
+use crate::shard::{load_catalog, verify};
 use crate::txn::fail_point;
 
 const OLDEST_POSTGRES: i32 = 14;

@@ -90,7 +90,7 @@ impl Identity {
 
     /// Creates the schema if need be, and writes this identity into it.
     pub async fn claim(&self, client: &impl GenericClient, secret: &Secret) -> Result<()> {
-        let schema = [include_str!("schema.sql"), super::database::unlanded::DECISIONS, include_str!("revoke.sql")].concat();
+        let schema = [include_str!("schema.sql"), crate::txn::commit::SCHEMA, include_str!("revoke.sql")].concat();
         client
             .batch_execute(&format!("SET LOCAL synchronous_commit = on; {schema} DELETE FROM shardwire.identity"))
             .await?;

@@ -6,7 +6,7 @@ use crate::config::{ColoConfig, DatabaseConfig};
 use crate::error::Result;
 use crate::placement::{ColoId, Distribution, Epoch, HashFunction, Layout, Rule, Rules};
 use crate::shard::database::{Hold, Topology};
-use crate::shard::{database::unlanded::*, verify};
+use crate::shard::{load_catalog, verify};
 
 pub(super) fn deal(colo: &ColoConfig, shard_count: usize) -> Result<Layout> {
     let name = &colo.name;
