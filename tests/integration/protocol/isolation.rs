@@ -1,0 +1,139 @@
+//! A client's state follows it, and reaches no other client. With one connection a shard, they all share it.
+
+use super::start;
+use crate::support::{Cluster, Config, Router, Sql, Wire, connect, eventually, frame};
+
+const ON_EVERY_SHARD: &str =
+    "SELECT DISTINCT current_setting('work_mem'), coalesce(current_setting('app.who', true), '') FROM items";
+
+#[tokio::test]
+async fn a_setting_made_inside_a_function_follows_its_client_alone() {
+    let (_cluster, router) = start(1).await;
+    let (setter, other) = (router.connect().await, router.connect().await);
+    let before = other.rows(ON_EVERY_SHARD).await;
+    setter
+        .run("CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql AS $$ BEGIN SET work_mem = '9MB'; PERFORM set_config('app.who', 'me', false); END $$")
+        .await;
+    setter.run("SELECT enter()").await;
+    assert_eq!(other.rows(ON_EVERY_SHARD).await, before);
+    assert_eq!(setter.rows(ON_EVERY_SHARD).await, ["9MB|me"]);
+}
+
+#[tokio::test]
+async fn reset_goes_back_to_the_startup_value() {
+    let (_cluster, router) = start(1).await;
+    let mut wire = Wire::login(&router.url(), 3 << 16, &[("options", "-c work_mem=6MB -c app.who=a\\ b")]).await;
+    for reset in ["RESET work_mem", "RESET ALL", "DISCARD ALL", "SET work_mem TO DEFAULT"] {
+        wire.query("SET work_mem = '7MB'").await;
+        wire.query(reset).await;
+        assert_eq!(frame::rows(&wire.query(ON_EVERY_SHARD).await), ["6MB|a b"], "{reset}");
+    }
+}
+
+#[tokio::test]
+async fn an_encoding_other_than_utf8_is_refused_with_the_cause() {
+    let (_cluster, router) = start(1).await;
+    let at_login = Wire::login(&router.url(), 3 << 16, &[("client_encoding", "LATIN1")]).await;
+    assert_eq!(frame::error_code(&at_login.greeting).unwrap(), "0A000");
+    let mut wire = router.wire().await;
+    for sql in ["SET client_encoding = 'LATIN1'", "SELECT set_config('client_encoding', 'WIN1252', false)"] {
+        assert_eq!(frame::error_code(&wire.query(sql).await).unwrap(), "0A000");
+        assert_eq!(frame::rows(&wire.query("SELECT DISTINCT length('ö') FROM items").await), ["1"]);
+    }
+}
+
+#[tokio::test]
+async fn a_temporary_table_hides_a_sharded_one_from_its_client_alone() {
+    let (_cluster, router) = start(1).await;
+    let (owner, other) = (router.connect().await, router.connect().await);
+    owner.run("CREATE TEMP TABLE items (shard_key varchar)").await;
+    owner.run("INSERT INTO items VALUES ('k1'), ('k2'), ('k3'), ('k4')").await;
+    assert_eq!(owner.rows("SELECT count(*) FROM items").await, ["4"]);
+    assert_eq!(other.rows("SELECT count(*) FROM items").await, ["27"]);
+    owner.run("DISCARD TEMP").await;
+    assert_eq!(owner.rows("SELECT count(*) FROM items").await, ["27"]);
+}
+
+#[tokio::test]
+async fn advisory_locks_exclude_for_as_long_as_postgres_holds_them() {
+    let (_cluster, router) = start(2).await;
+    let (holder, rival) = (router.connect().await, router.connect().await);
+    let is_free = async || rival.rows("SELECT pg_try_advisory_xact_lock(7)").await == ["t"];
+    for (take, release) in [
+        ("SELECT pg_advisory_lock(7)", "SELECT pg_advisory_unlock(7)"),
+        ("BEGIN; SELECT pg_advisory_lock(7); ROLLBACK", "DISCARD ALL"),
+        ("BEGIN; SELECT n FROM items WHERE shard_key = 'k2'; SELECT pg_advisory_xact_lock(7)", "COMMIT"),
+    ] {
+        holder.run(take).await;
+        assert!(!is_free().await, "{take}");
+        holder.run(release).await;
+        assert!(is_free().await, "{release}");
+    }
+    holder.run("SELECT pg_advisory_lock(7)").await;
+    drop(holder);
+    eventually("the lock is free", is_free).await;
+}
+
+#[tokio::test]
+async fn a_scrolling_cursor_over_all_shards_outlives_its_transaction() {
+    let (_cluster, router) = start(1).await;
+    let client = router.connect().await;
+    client.run("DECLARE c SCROLL CURSOR WITH HOLD FOR SELECT shard_key FROM items WHERE n = 1 ORDER BY 1").await;
+    client.run("DELETE FROM items").await;
+    for (direction, rows) in
+        [("2", "k1 k2"), ("LAST", "k9"), ("BACKWARD 2", "k8 k7"), ("ALL", "k8 k9"), ("PRIOR", "k9")]
+    {
+        assert_eq!(client.rows(&format!("FETCH {direction} FROM c")).await.join(" "), rows);
+    }
+}
+
+#[tokio::test]
+async fn a_user_with_a_role_of_their_own_gains_no_rights() {
+    let cluster = Cluster::new(3).await;
+    let role = format!("reader_{}", cluster.name(0));
+    for shard in 0..3 {
+        let create =
+            format!("DO $$ BEGIN CREATE ROLE {role} LOGIN PASSWORD 'p'; EXCEPTION WHEN duplicate_object THEN END $$");
+        cluster.connect(shard).await.run(&create).await;
+    }
+    let user = format!("[[users]]\nname = 'reader'\npassword = 'r'\nshard_user = '{role}'\nshard_password = 'p'");
+    let router = Router::start(Config::new(&cluster).database("pool_size = 1").append(&user)).await;
+    let owner = router.connect().await;
+    super::load(&owner).await;
+    owner.run(&format!("GRANT SELECT, UPDATE ON items TO {role}; ALTER TABLE items ENABLE ROW LEVEL SECURITY")).await;
+    owner.run("CREATE POLICY firsts ON items USING (n = 1)").await;
+    let reader = connect(&router.url_as("reader", "r", "app")).await;
+    reader.run("RESET ROLE; RESET SESSION AUTHORIZATION; UPDATE items SET note = 'seen'").await;
+    assert_eq!(reader.rows("SELECT count(*) FROM items").await, ["9"]);
+    assert_eq!(owner.rows("SELECT count(note), count(*) FROM items").await, ["9|27"]);
+    for sql in ["SET ROLE postgres", "DELETE FROM items", "SELECT * FROM plain", "DELETE FROM shardwire.decisions"] {
+        let error = reader.batch_execute(sql).await.unwrap_err();
+        assert!(["42501", "0A000"].contains(&error.code().unwrap().code()), "{sql}: {error:?}");
+    }
+}
+
+#[tokio::test]
+async fn the_postgres_database_lists_the_routers_databases_and_nothing_can_be_written_there() {
+    let (cluster, router) = start(1).await;
+    let client = connect(&router.url_as("postgres", "secret", "postgres")).await;
+    for (name, exists) in [("app", true), ("missing", false), (cluster.name(0), false)] {
+        let rows = client.query("SELECT 1 FROM pg_catalog.pg_database WHERE datname = $1", &[&name]).await.unwrap();
+        assert_eq!(rows.len() == 1, exists, "{name}");
+    }
+    assert_eq!(client.batch_execute("CREATE TABLE t (n int)").await.unwrap_err().code().unwrap().code(), "0A000");
+}
+
+#[tokio::test]
+async fn the_guard_warns_of_or_refuses_what_needs_several_shards() {
+    let cluster = Cluster::new(3).await;
+    let router = Router::start(Config::new(&cluster).database("multi_shard = 'refuse'")).await;
+    super::load(&router.connect().await).await;
+    let mut wire = router.wire().await;
+    assert_eq!(frame::tags(&wire.query("SELECT count(*) FROM items WHERE shard_key = 'k1'").await), "TDCZ");
+    assert_eq!(frame::error_code(&wire.query("SELECT count(*) FROM items").await).unwrap(), "0A000");
+    for (choice, tags) in [("warn", "NTDCZ"), ("allow", "TDCZ")] {
+        wire.query(&format!("SET shardwire.multi_shard = {choice}")).await;
+        assert_eq!(frame::tags(&wire.query("SELECT count(*) FROM items").await), tags);
+    }
+    assert_eq!(frame::error_code(&wire.query("SET shardwire.multi_shard = maybe").await).unwrap(), "22023");
+}
