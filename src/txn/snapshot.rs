@@ -47,9 +47,11 @@ impl Gate {
 
     /// Fails if a shard has dropped the lock meanwhile, in which case the snapshots may disagree.
     pub async fn open(mut self) -> Result<()> {
-        let sql = format!("SELECT pg_catalog.pg_advisory_unlock({GATE}); RESET idle_session_timeout");
-        super::recovery::in_time(async { Ok(try_join_all(self.posts.iter().map(|post| post.batch_execute(&sql))).await?) })
-            .await?;
+        let sql = format!("SELECT pg_catalog.pg_advisory_unlock({GATE}); SET idle_session_timeout = 0");
+        super::recovery::in_time(async {
+            Ok(try_join_all(self.posts.iter().map(|post| post.batch_execute(&sql))).await?)
+        })
+        .await?;
         self.posts.clear();
         Ok(())
     }

@@ -12,6 +12,7 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use super::audience::Audience;
+use crate::config::ShardUrl;
 use crate::error::{Error, Result};
 use crate::shard::channel::Channel;
 use crate::shard::database::Shard;
@@ -22,7 +23,7 @@ use crate::wire::{HEADER_BYTES, Reader, frame_length, frontend, utf8};
 /// Short, because what a shard raises between its restart and the next attempt is not heard.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// A server that vanished without closing the socket is only noticed by asking it something.
-const PING_AFTER: Duration = Duration::from_secs(5);
+const PING_AFTER: Duration = Duration::from_secs(1);
 const CHANGES_AT_ONCE: usize = 1000;
 
 pub struct Ear {
@@ -82,12 +83,13 @@ impl Worker {
         let startup = [("client_encoding", "UTF8"), ("idle_session_timeout", "0")]
             .map(|(name, value)| (name.to_owned(), value.to_owned()));
         loop {
+            let address = self.shard.url();
             match self.shard.dial(None, &startup).await {
                 Ok(dialed) => {
-                    let Err(error) = self.serve(Channel::new(dialed.stream, &[])).await;
+                    let Err(error) = self.serve(Channel::new(dialed.stream, &[]), &address).await;
                     tracing::warn!(shard = %self.shard, %error, "lost the connection for notifications");
                     // The shard may be back already, so only a failed dial answers those who wait.
-                    tokio::time::sleep(RETRY_AFTER / 10).await;
+                    tokio::time::sleep(RETRY_AFTER).await;
                 }
                 Err(error) => {
                     self.taken.extend(std::iter::from_fn(|| self.queued.try_recv().ok()));
@@ -98,20 +100,27 @@ impl Worker {
         }
     }
 
-    async fn serve(&mut self, mut socket: Channel<Stream>) -> Result<Infallible> {
+    async fn serve(&mut self, mut socket: Channel<Stream>, address: &ShardUrl) -> Result<Infallible> {
         let mut listening = HashSet::new();
         let mut changed = self.audience.channels();
         loop {
             changed.extend(self.taken.iter().map(|change| change.channel.clone()));
             let sql: String = changed.drain(..).filter_map(|channel| self.command(channel, &mut listening)).collect();
             if !sql.is_empty() {
-                self.execute(&mut socket, &sql).await?;
+                frontend::query(&mut socket.outbox, &sql);
+                self.exchange(&mut socket).await?;
             }
             self.answer(&Ok(()));
             tokio::select! {
                 _ = self.queued.recv_many(&mut self.taken, CHANGES_AT_ONCE) => {}
                 lost = relay_until_ready(&mut socket, &self.audience) => lost?,
-                () = tokio::time::sleep(PING_AFTER) => self.execute(&mut socket, "").await?,
+                () = tokio::time::sleep(PING_AFTER) => {
+                    socket.outbox.extend_from_slice(frontend::SYNC);
+                    self.exchange(&mut socket).await?;
+                }
+            }
+            if self.shard.url() != *address {
+                return Err(broken("the shard has a new address"));
             }
         }
     }
@@ -125,8 +134,7 @@ impl Worker {
         }
     }
 
-    async fn execute(&mut self, socket: &mut Channel<Stream>, sql: &str) -> Result<()> {
-        frontend::query(&mut socket.outbox, sql);
+    async fn exchange(&mut self, socket: &mut Channel<Stream>) -> Result<()> {
         let exchange = async {
             poll_fn(|cx| socket.poll_write(cx)).await.map_err(broken)?;
             relay_until_ready(socket, &self.audience).await

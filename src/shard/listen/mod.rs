@@ -12,6 +12,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use self::audience::{Audience, Inbox};
 use self::ear::Ear;
@@ -38,7 +39,7 @@ pub struct Subscriber {
 impl Listeners {
     pub fn new(database: Arc<Database>) -> Self {
         let hub = Arc::new(Hub { database, audience: Arc::default(), ears: Mutex::default() });
-        tokio::spawn(follow_topology(Arc::downgrade(&hub)));
+        tokio::spawn(follow_topology(Arc::downgrade(&hub), hub.database.topology_changes()));
         Self(hub)
     }
 
@@ -47,13 +48,13 @@ impl Listeners {
     }
 }
 
-async fn follow_topology(hub: Weak<Hub>) {
-    while let Some(hub) = hub.upgrade() {
+async fn follow_topology(hub: Weak<Hub>, mut changes: watch::Receiver<()>) {
+    while changes.changed().await.is_ok()
+        && let Some(hub) = hub.upgrade()
+    {
         if !hub.ears.lock().is_empty() {
             hub.cover_every_shard();
         }
-        drop(hub);
-        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
     }
 }
 

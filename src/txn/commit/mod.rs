@@ -52,7 +52,8 @@ pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
     let changed_schema = txn.changed_schema();
     let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| txn.settings().get(name).is_some());
     let links = txn.links_mut().filter(|link| link.may_have_written);
-    let mut writers: Vec<_> = links.zip(reports).filter_map(|(link, report)| Some(Writer { link, report: report? })).collect();
+    let mut writers: Vec<_> =
+        links.zip(reports).filter_map(|(link, report)| Some(Writer { link, report: report? })).collect();
 
     if writers.len() < 2 {
         return commit_in_turn(writers).await;
@@ -144,7 +145,8 @@ async fn commit_in_turn(writers: Vec<Writer<'_>>) -> Result<()> {
 
 fn partly_committed(committed: &[ShardId], failed: &Link, cause: &Error) -> Error {
     let shards: Vec<String> = committed.iter().rev().map(ShardId::to_string).collect();
-    let message = format!("the schema change is committed on shards {} but failed on {}", shards.join(", "), failed.shard_name());
+    let message =
+        format!("the schema change is committed on shards {} but failed on {}", shards.join(", "), failed.shard_name());
     tracing::error!(cause = %cause.message(), "{message}");
     Error::new("08007", message).with_detail(cause.message()).with_hint(
         "`shardwire verify` shows what differs. Schema changes are atomic once max_prepared_transactions is above 0.",

@@ -95,7 +95,8 @@ impl<'a> TwoPhase<'a> {
 
     async fn decide(&mut self) -> Result<()> {
         let limit = SILENCE_LIMIT.as_millis();
-        let sql = format!("SET idle_session_timeout = {limit}; SELECT pg_catalog.pg_advisory_lock_shared({GATE}); COMMIT");
+        let sql =
+            format!("SET idle_session_timeout = {limit}; SELECT pg_catalog.pg_advisory_lock_shared({GATE}); COMMIT");
         end_with(self.decider.link, &sql).await
     }
 
@@ -154,7 +155,8 @@ impl Participant<'_> {
 /// Drops the client's role, so that a login which recovery knows owns what is prepared, and anything else that could
 /// keep a decision from being carried out.
 fn overrides(writer: &Writer<'_>, scope: &str) -> String {
-    let durability = if writer.report.durable { String::new() } else { format!("SET {scope} synchronous_commit = on;") };
+    let durability =
+        if writer.report.durable { String::new() } else { format!("SET {scope} synchronous_commit = on;") };
     format!(
         "SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; SET {scope} statement_timeout = 0; {durability}"
     )

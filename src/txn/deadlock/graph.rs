@@ -120,7 +120,10 @@ mod tests {
             shard: ShardId(shard),
             since,
         };
-        Graph { waits: waits.iter().zip(0..).map(wait).collect(), spanning: spanning.iter().copied().map(backend).collect() }
+        Graph {
+            waits: waits.iter().zip(0..).map(wait).collect(),
+            spanning: spanning.iter().copied().map(backend).collect(),
+        }
     }
 
     fn victims(graph: &Graph) -> Vec<i32> {

@@ -136,7 +136,8 @@ async fn look_at(shard: &Shard) -> Result<Graph> {
     let transaction = &|pid| tags.get(&pid).copied().unwrap_or(Backend { shard: shard.id, pid });
     let waits: HashSet<Wait> = (blocked.into_iter())
         .flat_map(|(pid, since, blockers)| {
-            let wait = move |blocker| Wait { waiter: transaction(pid), blocker: transaction(blocker), shard: shard.id, since };
+            let wait =
+                move |blocker| Wait { waiter: transaction(pid), blocker: transaction(blocker), shard: shard.id, since };
             blockers.into_iter().map(wait)
         })
         .collect();

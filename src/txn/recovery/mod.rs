@@ -6,6 +6,7 @@ mod prepared;
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -17,7 +18,6 @@ use super::commit::decision::{Outcome, PreparedName, SILENCE_LIMIT};
 use super::fail_point;
 use crate::config::Login;
 use crate::error::{Error, Result};
-use crate::placement::ShardId;
 use crate::shard::database::{Database, Shard, Topology};
 
 const ROUND_EVERY: Duration = Duration::from_secs(1);
@@ -27,16 +27,25 @@ const OVERDUE_AFTER: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(3);
 const DECISIONS_AT_ONCE: usize = 20_000;
 
-/// Runs for as long as the database is in use.
-pub fn spawn(database: &Arc<Database>) {
-    let database = Arc::downgrade(database);
+/// What one shard held prepared when it was scanned.
+struct Scan {
+    found: Vec<Prepared>,
+    /// How many of those were overdue and could not be finished.
+    in_doubt: usize,
+}
+
+/// Runs for as long as the database is in use. Returns a gauge of the prepared transactions that are in doubt.
+pub fn spawn(database: &Arc<Database>) -> Arc<AtomicUsize> {
+    let (database, in_doubt) = (Arc::downgrade(database), Arc::<AtomicUsize>::default());
+    let gauge = Arc::clone(&in_doubt);
     tokio::spawn(async move {
         while let Some((topology, config)) = database.upgrade().map(|open| (open.topology(), open.config())) {
-            if !round(&topology, &config.logins).await {
+            if !round(&topology, &config.logins, &in_doubt).await {
                 tokio::time::sleep(ROUND_EVERY).await;
             }
         }
     });
+    gauge
 }
 
 /// Finishes every prepared transaction whose owner is gone, and returns how many are still prepared.
@@ -51,8 +60,13 @@ pub async fn settle(topology: &Topology, logins: &[Login]) -> Result<usize> {
 }
 
 /// For an owner that knows the outcome but has lost its connection.
-pub async fn finish_by_name(topology: &Topology, logins: &[Login], name: &PreparedName, outcome: Outcome) -> Result<()> {
-    let shard = shard_of(topology, name.shard)?;
+pub async fn finish_by_name(
+    topology: &Topology,
+    logins: &[Login],
+    name: &PreparedName,
+    outcome: Outcome,
+) -> Result<()> {
+    let shard = topology.shard(name.shard)?;
     in_time(async {
         let control = shard.control().await?;
         match Prepared::scan(&control, topology, shard.id).await?.iter().find(|found| found.name == *name) {
@@ -64,12 +78,14 @@ pub async fn finish_by_name(topology: &Topology, logins: &[Login], name: &Prepar
 }
 
 /// Returns whether more decisions wait to be forgotten than one round takes.
-async fn round(topology: &Topology, logins: &[Login]) -> bool {
+async fn round(topology: &Topology, logins: &[Login], in_doubt: &AtomicUsize) -> bool {
     // Read before the scan: a transaction decided by now was prepared by now, so the scan sees all that is left of it.
     let decisions = join_all(topology.shards.iter().map(|shard| in_time(decisions_on(shard)))).await;
     let scans = join_all(topology.shards.iter().map(|shard| recover(topology, logins, shard))).await;
+    in_doubt.store(scans.iter().flatten().map(|scan| scan.in_doubt).sum(), Ordering::Relaxed);
     let Ok(scans) = scans.into_iter().collect::<Result<Vec<_>>>() else { return false };
-    let needed: HashSet<&str> = scans.iter().flatten().map(|prepared| prepared.name.id.as_str()).collect();
+    let needed: HashSet<&str> =
+        scans.iter().flat_map(|scan| &scan.found).map(|prepared| prepared.name.id.as_str()).collect();
 
     let forgettings = topology.shards.iter().zip(decisions).map(|(shard, ids)| {
         let mut ids = ids.unwrap_or_default();
@@ -79,17 +95,17 @@ async fn round(topology: &Topology, logins: &[Login]) -> bool {
     join_all(forgettings).await.into_iter().flatten().any(|count| count > DECISIONS_AT_ONCE as u64 / 2)
 }
 
-/// Resolves what is overdue on one shard, and returns everything that it found prepared.
-async fn recover(topology: &Topology, logins: &[Login], shard: &Shard) -> Result<Vec<Prepared>> {
+async fn recover(topology: &Topology, logins: &[Login], shard: &Shard) -> Result<Scan> {
     let found = in_time(scan(topology, shard)).await?;
     let overdue = found.iter().filter(|prepared| prepared.age >= OVERDUE_AFTER);
-    join_all(overdue.map(|prepared| async {
-        if let Err(error) = in_time(resolve(topology, logins, prepared)).await {
+    let finished = join_all(overdue.map(|prepared| async {
+        in_time(resolve(topology, logins, prepared)).await.unwrap_or_else(|error| {
             tracing::warn!(name = %prepared.name, %error, "cannot finish a prepared transaction yet");
-        }
-    }))
-    .await;
-    Ok(found)
+            false
+        })
+    }));
+    let in_doubt = finished.await.into_iter().filter(|finished| !finished).count();
+    Ok(Scan { found, in_doubt })
 }
 
 async fn scan(topology: &Topology, shard: &Shard) -> Result<Vec<Prepared>> {
@@ -100,9 +116,9 @@ async fn scan(topology: &Topology, shard: &Shard) -> Result<Vec<Prepared>> {
 async fn resolve(topology: &Topology, logins: &[Login], prepared: &Prepared) -> Result<bool> {
     let name = &prepared.name;
     fail_point::reach("recovery.found").await;
-    let Some(outcome) = ask(shard_of(topology, name.decider)?, &name.id).await? else { return Ok(false) };
+    let Some(outcome) = ask(topology.shard(name.decider)?, &name.id).await? else { return Ok(false) };
     fail_point::reach("recovery.asked").await;
-    let shard = shard_of(topology, name.shard)?;
+    let shard = topology.shard(name.shard)?;
     prepared.finish(outcome, &*shard.control().await?, shard, logins).await?;
     tracing::info!(%name, ?outcome, "recovered a prepared transaction");
     fail_point::reach("recovery.finished").await;
@@ -141,11 +157,6 @@ async fn forget(shard: &Shard, ids: Vec<String>) -> Result<u64> {
     let delete = "DELETE FROM shardwire.decisions WHERE id IN \
         (SELECT id FROM shardwire.decisions WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED)";
     Ok(shard.control().await?.execute(delete, &[&ids]).await?)
-}
-
-fn shard_of(topology: &Topology, id: ShardId) -> Result<&Shard> {
-    let shard = topology.shards.get(id.index());
-    shard.map(|shard| &**shard).ok_or_else(|| Error::internal(format!("a prepared transaction names no shard: {id}")))
 }
 
 pub(super) async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {

@@ -44,7 +44,13 @@ impl Prepared {
     }
 
     /// On success the transaction is finished, by this call or by somebody else's with the same outcome.
-    pub async fn finish(&self, outcome: Outcome, control: &ClientWrapper, shard: &Shard, logins: &[Login]) -> Result<()> {
+    pub async fn finish(
+        &self,
+        outcome: Outcome,
+        control: &ClientWrapper,
+        shard: &Shard,
+        logins: &[Login],
+    ) -> Result<()> {
         let statement = outcome.statement(&self.name);
         let mut retries = 0..RETRIES;
         loop {
