@@ -4,13 +4,17 @@
 //! planned further.
 
 mod bind;
+pub mod clock;
 pub mod copy;
 pub mod ddl;
 mod explain;
 mod footprint;
 mod outline;
 mod probes;
+pub mod read;
 mod route;
+mod splice;
+mod transport;
 mod unreadable;
 mod value;
 pub mod write;
@@ -18,7 +22,9 @@ pub mod write;
 pub use self::footprint::Footprint;
 pub use self::outline::{Outline, shard_list};
 pub use self::probes::Probes;
+pub use self::read::{Finish, Locality, Read};
 pub use self::route::{Route, route};
+pub use self::transport::Transport;
 use crate::catalog::Catalog;
 use crate::placement::{ShardId, ShardMap};
 use crate::sql::lexer::Statement;

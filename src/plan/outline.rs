@@ -23,6 +23,12 @@ impl Outline {
         texts.into_iter().fold(self, |outline, text| outline.detail(label, text))
     }
 
+    /// Adds lines as they are.
+    pub fn notes(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.details.extend(lines);
+        self
+    }
+
     pub fn child(mut self, child: Self) -> Self {
         self.children.push(child);
         self

@@ -2,10 +2,13 @@
 
 use super::Binder;
 use super::graph::Var;
-use super::notes::UseKind;
+use super::notes::{QueryNote, UseKind};
 use super::spread::{Need, Spread};
 use crate::placement::KeyType;
 use crate::sql::parse::{Call, Expr, ExprKind, Query, Sublink, Type, Window};
+
+/// How far back a tested column's table is looked for. Missing it only costs a round trip.
+const NEAREST_TABLES: usize = 64;
 
 /// Whether a NULL result of a condition acts like false.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,8 +43,8 @@ impl Binder<'_, '_> {
             }
             ExprKind::Loose(_) => self.notes.uses[first_use..].iter_mut().for_each(|used| used.kind = UseKind::Unsure),
             ExprKind::Subquery(_, query) => {
-                let spread = self.query(query).spread;
-                self.level.demands.push(if spread.is_split() { Spread::Apart } else { spread });
+                let note = self.query(query);
+                self.demand(query, note, None);
             }
             _ => {}
         }
@@ -71,6 +74,18 @@ impl Binder<'_, '_> {
             let is_tied = self.found.graph.are_comparable(var, key.var) && (key.is_never_null || !is_never_null);
             is_tied.then(|| Need { vars: vec![var], colo: key.colo, is_never_null })
         });
+        self.demand(query, note, need);
+    }
+
+    /// `need` is set if the rows on one shard are enough for the subquery.
+    fn demand(&mut self, query: &Query, note: QueryNote, need: Option<Need>) {
+        let is_key = |need: &Need| {
+            let mut scans = self.found.scans.iter().rev().take(NEAREST_TABLES);
+            scans.any(|scan| need.vars.contains(&scan.key) && scan.relation.key().is_some_and(|key| key.0 == need.colo))
+        };
+        if !note.is_correlated && !matches!(note.spread, Spread::Whole(_)) && !need.as_ref().is_some_and(is_key) {
+            self.notes.loose_subqueries.insert(query.span);
+        }
         self.level.demands.push(match note.spread {
             Spread::Split(_) => need.map_or(Spread::Apart, |need| Spread::Whole(vec![need])),
             other => other,

@@ -59,6 +59,7 @@ pub struct Analysis<'a> {
     /// The tokens of the name and of `is_local` in each call of `set_config`, where they are constants.
     pub set_config_calls: Vec<[Option<usize>; 2]>,
     columns: usize,
+    secured_tables: usize,
 }
 
 #[derive(Debug, Default)]

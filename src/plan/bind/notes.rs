@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::graph::Var;
 use super::spread::Spread;
 use crate::catalog::Relation;
-use crate::sql::parse::Span;
+use crate::sql::parse::{Span, Table};
 
 #[derive(Debug, Default)]
 pub struct Notes<'a> {
@@ -25,8 +25,12 @@ pub struct Notes<'a> {
     pub unrepeatable: Vec<usize>,
     /// The columns that a name surely means, by its first token.
     pub columns: HashMap<usize, Var>,
-    /// Which output column an item of `GROUP BY` stands for, by its first token.
-    pub grouped_outputs: HashMap<usize, usize>,
+    /// Which output column an item of `GROUP BY`, `ORDER BY` or `DISTINCT ON` stands for, by its first token.
+    pub output_references: HashMap<usize, usize>,
+    /// The subqueries of expressions that refer to nothing outside, and that a shard cannot answer for its own rows.
+    pub loose_subqueries: HashSet<Span>,
+    /// `uses`, in the order of their columns.
+    uses_by_column: Vec<Use>,
 }
 
 /// A reference to a column or a whole row.
@@ -59,6 +63,18 @@ pub struct TableNote<'a> {
     pub spread: Spread,
     /// Conditions that could be applied to this table alone.
     pub filters: Vec<Span>,
+    pub level: usize,
+    /// Whether it, or any table under it, has row security.
+    pub has_row_security: bool,
+}
+
+impl TableNote<'_> {
+    /// The name of one of its columns under its alias.
+    pub fn column_name<'n>(&'n self, table: &'n Table, var: Var) -> Option<&'n str> {
+        let position = var.0.checked_sub(self.vars.start.0)?;
+        let renamed = table.alias.as_ref().and_then(|alias| alias.columns.get(position));
+        renamed.or_else(|| Some(&self.relation.columns.get(position)?.name)).map(String::as_str)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -116,6 +132,8 @@ pub struct CteNote {
 impl Notes<'_> {
     pub(super) fn sort(&mut self) {
         self.uses.sort_by_key(|found| found.span.start);
+        self.uses_by_column = self.uses.clone();
+        self.uses_by_column.sort_by_key(|found| found.var);
         self.cte_uses.sort_unstable();
         self.aggregates.sort_unstable();
         self.unrepeatable.sort_unstable();
@@ -123,6 +141,17 @@ impl Notes<'_> {
 
     pub fn uses_in(&self, span: Span) -> &[Use] {
         within(&self.uses, span, |found| found.span.start)
+    }
+
+    /// In the order of the columns.
+    pub fn uses_of(&self, vars: &Range<Var>) -> impl Iterator<Item = &Use> {
+        let [start, end] = [vars.start, vars.end].map(|var| self.uses_by_column.partition_point(|u| u.var < Some(var)));
+        self.uses_by_column[start..end].iter()
+    }
+
+    /// The uses of columns that the catalog does not list.
+    pub fn unlisted_uses(&self) -> impl Iterator<Item = &Use> {
+        self.uses_by_column.iter().take_while(|found| found.var.is_none())
     }
 
     pub fn cte_uses_in(&self, span: Span) -> &[(usize, usize)] {

@@ -150,7 +150,7 @@ impl Binder<'_, '_> {
             self.expr(expr);
             return self.var(expr);
         };
-        self.notes.grouped_outputs.insert(expr.span.start, output);
+        self.notes.output_references.insert(expr.span.start, output);
         outputs.origins.get(output)?.1
     }
 

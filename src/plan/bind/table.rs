@@ -38,12 +38,16 @@ impl<'a> Binder<'a, '_> {
         let first = self.found.graph.next();
         let fields = self.fields_of(relation);
         let vars = first..self.found.graph.next();
+        let secured_before = self.found.secured_tables;
+        self.found.secured_tables += usize::from(relation.has_row_security);
         let mut spread = self.relation_spread(relation, &fields, at);
         if !table.sample.is_empty() {
             self.notes.unrepeatable.push(at);
             spread = if spread.is_split() { spread } else { Spread::Apart };
         }
-        self.notes.tables.insert(at, TableNote { relation, vars, spread: spread.clone(), filters: Vec::new() });
+        let (level, has_row_security) = (self.depth(), self.found.secured_tables > secured_before);
+        let note = TableNote { relation, vars, spread: spread.clone(), filters: Vec::new(), level, has_row_security };
+        self.notes.tables.insert(at, note);
         let namespace = namespace(table, Some(relation.schema.clone()), fields);
         (Rows { namespace, product: Product::of(spread), tables: vec![at] }, Some(relation))
     }

@@ -1,0 +1,75 @@
+//! Columns that a grouped primary key makes legal. Fetched rows have no primary key, so those join the `GROUP BY`.
+
+use super::finish::Finisher;
+use super::text::Text;
+use super::walk;
+use crate::plan::bind::{QueryNote, Var};
+use crate::sql::parse::{Body, Expr, ExprKind, Query, Select, Span, Table};
+use crate::sql::quote;
+
+impl Text<'_> {
+    /// The expression that an item of `GROUP BY` stands for.
+    pub fn grouped_expr<'q>(&self, item: &'q Expr, select: &'q Select, note: &QueryNote) -> Option<&'q Expr> {
+        match self.analysis.notes.output_references.get(&item.span.start) {
+            Some(&output) => Some(&select.items.get(note.origins.get(output)?.0)?.expr),
+            None => Some(item),
+        }
+    }
+
+    /// The calls of this query's aggregates in an expression, short of subqueries.
+    pub fn aggregates<'q>(&self, expr: &'q Expr, note: &QueryNote, found: &mut Vec<&'q Expr>) {
+        let is_own = |at| self.analysis.notes.aggregates_in(Span::new(at, at + 1)).iter().any(|own| own.1 == note.level);
+        match &expr.kind {
+            ExprKind::Call(call) if is_own(call.span.start) && call.name.name != "grouping" => found.push(expr),
+            _ => expr.children().for_each(|child| self.aggregates(child, note, found)),
+        }
+    }
+
+    /// The columns that `exprs` use outside aggregates, of the tables whose whole primary key is grouped.
+    pub fn dependent_columns<'q>(&self, select: &'q Select, exprs: &[&Expr], note: &QueryNote) -> Vec<(&'q Table, Var)> {
+        let notes = &self.analysis.notes;
+        let grouped_var = |item: &Expr| match (notes.output_references.get(&item.span.start), &item.kind) {
+            (Some(&output), _) => note.origins.get(output)?.1,
+            (None, ExprKind::Column(_, name)) => notes.columns.get(&name.start).copied(),
+            _ => None,
+        };
+        let grouped: Vec<Var> = select.group.iter().flat_map(|group| &group.always).filter_map(grouped_var).collect();
+        let in_sets: Vec<Var> = select.group.iter().flat_map(|group| &group.in_sets).filter_map(grouped_var).collect();
+        let mut used: Vec<Var> = Vec::new();
+        for expr in exprs {
+            let mut aggregates = Vec::new();
+            self.aggregates(expr, note, &mut aggregates);
+            let outside = notes.uses_in(expr.span).iter().filter(|u| !aggregates.iter().any(|call| call.span.contains(u.span)));
+            used.extend(outside.filter_map(|used| used.var).filter(|var| !grouped.contains(var) && !in_sets.contains(var)));
+        }
+        used.sort_unstable();
+        used.dedup();
+        let mut found = Vec::new();
+        for table in walk::tables(&select.from) {
+            let Some(known) = notes.tables.get(&table.name_span.start) else { continue };
+            let key = &known.relation.primary_key;
+            if !key.is_empty() && key.iter().all(|column| grouped.contains(&Var(known.vars.start.0 + column))) {
+                found.extend(used.iter().filter(|var| known.vars.contains(var)).map(|&var| (table, var)));
+            }
+        }
+        found
+    }
+}
+
+impl Finisher<'_, '_, '_> {
+    /// For a query whose tables were replaced one by one.
+    pub fn keep_grouping_legal(&mut self, query: &Query) {
+        let (Body::Select(select), Ok(note)) = (&query.body, self.text.note(query)) else { return };
+        let Some(group) = select.group.as_ref().filter(|_| !self.is_moved[select.items_end.min(query.span.end - 1)]) else {
+            return;
+        };
+        let exprs: Vec<&Expr> = walk::select_exprs(select).chain(query.order.iter().map(|sort| &sort.expr)).collect();
+        for (table, var) in self.text.dependent_columns(select, &exprs, note) {
+            let known = self.text.analysis.notes.tables.get(&table.name_span.start);
+            if let Some(name) = known.filter(|_| self.is_moved[table.span.start]).and_then(|known| known.column_name(table, var)) {
+                let relation = table.alias.as_ref().and_then(|alias| alias.name.as_ref()).unwrap_or(&table.name.name);
+                self.edits.insert(group.end, format!(", {}.{}", quote::name(relation), quote::name(name)));
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Plans a read whose shards' rows only need to be put together: concatenated or merged in order, and cut to a page.
+
+use super::Planner;
+use super::ordered::{Ordered, pushed_limit};
+use super::text::Text;
+use crate::catalog::Oid;
+use crate::placement::KeyType;
+use crate::plan::Footprint;
+use crate::plan::bind::{Stage, constant_token};
+use crate::sql::lexer::Kind;
+use crate::sql::parse::{Body, Count, Expr, ExprKind, Query, Sort, Span};
+
+#[derive(Debug)]
+pub struct Merge {
+    pub sql: String,
+    pub footprint: Footprint,
+    /// Without any, rows are passed on as they come.
+    pub keys: Vec<SortKey>,
+    /// With keys: the columns that the client sees, and the binary ones after them that it does not.
+    pub width: usize,
+    pub hidden: usize,
+    pub limit: Option<Number>,
+    pub offset: Option<Number>,
+    /// For a read that locks a limited number of rows: `sql` with the limit as one more parameter.
+    pub locking_sql: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SortKey {
+    /// Among the hidden columns.
+    pub column: usize,
+    pub order: Order,
+    pub descending: bool,
+    pub nulls_first: bool,
+}
+
+/// The orders that the router knows exactly, by binary format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Signed,
+    Bytes,
+    Float,
+    Numeric,
+    Interval,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Number {
+    Constant(i64),
+    /// Counted from 0, and of an integer type.
+    Parameter(usize),
+}
+
+impl Planner<'_, '_> {
+    /// `None` for a query that needs more, and until its columns are described.
+    pub fn merge(&mut self, text: &Text) -> Option<Merge> {
+        let query = &text.query;
+        text.note(query).ok().filter(|note| note.split_through >= Stage::Distinct && !query.limit.with_ties)?;
+        let limit = match &query.limit.count {
+            Some(Count::One) => Some(Number::Constant(1)),
+            Some(Count::Of(count)) => self.number(text, count)?,
+            None => None,
+        };
+        let offset = query.limit.offset.as_ref().map_or(Some(None), |offset| self.number(text, offset))?;
+        let footprint = text.analysis.footprint(text.whole());
+        let sql = text.statement().sql().to_owned();
+        let mut merge = Merge { sql, footprint, keys: vec![], width: 0, hidden: 0, limit, offset, locking_sql: None };
+        if query.order.is_empty() && !query.limit.is_set() {
+            return Some(merge);
+        }
+        let ordered = Ordered::new(text, query, self)?;
+        // The client's own columns come in its formats, so one that is sorted by is fetched once more.
+        let copied: Vec<usize> = ordered.sorts.iter().copied().filter(|&column| column < ordered.width).collect();
+        let with_limit = |limit: &str| shard_sql(text, &ordered, &copied, limit);
+        merge.sql = with_limit(&pushed_limit(text, &query.limit));
+        if limit.is_some() && !query.locks.is_empty() {
+            merge.locking_sql = Some(with_limit(&format!("LIMIT ${}", self.types.len() + 1)));
+        }
+        if !query.order.is_empty() {
+            let columns = self.describe(&merge.sql)?;
+            (merge.width, merge.hidden) = (ordered.width, ordered.hidden.len() + copied.len());
+            let mut copies = ordered.hidden.len()..;
+            for (sort, &at) in query.order.iter().zip(&ordered.sorts) {
+                let column = at.checked_sub(ordered.width).or_else(|| copies.next())?;
+                let order = self.order(columns.get(at)?.type_oid, || self.sort_collation(text, query, sort, at))?;
+                let descending = sort.descending?;
+                merge.keys.push(SortKey { column, order, descending, nulls_first: sort.nulls_first.unwrap_or(descending) });
+            }
+        }
+        Some(merge)
+    }
+
+    /// The inner `None` is NULL. The outer one means that Postgres must evaluate it.
+    fn number(&self, text: &Text, expr: &Expr) -> Option<Option<Number>> {
+        let statement = text.statement();
+        let is_other_cast = |inner: &Expr| matches!(&inner.kind, ExprKind::Cast(to) if !to.name.name.starts_with("int"));
+        if matches!(expr.kind, ExprKind::Null) {
+            return Some(None);
+        }
+        let at = constant_token(expr).filter(|_| !expr.any(&is_other_cast))?;
+        Some(Some(match statement.kind(at)? {
+            Kind::Integer => Number::Constant(statement.spelling(at).parse().ok()?),
+            _ => {
+                let number = statement.parameter(at)?.checked_sub(1)?;
+                (KeyType::from_oid(*self.types.get(number)?)? == KeyType::Integer).then_some(Number::Parameter(number))?
+            }
+        }))
+    }
+
+    fn order(&self, type_oid: Oid, collation: impl FnOnce() -> Option<Oid>) -> Option<Order> {
+        Some(match type_oid {
+            // The integers, `date`, `time`, `timestamp` and `timestamptz`.
+            20 | 21 | 23 | 1082 | 1083 | 1114 | 1184 => Order::Signed,
+            // `bool`, `bytea`, `oid` and `uuid`.
+            16 | 17 | 26 | 2950 => Order::Bytes,
+            700 | 701 => Order::Float,
+            1700 => Order::Numeric,
+            1186 => Order::Interval,
+            25 | 1043 if self.context.catalog.collation(collation()?)?.orders_by_bytes => Order::Bytes,
+            _ => return None,
+        })
+    }
+
+    fn sort_collation(&self, text: &Text, query: &Query, sort: &Sort, column: usize) -> Option<Oid> {
+        let (note, notes) = (text.note(query).ok()?, &text.analysis.notes);
+        let (var, span): (_, Span) = match (&query.body, &sort.expr.kind) {
+            (Body::Select(_), _) if note.fields.is_open => (None, text.whole()),
+            (Body::Select(select), _) if column < note.origins.len() => {
+                (note.fields.at(column), select.items.get(note.origins[column].0)?.expr.span)
+            }
+            (Body::Select(_), ExprKind::Column(_, name)) => (notes.columns.get(&name.start).copied(), *name),
+            (Body::Select(_), _) => (None, sort.expr.span),
+            _ => (None, text.whole()),
+        };
+        text.collation(var, span, &self.context)
+    }
+}
+
+fn shard_sql(text: &Text, ordered: &Ordered, copied: &[usize], limit: &str) -> String {
+    let with = text.query.with.as_ref().map_or(String::new(), |with| format!("{} ", text.slice(with.span)));
+    let sql = ordered.sql(text, limit);
+    if copied.is_empty() {
+        return with + &sql;
+    }
+    let last = copied.iter().max().map_or(0, |last| last + 1);
+    let names: Vec<String> = (1..=last).map(|number| format!("_{number}")).collect();
+    let copies: Vec<&str> = copied.iter().map(|&column| &*names[column]).collect();
+    format!("{with}SELECT *, {} FROM ({sql}) AS sorted({})", copies.join(", "), names.join(", "))
+}

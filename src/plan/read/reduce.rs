@@ -1,0 +1,92 @@
+//! Fetches a whole query's rows from the shards, and leaves only its `DISTINCT`, `ORDER BY` and `LIMIT` to be redone.
+
+use super::finish::{Finisher, Size};
+use super::ordered::{Ordered, pushed_limit};
+use super::prepare::needed_rows;
+use super::walk::Part;
+use crate::plan::bind::Stage;
+use crate::sql::lexer::Kind;
+use crate::sql::parse::{Body, Distinct, ExprKind, Query, Span, Sublink};
+use crate::sql::quote;
+
+/// The name of fetched rows in the final statement.
+pub const GATHERED: &str = "_gathered";
+
+impl Finisher<'_, '_, '_> {
+    /// Returns whether the query was of that kind.
+    pub fn reduce(&mut self, role: Part, query: &Query) -> bool {
+        match role {
+            Part::Arm(_) if self.has_untyped_items(query) => false,
+            Part::Sublink(link @ (Sublink::Exists | Sublink::In), _) if !query.limit.is_set() => {
+                self.reduce_tested(link, query).or_else(|| self.reduce_ordered(query)).is_some()
+            }
+            _ => self.reduce_ordered(query).is_some(),
+        }
+    }
+
+    fn has_untyped_items(&self, query: &Query) -> bool {
+        let Body::Select(select) = &query.body else { return false };
+        select.items.iter().any(|item| match item.expr.kind {
+            ExprKind::Value(at) => self.text.statement().kind(at) == Some(Kind::String),
+            ExprKind::Null => true,
+            _ => false,
+        })
+    }
+
+    /// For `EXISTS` and `IN`, neither order nor repeats matter.
+    fn reduce_tested(&mut self, link: Sublink, query: &Query) -> Option<()> {
+        let note = self.text.note(query).ok().filter(|note| note.spread.is_split() && !note.is_correlated)?;
+        let (mut draft, _) = self.draft(query.span, needed_rows(link, self.text.slice(query.span)), Size::Filtered)?;
+        if link == Sublink::In && !note.fields.is_open {
+            draft.provides = note.fields.vars().map(Some).collect();
+        }
+        let rows = self.add(draft);
+        self.edits.replace(query.span, rows);
+        self.moved(query.span);
+        Some(())
+    }
+
+    fn reduce_ordered(&mut self, query: &Query) -> Option<()> {
+        let text = self.text;
+        let (ordered, note) = (Ordered::new(text, query, self.planner)?, text.note(query).ok()?);
+        let limit = pushed_limit(text, &query.limit);
+        let size = match &query.body {
+            _ if !limit.is_empty() => Size::Limited,
+            Body::Select(select) if select.filter.is_some() || note.is_grouped => Size::Filtered,
+            _ => Size::Whole,
+        };
+        let (mut draft, columns) = self.draft(ordered.span, ordered.sql(text, &limit), size)?;
+        draft.provides = (0..ordered.width).map(|at| note.fields.at(at)).collect();
+
+        let name = |at: &usize| format!("{GATHERED}._{}", at + 1);
+        let names: Vec<String> = (1..=columns.len()).map(|number| format!("_{number}")).collect();
+        let mut from = format!("({}) AS {GATHERED}({})", self.add(draft), names.join(", "));
+        let distinct = match &query.body {
+            Body::Select(select) if note.split_through == Stage::Items => &select.distinct,
+            _ => &Distinct::No,
+        };
+        match distinct {
+            Distinct::No => {}
+            Distinct::Rows => from = format!("(SELECT DISTINCT * FROM {from}) AS {GATHERED}"),
+            Distinct::On(_) => {
+                let on = ordered.distinct_on.iter().map(name).collect::<Vec<_>>().join(", ");
+                let sorts = query.order.iter().zip(&ordered.sorts).filter(|(_, at)| !ordered.distinct_on.contains(at));
+                let sorts: String = sorts.map(|(sort, at)| format!(", {} {}", name(at), text.slice(sort.options))).collect();
+                from = format!("(SELECT DISTINCT ON ({on}) * FROM {from} ORDER BY {on}{sorts}) AS {GATHERED}");
+            }
+        }
+        let outputs = columns.iter().take(ordered.width).enumerate();
+        let outputs: Vec<String> = outputs.map(|(at, column)| format!("{} AS {}", name(&at), quote::name(&column.name))).collect();
+        self.replace(query.body_span, format!("SELECT {} FROM {from}", outputs.join(", ")));
+        for (sort, at) in query.order.iter().zip(&ordered.sorts) {
+            self.replace(sort.expr.span, name(at));
+        }
+        query.locks.iter().for_each(|lock| self.replace(lock.span, String::new()));
+        Some(())
+    }
+
+    pub fn replace(&mut self, span: Span, sql: String) {
+        self.edits.replace(span, sql);
+        self.moved(span);
+    }
+}

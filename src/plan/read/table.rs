@@ -1,0 +1,87 @@
+//! Fetches one table: only the columns that are used, and only the rows that its own conditions keep.
+
+use super::finish::{Draft, Finisher, Input, Site, Size};
+use super::semi_join::Filterable;
+use crate::catalog::RelationKind;
+use crate::error::{Error, Result};
+use crate::plan::Transport;
+use crate::plan::bind::{SYSTEM_COLUMNS, Spread, TableNote, Var};
+use crate::sql::parse::Table;
+use crate::sql::quote;
+
+impl Finisher<'_, '_, '_> {
+    pub fn table(&mut self, table: &Table) -> Result<()> {
+        let text = self.text;
+        let Some(note) = text.analysis.notes.tables.get(&table.name_span.start) else { return Ok(()) };
+        let footprint = text.analysis.footprint(table.name_span);
+        let is_locked = self.is_locked(table.span.start);
+        let is_needed = match (&note.spread, self.site) {
+            (Spread::Whole(_), _) => false,
+            (Spread::Split(_), _) | (_, Site::Each) => true,
+            // What it keeps of an unsharded table may narrow the others.
+            (_, Site::One) => !note.filters.is_empty() && !is_locked && note.relation.kind == RelationKind::Table,
+        };
+        if !is_needed {
+            return Ok(());
+        }
+        if is_locked {
+            return Err(Error::refused(
+                format!("cannot lock rows of \"{}\" in a query that combines rows of several shards", table.name.name),
+                "Select the keys first, then lock those rows in a query of that table alone.",
+            ));
+        }
+        self.refuse_system_columns(table, note)?;
+        let columns = self.used_columns(table, note);
+        let name = |&var: &Var| note.column_name(table, var).map(quote::name);
+        let list = columns.iter().filter_map(name).collect::<Vec<_>>().join(", ");
+        let mut sql = format!("SELECT {} FROM {}", if list.is_empty() { "true AS _row" } else { &list }, text.slice(table.span));
+        for (at, &filter) in note.filters.iter().enumerate() {
+            sql += &format!(" {} ({})", if at == 0 { "WHERE" } else { "AND" }, text.slice(filter));
+            self.replace(filter, "true".into());
+        }
+        let Some(described) = self.planner.describe(&sql) else { return Ok(()) };
+        let transport = Transport::new(&described, self.planner.context.catalog)?;
+        let size = match (footprint.is_keyed(), note.filters.is_empty()) {
+            (true, _) => Size::Keyed,
+            (_, false) => Size::Filtered,
+            _ => Size::Whole,
+        };
+        let filterable = Filterable {
+            has_where: !note.filters.is_empty(),
+            columns: columns.iter().filter_map(|var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo)))).collect(),
+        };
+        let input = Input::new(sql, footprint, transport);
+        let rows = self.add(Draft { input, provides: columns.into_iter().map(Some).collect(), table: Some(filterable), size });
+        text.replace_table(table, note, &rows, &mut self.edits);
+        self.moved(table.span);
+        Ok(())
+    }
+
+    fn used_columns(&self, table: &Table, note: &TableNote) -> Vec<Var> {
+        // An alias's list names columns by position.
+        if table.alias.as_ref().is_some_and(|alias| !alias.columns.is_empty()) {
+            return (note.vars.start.0..note.vars.end.0).map(Var).collect();
+        }
+        let is_in_filter = |at: usize| {
+            let after = note.filters.partition_point(|filter| filter.start <= at);
+            note.filters[..after].last().is_some_and(|filter| at < filter.end)
+        };
+        let uses = self.text.analysis.notes.uses_of(&note.vars).filter(|used| !is_in_filter(used.span.start));
+        let mut columns: Vec<Var> = uses.filter_map(|used| used.var).collect();
+        columns.dedup();
+        columns
+    }
+
+    fn refuse_system_columns(&self, table: &Table, note: &TableNote) -> Result<()> {
+        let statement = self.text.statement();
+        let unlisted = self.text.analysis.notes.unlisted_uses().filter(|used| used.level == note.level);
+        let mut names = unlisted.filter(|used| !self.is_moved[used.span.start]).filter_map(|used| statement.name(used.span.end - 1));
+        match names.find(|name| SYSTEM_COLUMNS.contains(&&**name)) {
+            Some(name) => Err(Error::refused(
+                format!("system column {name} cannot be used where rows of \"{}\" are moved between shards", table.name.name),
+                "Use the table's primary key.",
+            )),
+            None => Ok(()),
+        }
+    }
+}

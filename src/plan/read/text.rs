@@ -1,0 +1,122 @@
+//! A parsed and bound statement, and the questions that the planners of reads ask about its parts.
+
+use std::collections::BTreeSet;
+
+use crate::catalog::{Collation, Oid};
+use crate::error::{Error, Result};
+use crate::plan::bind::{self, Analysis, Literals, QueryNote, TableNote, Var};
+use crate::plan::splice::Edits;
+use crate::plan::{Context, Footprint, unreadable};
+use crate::sql::lexer::{OwnedStatement, Statement};
+use crate::sql::parse::{self, Query, Span, Table};
+use crate::sql::quote;
+
+pub struct Text<'a> {
+    owned: OwnedStatement,
+    pub query: Query,
+    pub analysis: Analysis<'a>,
+}
+
+impl<'a> Text<'a> {
+    pub fn new(sql: &str, context: &Context<'a>) -> Result<Self> {
+        let owned = OwnedStatement::new(sql)?;
+        let statement = owned.statement();
+        let query = parse::parse(&statement).map_err(|problem| unreadable::refusal(&statement, problem))?;
+        let mut analysis = bind::analyze(&statement, &query, context, Literals::ByValue)?;
+        match analysis.refusal.take() {
+            Some(refusal) if context.map.shard_count() > 1 => Err(refusal),
+            _ => Ok(Self { owned, query, analysis }),
+        }
+    }
+
+    pub fn statement(&self) -> Statement<'_> {
+        self.owned.statement()
+    }
+
+    pub fn whole(&self) -> Span {
+        Span::new(0, self.statement().tokens.len())
+    }
+
+    pub fn slice(&self, span: Span) -> &str {
+        self.statement().slice(span.range())
+    }
+
+    pub fn note(&self, query: &Query) -> Result<&QueryNote> {
+        self.analysis.notes.queries.get(&query.span).ok_or_else(|| Error::internal("a query was not bound"))
+    }
+
+    /// The CTEs that are defined outside a part and that it needs, outermost first. `None` if evaluating one of them
+    /// again could give other rows.
+    pub fn outer_ctes(&self, part: Span) -> Option<Vec<(Span, bool)>> {
+        let notes = &self.analysis.notes;
+        let (mut found, mut pending) = (BTreeSet::new(), vec![part]);
+        while let Some(span) = pending.pop() {
+            for &(_, cte) in notes.cte_uses_in(span) {
+                let cte = notes.ctes.get(cte)?;
+                if span.contains(cte.definition) {
+                    continue;
+                }
+                if !cte.is_repeatable {
+                    return None;
+                }
+                if found.insert((cte.definition.start, cte.definition.end, cte.is_recursive)) {
+                    pending.push(cte.definition);
+                }
+            }
+        }
+        Some(found.into_iter().map(|(start, end, is_recursive)| (Span::new(start, end), is_recursive)).collect())
+    }
+
+    /// Makes SQL that came from this part stand alone, and finds the shards that it needs.
+    pub fn detach(&self, part: Span, sql: String) -> Option<(String, Footprint)> {
+        let ctes = self.outer_ctes(part)?;
+        let mut footprint = self.analysis.footprint(part);
+        let mut standalone = String::new();
+        for &(definition, is_recursive) in &ctes {
+            let keyword = if is_recursive { "" } else { "WITH " };
+            standalone += &format!("{keyword}{} SELECT * FROM (", self.slice(definition));
+            let more = self.analysis.footprint(definition);
+            footprint.scans.extend(more.scans);
+            footprint.needs_home |= more.needs_home;
+        }
+        Some((standalone + &sql + &") AS part".repeat(ctes.len()), footprint))
+    }
+
+    /// The collation of a text value that is this column or is computed by this part, if it is surely known.
+    pub fn collation(&self, column: Option<Var>, part: Span, context: &Context) -> Option<Oid> {
+        let (graph, statement) = (&self.analysis.graph, self.statement());
+        if let Some(typing) = column.map(|var| graph.typing(var)).filter(|typing| typing.oid != 0) {
+            return typing.collation;
+        }
+        let is_default = |collation: Option<Oid>| collation.is_none_or(|oid| oid == Collation::DEFAULT_OID);
+        let names_collation = |at: usize| {
+            let follows = |symbol| statement.is_symbol(at.wrapping_sub(1), symbol);
+            let may_be_type = follows("::") || statement.is_word(at.wrapping_sub(1), "as") || follows(".");
+            let schema = statement.name(at.wrapping_sub(2)).filter(|_| follows("."));
+            let found = statement.name(at).filter(|_| may_be_type);
+            let found = found.and_then(|name| context.catalog.type_named(schema.as_deref(), &name, context.search_path));
+            statement.is_word(at, "collate") || found.is_some_and(|found| !is_default(found.collation))
+        };
+        let has_default = |var: Option<Var>| var.map(|var| graph.typing(var)).is_some_and(|t| t.oid != 0 && is_default(t.collation));
+        let is_plain = self.analysis.notes.uses_in(part).iter().all(|used| has_default(used.var));
+        (is_plain && !part.range().any(names_collation)).then_some(Collation::DEFAULT_OID)
+    }
+
+    /// Puts a query in the place of a table, under the table's name.
+    pub fn replace_table(&self, table: &Table, note: &TableNote, query: &str, edits: &mut Edits) {
+        let at = table.span.start;
+        if self.statement().is_word(at.wrapping_sub(1), "table") {
+            edits.replace(Span::new(at - 1, at), "SELECT * FROM");
+        }
+        let alias = match &table.alias {
+            Some(alias) => self.slice(alias.span).to_owned(),
+            None => format!("AS {}", quote::name(&table.name.name)),
+        };
+        edits.replace(table.span, format!("({query}) {alias}"));
+        // `schema.table.column` no longer names it.
+        const TABLE_AND_COLUMN: usize = 3;
+        for used in self.analysis.notes.uses_of(&note.vars).filter(|used| used.span.range().len() > TABLE_AND_COLUMN) {
+            edits.replace(Span::new(used.span.start, used.span.end - TABLE_AND_COLUMN), "");
+        }
+    }
+}
