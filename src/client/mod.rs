@@ -11,4 +11,3 @@ mod session;
 pub mod socket;
 pub mod startup;
 pub mod tls;
-mod unplanned;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
-use super::unplanned::Plan;
+use crate::plan::Plan;
 use crate::plan::Route;
 use crate::sql::digest::Digest;
 use crate::sql::lexer::Statement;

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::plan_cache::Distribution;
 use super::prepared::Prepared;
-use super::unplanned::Rows;
+use crate::exec::rows::Rows;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::plan::Route;

@@ -1,1 +1,57 @@
+//! The rows of a running plan, whatever its root. They are pulled, and borrow nothing between calls.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Execution;
+use super::read::{self, Binding, ReadRows};
+use crate::error::Result;
+use crate::plan::{Node, Plan};
+use crate::txn::transaction::Transaction;
+
+pub enum Rows {
+    Read(ReadRows),
+    /// Rows that are all at hand, and a command tag.
+    Made(std::vec::IntoIter<Bytes>, String),
+}
+
+pub async fn open(plan: &Arc<Plan>, execution: &mut Execution<'_>) -> Result<Rows> {
+    open_node(&plan.root, execution).await
+}
+
+pub(super) async fn open_node(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
+    Ok(match node {
+        Node::Read(read) => {
+            let binding = Binding::of(execution);
+            Rows::Read(read::open(read, execution.txn, binding).await?)
+        }
+        Node::Explain(explain) => Rows::Made(read::explain(explain, execution).await?.into_iter(), "EXPLAIN".into()),
+    })
+}
+
+impl Rows {
+    /// The next whole `DataRow` frame, in the client's formats.
+    pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
+        match self {
+            Self::Read(rows) => rows.next(txn).await,
+            Self::Made(rows, _) => Ok(rows.next()),
+        }
+    }
+
+    /// Leaves no reply in flight.
+    pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
+        match self {
+            Self::Read(rows) => rows.pause(txn).await,
+            Self::Made(..) => Ok(()),
+        }
+    }
+
+    /// Returns the command tag, unless it is that of a `SELECT`.
+    pub async fn finish(self, txn: &mut Transaction) -> Result<Option<String>> {
+        match self {
+            Self::Read(rows) => rows.finish(txn).await.map(|()| None),
+            Self::Made(_, tag) => Ok(Some(tag)),
+        }
+    }
+}

@@ -1,6 +1,20 @@
 //! `EXPLAIN`: its options are read here, and the statement after them is planned as it would be alone.
 
-use crate::sql::lexer::Statement;
+use super::read::Locality;
+use super::{Access, Arguments, Context, Footprint, Node, Probes, Route, node};
+use crate::error::{Error, Result};
+use crate::placement::{ShardMap, ShardSet};
+use crate::sql::lexer::{OwnedStatement, Statement};
+
+#[derive(Debug)]
+pub struct Explain {
+    pub options: Options,
+    pub explained: OwnedStatement,
+    pub route: Route,
+    footprint: Footprint,
+    /// What runs if the route's destination is not one shard.
+    pub node: Result<Box<Node>>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -8,6 +22,8 @@ pub struct Options {
     pub length: usize,
     pub analyzes: bool,
     pub is_text: bool,
+    pub is_verbose: bool,
+    pub shows_costs: bool,
 }
 
 impl Options {
@@ -25,14 +41,42 @@ impl Options {
         };
         let value = |at: usize| statement.spelling(at + 1).trim_matches(['\'', '"']).to_ascii_lowercase();
         let last = |words: &[&str]| (1..length).rfind(|&at| is_any(at, words));
+        let is_on = |at| !matches!(&*value(at), "false" | "off" | "0");
         Some(Self {
             length,
-            analyzes: last(&["analyze", "analyse"]).is_some_and(|at| !matches!(&*value(at), "false" | "off" | "0")),
+            analyzes: last(&["analyze", "analyse"]).is_some_and(is_on),
+            is_verbose: last(&["verbose"]).is_some_and(is_on),
+            shows_costs: last(&["costs"]).is_none_or(is_on),
             is_text: last(&["format"]).is_none_or(|at| value(at) == "text"),
         })
     }
 
     pub fn explained<'a>(&self, statement: &Statement<'a>) -> Statement<'a> {
         Statement { tokens: statement.tokens.get(self.length..).unwrap_or_default(), ..*statement }
+    }
+}
+
+impl Explain {
+    pub(super) fn plan(statement: &Statement, options: Options, context: &Context, probes: &mut Probes) -> Result<Self> {
+        if !options.is_text {
+            return Err(Error::refused(
+                "EXPLAIN of a statement over several shards has only the text format",
+                "Leave out the FORMAT option, or give the shard key.",
+            ));
+        }
+        let explained = OwnedStatement::new(options.explained(statement).sql())?;
+        let inner = explained.statement();
+        let (route, footprint) = (super::route(&inner, context)?, Locality::of(inner.sql(), context)?.footprint);
+        let node = node::plan_query(&inner, context, probes).map(Box::new);
+        Ok(Self { options, explained, route, footprint, node })
+    }
+
+    pub fn access(&self) -> Access {
+        if self.options.analyzes { self.route.access } else { Access::Read }
+    }
+
+    /// Without `ANALYZE` nothing runs, and the guard has nothing to stop.
+    pub(super) fn shards(&self, arguments: &Arguments, map: &ShardMap) -> ShardSet {
+        if self.options.analyzes { self.footprint.shards(arguments, map) } else { ShardSet::default() }
     }
 }

@@ -7,8 +7,9 @@ mod bind;
 pub mod clock;
 pub mod copy;
 pub mod ddl;
-mod explain;
+pub mod explain;
 mod footprint;
+mod node;
 mod outline;
 mod probes;
 pub mod read;
@@ -20,6 +21,7 @@ mod value;
 pub mod write;
 
 pub use self::footprint::Footprint;
+pub use self::node::{Node, Plan, plan};
 pub use self::outline::{Outline, shard_list};
 pub use self::probes::Probes;
 pub use self::read::{Finish, Locality, Read};

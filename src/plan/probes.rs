@@ -2,8 +2,12 @@
 
 use foldhash::HashMap;
 
+use super::bind::too_complex;
 use crate::error::{Error, Result};
 use crate::wire::Column;
+
+/// A round answers every question that is open, and only deep nesting opens many in turn.
+const MOST_ROUNDS: usize = 100;
 
 /// A query and the types of its parameters.
 pub type Probe = (String, Vec<u32>);
@@ -12,6 +16,7 @@ pub type Probe = (String, Vec<u32>);
 pub struct Probes {
     answers: HashMap<Probe, Vec<Column>>,
     wanted: Vec<Probe>,
+    rounds: usize,
 }
 
 impl Probes {
@@ -31,10 +36,14 @@ impl Probes {
     }
 
     /// What the last round lacked. Its result counts only if this is empty.
-    pub fn take_wanted(&mut self) -> Vec<Probe> {
+    pub fn take_wanted(&mut self) -> Result<Vec<Probe>> {
+        self.rounds += 1;
+        if self.rounds > MOST_ROUNDS {
+            return Err(too_complex());
+        }
         self.wanted.sort_unstable();
         self.wanted.dedup();
-        std::mem::take(&mut self.wanted)
+        Ok(std::mem::take(&mut self.wanted))
     }
 
     pub fn answer(&mut self, probe: Probe, columns: Vec<Column>) {

@@ -98,7 +98,7 @@ impl Session {
         }
         let mut execution = run.execution(&mut self.txn, paced);
         let opened =
-            self.socket.unless_gone(crate::client::unplanned::open(&run.distribution.plan, &mut execution)).await;
+            self.socket.unless_gone(crate::exec::rows::open(&run.distribution.plan, &mut execution)).await;
         let effects = &run.route.effects;
         // Which shards ran it is the plan's business, so every one is assumed to have.
         if run.route.describable {

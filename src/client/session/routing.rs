@@ -6,7 +6,7 @@ use super::{Purpose, Session};
 use crate::client::database_list;
 use crate::client::plan_cache::Distribution;
 use crate::client::prepared::Prepared;
-use crate::client::unplanned as planning;
+use crate::exec::planning;
 use crate::config::Guard;
 use crate::error::{Error, Result};
 use crate::plan::{self, Access, Arguments, Context, Destination, Route};
@@ -99,8 +99,7 @@ impl Session {
         let parameter_types = description.as_ref().map_or(types, |description| &description.parameter_types);
         let context =
             Context { catalog: &catalog, map: &topology.map, search_path: &settings.search_path, parameter_types };
-        let columns = description.as_ref().and_then(|description| description.columns.as_deref());
-        let plan = match self.socket.unless_gone(planning::plan(&statement, &context, columns, &mut self.txn)).await {
+        let plan = match self.socket.unless_gone(planning::plan(&statement, &context, &mut self.txn)).await {
             Ok(plan) => Arc::new(plan),
             Err(refusal) if route.describable => return Err(refusal),
             Err(refusal) => return Err(self.blame(statement.text, types, refusal).await),

@@ -21,8 +21,15 @@ pub struct Merge {
     pub hidden: usize,
     pub limit: Option<Number>,
     pub offset: Option<Number>,
-    /// For a read that locks a limited number of rows: `sql` with the limit as one more parameter.
-    pub locking_sql: Option<String>,
+    pub locking: Option<Locking>,
+}
+
+/// A read that locks a limited number of rows.
+#[derive(Debug)]
+pub struct Locking {
+    /// With the limit as one more parameter.
+    pub sql: String,
+    pub skips_locked: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +71,7 @@ impl Planner<'_, '_> {
         let offset = query.limit.offset.as_ref().map_or(Some(None), |offset| self.number(text, offset))?;
         let footprint = text.analysis.footprint(text.whole());
         let sql = text.statement().sql().to_owned();
-        let mut merge = Merge { sql, footprint, keys: vec![], width: 0, hidden: 0, limit, offset, locking_sql: None };
+        let mut merge = Merge { sql, footprint, keys: vec![], width: 0, hidden: 0, limit, offset, locking: None };
         if query.order.is_empty() && !query.limit.is_set() {
             return Some(merge);
         }
@@ -74,7 +81,8 @@ impl Planner<'_, '_> {
         let with_limit = |limit: &str| shard_sql(text, &ordered, &copied, limit);
         merge.sql = with_limit(&pushed_limit(text, &query.limit));
         if limit.is_some() && !query.locks.is_empty() {
-            merge.locking_sql = Some(with_limit(&format!("LIMIT ${}", self.types.len() + 1)));
+            let sql = with_limit(&format!("LIMIT ${}", self.types.len() + 1));
+            merge.locking = Some(Locking { sql, skips_locked: query.locks.iter().all(|lock| lock.skips_locked) });
         }
         if !query.order.is_empty() {
             let columns = self.describe(&merge.sql)?;
@@ -107,7 +115,7 @@ impl Planner<'_, '_> {
         }))
     }
 
-    fn order(&self, type_oid: Oid, collation: impl FnOnce() -> Option<Oid>) -> Option<Order> {
+    fn order(&self, type_oid: Oid, collation: impl Fn() -> Option<Oid>) -> Option<Order> {
         Some(match type_oid {
             // The integers, `date`, `time`, `timestamp` and `timestamptz`.
             20 | 21 | 23 | 1082 | 1083 | 1114 | 1184 => Order::Signed,

@@ -17,7 +17,7 @@ mod text;
 mod walk;
 
 pub use self::finish::{Filter, Final, Input};
-pub use self::merge::{Merge, Number, Order, SortKey};
+pub use self::merge::{Locking, Merge, Number, Order, SortKey};
 pub use self::prepare::Prelude;
 use self::{finish::Site, text::Text};
 use super::{Arguments, Context, Footprint, Probes};

@@ -1,0 +1,93 @@
+//! Turns rows into one binary array for each column, as a [`Transport`] says, within the statement's budget.
+
+use bytes::{BufMut, Bytes, BytesMut};
+
+use super::budget::Budget;
+use crate::error::{Error, Result};
+use crate::plan::Transport;
+use crate::txn::transaction::Transaction;
+use crate::wire::{Parameter, Reader, backend};
+
+/// Dimensions, flags, element type, length and lower bound.
+const HEADER_BYTES: usize = 20;
+const LENGTH_AT: usize = 12;
+
+pub struct Arrays {
+    elements: Vec<u32>,
+    columns: Vec<BytesMut>,
+    rows: u32,
+    budget: Budget,
+}
+
+impl Arrays {
+    /// With a budget of its own, which it holds until it is dropped.
+    pub fn new(transport: &Transport, txn: &Transaction) -> Result<Self> {
+        Self::charged_to(Budget::new(txn), transport, txn)
+    }
+
+    pub(super) fn charged_to(budget: Budget, transport: &Transport, txn: &Transaction) -> Result<Self> {
+        let has_iso_dates = txn.setting("DateStyle").is_none_or(|style| style.to_ascii_lowercase().contains("iso"));
+        let digits = txn.setting("extra_float_digits").and_then(|digits| digits.parse::<i32>().ok());
+        if transport.has_styled_text() && (!has_iso_dates || digits.is_some_and(|digits| digits < 1)) {
+            return Err(Error::refused(
+                "arrays, ranges and rows of timestamps or floats cannot be moved between shards under these settings",
+                "SET DateStyle = ISO and extra_float_digits = 1.",
+            ));
+        }
+        let elements = transport.element_types();
+        Ok(Self { columns: elements.iter().map(|&element| header(element)).collect(), elements, rows: 0, budget })
+    }
+
+    /// Adds a whole `DataRow` frame in the transport's formats.
+    pub fn push(&mut self, frame: &[u8]) -> Result<()> {
+        let values = backend::row_values(frame)?;
+        if values.len() != self.columns.len() {
+            return Err(Error::new("40001", "a table changed while the statement was planned").with_hint("Try again."));
+        }
+        self.budget.charge(frame.len())?;
+        for (column, value) in self.columns.iter_mut().zip(values) {
+            put_element(column, value?);
+        }
+        self.rows += 1;
+        Ok(())
+    }
+
+    /// The rows so far, which it then forgets.
+    pub fn take(&mut self) -> Vec<Parameter> {
+        let rows = std::mem::take(&mut self.rows);
+        let columns = self.columns.iter_mut().zip(&self.elements);
+        columns.map(|(column, &element)| Parameter::binary(close(std::mem::replace(column, header(element)), rows))).collect()
+    }
+}
+
+fn header(element: u32) -> BytesMut {
+    let mut array = BytesMut::new();
+    [1, 0, element, 0, 1].into_iter().for_each(|field| array.put_u32(field));
+    array
+}
+
+fn put_element(array: &mut BytesMut, value: Option<&[u8]>) {
+    array.put_i32(value.map_or(-1, |value| value.len() as i32));
+    array.put_slice(value.unwrap_or_default());
+}
+
+fn close(mut array: BytesMut, length: u32) -> Bytes {
+    array[LENGTH_AT..LENGTH_AT + 4].copy_from_slice(&length.to_be_bytes());
+    array.freeze()
+}
+
+/// The different values in an array that was made here, unless there are more than `most`.
+pub(super) fn distinct_values(array: &[u8], most: usize) -> Option<Vec<&[u8]>> {
+    let mut reader = Reader(array.get(HEADER_BYTES..)?);
+    let mut values = foldhash::HashSet::default();
+    while !reader.0.is_empty() && values.len() <= most {
+        values.extend(reader.value().ok()?);
+    }
+    (values.len() <= most).then(|| values.into_iter().collect())
+}
+
+pub(super) fn array_of(element: u32, values: &[&[u8]]) -> Parameter {
+    let mut array = header(element);
+    values.iter().for_each(|value| put_element(&mut array, Some(value)));
+    Parameter::binary(close(array, values.len() as u32))
+}

@@ -1,0 +1,48 @@
+//! Counts the bytes that a statement holds for a later step, against its own limit and the router's.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::error::{Error, Result};
+use crate::txn::transaction::Transaction;
+
+/// Clones share one statement's count, and the last one gives it back to the router.
+#[derive(Clone)]
+pub struct Budget(Arc<Account>);
+
+struct Account {
+    statement: AtomicUsize,
+    router: Arc<AtomicUsize>,
+    statement_limit: usize,
+    router_limit: usize,
+}
+
+impl Budget {
+    pub fn new(txn: &Transaction) -> Self {
+        let server = txn.database().server();
+        Self(Arc::new(Account {
+            statement: AtomicUsize::new(0),
+            router: Arc::clone(txn.gathered_bytes()),
+            statement_limit: server.gather_bytes_per_statement,
+            router_limit: server.gather_bytes_per_router,
+        }))
+    }
+
+    pub fn charge(&self, bytes: usize) -> Result<()> {
+        let Account { statement, router, statement_limit, router_limit } = &*self.0;
+        let (own, all) = (statement.fetch_add(bytes, Relaxed) + bytes, router.fetch_add(bytes, Relaxed) + bytes);
+        let (who, setting, limit) = match (own > *statement_limit, all > *router_limit) {
+            (false, false) => return Ok(()),
+            (true, _) => ("the statement gathers", "gather_bytes_per_statement", statement_limit),
+            (_, true) => ("the running statements gather", "gather_bytes_per_router", router_limit),
+        };
+        Err(Error::new("54000", format!("{who} more rows from the shards than {setting} ({limit} bytes) allows"))
+            .with_hint(format!("Filter or join on the shard key, select fewer columns, or raise {setting} under [server].")))
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.router.fetch_sub(*self.statement.get_mut(), Relaxed);
+    }
+}

@@ -1,0 +1,71 @@
+//! The second level of planning: which kind of node runs a statement that needs several shards.
+
+use std::sync::Arc;
+
+use super::explain::{Explain, Options};
+use super::{Arguments, Context, Outline, Probes, Read};
+use crate::error::{Error, Result};
+use crate::placement::{ShardMap, ShardSet};
+use crate::sql::lexer::Statement;
+use crate::sql::parse::{self, Body, Query};
+
+#[derive(Debug)]
+pub struct Plan {
+    pub root: Node,
+}
+
+#[derive(Debug)]
+pub enum Node {
+    Read(Arc<Read>),
+    Explain(Explain),
+}
+
+/// The result counts only once `probes` wants nothing more.
+pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Plan> {
+    let root = match Options::read(statement) {
+        Some(options) => Node::Explain(Explain::plan(statement, options, context, probes)?),
+        None => plan_query(statement, context, probes)?,
+    };
+    Ok(Plan { root })
+}
+
+pub(super) fn plan_query(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Node> {
+    let is_change = |query: &Query| matches!(query.body, Body::Change(_));
+    let changes_rows = parse::parse(statement).is_ok_and(|query| {
+        is_change(&query) || query.with.iter().flat_map(|with| &with.ctes).any(|cte| is_change(&cte.query))
+    });
+    if changes_rows {
+        return Err(Error::refused("the write needs several shards", "Confine it to one shard key."));
+    }
+    Ok(Node::Read(Arc::new(Read::plan(statement.sql(), context, probes)?)))
+}
+
+impl Plan {
+    pub fn cacheable(&self) -> bool {
+        matches!(self.root, Node::Read(_))
+    }
+
+    pub fn weight(&self) -> usize {
+        match &self.root {
+            Node::Read(read) => read.weight(),
+            _ => size_of::<Self>(),
+        }
+    }
+
+    pub fn shards(&self, arguments: &Arguments, map: &ShardMap) -> ShardSet {
+        match &self.root {
+            Node::Read(read) => read.shards(arguments, map),
+            Node::Explain(explain) => explain.shards(arguments, map),
+        }
+    }
+}
+
+impl Node {
+    /// `notes` gives more lines for the part that runs some SQL.
+    pub fn outline(&self, arguments: &Arguments, map: &ShardMap, notes: &dyn Fn(&str) -> Vec<String>) -> Outline {
+        match self {
+            Self::Read(read) => read.outline(arguments, map, notes),
+            Self::Explain(_) => Outline::new("Explain"),
+        }
+    }
+}
