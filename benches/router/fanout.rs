@@ -1,0 +1,45 @@
+//! How time and throughput change with the number of shards. Shards sleep, so that the machine's cores are no limit.
+
+use crate::pgbench::Load;
+use crate::proxy;
+use crate::report::{Series, alternate};
+use crate::support::Postgres;
+
+/// True after 20 ms, once for each statement.
+const SLOW: &str = "(SELECT pg_sleep(0.02)::text = '')";
+
+pub async fn page(server: &Postgres) {
+    let routers = [proxy::loaded_router(server, 8, "").await, proxy::loaded_router(server, 1, "").await];
+    let script = format!("SELECT * FROM accounts WHERE {SLOW} ORDER BY opened DESC LIMIT 50;");
+    let load = Load { clients: 1, seconds: 2, ..Load::new(&script) };
+    let [eight, one] =
+        alternate(async |which| Series(load.latencies(&routers[which].1.url).await).quantile(0.5) / 1000.0).await;
+    println!("A page of 50: 8 shards {eight:.1} ms, 1 shard {one:.1} ms, ratio {}", eight.over(&one));
+}
+
+pub async fn scaling(server: &Postgres) {
+    const SHARDS: [usize; 3] = [1, 8, 32];
+    let script = format!("SELECT balance FROM accounts WHERE shard_key = :key AND {SLOW};");
+    let mut routers = Vec::new();
+    for shards in SHARDS {
+        routers.push(proxy::loaded_router(server, shards, "pool_size = 2").await);
+    }
+    let mut cpu = SHARDS.map(|_| Series::default());
+    let rates: [Series; 3] = alternate(async |which| {
+        let (router, load) =
+            (&routers[which].1, Load { clients: 24 * SHARDS[which], seconds: 10, ..Load::new(&script) });
+        let mut rate = 0.0;
+        let spent = router.cpu_for_each(async {
+            let outcome = load.run(&router.url, false).await;
+            rate = outcome.per_second;
+            outcome.transactions
+        });
+        cpu[which].0.push(spent.await);
+        rate
+    })
+    .await;
+    for ((shards, rate), cpu) in SHARDS.iter().zip(&rates).zip(cpu) {
+        let linear = rate.with(&rates[0], |rate, alone| 100.0 * rate / alone / *shards as f64);
+        println!("{shards} shards: {rate:.0} queries a second, {linear:.0}% of linear, {cpu:.0} µs of CPU each");
+    }
+}
