@@ -5,9 +5,7 @@ use std::path::Path;
 
 use super::answer::{Compare, MODES, Mode, Statement};
 use super::case_file::{Case, CaseFile, Flag};
-use super::fixture::Fixture;
-
-const SHARDS: usize = 3;
+use super::fixture::{Fixture, STANDARD};
 
 #[tokio::test]
 async fn case_files_get_the_answers_of_plain_postgres() {
@@ -20,7 +18,7 @@ async fn case_files_get_the_answers_of_plain_postgres() {
     let (mut count, mut failed) = (0, 0);
     for path in paths {
         let file = CaseFile::parse(&fs::read_to_string(&path).unwrap());
-        let mut fixture = Fixture::new(SHARDS, "", &file.setup).await;
+        let mut fixture = Fixture::new(&STANDARD, &file.setup).await;
         for case in file.cases.iter().filter(|case| case.name.contains(words)) {
             count += 1;
             if let Err(problem) = run_in_each_mode(case, &file.setup, &fixture).await {
@@ -41,7 +39,7 @@ async fn run_in_each_mode(case: &Case, setup: &[Statement], shared: &Fixture) ->
     assert!(!case.statements.is_empty(), "the case at line {} is empty", case.line);
     let stores = case.has(Flag::Writes) || case.has(Flag::Schema) || case.has(Flag::Refused);
     for &mode in if case.has(Flag::Simple) { &MODES[..1] } else { &MODES } {
-        let own = if case.has(Flag::Schema) { Some(Fixture::new(SHARDS, "", setup).await) } else { None };
+        let own = if case.has(Flag::Schema) { Some(Fixture::new(&STANDARD, setup).await) } else { None };
         let fixture = own.as_ref().unwrap_or(shared);
         let mut outcome = run(case, mode, fixture).await;
         if stores {

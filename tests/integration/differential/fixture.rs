@@ -24,6 +24,15 @@ database = "app"
 column = "device_id"
 "#;
 
+pub struct Variant {
+    pub shards: usize,
+    pub database_options: &'static str,
+    pub more_schema: &'static str,
+    pub more_rows: &'static str,
+}
+
+pub const STANDARD: Variant = Variant { shards: 3, database_options: "", more_schema: "", more_rows: "" };
+
 pub struct Fixture {
     pub router: Router,
     pub cluster: Cluster,
@@ -33,11 +42,13 @@ pub struct Fixture {
 }
 
 impl Fixture {
-    /// `options` go to `CREATE DATABASE`. Only `setup` passes through the router: the rest is put straight in place.
-    pub async fn new(shards: usize, options: &str, setup: &[Statement]) -> Self {
-        let (cluster, plain) = (Cluster::with_options(shards, options).await, Cluster::with_options(1, options).await);
-        cluster.on_each(SCHEMA).await;
-        plain.connect(0).await.run(&format!("{SCHEMA}{ROWS} ANALYZE")).await;
+    /// The schema and the rows are put straight in place. Only `setup` passes through the router.
+    pub async fn new(variant: &Variant, setup: &[Statement]) -> Self {
+        let Variant { shards, database_options, more_schema, more_rows } = *variant;
+        let cluster = Cluster::with_options(shards, database_options).await;
+        let plain = Cluster::with_options(1, database_options).await;
+        cluster.on_each(&format!("{SCHEMA}{more_schema}")).await;
+        plain.on_each(&format!("{SCHEMA}{more_schema}{ROWS}{more_rows} ANALYZE")).await;
         let config = Config::new(&cluster).database(&format!("reference_tables = {REFERENCE_TABLES:?}")).append(RULES);
         let router = Router::start(config).await;
         router.connect().await.run("SELECT 1").await;

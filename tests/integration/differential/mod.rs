@@ -4,4 +4,5 @@ mod answer;
 mod case_file;
 mod cases;
 mod fixture;
+mod generator;
 mod stored;
