@@ -5,6 +5,7 @@ mod support;
 
 mod cluster;
 mod differential;
+mod limits;
 mod listen;
 mod login;
 mod operations;
@@ -12,5 +13,6 @@ mod protocol;
 mod reads;
 mod reshard;
 mod schema;
+mod tools;
 mod transactions;
 mod writes;
