@@ -1,0 +1,90 @@
+//! What the targets in `fuzz/` run. Each function panics if its parser breaks a promise on this input.
+
+use bytes::{Bytes, BytesMut};
+
+use crate::error::Error;
+use crate::sql::lexer::{Kind, Lexed, OwnedStatement, Statement};
+use crate::wire::frontend::{self, Message};
+use crate::wire::{HEADER_BYTES, backend, frame_length};
+
+/// Any bytes are frames or an error, and a message that is written again reads the same.
+pub fn frames(data: &[u8]) {
+    let mut rest = Bytes::copy_from_slice(data);
+    while let Some(length) = frame_length(&rest).ok().flatten().filter(|&length| length <= rest.len()) {
+        let frame = rest.split_to(length);
+        if let Ok(message) = Message::decode(&frame) {
+            rewrite_request(&frame, message);
+        }
+        rewrite_reply(&frame);
+    }
+}
+
+fn rewrite_request(frame: &Bytes, message: Message<'_>) {
+    let mut out = BytesMut::new();
+    match message {
+        Message::Query(sql) => frontend::query(&mut out, sql),
+        Message::Parse { name, sql, types } => frontend::parse(&mut out, name, sql, types.into_iter()),
+        Message::Describe(subject, name) => frontend::describe(&mut out, subject, name),
+        Message::Close(subject, name) => frontend::close(&mut out, subject, name),
+        Message::Bind(bind) => {
+            frontend::bind(&mut out, bind.portal, bind.statement, &bind.parameters, &bind.result_formats, |_, _| {});
+            let out = out.freeze();
+            let Ok(Message::Bind(again)) = Message::decode(&out) else { panic!("a Bind was not read back") };
+            return assert_eq!((again.parameters, again.result_formats), (bind.parameters, bind.result_formats));
+        }
+        _ => return,
+    }
+    assert_eq!(out, frame);
+}
+
+fn rewrite_reply(frame: &Bytes) {
+    let (body, mut out) = (&frame[HEADER_BYTES..], BytesMut::new());
+    if let Ok(columns) = backend::columns(body) {
+        backend::row_description(&mut out, &columns, &[]);
+        assert_eq!(backend::columns(&out.split()[HEADER_BYTES..]), Ok(columns));
+    }
+    if let Ok(values) = backend::row_values(frame).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+        backend::data_row(&mut out, values);
+        assert!(body.starts_with(&out.split()[HEADER_BYTES..]));
+    }
+    let error = Error::from_body(body);
+    backend::error(&mut out, &error);
+    assert_eq!(Error::from_body(&out[HEADER_BYTES..]), error);
+}
+
+/// Tokens lie in order on character boundaries, and a statement cut out of its message has the same ones.
+pub fn lexer(text: &str) {
+    let Ok(lexed) = Lexed::new(text) else { return };
+    let mut end = 0;
+    for statement in lexed.statements() {
+        for (at, token) in statement.tokens.iter().enumerate() {
+            assert!(end <= token.start && token.start < token.end);
+            end = token.end;
+            check_value(&statement, at);
+        }
+        let alone = OwnedStatement::new(statement.sql()).expect("a statement is one statement");
+        assert_eq!(spellings(&alone.statement()), spellings(&statement));
+        // What reads the tokens next must not panic either.
+        drop((crate::sql::command::Command::parse(&statement), crate::sql::parse::parse(&statement)));
+    }
+    assert!(lexed.comments().all(|comment| comment.starts_with("--") || comment.ends_with("*/")));
+}
+
+fn spellings<'a>(statement: &Statement<'a>) -> Vec<(Option<Kind>, &'a str)> {
+    (0..statement.tokens.len()).map(|at| (statement.kind(at), statement.spelling(at))).collect()
+}
+
+/// A name or a string that the router quotes is read back as the same value.
+fn check_value(statement: &Statement<'_>, at: usize) {
+    _ = statement.parameter(at);
+    if let Some(name) = statement.name(at).filter(|name| !name.is_empty()) {
+        let quoted = OwnedStatement::new(&crate::sql::quote::name(&name)).expect("a quoted name is one token");
+        assert_eq!(quoted.statement().name(0), Some(name));
+    }
+    if let Some(value) = statement.string(at)
+        && let Ok(text) = str::from_utf8(&value)
+    {
+        let quoted = OwnedStatement::new(&crate::sql::quote::literal(text)).expect("a literal is one token");
+        assert_eq!(quoted.statement().string(0).as_deref(), Some(&*value));
+    }
+}
