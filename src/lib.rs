@@ -9,6 +9,8 @@ mod client;
 mod config;
 mod error;
 mod exec;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod placement;
 mod plan;
 mod reshard;
