@@ -57,7 +57,12 @@ impl Options {
 }
 
 impl Explain {
-    pub(super) fn plan(statement: &Statement, options: Options, context: &Context, probes: &mut Probes) -> Result<Self> {
+    pub(super) fn plan(
+        statement: &Statement,
+        options: Options,
+        context: &Context,
+        probes: &mut Probes,
+    ) -> Result<Self> {
         if !options.is_text {
             return Err(Error::refused(
                 "EXPLAIN of a statement over several shards has only the text format",

@@ -161,6 +161,20 @@ impl Footprint {
 }
 
 impl Confinement {
+    pub(super) fn each_key(&self, keys: &Keys, arguments: &Arguments, visit: &mut dyn FnMut(ColoId, &Key)) {
+        match keys {
+            Keys::All => {}
+            Keys::AnyOf(parts) | Keys::AllOf(parts) => {
+                parts.iter().for_each(|part| self.each_key(part, arguments, visit))
+            }
+            Keys::Value(value) => value.each(self.key_type, arguments, |found| {
+                if let Found::Key(key) = found {
+                    visit(self.colo, &key);
+                }
+            }),
+        }
+    }
+
     fn evaluate<S: Shards>(&self, keys: &Keys, arguments: &Arguments, map: &ShardMap) -> S {
         let mut shards = S::none();
         match keys {

@@ -15,13 +15,15 @@ mod probes;
 pub mod read;
 mod route;
 mod splice;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod unreadable;
 mod value;
 pub mod write;
 
-pub use self::footprint::Footprint;
-pub use self::node::{Node, Plan, plan};
+pub use self::footprint::{Confinement, Footprint, Keys, Purpose};
+pub use self::node::{Kind, Node, Plan, plan};
 pub use self::outline::{Outline, shard_list};
 pub use self::probes::Probes;
 pub use self::read::{Finish, Locality, Read};

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::explain::{Explain, Options};
+use super::read::Step;
 use super::{Arguments, Context, Outline, Probes, Read};
 use crate::error::{Error, Result};
 use crate::placement::{ShardMap, ShardSet};
@@ -18,6 +19,30 @@ pub struct Plan {
 pub enum Node {
     Read(Arc<Read>),
     Explain(Explain),
+}
+
+/// What a plan does, as metrics and reports name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Merge,
+    Gather,
+    Write,
+    Copy,
+    Ddl,
+    Explain,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Merge => "merge",
+            Self::Gather => "gather",
+            Self::Write => "write",
+            Self::Copy => "copy",
+            Self::Ddl => "ddl",
+            Self::Explain => "explain",
+        }
+    }
 }
 
 /// The result counts only once `probes` wants nothing more.
@@ -41,6 +66,16 @@ pub(super) fn plan_query(statement: &Statement, context: &Context, probes: &mut 
 }
 
 impl Plan {
+    pub fn kind(&self) -> Kind {
+        match &self.root {
+            Node::Read(read) if matches!(read.step, Step::Merge(_)) && read.prelude.subqueries.is_empty() => {
+                Kind::Merge
+            }
+            Node::Read(_) => Kind::Gather,
+            Node::Explain(_) => Kind::Explain,
+        }
+    }
+
     pub fn cacheable(&self) -> bool {
         matches!(self.root, Node::Read(_))
     }

@@ -3,10 +3,10 @@
 use super::bind::{self, Analysis, Literals};
 use super::explain::Options;
 use super::footprint::Footprint;
-use super::{Access, Arguments, Context, Destination, unreadable};
+use super::{Access, Arguments, Context, Destination, Outline, unreadable};
 use crate::catalog::Effects;
 use crate::error::Result;
-use crate::placement::{ShardId, ShardMap};
+use crate::placement::{ColoId, Key, ShardId, ShardMap};
 use crate::sql::lexer::{Kind, Statement};
 use crate::sql::parse::{self, Body, ExprKind, Query, Span};
 use crate::wire::Format;
@@ -32,6 +32,8 @@ pub struct Route {
 enum Choice {
     Fixed(Destination),
     ByKeys(Footprint),
+    /// The router adds its own plan to a shard's.
+    Explained(Footprint),
 }
 
 pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
@@ -42,9 +44,10 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     // An option may be a literal.
     route.reads_literals = true;
     // Other formats are read by programs, which expect one shard's plan and nothing more.
-    if options.is_text && route.colos > 0 {
-        route.choice = Choice::Fixed(Destination::Distributed);
-    }
+    route.choice = match route.choice {
+        Choice::ByKeys(footprint) if options.is_text && route.colos > 0 => Choice::Explained(footprint),
+        other => other,
+    };
     Ok(route)
 }
 
@@ -111,15 +114,32 @@ impl Route {
         match &self.choice {
             Choice::Fixed(destination) => *destination,
             Choice::ByKeys(footprint) => footprint.destination(arguments, map),
+            Choice::Explained(_) => Destination::Distributed,
         }
     }
 
-    /// Why it goes where it does.
-    pub fn reasons(&self, arguments: &Arguments, map: &ShardMap) -> Vec<String> {
+    /// Set if one shard could run the statement as it stands, for its own rows.
+    pub fn footprint(&self) -> Option<&Footprint> {
         match &self.choice {
-            Choice::Fixed(_) => Vec::new(),
-            Choice::ByKeys(footprint) => footprint.reasons(arguments, map),
+            Choice::Fixed(_) => None,
+            Choice::ByKeys(footprint) | Choice::Explained(footprint) => Some(footprint),
         }
+    }
+
+    pub fn each_key(&self, arguments: &Arguments, visit: &mut dyn FnMut(ColoId, &Key)) {
+        if let Choice::ByKeys(footprint) = &self.choice {
+            footprint.scans.iter().for_each(|scan| scan.each_key(&scan.keys, arguments, visit));
+        }
+    }
+
+    /// Where a statement that is relayed goes, and why.
+    pub fn outline(&self, arguments: &Arguments, map: &ShardMap) -> Outline {
+        let place = match self.destination(arguments, map) {
+            Destination::Shard(shard) => format!("shard {}", shard.0),
+            _ => "any shard".into(),
+        };
+        let reasons = self.footprint().map(|footprint| footprint.reasons(arguments, map)).unwrap_or_default();
+        Outline::new(format!("Relay on {place}")).details("Because", reasons)
     }
 
     /// The name and `is_local` of each call of `set_config`, where they are constants.
@@ -132,10 +152,7 @@ impl Route {
     }
 
     pub fn weight(&self) -> usize {
-        let keys = match &self.choice {
-            Choice::Fixed(_) => 0,
-            Choice::ByKeys(footprint) => footprint.weight(),
-        };
+        let keys = self.footprint().map_or(0, Footprint::weight);
         let settings: usize = self.effects.settings.iter().map(|name| size_of::<String>() + name.len()).sum();
         size_of::<Self>() + keys + settings + size_of_val(&self.set_config_calls[..])
     }

@@ -79,7 +79,8 @@ impl Transport {
 }
 
 fn carry(column: &Column, catalog: &Catalog) -> Result<Carried> {
-    let is_nameable = |found: &&Type| found.oid == VOID || !holds(found, catalog, &|inner| inner.kind == TypeKind::Pseudo);
+    let is_nameable =
+        |found: &&Type| found.oid == VOID || !holds(found, catalog, &|inner| inner.kind == TypeKind::Pseudo);
     let found = catalog.type_by_oid(column.type_oid).filter(is_nameable).ok_or_else(|| {
         Error::refused(
             format!("column \"{}\" holds an anonymous record, which cannot be moved between shards", column.name),

@@ -9,7 +9,8 @@ use crate::sql::lexer::Statement;
 use crate::sql::parse::Unreadable;
 
 pub fn route(statement: &Statement, problem: Unreadable, context: &Context) -> Result<Route> {
-    let has_word = |words: &[&str]| (0..statement.tokens.len()).any(|at| words.iter().any(|w| statement.is_word(at, w)));
+    let has_word =
+        |words: &[&str]| (0..statement.tokens.len()).any(|at| words.iter().any(|w| statement.is_word(at, w)));
     let changes_rows = has_word(&["insert", "update", "delete", "merge"]);
     let mut effects = Effects { unknown_settings: has_word(&["set_config"]), ..Effects::default() };
     let mut is_confined = true;
@@ -56,9 +57,12 @@ pub fn refusal(statement: &Statement, problem: Unreadable) -> Error {
     match problem {
         Unreadable::TooDeep => too_complex(),
         Unreadable::Syntax(at) => {
-            let near: String = statement.slice(at.saturating_sub(2)..statement.tokens.len().min(at + 2)).chars().take(80).collect();
+            let near: String =
+                statement.slice(at.saturating_sub(2)..statement.tokens.len().min(at + 2)).chars().take(80).collect();
             Error::refused(
-                format!("the syntax near \"{near}\" is not supported in a statement that uses a sharded or reference table"),
+                format!(
+                    "the syntax near \"{near}\" is not supported in a statement that uses a sharded or reference table"
+                ),
                 "Write the statement without it.",
             )
         }

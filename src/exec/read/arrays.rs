@@ -56,7 +56,9 @@ impl Arrays {
     pub fn take(&mut self) -> Vec<Parameter> {
         let rows = std::mem::take(&mut self.rows);
         let columns = self.columns.iter_mut().zip(&self.elements);
-        columns.map(|(column, &element)| Parameter::binary(close(std::mem::replace(column, header(element)), rows))).collect()
+        columns
+            .map(|(column, &element)| Parameter::binary(close(std::mem::replace(column, header(element)), rows)))
+            .collect()
     }
 }
 

@@ -37,7 +37,9 @@ impl Budget {
             (_, true) => ("the running statements gather", "gather_bytes_per_router", router_limit),
         };
         Err(Error::new("54000", format!("{who} more rows from the shards than {setting} ({limit} bytes) allows"))
-            .with_hint(format!("Filter or join on the shard key, select fewer columns, or raise {setting} under [server].")))
+            .with_hint(format!(
+                "Filter or join on the shard key, select fewer columns, or raise {setting} under [server]."
+            )))
     }
 }
 

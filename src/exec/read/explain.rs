@@ -12,7 +12,7 @@ use crate::exec::shard_rows::ShardRows;
 use crate::exec::{Execution, rows};
 use crate::placement::{ShardId, ShardSet};
 use crate::plan::explain::{Explain, Options};
-use crate::plan::{Arguments, Destination, Node, Outline};
+use crate::plan::{Arguments, Destination, Node};
 use crate::shard::connection::Request;
 use crate::txn::transaction::Transaction;
 use crate::wire::backend;
@@ -26,7 +26,8 @@ pub struct Trace {
 /// Returns whole `DataRow` frames.
 pub async fn explain(explain: &Explain, execution: &mut Execution<'_>) -> Result<Vec<Bytes>> {
     let statement = explain.explained.statement();
-    let arguments = Arguments { statement: &statement, parameters: execution.parameters, types: execution.parameter_types };
+    let arguments =
+        Arguments { statement: &statement, parameters: execution.parameters, types: execution.parameter_types };
     let topology = Arc::clone(execution.txn.topology());
     let shard = match explain.route.destination(&arguments, &topology.map) {
         Destination::Shard(shard) => shard,
@@ -40,11 +41,16 @@ pub async fn explain(explain: &Explain, execution: &mut Execution<'_>) -> Result
     let Arguments { parameters, types, .. } = arguments;
     let request = Request { sql: execution.statement.sql(), types, parameters, result_formats: &[] };
     let own_plan = lines(execution.txn, shard, &request).await?;
-    let outline = Outline::new(format!("Relay on shard {}", shard.0)).details("Because", explain.route.reasons(&arguments, &topology.map));
+    let outline = explain.route.outline(&arguments, &topology.map);
     Ok(frames(&outline.notes(under_heading(shard, own_plan)).lines()))
 }
 
-async fn distributed(options: Options, node: &Node, arguments: &Arguments<'_>, execution: &mut Execution<'_>) -> Result<Vec<String>> {
+async fn distributed(
+    options: Options,
+    node: &Node,
+    arguments: &Arguments<'_>,
+    execution: &mut Execution<'_>,
+) -> Result<Vec<String>> {
     let (trace, started) = (Arc::new(Trace { options, notes: Mutex::default() }), Instant::now());
     let txn = &mut *execution.txn;
     let mut rows = match node {
@@ -54,7 +60,8 @@ async fn distributed(options: Options, node: &Node, arguments: &Arguments<'_>, e
         }
         _ if options.analyzes => {
             let statement = *arguments.statement;
-            let mut inner = Execution { txn, statement, columns: None, result_formats: &[], paced: false, ..*execution };
+            let mut inner =
+                Execution { txn, statement, columns: None, result_formats: &[], paced: false, ..*execution };
             Box::pin(rows::open_node(node, &mut inner)).await?
         }
         _ => rows::Rows::Made(Default::default(), String::new()),

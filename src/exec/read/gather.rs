@@ -1,15 +1,15 @@
 //! Fetches what a statement needs before it can run, and adds it to the statement's parameters.
 
+use super::Run;
 use super::arrays::{self, Arrays};
 use super::budget::Budget;
 use super::fan_out::FanOut;
-use super::Run;
 use crate::error::{Error, Result};
+use crate::exec::shard_rows::ShardRows;
 use crate::placement::ShardSet;
 use crate::plan::read::{Filter, Input, Prelude};
 use crate::plan::{self, Access, Finish};
 use crate::shard::connection::Request;
-use crate::exec::shard_rows::ShardRows;
 use crate::txn::transaction::Transaction;
 use crate::wire::{Format, Parameter, Parameters, backend};
 
@@ -23,7 +23,12 @@ pub struct Gathered {
     _budget: Budget,
 }
 
-pub async fn gather(finish: &Finish, txn: &mut Transaction, parameters: &Parameters, types: &[u32]) -> Result<Gathered> {
+pub async fn gather(
+    finish: &Finish,
+    txn: &mut Transaction,
+    parameters: &Parameters,
+    types: &[u32],
+) -> Result<Gathered> {
     let mut run = Run::new(txn, parameters, types);
     txn.join(&run.shards(&finish.sources, txn), Access::Read).await?;
     run.prelude(&finish.prelude, txn).await?;
@@ -75,7 +80,8 @@ impl Run {
                 narrowed.narrow(filter, &inputs[filter.input], &fetched[filter.input], &mut shards, txn);
             }
             let mut arrays = Arrays::charged_to(self.budget.clone(), &input.transport, txn)?;
-            let mut streams = FanOut::open(txn, &shards, &narrowed, &input.sql, &input.transport.formats(), false).await?;
+            let mut streams =
+                FanOut::open(txn, &shards, &narrowed, &input.sql, &input.transport.formats(), false).await?;
             while let Some(row) = streams.next(txn).await? {
                 arrays.push(&row)?;
             }
@@ -88,12 +94,21 @@ impl Run {
     }
 
     /// Adds the filter's parameter, which is NULL if the source has too many values.
-    fn narrow(&mut self, filter: &Filter, source: &Input, columns: &[Parameter], shards: &mut ShardSet, txn: &Transaction) {
+    fn narrow(
+        &mut self,
+        filter: &Filter,
+        source: &Input,
+        columns: &[Parameter],
+        shards: &mut ShardSet,
+        txn: &Transaction,
+    ) {
         let has_rows = self.trace.as_ref().is_none_or(|trace| trace.runs());
         let array = columns.get(filter.column).and_then(|column| column.value.as_ref()).filter(|_| has_rows);
         let values = array.and_then(|array| arrays::distinct_values(array, MOST_FILTER_VALUES));
         self.types.push(source.transport.array_types()[filter.column]);
-        let Some(values) = values else { return self.parameters.push(Parameter { value: None, format: Format::Binary }) };
+        let Some(values) = values else {
+            return self.parameters.push(Parameter { value: None, format: Format::Binary });
+        };
         self.parameters.push(arrays::array_of(source.transport.element_types()[filter.column], &values));
         let Some((colo, key_type)) = filter.key else { return };
         let owner = |value: &&[u8]| Some(txn.topology().map.shard_of(colo, &key_type.from_binary(value)?));

@@ -27,7 +27,13 @@ pub struct Merger {
 }
 
 impl Run {
-    pub(super) async fn merge(self, merge: &Merge, txn: &mut Transaction, formats: &[Format], paced: bool) -> Result<ReadRows> {
+    pub(super) async fn merge(
+        self,
+        merge: &Merge,
+        txn: &mut Transaction,
+        formats: &[Format],
+        paced: bool,
+    ) -> Result<ReadRows> {
         let skip = self.count(merge.offset, "OFFSET", "2201X")?.unwrap_or(0);
         let limit = self.count(merge.limit, "LIMIT", "2201W")?;
         let visible = (0..merge.width).map(|at| Format::at(formats, at));
@@ -41,7 +47,11 @@ impl Run {
             }
             _ => {
                 let streams = FanOut::open(txn, &shards, &self, &merge.sql, formats, paced).await?;
-                if merge.keys.is_empty() { Source::AsTheyCome(streams) } else { Source::InOrder(Merger::new(streams, merge)) }
+                if merge.keys.is_empty() {
+                    Source::AsTheyCome(streams)
+                } else {
+                    Source::InOrder(Merger::new(streams, merge))
+                }
             }
         };
         Ok(ReadRows { skip, take: limit.unwrap_or(u64::MAX), ..self.rows(source) })
@@ -67,7 +77,14 @@ impl Run {
 impl Merger {
     fn new(streams: FanOut, merge: &Merge) -> Self {
         let behind = (0..streams.len()).map(|stream| (stream, Vec::new())).collect();
-        Self { streams, keys: merge.keys.clone(), width: merge.width, heads: BinaryHeap::new(), behind, out: BytesMut::new() }
+        Self {
+            streams,
+            keys: merge.keys.clone(),
+            width: merge.width,
+            heads: BinaryHeap::new(),
+            behind,
+            out: BytesMut::new(),
+        }
     }
 
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {

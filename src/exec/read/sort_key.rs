@@ -23,8 +23,11 @@ pub fn split(frame: &[u8], width: usize, keys: &[SortKey], key: &mut Vec<u8>, ou
     let hidden: SmallVec<[Option<&[u8]>; 8]> = (width..columns).map(|_| reader.value()).collect::<Result<_>>()?;
     key.clear();
     for sort in keys {
-        let encoded = hidden.get(sort.column).filter(|_| hidden.len() == keys.len()).and_then(|&value| encode(sort, value, key));
-        encoded.ok_or_else(|| Error::new("40001", "a table changed while the statement was planned").with_hint("Try again."))?;
+        let encoded =
+            hidden.get(sort.column).filter(|_| hidden.len() == keys.len()).and_then(|&value| encode(sort, value, key));
+        encoded.ok_or_else(|| {
+            Error::new("40001", "a table changed while the statement was planned").with_hint("Try again.")
+        })?;
     }
     if out.capacity() < frame.len() {
         out.reserve(frame.len().max(CHUNK_BYTES));

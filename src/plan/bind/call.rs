@@ -41,7 +41,8 @@ impl Binder<'_, '_> {
     }
 
     pub fn operator(&mut self, operator: &str, at: usize) {
-        let (schema, symbol) = operator.rsplit_once('.').map_or((None, operator), |(schema, rest)| (Some(schema), rest));
+        let (schema, symbol) =
+            operator.rsplit_once('.').map_or((None, operator), |(schema, rest)| (Some(schema), rest));
         for found in self.context.catalog.operators(schema, symbol, self.context.search_path) {
             self.run(&found.behavior, at, || format!("operator {symbol}"));
         }
@@ -80,7 +81,9 @@ impl Binder<'_, '_> {
             ("set_config", [setting, _, is_local]) if self.view.is_none() => {
                 self.found.set_config_calls.push([constant_token(setting), constant_token(is_local)]);
             }
-            ("nextval" | "currval" | "setval", [sequence, ..]) => self.sequence_call(name, self.is_spread(sequence), at),
+            ("nextval" | "currval" | "setval", [sequence, ..]) => {
+                self.sequence_call(name, self.is_spread(sequence), at)
+            }
             ("lastval", []) => self.sequence_call(name, None, at),
             _ => {
                 if takes_oids(name) {

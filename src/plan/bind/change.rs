@@ -89,7 +89,8 @@ impl<'a> Binder<'a, '_> {
     fn target(&mut self, table: &Table) -> (Rows, Target<'a>) {
         let (start, first_scan) = (self.found.graph.next(), self.found.scans.len());
         let (rows, relation) = self.stored(table);
-        let mut target = Target { at: table.name_span.start, relation, key: None, vars: start..self.found.graph.next() };
+        let mut target =
+            Target { at: table.name_span.start, relation, key: None, vars: start..self.found.graph.next() };
         let Some(relation) = relation else { return (rows, target) };
         self.found.findings.writes_reference |= relation.distribution == Distribution::Reference;
         if let [scan] = &self.found.scans[first_scan..] {
@@ -188,7 +189,8 @@ impl<'a> Binder<'a, '_> {
         self.fire(target, Command::Insert);
         self.defaults(target, |at, name| {
             let given = if columns.is_empty() { Some(at) } else { columns.iter().position(|column| column == name) };
-            let is_default = |at, row: &Vec<Expr>| row.get(at).is_some_and(|e: &Expr| matches!(e.kind, ExprKind::Default));
+            let is_default =
+                |at, row: &Vec<Expr>| row.get(at).is_some_and(|e: &Expr| matches!(e.kind, ExprKind::Default));
             given.is_none_or(|at| at >= width || rows.iter().any(|row| is_default(at, row)))
         });
     }
@@ -202,7 +204,8 @@ impl<'a> Binder<'a, '_> {
     }
 
     fn upsert(&mut self, target: &Target<'a>, upsert: &Upsert) {
-        let fields = target.relation.map_or_else(|| Fields { list: vec![], is_open: true }, |table| self.fields_of(table));
+        let fields =
+            target.relation.map_or_else(|| Fields { list: vec![], is_open: true }, |table| self.fields_of(table));
         let proposed = target.key.and_then(|key| fields.at(key.position));
         let relations = vec![Visible { schema: None, name: "excluded".into(), fields }];
         self.level.namespaces.push(Namespace { relations, fields: Fields::default() });
@@ -262,7 +265,8 @@ impl<'a> Binder<'a, '_> {
                     self.seeing_from(hidden, |binder| binder.exprs(values));
                     self.insert_defaults(target, columns, values.len(), std::slice::from_ref(values));
                     let Some(key) = target.key else { continue };
-                    let value = key.position_in(columns).and_then(|at| values.get(at)).filter(|_| !values.iter().any(expands));
+                    let value =
+                        key.position_in(columns).and_then(|at| values.get(at)).filter(|_| !values.iter().any(expands));
                     self.store(target, value.and_then(|value| self.stored_bound(value, key)));
                     if !self.is_own_key(key, &sources, value.and_then(|value| self.var(value))) {
                         spread = Spread::Apart;

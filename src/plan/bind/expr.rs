@@ -96,9 +96,9 @@ impl Binder<'_, '_> {
     pub fn var(&self, expr: &Expr) -> Option<Var> {
         match (&expr.kind, &expr.args[..]) {
             (ExprKind::Column(_, span), _) => self.notes.columns.get(&span.start).copied(),
-            (ExprKind::Cast(target), [inner]) if !target.is_array => {
-                self.var(inner).filter(|&var| key_type(target).is_some_and(|to| self.found.graph.key_type(var) == Some(to)))
-            }
+            (ExprKind::Cast(target), [inner]) if !target.is_array => self
+                .var(inner)
+                .filter(|&var| key_type(target).is_some_and(|to| self.found.graph.key_type(var) == Some(to))),
             _ => None,
         }
     }
@@ -134,7 +134,10 @@ pub fn expands(expr: &Expr) -> bool {
 /// The key type of a cast, or of its elements, if it changes no value of that type.
 pub fn key_type(target: &Type) -> Option<KeyType> {
     let is_any = |names: &[&str]| !target.has_modifier && names.iter().any(|name| target.name.is_built_in(name));
-    let types =
-        [(KeyType::Text, &["text", "varchar"][..]), (KeyType::Integer, &["int2", "int4", "int8"]), (KeyType::Uuid, &["uuid"])];
+    let types = [
+        (KeyType::Text, &["text", "varchar"][..]),
+        (KeyType::Integer, &["int2", "int4", "int8"]),
+        (KeyType::Uuid, &["uuid"]),
+    ];
     types.into_iter().find(|(_, names)| is_any(names)).map(|(key_type, _)| key_type)
 }

@@ -92,7 +92,8 @@ impl Binder<'_, '_> {
         if names.is_empty() && (arrays.len(), elements.len()) == (1, 1) {
             names.extend(name.clone());
         }
-        let field = |(at, name)| Field { name: Some(name), var: elements.get(at).copied().unwrap_or_else(|| self.untyped()) };
+        let field =
+            |(at, name)| Field { name: Some(name), var: elements.get(at).copied().unwrap_or_else(|| self.untyped()) };
         let fields = Fields { list: names.into_iter().enumerate().map(field).collect(), is_open: true };
         let product = Product { parts, equalities: Vec::new() };
         Rows { namespace: Namespace::single(None, name, fields), product, tables: Vec::new() }
@@ -148,17 +149,24 @@ impl Binder<'_, '_> {
             Condition::Using { columns, .. } => columns.clone(),
             Condition::Natural if left.has_unknown_names() || right.has_unknown_names() => {
                 let depth = self.depth();
-                left.vars().chain(right.vars()).for_each(|var| self.note_use(Span::default(), Some(var), depth, UseKind::Part));
+                left.vars()
+                    .chain(right.vars())
+                    .for_each(|var| self.note_use(Span::default(), Some(var), depth, UseKind::Part));
                 return (Vec::new(), false);
             }
-            Condition::Natural => {
-                left.list.iter().filter_map(|field| field.name.clone()).filter(|name| right.named(name).is_some()).collect()
-            }
+            Condition::Natural => left
+                .list
+                .iter()
+                .filter_map(|field| field.name.clone())
+                .filter(|name| right.named(name).is_some())
+                .collect(),
             _ => Vec::new(),
         };
         let share = |name: String| {
             let [left, right] = [left, right].map(|side| side.named(&name).unwrap_or_else(|| self.untyped()));
-            [left, right].into_iter().for_each(|var| self.note_use(Span::default(), Some(var), self.depth(), UseKind::Part));
+            [left, right]
+                .into_iter()
+                .for_each(|var| self.note_use(Span::default(), Some(var), self.depth(), UseKind::Part));
             Shared { merged: self.merged(join.kind, left, right), name, left, right }
         };
         (names.into_iter().map(share).collect(), true)
@@ -197,7 +205,12 @@ impl Binder<'_, '_> {
     }
 }
 
-fn join_product(kind: JoinKind, sides: [(Product, Range<Var>); 2], mut condition: Product, shared: &[Shared]) -> Product {
+fn join_product(
+    kind: JoinKind,
+    sides: [(Product, Range<Var>); 2],
+    mut condition: Product,
+    shared: &[Shared],
+) -> Product {
     let own = sides[0].1.start..sides[1].1.end;
     let is_equated = |column: &&Shared| condition.equalities.contains(&(column.left, column.right));
     let shared: Vec<&Shared> = shared.iter().filter(is_equated).collect();
@@ -237,7 +250,9 @@ fn join_namespace(join: &Join, sides: [Namespace; 2], shared: &[Shared], is_sure
         joined.relations.push(Visible { schema: None, name: name.clone(), fields: joined.fields.clone() });
     }
     for mut side in sides {
-        side.fields.list.retain(|field| is_sure && !shared.iter().any(|column| Some(&column.name) == field.name.as_ref()));
+        side.fields
+            .list
+            .retain(|field| is_sure && !shared.iter().any(|column| Some(&column.name) == field.name.as_ref()));
         joined.fields.extend(side.fields);
         joined.relations.extend(side.relations);
     }

@@ -103,7 +103,12 @@ struct Binder<'a, 'b> {
     outermost: usize,
 }
 
-pub fn analyze<'a>(statement: &Statement, query: &Query, context: &Context<'a>, literals: Literals) -> Result<Analysis<'a>> {
+pub fn analyze<'a>(
+    statement: &Statement,
+    query: &Query,
+    context: &Context<'a>,
+    literals: Literals,
+) -> Result<Analysis<'a>> {
     let mut found = Analysis::default();
     let mut binder = Binder::new(*context, statement, literals, &mut found);
     binder.query(query);
@@ -146,9 +151,25 @@ impl Analysis<'_> {
 }
 
 impl<'a, 'b> Binder<'a, 'b> {
-    fn new(context: Context<'a>, statement: &'b Statement<'b>, literals: Literals, found: &'b mut Analysis<'a>) -> Self {
+    fn new(
+        context: Context<'a>,
+        statement: &'b Statement<'b>,
+        literals: Literals,
+        found: &'b mut Analysis<'a>,
+    ) -> Self {
         let (notes, level) = (Notes::default(), Level::default());
-        Self { context, statement, literals, found, notes, view: None, levels: vec![], level, ctes: vec![], outermost: 0 }
+        Self {
+            context,
+            statement,
+            literals,
+            found,
+            notes,
+            view: None,
+            levels: vec![],
+            level,
+            ctes: vec![],
+            outermost: 0,
+        }
     }
 
     /// Where a token of this text stands in the statement.

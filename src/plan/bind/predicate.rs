@@ -45,7 +45,8 @@ impl Binder<'_, '_> {
         let uses = &self.notes.uses[first_use..];
         for at in tables.iter().filter(|_| !uses.is_empty()) {
             let Some(table) = self.notes.tables.get_mut(at) else { continue };
-            if uses.iter().all(|used| used.kind == UseKind::Value && used.var.is_some_and(|v| table.vars.contains(&v))) {
+            if uses.iter().all(|used| used.kind == UseKind::Value && used.var.is_some_and(|v| table.vars.contains(&v)))
+            {
                 return table.filters.push(conjunct.span);
             }
         }
@@ -100,7 +101,9 @@ impl Binder<'_, '_> {
 
     pub fn elements(&self, array: &Expr, of: KeyType) -> Option<Bound> {
         match (&array.kind, &array.args[..]) {
-            (ExprKind::Array, list) => list.iter().map(|item| self.bound(item, of)).collect::<Option<_>>().map(Bound::any_of),
+            (ExprKind::Array, list) => {
+                list.iter().map(|item| self.bound(item, of)).collect::<Option<_>>().map(Bound::any_of)
+            }
             (ExprKind::Cast(to), [inner]) if to.is_array && key_type(to) == Some(of) => self.elements(inner, of),
             (ExprKind::Value(_), _) => self.constant(array, of, Form::Array),
             _ => None,

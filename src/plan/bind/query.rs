@@ -27,7 +27,16 @@ impl QueryNote {
     pub(super) fn new(level: usize, fields: Fields, spread: Spread) -> Self {
         let split_through = if spread.is_split() { Stage::Distinct } else { Stage::Nothing };
         let rows = spread.clone();
-        Self { level, fields, origins: Vec::new(), spread, rows, split_through, is_correlated: false, is_grouped: false }
+        Self {
+            level,
+            fields,
+            origins: Vec::new(),
+            spread,
+            rows,
+            split_through,
+            is_correlated: false,
+            is_grouped: false,
+        }
     }
 }
 
@@ -35,7 +44,8 @@ impl Binder<'_, '_> {
     pub fn query(&mut self, query: &Query) -> QueryNote {
         self.levels.push(std::mem::take(&mut self.level));
         let outermost_beside = std::mem::replace(&mut self.outermost, usize::MAX);
-        let (first_cte, unrepeatable, start) = (self.ctes.len(), self.notes.unrepeatable.len(), self.found.graph.next());
+        let (first_cte, unrepeatable, start) =
+            (self.ctes.len(), self.notes.unrepeatable.len(), self.found.graph.next());
         if let Some(with) = &query.with {
             self.with(with);
         }
@@ -91,7 +101,14 @@ impl Binder<'_, '_> {
             let field = |name: &String| Field { name: Some(name.clone()), var: binder.untyped() };
             let fields = Fields { list: cte.columns.iter().map(field).collect(), is_open: true };
             let (name, note) = (cte.name.clone(), binder.notes.ctes.len() - 1);
-            binder.ctes.push(Named { name, note, fields, spread: Spread::Apart, outermost: usize::MAX, references: vec![] });
+            binder.ctes.push(Named {
+                name,
+                note,
+                fields,
+                spread: Spread::Apart,
+                outermost: usize::MAX,
+                references: vec![],
+            });
         };
         with.ctes.iter().filter(|_| with.recursive).for_each(|cte| declare(self, cte));
         for (at, cte) in with.ctes.iter().enumerate() {
@@ -163,11 +180,13 @@ impl Binder<'_, '_> {
 
     /// A column whose values are those of these expressions.
     pub fn computed(&mut self, exprs: &[&Expr]) -> Var {
-        let is_string = |expr: &&Expr| matches!(expr.kind, ExprKind::Value(at) if self.statement.kind(at) == Some(Kind::String));
+        let is_string =
+            |expr: &&Expr| matches!(expr.kind, ExprKind::Value(at) if self.statement.kind(at) == Some(Kind::String));
         let typed = exprs.iter().find(|expr| !is_string(expr));
         let of = typed.map_or(Some(KeyType::Text), |expr| self.own_key_type(expr));
         let agrees = |expr: &&Expr| is_string(expr) || self.own_key_type(expr) == of;
-        let bounds = of.filter(|_| exprs.iter().all(agrees)).and_then(|of| exprs.iter().map(|e| self.bound(e, of)).collect());
+        let bounds =
+            of.filter(|_| exprs.iter().all(agrees)).and_then(|of| exprs.iter().map(|e| self.bound(e, of)).collect());
         let var = self.keyed(bounds.as_ref().and(of));
         if let Some(bounds) = bounds {
             self.found.graph.bound(var, Bound::any_of(bounds));
@@ -216,7 +235,8 @@ impl Binder<'_, '_> {
 
 /// `var` as a key, if each arm's input to it is a key of the same colo.
 fn common_key(arms: &[QueryNote], inputs: &[Var], var: Var) -> Option<KeyColumn> {
-    let keys: Vec<KeyColumn> = arms.iter().zip(inputs).map(|(arm, &input)| arm.spread.key(input)).collect::<Option<_>>()?;
+    let keys: Vec<KeyColumn> =
+        arms.iter().zip(inputs).map(|(arm, &input)| arm.spread.key(input)).collect::<Option<_>>()?;
     let colo = keys.first()?.colo;
     let is_never_null = keys.iter().all(|key| key.is_never_null);
     keys.iter().all(|key| key.colo == colo).then_some(KeyColumn { var, colo, is_never_null })

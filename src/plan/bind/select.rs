@@ -44,8 +44,12 @@ impl Binder<'_, '_> {
         self.found.findings.makes_nulls |= !in_sets.is_empty();
         self.exprs(select.having.iter().chain(select.windows.iter().flat_map(|(_, window)| window.exprs())));
         query.order.iter().for_each(|sort| _ = self.clause_item(&sort.expr, &outputs, Prefer::Output));
-        let distinct_on: Vec<Var> =
-            select.distinct.exprs().iter().filter_map(|expr| self.clause_item(expr, &outputs, Prefer::Output)).collect();
+        let distinct_on: Vec<Var> = select
+            .distinct
+            .exprs()
+            .iter()
+            .filter_map(|expr| self.clause_item(expr, &outputs, Prefer::Output))
+            .collect();
 
         let is_grouped = self.level.has_aggregates || select.group.is_some() || select.having.is_some();
         let partitions = self.partitions(select);
@@ -70,7 +74,9 @@ impl Binder<'_, '_> {
             Stage::Nothing
         } else if !spread.is_split() {
             Stage::Rows
-        } else if (is_grouped && !rows.keeps_together(&grouped_by)) || !partitions.iter().all(|by| rows.keeps_together(by)) {
+        } else if (is_grouped && !rows.keeps_together(&grouped_by))
+            || !partitions.iter().all(|by| rows.keeps_together(by))
+        {
             Stage::Subqueries
         } else if distinct_by.is_some_and(|by| !rows.keeps_together(&by)) {
             Stage::Items

@@ -165,7 +165,8 @@ impl Product {
 
 /// Adds a part, and merges it with every component that it shares a key with.
 fn join_component(components: &mut Vec<Vec<KeyColumn>>, mut keys: Vec<KeyColumn>) {
-    let shares = |a: &[KeyColumn], b: &[KeyColumn]| a.iter().any(|a| b.iter().any(|b| (a.var, a.colo) == (b.var, b.colo)));
+    let shares =
+        |a: &[KeyColumn], b: &[KeyColumn]| a.iter().any(|a| b.iter().any(|b| (a.var, a.colo) == (b.var, b.colo)));
     while let Some(at) = components.iter().position(|component| shares(component, &keys)) {
         keys.extend(components.swap_remove(at));
         keys.sort_unstable_by_key(|key| (key.var, key.colo, !key.is_never_null));

@@ -9,8 +9,8 @@ use super::{Binder, Literals, MOST_COLUMNS, Scan};
 use crate::catalog::{Column, Relation, RelationKind, Volatility};
 use crate::error::Error;
 use crate::placement::{Distribution, KeyType};
-use crate::plan::footprint::Purpose;
 use crate::plan::Context;
+use crate::plan::footprint::Purpose;
 use crate::sql::lexer::OwnedStatement;
 use crate::sql::parse::{self, Table};
 
@@ -28,7 +28,8 @@ impl<'a> Binder<'a, '_> {
     pub fn stored(&mut self, table: &Table) -> (Rows, Option<&'a Relation>) {
         let at = table.name_span.start;
         self.exprs(&table.sample);
-        let found = self.context.catalog.relation(table.name.schema.as_deref(), &table.name.name, self.context.search_path);
+        let found =
+            self.context.catalog.relation(table.name.schema.as_deref(), &table.name.name, self.context.search_path);
         let Some(relation) = found.filter(|_| !self.is_spent()) else {
             self.found.findings.unknown_names = true;
             self.found.home.push(self.site(at));
@@ -117,7 +118,9 @@ impl<'a> Binder<'a, '_> {
         }
         let owned = OwnedStatement::new(definition).ok();
         let statement = owned.as_ref().map(OwnedStatement::statement);
-        let Some((statement, query)) = statement.and_then(|statement| Some((statement, parse::parse(&statement).ok()?))) else {
+        let Some((statement, query)) =
+            statement.and_then(|statement| Some((statement, parse::parse(&statement).ok()?)))
+        else {
             self.refuse(Error::refused(
                 format!("view \"{}\" uses a sharded table with syntax that the router does not know", relation.name),
                 "Query its tables directly.",

@@ -42,9 +42,11 @@ impl<'t> Fetch<'t, '_> {
                 known.finals.insert(expr.span, self.split(call, expr, argument, planner)?);
             }
         }
-        self.exprs.clone().into_iter().try_for_each(|expr| match text.analysis.notes.output_references.get(&expr.span.start) {
-            Some(_) if expr.args.is_empty() => Some(()),
-            _ => self.rewrite(expr, &known),
+        self.exprs.clone().into_iter().try_for_each(|expr| {
+            match text.analysis.notes.output_references.get(&expr.span.start) {
+                Some(_) if expr.args.is_empty() => Some(()),
+                _ => self.rewrite(expr, &known),
+            }
         })
     }
 
@@ -72,7 +74,8 @@ impl<'t> Fetch<'t, '_> {
     fn identity(&self, expr: &Expr) -> String {
         let statement = self.text.statement();
         let mut span = expr.span;
-        let inner = expr.children().map(|child| child.span).reduce(|a, b| Span::new(a.start.min(b.start), a.end.max(b.end)));
+        let inner =
+            expr.children().map(|child| child.span).reduce(|a, b| Span::new(a.start.min(b.start), a.end.max(b.end)));
         let is_wrapped = |span: Span| statement.is_symbol(span.start, "(") && statement.is_symbol(span.end - 1, ")");
         while is_wrapped(span) && inner.is_none_or(|inner| span.start < inner.start && inner.end < span.end) {
             span = Span::new(span.start + 1, span.end - 1);
@@ -96,7 +99,8 @@ impl<'t> Fetch<'t, '_> {
         let is_typed = |expr: &Expr| matches!(&expr.kind, ExprKind::Call(call) if combine::is_typed(&call.name.name));
         let argument = |expr: &'_ Expr| expr.args.first().filter(|_| is_typed(expr)).map(|argument| argument.span);
         let arguments: Vec<Span> = aggregates.iter().filter_map(|expr| argument(expr)).collect();
-        let Some(part) = arguments.iter().copied().reduce(|a, b| Span::new(a.start.min(b.start), a.end.max(b.end))) else {
+        let Some(part) = arguments.iter().copied().reduce(|a, b| Span::new(a.start.min(b.start), a.end.max(b.end)))
+        else {
             return Some(vec![0; aggregates.len()]);
         };
         let rows = self.select.rows_span;
@@ -128,7 +132,8 @@ impl<'t> Fetch<'t, '_> {
         let is_built_in = |oid: &Oid| context.catalog.type_by_oid(*oid).is_none_or(|found| found.is_built_in());
         let overloads = context.catalog.functions(name.schema.as_deref(), &name.name, context.search_path);
         let mut users = overloads.iter().filter(|function| !function.is_built_in());
-        let may_be_users = users.any(|function| !is_built_in(&argument) || function.argument_types.iter().all(is_built_in));
+        let may_be_users =
+            users.any(|function| !is_built_in(&argument) || function.argument_types.iter().all(is_built_in));
         let is_steady = self.text.analysis.notes.is_repeatable(expr.span);
         if may_be_users || !is_steady || !call.order.is_empty() || expr.args.len() > 1 || !self.is_local(expr) {
             return None;
@@ -156,7 +161,8 @@ impl<'t> Fetch<'t, '_> {
                 self.replace(argument.span, self.reference(column));
             }
         } else if let ExprKind::Subquery(_, query) = &expr.kind {
-            let has_own_aggregate = self.text.analysis.notes.aggregates_in(query.span).iter().any(|own| own.1 == self.note.level);
+            let has_own_aggregate =
+                self.text.analysis.notes.aggregates_in(query.span).iter().any(|own| own.1 == self.note.level);
             self.rewrite_columns(query.span, known).filter(|_| !has_own_aggregate)?;
             expr.args.iter().try_for_each(|tested| self.rewrite(tested, known))?;
         } else if matches!(expr.kind, ExprKind::Column(..) | ExprKind::Star(..)) {

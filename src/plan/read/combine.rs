@@ -67,7 +67,8 @@ fn exact_variance(value: &str, freedom: usize, is_root: bool, total: &mut dyn Fn
     let mut result = format!("({spread} / ({count} * ({count} - {freedom})))");
     if is_root {
         let scale = format!("coalesce(pg_catalog.scale({result}), 0)");
-        result = format!("pg_catalog.round(pg_catalog.sqrt(pg_catalog.round({result}, {scale} + {GUARD_DIGITS})), {scale})");
+        result =
+            format!("pg_catalog.round(pg_catalog.sqrt(pg_catalog.round({result}, {scale} + {GUARD_DIGITS})), {scale})");
     }
     format!("CASE WHEN {count} <= {freedom} THEN NULL WHEN {spread} <= 0 THEN 0 ELSE {result} END")
 }

@@ -42,7 +42,10 @@ impl Finish {
 impl Input {
     fn weight(&self) -> usize {
         const COLUMN_WEIGHT: usize = 128;
-        size_of::<Self>() + 2 * self.sql.len() + self.footprint.weight() + COLUMN_WEIGHT * self.transport.formats().len()
+        size_of::<Self>()
+            + 2 * self.sql.len()
+            + self.footprint.weight()
+            + COLUMN_WEIGHT * self.transport.formats().len()
     }
 }
 
@@ -61,8 +64,12 @@ impl Viewer<'_> {
             Step::Merge(merge) => (self.merge(merge), Vec::new()),
             Step::Finish(last) => {
                 let site = if last.footprint.needs_home { "the home shard" } else { "one shard" };
-                let outline = Outline::new(format!("Finish on {site}")).detail("SQL", shortened(&last.sql, &last.inputs));
-                (outline.notes((self.notes)(&last.sql)), last.fetch_order.iter().map(|&at| self.input(&last.inputs, at)).collect())
+                let outline =
+                    Outline::new(format!("Finish on {site}")).detail("SQL", shortened(&last.sql, &last.inputs));
+                (
+                    outline.notes((self.notes)(&last.sql)),
+                    last.fetch_order.iter().map(|&at| self.input(&last.inputs, at)).collect(),
+                )
             }
         };
         self.prelude(&read.prelude).into_iter().chain(inputs).fold(outline, Outline::child)
@@ -70,7 +77,10 @@ impl Viewer<'_> {
 
     fn prelude(&self, prelude: &Prelude) -> Vec<Outline> {
         let clock = prelude.reads_clock.then(|| Outline::new("Read the clock once"));
-        let subqueries = prelude.subqueries.iter().map(|first| Outline::new("Subquery, sent to the shards").child(self.read(&first.read)));
+        let subqueries = prelude
+            .subqueries
+            .iter()
+            .map(|first| Outline::new("Subquery, sent to the shards").child(self.read(&first.read)));
         clock.into_iter().chain(subqueries).collect()
     }
 

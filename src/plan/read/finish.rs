@@ -99,7 +99,8 @@ impl<'a> Planner<'a, '_> {
     pub fn finish(&mut self, text: &Text<'a>, site: Site) -> Result<Final> {
         let is_moved = vec![false; text.whole().end];
         let (edits, drafts, locked, evaluated_once) = Default::default();
-        let mut finisher = Finisher { planner: self, text, site, edits, drafts, is_moved, locked, evaluated_once, arrays: 0 };
+        let mut finisher =
+            Finisher { planner: self, text, site, edits, drafts, is_moved, locked, evaluated_once, arrays: 0 };
         finisher.query(Part::Derived(&text.query), &text.query)?;
         let footprint = finisher.remainder()?;
         let (inputs, fetch_order) = semi_join::add_filters(finisher.drafts, text, finisher.planner.types.len());

@@ -18,7 +18,8 @@ impl Text<'_> {
 
     /// The calls of this query's aggregates in an expression, short of subqueries.
     pub fn aggregates<'q>(&self, expr: &'q Expr, note: &QueryNote, found: &mut Vec<&'q Expr>) {
-        let is_own = |at| self.analysis.notes.aggregates_in(Span::new(at, at + 1)).iter().any(|own| own.1 == note.level);
+        let is_own =
+            |at| self.analysis.notes.aggregates_in(Span::new(at, at + 1)).iter().any(|own| own.1 == note.level);
         match &expr.kind {
             ExprKind::Call(call) if is_own(call.span.start) && call.name.name != "grouping" => found.push(expr),
             _ => expr.children().for_each(|child| self.aggregates(child, note, found)),
@@ -26,7 +27,12 @@ impl Text<'_> {
     }
 
     /// The columns that `exprs` use outside aggregates, of the tables whose whole primary key is grouped.
-    pub fn dependent_columns<'q>(&self, select: &'q Select, exprs: &[&Expr], note: &QueryNote) -> Vec<(&'q Table, Var)> {
+    pub fn dependent_columns<'q>(
+        &self,
+        select: &'q Select,
+        exprs: &[&Expr],
+        note: &QueryNote,
+    ) -> Vec<(&'q Table, Var)> {
         let notes = &self.analysis.notes;
         let grouped_var = |item: &Expr| match (notes.output_references.get(&item.span.start), &item.kind) {
             (Some(&output), _) => note.origins.get(output)?.1,
@@ -39,8 +45,11 @@ impl Text<'_> {
         for expr in exprs {
             let mut aggregates = Vec::new();
             self.aggregates(expr, note, &mut aggregates);
-            let outside = notes.uses_in(expr.span).iter().filter(|u| !aggregates.iter().any(|call| call.span.contains(u.span)));
-            used.extend(outside.filter_map(|used| used.var).filter(|var| !grouped.contains(var) && !in_sets.contains(var)));
+            let outside =
+                notes.uses_in(expr.span).iter().filter(|u| !aggregates.iter().any(|call| call.span.contains(u.span)));
+            used.extend(
+                outside.filter_map(|used| used.var).filter(|var| !grouped.contains(var) && !in_sets.contains(var)),
+            );
         }
         used.sort_unstable();
         used.dedup();
@@ -60,13 +69,16 @@ impl Finisher<'_, '_, '_> {
     /// For a query whose tables were replaced one by one.
     pub fn keep_grouping_legal(&mut self, query: &Query) {
         let (Body::Select(select), Ok(note)) = (&query.body, self.text.note(query)) else { return };
-        let Some(group) = select.group.as_ref().filter(|_| !self.is_moved[select.items_end.min(query.span.end - 1)]) else {
+        let Some(group) = select.group.as_ref().filter(|_| !self.is_moved[select.items_end.min(query.span.end - 1)])
+        else {
             return;
         };
         let exprs: Vec<&Expr> = walk::select_exprs(select).chain(query.order.iter().map(|sort| &sort.expr)).collect();
         for (table, var) in self.text.dependent_columns(select, &exprs, note) {
             let known = self.text.analysis.notes.tables.get(&table.name_span.start);
-            if let Some(name) = known.filter(|_| self.is_moved[table.span.start]).and_then(|known| known.column_name(table, var)) {
+            if let Some(name) =
+                known.filter(|_| self.is_moved[table.span.start]).and_then(|known| known.column_name(table, var))
+            {
                 let relation = table.alias.as_ref().and_then(|alias| alias.name.as_ref()).unwrap_or(&table.name.name);
                 self.edits.insert(group.end, format!(", {}.{}", quote::name(relation), quote::name(name)));
             }

@@ -92,7 +92,12 @@ impl Planner<'_, '_> {
                 let column = at.checked_sub(ordered.width).or_else(|| copies.next())?;
                 let order = self.order(columns.get(at)?.type_oid, || self.sort_collation(text, query, sort, at))?;
                 let descending = sort.descending?;
-                merge.keys.push(SortKey { column, order, descending, nulls_first: sort.nulls_first.unwrap_or(descending) });
+                merge.keys.push(SortKey {
+                    column,
+                    order,
+                    descending,
+                    nulls_first: sort.nulls_first.unwrap_or(descending),
+                });
             }
         }
         Some(merge)
@@ -101,7 +106,8 @@ impl Planner<'_, '_> {
     /// The inner `None` is NULL. The outer one means that Postgres must evaluate it.
     fn number(&self, text: &Text, expr: &Expr) -> Option<Option<Number>> {
         let statement = text.statement();
-        let is_other_cast = |inner: &Expr| matches!(&inner.kind, ExprKind::Cast(to) if !to.name.name.starts_with("int"));
+        let is_other_cast =
+            |inner: &Expr| matches!(&inner.kind, ExprKind::Cast(to) if !to.name.name.starts_with("int"));
         if matches!(expr.kind, ExprKind::Null) {
             return Some(None);
         }
@@ -110,7 +116,8 @@ impl Planner<'_, '_> {
             Kind::Integer => Number::Constant(statement.spelling(at).parse().ok()?),
             _ => {
                 let number = statement.parameter(at)?.checked_sub(1)?;
-                (KeyType::from_oid(*self.types.get(number)?)? == KeyType::Integer).then_some(Number::Parameter(number))?
+                (KeyType::from_oid(*self.types.get(number)?)? == KeyType::Integer)
+                    .then_some(Number::Parameter(number))?
             }
         }))
     }

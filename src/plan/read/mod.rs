@@ -89,7 +89,8 @@ impl<'a, 'p> Planner<'a, 'p> {
 
     fn read(&mut self, sql: &str) -> Result<Read> {
         let text = self.text(sql)?;
-        let (footprint, recalls_sequence) = (text.analysis.footprint(text.whole()), text.analysis.findings.recalls_sequence);
+        let (footprint, recalls_sequence) =
+            (text.analysis.footprint(text.whole()), text.analysis.findings.recalls_sequence);
         let (text, prelude) = self.prepare(text)?;
         let step = match self.merge(&text) {
             Some(merge) => Step::Merge(merge),
@@ -146,8 +147,13 @@ impl Locality {
         let text = Text::new(sql, context)?;
         let is_split = |query| text.note(query).is_ok_and(|note| note.spread.is_split());
         // A CTE that writes runs even if nothing reads it.
-        let mut writes = walk::ctes(&text.query).iter().map(|cte| &cte.query).filter(|query| matches!(query.body, Body::Change(_)));
+        let mut writes =
+            walk::ctes(&text.query).iter().map(|cte| &cte.query).filter(|query| matches!(query.body, Body::Change(_)));
         let is_local = is_split(&text.query) && writes.all(is_split);
-        Ok(Self { is_local, moves_key: text.analysis.findings.moves_key, footprint: text.analysis.footprint(text.whole()) })
+        Ok(Self {
+            is_local,
+            moves_key: text.analysis.findings.moves_key,
+            footprint: text.analysis.footprint(text.whole()),
+        })
     }
 }

@@ -28,12 +28,14 @@ impl<'q> Ordered<'q> {
     /// `None` for any other query, and until its columns are described.
     pub fn new(text: &Text, query: &'q Query, planner: &mut Planner) -> Option<Self> {
         let note = text.note(query).ok().filter(|note| note.split_through >= Stage::Items && !note.is_correlated)?;
-        let span = Span::new(query.body_span.start, query.order.last().map_or(query.body_span.end, |last| last.options.end));
+        let span =
+            Span::new(query.body_span.start, query.order.last().map_or(query.body_span.end, |last| last.options.end));
         let columns = planner.describe(&text.detach(query.body_span, text.slice(query.body_span).into())?.0)?;
         let mut this = Self { query, span, width: columns.len(), hidden: vec![], sorts: vec![], distinct_on: vec![] };
         this.sorts = query.order.iter().map(|sort| this.column(text, &sort.expr, &columns)).collect::<Option<_>>()?;
         if let (Body::Select(select), Stage::Items) = (&query.body, note.split_through) {
-            this.distinct_on = select.distinct.exprs().iter().map(|on| this.column(text, on, &columns)).collect::<Option<_>>()?;
+            this.distinct_on =
+                select.distinct.exprs().iter().map(|on| this.column(text, on, &columns)).collect::<Option<_>>()?;
         }
         Some(this)
     }
@@ -60,7 +62,8 @@ impl<'q> Ordered<'q> {
         let mut sql = match body {
             Body::Select(select) if !self.hidden.is_empty() => {
                 let is_whole_table = text.statement().is_word(body_span.start, "table");
-                let head = if is_whole_table { "SELECT *" } else { text.slice(Span::new(body_span.start, select.items_end)) };
+                let head =
+                    if is_whole_table { "SELECT *" } else { text.slice(Span::new(body_span.start, select.items_end)) };
                 let name = |(at, expr): (usize, &&Expr)| format!("{} AS _sort{}", text.slice(expr.span), at + 1);
                 let hidden = self.hidden.iter().enumerate().map(name).collect::<Vec<_>>().join(", ");
                 let comma = if select.items.is_empty() { "" } else { "," };

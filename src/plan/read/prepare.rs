@@ -152,7 +152,11 @@ fn expand_views(text: &Text, checks: &mut Vec<String>) -> Result<Option<String>>
         if length > LONGEST_EXPANSION {
             return Err(too_complex());
         }
-        let check = format!("SELECT FROM {}.{} WHERE false", quote::name(&note.relation.schema), quote::name(&note.relation.name));
+        let check = format!(
+            "SELECT FROM {}.{} WHERE false",
+            quote::name(&note.relation.schema),
+            quote::name(&note.relation.name)
+        );
         if !checks.contains(&check) {
             checks.push(check);
         }

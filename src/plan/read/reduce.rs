@@ -71,12 +71,14 @@ impl Finisher<'_, '_, '_> {
             Distinct::On(_) => {
                 let on = ordered.distinct_on.iter().map(name).collect::<Vec<_>>().join(", ");
                 let sorts = query.order.iter().zip(&ordered.sorts).filter(|(_, at)| !ordered.distinct_on.contains(at));
-                let sorts: String = sorts.map(|(sort, at)| format!(", {} {}", name(at), text.slice(sort.options))).collect();
+                let sorts: String =
+                    sorts.map(|(sort, at)| format!(", {} {}", name(at), text.slice(sort.options))).collect();
                 from = format!("(SELECT DISTINCT ON ({on}) * FROM {from} ORDER BY {on}{sorts}) AS {GATHERED}");
             }
         }
         let outputs = columns.iter().take(ordered.width).enumerate();
-        let outputs: Vec<String> = outputs.map(|(at, column)| format!("{} AS {}", name(&at), quote::name(&column.name))).collect();
+        let outputs: Vec<String> =
+            outputs.map(|(at, column)| format!("{} AS {}", name(&at), quote::name(&column.name))).collect();
         self.replace(query.body_span, format!("SELECT {} FROM {from}", outputs.join(", ")));
         for (sort, at) in query.order.iter().zip(&ordered.sorts) {
             self.replace(sort.expr.span, name(at));

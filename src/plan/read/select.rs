@@ -120,7 +120,11 @@ impl Finisher<'_, '_, '_> {
         let fresh = || Fetch::new(text, query, select, note);
         let is_unsure = |expr: &&Expr| has_unsure_names(text, note, expr);
         let is_whole_table = text.statement().is_word(query.body_span.start, "table");
-        if note.split_through < Stage::Rows || note.is_correlated || is_whole_table || fresh().exprs.iter().any(is_unsure) {
+        if note.split_through < Stage::Rows
+            || note.is_correlated
+            || is_whole_table
+            || fresh().exprs.iter().any(is_unsure)
+        {
             return Ok(());
         }
         let mut partial = fresh();
@@ -163,7 +167,9 @@ impl Finisher<'_, '_, '_> {
 fn has_unsure_names(text: &Text, note: &QueryNote, expr: &Expr) -> bool {
     let uses = text.analysis.notes.uses_in(expr.span);
     let is_inner_star = |used: &Use| {
-        used.kind == UseKind::Part && used.span != expr.span && text.statement().is_symbol(used.span.end.wrapping_sub(1), "*")
+        used.kind == UseKind::Part
+            && used.span != expr.span
+            && text.statement().is_symbol(used.span.end.wrapping_sub(1), "*")
     };
     uses.iter().any(|used| used.level <= note.level && (used.kind == UseKind::Unsure || is_inner_star(used)))
 }

@@ -19,7 +19,9 @@ pub fn add_filters(mut drafts: Vec<Draft>, text: &Text, own_parameters: usize) -
     let graph = &text.analysis.graph;
     let bounding: Vec<Vec<Vec<Var>>> = drafts
         .iter()
-        .map(|draft| draft.table.iter().flat_map(|table| &table.columns).map(|column| graph.bounding(column.0)).collect())
+        .map(|draft| {
+            draft.table.iter().flat_map(|table| &table.columns).map(|column| graph.bounding(column.0)).collect()
+        })
         .collect();
     let mut waiting: Vec<usize> = (0..drafts.len()).collect();
     waiting.sort_by_key(|&at| drafts[at].size);
@@ -33,12 +35,15 @@ pub fn add_filters(mut drafts: Vec<Draft>, text: &Text, own_parameters: usize) -
             let Some(&(source, column)) = bounds.iter().find_map(|var| provided.get(var)) else { continue };
             let has_where = table.as_ref().is_some_and(|table| table.has_where) || !input.filters.is_empty();
             let values = format!("${}", own_parameters + input.filters.len() + 1);
-            input.sql += &format!(" {} ({values} IS NULL OR {sql} = ANY({values}))", if has_where { "AND" } else { "WHERE" });
+            input.sql +=
+                &format!(" {} ({values} IS NULL OR {sql} = ANY({values}))", if has_where { "AND" } else { "WHERE" });
             input.filters.push(Filter { input: source, column, key: colo.zip(graph.key_type(*var)) });
         }
         let columns = provides.iter().zip(input.transport.element_types()).enumerate();
         for (column, (var, element)) in columns {
-            if let Some(var) = var.filter(|&var| graph.key_type(var).is_some() && graph.key_type(var) == KeyType::from_oid(element)) {
+            if let Some(var) =
+                var.filter(|&var| graph.key_type(var).is_some() && graph.key_type(var) == KeyType::from_oid(element))
+            {
                 provided.insert(var, (at, column));
             }
         }

@@ -34,7 +34,8 @@ impl Finisher<'_, '_, '_> {
         let columns = self.used_columns(table, note);
         let name = |&var: &Var| note.column_name(table, var).map(quote::name);
         let list = columns.iter().filter_map(name).collect::<Vec<_>>().join(", ");
-        let mut sql = format!("SELECT {} FROM {}", if list.is_empty() { "true AS _row" } else { &list }, text.slice(table.span));
+        let mut sql =
+            format!("SELECT {} FROM {}", if list.is_empty() { "true AS _row" } else { &list }, text.slice(table.span));
         for (at, &filter) in note.filters.iter().enumerate() {
             sql += &format!(" {} ({})", if at == 0 { "WHERE" } else { "AND" }, text.slice(filter));
             self.replace(filter, "true".into());
@@ -48,10 +49,14 @@ impl Finisher<'_, '_, '_> {
         };
         let filterable = Filterable {
             has_where: !note.filters.is_empty(),
-            columns: columns.iter().filter_map(|var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo)))).collect(),
+            columns: columns
+                .iter()
+                .filter_map(|var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo))))
+                .collect(),
         };
         let input = Input::new(sql, footprint, transport);
-        let rows = self.add(Draft { input, provides: columns.into_iter().map(Some).collect(), table: Some(filterable), size });
+        let rows =
+            self.add(Draft { input, provides: columns.into_iter().map(Some).collect(), table: Some(filterable), size });
         text.replace_table(table, note, &rows, &mut self.edits);
         self.moved(table.span);
         Ok(())
@@ -75,10 +80,15 @@ impl Finisher<'_, '_, '_> {
     fn refuse_system_columns(&self, table: &Table, note: &TableNote) -> Result<()> {
         let statement = self.text.statement();
         let unlisted = self.text.analysis.notes.unlisted_uses().filter(|used| used.level == note.level);
-        let mut names = unlisted.filter(|used| !self.is_moved[used.span.start]).filter_map(|used| statement.name(used.span.end - 1));
+        let mut names = unlisted
+            .filter(|used| !self.is_moved[used.span.start])
+            .filter_map(|used| statement.name(used.span.end - 1));
         match names.find(|name| SYSTEM_COLUMNS.contains(&&**name)) {
             Some(name) => Err(Error::refused(
-                format!("system column {name} cannot be used where rows of \"{}\" are moved between shards", table.name.name),
+                format!(
+                    "system column {name} cannot be used where rows of \"{}\" are moved between shards",
+                    table.name.name
+                ),
                 "Use the table's primary key.",
             )),
             None => Ok(()),

@@ -94,10 +94,12 @@ impl<'a> Text<'a> {
             let may_be_type = follows("::") || statement.is_word(at.wrapping_sub(1), "as") || follows(".");
             let schema = statement.name(at.wrapping_sub(2)).filter(|_| follows("."));
             let found = statement.name(at).filter(|_| may_be_type);
-            let found = found.and_then(|name| context.catalog.type_named(schema.as_deref(), &name, context.search_path));
+            let found =
+                found.and_then(|name| context.catalog.type_named(schema.as_deref(), &name, context.search_path));
             statement.is_word(at, "collate") || found.is_some_and(|found| !is_default(found.collation))
         };
-        let has_default = |var: Option<Var>| var.map(|var| graph.typing(var)).is_some_and(|t| t.oid != 0 && is_default(t.collation));
+        let has_default =
+            |var: Option<Var>| var.map(|var| graph.typing(var)).is_some_and(|t| t.oid != 0 && is_default(t.collation));
         let is_plain = self.analysis.notes.uses_in(part).iter().all(|used| has_default(used.var));
         (is_plain && !part.range().any(names_collation)).then_some(Collation::DEFAULT_OID)
     }

@@ -160,7 +160,9 @@ impl Reader<'_, '_> {
             // sqlparser knows only some of the orders that the others' keywords may come in.
             _ => self.parenthesized(|reader| {
                 let mut args = vec![reader.expr_above(Level::Pattern as u8)?];
-                while reader.eat_any(&["in", "placing", "from", "for", "similar", "escape"]) || reader.take(Token::Comma) {
+                while reader.eat_any(&["in", "placing", "from", "for", "similar", "escape"])
+                    || reader.take(Token::Comma)
+                {
                     args.push(reader.expr()?);
                 }
                 Ok(args)
@@ -203,7 +205,8 @@ impl Reader<'_, '_> {
 
     fn call(&mut self, start: usize, name: Name) -> Read<Expr> {
         let (function, mut inside) = self.delegate(|parser| parser.parse_function(ast::ObjectName(Vec::new())))?;
-        let ast::Expr::Function(ast::Function { args: FunctionArguments::List(list), filter, over, .. }) = function else {
+        let ast::Expr::Function(ast::Function { args: FunctionArguments::List(list), filter, over, .. }) = function
+        else {
             return unexpected();
         };
         let is_star = |arg: &&FunctionArg| matches!(arg, FunctionArg::Unnamed(FunctionArgExpr::Wildcard));

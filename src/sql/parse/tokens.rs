@@ -22,7 +22,8 @@ pub fn translate(statement: &Statement) -> Vec<Token> {
             .into_iter()
             .find(|words| words.iter().zip(at + 1..).all(|(word, at)| statement.is_word(at, word)))
             .map(|words| words.len() + 1);
-        let ends_frame = ["preceding", "following", "row"].iter().any(|word| statement.is_word(at.wrapping_sub(1), word));
+        let ends_frame =
+            ["preceding", "following", "row"].iter().any(|word| statement.is_word(at.wrapping_sub(1), word));
         if let Some(length) = length.filter(|length| ends_frame && statement.is_symbol(at + length, ")")) {
             tokens[at..at + length].fill(Token::Whitespace(Whitespace::Space));
         }
@@ -73,7 +74,10 @@ pub fn parentheses(statement: &Statement) -> Vec<Parenthesis> {
         } else if let Some(start) = open.pop_if(|_| statement.is_symbol(at, ")")) {
             let inner = found[start + 1];
             let continues_query = statement.is_symbol(inner.close + 1, ")")
-                || is_any(inner.close + 1, &["union", "intersect", "except", "order", "limit", "offset", "fetch", "for"]);
+                || is_any(
+                    inner.close + 1,
+                    &["union", "intersect", "except", "order", "limit", "offset", "fetch", "for"],
+                );
             let holds_query = is_any(start + 1, &["select", "with", "table"])
                 || (statement.is_word(start + 1, "values") && statement.is_symbol(start + 2, "("))
                 || (inner.holds_query && continues_query);

@@ -58,7 +58,10 @@ pub enum Body {
     Select(Box<Select>),
     Values(Vec<Vec<Expr>>),
     /// Any mix of `UNION`, `INTERSECT` and `EXCEPT`.
-    Sets { arms: Vec<Query>, only_union_all: bool },
+    Sets {
+        arms: Vec<Query>,
+        only_union_all: bool,
+    },
     Change(Box<Change>),
 }
 
@@ -277,7 +280,9 @@ pub enum ExprKind {
     Field(Option<String>),
     Subscript,
     /// The last argument is the `ELSE` if there is one.
-    Case { has_else: bool },
+    Case {
+        has_else: bool,
+    },
     Call(Box<Call>),
     /// `In` has the tested value as its argument.
     Subquery(Sublink, Box<Query>),
