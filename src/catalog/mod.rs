@@ -23,7 +23,7 @@ use foldhash::HashMap;
 
 pub use behavior::{Behavior, Effects, Reach, Tables};
 pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
-pub use code::{Body, Potential, is_server_wide};
+pub use code::{Body, Potential};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use oids::OidMap;
 pub use relation::{Column, Command, Generated, Relation, RelationKind, Sequence};

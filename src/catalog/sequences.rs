@@ -57,6 +57,13 @@ impl Position {
         }
     }
 
+    /// The `last_value` and `is_called` of a spread sequence, had one server drawn all its values. `positions` is by shard.
+    pub fn furthest(positions: &[Self]) -> Option<(i128, bool)> {
+        // A shard that has not drawn is ahead of the home shard only by its offset.
+        let drawn = positions.iter().take(1).chain(positions.iter().filter(|at| at.is_called));
+        drawn.max_by_key(|at| at.last * at.increment.signum()).map(|at| (at.last, at.is_called))
+    }
+
     pub fn is_called(self) -> bool {
         self.is_called
     }
@@ -87,9 +94,13 @@ impl<'a> Layout<'a> {
 
     /// Whether the positions, by shard, are already as they should be.
     pub fn is_settled(&self, past: Past, positions: &[Position]) -> bool {
+        let home = positions.first().map_or(0, |home| home.last);
+        let is_in_step = |(shard, at): (usize, &Position)| {
+            at.increment == self.increment() && (at.last - self.offset(shard, home)).checked_rem(at.increment) == Some(0)
+        };
         match past {
-            Past::Spread => self.is_spread() && positions.iter().all(|at| at.increment == self.increment()),
-            Past::Parked => !self.is_spread(),
+            Past::Spread => self.is_spread() && positions.iter().enumerate().all(is_in_step),
+            Past::Parked => !self.is_spread() && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit()),
             Past::Independent => self.shards == 1,
         }
     }
@@ -118,8 +129,8 @@ impl<'a> Layout<'a> {
     }
 
     /// What another shard does after `setval` gave the home shard this value.
-    pub fn follow(&self, shard: usize, value: i64) -> Option<String> {
-        self.is_spread().then(|| self.set_next(self.offset(shard, value.into())))
+    pub fn follow(&self, shard: usize, value: i64) -> String {
+        self.set_next(self.offset(shard, value.into()))
     }
 
     /// Takes a parked sequence back to a value that its limits can be narrowed around.

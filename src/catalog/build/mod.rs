@@ -77,7 +77,7 @@ impl Catalog {
     }
 
     /// Replaces the OID maps of the shards that answered `OIDS_QUERY`.
-    pub fn with_oids(mut self, answers: &[Option<String>]) -> Result<Self> {
+    fn with_oids(mut self, answers: &[Option<String>]) -> Result<Self> {
         let layouts: HashMap<_, _> = self.user.types.iter().filter_map(|of| Some((of.oid, self.layout(of)?))).collect();
         let layouts = Arc::new(layouts);
         let mut maps = std::mem::take(&mut self.oids);
@@ -96,11 +96,6 @@ impl Catalog {
         }
         self.oids = maps;
         Ok(self)
-    }
-
-    /// Whether this catalog has a type that an earlier one lacks, and so needs new OID maps. Tables have types too.
-    pub fn has_types_beyond(&self, earlier: &Self) -> bool {
-        self.user.types.iter().any(|of| earlier.user.types.by_oid(of.oid).is_none())
     }
 
     pub(super) fn new(system: Arc<Objects>, user: Objects) -> Self {

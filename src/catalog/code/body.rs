@@ -26,10 +26,8 @@ pub struct Body {
     pub temporary_tables: Vec<String>,
     pub effects: Effects,
     pub reads_clock: bool,
-    /// It changes the schema of the database.
+    /// It changes the schema, or roles.
     pub changes_schema: bool,
-    /// It changes roles, or something else that a server's databases share.
-    pub changes_server: bool,
     /// It may compute a column's values anew, by `ALTER COLUMN ... TYPE ... USING`.
     pub converts_columns: bool,
     /// It runs SQL that could not be read.
@@ -138,8 +136,6 @@ impl Body {
             |at| code.name(at).is_some_and(|name| self.temporary_tables.iter().any(|own| *own == name));
         if created_temporary(code, start).is_some() || (start..end).any(is_own_temporary) {
             self.effects.temporary = true;
-        } else if is_server_wide(code, start) {
-            self.changes_server = true;
         } else {
             self.changes_schema = true;
         }
@@ -244,19 +240,6 @@ impl Body {
             self.is_opaque = true;
         }
     }
-}
-
-/// Whether the statement at `start` changes something that all databases of a server share.
-pub fn is_server_wide(code: &Statement, start: usize) -> bool {
-    const SHARED: &str = "role user group database tablespace parameter";
-    if code.is_any(start, "grant revoke comment security") {
-        let on = code.find_outer(start..usize::MAX, |at| code.is_word(at, "on"));
-        return !code.is_word(on, "on")
-            || code.is_any(on + 1, SHARED) && !code.is_any(on + 2, "to from") && code.name(on + 2).is_some();
-    }
-    code.is_any(start, "create alter drop")
-        && code.is_any(start + 1, SHARED)
-        && code.after(start + 1, "user mapping").is_none()
 }
 
 fn is_schema_change(code: &Statement, at: usize) -> bool {

@@ -160,7 +160,7 @@ impl<'a> Resolver<'a> {
     pub fn legible_part(self, body: &Body) -> Needs {
         let mut needs = Needs::default();
         needs.own.behavior.effects.merge(&body.effects);
-        needs.own.behavior.reach.changes_schema = body.changes_schema || body.changes_server;
+        needs.own.behavior.reach.changes_schema = body.changes_schema;
         if body.reads_clock {
             needs.own.varies(Volatility::Stable);
         }

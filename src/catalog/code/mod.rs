@@ -6,7 +6,7 @@ mod graph;
 mod row_writes;
 mod uses;
 
-pub use body::{Body, is_server_wide};
+pub use body::Body;
 pub use built_in::{depends_on_schema, describe_built_in};
 pub use graph::{Graph, Needs, Node, Potential, Resolver};
 pub use row_writes::{Source, Write, WriteKind};

@@ -1,0 +1,246 @@
+//! Schema changes and other utility statements, classified from their tokens.
+//!
+//! Tokens only say where a statement must run. Whether shards can enforce its result is judged afterwards, from the
+//! catalog that it leaves, so a statement that is misread here is still refused there.
+
+mod alter_table;
+mod concurrent;
+mod dump;
+mod fill;
+mod procedure;
+mod sequence;
+mod server;
+mod targets;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+pub use self::concurrent::Concurrent;
+pub use self::dump::DumpQuery;
+pub use self::fill::Fill;
+pub use self::sequence::SetSequence;
+use super::{Access, Arguments, Context, Destination, Outline, Route, shard_list};
+use crate::catalog::phrases::{Name, Phrases};
+use crate::catalog::{Command, Effects, Oid, Relation};
+use crate::error::{Error, Result};
+use crate::placement::{Distribution, ShardId, ShardMap, ShardSet};
+use crate::sql::lexer::Statement;
+
+const COMMANDS: &str = "create alter drop grant revoke comment security reassign import refresh truncate lock \
+    vacuum analyze analyse cluster reindex checkpoint load do call";
+
+#[derive(Debug)]
+pub struct Ddl {
+    pub action: Action,
+    pub effects: Effects,
+    /// It names something that the catalog lacks, or may.
+    unknown_names: bool,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    /// The home shard runs it as it is, and the catalog stays the same.
+    AtHome(Access),
+    Change(Change),
+    Fill(Fill),
+    Concurrent(Concurrent),
+    /// `VACUUM` and its kin: each shard by itself, outside a transaction if the client is.
+    Maintain(Text),
+    Lock,
+    /// With the parked sequences that it restarts.
+    Truncate(Vec<Oid>),
+    SetSequence(SetSequence),
+    /// `SELECT last_value` from a spread sequence, or from all, and pg_dump's other questions.
+    Dump(DumpQuery),
+}
+
+/// A statement that changes the catalog, in one transaction over its shards.
+#[derive(Debug)]
+pub struct Change {
+    pub scope: Scope,
+    pub text: Text,
+    /// A table that must have no rows, and the refusal if it has.
+    pub needs_empty: Option<(Oid, Error)>,
+    /// Parked sequences whose limits it may narrow.
+    pub unparks: Vec<Oid>,
+    /// Whether it may have to be undone and run again, while the routers are held.
+    pub is_repeatable: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    EveryShard,
+    /// One shard of each server, for roles and the like.
+    EveryServer,
+    /// The home shard, for the session's temporary objects.
+    Temporary,
+    /// Procedural code: what it does on the home shard shows where else it must run.
+    Observed { is_opaque: bool, converts_columns: bool },
+}
+
+/// What each shard is sent.
+#[derive(Debug)]
+pub enum Text {
+    Same(String),
+    Differs { home: String, others: String },
+    /// Each shard puts the name of its own database in between.
+    NamesDatabase { before: String, name: String, after: String },
+}
+
+pub fn claims(statement: &Statement, context: &Context) -> bool {
+    statement.is_any(0, COMMANDS) || statement.is_any(0, "select with") && query(statement, context).is_some()
+}
+
+pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
+    // A refusal waits for `plan`, so that Postgres can report a syntax error first.
+    let mut route = Route::fixed(Destination::Distributed, Access::Write);
+    if let Ok(ddl) = plan(statement, context) {
+        route = match ddl.action {
+            Action::AtHome(access) => Route::home(access),
+            Action::Lock | Action::Maintain(_) | Action::Dump(_) => Route::fixed(Destination::Distributed, Access::Read),
+            _ => route,
+        };
+        (route.effects, route.unknown_names) = (ddl.effects, ddl.unknown_names);
+    }
+    route.describable = statement.is_any(0, "select call");
+    route.reads_literals = true;
+    Ok(route)
+}
+
+pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
+    if statement.is_any(0, "select with") {
+        return query(statement, context).unwrap_or_else(|| Err(Error::internal("not a utility statement")));
+    }
+    if statement.is_any(0, "do call") {
+        return procedure::plan(statement, context);
+    }
+    if let Some(action) = server::plan(statement, context)? {
+        return Ok(action.into());
+    }
+    let is_temporary = targets::are_temporary(statement, context)?;
+    let action = match statement.name(0).as_deref().unwrap_or_default() {
+        "refresh" => Action::AtHome(Access::Write),
+        "lock" => lock(statement, context),
+        "truncate" => return truncate(statement, context, is_temporary),
+        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" if is_temporary => Action::AtHome(Access::Write),
+        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" => Action::Maintain(Text::of(statement)),
+        _ => change(statement, context, is_temporary)?,
+    };
+    Ok(Ddl { effects: Effects { temporary: is_temporary, ..Effects::default() }, ..action.into() })
+}
+
+/// The few queries that act on the schema, or on sequences.
+fn query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
+    let plain = || sequence::plan(statement).map(Action::SetSequence).or_else(|| dump::plan(statement, context).map(Action::Dump));
+    (plain().map(|action| Ok(action.into())))
+        .or_else(|| fill::select_into(statement, context))
+        .or_else(|| procedure::changes_schema(statement, context).then(|| procedure::plan(statement, context)))
+}
+
+fn change(statement: &Statement, context: &Context, is_temporary: bool) -> Result<Action> {
+    let scope = if is_temporary { Scope::Temporary } else { Scope::EveryShard };
+    if let Some(action) = fill::create_as(statement, context, scope)? {
+        return Ok(action);
+    }
+    if !is_temporary && let Some(concurrent) = concurrent::plan(statement, context) {
+        return Ok(Action::Concurrent(concurrent));
+    }
+    let mut change = Change::new(scope, Text::of(statement));
+    change.needs_empty = alter_table::check(statement, context)?;
+    change.unparks = sequence::narrowed(statement, context);
+    // An enum's new values can be used early only if they were added outside any savepoint.
+    change.is_repeatable = !statement.is_word(1, "type");
+    Ok(Action::Change(change))
+}
+
+fn lock(statement: &Statement, context: &Context) -> Action {
+    let is_at_home = targets::listed(statement, 1).iter().all(|name| is_at_home(resolve(name, context)));
+    if is_at_home { Action::AtHome(Access::Read) } else { Action::Lock }
+}
+
+fn truncate(statement: &Statement, context: &Context, is_temporary: bool) -> Result<Ddl> {
+    let tables: Vec<_> = targets::listed(statement, 1).iter().map(|name| resolve(name, context)).collect();
+    let mut effects = Effects { temporary: is_temporary, ..Effects::default() };
+    for table in tables.iter().flatten() {
+        table.write_fault(Command::Truncate).cloned().map_or(Ok(()), Err)?;
+        effects.merge(&table.on_write(Command::Truncate).effects);
+    }
+    let restarts = (1..statement.tokens.len()).any(|at| statement.after(at, "restart identity").is_some());
+    let action = if tables.iter().all(|table| is_at_home(*table)) {
+        Action::AtHome(Access::Write)
+    } else {
+        Action::Truncate(sequence::parked_of(tables.into_iter().flatten().filter(|_| restarts), context))
+    };
+    Ok(Ddl { effects, ..action.into() })
+}
+
+/// Whether all the rows behind a name are known to lie on the home shard.
+fn is_at_home(relation: Option<&Relation>) -> bool {
+    relation.is_some_and(|relation| {
+        let reads = relation.on_read.reach.reads;
+        relation.distribution == Distribution::Unsharded && !reads.sharded && !reads.reference
+    })
+}
+
+fn resolve<'a>(name: &Name, context: &Context<'a>) -> Option<&'a Relation> {
+    context.catalog.relation(name.schema.as_deref(), &name.name, context.search_path)
+}
+
+/// The statement's text with these tokens replaced. The ranges are in order, and an empty one inserts.
+fn splice(statement: &Statement, edits: &[(Range<usize>, &str)]) -> String {
+    let mut pieces = Vec::new();
+    let mut at = 0;
+    for (range, replacement) in edits {
+        pieces.extend([statement.slice(at..range.start), replacement]);
+        at = range.end;
+    }
+    pieces.push(statement.slice(at..statement.tokens.len()));
+    pieces.join(" ")
+}
+
+impl From<Action> for Ddl {
+    fn from(action: Action) -> Self {
+        Self { action, effects: Effects::default(), unknown_names: false }
+    }
+}
+
+impl Change {
+    fn new(scope: Scope, text: Text) -> Self {
+        Self { scope, text, needs_empty: None, unparks: Vec::new(), is_repeatable: true }
+    }
+}
+
+impl Text {
+    fn of(statement: &Statement) -> Self {
+        Self::Same(statement.sql().into())
+    }
+}
+
+impl Ddl {
+    pub fn shards(&self, _: &Arguments, map: &ShardMap) -> ShardSet {
+        match &self.action {
+            Action::AtHome(_) | Action::Change(Change { scope: Scope::Temporary, .. }) => ShardSet::one(ShardId::HOME),
+            _ => map.all_shards().clone(),
+        }
+    }
+
+    pub fn outline(&self, map: &ShardMap) -> Outline {
+        let all = shard_list(map.all_shards());
+        Outline::new(match &self.action {
+            Action::AtHome(_) => "Run on the home shard".into(),
+            Action::Change(change) => match change.scope {
+                Scope::EveryShard => format!("Change the schema of {all}, in one transaction"),
+                Scope::EveryServer => format!("Change the servers of {all}, once each, in one transaction"),
+                Scope::Temporary => "Change a temporary object on the home shard".into(),
+                Scope::Observed { .. } => format!("Run on the home shard, and on {all} if it changes the schema"),
+            },
+            Action::Fill(_) => "Create the table empty, then insert the query's rows".into(),
+            Action::Concurrent(_) | Action::Maintain(_) => format!("Run on {all}, one by one"),
+            Action::Lock => format!("Lock on {all}, in order"),
+            Action::Truncate(_) => format!("Truncate on {all}, in one transaction"),
+            Action::SetSequence(_) => "Set a sequence on each shard that draws from it".into(),
+            Action::Dump(_) => "Read the catalog as one Postgres would have it".into(),
+        })
+    }
+}

@@ -1,0 +1,1 @@
+//! Where each kind of utility statement runs.
