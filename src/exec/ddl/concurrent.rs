@@ -64,7 +64,7 @@ async fn announce(txn: &Transaction) -> Result<()> {
 
 async fn check_unique(txn: &mut Transaction, table: &str, columns: &[String]) -> Result<()> {
     txn.reload_catalog().await?;
-    let path = txn.settings().search_path();
+    let path = &txn.settings().search_path;
     let table = Name::parse(table.as_bytes()).and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));
     match table.filter(|table| table.key().is_some_and(|(_, key)| !columns.contains(&key.name))) {
         Some(table) => Err(unique_fault(table, "a unique index")),

@@ -31,7 +31,6 @@ pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<Outcome> {
     let (home, all) = (ShardSet::one(ShardId::HOME), all_shards(execution.txn));
     match &ddl.action {
         Action::AtHome(access) => as_written(execution, &home, *access, &ddl.effects).await,
-        // Outside a block the home shard refuses, as it must.
         Action::Lock => as_written(execution, &all, Access::Read, &ddl.effects).await,
         Action::Truncate(restarted) => {
             let outcome = as_written(execution, &all, Access::Write, &ddl.effects).await?;

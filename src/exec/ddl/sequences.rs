@@ -126,7 +126,7 @@ pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<Out
 }
 
 async fn set_elsewhere(txn: &mut Transaction, name: &Name, value: i64) -> Result<()> {
-    let find = |txn: &Transaction| txn.catalog().relation(name.schema.as_deref(), &name.name, txn.settings().search_path()).cloned();
+    let find = |txn: &Transaction| txn.catalog().relation(name.schema.as_deref(), &name.name, &txn.settings().search_path).cloned();
     if find(txn).is_none() {
         txn.reload_catalog().await?;
     }

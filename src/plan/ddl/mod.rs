@@ -20,12 +20,14 @@ pub use self::concurrent::Concurrent;
 pub use self::dump::DumpQuery;
 pub use self::fill::Fill;
 pub use self::sequence::SetSequence;
+use super::splice::Edits;
 use super::{Access, Arguments, Context, Destination, Outline, Route, shard_list};
 use crate::catalog::phrases::{Name, Phrases};
 use crate::catalog::{Command, Effects, Oid, Relation};
 use crate::error::{Error, Result};
 use crate::placement::{Distribution, ShardId, ShardMap, ShardSet};
 use crate::sql::lexer::Statement;
+use crate::sql::parse::Span;
 
 const COMMANDS: &str = "create alter drop grant revoke comment security reassign import refresh truncate lock \
     vacuum analyze analyse cluster reindex checkpoint load do call";
@@ -187,16 +189,11 @@ fn resolve<'a>(name: &Name, context: &Context<'a>) -> Option<&'a Relation> {
     context.catalog.relation(name.schema.as_deref(), &name.name, context.search_path)
 }
 
-/// The statement's text with these tokens replaced. The ranges are in order, and an empty one inserts.
+/// The statement's text with these tokens replaced. An empty range inserts.
 fn splice(statement: &Statement, edits: &[(Range<usize>, &str)]) -> String {
-    let mut pieces = Vec::new();
-    let mut at = 0;
-    for (range, replacement) in edits {
-        pieces.extend([statement.slice(at..range.start), replacement]);
-        at = range.end;
-    }
-    pieces.push(statement.slice(at..statement.tokens.len()));
-    pieces.join(" ")
+    let mut all = Edits::default();
+    edits.iter().for_each(|(range, text)| all.replace(Span::new(range.start, range.end), *text));
+    all.apply(statement)
 }
 
 impl From<Action> for Ddl {
