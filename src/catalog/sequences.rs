@@ -96,11 +96,14 @@ impl<'a> Layout<'a> {
     pub fn is_settled(&self, past: Past, positions: &[Position]) -> bool {
         let home = positions.first().map_or(0, |home| home.last);
         let is_in_step = |(shard, at): (usize, &Position)| {
-            at.increment == self.increment() && (at.last - self.offset(shard, home)).checked_rem(at.increment) == Some(0)
+            at.increment == self.increment()
+                && (at.last - self.offset(shard, home)).checked_rem(at.increment) == Some(0)
         };
         match past {
             Past::Spread => self.is_spread() && positions.iter().enumerate().all(is_in_step),
-            Past::Parked => !self.is_spread() && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit()),
+            Past::Parked => {
+                !self.is_spread() && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit())
+            }
             Past::Independent => self.shards == 1,
         }
     }

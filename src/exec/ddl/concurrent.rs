@@ -65,7 +65,8 @@ async fn announce(txn: &Transaction) -> Result<()> {
 async fn check_unique(txn: &mut Transaction, table: &str, columns: &[String]) -> Result<()> {
     txn.reload_catalog().await?;
     let path = &txn.settings().search_path;
-    let table = Name::parse(table.as_bytes()).and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));
+    let table =
+        Name::parse(table.as_bytes()).and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));
     match table.filter(|table| table.key().is_some_and(|(_, key)| !columns.contains(&key.name))) {
         Some(table) => Err(unique_fault(table, "a unique index")),
         None => Ok(()),
@@ -120,7 +121,8 @@ async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Optio
 async fn undo(txn: &mut Transaction, table: &str, name: Option<&str>, tried: &[(ShardId, Vec<Index>)]) -> Result<()> {
     for (shard, existing) in tried.iter().rev() {
         for index in indexes(txn, *shard, table).await? {
-            let is_new = existing.iter().all(|old| old.name != index.name || !old.is_valid && Some(old.name.as_str()) == name);
+            let is_new =
+                existing.iter().all(|old| old.name != index.name || !old.is_valid && Some(old.name.as_str()) == name);
             if is_new && name.is_none_or(|name| name == index.name) {
                 drop_index(txn, *shard, &index).await?;
             }

@@ -45,7 +45,12 @@ pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<Outcome> {
     }
 }
 
-async fn as_written(execution: &mut Execution<'_>, shards: &ShardSet, access: Access, effects: &Effects) -> Result<Outcome> {
+async fn as_written(
+    execution: &mut Execution<'_>,
+    shards: &ShardSet,
+    access: Access,
+    effects: &Effects,
+) -> Result<Outcome> {
     join(execution.txn, shards, access, effects).await?;
     on_each(execution, shards, &Text::Same(execution.statement.sql().into())).await
 }
@@ -57,9 +62,12 @@ async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Executi
     let outcome = change::apply(&fill.create, effects, execution).await?;
     let after = execution.txn.catalog().clone();
     let is_temporary = fill.create.scope == Scope::Temporary;
-    let mut created = after.relations().filter(|table| table.name == fill.table.name && before.relation_by_oid(table.oid).is_none());
+    let mut created =
+        after.relations().filter(|table| table.name == fill.table.name && before.relation_by_oid(table.oid).is_none());
     // Without a new table, it was IF NOT EXISTS.
-    let Some(table) = created.find(|table| is_temporary == (table.schema == crate::catalog::TEMPORARY_SCHEMA)) else { return Ok(outcome) };
+    let Some(table) = created.find(|table| is_temporary == (table.schema == crate::catalog::TEMPORARY_SCHEMA)) else {
+        return Ok(outcome);
+    };
     let inserted = nested::run(&format!("INSERT INTO {} {}", table.sql(), fill.query), execution).await?;
     Ok(Outcome { rows: Vec::new(), tag: format!("SELECT {}", inserted.tag.rsplit(' ').next().unwrap_or_default()) })
 }
@@ -124,7 +132,8 @@ fn explain_difference(error: Error, shard: ShardId) -> Error {
     if error.code() != "42704" || !error.message().starts_with("role ") {
         return error;
     }
-    let hint = "If shards share a server, commit CREATE ROLE before using the role. If not, create it through the router.";
+    let hint =
+        "If shards share a server, commit CREATE ROLE before using the role. If not, create it through the router.";
     Error::refused(format!("{} on shard {shard}", error.message()), hint)
 }
 

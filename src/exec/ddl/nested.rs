@@ -16,10 +16,12 @@ pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Resu
         let owned = OwnedStatement::new(sql)?;
         let (statement, description) = (owned.statement(), txn.describe(sql, parameter_types).await?);
         let (catalog, topology, settings) = (txn.catalog().clone(), txn.topology().clone(), txn.settings().clone());
-        let context = Context { catalog: &catalog, map: &topology.map, search_path: &settings.search_path, parameter_types };
+        let context =
+            Context { catalog: &catalog, map: &topology.map, search_path: &settings.search_path, parameter_types };
         let columns = description.columns.as_deref();
         let plan = std::sync::Arc::new(planning::plan(&statement, &context, txn).await?);
-        let mut execution = Execution { txn, statement, parameters, parameter_types, columns, result_formats: &[], paced: false };
+        let mut execution =
+            Execution { txn, statement, parameters, parameter_types, columns, result_formats: &[], paced: false };
         let mut stream = rows::open(&plan, &mut execution).await?;
         let mut outcome = Outcome::default();
         while let Some(row) = stream.next(execution.txn).await? {

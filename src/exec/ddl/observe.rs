@@ -88,7 +88,10 @@ async fn traced(shard: ShardId, text: &Text, execution: &mut Execution<'_>) -> R
 async fn counts(txn: &mut Transaction, shard: ShardId) -> Result<HashMap<Oid, Counts>> {
     let parse = |row: Vec<Option<String>>| {
         let [oid, owner, written, scans] = <[_; 4]>::try_from(row).ok()?;
-        Some((oid?.parse().ok()?, Counts { owner: owner?, written: written?.parse().ok()?, scans: scans?.parse().ok()? }))
+        Some((
+            oid?.parse().ok()?,
+            Counts { owner: owner?, written: written?.parse().ok()?, scans: scans?.parse().ok()? },
+        ))
     };
     let rows = txn.query(shard, COUNTERS, &[]).await?.rows;
     rows.into_iter().map(parse).collect::<Option<_>>().ok_or_else(|| Error::internal("unexpected table counters"))
@@ -98,15 +101,22 @@ impl Trace {
     fn check_rows(&self, catalog: &Catalog) -> Result<()> {
         let written = self.written.iter().filter_map(|&oid| catalog.relation_by_oid(oid));
         let scanned = self.scanned.iter().filter_map(|&oid| catalog.relation_by_oid(oid));
-        let mut beyond_home = written.filter(|table| table.distribution != Distribution::Unsharded).chain(scanned.filter(|table| table.key().is_some()));
+        let mut beyond_home = written
+            .filter(|table| table.distribution != Distribution::Unsharded)
+            .chain(scanned.filter(|table| table.key().is_some()));
         beyond_home.next().map_or(Ok(()), |table| {
-            Err(Error::refused(format!("dynamic SQL used {table}, but can reach only one shard's part of it"), ONE_BY_ONE))
+            Err(Error::refused(
+                format!("dynamic SQL used {table}, but can reach only one shard's part of it"),
+                ONE_BY_ONE,
+            ))
         })
     }
 
     /// Building an index scans a table too, so scans count only against code that could not be read.
     fn check_schema_change(&self, catalog: &Catalog, is_opaque: bool) -> Result<()> {
-        let differs = |&oid: &Oid| catalog.relation_by_oid(oid).is_some_and(|table| table.distribution != Distribution::Reference);
+        let differs = |&oid: &Oid| {
+            catalog.relation_by_oid(oid).is_some_and(|table| table.distribution != Distribution::Reference)
+        };
         if self.made_temporary || !self.written.is_empty() || is_opaque && self.scanned.iter().any(differs) {
             let message = "procedural code that changes the schema runs on every shard, so it cannot also use rows";
             return Err(Error::refused(message, ONE_BY_ONE));

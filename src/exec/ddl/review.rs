@@ -20,8 +20,11 @@ pub async fn check(change: &Change, before: &Catalog, txn: &mut Transaction) -> 
         return Err(Error::refused("the router's own tables cannot be dropped or renamed through the router", hint));
     }
     let converts = matches!(change.scope, Scope::Observed { converts_columns: true, .. });
-    let changed = after.relations().filter_map(|table| Some((table, unsound_with_rows(before.relation_by_oid(table.oid)?, table, converts)?)));
-    let named = change.needs_empty.iter().filter_map(|(oid, error)| Some((after.relation_by_oid(*oid)?, error.clone())));
+    let changed = after
+        .relations()
+        .filter_map(|table| Some((table, unsound_with_rows(before.relation_by_oid(table.oid)?, table, converts)?)));
+    let named =
+        change.needs_empty.iter().filter_map(|(oid, error)| Some((after.relation_by_oid(*oid)?, error.clone())));
     for (table, refusal) in changed.chain(named).collect::<Vec<_>>() {
         if has_rows(txn, table).await? {
             return Err(refusal);
@@ -33,7 +36,9 @@ pub async fn check(change: &Change, before: &Catalog, txn: &mut Transaction) -> 
 /// Whether a router that still has the `known` catalog would send rows of some table to the wrong shard.
 pub fn reroutes(known: &Catalog, after: &Catalog) -> bool {
     let routing = |table: &Relation| (table.distribution, table.key_type, table.key().map(|(_, key)| key.name.clone()));
-    let is_rerouted = |table: &Relation| known.relation(Some(&table.schema), &table.name, &[]).is_some_and(|old| routing(old) != routing(table));
+    let is_rerouted = |table: &Relation| {
+        known.relation(Some(&table.schema), &table.name, &[]).is_some_and(|old| routing(old) != routing(table))
+    };
     after.relations().any(is_rerouted)
 }
 
@@ -64,7 +69,8 @@ fn describe(table: &Relation) -> String {
 /// The refusal that a change of this table earns unless it is empty.
 fn unsound_with_rows(old: &Relation, new: &Relation, converts_columns: bool) -> Option<Error> {
     if Placement::of(old) != Placement::of(new) {
-        let message = format!("{old} has rows, so it cannot change from being {} to being {}", describe(old), describe(new));
+        let message =
+            format!("{old} has rows, so it cannot change from being {} to being {}", describe(old), describe(new));
         return Some(Error::refused(message, MOVE_THE_ROWS));
     }
     if converts_columns && old.file != new.file && new.distribution != Distribution::Unsharded {
@@ -75,7 +81,9 @@ fn unsound_with_rows(old: &Relation, new: &Relation, converts_columns: bool) -> 
         let (reads, volatility) = (column.default_behavior.reach.touches(), column.default_behavior.volatility);
         let problem = match new.distribution {
             Distribution::Reference if volatility != Volatility::Immutable => "would differ between the shards' copies",
-            _ if reads.sharded || reads.unsharded && new.distribution != Distribution::Unsharded => "needs rows of other shards",
+            _ if reads.sharded || reads.unsharded && new.distribution != Distribution::Unsharded => {
+                "needs rows of other shards"
+            }
             _ => return None,
         };
         Some(Error::refused(

@@ -25,7 +25,8 @@ pub async fn follow(txn: &mut Transaction, before: &Catalog, unparked: &[Oid]) -
     let after = txn.catalog().clone();
     let mut has_changed = false;
     let is_shared = |sequence: &&Relation| matches!(sequence.kind, RelationKind::Sequence { .. });
-    for sequence in after.relations().filter(is_shared).filter(|_| txn.topology().shards.len() > 1).collect::<Vec<_>>() {
+    for sequence in after.relations().filter(is_shared).filter(|_| txn.topology().shards.len() > 1).collect::<Vec<_>>()
+    {
         let old = before.relation_by_oid(sequence.oid);
         let is_due = unparked.contains(&sequence.oid) || old.is_some_and(|old| old.kind != sequence.kind);
         let differs = old.is_none_or(|old| (old.file, old.sequence) != (sequence.file, sequence.sequence));
@@ -45,7 +46,12 @@ fn filled_column<'a>(sequence: &Relation, before: &Catalog, after: &'a Catalog) 
 }
 
 /// Returns whether anything had to be done.
-async fn lay_out(txn: &mut Transaction, sequence: &Relation, old: Option<&Relation>, filled: Option<(&Relation, &Column)>) -> Result<bool> {
+async fn lay_out(
+    txn: &mut Transaction,
+    sequence: &Relation,
+    old: Option<&Relation>,
+    filled: Option<(&Relation, &Column)>,
+) -> Result<bool> {
     let shards = all_shards(txn);
     let mut found = positions(txn, sequence).await?;
     let Some((mut layout, mut past)) = Layout::found(sequence, &found, shards.len()) else { return Ok(false) };
@@ -53,7 +59,8 @@ async fn lay_out(txn: &mut Transaction, sequence: &Relation, old: Option<&Relati
         return Ok(false);
     }
     if let Some(old) = old {
-        let is_stepped = old.kind == SPREAD && old.sequence.map(|of| of.increment) == sequence.sequence.map(|of| of.increment);
+        let is_stepped =
+            old.kind == SPREAD && old.sequence.map(|of| of.increment) == sequence.sequence.map(|of| of.increment);
         layout = Layout::new(sequence, if is_stepped { shards.len() } else { 1 }, shards.len()).unwrap_or(layout);
         past = if old.kind == SPREAD { Past::Spread } else { Past::Parked };
         for (shard, lock) in shards.iter().filter_map(|shard| Some((shard, Position::lock(sequence)?))) {
@@ -70,7 +77,12 @@ async fn lay_out(txn: &mut Transaction, sequence: &Relation, old: Option<&Relati
         // Each shard has numbered its own rows from the start.
         let renumber = filled.map(|(table, column)| {
             let name = quote::name(&column.name);
-            format!("ALTER TABLE {} ALTER {name} TYPE {} USING {}", table.sql(), column.type_name, layout.renumbered(shard.index(), &name))
+            format!(
+                "ALTER TABLE {} ALTER {name} TYPE {} USING {}",
+                table.sql(),
+                column.type_name,
+                layout.renumbered(shard.index(), &name)
+            )
         });
         run_all(txn, shard, renumber.into_iter().chain(layout.settle(shard.index(), next))).await?;
     }
@@ -105,16 +117,22 @@ pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<Out
     let calls = if set.reads_tables {
         nested::run(&set.arguments, execution).await?
     } else {
-        let request = Request { types: execution.parameter_types, parameters: execution.parameters, ..Request::new(&set.arguments) };
+        let request = Request {
+            types: execution.parameter_types,
+            parameters: execution.parameters,
+            ..Request::new(&set.arguments)
+        };
         send(execution.txn, ShardId::HOME, &request).await?
     };
     let mut outcome = Outcome { rows: Vec::new(), tag: format!("SELECT {}", calls.rows.len()) };
     for call in &calls.rows {
         let arguments = backend::row_text(call)?;
-        let parameter = |text: &Option<String>| Parameter { value: text.clone().map(Into::into), ..Parameter::text("") };
+        let parameter =
+            |text: &Option<String>| Parameter { value: text.clone().map(Into::into), ..Parameter::text("") };
         let parameters: Vec<_> = arguments.iter().map(parameter).collect();
         let sql = "SELECT pg_catalog.setval($1, $2, $3)";
-        let request = Request { parameters: &parameters, result_formats: execution.result_formats, ..Request::new(sql) };
+        let request =
+            Request { parameters: &parameters, result_formats: execution.result_formats, ..Request::new(sql) };
         outcome.rows.extend(send(execution.txn, ShardId::HOME, &request).await?.rows);
         if let [Some(name), Some(value), Some(_)] = &arguments[..]
             && let (Some(name), Ok(value)) = (Name::parse(name.as_bytes()), value.parse())
@@ -126,7 +144,9 @@ pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<Out
 }
 
 async fn set_elsewhere(txn: &mut Transaction, name: &Name, value: i64) -> Result<()> {
-    let find = |txn: &Transaction| txn.catalog().relation(name.schema.as_deref(), &name.name, &txn.settings().search_path).cloned();
+    let find = |txn: &Transaction| {
+        txn.catalog().relation(name.schema.as_deref(), &name.name, &txn.settings().search_path).cloned()
+    };
     if find(txn).is_none() {
         txn.reload_catalog().await?;
     }
@@ -134,7 +154,8 @@ async fn set_elsewhere(txn: &mut Transaction, name: &Name, value: i64) -> Result
     let (others, count) = (other_shards(txn), txn.topology().shards.len());
     txn.join(&others, Access::Read).await?;
     for shard in others.iter() {
-        run_all(txn, shard, Layout::new(&sequence, count, count).map(|layout| layout.follow(shard.index(), value))).await?;
+        run_all(txn, shard, Layout::new(&sequence, count, count).map(|layout| layout.follow(shard.index(), value)))
+            .await?;
     }
     Ok(())
 }
@@ -149,13 +170,22 @@ pub async fn dump(query: &DumpQuery, execution: &mut Execution<'_>) -> Result<Ou
     for sequence in query.positions.iter().filter_map(|&oid| catalog.relation_by_oid(oid)) {
         let may_read = "SELECT pg_catalog.has_sequence_privilege($1::pg_catalog.oid, 'SELECT')";
         // Asked about all sequences at once, Postgres leaves out those that the role may not read.
-        if query.positions.len() == 1 || value(txn, ShardId::HOME, may_read, &[&sequence.oid.to_string()]).await? == "t" {
+        if query.positions.len() == 1 || value(txn, ShardId::HOME, may_read, &[&sequence.oid.to_string()]).await? == "t"
+        {
             let found = positions(txn, sequence).await?;
-            rows.extend(Position::furthest(&found).map(|(last, is_called)| format!("({}, {last}, {is_called})", sequence.oid)));
+            rows.extend(
+                Position::furthest(&found).map(|(last, is_called)| format!("({}, {last}, {is_called})", sequence.oid)),
+            );
         }
     }
-    let sql = format!("WITH spread (oid, last_value, is_called) AS (VALUES {} OFFSET 1) {}", rows.join(", "), query.sql);
-    let request = Request { sql: &sql, types: execution.parameter_types, parameters: execution.parameters, result_formats: execution.result_formats };
+    let sql =
+        format!("WITH spread (oid, last_value, is_called) AS (VALUES {} OFFSET 1) {}", rows.join(", "), query.sql);
+    let request = Request {
+        sql: &sql,
+        types: execution.parameter_types,
+        parameters: execution.parameters,
+        result_formats: execution.result_formats,
+    };
     send(txn, ShardId::HOME, &request).await
 }
 

@@ -22,7 +22,8 @@ pub fn check(statement: &Statement, context: &Context) -> Result<Option<(Oid, Er
     let Some((table, start)) = target(statement, context) else { return Ok(None) };
     let commands = statement.items(start..statement.tokens.len());
     // A shard would otherwise reject the rows whose partners lie elsewhere, as if they had none.
-    if let Some(fault) = commands.iter().find_map(|command| added_foreign_key(statement, command.start, table, context)) {
+    if let Some(fault) = commands.iter().find_map(|command| added_foreign_key(statement, command.start, table, context))
+    {
         return Err(fault);
     }
     let unsound = commands.into_iter().find_map(|command| conversion(statement, command, table, context));
@@ -35,7 +36,9 @@ fn added_foreign_key(statement: &Statement, at: usize, table: &Relation, context
     let list = statement.inside(statement.after(at, "foreign key")?)?;
     let (name, next) = statement.qualified_name(statement.after(list.end + 1, "references")?)?;
     let target = resolve(&name, context)?;
-    let positions = |of: &Relation, list| statement.leading_names(list).iter().map(|name| of.column_position(name)).collect::<Option<Vec<_>>>();
+    let positions = |of: &Relation, list| {
+        statement.leading_names(list).iter().map(|name| of.column_position(name)).collect::<Option<Vec<_>>>()
+    };
     let target_columns = match statement.inside(next) {
         Some(list) => positions(target, list)?,
         None => Some(target.primary_key.clone()).filter(|key| !key.is_empty())?,
@@ -58,8 +61,12 @@ fn conversion(statement: &Statement, command: Range<usize>, table: &Relation, co
         _ if table.key().is_some_and(|(_, key)| key.name == column) && !keeps_key(statement, expression, table) => {
             "may change shard keys, which would leave rows on the wrong shard"
         }
-        Distribution::Reference if behavior.volatility != Volatility::Immutable => "would give each shard's copy other values",
-        _ if reads.sharded || reads.unsharded && table.distribution != Distribution::Unsharded => "reads rows of other shards",
+        Distribution::Reference if behavior.volatility != Volatility::Immutable => {
+            "would give each shard's copy other values"
+        }
+        _ if reads.sharded || reads.unsharded && table.distribution != Distribution::Unsharded => {
+            "reads rows of other shards"
+        }
         _ => return None,
     };
     let message = format!("the USING expression for column \"{column}\" of {table} {problem}");
@@ -68,7 +75,8 @@ fn conversion(statement: &Statement, command: Range<usize>, table: &Relation, co
 
 /// Whether the expression is the key itself, or a cast of it that cannot cut it short.
 fn keeps_key(statement: &Statement, expression: Range<usize>, table: &Relation) -> bool {
-    let is_key = table.key().is_some_and(|(_, key)| statement.name(expression.start).is_some_and(|name| name == key.name));
+    let is_key =
+        table.key().is_some_and(|(_, key)| statement.name(expression.start).is_some_and(|name| name == key.name));
     let types = match table.key_type {
         Some(KeyType::Integer) => "smallint int integer bigint int2 int4 int8",
         Some(KeyType::Uuid) => "uuid",

@@ -1,17 +1,23 @@
 //! Schema changes that run outside any transaction. They cannot be rolled back, so they are checked beforehand.
 
 use super::{Text, alter_table, resolve, splice};
-use crate::catalog::phrases::Phrases;
 use crate::catalog::Oid;
+use crate::catalog::phrases::Phrases;
 use crate::plan::Context;
 use crate::sql::lexer::Statement;
 
 #[derive(Debug)]
 pub enum Concurrent {
     /// `table` is as the client wrote it.
-    CreateIndex { table: String, name: Option<String>, unique_over: Option<Vec<String>> },
+    CreateIndex {
+        table: String,
+        name: Option<String>,
+        unique_over: Option<Vec<String>>,
+    },
     DropIndex(Text),
-    Detach { partition: Oid },
+    Detach {
+        partition: Oid,
+    },
 }
 
 pub fn plan(statement: &Statement, context: &Context) -> Option<Concurrent> {
@@ -32,7 +38,9 @@ fn create_index(statement: &Statement) -> Option<Concurrent> {
     let (_, next) = statement.qualified_name(table_at)?;
     let list = statement.inside(statement.after(next, "using").map_or(next, |method| method + 1))?;
     // With a collation of its own, a column may be equal where the key is not.
-    let is_column = |item: &std::ops::Range<usize>| item.len() == 1 || statement.name(item.start + 1).is_some_and(|word| word != "collate");
+    let is_column = |item: &std::ops::Range<usize>| {
+        item.len() == 1 || statement.name(item.start + 1).is_some_and(|word| word != "collate")
+    };
     let columns = statement.items(list).into_iter().filter(is_column).filter_map(|item| statement.name(item.start));
     let unique_over = is_unique.then(|| columns.map(String::from).collect());
     Some(Concurrent::CreateIndex { table: statement.slice(table_at..next).into(), name, unique_over })

@@ -25,7 +25,8 @@ pub struct DumpQuery {
 }
 
 pub fn plan(statement: &Statement, context: &Context) -> Option<DumpQuery> {
-    let starts_with = |text: &str| text.split(' ').zip(1..).all(|(token, at)| statement.spelling(at).eq_ignore_ascii_case(token));
+    let starts_with =
+        |text: &str| text.split(' ').zip(1..).all(|(token, at)| statement.spelling(at).eq_ignore_ascii_case(token));
     let relation = || {
         let from = statement.find_outer(0..usize::MAX, |at| statement.is_word(at, "from")) + 1;
         statement.qualified_name(from).and_then(|(name, next)| Some((resolve(&name, context)?, from..next)))
@@ -37,7 +38,8 @@ pub fn plan(statement: &Statement, context: &Context) -> Option<DumpQuery> {
         let (_, name) = relation().filter(|(found, _)| found.name == "pg_sequence")?;
         Some(sequences(statement, name, context))
     } else if starts_with("last_value from") || starts_with("last_value , is_called from") {
-        let (sequence, name) = relation().filter(|(found, _)| found.kind == RelationKind::Sequence { is_spread: true })?;
+        let (sequence, name) =
+            relation().filter(|(found, _)| found.kind == RelationKind::Sequence { is_spread: true })?;
         let is_whole = name.end == statement.tokens.len();
         is_whole.then(|| DumpQuery { sql: splice(statement, &[(name, "spread")]), positions: vec![sequence.oid] })
     } else {
@@ -58,7 +60,10 @@ fn sequences(statement: &Statement, name: std::ops::Range<usize>, context: &Cont
     );
     let call = name.end + 1;
     match statement.after(call, "pg_get_sequence_data").and_then(|at| statement.inside(at)) {
-        Some(arguments) => DumpQuery { sql: splice(statement, &[(name, &options), (call..arguments.end + 1, SEQUENCE_DATA)]), positions: spread },
+        Some(arguments) => DumpQuery {
+            sql: splice(statement, &[(name, &options), (call..arguments.end + 1, SEQUENCE_DATA)]),
+            positions: spread,
+        },
         None => DumpQuery { sql: splice(statement, &[(name, &options)]), positions: Vec::new() },
     }
 }

@@ -30,7 +30,9 @@ pub fn create_as(statement: &Statement, context: &Context, scope: Scope) -> Resu
     if statement.is_word(as_at + 1, "execute") {
         return Err(Error::refused("CREATE TABLE AS EXECUTE is not supported", "Write the prepared query out."));
     }
-    let query_end = statement.find_outer(as_at..end, |at| [statement.after(at, "with data"), statement.after(at, "with no data")].contains(&Some(end)));
+    let query_end = statement.find_outer(as_at..end, |at| {
+        [statement.after(at, "with data"), statement.after(at, "with no data")].contains(&Some(end))
+    });
     let body = Body::of_tokens(statement, as_at + 1..query_end);
     check_sources(&body, context, scope)?;
     let empty = splice(statement, &[(query_end..end, "WITH NO DATA")]);
@@ -52,21 +54,29 @@ pub fn select_into(statement: &Statement, context: &Context) -> Option<Result<Dd
     let end = statement.tokens.len();
     let is_into = |at: usize| {
         let before = at.wrapping_sub(1);
-        statement.is_word(at, "into") && !statement.is_any(before, "insert merge as") && !statement.is_symbol(before, ".")
+        statement.is_word(at, "into")
+            && !statement.is_any(before, "insert merge as")
+            && !statement.is_symbol(before, ".")
     };
     let into = statement.find_outer(0..end, is_into);
     let mut options_end = statement.after(into, "into")?;
-    while statement.is_any(options_end, "local global temp temporary unlogged") && !statement.is_word(options_end + 1, "from") {
+    while statement.is_any(options_end, "local global temp temporary unlogged")
+        && !statement.is_word(options_end + 1, "from")
+    {
         options_end += 1;
     }
     let name_at = statement.skip(options_end, "table");
     let (table, next) = statement.qualified_name(name_at)?;
-    let temporary = (into..options_end).any(|at| statement.is_any(at, "temp temporary")) || targets::is_implicitly_temporary(&table, context);
+    let temporary = (into..options_end).any(|at| statement.is_any(at, "temp temporary"))
+        || targets::is_implicitly_temporary(&table, context);
     let scope = if temporary { Scope::Temporary } else { Scope::EveryShard };
     let query = splice(statement, &[(into..next, "")]);
     let (options, name) = (statement.slice(into + 1..options_end), statement.slice(name_at..next));
     let create = Change::new(scope, Text::Same(format!("CREATE {options} TABLE {name} AS {query} WITH NO DATA")));
-    let ddl = Ddl { effects: Effects { temporary, ..Effects::default() }, ..Action::Fill(Fill { create, table, query }).into() };
+    let ddl = Ddl {
+        effects: Effects { temporary, ..Effects::default() },
+        ..Action::Fill(Fill { create, table, query }).into()
+    };
     Some(check_sources(&Body::of_tokens(statement, 0..end), context, scope).map(|()| ddl))
 }
 

@@ -78,16 +78,26 @@ pub enum Scope {
     /// The home shard, for the session's temporary objects.
     Temporary,
     /// Procedural code: what it does on the home shard shows where else it must run.
-    Observed { is_opaque: bool, converts_columns: bool },
+    Observed {
+        is_opaque: bool,
+        converts_columns: bool,
+    },
 }
 
 /// What each shard is sent.
 #[derive(Debug)]
 pub enum Text {
     Same(String),
-    Differs { home: String, others: String },
+    Differs {
+        home: String,
+        others: String,
+    },
     /// Each shard puts the name of its own database in between.
-    NamesDatabase { before: String, name: String, after: String },
+    NamesDatabase {
+        before: String,
+        name: String,
+        after: String,
+    },
 }
 
 pub fn claims(statement: &Statement, context: &Context) -> bool {
@@ -100,7 +110,9 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     if let Ok(ddl) = plan(statement, context) {
         route = match ddl.action {
             Action::AtHome(access) => Route::home(access),
-            Action::Lock | Action::Maintain(_) | Action::Dump(_) => Route::fixed(Destination::Distributed, Access::Read),
+            Action::Lock | Action::Maintain(_) | Action::Dump(_) => {
+                Route::fixed(Destination::Distributed, Access::Read)
+            }
             _ => route,
         };
         (route.effects, route.unknown_names) = (ddl.effects, ddl.unknown_names);
@@ -125,8 +137,12 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
         "refresh" => Action::AtHome(Access::Write),
         "lock" => lock(statement, context),
         "truncate" => return truncate(statement, context, is_temporary),
-        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" if is_temporary => Action::AtHome(Access::Write),
-        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" => Action::Maintain(Text::of(statement)),
+        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" if is_temporary => {
+            Action::AtHome(Access::Write)
+        }
+        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" => {
+            Action::Maintain(Text::of(statement))
+        }
         _ => change(statement, context, is_temporary)?,
     };
     Ok(Ddl { effects: Effects { temporary: is_temporary, ..Effects::default() }, ..action.into() })
@@ -134,7 +150,9 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
 
 /// The few queries that act on the schema, or on sequences.
 fn query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
-    let plain = || sequence::plan(statement).map(Action::SetSequence).or_else(|| dump::plan(statement, context).map(Action::Dump));
+    let plain = || {
+        sequence::plan(statement).map(Action::SetSequence).or_else(|| dump::plan(statement, context).map(Action::Dump))
+    };
     (plain().map(|action| Ok(action.into())))
         .or_else(|| fill::select_into(statement, context))
         .or_else(|| procedure::changes_schema(statement, context).then(|| procedure::plan(statement, context)))

@@ -14,9 +14,14 @@ use crate::sql::lexer::Statement;
 pub fn changes_schema(statement: &Statement, context: &Context) -> bool {
     let at = if statement.is_symbol(1, "*") { statement.skip(2, "from") } else { 1 };
     let Some((name, next)) = statement.qualified_name(at) else { return false };
-    let is_alone = |arguments: std::ops::Range<usize>| statement.skip(arguments.end + 1, "as") + 1 >= statement.tokens.len();
+    let is_alone =
+        |arguments: std::ops::Range<usize>| statement.skip(arguments.end + 1, "as") + 1 >= statement.tokens.len();
     statement.inside(next).is_some_and(is_alone)
-        && context.catalog.functions(name.schema.as_deref(), &name.name, context.search_path).iter().any(|function| function.reach.changes_schema)
+        && context
+            .catalog
+            .functions(name.schema.as_deref(), &name.name, context.search_path)
+            .iter()
+            .any(|function| function.reach.changes_schema)
 }
 
 pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
@@ -33,10 +38,14 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
             false if reach.touches().sharded => "uses a sharded table, but would see only one shard's rows",
             false => "writes a reference table, but would reach only one shard's copy",
         };
-        return Err(Error::refused(format!("this {what} {problem}"), "Send its statements to the router one by one, in a transaction."));
+        return Err(Error::refused(
+            format!("this {what} {problem}"),
+            "Send its statements to the router one by one, in a transaction.",
+        ));
     }
     if reach.changes_schema && !potential.is_opaque && (reach.touches().unsharded || effects.temporary) {
-        let message = format!("this {what} changes the schema of every shard, but uses rows that only the home shard has");
+        let message =
+            format!("this {what} changes the schema of every shard, but uses rows that only the home shard has");
         return Err(Error::refused(message, "Change the schema in one statement and the rows in another."));
     }
     let is_opaque = body.is_opaque || potential.is_opaque;
@@ -49,7 +58,11 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
         Action::AtHome(Access::Write)
     };
     // A name in a block that the catalog lacks may be a variable, or a table that is too new.
-    let is_unknown = || statement.qualified_name(1).is_some_and(|(name, _)| context.catalog.functions(name.schema.as_deref(), &name.name, context.search_path).is_empty());
+    let is_unknown = || {
+        statement.qualified_name(1).is_some_and(|(name, _)| {
+            context.catalog.functions(name.schema.as_deref(), &name.name, context.search_path).is_empty()
+        })
+    };
     Ok(Ddl { action, effects, unknown_names: is_block || statement.is_word(0, "call") && is_unknown() })
 }
 
@@ -57,7 +70,8 @@ fn block(statement: &Statement) -> Body {
     let end = statement.tokens.len();
     let language = (1..end).find_map(|at| statement.after(at, "language"));
     let code = (1..end).filter(|&at| Some(at) != language).find_map(|at| statement.string(at));
-    let is_plpgsql = language.is_none_or(|at| statement.spelling(at).trim_matches(['\'', '"']).eq_ignore_ascii_case("plpgsql"));
+    let is_plpgsql =
+        language.is_none_or(|at| statement.spelling(at).trim_matches(['\'', '"']).eq_ignore_ascii_case("plpgsql"));
     match code.filter(|_| is_plpgsql) {
         Some(code) => Body::of_text(&String::from_utf8_lossy(&code)),
         None => Body { is_opaque: true, ..Body::default() },

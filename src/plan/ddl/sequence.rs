@@ -38,12 +38,15 @@ pub fn plan(statement: &Statement) -> Option<SetSequence> {
 
 /// The parked sequences whose limits an `ALTER SEQUENCE` or `ALTER TABLE` may move.
 pub fn narrowed(statement: &Statement, context: &Context) -> Vec<Oid> {
-    let sequence = statement.after(0, "alter sequence").and_then(|at| statement.qualified_name(statement.skip(at, "if exists")));
+    let sequence =
+        statement.after(0, "alter sequence").and_then(|at| statement.qualified_name(statement.skip(at, "if exists")));
     if !(0..statement.tokens.len()).any(|at| statement.is_any(at, "maxvalue minvalue as type")) {
         return Vec::new();
     }
     match sequence {
-        Some((name, _)) => resolve(&name, context).filter(|found| is_parked(found)).map(|found| found.oid).into_iter().collect(),
+        Some((name, _)) => {
+            resolve(&name, context).filter(|found| is_parked(found)).map(|found| found.oid).into_iter().collect()
+        }
         None => parked_of(alter_table::target(statement, context).map(|(table, _)| table).into_iter(), context),
     }
 }
@@ -51,7 +54,9 @@ pub fn narrowed(statement: &Statement, context: &Context) -> Vec<Oid> {
 /// The parked sequences that these tables own.
 pub fn parked_of<'a>(tables: impl Iterator<Item = &'a Relation>, context: &Context) -> Vec<Oid> {
     let tables: HashSet<Oid> = tables.map(|table| table.oid).collect();
-    let is_owned = |sequence: &Relation| sequence.sequence.and_then(|options| options.owner).is_some_and(|(table, _)| tables.contains(&table));
+    let is_owned = |sequence: &Relation| {
+        sequence.sequence.and_then(|options| options.owner).is_some_and(|(table, _)| tables.contains(&table))
+    };
     context.catalog.relations().filter(|found| is_parked(found) && is_owned(found)).map(|found| found.oid).collect()
 }
 

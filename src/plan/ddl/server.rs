@@ -1,8 +1,8 @@
 //! Statements about servers, databases and roles. Shards may share a server, and their databases have other names.
 
 use super::{Action, Change, Scope, Text};
-use crate::catalog::phrases::Phrases;
 use crate::catalog::Body;
+use crate::catalog::phrases::Phrases;
 use crate::error::{Error, Result};
 use crate::plan::Context;
 use crate::sql::lexer::Statement;
@@ -45,7 +45,9 @@ fn is_server_wide(statement: &Statement) -> bool {
         let has_name = statement.name(on + 2).is_some() && !statement.is_any(on + 2, "to from");
         return !statement.is_word(on, "on") || statement.is_any(on + 1, SHARED) && has_name;
     }
-    statement.is_any(0, "create alter drop") && statement.is_any(1, SHARED) && statement.after(1, "user mapping").is_none()
+    statement.is_any(0, "create alter drop")
+        && statement.is_any(1, SHARED)
+        && statement.after(1, "user mapping").is_none()
 }
 
 /// Where the statement names a database.
@@ -58,12 +60,16 @@ fn database_position(statement: &Statement) -> Option<usize> {
         _ if is_server_wide(statement) => statement.find_outer(0..end, |at| statement.is_word(at, "on")) + 1,
         _ => return None,
     };
-    let is_database = statement.is_word(keyword, "database") || statement.is_word(0, "reindex") && statement.is_word(keyword, "system");
+    let is_database = statement.is_word(keyword, "database")
+        || statement.is_word(0, "reindex") && statement.is_word(keyword, "system");
     Some(statement.skip(keyword + 1, "concurrently")).filter(|&at| is_database && at < end)
 }
 
 fn naming_database(statement: &Statement, at: usize) -> Result<Text> {
-    if statement.is_symbol(at + 1, ",") || statement.is_word(at + 1, "rename") || statement.after(at + 1, "set tablespace").is_some() {
+    if statement.is_symbol(at + 1, ",")
+        || statement.is_word(at + 1, "rename")
+        || statement.after(at + 1, "set tablespace").is_some()
+    {
         let message = "renaming or moving a database, or naming several, is not supported through the router";
         return Err(Error::refused(message, "Run it on each shard's server directly."));
     }

@@ -57,7 +57,8 @@ fn creates_temporary(statement: &Statement, context: &Context) -> bool {
     let name = statement.qualified_name(statement.skip(at + 1, "if not exists"));
     statement.is_any(at, "temp temporary")
         || name.is_some_and(|(name, _)| {
-            is_in_temporary_schema(&name) || statement.is_any(at, "table view sequence") && is_implicitly_temporary(&name, context)
+            is_in_temporary_schema(&name)
+                || statement.is_any(at, "table view sequence") && is_implicitly_temporary(&name, context)
         })
 }
 
@@ -69,7 +70,9 @@ fn acted_on(statement: &Statement) -> Vec<Name> {
     let on = outer(1, "on");
     match statement.name(0).as_deref().unwrap_or_default() {
         // A view of a temporary table is temporary itself.
-        "create" if statement.is_any(kind, "view recursive") => Body::of_tokens(statement, outer(kind, "as")..end).reads,
+        "create" if statement.is_any(kind, "view recursive") => {
+            Body::of_tokens(statement, outer(kind, "as")..end).reads
+        }
         "create" if statement.is_word(kind, "rule") => first(listed(statement, outer(on, "to") + 1)),
         "create" if statement.is_word(kind, "statistics") => listed(statement, outer(on, "from") + 1),
         "create" if statement.is_any(kind, "index trigger policy") => first(listed(statement, on + 1)),
@@ -79,7 +82,10 @@ fn acted_on(statement: &Statement) -> Vec<Name> {
         "alter" if statement.is_any(1, RELATION_KINDS) => first(listed(statement, 2)),
         "alter" | "drop" => first(listed(statement, 2)).into_iter().filter(is_in_temporary_schema).collect(),
         "comment" if statement.is_word(2, "column") => {
-            let table = Statement { tokens: statement.tokens.get(..outer(2, "is").saturating_sub(2)).unwrap_or_default(), ..*statement };
+            let table = Statement {
+                tokens: statement.tokens.get(..outer(2, "is").saturating_sub(2)).unwrap_or_default(),
+                ..*statement
+            };
             listed(&table, 3)
         }
         "comment" if statement.is_any(2, RELATION_KINDS) => listed(statement, 3),
