@@ -144,7 +144,7 @@ impl Transaction {
     pub async fn stop_cancels(&mut self) {
         self.cancel.shield();
         self.cancel.quiet().await;
-self.cancel.take_reason();
+        self.cancel.take_reason();
     }
 
     /// Readies an open block for the client's silence: shards stop their statement timers, and spare links go back.
@@ -166,7 +166,7 @@ self.cancel.take_reason();
             outcome = Box::pin(self.review_pins()).await;
         }
         self.links.clear();
-        self.permit = None;
+        (self.hold, self.permit) = (None, None);
         (self.block, self.isolation, self.has_snapshot) = (Block::None, None, false);
         self.prologue.clear();
         self.deferred.clear();

@@ -75,7 +75,7 @@ impl Transaction {
             attempts = attempts.saturating_sub(1);
             match self.join_one(shard, access).await.map(|_| shard) {
                 Err(error) if attempts > 0 && self.links.is_empty() && is_connection_failure(&error) => {}
- joined => return joined,
+                joined => return joined,
             }
         }
     }
@@ -162,7 +162,8 @@ impl Transaction {
             (_, Some(begin)) => link.begin(begin),
         }
         opening.iter().for_each(|step| step.replay(link));
-        if let Some(first) = self.links.first() {
+        // A pinned connection holds locks too, so it counts as the first.
+        if let Some(first) = self.pinned.first().or(self.links.first()) {
             // Before the savepoints, so that no rollback to one of them drops the tag.
             let (_, tag) = self.watch.get_or_insert_with(|| {
                 let watch = self.deadlocks.watch(first.shard, first.pid(), self.cancel.clone());

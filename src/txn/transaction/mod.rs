@@ -27,7 +27,7 @@ use crate::config::Login;
 use crate::error::{Error, Result};
 use crate::placement::{ShardId, ShardSet};
 use crate::shard::connection::{Answer, Connection, Request};
-use crate::shard::database::{Database, Permit, Topology};
+use crate::shard::database::{Database, Hold, Permit, Topology};
 use crate::wire::Parameter;
 use crate::wire::backend::Status;
 
@@ -46,6 +46,7 @@ pub struct Transaction {
     /// Connections that this client keeps between transactions, while they are not among `links`.
     pinned: Vec<Link>,
     permit: Option<Permit>,
+    hold: Option<Box<Hold>>,
     block: Block,
     /// What a connection that joins the block runs first.
     prologue: Vec<Step>,
@@ -105,6 +106,7 @@ impl Transaction {
             links: Vec::new(),
             pinned: Vec::new(),
             permit: None,
+            hold: None,
             block: Block::None,
             prologue: Vec::new(),
             isolation: None,
@@ -253,6 +255,21 @@ impl Transaction {
     #[inline]
     pub fn must_reload(&self) -> bool {
         self.view.private_catalog.is_some()
+    }
+
+    /// Makes this the only transaction on any router, until it ends.
+    pub async fn hold_routers(&mut self) -> Result<()> {
+        if self.hold.is_none() {
+            self.hold = Some(Box::new(tokio::select! {
+                hold = self.database.hold_routers() => hold?,
+                reason = self.cancel.cancelled() => return Err(reason),
+            }));
+        }
+        Ok(())
+    }
+
+    pub fn holds_routers(&self) -> bool {
+        self.hold.is_some()
     }
 
     async fn wait_for_admission(&self) -> Result<Permit> {
