@@ -4,6 +4,7 @@
 mod support;
 
 mod cluster;
+mod demo;
 mod differential;
 mod limits;
 mod listen;
@@ -15,4 +16,5 @@ mod reshard;
 mod schema;
 mod tools;
 mod transactions;
+mod workflow;
 mod writes;

@@ -78,8 +78,12 @@ impl ScratchServer {
 pub struct Cleanup(Child);
 
 impl Cleanup {
+    pub fn kill(pid: u32) -> io::Result<Self> {
+        Self::arm(Command::new("sh"), r#"kill -KILL "$1""#, &[pid.to_string().as_ref()])
+    }
+
     /// The shell waits on a pipe that only this process holds, in a process group that Ctrl-C does not reach.
-    pub fn arm(mut shell: Command, script: &str, arguments: &[&OsStr]) -> io::Result<Self> {
+    fn arm(mut shell: Command, script: &str, arguments: &[&OsStr]) -> io::Result<Self> {
         shell.arg("-c").arg(format!("read -r _; {script}")).arg("cleanup").args(arguments);
         shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn().map(Self)
     }

@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use super::{Cluster, free_port, patiently};
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_shardwire");
+pub const SHARDWIRE: &str = env!("CARGO_BIN_EXE_shardwire");
 
 /// The words in braces are filled in by `Config::text`.
 const TEMPLATE: &str = r#"[server]
@@ -96,14 +96,14 @@ impl Config {
     pub async fn run(&self, arguments: &[&str]) -> Finished {
         let mut file = tempfile::Builder::new().suffix(".toml").tempfile().unwrap();
         file.write_all(self.text(free_port().unwrap()).as_bytes()).unwrap();
-        let mut command = Command::new(BINARY);
+        let mut command = Command::new(SHARDWIRE);
         finish(command.args(arguments).arg("--config").arg(file.path()).envs(self.environment.clone())).await
     }
 }
 
 /// Runs `shardwire ARGUMENTS` to its end.
 pub async fn shardwire(arguments: &[&str]) -> Finished {
-    finish(Command::new(BINARY).args(arguments)).await
+    finish(Command::new(SHARDWIRE).args(arguments)).await
 }
 
 async fn finish(command: &mut Command) -> Finished {

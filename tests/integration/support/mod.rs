@@ -23,11 +23,11 @@ use std::time::{Duration, Instant};
 
 pub use client::{Sql, connect, try_connect};
 pub use cluster::{Cluster, shard_of};
-pub use config::{Config, Finished, shardwire};
+pub use config::{Config, Finished, SHARDWIRE, shardwire};
 pub use frame::Frame;
 pub use postgres::Postgres;
 pub use router::Router;
-pub use scratch::{free_port, program};
+pub use scratch::{Cleanup, free_port, program};
 pub use wire::Wire;
 
 /// How long anything may take before it counts as a hang. It is no measure of speed.

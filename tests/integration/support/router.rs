@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio_postgres::Client;
 
-use super::config::BINARY;
+use super::config::SHARDWIRE;
 use super::scratch::Cleanup;
 use super::{Config, Wire, connect, eventually, free_port};
 
@@ -39,11 +39,10 @@ impl Router {
     pub async fn restart(&mut self) {
         self.kill();
         let log = fs::OpenOptions::new().create(true).append(true).open(self.folder.path().join("log")).unwrap();
-        let mut command = Command::new(BINARY);
+        let mut command = Command::new(SHARDWIRE);
         command.args(["serve", "--config"]).arg(self.config_path()).envs(self.config.environment.clone());
         let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        let pid = child.id().to_string();
-        let cleanup = Cleanup::arm(Command::new("sh"), r#"kill -KILL "$1""#, &[pid.as_ref()]).unwrap();
+        let cleanup = Cleanup::kill(child.id()).unwrap();
         self.process = Some(Process { child, cleanup: Some(cleanup) });
         eventually("the router listens", async || {
             assert!(self.is_running(), "the router exited as it started");
