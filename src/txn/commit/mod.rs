@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 
 pub use self::decision::SCHEMA;
 use self::two_phase::TwoPhase;
-use super::link::Link;
+use super::link::{Link, Tenure};
 use super::settings::{AUTHORIZATION, ROLE};
 use super::transaction::Transaction;
 use crate::error::{Error, Result};
@@ -39,8 +39,10 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn can_prepare(&self) -> bool {
-        self.report.allows_prepared && !self.link.unpreparable
+    /// The decider alone is never prepared, so it is the writer that is least likely to allow that. The router can only
+    /// guess who notified or touched a temporary table; if two did, Postgres says so and nothing is committed.
+    fn claim_to_decide(&self) -> impl Ord + use<> {
+        (!self.report.allows_prepared, self.link.unpreparable, self.link.tenure >= Tenure::Pinned, self.link.shard)
     }
 }
 
@@ -55,19 +57,16 @@ pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
     let mut writers: Vec<_> =
         links.zip(reports).filter_map(|(link, report)| Some(Writer { link, report: report? })).collect();
 
-    if writers.len() < 2 {
-        return commit_in_turn(writers).await;
-    }
-    match choose_decider(&writers) {
-        Ok(position) => {
-            let decider = writers.remove(position);
-            let commit = TwoPhase::new(&topology, &config.logins, decider, writers);
-            commit.run(settings_interfere, changed_schema).await
+    let claims = writers.iter().map(Writer::claim_to_decide).enumerate();
+    let strongest = claims.max_by(|(_, one), (_, other)| one.cmp(other));
+    let Some((decider, _)) = strongest.filter(|_| writers.len() > 1) else { return commit_in_turn(writers).await };
+    match writers.iter().filter(|writer| !writer.report.allows_prepared).nth(1) {
+        None => {
+            let decider = writers.remove(decider);
+            TwoPhase::new(&topology, &config.logins, decider, writers).run(settings_interfere, changed_schema).await
         }
-        Err(_) if changed_schema && writers.iter().any(|writer| !writer.report.allows_prepared) => {
-            commit_in_turn(writers).await
-        }
-        Err(refusal) => Err(refusal),
+        Some(_) if changed_schema => commit_in_turn(writers).await,
+        Some(writer) => Err(prepared_transactions_are_off(writer.link.shard_name())),
     }
 }
 
@@ -98,36 +97,13 @@ async fn canvass(link: &mut Link) -> Result<Option<Report>> {
     }))
 }
 
-/// The decider alone is never prepared. Given the choice it is the last shard, which keeps it off the home shard.
-fn choose_decider(writers: &[Writer<'_>]) -> Result<usize> {
-    let mut claimants = writers.iter().enumerate().filter(|(_, writer)| !writer.can_prepare());
-    match (claimants.next(), claimants.next()) {
-        (None, _) => Ok(writers.len() - 1),
-        (Some((position, _)), None) => Ok(position),
-        (Some((_, first)), Some((_, second))) => Err(refusal(first, second)),
-    }
-}
-
-fn refusal(first: &Writer<'_>, second: &Writer<'_>) -> Error {
-    if let Some(writer) = [first, second].into_iter().find(|writer| !writer.report.allows_prepared) {
-        let shard = writer.link.shard_name();
-        return Error::refused(
-            format!("cannot commit writes to several shards, because max_prepared_transactions is 0 on {shard}"),
-            "Set max_prepared_transactions to max_connections on every shard and restart it, \
-             or write one key in each transaction.",
-        )
-        .with_detail("The transaction was rolled back.");
-    }
+fn prepared_transactions_are_off(shard_name: &str) -> Error {
     Error::refused(
-        "cannot commit a transaction that notified, used a temporary table or holds a cursor on several of the \
-         shards that it wrote",
-        "Write one key in each such transaction, or replace pg_notify() with a NOTIFY statement.",
+        format!("cannot commit writes to several shards, because max_prepared_transactions is 0 on {shard_name}"),
+        "Set max_prepared_transactions to max_connections on every shard and restart it, \
+         or write one key in each transaction.",
     )
-    .with_detail(format!(
-        "Postgres cannot prepare it on {} or on {}. The transaction was rolled back.",
-        first.link.shard_name(),
-        second.link.shard_name()
-    ))
+    .with_detail("The transaction was rolled back.")
 }
 
 /// Plain commits, which are atomic only for one writer. The home shard is last, since its commit announces a schema.

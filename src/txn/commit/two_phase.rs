@@ -78,6 +78,7 @@ impl<'a> TwoPhase<'a> {
         decided
     }
 
+    /// The decider keeps the client's role: its commit runs the query of a held cursor.
     async fn announce(&mut self) -> Result<()> {
         let (overrides, limit) = (overrides(&self.decider, "LOCAL"), SILENCE_LIMIT.as_millis());
         let link = &mut *self.decider.link;
@@ -124,12 +125,15 @@ impl Participant<'_> {
     async fn prepare(&mut self, settings_interfere: bool) -> Result<()> {
         let report = &self.writer.report;
         let outlast_transaction = settings_interfere || report.plays_a_role || !report.durable;
-        let overrides = overrides(&self.writer, if outlast_transaction { "SESSION" } else { "LOCAL" });
+        let scope = if outlast_transaction { "SESSION" } else { "LOCAL" };
+        let overrides = overrides(&self.writer, scope);
         let link = &mut *self.writer.link;
         if outlast_transaction {
             link.forget_settings();
         }
-        link.query(&overrides, Fate::Swallow);
+        // The role that prepares is the one that may finish, so it must be a login that recovery knows.
+        let as_login = format!("SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; {overrides}");
+        link.query(&as_login, Fate::Swallow);
         link.query(&format!("PREPARE TRANSACTION {}", quote::literal(&self.name.to_string())), Fate::Keep);
         let answer = link.answer().await;
         // In a failed transaction the tag is ROLLBACK, with no error.
@@ -152,24 +156,20 @@ impl Participant<'_> {
     }
 }
 
-/// Drops the client's role, so that a login which recovery knows owns what is prepared, and anything else that could
-/// keep a decision from being carried out.
+/// Keeps the client's settings from cutting a step short, or from making it less than durable.
 fn overrides(writer: &Writer<'_>, scope: &str) -> String {
-    let durability =
-        if writer.report.durable { String::new() } else { format!("SET {scope} synchronous_commit = on;") };
-    format!(
-        "SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; SET {scope} statement_timeout = 0; {durability}"
-    )
+    let timeout = format!("SET {scope} statement_timeout = 0;");
+    if writer.report.durable { timeout } else { format!("{timeout} SET {scope} synchronous_commit = on;") }
 }
 
-/// Postgres refuses to prepare for reasons that the router could not foresee, such as dynamic SQL that notified.
+/// Postgres does not prepare a transaction that notified, touched a temporary object or holds a cursor.
 fn explain_refusal(error: Error) -> Error {
     if error.code() != REFUSED {
         return error;
     }
     error
         .with_detail("A transaction that writes several shards is prepared on all but one of them. It was rolled back.")
-        .with_hint("Write one key in each such transaction.")
+        .with_hint("Write one key in each such transaction, or replace pg_notify() with a NOTIFY statement.")
 }
 
 /// Shows the decider that the router is alive for as long as `work` takes.

@@ -90,7 +90,7 @@ impl Deadlocks {
         let cancels = confirmed.victims().into_iter().filter_map(|victim| {
             let watched = self.watched.lock();
             let cancel = watched.get(&victim.transaction).filter(|watched| watched.since < started)?.cancel.clone();
-            tracing::info!(cycle = %victim, "cancelled a transaction to break a deadlock");
+            tracing::info!(cycle = ?victim.to_string(), "cancelled a transaction to break a deadlock");
             let reason = Error::new("40P01", "deadlock detected").with_detail(victim.to_string());
             Some(async move { cancel.cancel_as(reason).await })
         });
