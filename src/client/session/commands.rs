@@ -64,6 +64,10 @@ impl Session {
                 self.warn_outside_block("SET CONSTRAINTS");
                 self.txn.set_constraints(sql).await.map(|()| "SET CONSTRAINTS")?
             }
+            Command::Set { names, local } if super::hints::is_setting(names) => {
+                let scope = self.scope(*local);
+                self.set_hint(statement, names, scope).await.map(|()| "SET")?
+            }
             Command::Set { names, local } => {
                 let scope = self.scope(*local);
                 self.txn.set(sql, names, scope).await.map(|()| "SET")?

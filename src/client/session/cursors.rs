@@ -30,7 +30,7 @@ impl Session {
         let prepared = Prepared::new(source, types.to_vec(), Naming::Unnamed, self.txn.next_serial());
         let query = prepared.statement();
         let route = self.route(&query, types).await?;
-        let state = match self.destination(&route, &Arguments { statement: &query, parameters, types })? {
+        let state = match self.hinted_destination(&route, &Arguments { statement: &query, parameters, types })? {
             Destination::Distributed => {
                 // Postgres rejects what a cursor cannot be, such as a write.
                 self.txn.describe(statement.sql(), types).await?;

@@ -80,6 +80,7 @@ impl Session {
         let prepared = self.statements.get(bind.statement)?;
         self.check_may_run(&prepared)?;
         self.make_way(bind.portal).await?;
+        self.hints.read_comments(prepared.statement().text)?;
         let bound = Bound { prepared, parameters: bind.parameters, formats: bind.result_formats };
         self.open_portal(bind.portal, bound, Fate::Keep).await
     }
@@ -132,7 +133,7 @@ impl Session {
         };
         let route = &routed.route;
         let arguments = Arguments { statement: &statement, parameters: &bound.parameters, types };
-        let shard = match self.destination(route, &arguments)? {
+        let shard = match self.hinted_destination(route, &arguments)? {
             Destination::Anywhere => None,
             Destination::Shard(shard) => Some(shard),
             Destination::Distributed => {
@@ -301,6 +302,7 @@ impl Session {
                 let Some(command) = &bound.prepared.command else {
                     return self.reply(backend::EMPTY_QUERY).map(|()| None);
                 };
+                self.hints.read_comments(bound.prepared.statement().text)?;
                 self.run_command(command, &bound.prepared.statement(), Some(&bound)).await
             }
             State::Distributed(run) if matches!(run.progress, Progress::Done) && run.columns().is_none() => {

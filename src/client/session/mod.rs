@@ -9,6 +9,7 @@ mod cursors;
 mod distributed;
 mod extended;
 mod finishing;
+mod hints;
 mod relay;
 mod routing;
 mod simple;
@@ -54,6 +55,7 @@ pub struct Session {
     /// The settings that the client has been told of.
     told: Arc<Settings>,
     subscriber: Option<Subscriber>,
+    hints: hints::Hints,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,6 +95,7 @@ impl Session {
             parse_owed: false,
             relaying: None,
             subscriber: None,
+            hints: hints::Hints::default(),
         }
     }
 

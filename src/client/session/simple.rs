@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::BufMut;
 
-use super::{Session, relay};
+use super::{Session, hints, relay};
 use crate::client::portal::{Aftermath, Bound, State};
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
@@ -30,7 +30,9 @@ impl Session {
             Box::pin(self.check_syntax(&lexed)).await?;
         }
         let mut last_tag = None;
+        let mut hints = hints::in_comments(substitute.as_deref().unwrap_or(text))?.into_iter();
         for statement in lexed.statements() {
+            self.hints.commented = hints.next().flatten();
             last_tag.take().iter().for_each(|tag: &String| backend::complete(self.socket.out(), tag));
             // A relayed query commits by itself unless its connection is in a block.
             if count > 1 || !self.txn.links().is_empty() {
@@ -64,7 +66,7 @@ impl Session {
         self.enter().await?;
         let route = self.route(statement, &[]).await?;
         let arguments = Arguments { statement, parameters: &[], types: &[] };
-        let shard = match self.destination(&route, &arguments)? {
+        let shard = match self.hinted_destination(&route, &arguments)? {
             Destination::Anywhere => None,
             Destination::Shard(shard) => Some(shard),
             Destination::Distributed => return Box::pin(self.run_in_portal(sql)).await,

@@ -51,6 +51,9 @@ impl Session {
         let arguments = bound.prepared.statement().slice(arguments.clone());
         let parameters =
             if prepared.types().is_empty() { Vec::new() } else { self.evaluate(&prepared, name, arguments).await? };
+        if self.hints.commented.is_none() {
+            self.hints.read_comments(prepared.statement().text)?;
+        }
         Ok(Bound { prepared, parameters, formats: bound.formats })
     }
 
