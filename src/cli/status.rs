@@ -1,0 +1,213 @@
+//! `shardwire status`: a picture of every shard, even when some are down, in which case it then fails. It reads
+//! statistics only, so sizes are exact and row counts are Postgres's estimates.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use futures_util::future::join_all;
+use indicatif::{HumanBytes, HumanCount};
+use serde::Serialize;
+use tokio_postgres::types::Type;
+
+use super::figures::{bar, share, skew};
+use super::say;
+use super::target::Target;
+use crate::config::{DatabaseConfig, ServerConfig};
+use crate::error::{Error, Result};
+use crate::placement::{ColoId, ShardId};
+use crate::shard::database::{Database, Inspection, Shard, Standing};
+
+const SERVER: &str = "SELECT split_part(current_setting('server_version'), ' ', 1),
+    pg_database_size(current_database()),
+    (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()),
+    (SELECT count(*) FROM pg_prepared_xacts WHERE database = current_database())";
+
+/// The live count starts from 0 again after a crash; the planner's is then the better one.
+const TABLES: &str = "SELECT coalesce(sum(pg_total_relation_size(oid)), 0)::int8,
+    coalesce(sum(coalesce(nullif(pg_stat_get_live_tuples(oid), 0), greatest(reltuples, 0)::int8)), 0)::int8
+    FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT to_regclass(name) FROM unnest($1) name)";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Status {
+    name: String,
+    /// `None` before the first start.
+    epoch: Option<i64>,
+    /// Why the map could not be read. `shards` are then those of the config.
+    error: Option<String>,
+    shards: Vec<ShardStatus>,
+    colos: Vec<ColoStatus>,
+}
+
+#[derive(Serialize)]
+struct ShardStatus {
+    shard: ShardId,
+    address: String,
+    #[serde(flatten)]
+    health: Health,
+    /// By colo.
+    partitions: BTreeMap<String, usize>,
+    /// By colo; empty for a shard that is down.
+    sizes: BTreeMap<String, Size>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "health", rename_all = "lowercase")]
+enum Health {
+    Up { version: String, bytes: u64, connections: i64, prepared_transactions: i64 },
+    Down { error: String },
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Size {
+    bytes: u64,
+    rows: u64,
+}
+
+#[derive(Serialize)]
+struct ColoStatus {
+    name: String,
+    partitions: u32,
+    /// Over the shards that own its partitions. `None` if one of them is down, or there is nothing to weigh.
+    byte_skew: Option<f64>,
+    row_skew: Option<f64>,
+}
+
+/// A colo's name and the quoted names of its tables.
+type Tables = (String, Vec<String>);
+
+pub async fn run(args: Args) -> Result<()> {
+    let config = args.target.file.load()?;
+    let mut databases = Vec::new();
+    for database in args.target.each(&config)? {
+        databases.push(Status::read(database, &config.server).await?);
+    }
+    if args.json {
+        say!("{:#}", serde_json::json!({ "databases": databases }));
+    } else {
+        databases.iter().for_each(|status| say!("{status}"));
+    }
+    match databases.iter().find(|status| !status.is_well()) {
+        Some(status) => Err(Error::new("08006", format!("database {:?} is not healthy", status.name))),
+        None => Ok(()),
+    }
+}
+
+impl Status {
+    async fn read(config: &DatabaseConfig, server: &ServerConfig) -> Result<Self> {
+        let name = config.name.clone();
+        match Database::inspect(config, server).await {
+            Ok(inspection) => Self::of_cluster(name, &inspection, server).await,
+            Err(error) => {
+                let listed = Shard::unclaimed(&config.shards, server)?;
+                let shards = join_all(listed.iter().map(|shard| ShardStatus::read(shard, &[], server))).await;
+                Ok(Self { name, error: Some(error.to_string()), shards, ..Self::default() })
+            }
+        }
+    }
+
+    async fn of_cluster(name: String, inspection: &Inspection, server: &ServerConfig) -> Result<Self> {
+        let Inspection { topology, catalog, standing } = inspection;
+        let layouts = topology.map.layouts();
+        let tables_of = |colo| {
+            let tables = catalog.relations().filter(|table| table.key().is_some_and(|(of, _)| of == colo));
+            (topology.map.colo_name(colo).to_owned(), tables.map(|table| table.sql()).collect())
+        };
+        let tables: Vec<Tables> = (0..=u16::MAX).take(layouts.len()).map(ColoId).map(tables_of).collect();
+        let mut shards = join_all(topology.shards.iter().map(|shard| ShardStatus::read(shard, &tables, server))).await;
+        for status in &mut shards {
+            status.partitions =
+                layouts.iter().map(|colo| (colo.name.clone(), colo.partitions_on(status.shard))).collect();
+        }
+        let colos = layouts.iter().map(|layout| {
+            let owners = shards.iter().filter(|status| layout.shards().contains(status.shard));
+            let sizes: Option<Vec<_>> = owners.map(|status| status.sizes.get(&layout.name)).collect();
+            let skew_of = |amount: fn(&&Size) -> u64| skew(&sizes.iter().flatten().map(amount).collect::<Vec<_>>());
+            let (byte_skew, row_skew) = (skew_of(|size| size.bytes), skew_of(|size| size.rows));
+            ColoStatus { name: layout.name.clone(), partitions: layout.partitions(), byte_skew, row_skew }
+        });
+        let epoch = (*standing != Standing::NeverStarted).then_some(topology.map.epoch.0);
+        Ok(Self { name, epoch, error: None, colos: colos.collect(), shards })
+    }
+
+    fn is_well(&self) -> bool {
+        self.error.is_none() && self.shards.iter().all(|shard| matches!(shard.health, Health::Up { .. }))
+    }
+
+    fn write_colo(&self, f: &mut fmt::Formatter<'_>, colo: &ColoStatus) -> fmt::Result {
+        write!(f, "\n  colo {:?}: {} partitions", colo.name, colo.partitions)?;
+        for (measure, skew) in [("size", colo.byte_skew), ("rows", colo.row_skew)] {
+            skew.iter().try_for_each(|skew| write!(f, ", skew by {measure} {skew:.2}"))?;
+        }
+        let total = self.shards.iter().filter_map(|status| status.sizes.get(&colo.name)).map(|size| size.bytes as f64);
+        let total = total.sum();
+        for status in &self.shards {
+            let partitions = status.partitions.get(&colo.name).unwrap_or(&0);
+            write!(f, "\n    shard {:<3} {partitions:>5} partitions", status.shard.0)?;
+            if let Some(&Size { bytes, rows }) = status.sizes.get(&colo.name) {
+                let (bar, bytes) = (bar(share(bytes as f64, total)), HumanBytes(bytes).to_string());
+                write!(f, "  {bar} {bytes:>11}  about {} rows", HumanCount(rows))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ShardStatus {
+    async fn read(shard: &Shard, colos: &[Tables], server: &ServerConfig) -> Self {
+        let answer = tokio::time::timeout(server.shard_timeout, measure(shard, colos)).await;
+        let answer = answer.unwrap_or_else(|_| Err(Error::new("08006", "no answer within shard_timeout_ms")));
+        let (health, sizes) =
+            answer.unwrap_or_else(|error| (Health::Down { error: error.message().into() }, BTreeMap::new()));
+        Self { shard: shard.id, address: shard.url().to_string(), health, partitions: BTreeMap::new(), sizes }
+    }
+}
+
+async fn measure(shard: &Shard, colos: &[Tables]) -> Result<(Health, BTreeMap<String, Size>)> {
+    let session = shard.session().await?;
+    let amount = |row: &tokio_postgres::Row, at: usize| row.try_get(at).map(i64::unsigned_abs);
+    let mut sizes = BTreeMap::new();
+    for (name, tables) in colos {
+        let row = session.query_typed_one(TABLES, &[(tables, Type::TEXT_ARRAY)]).await?;
+        sizes.insert(name.clone(), Size { bytes: amount(&row, 0)?, rows: amount(&row, 1)? });
+    }
+    let row = session.query_typed_one(SERVER, &[]).await?;
+    let (connections, prepared_transactions) = (row.try_get(2)?, row.try_get(3)?);
+    Ok((Health::Up { version: row.try_get(0)?, bytes: amount(&row, 1)?, connections, prepared_transactions }, sizes))
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "database {:?}: ", self.name)?;
+        match (&self.error, self.epoch) {
+            (Some(error), _) => write!(f, "cannot read the map: {error}")?,
+            (None, Some(epoch)) => write!(f, "map epoch {epoch}")?,
+            (None, None) => write!(f, "no router has started yet")?,
+        }
+        for ShardStatus { shard, address, health, .. } in &self.shards {
+            write!(f, "\n  shard {:<3} {address}  {health}", shard.0)?;
+        }
+        self.colos.iter().try_for_each(|colo| self.write_colo(f, colo))
+    }
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Down { error } => write!(f, "DOWN: {error}"),
+            Self::Up { version, bytes, connections, prepared_transactions } => write!(
+                f,
+                "up, Postgres {version}, {}, connections {connections}, prepared transactions {prepared_transactions}",
+                HumanBytes(*bytes)
+            ),
+        }
+    }
+}
