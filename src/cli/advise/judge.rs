@@ -1,0 +1,252 @@
+//! Gives each statement the cost that the router's own planner would. Each shape is planned once, and each call is
+//! routed by its own values. Where those were not recorded, different parameters are taken to hold different keys.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::Serialize;
+
+use super::Sample;
+use super::source::Source;
+use crate::catalog::FIRST_USER_OID;
+use crate::cli::explain::{describe, plan_by};
+use crate::error::{Error, REFUSED, Result};
+use crate::plan::{self, Arguments, Context, Destination, Kind, Route};
+use crate::sql::command::Command;
+use crate::sql::lexer::{Lexed, OwnedStatement, Statement};
+use crate::wire::{Format, Parameter};
+
+/// Two keys share a shard at most half the time, so they are unlikely to in every one of so many trials.
+const TRIALS: usize = 24;
+const SHOWN_CHARACTERS: usize = 1000;
+const TEXT_OID: u32 = 25;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cost {
+    SingleShard,
+    Merged,
+    Gathered,
+    DistributedWrite,
+    SchemaChange,
+    Refused,
+    /// Postgres itself rejects the text, or the source lacks something that it names.
+    NotPlanned,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Tally {
+    pub calls: u64,
+    pub millis: f64,
+}
+
+/// The calls of one shape that have one cost.
+#[derive(Clone, Serialize)]
+pub struct Finding {
+    pub cost: Cost,
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// Without its values.
+    pub sql: String,
+    pub reasons: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Workload {
+    pub costs: BTreeMap<Cost, Tally>,
+    /// `BEGIN`, `SET`, catalog queries and all else that uses none of the application's objects.
+    pub housekeeping: Tally,
+    /// Without the calls that need only one shard.
+    pub findings: HashMap<(u128, Cost), Finding>,
+}
+
+pub struct Judge<'s> {
+    source: &'s Source,
+    routes: HashMap<u128, Result<Route>>,
+    /// The cost of each shape when it needs several shards.
+    verdicts: HashMap<u128, Cost>,
+    workload: Workload,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        (self.calls, self.millis) = (self.calls.saturating_add(other.calls), self.millis + other.millis);
+    }
+}
+
+impl<'s> Judge<'s> {
+    pub fn new(source: &'s Source) -> Self {
+        Self { source, routes: HashMap::default(), verdicts: HashMap::default(), workload: Workload::default() }
+    }
+
+    pub fn into_workload(self) -> Workload {
+        self.workload
+    }
+
+    pub async fn add(&mut self, sample: &Sample) -> Result<()> {
+        let Ok(lexed) = Lexed::new(&sample.sql) else {
+            self.workload
+                .costs
+                .entry(Cost::NotPlanned)
+                .or_default()
+                .add(Tally { calls: sample.calls, millis: sample.millis });
+            return Ok(());
+        };
+        let tally = Tally { calls: sample.calls, millis: sample.millis / lexed.statements().len() as f64 };
+        let parameter =
+            |value: &Option<String>| Parameter { value: value.clone().map(Into::into), format: Format::Text };
+        let parameters: Vec<_> = sample.parameters.iter().map(parameter).collect();
+        for statement in lexed.statements() {
+            let body = match Command::parse(&statement) {
+                None => 0..statement.tokens.len(),
+                Some(Command::Prepare { body, .. }) => body,
+                Some(Command::Declare(declare)) => declare.query,
+                Some(Command::TwoPhase | Command::SetSnapshot) => {
+                    let why = "the router commits in two phases, and takes snapshots, by itself";
+                    self.note(&statement, Cost::Refused, tally, vec![why.into()]);
+                    continue;
+                }
+                Some(_) => {
+                    self.workload.housekeeping.add(tally);
+                    continue;
+                }
+            };
+            self.judge(&OwnedStatement::new(statement.slice(body))?.statement(), &parameters, tally).await;
+        }
+        match self.source.session.is_closed() {
+            true => Err(Error::new("08006", "lost the connection to the source")),
+            false => Ok(()),
+        }
+    }
+
+    async fn judge(&mut self, statement: &Statement<'_>, parameters: &[Parameter], tally: Tally) {
+        let context = self.source.context();
+        let known =
+            self.routes.remove(&statement.shape).filter(|known| !known.as_ref().is_ok_and(|r| r.reads_literals));
+        let routed = known.unwrap_or_else(|| plan::route(statement, &context));
+        match &routed {
+            Ok(route) if route.describable && route.unknown_names => {
+                self.note(statement, Cost::NotPlanned, tally, vec!["it names something that the source lacks".into()]);
+            }
+            Ok(route) if route.describable && !uses_own_objects(statement, &context) => {
+                self.workload.housekeeping.add(tally);
+            }
+            Ok(route) if is_single_shard(route, statement, parameters, &context) => {
+                self.workload.costs.entry(Cost::SingleShard).or_default().add(tally);
+            }
+            Ok(route) => {
+                let (cost, reasons) = match self.verdicts.get(&statement.shape) {
+                    Some(&cost) => (cost, Vec::new()),
+                    None => self.plan(statement, route).await.unwrap_or_else(|error| verdict_of(&error)),
+                };
+                self.verdicts.insert(statement.shape, cost);
+                self.note(statement, cost, tally, reasons);
+            }
+            Err(error) => {
+                let (cost, reasons) = verdict_of(error);
+                self.note(statement, cost, tally, reasons);
+            }
+        }
+        self.routes.insert(statement.shape, routed);
+    }
+
+    async fn plan(&self, statement: &Statement<'_>, route: &Route) -> Result<(Cost, Vec<String>)> {
+        let types = if route.describable { self.parameter_types(statement).await? } else { Vec::new() };
+        let context = Context { parameter_types: &types, ..self.source.context() };
+        let cost = match plan_by(statement, &context, &self.source.session).await?.kind() {
+            Kind::Merge | Kind::Explain => Cost::Merged,
+            Kind::Gather => Cost::Gathered,
+            Kind::Write | Kind::Copy => Cost::DistributedWrite,
+            Kind::Ddl => Cost::SchemaChange,
+        };
+        Ok((cost, reasons(route, cost)))
+    }
+
+    /// A constant that became a parameter may have lost its type. It is then taken for text.
+    async fn parameter_types(&self, statement: &Statement<'_>) -> Result<Vec<u32>> {
+        let mut types = vec![0; parameter_count(statement)];
+        loop {
+            let error = match describe(statement.sql(), &types, &self.source.session).await {
+                Ok(description) => return Ok(description.parameter_types),
+                Err(error) => error,
+            };
+            let number = error.message().rsplit_once('$').and_then(|(_, number)| number.parse::<usize>().ok());
+            match number.filter(|_| error.code() == "42P18").and_then(|number| types.get_mut(number.checked_sub(1)?)) {
+                Some(untyped @ 0) => *untyped = TEXT_OID,
+                _ => return Err(error),
+            }
+        }
+    }
+
+    fn note(&mut self, statement: &Statement<'_>, cost: Cost, tally: Tally, reasons: Vec<String>) {
+        self.workload.costs.entry(cost).or_default().add(tally);
+        let new = || Finding { cost, tally: Tally::default(), sql: without_values(statement), reasons };
+        self.workload.findings.entry((statement.shape, cost)).or_insert_with(new).tally.add(tally);
+    }
+}
+
+fn verdict_of(error: &Error) -> (Cost, Vec<String>) {
+    // Class 54 is that of the router's limits.
+    let is_refusal = error.code() == REFUSED || error.code().starts_with("54");
+    let reasons = [b'M', b'H'].iter().filter_map(|&field| Some(error.field(field)?.into_owned()));
+    (if is_refusal { Cost::Refused } else { Cost::NotPlanned }, reasons.collect())
+}
+
+fn reasons(route: &Route, cost: Cost) -> Vec<String> {
+    let Some(footprint) = route.footprint() else {
+        return Vec::from_iter(
+            (cost == Cost::DistributedWrite).then(|| "it is a COPY, or writes a reference table".into()),
+        );
+    };
+    let unkeyed = footprint.scans.iter().filter(|scan| scan.keys == plan::Keys::All);
+    let mut reasons = Vec::from_iter(unkeyed.map(|scan| match scan.purpose {
+        plan::Purpose::Find => format!("{} has no condition on its key", scan.table),
+        plan::Purpose::Store => format!("{} is given computed keys", scan.table),
+    }));
+    reasons.dedup();
+    reasons.extend(footprint.needs_home.then(|| "it also uses something that only shard 0 has".into()));
+    reasons.extend((footprint.colos() > 1).then(|| "its tables are in different colos".into()));
+    if reasons.is_empty() {
+        reasons.push("it names several keys; a call needs one shard only if they all lie on it".into());
+    }
+    reasons
+}
+
+fn uses_own_objects(statement: &Statement<'_>, Context { catalog, search_path, .. }: &Context<'_>) -> bool {
+    (0..statement.tokens.len()).any(|at| {
+        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        statement.name(at).filter(|name| !name.starts_with("pg_stat_statements")).is_some_and(|name| {
+            catalog.relation(schema.as_deref(), &name, search_path).is_some_and(|table| table.oid >= FIRST_USER_OID)
+                || catalog.functions(schema.as_deref(), &name, search_path).iter().any(|found| !found.is_built_in())
+        })
+    })
+}
+
+fn parameter_count(statement: &Statement<'_>) -> usize {
+    (0..statement.tokens.len()).filter_map(|at| statement.parameter(at)).max().unwrap_or(0).min(u16::MAX.into())
+}
+
+fn is_single_shard(route: &Route, statement: &Statement<'_>, recorded: &[Parameter], context: &Context<'_>) -> bool {
+    let fits = |parameters: &[Parameter]| {
+        route.destination(&Arguments { statement, parameters, types: &[] }, context.map) != Destination::Distributed
+    };
+    let count = parameter_count(statement);
+    // Thirty-two digits are a key of every type. The keys in an array are unknown, so it may need any shard.
+    let made_up = |trial| Vec::from_iter((0..count).map(|at| Parameter::text(format!("{:032}", trial * count + at))));
+    if count <= recorded.len() { fits(recorded) } else { (0..TRIALS).all(|trial| fits(&made_up(trial))) }
+}
+
+/// On one line, with `?` for each literal.
+fn without_values(statement: &Statement<'_>) -> String {
+    let mut text = String::new();
+    for (at, token) in statement.tokens.iter().enumerate().take(SHOWN_CHARACTERS) {
+        let follows_space = at.checked_sub(1).is_some_and(|before| statement.tokens[before].end < token.start);
+        text.extend([
+            if follows_space { " " } else { "" },
+            if token.kind.is_literal() { "?" } else { statement.spelling(at) },
+        ]);
+    }
+    let mut shown: String = text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(SHOWN_CHARACTERS).collect();
+    shown.extend((text.chars().count() > SHOWN_CHARACTERS).then_some('…'));
+    shown
+}

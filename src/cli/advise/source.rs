@@ -1,0 +1,57 @@
+//! The unsharded database, seen as the candidate config would see it. The connection is read-only.
+
+use std::path::Path;
+
+use tokio_postgres::types::Type;
+
+use super::Args;
+use crate::catalog::Catalog;
+use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
+use crate::error::{Error, Result};
+use crate::placement::ShardMap;
+use crate::plan::Context;
+use crate::shard::control::Session;
+use crate::shard::database::Shard;
+use crate::shard::{load_catalog, store};
+
+/// Row security would hide rows from the count in silence, and a lock would hang it.
+const SETTINGS: &str = "SET default_transaction_read_only = on; SET row_security = off; SET lock_timeout = '10s';
+    RESET search_path; RESET DateStyle";
+
+pub struct Source {
+    pub session: Session,
+    pub catalog: Catalog,
+    pub map: ShardMap,
+    search_path: Vec<String>,
+}
+
+impl Source {
+    pub async fn open(args: &Args, candidate: &DatabaseConfig, server: &ServerConfig) -> Result<Self> {
+        let url = match &args.source {
+            Some(text) => ShardUrl::parse(text, Path::new("")).map_err(|problem| Error::new("F0000", problem))?,
+            None => candidate.shards.first().cloned().ok_or_else(|| Error::internal("a database has no shards"))?,
+        };
+        let count = args.shards.map_or(candidate.shards.len(), usize::from);
+        let mut placed = candidate.colos.iter().flat_map(|colo| colo.shards.iter().flatten());
+        if let Some(shard) = placed.find(|shard| shard.index() >= count) {
+            return Err(Error::new("F0000", format!("a colo lies on shard {shard}, so --shards cannot be {count}")));
+        }
+        let mut topology =
+            store::preview(&DatabaseConfig { shards: vec![url.clone(); count], ..candidate.clone() }, server)?;
+        topology.shards = Shard::unclaimed(&[url], server)?;
+        let catalog = load_catalog::load(&topology, None).await?;
+
+        let session = topology.home()?.session().await?;
+        session.batch_execute(SETTINGS).await?;
+        if let Some(path) = &args.search_path {
+            let sql = "SELECT pg_catalog.set_config('search_path', $1, false)";
+            session.query_typed(sql, &[(path, Type::TEXT)]).await?;
+        }
+        let row = session.query_typed_one("SELECT pg_catalog.current_schemas(false)::pg_catalog.text[]", &[]).await?;
+        Ok(Self { search_path: row.try_get(0)?, session, catalog, map: topology.map })
+    }
+
+    pub fn context(&self) -> Context<'_> {
+        Context { catalog: &self.catalog, map: &self.map, search_path: &self.search_path, parameter_types: &[] }
+    }
+}
