@@ -11,15 +11,15 @@ pub const REFUSED: &str = "0A000";
 /// An error made by the router, or a shard's own with every field kept.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error {
-    fields: Vec<(u8, Vec<u8>)>,
+    /// Behind one pointer, so that a `Result` on the keyed path stays in registers.
+    #[expect(clippy::box_collection)]
+    fields: Box<Vec<(u8, Vec<u8>)>>,
 }
 
 impl Error {
+    #[cold]
     pub fn new(code: &str, message: impl Into<String>) -> Self {
-        Self { fields: Vec::new() }
-            .with_severity("ERROR")
-            .with_field(b'C', code)
-            .with_field(b'M', message)
+        Self { fields: Box::default() }.with_severity("ERROR").with_field(b'C', code).with_field(b'M', message)
     }
 
     /// A refusal names the construct and says what to write instead.
@@ -44,7 +44,7 @@ impl Error {
             .filter_map(|field| field.split_first())
             .map(|(&tag, value)| (tag, value.to_vec()))
             .collect();
-        Self { fields }
+        Self { fields: Box::new(fields) }
     }
 
     pub fn with_hint(self, hint: impl Into<String>) -> Self {
@@ -128,8 +128,6 @@ impl From<tokio_postgres::Error> for Error {
         [(b'D', told.detail()), (b'H', told.hint()), (b'R', told.routine())]
             .into_iter()
             .filter_map(|(tag, text)| Some((tag, text?)))
-            .fold(Self::new(told.code().code(), told.message()), |error, (tag, text)| {
-                error.with_field(tag, text)
-            })
+            .fold(Self::new(told.code().code(), told.message()), |error, (tag, text)| error.with_field(tag, text))
     }
 }

@@ -19,5 +19,6 @@ mod shard;
 mod sql;
 mod txn;
 mod wire;
+mod workers;
 
 pub use cli::main;

@@ -37,13 +37,20 @@ const NOT_AN_ALIAS: [&str; 19] = [
     "except",
 ];
 
+const TABLE: &str = "pg_database";
+
+/// The text with each `FROM pg_database` replaced by one row for each of `names`, or `None` if there is none.
 #[inline]
-pub fn may_apply(text: &str) -> bool {
-    text.contains("pg_database") || text.contains("PG_DATABASE")
+pub fn rewrite(lexed: &Lexed<'_>, names: &[String]) -> Option<String> {
+    let names_it = |statement: &Statement<'_>| {
+        let mut tokens = statement.tokens.iter().enumerate();
+        tokens.any(|(at, token)| token.span().len() == TABLE.len() && statement.is_word(at, TABLE))
+    };
+    replace(lexed, lexed.statements().find(names_it)?.text, names)
 }
 
-/// `text` with each `FROM pg_database` replaced by one row for each of `names`, or `None` if there is none.
-pub fn rewrite(text: &str, names: &[String]) -> Option<String> {
+#[cold]
+fn replace(lexed: &Lexed<'_>, text: &str, names: &[String]) -> Option<String> {
     let names = names.iter().map(|name| quote::literal(name)).collect::<Vec<_>>().join(", ");
     let rows = format!(
         "(SELECT r.* FROM pg_catalog.pg_database d, pg_catalog.unnest(ARRAY[{names}]) n, \
@@ -51,8 +58,8 @@ pub fn rewrite(text: &str, names: &[String]) -> Option<String> {
          WHERE d.datname = pg_catalog.current_database())"
     );
     let (mut rewritten, mut copied) = (String::new(), 0);
-    for statement in Lexed::new(text).ok()?.statements().filter(lists_databases) {
-        for at in (1..statement.tokens.len()).filter(|&at| statement.is_word(at, "pg_database")) {
+    for statement in lexed.statements().filter(lists_databases) {
+        for at in (1..statement.tokens.len()).filter(|&at| statement.is_word(at, TABLE)) {
             let qualified = at > 2 && statement.is_symbol(at - 1, ".") && statement.is_word(at - 2, "pg_catalog");
             let first = if qualified { at - 2 } else { at };
             if !statement.is_word(first - 1, "from") || statement.is_symbol(at + 1, ".") {

@@ -2,15 +2,18 @@
 //!
 //! A key holds everything that planning read, so nothing is ever invalidated: old entries just age out.
 
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
+use super::prepared::Prepared;
 use crate::plan::Plan;
 use crate::plan::Route;
 use crate::sql::digest::Digest;
-use crate::sql::lexer::Statement;
+use crate::sql::lexer::{Kind, Statement};
 use crate::txn::transaction::Transaction;
 use crate::wire::Description;
 
@@ -19,7 +22,15 @@ const LONGEST_CACHED_TEXT: usize = 128 << 10;
 /// The key, the slot and the allocator's share.
 const ENTRY_BYTES: usize = 256;
 
-pub struct PlanCache(Cache<Key, Entry, Weigh, foldhash::fast::RandomState>);
+/// A longer text is lexed each time that it is parsed.
+const LONGEST_SHARED_TEXT: usize = 4 << 10;
+
+pub struct PlanCache {
+    plans: Cache<Key, Entry, Weigh, RandomState>,
+    /// Unnamed statements by a quick hash of their text, since many drivers parse the same one for every call.
+    unnamed: Cache<u64, Arc<Prepared>, Weigh, RandomState>,
+    hasher: RandomState,
+}
 
 /// How a statement over several shards runs, and what it returns.
 pub struct Distribution {
@@ -69,6 +80,20 @@ impl Weighter<Key, Entry> for Weigh {
     }
 }
 
+impl Weighter<u64, Arc<Prepared>> for Weigh {
+    fn weight(&self, _: &u64, prepared: &Arc<Prepared>) -> u64 {
+        let statement = prepared.statement();
+        (size_of::<Prepared>() + 5 * statement.text.len() + ENTRY_BYTES) as u64
+    }
+}
+
+fn bounded<K: Eq + Hash, V: Clone>(bytes: usize) -> Cache<K, V, Weigh, RandomState>
+where
+    Weigh: Weighter<K, V>,
+{
+    Cache::with(bytes / (4 * ENTRY_BYTES), bytes as u64, Weigh, RandomState::default(), Default::default())
+}
+
 impl Key {
     #[inline]
     fn new(level: Level, statement: &Statement<'_>, types: &[u32], txn: &Transaction) -> Self {
@@ -85,14 +110,29 @@ impl Key {
 
 impl PlanCache {
     pub fn new(bytes: usize) -> Self {
-        let expected_entries = bytes / (4 * ENTRY_BYTES);
-        Self(Cache::with(expected_entries, bytes as u64, Weigh, Default::default(), Default::default()))
+        Self { plans: bounded(bytes - bytes / 8), unnamed: bounded(bytes / 8), hasher: RandomState::default() }
+    }
+
+    #[inline]
+    pub fn unnamed(&self, sql: &str, types: &[u32]) -> Option<Arc<Prepared>> {
+        let found = self.unnamed.get(&self.hasher.hash_one((sql, types)))?;
+        (found.statement().text == sql && found.types() == types).then_some(found)
+    }
+
+    /// Text without parameters is likely to hold values, and not to come again.
+    pub fn keep_unnamed(&self, prepared: &Arc<Prepared>) {
+        let statement = prepared.statement();
+        let is_reusable =
+            prepared.command.is_some() || statement.tokens.iter().any(|token| token.kind == Kind::Parameter);
+        if is_reusable && statement.text.len() <= LONGEST_SHARED_TEXT {
+            self.unnamed.insert(self.hasher.hash_one((statement.text, prepared.types())), Arc::clone(prepared));
+        }
     }
 
     #[inline]
     pub fn route(&self, statement: &Statement<'_>, types: &[u32], txn: &Transaction) -> Option<Arc<Route>> {
-        let entry = match self.0.get(&Key::new(Level::RouteByShape, statement, types, txn))? {
-            Entry::SeeText => self.0.get(&Key::new(Level::RouteByText, statement, types, txn))?,
+        let entry = match self.plans.get(&Key::new(Level::RouteByShape, statement, types, txn))? {
+            Entry::SeeText => self.plans.get(&Key::new(Level::RouteByText, statement, types, txn))?,
             entry => entry,
         };
         if let Entry::Route(route) = entry { Some(route) } else { None }
@@ -113,7 +153,7 @@ impl PlanCache {
         types: &[u32],
         txn: &Transaction,
     ) -> Option<Arc<Distribution>> {
-        let entry = self.0.get(&Key::new(Level::Distribution, statement, types, txn))?;
+        let entry = self.plans.get(&Key::new(Level::Distribution, statement, types, txn))?;
         if let Entry::Distribution(distribution) = entry { Some(distribution) } else { None }
     }
 
@@ -129,7 +169,7 @@ impl PlanCache {
 
     fn keep(&self, level: Level, statement: &Statement<'_>, types: &[u32], txn: &Transaction, entry: Entry) {
         if statement.sql().len() <= LONGEST_CACHED_TEXT {
-            self.0.insert(Key::new(level, statement, types, txn), entry);
+            self.plans.insert(Key::new(level, statement, types, txn), entry);
         }
     }
 }

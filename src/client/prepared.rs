@@ -18,7 +18,7 @@ use crate::wire::Description;
 const MOST_TEXT_BYTES: usize = 64 << 20;
 
 pub struct Prepared {
-    /// Tells this client's statements apart.
+    /// Tells statements apart.
     pub serial: u64,
     pub command: Option<Command>,
     /// Set at once for a named statement, and on request for the unnamed one.
@@ -46,20 +46,23 @@ pub struct Routed {
 #[derive(PartialEq)]
 struct Stamp {
     generation: u64,
-    meaning: u128,
+    settings: u128,
 }
 
 impl Stamp {
     fn of(txn: &Transaction) -> Self {
-        Self { generation: txn.catalog().generation, meaning: txn.settings().meaning }
+        Self {
+            generation: txn.catalog().generation,
+            settings: txn.settings().meaning ^ txn.settings().search_path_digest,
+        }
     }
 }
 
 impl Prepared {
-    pub fn new(source: OwnedStatement, declared_types: Vec<u32>, naming: Naming, serial: u64) -> Arc<Self> {
+    pub fn new(source: OwnedStatement, declared_types: Vec<u32>, naming: Naming) -> Arc<Self> {
         let command = Command::parse(&source.statement());
         Arc::new(Self {
-            serial,
+            serial: rand::random(),
             command,
             description: OnceLock::new(),
             naming,
@@ -94,7 +97,7 @@ impl Prepared {
             StatementKey(Digest::of(identity) as u64)
         });
         let routed = Routed { route, key };
-        if key.is_some() && !routed.route.unknown_names {
+        if !routed.route.unknown_names {
             *self.memo.lock() = Some((Stamp::of(txn), routed.clone()));
         }
         routed
@@ -131,6 +134,16 @@ impl Statements {
                 Error::new("26000", format!("prepared statement \"{}\" does not exist", String::from_utf8_lossy(name)))
             }
         })
+    }
+
+    /// An unnamed statement may be shared with other clients until it is described, which holds for one alone.
+    pub fn get_to_describe(&mut self, name: &[u8]) -> Result<Arc<Prepared>> {
+        let found = self.get(name)?;
+        if !name.is_empty() || found.description.get().is_some() {
+            return Ok(found);
+        }
+        let own = Prepared::new(found.source.clone(), found.declared_types.clone(), Naming::Unnamed);
+        Ok(Arc::clone(self.unnamed.insert(own)))
     }
 
     pub fn add(&mut self, name: &[u8], prepared: Arc<Prepared>, limit: usize) -> Result<()> {

@@ -8,6 +8,7 @@ use crate::shard::database::Database;
 use crate::shard::listen::Listeners;
 use crate::txn::deadlock::Deadlocks;
 use crate::txn::recovery;
+use crate::workers::Workers;
 
 /// What the services of one router share.
 #[derive(Clone)]
@@ -15,6 +16,7 @@ pub struct Common {
     /// Catalog generations keep the databases' entries apart.
     pub plans: Arc<PlanCache>,
     pub gathered_bytes: Arc<AtomicUsize>,
+    pub workers: Arc<Workers>,
 }
 
 pub struct Service {

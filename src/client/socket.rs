@@ -12,11 +12,13 @@ use super::presence::{Activity, Presence};
 use crate::error::{Error, Result};
 use crate::shard::channel::Channel;
 use crate::wire::{frame_length, frontend};
+use crate::workers::Reseat;
 
 /// Replies are gathered up to this size before the client must take them.
 pub const FULL_BYTES: usize = 64 << 10;
 /// How far the router reads ahead of a busy client, to notice that it has left.
 const READ_AHEAD_BYTES: usize = 64 << 10;
+const LONG_STATEMENT_BYTES: usize = 32 << 10;
 const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 pub struct Socket {
@@ -26,6 +28,17 @@ pub struct Socket {
     stalled_at: Option<usize>,
 }
 
+impl Reseat for MaybeTls {
+    fn reseat(&mut self) -> std::io::Result<()> {
+        match self {
+            Self::Plain(stream) => stream.reseat(),
+            Self::Tls(stream) => stream.get_mut().0.reseat(),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cold]
 fn gone(cause: std::io::Error) -> Error {
     Error::new("08006", format!("lost the connection to the client: {cause}")).with_severity("FATAL")
 }
@@ -127,6 +140,19 @@ impl Socket {
             done => done,
         })
         .await
+    }
+
+    /// Whether the next frame holds SQL that may take long enough to plan to hold up a thread's other clients.
+    #[inline]
+    pub fn has_long_statement(&self) -> bool {
+        let inbox = &self.channel.inbox;
+        inbox.len() > LONG_STATEMENT_BYTES
+            && matches!(inbox[0], b'Q' | b'P')
+            && frame_length(inbox).is_ok_and(|length| length > Some(LONG_STATEMENT_BYTES))
+    }
+
+    pub fn reseat(&mut self) {
+        self.channel.reseat();
     }
 
     pub fn rest(&mut self) {

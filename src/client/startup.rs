@@ -30,8 +30,7 @@ pub async fn serve(
         Ok(admitted) => admitted,
         Err(error) => return Box::pin(turn_away(&mut arrival, error)).await,
     };
-    let mut session = admitted.into_session(*arrival, &enrolment, config);
-    session.run().await;
+    admitted.into_session(*arrival, &enrolment, config).run().await;
 }
 
 /// Tells a client that has logged in why it cannot stay.

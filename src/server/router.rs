@@ -10,8 +10,9 @@ use crate::client::plan_cache::PlanCache;
 use crate::client::presence::Clients;
 use crate::client::service::{Common, Service};
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::shard::database::Database;
+use crate::workers::Workers;
 
 pub struct Router {
     config: ArcSwap<Config>,
@@ -23,8 +24,13 @@ pub struct Router {
 impl Router {
     pub async fn start(config: Config) -> Result<Arc<Self>> {
         let authenticator = Authenticator::new(&config)?;
-        let common =
-            Common { plans: Arc::new(PlanCache::new(config.server.plan_cache_bytes)), gathered_bytes: Arc::default() };
+        let workers = Workers::start(config.server.threads)
+            .map_err(|error| Error::internal(format!("could not start threads: {error}")))?;
+        let common = Common {
+            plans: Arc::new(PlanCache::new(config.server.plan_cache_bytes)),
+            gathered_bytes: Arc::default(),
+            workers,
+        };
         let mut services = HashMap::default();
         for database in &config.databases {
             let opened = Database::open(database, &config.server).await?;

@@ -7,6 +7,8 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
+use crate::workers::{Reseat, Seat};
+
 const SMALLEST_READ: usize = 2 << 10;
 const LARGEST_READ: usize = 128 << 10;
 /// A buffer that grew past this is freed at rest.
@@ -20,12 +22,22 @@ pub struct Channel<S> {
     largest_write: usize,
     /// TLS may still hold bytes that it accepted.
     unflushed: bool,
+    /// The thread that hears of its events.
+    pub seat: Seat,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
+impl<S: AsyncRead + AsyncWrite + Reseat + Unpin> Channel<S> {
     pub fn new(stream: S, unread: &[u8]) -> Self {
         let (inbox, outbox) = (BytesMut::from(unread), BytesMut::new());
-        Self { stream, inbox, outbox, read_size: SMALLEST_READ, largest_write: 0, unflushed: false }
+        Self {
+            stream,
+            inbox,
+            outbox,
+            read_size: SMALLEST_READ,
+            largest_write: 0,
+            unflushed: false,
+            seat: Seat::current(),
+        }
     }
 
     /// Writes the whole outbox.
@@ -58,6 +70,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
             _ => {}
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// Has the current worker hear of the socket's events. If that fails, the former one passes them on.
+    #[inline]
+    pub fn reseat(&mut self) {
+        let here = Seat::current();
+        if here != self.seat && here != Seat::Shared && self.stream.reseat().is_ok() {
+            self.seat = here;
+        }
     }
 
     /// Gives back the memory of a large exchange.

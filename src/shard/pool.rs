@@ -13,6 +13,7 @@ use super::connection::{Connection, Remote};
 use super::database::Shard;
 use crate::config::Login;
 use crate::error::Result;
+use crate::workers::Seat;
 
 /// One shard's pools. Each role has its own, so no user can reach another's rights.
 #[derive(Default)]
@@ -104,11 +105,14 @@ struct State {
 }
 
 impl Pool {
-    /// An idle connection, if there is one; preferably one that has these settings already.
+    /// An idle connection, if there is one; preferably one that has these settings already, on this thread.
     pub fn take_idle(self: &Arc<Self>, settings: u128) -> Option<Lease> {
         loop {
             let mut state = self.state.lock();
-            let at = state.idle.iter().rposition(|idle| idle.settings == Some(settings)).unwrap_or(0);
+            let suits = |at: &usize| state.idle[*at].settings == Some(settings);
+            let mut suiting = (0..state.idle.len()).rev().filter(suits);
+            let here = suiting.clone().find(|&at| state.idle[at].seat() == Seat::current());
+            let at = here.or_else(|| suiting.next()).unwrap_or(0);
             let connection = (at < state.idle.len()).then(|| state.idle.remove(at))?;
             let slot = self.slot(&state, Some(connection));
             drop(state);
@@ -223,7 +227,9 @@ impl Slot {
     /// Gives the slot back empty if it has no connection that is alive.
     fn into_lease(mut self) -> Result<Lease, Self> {
         self.connection.take_if(|connection| !connection.is_silent());
-        if self.connection.is_some() { Ok(Lease(self)) } else { Err(self) }
+        let Some(connection) = &mut self.connection else { return Err(self) };
+        connection.reseat();
+        Ok(Lease(self))
     }
 }
 

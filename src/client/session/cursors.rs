@@ -27,7 +27,7 @@ impl Session {
         }
         self.make_way(declare.name.as_bytes()).await?;
         let source = OwnedStatement::new(statement.slice(declare.query.clone()))?;
-        let prepared = Prepared::new(source, types.to_vec(), Naming::Unnamed, self.txn.next_serial());
+        let prepared = Prepared::new(source, types.to_vec(), Naming::Unnamed);
         let query = prepared.statement();
         let route = self.route(&query, types).await?;
         let state = match self.hinted_destination(&route, &Arguments { statement: &query, parameters, types })? {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use bytes::BufMut;
 
 use super::{Session, relay};
+use crate::client::database_list;
 use crate::client::portal::{self, Aftermath, Bound, Life, Portal, Progress, Relayed, State};
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
 use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::Fate;
 use crate::sql::command::Command;
-use crate::sql::lexer::OwnedStatement;
+use crate::sql::lexer::{Lexed, OwnedStatement};
 use crate::wire::frontend::{Bind, Subject};
 use crate::wire::{Column, Description, Format, backend};
 
@@ -21,17 +22,31 @@ impl Session {
         if name.is_empty() {
             self.statements.unnamed = None;
         }
-        let source = OwnedStatement::new(self.substitute(sql).as_deref().unwrap_or(sql))?;
-        let naming = if name.is_empty() { Naming::Unnamed } else { Naming::Named };
-        let prepared = Prepared::new(source, types, naming, self.txn.next_serial());
+        let prepared = match self.service.common.plans.unnamed(sql, &types).filter(|_| name.is_empty()) {
+            Some(prepared) => prepared,
+            None => self.read_statement(name, sql, types)?,
+        };
         self.check_may_run(&prepared)?;
-        if naming == Naming::Named {
+        if !name.is_empty() {
             return Box::pin(self.parse_named(name, prepared)).await;
         }
         self.parse_owed =
             !prepared.is_empty() && prepared.command.as_ref().is_none_or(Command::needs_postgres_to_parse);
         self.statements.unnamed = Some(prepared);
         if self.parse_owed { Ok(()) } else { self.reply(backend::PARSE_COMPLETE) }
+    }
+
+    fn read_statement(&self, name: &[u8], sql: &str, types: Vec<u32>) -> Result<Arc<Prepared>> {
+        let lexed = Lexed::new(sql)?;
+        let naming = if name.is_empty() { Naming::Unnamed } else { Naming::Named };
+        if let Some(substitute) = database_list::rewrite(&lexed, &self.databases) {
+            return Ok(Prepared::new(OwnedStatement::new(&substitute)?, types, naming));
+        }
+        let prepared = Prepared::new(OwnedStatement::from_lexed(lexed)?, types, naming);
+        if naming == Naming::Unnamed {
+            self.service.common.plans.keep_unnamed(&prepared);
+        }
+        Ok(prepared)
     }
 
     async fn parse_named(&mut self, name: &[u8], prepared: Arc<Prepared>) -> Result<()> {
@@ -43,7 +58,7 @@ impl Session {
     /// Answers the unnamed statement's Parse, when no Bind has taken it to a shard.
     pub(super) async fn answer_parse(&mut self) -> Result<()> {
         self.parse_owed = false;
-        let prepared = self.statements.get(b"")?;
+        let prepared = self.statements.get_to_describe(b"")?;
         self.description_of(&prepared).await.inspect_err(|_| self.statements.unnamed = None)?;
         self.reply(backend::PARSE_COMPLETE)
     }
@@ -184,7 +199,7 @@ impl Session {
     }
 
     async fn describe_statement(&mut self, name: &[u8]) -> Result<()> {
-        let prepared = self.statements.get(name)?;
+        let prepared = self.statements.get_to_describe(name)?;
         let description = self.description_of(&prepared).await?;
         if description.columns.is_some() {
             self.check_not_failed(None)?;

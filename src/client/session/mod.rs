@@ -34,6 +34,7 @@ use crate::txn::settings::Settings;
 use crate::txn::transaction::{Block, Transaction};
 use crate::wire::backend;
 use crate::wire::frontend::Message;
+use crate::workers::Seat;
 
 /// How long a client that is being closed has to read why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -100,10 +101,28 @@ impl Session {
     }
 
     /// Serves the client until it leaves, then rolls back what it left open.
-    pub async fn run(&mut self) {
+    pub async fn run(mut self: Box<Self>) {
         self.welcome();
-        let outcome = self.serve().await;
-        Box::pin(self.part(outcome)).await;
+        let workers = Arc::clone(&self.service.common.workers);
+        let mut stay = Some((self.seat(), self));
+        while let Some((seat, session)) = stay {
+            stay = workers.runtime(seat).spawn(session.stay()).await.ok().flatten();
+        }
+    }
+
+    /// Serves the client on this thread, and returns it if it should go on elsewhere.
+    async fn stay(mut self: Box<Self>) -> Option<(Seat, Box<Self>)> {
+        self.socket.reseat();
+        match self.serve().await {
+            Ok(Some(seat)) => return Some((seat, self)),
+            outcome => Box::pin(self.part(outcome.map(drop))).await,
+        }
+        None
+    }
+
+    #[inline]
+    fn seat(&self) -> Seat {
+        self.service.common.workers.seat_of(self.socket.presence().pid as u32)
     }
 
     fn welcome(&mut self) {
@@ -123,15 +142,21 @@ impl Session {
         _ = tokio::time::timeout(LAST_WORDS, self.socket.flush()).await;
     }
 
-    /// Only a fatal error ends this early.
-    async fn serve(&mut self) -> Result<()> {
+    /// Ends when the client says goodbye, with a fatal error, or with the seat to move to.
+    async fn serve(&mut self) -> Result<Option<Seat>> {
         loop {
+            if self.socket.has_long_statement() && Seat::current() != Seat::Shared {
+                return Ok(Some(Seat::Shared));
+            }
             let Some(frame) = self.socket.buffered_frame()? else {
+                if self.is_idle() && self.seat() != Seat::current() && !self.socket.has_long_statement() {
+                    return Ok(Some(self.seat()));
+                }
                 self.wait_for_client().await?;
                 continue;
             };
             match (frame[0], self.phase) {
-                (b'X', _) => return Ok(()),
+                (b'X', _) => return Ok(None),
                 (b'S', _) | (_, Phase::Ready | Phase::InBatch) => {}
                 (_, Phase::Skipping) => continue,
             }
@@ -142,7 +167,9 @@ impl Session {
                     _ => self.phase = Phase::Skipping,
                 }
             }
-            self.socket.flush_if_full().await?;
+            if self.socket.out().len() >= super::socket::FULL_BYTES {
+                self.socket.flush().await?;
+            }
         }
     }
 

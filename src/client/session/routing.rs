@@ -3,23 +3,16 @@
 use std::sync::Arc;
 
 use super::{Purpose, Session};
-use crate::client::database_list;
 use crate::client::plan_cache::Distribution;
 use crate::client::prepared::Prepared;
-use crate::exec::planning;
 use crate::config::Guard;
 use crate::error::{Error, Result};
+use crate::exec::planning;
 use crate::plan::{self, Access, Arguments, Context, Destination, Route};
 use crate::sql::lexer::Statement;
 use crate::txn::settings::{MULTI_COLO, MULTI_SHARD};
 
 impl Session {
-    /// What the client's text stands for, where the router must answer in a shard's place.
-    #[inline]
-    pub(super) fn substitute(&self, text: &str) -> Option<String> {
-        database_list::may_apply(text).then(|| database_list::rewrite(text, &self.databases)).flatten()
-    }
-
     #[inline]
     pub(super) async fn enter(&mut self) -> Result<()> {
         if self.txn.must_reload() {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::BufMut;
 
 use super::{Session, hints, relay};
+use crate::client::database_list;
 use crate::client::portal::{Aftermath, Bound, State};
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
@@ -23,8 +24,11 @@ impl Session {
             Box::pin(self.drain()).await?;
         }
         self.statements.unnamed = None;
-        let substitute = self.substitute(text);
-        let lexed = Lexed::new(substitute.as_deref().unwrap_or(text))?;
+        let mut lexed = Lexed::new(text)?;
+        let substitute = database_list::rewrite(&lexed, &self.databases);
+        if let Some(substitute) = &substitute {
+            lexed = Lexed::new(substitute)?;
+        }
         let count = lexed.statements().len();
         if count > 1 {
             Box::pin(self.check_syntax(&lexed)).await?;
@@ -82,7 +86,7 @@ impl Session {
     }
 
     async fn run_in_portal(&mut self, sql: &str) -> Result<Option<String>> {
-        let prepared = Prepared::new(OwnedStatement::new(sql)?, Vec::new(), Naming::Unnamed, self.txn.next_serial());
+        let prepared = Prepared::new(OwnedStatement::new(sql)?, Vec::new(), Naming::Unnamed);
         let mut formats = Formats::new();
         if let Some(Command::Fetch { cursor, .. }) = &prepared.command {
             match self.portals.get(cursor.as_bytes()).map(|portal| &portal.state) {

@@ -36,7 +36,7 @@ impl Session {
             .filter_map(|oid| oid?.parse().ok())
             .map(to_home)
             .collect();
-        let prepared = Prepared::new(OwnedStatement::new(body)?, types, Naming::Named, self.txn.next_serial());
+        let prepared = Prepared::new(OwnedStatement::new(body)?, types, Naming::Named);
         self.description_of(&prepared).await?;
         self.statements.add(name.as_bytes(), prepared, self.txn.database().server().max_prepared_statements)
     }

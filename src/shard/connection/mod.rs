@@ -29,6 +29,7 @@ use crate::config::Login;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::wire::backend::Status;
+use crate::workers::{Reseat, Seat};
 
 /// What the lexer and the key hash assume of every connection, and an end to the lock waits of a dead router.
 const STARTUP: [(&str, &str); 6] = [
@@ -110,6 +111,16 @@ enum Fitness {
     /// Works, but must not serve another transaction.
     Spoiled,
     Lost(Error),
+}
+
+impl Reseat for Stream {
+    fn reseat(&mut self) -> std::io::Result<()> {
+        match self {
+            Self::Tcp(stream) => stream.reseat(),
+            Self::Unix(stream) => stream.reseat(),
+            Self::Tls(stream) => stream.get_mut().0.reseat(),
+        }
+    }
 }
 
 impl Connection {
@@ -199,6 +210,14 @@ impl Connection {
     /// An idle connection has nothing to say unless its server is going away. This costs no system call.
     pub fn is_silent(&mut self) -> bool {
         self.channel.inbox.is_empty() && self.channel.poll_read(&mut Context::from_waker(Waker::noop())).is_pending()
+    }
+
+    pub fn seat(&self) -> Seat {
+        self.channel.seat
+    }
+
+    pub fn reseat(&mut self) {
+        self.channel.reseat();
     }
 
     /// Names the catalog whose OIDs the callers use.

@@ -114,6 +114,9 @@ impl Command {
     #[inline]
     pub fn parse(statement: &Statement<'_>) -> Option<Self> {
         let first = statement.spelling(0);
+        if first.eq_ignore_ascii_case("select") {
+            return None;
+        }
         let (_, parser) = PARSERS.iter().find(|(word, _)| first.eq_ignore_ascii_case(word))?;
         let mut words = Words { statement: *statement, at: 1 };
         Some(parser(&mut words).filter(|_| words.is_done()).unwrap_or(Self::Malformed))

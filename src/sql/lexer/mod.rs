@@ -117,7 +117,18 @@ impl<'a> Lexed<'a> {
                 Some(_) if self.tokens.len() == MAX_TOKENS => return Err(too_long()),
                 Some(kind) => {
                     self.tokens.push(Token { kind, start: at as u32, end: end as u32 });
-                    nesting.follow(self.text, &self.tokens[first..]);
+                    match (kind, end - at, byte) {
+                        (Kind::Punctuation, _, b'(') => nesting.parentheses += 1,
+                        (Kind::Punctuation, _, b')') => nesting.parentheses = nesting.parentheses.saturating_sub(1),
+                        (Kind::Word, 6, b'a' | b'A') | (Kind::Word, 3, b'e' | b'E') => {
+                            nesting.follow_body(&Statement {
+                                text: self.text,
+                                tokens: &self.tokens[first..],
+                                shape: 0,
+                            });
+                        }
+                        _ => {}
+                    }
                 }
                 None => self.comments.push(at..end),
             }
@@ -147,22 +158,14 @@ impl Nesting {
         self.parentheses == 0 && !self.in_body
     }
 
-    #[inline]
-    fn follow(&mut self, text: &str, tokens: &[Token]) {
-        let so_far = Statement { text, tokens, shape: 0 };
-        let last = tokens.len() - 1;
-        let token = tokens[last];
-        match (token.kind, text.as_bytes()[token.start as usize] | 0x20) {
-            (Kind::Punctuation, b'(') => self.parentheses += 1,
-            (Kind::Punctuation, b')') => self.parentheses = self.parentheses.saturating_sub(1),
-            (Kind::Word, b'a') if last > 1 && self.parentheses == 0 && so_far.is_word(last, "atomic") => {
-                self.in_body |= so_far.is_word(last - 1, "begin") && so_far.is_word(0, "create");
-            }
+    /// The last token so far may be `ATOMIC` or `END`.
+    fn follow_body(&mut self, so_far: &Statement<'_>) {
+        let Some(before) = so_far.tokens.len().checked_sub(2) else { return };
+        if so_far.is_word(before + 1, "atomic") && self.parentheses == 0 {
+            self.in_body |= so_far.is_word(before, "begin") && so_far.is_word(0, "create");
+        } else if so_far.is_word(before + 1, "end") {
             // The END of a CASE never follows a semicolon.
-            (Kind::Word, b'e') if self.in_body && so_far.is_word(last, "end") => {
-                self.in_body = !(so_far.is_symbol(last - 1, ";") || so_far.is_word(last - 1, "atomic"));
-            }
-            _ => {}
+            self.in_body &= !so_far.is_symbol(before, ";") && !so_far.is_word(before, "atomic");
         }
     }
 }

@@ -1,0 +1,138 @@
+//! The threads that serve clients. A client and its shard connections sit on one, so a query wakes no other.
+//!
+//! Clients are packed onto as few workers as can carry the load, because a busy thread takes many events from each
+//! wake-up. More workers are put to use as those fill, up to one for each core.
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::runtime::{Builder, Handle};
+
+const BALANCE_EVERY: Duration = Duration::from_millis(200);
+/// The share of a core past which a worker is full.
+const FULL: f64 = 0.7;
+/// Workers are given up when the rest would stay below this share.
+const ROOMY: f64 = 0.45;
+
+thread_local! {
+    static SEAT: Cell<Seat> = const { Cell::new(Seat::Shared) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seat {
+    Worker(u16),
+    /// The work-stealing runtime, where logins, background work and very long statements hold up no client.
+    Shared,
+}
+
+impl Seat {
+    #[inline]
+    pub fn current() -> Self {
+        SEAT.get()
+    }
+}
+
+pub struct Workers {
+    workers: Vec<Handle>,
+    shared: Handle,
+    in_use: AtomicUsize,
+}
+
+impl Workers {
+    /// Call this on the shared runtime. The threads last as long as the process.
+    pub fn start(count: usize) -> io::Result<Arc<Self>> {
+        let start = |number: u16| {
+            let runtime = Builder::new_current_thread().enable_all().build()?;
+            let handle = runtime.handle().clone();
+            std::thread::Builder::new().name(format!("worker {number}")).spawn(move || {
+                SEAT.set(Seat::Worker(number));
+                runtime.block_on(std::future::pending::<()>());
+            })?;
+            Ok(handle)
+        };
+        let workers = (0..u16::MAX).take(count.max(1)).map(start).collect::<io::Result<_>>()?;
+        let this = Arc::new(Self { workers, shared: Handle::current(), in_use: AtomicUsize::new(1) });
+        tokio::spawn(Arc::clone(&this).balance());
+        Ok(this)
+    }
+
+    /// Where the client with this random number belongs for now.
+    #[inline]
+    pub fn seat_of(&self, client: u32) -> Seat {
+        Seat::Worker((client % self.in_use.load(Ordering::Relaxed) as u32) as u16)
+    }
+
+    pub fn runtime(&self, seat: Seat) -> &Handle {
+        match seat {
+            Seat::Worker(number) => &self.workers[usize::from(number)],
+            Seat::Shared => &self.shared,
+        }
+    }
+
+    async fn balance(self: Arc<Self>) {
+        loop {
+            let in_use = self.in_use.load(Ordering::Relaxed);
+            let loads = join_all(self.workers[..in_use].iter().map(|worker| worker.spawn(measure_load()))).await;
+            let loads: Vec<_> = loads.into_iter().flatten().collect();
+            self.in_use.store(workers_needed(&loads).clamp(1, self.workers.len()), Ordering::Relaxed);
+        }
+    }
+}
+
+/// The share of a core that this thread uses over the next interval.
+async fn measure_load() -> f64 {
+    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let (started, before) = (Instant::now(), used());
+    tokio::time::sleep(BALANCE_EVERY).await;
+    used().saturating_sub(before).div_duration_f64(started.elapsed())
+}
+
+/// Grows fast and shrinks slowly.
+fn workers_needed(loads: &[f64]) -> usize {
+    if loads.iter().any(|&load| load > FULL) {
+        loads.len() * 2
+    } else if loads.iter().sum::<f64>() < ROOMY * (loads.len() as f64 - 1.0) {
+        loads.len() - 1
+    } else {
+        loads.len()
+    }
+}
+
+/// A socket whose events can be moved to the current thread. It works from any thread regardless, only slower.
+pub trait Reseat {
+    fn reseat(&mut self) -> io::Result<()>;
+}
+
+impl Reseat for TcpStream {
+    fn reseat(&mut self) -> io::Result<()> {
+        *self = Self::from_std(self.as_fd().try_clone_to_owned()?.into())?;
+        Ok(())
+    }
+}
+
+impl Reseat for UnixStream {
+    fn reseat(&mut self) -> io::Result<()> {
+        *self = Self::from_std(self.as_fd().try_clone_to_owned()?.into())?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_worker_brings_in_more_and_idle_ones_are_given_up() {
+        assert_eq!(workers_needed(&[0.5]), 1);
+        assert_eq!(workers_needed(&[0.9, 0.1]), 4);
+        assert_eq!(workers_needed(&[0.4, 0.4]), 2);
+        assert_eq!(workers_needed(&[0.2, 0.2]), 1);
+    }
+}
