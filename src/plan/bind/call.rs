@@ -140,7 +140,7 @@ pub fn reach_refusal(behavior: &Behavior, what: impl Fn() -> String) -> Option<E
 pub fn constant_token(expr: &Expr) -> Option<usize> {
     match (&expr.kind, &expr.args[..]) {
         (ExprKind::Value(at), _) => Some(*at),
-        (ExprKind::Boolean(_), _) if expr.span.end == expr.span.start + 1 => Some(expr.span.start),
+        (ExprKind::Boolean, _) if expr.span.end == expr.span.start + 1 => Some(expr.span.start),
         (ExprKind::Cast(target), [inner]) if !target.has_modifier => constant_token(inner),
         _ => None,
     }

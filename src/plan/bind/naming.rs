@@ -37,7 +37,7 @@ fn naming(expr: &Expr) -> Option<Naming<'_>> {
         ExprKind::Case { has_else: true } => inherit(expr.args.last()?, "case")?,
         ExprKind::Case { has_else: false } => Naming::Weak("case"),
         // Some keyword operators are named after their functions, and `true` was once named `bool`.
-        ExprKind::Star(..) | ExprKind::Other | ExprKind::Boolean(_) => return None,
+        ExprKind::Star(..) | ExprKind::Other | ExprKind::Boolean => return None,
         _ => Naming::Weak(UNNAMED),
     })
 }

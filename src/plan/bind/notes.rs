@@ -29,6 +29,8 @@ pub struct Notes<'a> {
     pub output_references: HashMap<usize, usize>,
     /// The subqueries of expressions that refer to nothing outside, and that a shard cannot answer for its own rows.
     pub loose_subqueries: HashSet<Span>,
+    /// The first token of each query that locks rows.
+    pub locking: Vec<usize>,
     /// `uses`, in the order of their columns.
     uses_by_column: Vec<Use>,
 }
@@ -156,6 +158,12 @@ impl Notes<'_> {
 
     pub fn cte_uses_in(&self, span: Span) -> &[(usize, usize)] {
         within(&self.cte_uses, span, |found| found.0)
+    }
+
+    /// The tokens that name a CTE that is not recursive.
+    pub fn references(&self, definition: Span) -> Vec<usize> {
+        let named = self.cte_uses.iter().filter(|&&(_, cte)| self.ctes[cte].definition == definition);
+        named.map(|&(at, _)| at).collect()
     }
 
     pub fn aggregates_in(&self, span: Span) -> &[(usize, usize)] {

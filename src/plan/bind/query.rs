@@ -58,7 +58,7 @@ impl Binder<'_, '_> {
         self.limit(query, &mut note, start);
         self.close_ctes(first_cte);
         if !query.locks.is_empty() {
-            self.found.findings.locks_rows = true;
+            self.notes.locking.push(query.span.start);
             // Two transactions must lock the same copy of a reference table.
             self.found.home_by_default.push(self.site(query.span.start));
             self.notes.unrepeatable.push(query.span.start);

@@ -137,10 +137,12 @@ impl Finisher<'_, '_, '_> {
         let notes = &self.text.analysis.notes;
         let is_recursive = query.with.as_ref().is_some_and(|with| with.recursive);
         for cte in walk::ctes(query).iter().rev() {
-            let is_use = |&(at, id): &(usize, usize)| notes.ctes[id].definition == cte.span && !self.is_moved[at];
             let is_change = matches!(cte.query.body, Body::Change(_));
-            if is_recursive || is_change || notes.cte_uses_in(query.span).iter().any(is_use) {
-                self.query(Part::Derived(&cte.query), &cte.query)?;
+            if self.is_moved[cte.span.start] {
+                continue;
+            }
+            if is_recursive || is_change || notes.references(cte.span).iter().any(|&at| !self.is_moved[at]) {
+                self.query(Part::Cte(cte), &cte.query)?;
             } else {
                 self.moved(cte.span);
             }

@@ -90,7 +90,7 @@ impl Planner<'_, '_> {
             let mut copies = ordered.hidden.len()..;
             for (sort, &at) in query.order.iter().zip(&ordered.sorts) {
                 let column = at.checked_sub(ordered.width).or_else(|| copies.next())?;
-                let order = self.order(columns.get(at)?.type_oid, || self.sort_collation(text, query, sort, at))?;
+                let order = self.order(columns.get(at)?.type_oid, || self.sorts_by_bytes(text, query, sort, at))?;
                 let descending = sort.descending?;
                 merge.keys.push(SortKey {
                     column,
@@ -122,7 +122,7 @@ impl Planner<'_, '_> {
         }))
     }
 
-    fn order(&self, type_oid: Oid, collation: impl Fn() -> Option<Oid>) -> Option<Order> {
+    fn order(&self, type_oid: Oid, is_bytewise: impl Fn() -> Option<bool>) -> Option<Order> {
         Some(match type_oid {
             // The integers, `date`, `time`, `timestamp` and `timestamptz`.
             20 | 21 | 23 | 1082 | 1083 | 1114 | 1184 => Order::Signed,
@@ -131,12 +131,15 @@ impl Planner<'_, '_> {
             700 | 701 => Order::Float,
             1700 => Order::Numeric,
             1186 => Order::Interval,
-            25 | 1043 if self.context.catalog.collation(collation()?)?.orders_by_bytes => Order::Bytes,
+            25 | 1043 if is_bytewise()? => Order::Bytes,
             _ => return None,
         })
     }
 
-    fn sort_collation(&self, text: &Text, query: &Query, sort: &Sort, column: usize) -> Option<Oid> {
+    fn sorts_by_bytes(&self, text: &Text, query: &Query, sort: &Sort, column: usize) -> Option<bool> {
+        if let ExprKind::Collate(collation) = &sort.expr.kind {
+            return Some(collation.is_built_in("C") || collation.is_built_in("POSIX"));
+        }
         let (note, notes) = (text.note(query).ok()?, &text.analysis.notes);
         let (var, span): (_, Span) = match (&query.body, &sort.expr.kind) {
             (Body::Select(_), _) if note.fields.is_open => (None, text.whole()),
@@ -147,7 +150,7 @@ impl Planner<'_, '_> {
             (Body::Select(_), _) => (None, sort.expr.span),
             _ => (None, text.whole()),
         };
-        text.collation(var, span, &self.context)
+        Some(self.context.catalog.collation(text.collation(var, span, &self.context)?)?.orders_by_bytes)
     }
 }
 

@@ -6,6 +6,7 @@ mod combine;
 mod describe;
 mod finish;
 mod grouping;
+mod hoist;
 mod merge;
 mod ordered;
 mod prepare;

@@ -1,8 +1,8 @@
 //! Fetches a whole query's rows from the shards, and leaves only its `DISTINCT`, `ORDER BY` and `LIMIT` to be redone.
 
 use super::finish::{Finisher, Size};
+use super::hoist::needed_rows;
 use super::ordered::{Ordered, pushed_limit};
-use super::prepare::needed_rows;
 use super::walk::Part;
 use crate::plan::bind::Stage;
 use crate::sql::lexer::Kind;

@@ -4,8 +4,9 @@ use super::finish::{Draft, Finisher, Input, Site, Size};
 use super::semi_join::Filterable;
 use crate::catalog::RelationKind;
 use crate::error::{Error, Result};
-use crate::plan::Transport;
 use crate::plan::bind::{SYSTEM_COLUMNS, Spread, TableNote, Var};
+use crate::plan::value::{Form, Source, Value};
+use crate::plan::{Keys, Transport};
 use crate::sql::parse::Table;
 use crate::sql::quote;
 
@@ -36,19 +37,23 @@ impl Finisher<'_, '_, '_> {
         let list = columns.iter().filter_map(name).collect::<Vec<_>>().join(", ");
         let mut sql =
             format!("SELECT {} FROM {}", if list.is_empty() { "true AS _row" } else { &list }, text.slice(table.span));
-        for (at, &filter) in note.filters.iter().enumerate() {
-            sql += &format!(" {} ({})", if at == 0 { "WHERE" } else { "AND" }, text.slice(filter));
-            self.replace(filter, "true".into());
+        let own = note.filters.iter().map(|&filter| format!("({})", text.slice(filter)));
+        let by_subqueries =
+            columns.iter().filter_map(|var| Some(format!("{} = ANY(${})", name(var)?, self.bounding_array(*var)?)));
+        let conditions: Vec<String> = own.chain(by_subqueries).collect();
+        if !conditions.is_empty() {
+            sql += &format!(" WHERE {}", conditions.join(" AND "));
         }
+        note.filters.iter().for_each(|&filter| self.replace(filter, "true".into()));
         let Some(described) = self.planner.describe(&sql) else { return Ok(()) };
         let transport = Transport::new(&described, self.planner.context.catalog)?;
-        let size = match (footprint.is_keyed(), note.filters.is_empty()) {
+        let size = match (footprint.is_keyed(), conditions.is_empty()) {
             (true, _) => Size::Keyed,
             (_, false) => Size::Filtered,
             _ => Size::Whole,
         };
         let filterable = Filterable {
-            has_where: !note.filters.is_empty(),
+            has_where: !conditions.is_empty(),
             columns: columns
                 .iter()
                 .filter_map(|var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo))))
@@ -60,6 +65,20 @@ impl Finisher<'_, '_, '_> {
         text.replace_table(table, note, &rows, &mut self.edits);
         self.moved(table.span);
         Ok(())
+    }
+
+    /// The number of a parameter that holds a subquery's rows, among which the column's value must be.
+    fn bounding_array(&self, var: Var) -> Option<usize> {
+        let added = |keys: &Keys| match keys {
+            Keys::Value(Value { source: Source::Parameter(at), form: Form::Array }) => {
+                (*at >= self.planner.context.parameter_types.len()).then_some(at + 1)
+            }
+            _ => None,
+        };
+        match &self.text.analysis.graph.keys(var) {
+            Keys::AllOf(conditions) => conditions.iter().find_map(added),
+            keys => added(keys),
+        }
     }
 
     fn used_columns(&self, table: &Table, note: &TableNote) -> Vec<Var> {

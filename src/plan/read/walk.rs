@@ -7,6 +7,7 @@ pub enum Part<'q> {
     Table(&'q Table),
     /// A subquery in `FROM`.
     Derived(&'q Query),
+    Cte(&'q Cte),
     /// An arm of a set operation or the source of an insert, whose untyped literals take their types from outside.
     Arm(&'q Query),
     /// A subquery in an expression.
@@ -17,6 +18,7 @@ impl<'q> Part<'q> {
     pub fn query(self) -> Option<&'q Query> {
         match self {
             Self::Table(_) => None,
+            Self::Cte(cte) => Some(&cte.query),
             Self::Derived(query) | Self::Arm(query) | Self::Sublink(_, query) => Some(query),
         }
     }
@@ -128,7 +130,7 @@ impl<'q> Parts<'q> {
 
 /// Calls `visit` for every part at any depth, and goes inside those for which it returns true.
 pub fn descend<'q>(query: &'q Query, visit: &mut dyn FnMut(Part<'q>) -> bool) {
-    for part in ctes(query).iter().map(|cte| Part::Derived(&cte.query)).chain(parts(query)) {
+    for part in ctes(query).iter().map(Part::Cte).chain(parts(query)) {
         if let (true, Some(inner)) = (visit(part), part.query()) {
             descend(inner, visit);
         }

@@ -84,7 +84,7 @@ impl Reader<'_, '_> {
         self.skip(1);
         let (kind, args) = match word.as_str() {
             "null" => (ExprKind::Null, Vec::new()),
-            "true" | "false" => (ExprKind::Boolean(word == "true"), Vec::new()),
+            "true" | "false" => (ExprKind::Boolean, Vec::new()),
             "default" => (ExprKind::Default, Vec::new()),
             "not" => (ExprKind::Other, vec![self.expr_above(Level::Not as u8)?]),
             "symmetric" | "asymmetric" | "variadic" => (ExprKind::Other, vec![self.nested(1, Self::operand)?]),

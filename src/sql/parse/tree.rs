@@ -262,7 +262,7 @@ pub enum ExprKind {
     /// A literal or a parameter, and its token.
     Value(usize),
     Null,
-    Boolean(bool),
+    Boolean,
     Default,
     And,
     Or,
