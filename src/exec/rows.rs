@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Execution;
+use super::{Execution, ddl};
 use super::read::{self, Binding, ReadRows};
 use crate::error::Result;
 use crate::plan::{Node, Plan};
@@ -27,6 +27,10 @@ pub(super) async fn open_node(node: &Node, execution: &mut Execution<'_>) -> Res
             Rows::Read(read::open(read, execution.txn, binding).await?)
         }
         Node::Explain(explain) => Rows::Made(read::explain(explain, execution).await?.into_iter(), "EXPLAIN".into()),
+        Node::Ddl(change) => {
+            let ddl::Outcome { rows, tag } = Box::pin(ddl::run(change, execution)).await?;
+            Rows::Made(rows.into_iter(), tag)
+        }
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::ddl::{self, Ddl};
 use super::explain::{Explain, Options};
 use super::read::Step;
 use super::{Arguments, Context, Outline, Probes, Read};
@@ -19,6 +20,7 @@ pub struct Plan {
 pub enum Node {
     Read(Arc<Read>),
     Explain(Explain),
+    Ddl(Ddl),
 }
 
 /// What a plan does, as metrics and reports name it.
@@ -49,6 +51,7 @@ impl Kind {
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Plan> {
     let root = match Options::read(statement) {
         Some(options) => Node::Explain(Explain::plan(statement, options, context, probes)?),
+        None if ddl::claims(statement, context) => Node::Ddl(ddl::plan(statement, context)?),
         None => plan_query(statement, context, probes)?,
     };
     Ok(Plan { root })
@@ -73,6 +76,7 @@ impl Plan {
             }
             Node::Read(_) => Kind::Gather,
             Node::Explain(_) => Kind::Explain,
+            Node::Ddl(_) => Kind::Ddl,
         }
     }
 
@@ -91,6 +95,7 @@ impl Plan {
         match &self.root {
             Node::Read(read) => read.shards(arguments, map),
             Node::Explain(explain) => explain.shards(arguments, map),
+            Node::Ddl(ddl) => ddl.shards(arguments, map),
         }
     }
 }
@@ -101,6 +106,7 @@ impl Node {
         match self {
             Self::Read(read) => read.outline(arguments, map, notes),
             Self::Explain(_) => Outline::new("Explain"),
+            Self::Ddl(ddl) => ddl.outline(map),
         }
     }
 }

@@ -3,9 +3,9 @@
 use super::bind::{self, Analysis, Literals};
 use super::explain::Options;
 use super::footprint::Footprint;
-use super::{Access, Arguments, Context, Destination, Outline, unreadable};
+use super::{Access, Arguments, Context, Destination, Outline, ddl, unreadable};
 use crate::catalog::Effects;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::placement::{ColoId, Key, ShardId, ShardMap};
 use crate::sql::lexer::{Kind, Statement};
 use crate::sql::parse::{self, Body, ExprKind, Query, Span};
@@ -37,7 +37,16 @@ enum Choice {
 }
 
 pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
+    if ddl::claims(statement, context) {
+        return ddl::route(statement, context);
+    }
     let Some(options) = Options::read(statement) else { return route_query(statement, 0, context) };
+    if options.analyzes && ddl::claims(&options.explained(statement), context) && context.map.shard_count() > 1 {
+        return Err(Error::refused(
+            "EXPLAIN ANALYZE of a schema change would run it on one shard only",
+            "Explain its query by itself.",
+        ));
+    }
     let explained = route_query(&options.explained(statement), options.length, context)?;
     let mut route = if options.analyzes { explained } else { Route { access: Access::Read, ..explained } };
     route.only_settings = false;
