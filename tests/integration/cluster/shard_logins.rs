@@ -1,0 +1,150 @@
+//! The ways in which the router logs in to a shard.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+
+use super::{assert_finds_every_note, assert_says, with_notes};
+use crate::support::{Cluster, Config, Postgres, Router, Sql, connect};
+
+const IS_ENCRYPTED: &str = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
+
+fn config_of(url: String) -> Config {
+    let text = "[server]\nlisten = '{listen}'\n[[users]]\nname = 'postgres'\npassword = 'secret'\n\
+                [[databases]]\nname = 'app'\nshards = {shards}\n{database}";
+    Config::from_text(text).shards(&[url])
+}
+
+#[tokio::test]
+async fn plain_roles_log_in_by_password_md5_and_scram() {
+    let server = Postgres::stopped(&[]);
+    let rules = "host all postgres all trust\nhost all by_password all password\nhost all by_md5 all md5\n\
+                 host all by_scram all scram-sha-256\n";
+    server.write_file("pg_hba.conf", rules);
+    server.start();
+    let admin = server.connect("postgres").await;
+    for (role, stored_as) in [("by_password", "scram-sha-256"), ("by_md5", "md5"), ("by_scram", "scram-sha-256")] {
+        admin
+            .run(&format!("SET password_encryption = '{stored_as}'; CREATE ROLE {role} LOGIN PASSWORD 'p@ss/é'"))
+            .await;
+        admin.run(&format!("CREATE DATABASE {role} OWNER {role}")).await;
+        let config = |password: &str| {
+            let url = format!("postgres://{role}{password}@127.0.0.1:{}/{role}", server.port());
+            config_of(url)
+        };
+        let router = Router::start(config(":p%40ss%2F%C3%A9")).await;
+        assert_eq!(router.connect().await.value("SELECT current_user").await, role);
+
+        let from_variable =
+            config("").database("shard_password_env = 'SHARD_PASSWORD'").env("SHARD_PASSWORD", "p@ss/é");
+        from_variable.run(&["check"]).await.success();
+        let output = config(":hunter2").run(&["serve"]).await.failure();
+        assert_says(&output, "password authentication failed");
+        assert!(!output.contains("hunter2"), "{output}");
+    }
+}
+
+#[tokio::test]
+async fn a_shard_is_reached_over_its_unix_socket() {
+    let server = Postgres::new(&["unix_socket_directories = '..'"]);
+    let cluster = with_notes(Cluster::on(&[&server, &server]).await).await;
+    let (folder, port) = (server.folder().display().to_string(), server.port());
+    let urls = [
+        format!("postgres:///{}?host={folder}&port={port}&user=postgres", cluster.name(0)),
+        format!("postgres://postgres@{}:{port}/{}", folder.replace('/', "%2F"), cluster.name(1)),
+    ];
+    let router = Router::start(Config::new(&cluster).shards(&urls)).await;
+    let client = router.connect().await;
+    assert_finds_every_note(&client, &cluster).await;
+    assert_eq!(client.value("SELECT inet_server_addr()").await, "NULL");
+}
+
+fn authority() -> CertifiedIssuer<'static, KeyPair> {
+    let mut parameters = CertificateParams::default();
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    parameters.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
+    CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap()
+}
+
+/// A certificate and its key.
+fn issue(name: &str, authority: &CertifiedIssuer<KeyPair>) -> (String, String) {
+    let key = KeyPair::generate().unwrap();
+    let mut parameters = CertificateParams::new([name.to_owned()]).unwrap();
+    parameters.distinguished_name.push(rcgen::DnType::CommonName, name);
+    (parameters.signed_by(&key, authority).unwrap().pem(), key.serialize_pem())
+}
+
+#[tokio::test]
+async fn each_sslmode_checks_what_it_does_in_libpq() {
+    let (ours, theirs) = (authority(), authority());
+    let server = Postgres::stopped(&["ssl = on", "ssl_ca_file = 'ca.pem'"]);
+    let (certificate, key) = issue("localhost", &ours);
+    server.write_file("server.crt", &certificate);
+    server.write_file("server.key", &key);
+    server.write_file("ca.pem", &ours.pem());
+    let rules = "hostssl only_tls all all trust\nhostnossl only_plain all all trust\nhostssl by_cert all all cert\n\
+                 host postgres all all trust\n";
+    server.write_file("pg_hba.conf", rules);
+    server.start();
+    for name in ["only_tls", "only_plain", "by_cert"] {
+        connect(&server.url("postgres")).await.run(&format!("CREATE DATABASE {name}")).await;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let (client_certificate, client_key) = issue("postgres", &ours);
+    for (name, pem) in
+        [("ours", ours.pem()), ("theirs", theirs.pem()), ("cert", client_certificate), ("key", client_key)]
+    {
+        std::fs::write(folder.path().join(name), pem).unwrap();
+    }
+
+    let cases = [
+        ("127.0.0.1", "postgres?sslmode=disable", Ok("f")),
+        ("127.0.0.1", "postgres?sslmode=allow", Ok("f")),
+        ("127.0.0.1", "only_tls?sslmode=allow", Ok("t")),
+        ("127.0.0.1", "postgres", Ok("t")),
+        ("127.0.0.1", "only_plain", Ok("f")),
+        ("127.0.0.1", "postgres?sslmode=require", Ok("t")),
+        ("127.0.0.1", "only_plain?sslmode=require", Err("no pg_hba.conf entry")),
+        ("127.0.0.1", "postgres?sslmode=require&sslrootcert=@theirs", Err("TLS failed")),
+        ("127.0.0.1", "postgres?sslmode=verify-ca&sslrootcert=@ours", Ok("t")),
+        ("127.0.0.1", "postgres?sslmode=verify-ca&sslrootcert=@theirs", Err("TLS failed")),
+        ("127.0.0.1", "postgres?sslmode=verify-full&sslrootcert=@ours", Err("not valid for name")),
+        ("localhost", "postgres?sslmode=verify-full&sslrootcert=@ours", Ok("t")),
+        ("localhost", "postgres?sslmode=verify-full", Err("TLS failed")),
+        ("localhost", "postgres?sslmode=verify-full&sslrootcert=@missing", Err("cannot read the certificates")),
+        ("localhost", "by_cert?sslmode=require&sslcert=@cert&sslkey=@key", Ok("t")),
+    ];
+    for (host, rest, expected) in cases {
+        let rest = rest.replace('@', &format!("{}/", folder.path().display()));
+        let url = format!("postgres://postgres@{host}:{}/{rest}", server.port());
+        let config = config_of(url);
+        match expected {
+            Ok(ssl) => assert_eq!(Router::start(config).await.connect().await.value(IS_ENCRYPTED).await, ssl, "{rest}"),
+            Err(message) => assert_says(&config.run(&["serve"]).await.failure(), message),
+        }
+    }
+}
+
+#[tokio::test]
+async fn required_tls_never_falls_back_to_plain_text() {
+    let server = Postgres::new(&[]);
+    let url = format!("{}?sslmode=require", server.url("postgres"));
+    let output = config_of(url).run(&["serve"]).await.failure();
+    assert_says(&output, "the server has no TLS");
+}
+
+#[tokio::test]
+async fn other_roles_get_nothing_from_the_shardwire_schema() {
+    let cluster = Cluster::new(1).await;
+    let (shard, role) = (cluster.connect(0).await, format!("{}_user", cluster.name(0)));
+    shard.run(&format!("CREATE ROLE {role}; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO {role}, PUBLIC")).await;
+    drop(Router::start(Config::new(&cluster)).await);
+    shard.run(&format!("SET ROLE {role}")).await;
+    for sql in [
+        "SELECT secret FROM shardwire.identity",
+        "DELETE FROM shardwire.cluster",
+        "DELETE FROM shardwire.decisions",
+        "SELECT shardwire.schema_changed('guess')",
+        "SELECT shardwire.schema_changed(NULL)",
+    ] {
+        assert_eq!(shard.code(sql).await, "42501", "{sql}");
+    }
+}
