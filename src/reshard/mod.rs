@@ -1,1 +1,5 @@
-//! Moving partitions to new shards under load.
+//! Moves shards to new databases under load.
+
+mod status;
+
+pub use self::status::{Status, progress};

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use deadpool_postgres::{Connect, Manager, ManagerConfig, Pool};
@@ -18,13 +18,16 @@ use crate::error::{Error, Result};
 
 const POOL_SIZE: usize = 12;
 
+/// Tells this process's own connections from those of every other.
+pub static APPLICATION_NAME: LazyLock<String> = LazyLock::new(|| format!("shardwire {:08x}", rand::random::<u32>()));
+
 /// Values as text must read back exactly, and be the same on every shard.
-const SETTINGS: &str = "SET search_path = pg_catalog, pg_temp; SET standard_conforming_strings = on;
+pub const SETTINGS: &str = "SET search_path = pg_catalog, pg_temp; SET standard_conforming_strings = on;
     SET default_transaction_isolation = 'read committed'; SET statement_timeout = 0; SET lock_timeout = 0;
     SET idle_in_transaction_session_timeout = 0; SET idle_session_timeout = 0; SET jit = off;
     SET client_min_messages = warning; SET DateStyle = 'ISO, YMD'; SET IntervalStyle = postgres; SET TimeZone = 'UTC';
     SET extra_float_digits = 3; SET bytea_output = hex; SET xmloption = content; SET array_nulls = on;
-    SET client_connection_check_interval = '1s'";
+    SET lc_monetary = 'C'; SET client_connection_check_interval = '1s'";
 
 /// A connection of its own, for work that leaves state on it. Dropping it closes it, and so frees its locks.
 pub struct Session {
@@ -39,7 +42,7 @@ impl Session {
     pub(super) async fn open(endpoint: &Endpoint, severed: &CancellationToken) -> Result<Self> {
         let url = &endpoint.url;
         let mut config = tokio_postgres::Config::new();
-        config.user(&url.login.role).dbname(&url.database).application_name("shardwire");
+        config.user(&url.login.role).dbname(&url.database).application_name(&*APPLICATION_NAME);
         // The stream that it is given is encrypted already, if it should be.
         config.ssl_mode(tokio_postgres::config::SslMode::Disable);
         if let Some(password) = &url.login.password {

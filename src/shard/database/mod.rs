@@ -19,6 +19,7 @@ use self::catalogs::Basis;
 pub use self::gate::Permit;
 use self::gate::{Gate, Reason};
 pub use self::hold::Hold;
+pub use self::probe::schema_fingerprint;
 use self::rehearsal::Rehearsal;
 pub use self::shard::{Health, Shard};
 pub use self::topology::Topology;
@@ -40,6 +41,7 @@ pub struct Database {
     /// Locked while the catalog or the topology is replaced.
     reloads_served: tokio::sync::Mutex<u64>,
     gate: Arc<Gate>,
+    upcoming: ArcSwap<Vec<Arc<Shard>>>,
     saw_retirement: Notify,
     topology_changed: tokio::sync::watch::Sender<()>,
 }
@@ -65,12 +67,7 @@ pub enum Standing {
 impl Database {
     /// The home shard has to be up; at the first start, all of them.
     pub async fn open(config: &DatabaseConfig, server: &ServerConfig) -> Result<Arc<Self>> {
-        let agreed = loop {
-            match agree(config, server).await? {
-                Some(topology) => break topology,
-                None => store::first_start(config, server).await?,
-            }
-        };
+        let agreed = establish(config, server).await?;
         let (presence, newer) = Presence::join(&agreed, server).await?;
         let topology = newer.unwrap_or(agreed);
         let (catalog, basis) = presence.attend(catalogs::load(&topology, None)).await?;
@@ -87,6 +84,7 @@ impl Database {
             reloads_requested: AtomicU64::new(0),
             reloads_served: tokio::sync::Mutex::new(0),
             gate: Arc::default(),
+            upcoming: ArcSwap::default(),
             saw_retirement: Notify::new(),
             topology_changed: tokio::sync::watch::Sender::new(()),
         });
@@ -154,7 +152,19 @@ impl Database {
         self.catalog.load_full()
     }
 
-    /// Fires after each change of the topology.
+    /// The shards of the topology that a reshard is about to switch to, so that listeners can be there first.
+    pub fn upcoming_shards(&self) -> Vec<Arc<Shard>> {
+        self.upcoming.load().to_vec()
+    }
+
+    fn expect(&self, shards: Vec<Arc<Shard>>) {
+        if !(shards.is_empty() && self.upcoming.load().is_empty()) {
+            self.upcoming.store(Arc::new(shards));
+            self.topology_changed.send_replace(());
+        }
+    }
+
+    /// Fires after each change of the topology, or of the upcoming shards.
     pub fn topology_changes(&self) -> tokio::sync::watch::Receiver<()> {
         self.topology_changed.subscribe()
     }
@@ -218,6 +228,16 @@ impl Database {
         let (epoch, shards) = (topology.map.epoch.0, topology.shards.len());
         tracing::info!(database = self.name, epoch, shards, "now following the newly stored map and rules");
         Ok(())
+    }
+}
+
+/// Stores the map at the first start, and the config's new rules at a later one.
+pub async fn establish(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topology> {
+    loop {
+        match agree(config, server).await? {
+            Some(topology) => return Ok(topology),
+            None => store::first_start(config, server).await?,
+        }
     }
 }
 

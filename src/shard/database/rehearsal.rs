@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::shard::control::Session;
 use crate::shard::store::{Document, Lock, State, Stored};
 
-/// What a reshard asks of the routers, as the `rehearsal` field of its stored job.
+/// What a reshard asks of the routers, through the home shard.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Request {
     /// A router that is ready shares the advisory lock (`Lock::CLASS`, `ticket`). Above every `Lock`.
@@ -28,7 +28,7 @@ pub struct Rehearsal {
 }
 
 pub async fn rehearse(done: &mut Option<Rehearsal>, home: &Session, database: &Database) -> Result<()> {
-    let sql = "SELECT job ->> 'rehearsal' FROM shardwire.reshard WHERE job ->> 'rehearsal' IS NOT NULL";
+    let sql = "SELECT rehearsal::text FROM shardwire.reshard WHERE rehearsal IS NOT NULL";
     let Some(row) = home.query_typed_opt(sql, &[]).await? else { return Ok(()) };
     let request: Request = serde_json::from_str(row.try_get(0)?).map_err(|error| Error::internal(error.to_string()))?;
     if done.as_ref().is_some_and(|done| done.ticket == request.ticket) {
@@ -50,6 +50,7 @@ async fn prepare(request: Request, database: &Database) -> Result<Rehearsal> {
     let revision = current.stored.revision + 1;
     let stored = Stored { state: State::Ready, revision, document: request.document, secret: current.secret.clone() };
     let topology = current.succeeded_by(stored, &database.server())?;
+    database.expect(topology.shards.clone());
     let reach = |shard: &Arc<Shard>| {
         let (shard, config) = (Arc::clone(shard), Arc::clone(&config));
         async move {

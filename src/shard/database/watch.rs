@@ -49,7 +49,8 @@ impl Presence {
             let home = Arc::clone(current.home()?);
             let (session, _) = home.session_even_if_retired().await?;
             session.expire_after(SILENCE_LIMIT).await?;
-            session.batch_execute(&format!("SET lock_timeout = '1s'; LISTEN {CHANNEL}")).await?;
+            let enter = format!("SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})", Lock::Present);
+            session.batch_execute(&enter).await?;
             let presence = Self { session, home, limit: server.shard_timeout };
             presence.start_running().await?;
             newer = presence.newer_than(current, server).await?.or(newer);
@@ -57,6 +58,7 @@ impl Presence {
             if current.has(&presence.home) {
                 if presence.look().await?.is_resharding {
                     presence.lift_abandoned_retirement(current).await?;
+                    presence.attend(store::repair_sequences(current)).await?;
                 }
                 return Ok((presence, newer));
             }
@@ -138,9 +140,11 @@ pub async fn run(database: Weak<Database>, presence: Presence) {
     while let Some(database) = database.upgrade() {
         if let Err(error) = watcher.round(&database).await {
             tracing::debug!(database = database.name(), %error, "lost sight of the home shard");
-            watcher = Watcher { presence: None, rehearsal: None };
-            database.gate.open(Reason::Held);
-            sleep(RETRY).await;
+            // A hold may well outlive one lost connection, so the gate stays as it is for one more try.
+            if watcher.presence.take().is_none() {
+                database.gate.open(Reason::Held);
+                sleep(RETRY).await;
+            }
         }
     }
 }
@@ -172,6 +176,7 @@ impl Watcher {
             presence.attend(super::rehearsal::rehearse(&mut self.rehearsal, &presence.session, database)).await?;
         } else {
             self.rehearsal = None;
+            database.expect(Vec::new());
         }
         tokio::select! {
             () = sleep(POLL) => {}

@@ -1,6 +1,7 @@
 //! The `shardwire` schema on the shards. What is stored there is the truth, and the config is checked against it.
 
 mod first_start;
+mod repair;
 mod resolve;
 mod rule_change;
 
@@ -12,6 +13,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, GenericClient};
 
 pub use self::first_start::{check_servers, first_start, preview};
+pub use self::repair::repair_sequences;
 pub use self::resolve::{Found, follow, resolve};
 pub use self::rule_change::{adopt_rules, proposed_rules};
 use crate::config::{Secret, ShardUrl};
@@ -37,6 +39,8 @@ pub enum Lock {
     /// Shared by the routers that are letting transactions in.
     Running,
     Reshard,
+    /// Shared by the connections over which routers watch the home shard, which a cutover must leave open.
+    Present,
 }
 
 impl Lock {

@@ -64,7 +64,7 @@ pub async fn proposed_rules(
         let hint = "Use the stored rules until \"shardwire reshard\" has finished.";
         return Err(mismatch("the sharding rules cannot change during a reshard", hint));
     }
-    stored.revision += 1;
+    (stored.state, stored.revision) = (State::Ready, stored.revision + 1);
     let proposed = Topology::new(stored, current.shards.clone());
     check_rows(current, &proposed).await?;
     Ok(Some(proposed))
@@ -86,7 +86,7 @@ pub async fn adopt_rules(current: &Topology, config: &DatabaseConfig, config_is_
     setup.batch_execute(&format!("SELECT pg_advisory_lock({})", Lock::Setup)).await?;
     let hold = Hold::take_patiently(home).await?;
     let latest = Stored::read(&setup).await?;
-    if (latest.revision, latest.state) == (current.stored.revision, State::Ready) {
+    if latest.revision == current.stored.revision && latest.state != State::Resharding {
         let catalog = check_rows(current, &proposed).await?;
         load_catalog::spread_sequences(&proposed, &catalog).await?;
         proposed.stored.write(&**hold.session()).await?;

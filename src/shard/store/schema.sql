@@ -26,7 +26,12 @@ CREATE TABLE IF NOT EXISTS shardwire.schema_changes (id bigint GENERATED ALWAYS 
 
 CREATE TABLE IF NOT EXISTS shardwire.reshard (
     singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton),
-    job jsonb NOT NULL
+    job jsonb NOT NULL,
+    progress jsonb,
+    -- The map that routers are asked to get ready for.
+    rehearsal jsonb,
+    -- Set while a cutover changes the sequences of shards that stay in service.
+    sequences_unsettled boolean NOT NULL DEFAULT false
 );
 
 CREATE OR REPLACE FUNCTION shardwire.identify(OUT cluster text, OUT shard integer, OUT token text, OUT retired_by text)

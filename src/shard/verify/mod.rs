@@ -11,16 +11,10 @@ use super::database::Topology;
 use crate::catalog::{Catalog, Relation, RelationKind};
 use crate::error::Result;
 use crate::placement::Distribution;
-use crate::sql::quote;
 
 /// For people.
 pub fn name_of(table: &Relation) -> String {
     format!("{:?}", format!("{}.{}", table.schema, table.name))
-}
-
-/// For SQL.
-pub fn quoted(table: &Relation) -> String {
-    format!("{}.{}", quote::name(&table.schema), quote::name(&table.name))
 }
 
 /// The users' tables that store rows themselves, by name. Those of an extension are its own business.

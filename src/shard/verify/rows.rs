@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
-use super::{name_of, quoted};
+use super::name_of;
 use crate::catalog::Relation;
 use crate::error::{Error, Result};
 use crate::placement::{Distribution, ShardId};
@@ -45,7 +45,7 @@ impl Checksum {
         let sql = format!(
             "SELECT count(*), coalesce(sum(hashtextextended(ROW({})::text COLLATE \"C\", 0)), 0)::text FROM ONLY {}",
             columns.join(", "),
-            quoted(table)
+            table.sql()
         );
         let row = client.query_typed_one(&sql, &[]).await?;
         Ok(Self { rows: row.try_get(0)?, sum: row.try_get::<_, &str>(1)?.parse().unwrap_or_default() })
@@ -97,7 +97,7 @@ async fn misplaced_rows(
     progress: Progress<'_>,
 ) -> Result<Option<String>> {
     let Some(((colo, column), key_type)) = table.key().zip(table.key_type) else { return Ok(None) };
-    let sql = format!("SELECT {}::text FROM ONLY {}", quote::name(&column.name), quoted(table));
+    let sql = format!("SELECT {}::text FROM ONLY {}", quote::name(&column.name), table.sql());
     let mut rows = pin!(session.query_raw(&sql, std::iter::empty::<i32>()).await?);
     let (mut seen, mut misplaced, mut example) = (0, 0u64, None);
     while let Some(row) = rows.try_next().await? {
@@ -125,7 +125,7 @@ async fn misplaced_rows(
 }
 
 async fn stray_rows(shard: &Shard, session: &Session, table: &Relation) -> Result<Option<String>> {
-    let row = session.query_typed_opt(&format!("SELECT FROM ONLY {} LIMIT 1", quoted(table)), &[]).await?;
+    let row = session.query_typed_opt(&format!("SELECT FROM ONLY {} LIMIT 1", table.sql()), &[]).await?;
     Ok(row.map(|_| format!("{} is unsharded, but has rows on {shard}", name_of(table))))
 }
 
@@ -134,7 +134,7 @@ async fn compare_copies(topology: &Topology, table: &Relation, progress: Progres
     let mut copies = Vec::new();
     for shard in &topology.shards {
         let session = open(shard).await?;
-        let locked = session.batch_execute(&format!("BEGIN; LOCK TABLE ONLY {} IN SHARE MODE", quoted(table))).await;
+        let locked = session.batch_execute(&format!("BEGIN; LOCK TABLE ONLY {} IN SHARE MODE", table.sql())).await;
         let checksum = async { Checksum::of(locked.map(|()| &*session)?, table).await };
         match checksum.await {
             Ok(checksum) => {
