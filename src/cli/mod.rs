@@ -1,10 +1,14 @@
 //! The command line. A command that fails says why on standard error, and exits with a status other than zero.
 
+mod advise;
 mod check;
 mod demo;
 mod explain;
+mod figures;
+mod import_pgdog;
 mod locate;
 mod logs;
+mod status;
 mod target;
 mod verify;
 
@@ -29,12 +33,22 @@ pub(crate) use say;
 enum Command {
     /// Run the router
     Serve(ConfigFile),
+    /// Start scratch Postgres shards and a router, with the workflow example loaded
+    Demo(demo::Args),
     /// Check the config and the shards, changing nothing
     Check(check::Args),
+    /// Show a statement's plan, and why it takes those shards
+    Explain(explain::Args),
     /// Show the partition and the shard of a key
     Locate(locate::Args),
     /// Prove that every row is on its key's shard, and that schemas and reference tables agree
     Verify(verify::Args),
+    /// Show each shard's health, partitions, size and skew
+    Status(status::Args),
+    /// Report what sharding would do to an unsharded database's workload, changing nothing
+    Advise(advise::Args),
+    /// Convert PgDog's pgdog.toml and users.toml, and list what cannot be carried over
+    ImportPgdog(import_pgdog::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -58,9 +72,14 @@ impl Command {
                 logs::for_router(&config.server);
                 crate::server::serve(&file.config, config)
             }
+            Self::Demo(args) => to_end(demo::run(args)),
             Self::Check(args) => to_end(check::run(args)),
+            Self::Explain(args) => to_end(explain::run(args)),
             Self::Locate(args) => to_end(locate::run(args)),
             Self::Verify(args) => to_end(verify::run(args)),
+            Self::Status(args) => to_end(status::run(args)),
+            Self::Advise(args) => to_end(advise::run(args)),
+            Self::ImportPgdog(args) => to_end(import_pgdog::run(args)),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "shardwire", &mut script);

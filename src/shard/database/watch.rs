@@ -49,7 +49,8 @@ impl Presence {
             let home = Arc::clone(current.home()?);
             let (session, _) = home.session_even_if_retired().await?;
             session.expire_after(SILENCE_LIMIT).await?;
-            let enter = format!("SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})", Lock::Present);
+            let enter =
+                format!("SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})", Lock::Present);
             session.batch_execute(&enter).await?;
             let presence = Self { session, home, limit: server.shard_timeout };
             presence.start_running().await?;
