@@ -11,6 +11,7 @@ mod error;
 mod exec;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod meter;
 mod placement;
 mod plan;
 mod reshard;

@@ -9,7 +9,9 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
+use pgwire::tokio::server::MaybeTls;
 
+use super::login::Arrival;
 use crate::error::{Error, Result};
 use crate::txn::cancel::CancelHandle;
 
@@ -24,11 +26,43 @@ pub enum Activity {
 
 const ACTIVITIES: [Activity; 4] = [Activity::Idle, Activity::IdleInTransaction, Activity::Active, Activity::Stalled];
 
+/// What operators are told of a client.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum State {
+    Idle,
+    IdleInTransaction,
+    Active,
+    /// It has asked for something, and has no shard connection yet.
+    Waiting,
+    Stalled,
+}
+
+impl State {
+    pub const ALL: [Self; 5] = [Self::Idle, Self::IdleInTransaction, Self::Active, Self::Waiting, Self::Stalled];
+
+    pub fn name(self) -> &'static str {
+        ["idle", "idle in transaction", "active", "waiting", "stalled"][self as usize]
+    }
+}
+
 pub struct Identity {
     pub user: String,
     pub database: String,
     pub application: String,
     pub address: SocketAddr,
+    pub encrypted: bool,
+}
+
+impl Identity {
+    pub fn of(arrival: &Arrival, database: &str, application: Option<&String>) -> Self {
+        Self {
+            user: arrival.user.clone(),
+            database: database.to_owned(),
+            application: application.cloned().unwrap_or_default(),
+            address: arrival.address,
+            encrypted: matches!(arrival.stream, MaybeTls::Tls(_)),
+        }
+    }
 }
 
 pub struct Presence {
@@ -39,6 +73,7 @@ pub struct Presence {
     pub cancel: CancelHandle,
     /// The activity in the low two bits and its age in ticks above, so that one store sets both.
     activity: AtomicU32,
+    leaves_when_idle: AtomicBool,
     dismissed: AtomicBool,
     dismissal: OnceLock<Error>,
     waker: AtomicWaker,
@@ -50,8 +85,19 @@ impl Presence {
         self.activity.store(activity as u32, Ordering::Relaxed);
     }
 
-    pub fn activity(&self) -> Activity {
-        ACTIVITIES[self.activity.load(Ordering::Relaxed) as usize & 3]
+    pub fn state(&self) -> State {
+        match ACTIVITIES[self.activity.load(Ordering::Relaxed) as usize & 3] {
+            Activity::Idle => State::Idle,
+            Activity::IdleInTransaction => State::IdleInTransaction,
+            Activity::Active if self.cancel.has_targets() => State::Active,
+            Activity::Active => State::Waiting,
+            Activity::Stalled => State::Stalled,
+        }
+    }
+
+    /// How long the activity has lasted.
+    pub fn ticks(&self) -> u32 {
+        self.activity.load(Ordering::Relaxed) >> 2
     }
 
     /// Ages the activity by one tick, and returns it with the whole ticks that it has lasted.
@@ -65,6 +111,28 @@ impl Presence {
         self.dismissal.get_or_init(|| Error::new(code, reason).with_severity("FATAL"));
         self.dismissed.store(true, Ordering::SeqCst);
         self.waker.wake();
+    }
+
+    /// Dismisses the client with Postgres's own error for a shutdown or `pg_terminate_backend`.
+    pub fn terminate(&self) {
+        self.dismiss("57P01", "terminating connection due to administrator command");
+    }
+
+    /// Has the client terminate itself when it is next between transactions, which no other task can know for sure.
+    pub fn terminate_when_idle(&self) {
+        if !self.leaves_when_idle.swap(true, Ordering::SeqCst) {
+            self.waker.wake();
+        }
+    }
+
+    /// For a client between transactions, once it has polled for its dismissal.
+    #[inline]
+    pub(super) fn check_welcome(&self, cx: &Context<'_>) -> Result<()> {
+        if !self.leaves_when_idle.load(Ordering::SeqCst) {
+            return Ok(());
+        }
+        self.terminate();
+        self.poll_dismissal(cx)
     }
 
     #[inline]
@@ -106,6 +174,7 @@ impl Clients {
             connected: SystemTime::now(),
             cancel,
             activity: AtomicU32::new(Activity::Active as u32),
+            leaves_when_idle: AtomicBool::new(false),
             dismissed: AtomicBool::new(false),
             dismissal: OnceLock::new(),
             waker: AtomicWaker::new(),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use super::plan_cache::PlanCache;
+use crate::meter::stats::{Stats, Totals};
 use crate::shard::database::Database;
 use crate::shard::listen::Listeners;
 use crate::txn::deadlock::Deadlocks;
@@ -24,13 +25,20 @@ pub struct Service {
     pub deadlocks: Arc<Deadlocks>,
     pub listeners: Listeners,
     pub common: Common,
+    pub stats: Arc<Stats>,
+    /// Overdue prepared transactions that recovery cannot finish yet.
+    pub in_doubt: Arc<AtomicUsize>,
 }
 
 impl Service {
     /// Starts the database's background work, which ends with its last client once the service is dropped.
     pub fn start(database: Arc<Database>, common: &Common) -> Arc<Self> {
-        recovery::spawn(&database);
+        let (in_doubt, stats) = (recovery::spawn(&database), Arc::new(Stats::new(database.server().slow_statement)));
         let (deadlocks, listeners) = (Deadlocks::spawn(&database), Listeners::new(Arc::clone(&database)));
-        Arc::new(Self { database, deadlocks, listeners, common: common.clone() })
+        Arc::new(Self { database, deadlocks, listeners, common: common.clone(), stats, in_doubt })
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.stats.totals(self.database.topology().shards.iter().map(|shard| shard.pools.waits.total_micros()).sum())
     }
 }

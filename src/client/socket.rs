@@ -26,6 +26,8 @@ pub struct Socket {
     largest_frame: usize,
     presence: Arc<Presence>,
     stalled_at: Option<usize>,
+    received: u64,
+    written: u64,
 }
 
 impl Reseat for MaybeTls {
@@ -45,11 +47,24 @@ fn gone(cause: std::io::Error) -> Error {
 
 impl Socket {
     pub fn new(stream: MaybeTls, unread: &[u8], largest_frame: usize, presence: Arc<Presence>) -> Self {
-        Self { channel: Channel::new(stream, unread), largest_frame, presence, stalled_at: None }
+        Self {
+            channel: Channel::new(stream, unread),
+            largest_frame,
+            presence,
+            stalled_at: None,
+            received: 0,
+            written: 0,
+        }
     }
 
     pub fn presence(&self) -> &Presence {
         &self.presence
+    }
+
+    /// The bytes of all frames taken so far, and of all replies queued.
+    #[inline]
+    pub fn traffic(&self) -> (u64, u64) {
+        (self.received, self.written + self.channel.outbox.len() as u64)
     }
 
     /// Where replies are queued.
@@ -71,7 +86,10 @@ impl Socket {
                 let message = format!("a message of {length} bytes is longer than max_message_bytes ({limit})");
                 Err(Error::new("54000", message).with_severity("FATAL"))
             }
-            Some(length) if length <= inbox.len() => Ok(Some(inbox.split_to(length).freeze())),
+            Some(length) if length <= inbox.len() => {
+                self.received += length as u64;
+                Ok(Some(inbox.split_to(length).freeze()))
+            }
             _ => Ok(None),
         }
     }
@@ -105,7 +123,9 @@ impl Socket {
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let queued = self.channel.outbox.len();
         let written = self.channel.poll_write(cx).map_err(gone);
+        self.written += (queued - self.channel.outbox.len()) as u64;
         let left = written.is_pending().then_some(self.channel.outbox.len());
         // Any progress starts the stall's clock again.
         if std::mem::replace(&mut self.stalled_at, left) != left {

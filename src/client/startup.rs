@@ -70,12 +70,7 @@ async fn admit<'a>(
     let (database, deadlocks) = (Arc::clone(&service.database), Arc::clone(&service.deadlocks));
     let mut txn =
         Transaction::new(database, deadlocks, Arc::clone(&service.common.gathered_bytes), user.shard_login.clone());
-    let identity = Identity {
-        user: arrival.user.clone(),
-        database: name.to_owned(),
-        application: startup.get("application_name").cloned().unwrap_or_default(),
-        address: arrival.address,
-    };
+    let identity = Identity::of(arrival, name, startup.get("application_name"));
     let enrolment = clients.enrol(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
     txn.log_in(startup).await?;
     let mut databases: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();

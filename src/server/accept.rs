@@ -1,41 +1,23 @@
 //! Takes connections and sees them through login. Clients that never finish logging in cannot keep others out.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 
+use super::ports::PAUSE_AFTER_FAILURE;
 use super::router::Router;
+use crate::admin::console;
 use crate::client::login::{Arrival, Greeting};
 use crate::client::startup;
-use crate::error::{Error, Result};
-
-const BACKLOG: u32 = 4096;
-/// Accepting fails when file descriptors run out, and trying again at once would only spin.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
-
-pub fn listen(address: SocketAddr) -> Result<TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.set_keepalive(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    let listener = bind().map_err(|error| Error::new("58000", format!("could not listen on {address}: {error}")))?;
-    tracing::info!(%address, "listening");
-    Ok(listener)
-}
 
 /// The logins in progress, oldest first. Dropping a sender ends its login.
-type Logins = Mutex<BTreeMap<u64, oneshot::Sender<()>>>;
+pub type Logins = Mutex<BTreeMap<u64, oneshot::Sender<()>>>;
 
 pub async fn run(listener: TcpListener, router: Arc<Router>) {
-    let logins = Arc::new(Logins::default());
     for number in 0u64.. {
         let socket = match listener.accept().await {
             Ok((socket, _)) => socket,
@@ -46,25 +28,30 @@ pub async fn run(listener: TcpListener, router: Arc<Router>) {
             }
         };
         let (sender, evicted) = oneshot::channel();
-        make_room(&logins, router.config().server.max_logins).await;
-        logins.lock().insert(number, sender);
-        let (router, logins) = (Arc::clone(&router), Arc::clone(&logins));
-        tokio::spawn(async move {
-            let arrival = Box::pin(greet(socket, &router, evicted)).await;
-            logins.lock().remove(&number);
-            if let Some(arrival) = arrival {
-                startup::serve(arrival, router.config(), &router.clients, |name| router.service(name)).await;
-            }
-        });
+        router.logins.lock().insert(number, sender);
+        tokio::spawn(serve(socket, Arc::clone(&router), number, evicted));
+        // Only after the spawn: a drain drops this loop, and must not drop a socket with it.
+        make_room(&router.logins, router.config().server.max_logins).await;
     }
 }
 
-/// At the limit, the oldest login gets a moment to finish and then gives way.
+async fn serve(socket: TcpStream, router: Arc<Router>, number: u64, evicted: oneshot::Receiver<()>) {
+    let arrival = Box::pin(greet(socket, &router, evicted)).await;
+    router.logins.lock().remove(&number);
+    let Some(arrival) = arrival else { return };
+    if console::is_named(&arrival.database, &router.config()) {
+        Box::pin(console::serve(arrival, &router)).await;
+    } else {
+        startup::serve(arrival, router.config(), &router.clients, |name| router.service(name)).await;
+    }
+}
+
+/// Past the limit, the oldest login gets a moment to finish and then gives way.
 async fn make_room(logins: &Logins, limit: usize) {
-    if logins.lock().len() >= limit {
+    if logins.lock().len() > limit {
         tokio::time::sleep(Duration::from_millis(1)).await;
         let mut logins = logins.lock();
-        while logins.len() >= limit && logins.pop_first().is_some() {}
+        while logins.len() > limit && logins.pop_first().is_some() {}
     }
 }
 

@@ -1,10 +1,15 @@
 //! Everything that the clients of one process share.
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
-use foldhash::HashMap;
+use tokio_util::sync::CancellationToken;
 
+use super::accept::Logins;
 use crate::client::login::Authenticator;
 use crate::client::plan_cache::PlanCache;
 use crate::client::presence::Clients;
@@ -14,15 +19,26 @@ use crate::error::{Error, Result};
 use crate::shard::database::Database;
 use crate::workers::Workers;
 
+/// By the name of their database.
+pub(super) type Services = BTreeMap<String, Arc<Service>>;
+
 pub struct Router {
     config: ArcSwap<Config>,
     authenticator: ArcSwap<Authenticator>,
-    services: ArcSwap<HashMap<String, Arc<Service>>>,
+    services: ArcSwap<Services>,
     pub clients: Clients,
+    pub common: Common,
+    pub started: SystemTime,
+    /// Cancelled to start the drain.
+    pub stopping: CancellationToken,
+    pub(super) logins: Logins,
+    pub(super) config_path: PathBuf,
+    pub(super) reloading: tokio::sync::Mutex<()>,
+    last_reload_succeeded: AtomicBool,
 }
 
 impl Router {
-    pub async fn start(config: Config) -> Result<Arc<Self>> {
+    pub async fn start(config_path: &Path, config: Config) -> Result<Arc<Self>> {
         let authenticator = Authenticator::new(&config)?;
         let workers = Workers::start(config.server.threads)
             .map_err(|error| Error::internal(format!("could not start threads: {error}")))?;
@@ -31,7 +47,7 @@ impl Router {
             gathered_bytes: Arc::default(),
             workers,
         };
-        let mut services = HashMap::default();
+        let mut services = Services::default();
         for database in &config.databases {
             let opened = Database::open(database, &config.server).await?;
             services.insert(database.name.clone(), Service::start(opened, &common));
@@ -41,6 +57,13 @@ impl Router {
             authenticator: ArcSwap::from_pointee(authenticator),
             services: ArcSwap::from_pointee(services),
             clients: Clients::default(),
+            common,
+            started: SystemTime::now(),
+            stopping: CancellationToken::new(),
+            logins: Logins::default(),
+            config_path: config_path.to_owned(),
+            reloading: tokio::sync::Mutex::default(),
+            last_reload_succeeded: AtomicBool::new(true),
         }))
     }
 
@@ -54,5 +77,25 @@ impl Router {
 
     pub fn service(&self, database: &str) -> Option<Arc<Service>> {
         self.services.load().get(database).cloned()
+    }
+
+    /// In the order of their names.
+    pub fn services(&self) -> Vec<Arc<Service>> {
+        self.services.load().values().cloned().collect()
+    }
+
+    /// A login looks at these in the opposite order, so it finds whatever the one before has promised.
+    pub(super) fn switch_to(&self, config: Config, authenticator: Authenticator, services: Services) {
+        self.services.store(Arc::new(services));
+        self.config.store(Arc::new(config));
+        self.authenticator.store(Arc::new(authenticator));
+    }
+
+    pub fn last_reload_succeeded(&self) -> bool {
+        self.last_reload_succeeded.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn note_reload(&self, succeeded: bool) {
+        self.last_reload_succeeded.store(succeeded, Ordering::Relaxed);
     }
 }

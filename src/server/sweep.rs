@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::router::Router;
 use crate::client::presence::{Activity, Presence};
 
-const TICK: Duration = Duration::from_millis(500);
+pub const TICK: Duration = Duration::from_millis(500);
+/// Of the averages in `SHOW STATS`, and of the hottest keys.
+const STATS_PERIOD: Duration = Duration::from_secs(60);
 /// How long a client may leave its replies unread while others wait for a connection.
 const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(5);
 
@@ -29,6 +31,13 @@ pub async fn run(router: Arc<Router>) {
                 _ => {}
             }
         }
+    }
+}
+
+pub async fn start_stats_periods(router: Arc<Router>) {
+    loop {
+        tokio::time::sleep(STATS_PERIOD).await;
+        router.services().iter().for_each(|service| service.stats.start_period(service.totals()));
     }
 }
 

@@ -4,15 +4,17 @@ use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::connection::{Connection, Remote};
 use super::database::Shard;
-use crate::config::Login;
+use crate::config::{DatabaseConfig, Login};
 use crate::error::Result;
+use crate::meter::histogram::Histogram;
 use crate::workers::Seat;
 
 /// One shard's pools. Each role has its own, so no user can reach another's rights.
@@ -20,6 +22,8 @@ use crate::workers::Seat;
 pub struct Pools {
     owner: RolePools,
     others: Mutex<HashMap<Login, RolePools>>,
+    /// For a connection, when none was idle.
+    pub waits: Histogram,
 }
 
 #[derive(Default)]
@@ -65,6 +69,17 @@ impl Pools {
         }
     }
 
+    /// Takes up a new pool size, and closes the pools of logins that no user has any more.
+    pub fn fit(&self, config: &DatabaseConfig) {
+        let mut others = self.others.lock();
+        others.retain(|login, _| config.logins.contains(login));
+        std::iter::once(&self.owner).chain(others.values()).for_each(|pools| pools.main.resize(config.pool_size));
+    }
+
+    pub fn census(&self) -> Census {
+        self.all().iter().map(|(_, pool)| pool.census()).sum()
+    }
+
     /// Every pool, with its role if that is not the owner's.
     pub fn all(&self) -> Vec<(Option<String>, Arc<Pool>)> {
         let others = self.others.lock();
@@ -82,11 +97,24 @@ pub struct Pool {
     unreachable: AtomicBool,
 }
 
+#[derive(Default)]
 pub struct Census {
     pub idle: usize,
     pub lent: usize,
     /// Clients that wait for a connection.
     pub waiting: usize,
+    pub longest_wait: Duration,
+}
+
+impl std::iter::Sum for Census {
+    fn sum<I: Iterator<Item = Self>>(pools: I) -> Self {
+        pools.fold(Self::default(), |all, one| Self {
+            idle: all.idle + one.idle,
+            lent: all.lent + one.lent,
+            waiting: all.waiting + one.waiting,
+            longest_wait: all.longest_wait.max(one.longest_wait),
+        })
+    }
 }
 
 #[derive(Default)]
@@ -100,7 +128,7 @@ struct State {
     aside: usize,
     size: usize,
     generation: u64,
-    waiters: VecDeque<oneshot::Sender<Slot>>,
+    waiters: VecDeque<(oneshot::Sender<Slot>, Instant)>,
     remotes: Vec<Weak<Remote>>,
 }
 
@@ -124,8 +152,20 @@ impl Pool {
 
     pub fn census(&self) -> Census {
         let state = self.state.lock();
-        let waiting = state.waiters.iter().filter(|waiter| !waiter.is_closed()).count();
-        Census { idle: state.idle.len(), lent: state.open - state.idle.len() + state.aside, waiting }
+        let mut waiters = state.waiters.iter().filter(|(waiter, _)| !waiter.is_closed());
+        Census {
+            idle: state.idle.len(),
+            lent: state.open - state.idle.len() + state.aside,
+            waiting: waiters.clone().count(),
+            longest_wait: waiters.next().map(|(_, since)| since.elapsed()).unwrap_or_default(),
+        }
+    }
+
+    /// Every open connection, and whether it is idle.
+    pub fn remotes(&self) -> Vec<(Arc<Remote>, bool)> {
+        let state = self.state.lock();
+        let idle: HashSet<_> = state.idle.iter().map(|connection| Arc::as_ptr(connection.remote())).collect();
+        state.remotes.iter().filter_map(|remote| Some((remote.upgrade()?, idle.contains(&remote.as_ptr())))).collect()
     }
 
     /// Whether the last attempt to connect failed.
@@ -141,6 +181,7 @@ impl Pool {
 
     /// Waits for a turn, however long that takes, and connects if the turn comes without a connection.
     pub async fn lease(self: &Arc<Self>, size: usize, shard: &Shard, login: Option<&Login>) -> Result<Lease> {
+        let _timer = shard.pools.waits.time();
         let mut slot = loop {
             let (sender, turn) = oneshot::channel();
             {
@@ -151,10 +192,10 @@ impl Pool {
                     state.open += usize::from(idle.is_none());
                     break self.slot(&state, idle);
                 }
-                while state.waiters.front().is_some_and(oneshot::Sender::is_closed) {
+                while state.waiters.front().is_some_and(|(waiter, _)| waiter.is_closed()) {
                     state.waiters.pop_front();
                 }
-                state.waiters.push_back(sender);
+                state.waiters.push_back((sender, Instant::now()));
             }
             if let Ok(slot) = turn.await {
                 break slot;
@@ -185,7 +226,7 @@ impl Pool {
             let mut state = self.state.lock();
             let oversized = state.open > state.size;
             let _closed = connection.take_if(|_| oversized || generation != state.generation);
-            let Some(waiter) = (!oversized).then(|| state.waiters.pop_front()).flatten() else {
+            let Some((waiter, _)) = (!oversized).then(|| state.waiters.pop_front()).flatten() else {
                 match connection {
                     Some(connection) => state.idle.push(connection),
                     None => state.open -= 1,
@@ -198,6 +239,17 @@ impl Pool {
             unwanted.count = Count::Nowhere;
             connection = unwanted.connection.take();
         }
+    }
+
+    /// Lent connections beyond the new size are closed when they come back.
+    fn resize(self: &Arc<Self>, size: usize) {
+        let mut state = self.state.lock();
+        let excess = state.open.saturating_sub(size).min(state.idle.len());
+        let (room, generation) = (size.saturating_sub(state.open).min(state.waiters.len()), state.generation);
+        state.idle.drain(..excess);
+        (state.size, state.open) = (size, state.open - excess + room);
+        drop(state);
+        (0..room).for_each(|_| self.pass_on(None, generation));
     }
 
     fn discard(&self) {

@@ -83,6 +83,10 @@ impl CancelHandle {
         !self.0.state.lock().targets.is_empty()
     }
 
+    pub fn targets(&self) -> Vec<Arc<Remote>> {
+        self.0.state.lock().targets.clone()
+    }
+
     /// Waits until no cancel is on its way to a shard.
     pub(super) async fn quiet(&self) {
         self.wait_for(|| (self.0.state.lock().in_flight == 0).then_some(())).await;

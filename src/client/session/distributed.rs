@@ -68,6 +68,7 @@ impl Session {
         if run.route.describable {
             self.guard_shards(self.shard_count(&run))?;
         }
+        run.with_arguments(|values| self.meter.distributed(&run.distribution.plan, values, &self.txn.topology().map));
         Ok(run)
     }
 

@@ -93,6 +93,7 @@ impl Session {
     #[inline]
     pub(super) async fn bind(&mut self, bind: Bind<'_>) -> Result<()> {
         let prepared = self.statements.get(bind.statement)?;
+        self.meter.statement(&prepared.statement());
         self.check_may_run(&prepared)?;
         self.make_way(bind.portal).await?;
         self.hints.read_comments(prepared.statement().text)?;

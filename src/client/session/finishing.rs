@@ -56,6 +56,7 @@ impl Session {
             self.queue_notifications(&mut Context::from_waker(Waker::noop()))?;
         }
         backend::ready(self.socket.out(), self.txn.status());
+        self.meter.end_request(self.txn.status(), &self.socket);
         Ok(())
     }
 
@@ -63,6 +64,7 @@ impl Session {
     #[inline]
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.relaying = None;
+        self.meter.committing(self.txn.links());
         let unfinished_write = |state: &State| {
             matches!(state, State::Distributed(run)
                 if run.route.access == Access::Write && matches!(run.progress, Progress::Open(_)))
@@ -143,6 +145,7 @@ impl Session {
         if self.txn.links().is_empty() && !self.txn.has_savepoint() {
             self.portals.end_transaction(false);
         }
+        self.meter.failed(&error);
         backend::error(self.socket.out(), &error);
         Ok(())
     }

@@ -28,6 +28,7 @@ use super::presence::Activity;
 use super::service::Service;
 use super::socket::Socket;
 use crate::error::{Error, Result};
+use crate::meter::Meter;
 use crate::placement::ShardId;
 use crate::shard::listen::Subscriber;
 use crate::txn::settings::Settings;
@@ -56,6 +57,7 @@ pub struct Session {
     /// The settings that the client has been told of.
     told: Arc<Settings>,
     subscriber: Option<Subscriber>,
+    meter: Meter,
     hints: hints::Hints,
 }
 
@@ -85,6 +87,7 @@ impl Session {
     ) -> Self {
         Self {
             socket,
+            meter: Meter::new(Arc::clone(&service.stats)),
             service,
             told: Arc::clone(txn.settings()),
             txn,
@@ -180,6 +183,7 @@ impl Session {
             // A cancel that came while the client was idle was meant for a statement that has ended.
             self.txn.cancel_handle().take_reason();
             self.phase = Phase::InBatch;
+            self.meter.start_request();
         }
         if self.parse_owed && !message.binds_unnamed_statement() {
             Box::pin(self.answer_parse()).await?;
@@ -216,7 +220,11 @@ impl Session {
             if self.subscriber.is_some() && self.is_idle() {
                 self.poll_notifications(cx)?;
             }
-            self.socket.poll_read(cx)
+            let read = self.socket.poll_read(cx);
+            if read.is_pending() && activity == Activity::Idle {
+                self.socket.presence().check_welcome(cx)?;
+            }
+            read
         })
         .await?;
         self.socket.presence().set_activity(Activity::Active);

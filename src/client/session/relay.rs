@@ -34,6 +34,7 @@ impl Session {
             None => Box::pin(self.socket.unless_gone(self.txn.join_any(access))).await?,
         };
         self.relaying = Some(shard);
+        self.meter.relayed(shard);
         self.txn.link(shard)
     }
 

@@ -30,6 +30,7 @@ impl Session {
     }
 
     async fn plan_route(&mut self, statement: &Statement<'_>, types: &[u32]) -> Result<Arc<Route>> {
+        self.meter.planning();
         self.drain().await?;
         let mut planned = self.ask_planner(statement, types);
         // No verdict, not even a refusal, may rest on a catalog that is behind the shards.
@@ -66,6 +67,7 @@ impl Session {
     #[inline]
     pub(super) fn destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
         let destination = route.destination(arguments, &self.txn.topology().map);
+        self.meter.routed(route, arguments, destination, &self.txn.topology().map);
         if self.purpose == Purpose::Maintenance
             && (route.access == Access::Write || route.colos > 0 || destination == Destination::Distributed)
         {
@@ -83,6 +85,7 @@ impl Session {
         if let Some(distribution) = self.service.common.plans.distribution(&statement, types, &self.txn) {
             return Ok(distribution);
         }
+        self.meter.planning();
         let mut description = None;
         if route.describable {
             description = Some(Arc::new(self.socket.unless_gone(self.txn.describe(statement.text, types)).await?));

@@ -57,6 +57,7 @@ impl Session {
     /// Returns the command tag, unless a shard has sent its own.
     #[inline]
     async fn run_statement(&mut self, statement: &Statement<'_>, sql: &str) -> Result<Option<String>> {
+        self.meter.statement(statement);
         let command = Command::parse(statement);
         self.check_not_failed(command.as_ref())?;
         self.make_way(b"").await?;

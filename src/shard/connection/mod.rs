@@ -130,8 +130,8 @@ impl Connection {
         Ok(Self {
             shard: shard.id,
             shard_name: shard.to_string(),
+            remote: Arc::new(Remote::new(shard.id, &dialed)),
             channel: Channel::new(dialed.stream, &[]),
-            remote: Arc::new(Remote::new(dialed.canceller)),
             pid: dialed.pid,
             reported: dialed.parameters.into_iter().map(|(name, _)| name).collect(),
             awaited: VecDeque::new(),

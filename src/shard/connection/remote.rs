@@ -1,14 +1,22 @@
 //! What other tasks may do to a connection that they do not hold.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::Context;
+use std::time::SystemTime;
 
 use futures_util::task::AtomicWaker;
 
-use crate::shard::dial::Canceller;
+use crate::placement::ShardId;
+use crate::shard::dial::{Canceller, Dialed, Stream};
 
 pub struct Remote {
+    pub shard: ShardId,
+    pub pid: i32,
+    /// `None` for a Unix socket.
+    pub address: Option<SocketAddr>,
+    pub connected: SystemTime,
     canceller: Canceller,
     /// Cancels that may still reach the server. While there is one, no other client gets the connection.
     cancels: AtomicUsize,
@@ -17,8 +25,22 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub(super) fn new(canceller: Canceller) -> Self {
-        Self { canceller, cancels: AtomicUsize::new(0), severed: AtomicBool::new(false), waiter: AtomicWaker::new() }
+    pub(super) fn new(shard: ShardId, dialed: &Dialed) -> Self {
+        let address = match &dialed.stream {
+            Stream::Unix(_) => None,
+            Stream::Tcp(stream) => stream.peer_addr().ok(),
+            Stream::Tls(stream) => stream.get_ref().0.peer_addr().ok(),
+        };
+        Self {
+            shard,
+            pid: dialed.pid,
+            address,
+            connected: SystemTime::now(),
+            canceller: dialed.canceller.clone(),
+            cancels: AtomicUsize::new(0),
+            severed: AtomicBool::new(false),
+            waiter: AtomicWaker::new(),
+        }
     }
 
     /// The cancel counts as in flight from this call on, and for ever if the server does not confirm it.

@@ -1,0 +1,179 @@
+//! The console's commands, in PgBouncer's words where it has them.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::table::Table;
+use super::{connections, settings, traffic};
+use crate::client::presence::Presence;
+use crate::client::service::Service;
+use crate::error::{Error, Result};
+use crate::server::reload::reload;
+use crate::server::router::Router;
+use crate::sql::lexer::Statement;
+
+type View = fn(&Router) -> Table;
+
+const VIEWS: [(&str, &str, View); 14] = [
+    ("POOLS", "connections and waiting clients, by shard and role", connections::pools),
+    ("CLIENTS", "every client", connections::clients),
+    ("SERVERS", "every pooled connection to a shard", connections::servers),
+    ("STATS", "totals and recent averages, by database", traffic::stats),
+    ("HOT_KEYS", "the shard keys used most in the last minute or two", traffic::hot_keys),
+    ("FANOUT", "the statements that reach the most shards", traffic::fan_outs),
+    ("SHARDS", "each shard's address and health", settings::shards),
+    ("SHARD_MAP", "which shard owns which partitions", settings::shard_map),
+    ("DATABASES", "the databases that clients can connect to", settings::databases),
+    ("USERS", "the users that can log in", settings::users),
+    ("CONFIG", "the [server] settings in force", settings::config),
+    ("STATE", "whether the router is paused or draining", settings::state),
+    ("VERSION", "the router's version", settings::version),
+    ("HELP", "this list", help),
+];
+
+const ACTIONS: [(&str, &str); 6] = [
+    ("PAUSE [database]", "hold new transactions, and wait for the open ones to end"),
+    ("RESUME [database]", "let them go on"),
+    ("RELOAD", "read the config file again"),
+    ("RECONNECT [database]", "close each shard connection as soon as it is not in use"),
+    ("KILL_CLIENT id", "close one client, rolling back its transaction"),
+    ("SHUTDOWN", "drain and exit, as on SIGTERM"),
+];
+
+#[derive(Clone)]
+pub enum Command {
+    Show(View),
+    Pause(Option<String>),
+    Resume(Option<String>),
+    Reload,
+    Reconnect(Option<String>),
+    KillClient(i32),
+    Shutdown,
+    /// What drivers send by themselves, with its tag.
+    Ignored(&'static str),
+}
+
+impl Command {
+    pub fn parse(statement: &Statement<'_>) -> Result<Self> {
+        Self::read(statement).ok_or_else(|| {
+            Error::new("42601", "the admin console has no such command").with_hint("SHOW HELP lists the commands.")
+        })
+    }
+
+    fn read(statement: &Statement<'_>) -> Option<Self> {
+        let length = statement.tokens.len();
+        let database = || match length {
+            1 => Some(None),
+            2 => statement.name(1).map(|name| Some(name.into_owned())),
+            _ => None,
+        };
+        match (&*statement.name(0)?, length) {
+            ("show", 2 | 3) => {
+                // `SHOW HOT KEYS` is `SHOW HOT_KEYS`.
+                let asked: String = (1..length).map(|at| statement.spelling(at).replace('_', "")).collect();
+                let known = VIEWS.iter().find(|(name, ..)| name.replace('_', "").eq_ignore_ascii_case(&asked));
+                known.map(|(.., view)| Self::Show(*view))
+            }
+            ("pause", _) => database().map(Self::Pause),
+            ("resume", _) => database().map(Self::Resume),
+            ("reconnect", _) => database().map(Self::Reconnect),
+            ("reload", 1) => Some(Self::Reload),
+            ("kill_client", 2) => statement.spelling(1).parse().ok().map(Self::KillClient),
+            ("shutdown", 1) => Some(Self::Shutdown),
+            // In PgBouncer this changes a setting, so it must not seem to work.
+            ("set", _) if settings::is_setting(&statement.name(1)?) => None,
+            ("set", _) => Some(Self::Ignored("SET")),
+            ("begin", _) => Some(Self::Ignored("BEGIN")),
+            ("commit", _) => Some(Self::Ignored("COMMIT")),
+            ("rollback", _) => Some(Self::Ignored("ROLLBACK")),
+            _ => None,
+        }
+    }
+
+    /// The rows, if it returns any. This changes nothing.
+    pub fn table(&self, router: &Router) -> Option<Table> {
+        if let Self::Show(view) = self { Some(view(router)) } else { None }
+    }
+
+    /// Returns the command tag, and perhaps a warning.
+    pub async fn run(&self, router: &Arc<Router>, admin: &Presence) -> Result<(&'static str, Option<Error>)> {
+        let tag = match self {
+            Self::Show(_) => return Ok(("SHOW", None)),
+            Self::Ignored(tag) => return Ok((tag, None)),
+            Self::Pause(name) => pause(chosen(router, name)?, admin).await.map(|()| "PAUSE")?,
+            Self::Resume(name) => {
+                chosen(router, name)?.iter().for_each(|service| service.database.resume());
+                "RESUME"
+            }
+            Self::Reload => {
+                let fixed = reload(router).await.map_err(|error| error.with_severity("ERROR"))?;
+                let warning = || Error::new("01000", format!("a restart is needed to change {}", fixed.join(", ")));
+                return Ok(("RELOAD", (!fixed.is_empty()).then(warning)));
+            }
+            Self::Reconnect(name) => {
+                for service in chosen(router, name)? {
+                    service.database.topology().shards.iter().for_each(|shard| shard.pools.discard_all());
+                }
+                "RECONNECT"
+            }
+            Self::KillClient(id) => {
+                let client = router.clients.all().into_iter().find(|client| client.pid == *id);
+                client.ok_or_else(|| Error::new("42704", format!("there is no client {id}")))?.terminate();
+                "KILL_CLIENT"
+            }
+            Self::Shutdown => {
+                router.stopping.cancel();
+                "SHUTDOWN"
+            }
+        };
+        tracing::info!(command = tag, target = self.target(), admin = admin.identity.user, "ran an admin's command");
+        Ok((tag, None))
+    }
+
+    fn target(&self) -> Option<String> {
+        match self {
+            Self::Pause(name) | Self::Resume(name) | Self::Reconnect(name) => name.clone(),
+            Self::KillClient(id) => Some(id.to_string()),
+            _ => None,
+        }
+    }
+}
+
+fn chosen(router: &Router, name: &Option<String>) -> Result<Vec<Arc<Service>>> {
+    let Some(name) = name else { return Ok(router.services()) };
+    let missing = || Error::new("3D000", format!("database \"{name}\" does not exist"));
+    Ok(vec![router.service(name).ok_or_else(missing)?])
+}
+
+/// Resumes its databases when it is dropped, so that a `PAUSE` that is cancelled or abandoned leaves nothing held.
+struct Unconfirmed(Vec<Arc<Service>>);
+
+impl Drop for Unconfirmed {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|service| service.database.resume());
+    }
+}
+
+async fn pause(services: Vec<Arc<Service>>, admin: &Presence) -> Result<()> {
+    let mut unconfirmed =
+        Unconfirmed(services.iter().filter(|service| !service.database.is_paused()).cloned().collect());
+    admin.cancel.take_reason();
+    tokio::select! {
+        _ = join_all(services.iter().map(|service| service.database.pause())) => {}
+        reason = admin.cancel.cancelled() => return Err(reason),
+    }
+    if !services.iter().all(|service| service.database.is_paused()) {
+        return Err(Error::new("57014", "another admin resumed before the open transactions had ended"));
+    }
+    unconfirmed.0.clear();
+    Ok(())
+}
+
+fn help(_: &Router) -> Table {
+    let views = VIEWS.iter().map(|(name, meaning, _)| (format!("SHOW {name}"), *meaning));
+    Table::of(views.chain(ACTIONS.map(|(usage, meaning)| (usage.to_owned(), meaning))))
+        .text("command", |(usage, _)| usage.clone())
+        .text("description", |(_, meaning)| (*meaning).to_owned())
+        .done()
+}

@@ -1,0 +1,95 @@
+//! What clients have been asking for: totals, the hottest keys, and the statements that fan out.
+
+use std::cmp::Reverse;
+
+use super::table::Table;
+use crate::meter::histogram::micros;
+use crate::meter::stats::Totals;
+use crate::server::router::Router;
+
+const MOST_ROWS: usize = 100;
+
+struct Report {
+    database: String,
+    total: Totals,
+    earlier: Totals,
+    micros_since: u64,
+}
+
+type Figure = fn(&Totals) -> u64;
+
+impl Report {
+    /// A reshard starts the pools' times again.
+    fn growth(&self, figure: Figure) -> u64 {
+        figure(&self.total).saturating_sub(figure(&self.earlier))
+    }
+
+    fn per_second(&self, figure: Figure) -> u128 {
+        u128::from(self.growth(figure)) * 1_000_000 / u128::from(self.micros_since.max(1))
+    }
+
+    fn mean(&self, time: Figure, count: Figure) -> u64 {
+        self.growth(time).checked_div(self.growth(count)).unwrap_or(0)
+    }
+}
+
+/// Times are in microseconds, as in PgBouncer.
+pub fn stats(router: &Router) -> Table {
+    let reports = router.services().into_iter().map(|service| {
+        let (since, earlier) = service.stats.baseline();
+        let database = service.database.name().to_owned();
+        Report { database, total: service.totals(), earlier, micros_since: micros(since.elapsed()) }
+    });
+    Table::of(reports)
+        .text("database", |report| report.database.clone())
+        .number("total_xact_count", |report| report.total.transactions)
+        .number("total_query_count", |report| report.total.statements)
+        .number("total_received", |report| report.total.received_bytes)
+        .number("total_sent", |report| report.total.sent_bytes)
+        .number("total_xact_time", |report| report.total.transaction_micros)
+        .number("total_query_time", |report| report.total.request_micros)
+        .number("total_wait_time", |report| report.total.wait_micros)
+        .number("avg_xact_count", |report| report.per_second(|all| all.transactions))
+        .number("avg_query_count", |report| report.per_second(|all| all.statements))
+        .number("avg_recv", |report| report.per_second(|all| all.received_bytes))
+        .number("avg_sent", |report| report.per_second(|all| all.sent_bytes))
+        .number("avg_xact_time", |report| report.mean(|all| all.transaction_micros, |all| all.transactions))
+        .number("avg_query_time", |report| report.mean(|all| all.request_micros, |all| all.statements))
+        .number("avg_wait_time", |report| report.mean(|all| all.wait_micros, |all| all.transactions))
+        .done()
+}
+
+pub fn hot_keys(router: &Router) -> Table {
+    let (services, mut keys) = (router.services(), Vec::new());
+    for service in &services {
+        let estimates = service.stats.hot_keys.estimates();
+        keys.extend(estimates.into_iter().map(|(key, statements)| (&service.database, key, statements)));
+    }
+    Table::of(highest(keys, |(.., statements)| *statements))
+        .text("database", |(database, ..)| database.name().to_owned())
+        .text("colo", |(database, key, _)| database.topology().map.colo_name(key.colo).to_owned())
+        .text("key", |(_, key, _)| key.text.clone())
+        .number("shard", |(_, key, _)| key.shard.0)
+        .number("statements", |(.., statements)| *statements)
+        .done()
+}
+
+pub fn fan_outs(router: &Router) -> Table {
+    let (services, mut statements) = (router.services(), Vec::new());
+    for service in &services {
+        let fan_outs = service.stats.fan_outs.lock();
+        statements.extend(fan_outs.iter().map(|(text, fan_out)| (service.database.name(), text.clone(), *fan_out)));
+    }
+    Table::of(highest(statements, |(.., fan_out)| fan_out.shards))
+        .text("database", |(database, ..)| (*database).to_owned())
+        .number("calls", |(.., fan_out)| fan_out.calls)
+        .number("shard_calls", |(.., fan_out)| fan_out.shards)
+        .text("statement", |(_, text, _)| text.clone())
+        .done()
+}
+
+fn highest<T>(mut items: Vec<T>, rank: impl Fn(&T) -> u64) -> Vec<T> {
+    items.sort_by_key(|item| Reverse(rank(item)));
+    items.truncate(MOST_ROWS);
+    items
+}

@@ -1,0 +1,79 @@
+//! The HTTP port: metrics and probes. One request to a connection, bounded in size, time and number.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, spawn};
+
+use super::metrics;
+use crate::server::ports::PAUSE_AFTER_FAILURE;
+use crate::server::router::Router;
+use crate::shard::database::Health;
+
+const LONGEST_HEAD: u64 = 16 << 10;
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+/// Past this the oldest gives way, so that silent connections cannot keep a probe out.
+const MOST_CONNECTIONS: usize = 128;
+
+const OK: &str = "200 OK";
+const UNAVAILABLE: &str = "503 Service Unavailable";
+
+pub async fn run(listener: TcpListener, router: Arc<Router>) {
+    let mut open = Vec::<AbortHandle>::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+            continue;
+        };
+        open.retain(|task| !task.is_finished());
+        if open.len() == MOST_CONNECTIONS {
+            open.remove(0).abort();
+        }
+        open.push(spawn(tokio::time::timeout(TIME_LIMIT, answer(stream, Arc::clone(&router)))).abort_handle());
+    }
+}
+
+async fn answer(mut stream: TcpStream, router: Arc<Router>) -> io::Result<()> {
+    let mut head = BufReader::new((&mut stream).take(LONGEST_HEAD)).lines();
+    let request = head.next_line().await?.unwrap_or_default();
+    // Closing a socket with unread bytes would reset it.
+    while head.next_line().await?.is_some_and(|header| !header.is_empty()) {}
+
+    let mut words = request.split([' ', '?']);
+    let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+    let (status, body) = match (method, path) {
+        ("GET" | "HEAD", "/metrics") => (OK, metrics::render(&router)),
+        ("GET" | "HEAD", "/livez" | "/healthz") => (OK, "alive\n".to_owned()),
+        ("GET" | "HEAD", "/readyz") => readiness(&router),
+        ("GET" | "HEAD", _) => ("404 Not Found", "There are /metrics, /livez and /readyz.\n".to_owned()),
+        _ => ("405 Method Not Allowed", "Use GET.\n".to_owned()),
+    };
+    let response = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n\
+         Allow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if method == "HEAD" { "" } else { &body }
+    );
+    stream.write_all(response.as_bytes()).await?;
+    stream.shutdown().await
+}
+
+/// A shard that is down is down for every router, and taking them all out would stop the other shards' keys too.
+fn readiness(router: &Router) -> (&'static str, String) {
+    if router.stopping.is_cancelled() {
+        return (UNAVAILABLE, "draining\n".to_owned());
+    }
+    let (mut any_up, mut down) = (false, String::new());
+    for service in router.services() {
+        for shard in &service.database.topology().shards {
+            match shard.health() {
+                Health::Up => any_up = true,
+                _ => down += &format!("shard {} of {:?} is down\n", shard.id, service.database.name()),
+            }
+        }
+    }
+    if any_up { (OK, format!("ready\n{down}")) } else { (UNAVAILABLE, down) }
+}
