@@ -15,6 +15,8 @@ mod reads;
 mod reshard;
 mod schema;
 mod tools;
+#[path = "../clients/tokio_postgres.rs"]
+mod tokio_postgres_client;
 mod transactions;
 mod workflow;
 mod writes;
