@@ -1,0 +1,49 @@
+//! What only Postgres can tell about a batch of rows: the defaults of omitted columns, and keys in another encoding.
+//!
+//! A connection that is copying answers nothing else, so these run between the statements that load each batch.
+
+use super::encode::put_field;
+use crate::error::{Error, Result};
+use crate::exec::shard_rows::ShardRows;
+use crate::placement::ShardId;
+use crate::plan::copy::{CopyIn, Format};
+use crate::shard::connection::Request;
+use crate::txn::transaction::Transaction;
+use crate::wire::{self, Parameter, backend};
+
+/// For each of `count` rows, the fields that go before the client's.
+pub async fn prefixes(plan: &CopyIn, txn: &mut Transaction, count: usize) -> Result<Vec<Vec<u8>>> {
+    let format = if plan.options.format == Format::Binary { wire::Format::Binary } else { wire::Format::Text };
+    let parameters = &[Parameter::text(count.to_string())];
+    let request = Request { parameters, result_formats: &[format], ..Request::new(&plan.fill.sql) };
+    let mut rows = ShardRows::open(txn, ShardId::HOME, &request, false).await?;
+    let mut prefixes = Vec::with_capacity(count);
+    while let Some(row) = rows.next(txn).await? {
+        prefixes.push(prefix(plan, backend::row_values(&row)?)?);
+    }
+    rows.finish(txn).await.map(|_| prefixes)
+}
+
+pub fn prefix<'v>(plan: &CopyIn, values: impl Iterator<Item = Result<Option<&'v [u8]>>>) -> Result<Vec<u8>> {
+    let mut prefix = Vec::new();
+    for value in values {
+        put_field(&plan.options, value?, true, &mut prefix);
+        prefix.extend((plan.options.format != Format::Binary).then_some(plan.options.delimiter));
+    }
+    if plan.options.encoding.is_some() && plan.options.format != Format::Binary && !prefix.is_ascii() {
+        return Err(Error::refused(
+            "a default value cannot be converted to the ENCODING of the data",
+            "Send the data as UTF-8.",
+        ));
+    }
+    Ok(prefix)
+}
+
+/// Each field in UTF-8.
+pub async fn converted(encoding: &str, fields: &[&[u8]], txn: &mut Transaction) -> Result<Vec<Vec<u8>>> {
+    const SQL: &str = "SELECT pg_catalog.convert_from(pg_catalog.decode(field, 'hex'), $2) \
+                       FROM pg_catalog.unnest(pg_catalog.string_to_array($1, ',')) AS field";
+    let list = fields.iter().map(hex::encode).collect::<Vec<_>>().join(",");
+    let answer = txn.query(txn.any_shard(), SQL, &[&list, encoding]).await?;
+    Ok(answer.rows.into_iter().map(|row| row.into_iter().flatten().collect::<String>().into_bytes()).collect())
+}

@@ -1,0 +1,185 @@
+//! Runs a write over several shards. It only ever writes inside a block, so an error anywhere undoes all of it.
+
+mod deal;
+mod reference;
+mod returned;
+mod shares;
+mod split;
+mod spread;
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use self::returned::Returned;
+use self::spread::InTurn;
+use super::Execution;
+use super::read::{self, Arrays, Binding, ReadRows};
+use crate::error::Result;
+use crate::plan::write::{Anchored, Step, Write};
+use crate::plan::{Access, Arguments, clock};
+use crate::shard::connection::Request;
+use crate::sql::lexer::Statement;
+use crate::txn::transaction::Transaction;
+use crate::wire::{Format, Parameter};
+
+pub struct Written {
+    source: Source,
+    verb: Option<&'static str>,
+    /// What the stages left stays charged to the budget while the last step uses it.
+    _kept: Vec<Arrays>,
+}
+
+enum Source {
+    Read(ReadRows),
+    InTurn(Box<InTurn>),
+    Done { rows: VecDeque<Bytes>, count: u64 },
+}
+
+/// The parameters that a write's SQL takes.
+#[derive(Clone)]
+struct Values {
+    parameters: Vec<Parameter>,
+    types: Vec<u32>,
+    /// The position of the clock's parameters, while they are needed but not known.
+    unread_clock: Option<usize>,
+}
+
+pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Written> {
+    let width = execution.columns.map_or(0, <[_]>::len);
+    let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
+    let txn = &mut *execution.txn;
+    let mut values = Values {
+        parameters: [execution.parameters, &[UNREAD; 2]].concat(),
+        types: [execution.parameter_types, &clock::TYPES].concat(),
+        unread_clock: write.uses_clock.then_some(execution.parameters.len()),
+    };
+    // Only a lone split learns its shards before it needs any. All else takes them now, so that it does so in order.
+    if !(write.stages.is_empty() && matches!(write.last, Step::Split(_))) {
+        txn.join(&write.shards(&values.arguments(), &txn.topology().map), Access::Read).await?;
+        values.read_clock(txn).await?;
+    }
+    let mut kept = Vec::new();
+    for stage in &write.stages {
+        let mut arrays = stage.kept.as_ref().map(|transport| Arrays::new(transport, txn)).transpose()?;
+        let formats = stage.kept.as_ref().map(|transport| transport.formats());
+        let mut source =
+            Source::open(&stage.step, txn, &mut values, formats.unwrap_or(vec![Format::Text; stage.width])).await?;
+        while let Some(row) = source.next(txn).await? {
+            arrays.iter_mut().try_for_each(|arrays| arrays.push(&row))?;
+        }
+        source.finish(txn).await?;
+        values.parameters.extend(arrays.iter_mut().flat_map(Arrays::take));
+        values.types.extend(stage.kept.iter().flat_map(|transport| transport.array_types()));
+        kept.extend(arrays);
+    }
+    Ok(Written { source: Source::open(&write.last, txn, &mut values, formats).await?, verb: write.verb, _kept: kept })
+}
+
+const UNREAD: Parameter = Parameter { value: None, format: Format::Binary };
+
+impl From<ReadRows> for Written {
+    fn from(rows: ReadRows) -> Self {
+        Self { source: Source::Read(rows), verb: None, _kept: Vec::new() }
+    }
+}
+
+impl Written {
+    /// The next whole `DataRow` frame of `RETURNING`.
+    pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
+        self.source.next(txn).await
+    }
+
+    /// Runs the write to its end, as Postgres does before it returns any row.
+    pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
+        match &mut self.source {
+            Source::Read(rows) => rows.pause(txn).await?,
+            Source::InTurn(shards) => {
+                let mut returned = Returned::new(txn);
+                while let Some(row) = shards.next(txn).await? {
+                    returned.keep(0, row)?;
+                }
+                self.source = returned.done(shards.count());
+            }
+            Source::Done { .. } => {}
+        }
+        Ok(())
+    }
+
+    pub async fn finish(self, txn: &mut Transaction) -> Result<Option<String>> {
+        let count = self.source.finish(txn).await?;
+        Ok(self.verb.map(|verb| format!("{verb} {count}")))
+    }
+}
+
+impl Source {
+    /// `formats` has one entry for each column that the step returns to its caller.
+    async fn open(step: &Step, txn: &mut Transaction, values: &mut Values, formats: Vec<Format>) -> Result<Self> {
+        match step {
+            Step::Read(read) => read::open(read, txn, values.binding(&formats, false)).await.map(Self::Read),
+            Step::Spread(spread) => Ok(Self::InTurn(Box::new(InTurn::open(spread, txn, values, formats).await?))),
+            Step::Split(split) => split::run(split, txn, values, formats).await,
+            Step::Deal(deal) => deal::run(deal, txn, values, formats).await,
+            Step::Reference(reference) => reference::run(reference, txn, values, formats).await,
+        }
+    }
+
+    async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
+        match self {
+            Self::Read(rows) => rows.next(txn).await,
+            Self::InTurn(shards) => shards.next(txn).await,
+            Self::Done { rows, .. } => Ok(rows.pop_front()),
+        }
+    }
+
+    /// Returns how many rows were written.
+    async fn finish(self, txn: &mut Transaction) -> Result<u64> {
+        match self {
+            Self::Read(rows) => rows.finish(txn).await.map(|()| 0),
+            Self::InTurn(mut shards) => {
+                while shards.next(txn).await?.is_some() {}
+                Ok(shards.count())
+            }
+            Self::Done { count, .. } => Ok(count),
+        }
+    }
+}
+
+impl Values {
+    /// A write's plan holds the values of its literals, so it needs no statement.
+    fn arguments(&self) -> Arguments<'_> {
+        const NO_STATEMENT: Statement = Statement { text: "", tokens: &[], shape: 0 };
+        Arguments { statement: &NO_STATEMENT, parameters: &self.parameters, types: &self.types }
+    }
+
+    fn binding<'a>(&'a self, formats: &'a [Format], paced: bool) -> Binding<'a> {
+        Binding { parameters: &self.parameters, types: &self.types, formats, paced }
+    }
+
+    fn request<'a>(&'a self, sql: &'a str, result_formats: &'a [Format]) -> Request<'a> {
+        Request { sql, types: &self.types, parameters: &self.parameters, result_formats }
+    }
+
+    async fn read_clock(&mut self, txn: &mut Transaction) -> Result<()> {
+        if let Some(at) = self.unread_clock.take() {
+            let clock = read::clock(txn).await?;
+            self.parameters.iter_mut().skip(at).zip(clock).for_each(|(parameter, time)| *parameter = time);
+        }
+        Ok(())
+    }
+
+    /// With all that the statement needs from other shards. That is charged to the budget until the second is dropped.
+    async fn completed(&self, statement: &Anchored, txn: &mut Transaction) -> Result<(Self, Option<read::Gathered>)> {
+        let Anchored::Gathering(finish) = statement else { return Ok((self.clone(), None)) };
+        let gathered = read::gather(finish, txn, &self.parameters, &self.types).await?;
+        Ok((
+            Self { parameters: gathered.parameters.clone(), types: gathered.types.clone(), unread_clock: None },
+            Some(gathered),
+        ))
+    }
+}
+
+/// The number that a command tag ends with.
+pub fn row_count(tag: &str) -> u64 {
+    tag.rsplit(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0)
+}

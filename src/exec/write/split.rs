@@ -1,0 +1,63 @@
+//! `INSERT .. VALUES` under many keys.
+
+use std::collections::BTreeMap;
+
+use super::shares::{Share, Shares, Timing};
+use super::{Source, Values};
+use crate::error::Result;
+use crate::placement::{ShardId, ShardSet};
+use crate::plan::Access;
+use crate::plan::write::{Dealt, Split, Text};
+use crate::shard::connection::Reply;
+use crate::txn::transaction::Transaction;
+use crate::wire::Format;
+
+pub(super) async fn run(
+    split: &Split,
+    txn: &mut Transaction,
+    values: &mut Values,
+    formats: Vec<Format>,
+) -> Result<Source> {
+    let computed = computed_keys(split, txn, values).await?;
+    let map = &txn.topology().map;
+    let placed = split.place(&values.arguments(), &computed, map);
+    let all_have_keys = placed.iter().all(|(shard, _)| shard.is_some());
+    let mut by_shard: BTreeMap<ShardId, Vec<Dealt>> = BTreeMap::new();
+    for (shard, row) in placed {
+        by_shard.entry(shard.unwrap_or_else(|| split.key.judge(map))).or_default().push(row);
+    }
+    txn.join(&by_shard.keys().copied().collect::<ShardSet>(), Access::Write).await?;
+    values.read_clock(txn).await?;
+    let share = |(shard, rows): (ShardId, Vec<Dealt>)| {
+        let text = split.statement(&rows);
+        Share {
+            shard,
+            values: used_by(&text, values),
+            sql: text.sql,
+            ranks: rows.iter().map(|&(rank, _)| rank).collect(),
+        }
+    };
+    let timing = if split.locks_rows { Timing::InTurn } else { Timing::Together };
+    let mut shares = Shares::new(&split.returning, formats, timing, txn);
+    shares.run(&by_shard.into_iter().map(share).collect::<Vec<_>>(), txn).await?;
+    if all_have_keys { Ok(shares.done()) } else { Err(split.key.unplaced()) }
+}
+
+/// On a connection that is given back at once: to hold it while waiting for the key's own could starve both pools.
+async fn computed_keys(split: &Split, txn: &mut Transaction, values: &mut Values) -> Result<Vec<Option<String>>> {
+    let Some(text) = split.keys_query() else { return Ok(Vec::new()) };
+    if values.unread_clock.is_some_and(|clock| text.parameters.iter().any(|&used| used >= clock)) {
+        txn.join(&txn.topology().map.shards_of(split.key.colo).clone(), Access::Read).await?;
+        values.read_clock(txn).await?;
+    }
+    let used = used_by(&text, values);
+    let (_, replies) = txn.ask(|connection| connection.send(&used.request(&text.sql, &[]))).await?;
+    Ok(Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect())
+}
+
+fn used_by(text: &Text, values: &Values) -> Values {
+    let used =
+        text.parameters.iter().filter_map(|&at| Some((values.parameters.get(at)?.clone(), *values.types.get(at)?)));
+    let (parameters, types) = used.unzip();
+    Values { parameters, types, unread_clock: None }
+}

@@ -1,0 +1,96 @@
+//! `MERGE` that inserts, from a source that is not on the target's shards.
+//!
+//! A source row may go to one shard alone only if the rows that it can match and the row that it would insert have the
+//! same key. So the statement must equate the key with an expression, and insert that same expression.
+
+use super::deal::Pace;
+use super::subject::Subject;
+use super::text::list;
+use super::{Deal, KeyColumn, Planner, Returning};
+use crate::error::{Error, Result};
+use crate::plan::Transport;
+use crate::plan::bind::Var;
+use crate::sql::parse::{Action, Expr, ExprKind, From, MergeAction, MergeArm, Span};
+use crate::sql::quote;
+
+impl Planner<'_, '_> {
+    pub(super) fn merge(&mut self, subject: &Subject, key: KeyColumn) -> Result<Deal> {
+        let (parsed, change) = (subject.parsed, subject.change);
+        let Action::Merge { source, on, arms } = &change.action else { return Err(Error::internal("not a MERGE")) };
+        let refusal = |problem: &str, hint: &str| Error::refused(format!("MERGE over several shards {problem}"), hint);
+        let alias = source_name(source).map(quote::name).ok_or_else(|| {
+            refusal("has a source that is a join or has no name", "Write the source as a subquery with an alias.")
+        })?;
+        let value = matched_key(subject, &key, on, arms).ok_or_else(|| {
+            let hint = format!("Write ON target.{0} = source.x, and insert source.x as {0}.", key.name);
+            refusal("does not insert the shard key that it matches on", &hint)
+        })?;
+        if !subject.is_self_contained(Span::new(on.span.start, parsed.end())) {
+            return Err(refusal("reads other tables in its conditions or actions", "Read them in the source instead."));
+        }
+        let from = Span::new(change.target.span.end + 1, on.span.start - 1);
+        let (with, value) = (parsed.with(), parsed.text(value.span));
+        let source = format!("{with} SELECT {alias}.*, ({value})::{} FROM {}", key.type_sql, parsed.text(from));
+        let columns = self.columns(&source)?;
+        let key_position = columns.len().saturating_sub(1);
+        let transport = Transport::new(&columns, self.context.catalog)?;
+        let items = list(
+            (1..)
+                .zip(columns.iter().take(key_position))
+                .map(|(at, column)| format!("c{at} AS {}", quote::name(&column.name))),
+        );
+        let sql = format!(
+            "{} (SELECT {items} FROM ({}) AS dealt) AS {alias} {}",
+            parsed.between(parsed.query.body_span.start, from.start),
+            transport.select(self.types.len() + 1),
+            parsed.between(from.end, parsed.end()),
+        );
+        let pace = if arms.iter().any(|arm| arm.by_source) { Pace::AllAtOnceEverywhere } else { Pace::AllAtOnce };
+        Ok(Deal {
+            source: self.read(&source)?,
+            transport,
+            key,
+            key_position,
+            sql,
+            returning: Returning::default(),
+            pace,
+            locks_rows: true,
+        })
+    }
+}
+
+fn source_name(source: &From) -> Option<&str> {
+    match source {
+        From::Table(table) => table.alias.as_ref().map_or(Some(&table.name.name), |alias| alias.name.as_deref()),
+        From::Subquery { alias, .. } | From::Functions { alias, .. } => alias.as_ref()?.name.as_deref(),
+        From::Join(_) => None,
+    }
+}
+
+/// The expression that the condition equates with the target's key, and that every insert stores as the key.
+fn matched_key<'e>(subject: &Subject, key: &KeyColumn, on: &'e Expr, arms: &[MergeArm]) -> Option<&'e Expr> {
+    let (notes, statement) = (&subject.analysis.notes, subject.parsed.statement());
+    let position = subject.target.column_position(&key.name)?;
+    let key_var = Var(notes.tables.get(&subject.change.target.name_span.start)?.vars.start.0 + position);
+    let is_key = |expr: &Expr| matches!(&expr.kind, ExprKind::Column(_, name) if notes.columns.get(&name.start) == Some(&key_var));
+    let words = |expr: &Expr| {
+        expr.span.range().map(|at| statement.name(at).unwrap_or(statement.spelling(at).into())).collect::<Vec<_>>()
+    };
+    let is_stored = |value: &Expr| {
+        arms.iter().all(|arm| match &arm.action {
+            MergeAction::Insert { columns, values } => {
+                let at =
+                    if columns.is_empty() { Some(position) } else { columns.iter().position(|name| *name == key.name) };
+                at.and_then(|at| values.get(at)).is_some_and(|stored| words(stored) == words(value))
+            }
+            _ => true,
+        })
+    };
+    on.conjuncts().iter().find_map(|condition| match (&condition.kind, &condition.args[..]) {
+        (ExprKind::Operator(operator), [left, right]) if operator == "=" => {
+            let value = [(left, right), (right, left)].into_iter().find(|(column, _)| is_key(column))?.1;
+            (notes.is_repeatable(value.span) && is_stored(value)).then_some(value)
+        }
+        _ => None,
+    })
+}
