@@ -3,6 +3,8 @@
 //! The product is the `shardwire` binary; `docs/architecture.md` follows a statement through these modules.
 
 mod admin;
+#[cfg(feature = "benchmarks")]
+pub mod benchmarks;
 mod catalog;
 mod cli;
 mod client;

@@ -14,12 +14,24 @@ mod report;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/integration/support/mod.rs"]
 mod support;
+mod workflows;
 
 use self::report::Report;
 use self::support::Postgres;
 
-const BENCHMARKS: [&str; 10] =
-    ["select", "latency", "transaction", "result", "page", "copy", "scaling", "idle", "statements", "memory"];
+const BENCHMARKS: [&str; 11] = [
+    "select",
+    "latency",
+    "transaction",
+    "result",
+    "page",
+    "copy",
+    "scaling",
+    "idle",
+    "statements",
+    "memory",
+    "workflows",
+];
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -57,6 +69,7 @@ async fn run(name: &str, server: &Postgres, report: &mut Report) {
         "scaling" => fanout::scaling(server).await,
         "idle" => capacity::idle_clients(server).await,
         "statements" => capacity::distinct_statements(server).await,
-        _ => bulk::memory(server).await,
+        "memory" => bulk::memory(server).await,
+        _ => workflows::run(server).await,
     }
 }

@@ -13,7 +13,8 @@ pub mod phrases;
 mod relation;
 mod rows;
 pub mod sequences;
-#[cfg(test)]
+#[cfg(any(test, feature = "benchmarks"))]
+#[cfg_attr(not(test), allow(dead_code))]
 pub mod testing;
 mod types;
 

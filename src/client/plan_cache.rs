@@ -14,6 +14,7 @@ use crate::plan::Plan;
 use crate::plan::Route;
 use crate::sql::digest::Digest;
 use crate::sql::lexer::{Kind, Statement};
+use crate::txn::settings::Settings;
 use crate::txn::transaction::Transaction;
 use crate::wire::Description;
 
@@ -36,6 +37,20 @@ pub struct PlanCache {
 pub struct Distribution {
     pub plan: Arc<Plan>,
     pub description: Option<Arc<Description>>,
+}
+
+/// What a plan depends on besides its statement.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub settings: &'a Settings,
+    pub generation: u64,
+}
+
+impl<'a> Scope<'a> {
+    #[inline]
+    pub fn of(txn: &'a Transaction) -> Self {
+        Self { settings: txn.settings(), generation: txn.catalog().generation }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -96,13 +111,13 @@ where
 
 impl Key {
     #[inline]
-    fn new(level: Level, statement: &Statement<'_>, types: &[u32], txn: &Transaction) -> Self {
-        let settings = txn.settings();
+    fn new(level: Level, statement: &Statement<'_>, types: &[u32], scope: Scope<'_>) -> Self {
+        let Scope { settings, generation } = scope;
         Self {
             statement: if level == Level::RouteByShape { statement.shape } else { Digest::of(statement.sql()) },
             types: if types.iter().all(|&oid| oid == 0) { 0 } else { Digest::of(types) },
             settings: settings.search_path_digest ^ if level == Level::Distribution { settings.meaning } else { 0 },
-            generation: txn.catalog().generation,
+            generation,
             level,
         }
     }
@@ -130,30 +145,30 @@ impl PlanCache {
     }
 
     #[inline]
-    pub fn route(&self, statement: &Statement<'_>, types: &[u32], txn: &Transaction) -> Option<Arc<Route>> {
-        let entry = match self.plans.get(&Key::new(Level::RouteByShape, statement, types, txn))? {
-            Entry::SeeText => self.plans.get(&Key::new(Level::RouteByText, statement, types, txn))?,
+    pub fn route(&self, statement: &Statement<'_>, types: &[u32], scope: Scope<'_>) -> Option<Arc<Route>> {
+        let entry = match self.plans.get(&Key::new(Level::RouteByShape, statement, types, scope))? {
+            Entry::SeeText => self.plans.get(&Key::new(Level::RouteByText, statement, types, scope))?,
             entry => entry,
         };
         if let Entry::Route(route) = entry { Some(route) } else { None }
     }
 
-    pub fn keep_route(&self, statement: &Statement<'_>, types: &[u32], txn: &Transaction, route: &Arc<Route>) {
+    pub fn keep_route(&self, statement: &Statement<'_>, types: &[u32], scope: Scope<'_>, route: &Arc<Route>) {
         let mut level = Level::RouteByShape;
         if route.reads_literals {
-            self.keep(level, statement, types, txn, Entry::SeeText);
+            self.keep(level, statement, types, scope, Entry::SeeText);
             level = Level::RouteByText;
         }
-        self.keep(level, statement, types, txn, Entry::Route(Arc::clone(route)));
+        self.keep(level, statement, types, scope, Entry::Route(Arc::clone(route)));
     }
 
     pub fn distribution(
         &self,
         statement: &Statement<'_>,
         types: &[u32],
-        txn: &Transaction,
+        scope: Scope<'_>,
     ) -> Option<Arc<Distribution>> {
-        let entry = self.plans.get(&Key::new(Level::Distribution, statement, types, txn))?;
+        let entry = self.plans.get(&Key::new(Level::Distribution, statement, types, scope))?;
         if let Entry::Distribution(distribution) = entry { Some(distribution) } else { None }
     }
 
@@ -161,15 +176,15 @@ impl PlanCache {
         &self,
         statement: &Statement<'_>,
         types: &[u32],
-        txn: &Transaction,
+        scope: Scope<'_>,
         made: &Arc<Distribution>,
     ) {
-        self.keep(Level::Distribution, statement, types, txn, Entry::Distribution(Arc::clone(made)));
+        self.keep(Level::Distribution, statement, types, scope, Entry::Distribution(Arc::clone(made)));
     }
 
-    fn keep(&self, level: Level, statement: &Statement<'_>, types: &[u32], txn: &Transaction, entry: Entry) {
+    fn keep(&self, level: Level, statement: &Statement<'_>, types: &[u32], scope: Scope<'_>, entry: Entry) {
         if statement.sql().len() <= LONGEST_CACHED_TEXT {
-            self.plans.insert(Key::new(level, statement, types, txn), entry);
+            self.plans.insert(Key::new(level, statement, types, scope), entry);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Purpose, Session};
-use crate::client::plan_cache::Distribution;
+use crate::client::plan_cache::{Distribution, Scope};
 use crate::client::prepared::Prepared;
 use crate::config::Guard;
 use crate::error::{Error, Result};
@@ -23,7 +23,7 @@ impl Session {
 
     #[inline]
     pub(super) async fn route(&mut self, statement: &Statement<'_>, types: &[u32]) -> Result<Arc<Route>> {
-        match self.service.common.plans.route(statement, types, &self.txn) {
+        match self.service.common.plans.route(statement, types, Scope::of(&self.txn)) {
             Some(route) => Ok(route),
             None => Box::pin(self.plan_route(statement, types)).await,
         }
@@ -43,7 +43,7 @@ impl Session {
             Err(refusal) => return Err(self.blame(statement.sql(), types, refusal).await),
         };
         if !route.unknown_names {
-            self.service.common.plans.keep_route(statement, types, &self.txn, &route);
+            self.service.common.plans.keep_route(statement, types, Scope::of(&self.txn), &route);
         }
         Ok(route)
     }
@@ -82,7 +82,7 @@ impl Session {
 
     pub(super) async fn distribute(&mut self, prepared: &Prepared, route: &Route) -> Result<Arc<Distribution>> {
         let (statement, types) = (prepared.statement(), prepared.types());
-        if let Some(distribution) = self.service.common.plans.distribution(&statement, types, &self.txn) {
+        if let Some(distribution) = self.service.common.plans.distribution(&statement, types, Scope::of(&self.txn)) {
             return Ok(distribution);
         }
         self.meter.planning();
@@ -102,7 +102,7 @@ impl Session {
         };
         let distribution = Arc::new(Distribution { plan, description });
         if distribution.plan.cacheable() && !route.unknown_names {
-            self.service.common.plans.keep_distribution(&statement, types, &self.txn, &distribution);
+            self.service.common.plans.keep_distribution(&statement, types, Scope::of(&self.txn), &distribution);
         }
         Ok(distribution)
     }

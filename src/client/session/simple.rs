@@ -6,6 +6,7 @@ use bytes::BufMut;
 
 use super::{Session, hints, relay};
 use crate::client::database_list;
+use crate::client::plan_cache::Scope;
 use crate::client::portal::{Aftermath, Bound, State};
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
@@ -113,7 +114,12 @@ impl Session {
     async fn check_syntax(&mut self, lexed: &Lexed<'_>) -> Result<()> {
         let is_known = |statement: Statement<'_>| match Command::parse(&statement) {
             Some(command) => command != Command::Malformed,
-            None => self.service.common.plans.route(&statement, &[], &self.txn).is_some_and(|route| route.describable),
+            None => self
+                .service
+                .common
+                .plans
+                .route(&statement, &[], Scope::of(&self.txn))
+                .is_some_and(|route| route.describable),
         };
         if self.txn.block() == Block::Failed || lexed.statements().all(is_known) {
             return Ok(());

@@ -1,29 +1,24 @@
 //! Puts shards' rows together: as they come, or in order by a merge that holds one row of each shard.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::future::poll_fn;
 use std::task::Poll;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::fan_out::FanOut;
-use super::{ReadRows, Run, Source, sort_key};
+use super::heads::Heads;
+use super::{ReadRows, Run, Source};
 use crate::error::{Error, Result};
 use crate::placement::{Key, KeyType};
-use crate::plan::read::{Merge, Number, SortKey};
+use crate::plan::read::{Merge, Number};
 use crate::txn::transaction::Transaction;
 use crate::wire::Format;
 
 pub struct Merger {
     pub streams: FanOut,
-    keys: Vec<SortKey>,
-    width: usize,
-    /// The next row of each stream, under its sort key.
-    heads: BinaryHeap<Reverse<(Vec<u8>, usize, Bytes)>>,
+    heads: Heads,
     /// The streams whose next row is not in `heads`, each with a buffer for its key.
     behind: Vec<(usize, Vec<u8>)>,
-    out: BytesMut,
 }
 
 impl Run {
@@ -77,14 +72,7 @@ impl Run {
 impl Merger {
     fn new(streams: FanOut, merge: &Merge) -> Self {
         let behind = (0..streams.len()).map(|stream| (stream, Vec::new())).collect();
-        Self {
-            streams,
-            keys: merge.keys.clone(),
-            width: merge.width,
-            heads: BinaryHeap::new(),
-            behind,
-            out: BytesMut::new(),
-        }
+        Self { streams, heads: Heads::new(merge.keys.clone(), merge.width), behind }
     }
 
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
@@ -92,16 +80,15 @@ impl Merger {
         poll_fn(|cx| {
             for at in (0..self.behind.len()).rev() {
                 let Poll::Ready(row) = self.streams.poll(self.behind[at].0, cx, txn)? else { continue };
-                let (stream, mut key) = self.behind.swap_remove(at);
+                let (stream, key) = self.behind.swap_remove(at);
                 if let Some(row) = row {
-                    let visible = sort_key::split(&row, self.width, &self.keys, &mut key, &mut self.out)?;
-                    self.heads.push(Reverse((key, stream, visible)));
+                    self.heads.push(stream, &row, key)?;
                 }
             }
             if self.behind.is_empty() { Poll::Ready(Ok::<_, Error>(())) } else { Poll::Pending }
         })
         .await?;
-        let Some(Reverse((key, stream, row))) = self.heads.pop() else { return Ok(None) };
+        let Some((key, stream, row)) = self.heads.pop() else { return Ok(None) };
         self.behind.push((stream, key));
         Ok(Some(row))
     }

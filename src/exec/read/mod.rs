@@ -5,6 +5,7 @@ mod budget;
 mod explain;
 mod fan_out;
 mod gather;
+pub mod heads;
 mod lock;
 mod merge;
 mod sort_key;
