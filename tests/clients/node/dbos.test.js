@@ -5,7 +5,7 @@ import { once } from 'node:events';
 import process from 'node:process';
 import { after, before, test } from 'node:test';
 import { DBOS } from '@dbos-inc/dbos-sdk';
-import * as app from './dbos-app.js';
+import { conversation, countTo, double, launch, quadruple, tick, ticks, twoTokens } from './dbos-app.js';
 
 let killed;
 
@@ -13,7 +13,7 @@ let killed;
 before(async () => {
   killed = spawnSync(process.execPath, [`${import.meta.dirname}/dbos-app.js`], { timeout: 120_000 });
   assert.equal(killed.signal, 'SIGKILL', `${killed.stdout}${killed.stderr}`);
-  await app.launch();
+  await launch();
 });
 after(() => DBOS.shutdown());
 
@@ -22,31 +22,31 @@ test('a killed workflow is recovered without repeating its step', async () => {
 });
 
 test('a workflow runs its steps once', async () => {
-  const tokens = await DBOS.withNextWorkflowID('once', app.twoTokens);
-  assert.deepEqual(await DBOS.withNextWorkflowID('once', app.twoTokens), tokens);
+  const tokens = await DBOS.withNextWorkflowID('once', twoTokens);
+  assert.deepEqual(await DBOS.withNextWorkflowID('once', twoTokens), tokens);
   const steps = await DBOS.listWorkflowSteps('once');
   assert.deepEqual(steps.map((step) => step.output), tokens);
 });
 
 test('child workflows', async () => {
-  assert.equal(await app.quadruple(3), 12);
+  assert.equal(await quadruple(3), 12);
 });
 
 test('a queue with limits', async () => {
   await DBOS.registerQueue('limited', { globalConcurrency: 2, rateLimit: { limitPerPeriod: 100, periodSec: 1 } });
-  const handles = await Promise.all([0, 1, 2, 3].map((n) => DBOS.startWorkflow(app.double, { queueName: 'limited' })(n)));
+  const handles = await Promise.all([0, 1, 2, 3].map((n) => DBOS.startWorkflow(double, { queueName: 'limited' })(n)));
   assert.deepEqual(await Promise.all(handles.map((handle) => handle.getResult())), [0, 2, 4, 6]);
 });
 
 test('events and messages', async () => {
-  const handle = await DBOS.startWorkflow(app.conversation)();
+  const handle = await DBOS.startWorkflow(conversation)();
   assert.equal(await DBOS.getEvent(handle.workflowID, 'question'), 'name?');
   await DBOS.send(handle.workflowID, 'Ada', 'answer');
   assert.equal(await handle.getResult(), 'Ada');
 });
 
 test('streams', async () => {
-  const handle = await DBOS.startWorkflow(app.countTo)(3);
+  const handle = await DBOS.startWorkflow(countTo)(3);
   const numbers = [];
   for await (const n of DBOS.readStream(handle.workflowID, 'numbers')) {
     numbers.push(n);
@@ -55,8 +55,8 @@ test('streams', async () => {
 });
 
 test('schedules', async () => {
-  const ticked = once(app.ticks, 'tick');
-  await DBOS.createSchedule({ scheduleName: 'often', workflowFn: app.tick, schedule: '* * * * * *', context: 'hello' });
+  const ticked = once(ticks, 'tick');
+  await DBOS.createSchedule({ scheduleName: 'often', workflowFn: tick, schedule: '* * * * * *', context: 'hello' });
   assert.deepEqual(await ticked, ['hello']);
   await DBOS.deleteSchedule('often');
   assert.deepEqual(await DBOS.listSchedules(), []);
@@ -64,7 +64,7 @@ test('schedules', async () => {
 
 test('cancel and resume', async () => {
   await DBOS.registerQueue('stalled', { rateLimit: { limitPerPeriod: 0, periodSec: 3600 } });
-  const handle = await DBOS.startWorkflow(app.double, { queueName: 'stalled' })(21);
+  const handle = await DBOS.startWorkflow(double, { queueName: 'stalled' })(21);
   const queued = await DBOS.listQueuedWorkflows({ queueName: 'stalled' });
   assert.deepEqual(queued.map((workflow) => workflow.workflowID), [handle.workflowID]);
   await DBOS.cancelWorkflow(handle.workflowID);
@@ -75,7 +75,7 @@ test('cancel and resume', async () => {
 });
 
 test('a fork keeps earlier steps and runs later ones again', async () => {
-  const [first, second] = await DBOS.withNextWorkflowID('original', app.twoTokens);
+  const [first, second] = await DBOS.withNextWorkflowID('original', twoTokens);
   const forked = await (await DBOS.forkWorkflow('original', 1)).getResult();
   assert.equal(forked[0], first);
   assert.notEqual(forked[1], second);
@@ -83,7 +83,7 @@ test('a fork keeps earlier steps and runs later ones again', async () => {
 
 test('listing in pages', async () => {
   for (let n = 0; n < 5; n++) {
-    await DBOS.withNextWorkflowID(`listed-${n}`, () => app.double(n));
+    await DBOS.withNextWorkflowID(`listed-${n}`, () => double(n));
   }
   const page = await DBOS.listWorkflows({ workflow_id_prefix: 'listed-', sortDesc: true, offset: 1, limit: 3 });
   assert.deepEqual(page.map((workflow) => workflow.output), [6, 4, 2]);

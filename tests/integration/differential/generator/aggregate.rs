@@ -106,7 +106,12 @@ impl Generator {
             let aggregate = g.exact_aggregate(scope);
             format!(" HAVING {}", g.compare_with_constant(&aggregate))
         });
-        Query::select("", &outputs, &format!("{rest}{grouping}{having}"))
+        let mut query = Query::select("", &outputs, &format!("{rest}{grouping}{having}"));
+        if query.sql.contains("GROUPING(") && (rest.contains("WHERE") || rest.contains("AND")) {
+            // Postgres 15 misplaces the total when it sorts by a grouping column that a condition makes constant.
+            query.sql = format!("SELECT * FROM ({} OFFSET 0) {}", query.sql, self.alias());
+        }
+        query
     }
 
     fn grouping(&mut self, keys: &[Value], scope: &Scope, outputs: &mut Vec<Value>) -> String {
