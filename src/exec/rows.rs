@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Execution, ddl};
 use super::read::{self, Binding, ReadRows};
+use super::{Execution, ddl};
 use crate::error::Result;
 use crate::plan::{Node, Plan};
 use crate::txn::transaction::Transaction;

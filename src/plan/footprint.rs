@@ -224,6 +224,7 @@ impl Keys {
         let text = match source {
             Source::Literal(at) => arguments.statement.spelling(*at).to_owned(),
             Source::Constant(text) => crate::sql::quote::literal(&String::from_utf8_lossy(text)),
+            Source::Null => "NULL".into(),
             Source::Parameter(at) => format!("${}", at + 1),
         };
         match form {

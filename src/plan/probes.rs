@@ -22,7 +22,7 @@ pub struct Probes {
 impl Probes {
     /// The columns of a query. Until it is described this is an error, which the next round of planning is spared.
     pub fn columns(&mut self, sql: &str, parameter_types: &[u32]) -> Result<Vec<Column>> {
-        self.ask(sql, parameter_types).ok_or_else(|| Error::internal("a query was planned before it was described"))
+        self.ask(sql, parameter_types).ok_or_else(undescribed)
     }
 
     /// For a planner that can go on and find more to ask in the same round.
@@ -33,6 +33,16 @@ impl Probes {
             self.wanted.push(probe);
         }
         columns
+    }
+
+    /// How many questions of this round are open.
+    pub fn open(&self) -> usize {
+        self.wanted.len()
+    }
+
+    /// Ends the round if more than `before` are open, so that nothing is asked for a plan that may not be needed.
+    pub fn await_answers(&self, before: usize) -> Result<()> {
+        if self.open() > before { Err(undescribed()) } else { Ok(()) }
     }
 
     /// What the last round lacked. Its result counts only if this is empty.
@@ -49,4 +59,8 @@ impl Probes {
     pub fn answer(&mut self, probe: Probe, columns: Vec<Column>) {
         self.answers.insert(probe, columns);
     }
+}
+
+fn undescribed() -> Error {
+    Error::internal("a query was planned before it was described")
 }

@@ -22,6 +22,7 @@ pub enum Source {
     /// The literal at this token of whichever statement has the planned shape.
     Literal(usize),
     Constant(Box<[u8]>),
+    Null,
     /// Counted from 0.
     Parameter(usize),
 }
@@ -43,6 +44,7 @@ impl Value {
     /// Calls `visit` for the value, or for each element of an array.
     pub fn each(&self, key_type: KeyType, arguments: &Arguments, mut visit: impl FnMut(Found)) {
         let text = match &self.source {
+            Source::Null => return visit(Found::Null),
             Source::Constant(text) => Cow::Borrowed(&text[..]),
             Source::Literal(at) if arguments.statement.kind(*at) == Some(Kind::Integer) => {
                 Cow::Borrowed(arguments.statement.spelling(*at).as_bytes())

@@ -45,7 +45,7 @@ WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (given.shop, given.
 
 -- test: a condition that is not equality with the key confines nothing
 SELECT id FROM tickets WHERE shard_key = 'k1' IS NOT TRUE;
-SELECT id FROM tickets WHERE shard_key = 'k1' = false;
+SELECT id FROM tickets WHERE (shard_key = 'k1') = false;
 SELECT id FROM tickets WHERE shard_key = ALL('{}');
 SELECT id FROM tickets WHERE shard_key = 'k1 '::char(3);
 SELECT id FROM tickets WHERE shard_key::varchar(1) = 'k';

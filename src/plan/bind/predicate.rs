@@ -113,6 +113,7 @@ impl Binder<'_, '_> {
     fn constant(&self, expr: &Expr, of: KeyType, form: Form) -> Option<Bound> {
         let at = match (&expr.kind, &expr.args[..], form) {
             (ExprKind::Value(at), ..) => *at,
+            (ExprKind::Null, ..) => return Some(Bound::Keys(Keys::Value(Value { source: Source::Null, form }))),
             (ExprKind::Cast(to), [inner], _) if !to.is_array && key_type(to) == Some(of) => {
                 return self.constant(inner, of, form);
             }

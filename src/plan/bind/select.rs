@@ -70,22 +70,21 @@ impl Binder<'_, '_> {
         }
 
         let mut spread = rows.clone().with(std::mem::take(&mut self.level.demands), own);
+        if let Spread::Split(keys) = &mut spread {
+            keys.iter_mut().for_each(|key| key.is_never_null &= in_sets.is_empty() || grouped_by.contains(&key.var));
+        }
         let split_through = if !rows.is_split() {
             Stage::Nothing
         } else if !spread.is_split() {
             Stage::Rows
-        } else if (is_grouped && !rows.keeps_together(&grouped_by))
-            || !partitions.iter().all(|by| rows.keeps_together(by))
+        } else if !is_grouped.then_some(&grouped_by).into_iter().chain(&partitions).all(|by| spread.keeps_together(by))
         {
             Stage::Subqueries
-        } else if distinct_by.is_some_and(|by| !rows.keeps_together(&by)) {
+        } else if distinct_by.is_some_and(|by| !spread.keeps_together(&by)) {
             Stage::Items
         } else {
             Stage::Distinct
         };
-        if let Spread::Split(keys) = &mut spread {
-            keys.iter_mut().for_each(|key| key.is_never_null &= in_sets.is_empty() || grouped_by.contains(&key.var));
-        }
         let is_cut_short = rows.is_split() && split_through < Stage::Distinct;
         let spread = if is_cut_short { Spread::Apart } else { spread.renamed(outputs.copies()) };
         let Outputs { fields, origins } = outputs;

@@ -132,9 +132,9 @@ impl<'t> Fetch<'t, '_> {
         let is_built_in = |oid: &Oid| context.catalog.type_by_oid(*oid).is_none_or(|found| found.is_built_in());
         let overloads = context.catalog.functions(name.schema.as_deref(), &name.name, context.search_path);
         let mut users = overloads.iter().filter(|function| !function.is_built_in());
-        let may_be_users =
-            users.any(|function| !is_built_in(&argument) || function.argument_types.iter().all(is_built_in));
-        let is_steady = self.text.analysis.notes.is_repeatable(expr.span);
+        let is_known = argument != 0 && is_built_in(&argument);
+        let may_be_users = users.any(|function| !is_known || function.argument_types.iter().all(is_built_in));
+        let is_steady = name.is_built_in(&name.name) && self.text.analysis.notes.is_repeatable(expr.span);
         if may_be_users || !is_steady || !call.order.is_empty() || expr.args.len() > 1 || !self.is_local(expr) {
             return None;
         }

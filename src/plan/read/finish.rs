@@ -113,8 +113,12 @@ impl Finisher<'_, '_, '_> {
         let note = self.text.note(query)?;
         let is_change = matches!(query.body, Body::Change(_));
         let is_locked = self.is_locked(query.span.start);
-        if !is_change && !is_locked && !self.reduce(role, query) && query.locks.is_empty() {
+        let open = self.planner.probes.open();
+        if !is_change && !is_locked && !self.reduce(role, query) && query.locks.is_empty() && !self.waits(open) {
             self.select_rows(query)?;
+        }
+        if self.waits(open) {
+            return Ok(());
         }
         if !note.is_correlated && !is_change {
             self.evaluated_once.push(query.span);
@@ -165,6 +169,11 @@ impl Finisher<'_, '_, '_> {
                 _ => {}
             }
         }
+    }
+
+    /// Whether a way to fetch a part has asked for a description since `open` were, so that the next need not be tried.
+    pub fn waits(&self, open: usize) -> bool {
+        self.planner.probes.open() > open
     }
 
     pub fn is_locked(&self, at: usize) -> bool {

@@ -35,7 +35,7 @@ impl Planner<'_, '_> {
             return Ok(None);
         }
         let (mut edits, mut known) = (Edits::default(), HashMap::<String, String>::default());
-        let own_types = self.types.clone();
+        let (own_types, open) = (self.types.clone(), self.probes.open());
         for (query, sql) in candidates {
             let Some((sql, _)) = text.detach(query.span, sql) else { continue };
             // An expression in `GROUP BY` must still equal its twin in the select list.
@@ -46,6 +46,7 @@ impl Planner<'_, '_> {
                 known.insert(sql, rows);
             }
         }
+        self.probes.await_answers(open)?;
         Ok((!edits.is_empty()).then(|| edits.apply(&text.statement())))
     }
 
@@ -58,9 +59,12 @@ impl Planner<'_, '_> {
         own_types: &[u32],
         hoisted: &mut Vec<Subquery>,
     ) -> Result<Option<String>> {
+        let open = self.probes.open();
         let mut inner = Planner { types: own_types.to_vec(), probes: self.probes, ..*self };
         let (columns, read) = (inner.describe(sql), inner.read(sql));
-        let (Some(columns), catalog) = (columns, self.context.catalog) else { return Ok(None) };
+        let (Some(columns), catalog) = (columns.filter(|_| self.probes.open() == open), self.context.catalog) else {
+            return Ok(None);
+        };
         let Ok(transport) = Transport::new(&columns, catalog) else { return Ok(None) };
         let fields = &text.note(query)?.fields;
         let suffix = |(at, column): (usize, &Column)| {

@@ -6,9 +6,9 @@ use super::text::Text;
 use crate::catalog::Oid;
 use crate::placement::KeyType;
 use crate::plan::Footprint;
-use crate::plan::bind::{Stage, constant_token};
+use crate::plan::bind::{Stage, Var, constant_token};
 use crate::sql::lexer::Kind;
-use crate::sql::parse::{Body, Count, Expr, ExprKind, Query, Sort, Span};
+use crate::sql::parse::{Body, Count, Expr, ExprKind, Sort, Span};
 
 #[derive(Debug)]
 pub struct Merge {
@@ -84,21 +84,21 @@ impl Planner<'_, '_> {
             let sql = with_limit(&format!("LIMIT ${}", self.types.len() + 1));
             merge.locking = Some(Locking { sql, skips_locked: query.locks.iter().all(|lock| lock.skips_locked) });
         }
-        if !query.order.is_empty() {
-            let columns = self.describe(&merge.sql)?;
-            (merge.width, merge.hidden) = (ordered.width, ordered.hidden.len() + copied.len());
-            let mut copies = ordered.hidden.len()..;
-            for (sort, &at) in query.order.iter().zip(&ordered.sorts) {
-                let column = at.checked_sub(ordered.width).or_else(|| copies.next())?;
-                let order = self.order(columns.get(at)?.type_oid, || self.sorts_by_bytes(text, query, sort, at))?;
-                let descending = sort.descending?;
-                merge.keys.push(SortKey {
-                    column,
-                    order,
-                    descending,
-                    nulls_first: sort.nulls_first.unwrap_or(descending),
-                });
-            }
+        (merge.width, merge.hidden) = (ordered.width, ordered.hidden.len() + copied.len());
+        let mut copies = ordered.hidden.len()..;
+        for (sort, &at) in query.order.iter().zip(&ordered.sorts) {
+            let column = at.checked_sub(ordered.width).or_else(|| copies.next())?;
+            let (var, span) = sorted_value(text, sort, at)?;
+            let type_oid = match var.map(|var| text.analysis.graph.typing(var).oid).filter(|&oid| oid != 0) {
+                Some(known) => self.context.catalog.base_type(known),
+                None => self.describe(&merge.sql)?.get(at)?.type_oid,
+            };
+            let is_bytewise = || match &sort.expr.kind {
+                ExprKind::Collate(collation) => Some(collation.is_built_in("C") || collation.is_built_in("POSIX")),
+                _ => Some(self.context.catalog.collation(text.collation(var, span, &self.context)?)?.orders_by_bytes),
+            };
+            let (order, descending) = (order(type_oid, is_bytewise)?, sort.descending?);
+            merge.keys.push(SortKey { column, order, descending, nulls_first: sort.nulls_first.unwrap_or(descending) });
         }
         Some(merge)
     }
@@ -121,37 +121,34 @@ impl Planner<'_, '_> {
             }
         }))
     }
+}
 
-    fn order(&self, type_oid: Oid, is_bytewise: impl Fn() -> Option<bool>) -> Option<Order> {
-        Some(match type_oid {
-            // The integers, `date`, `time`, `timestamp` and `timestamptz`.
-            20 | 21 | 23 | 1082 | 1083 | 1114 | 1184 => Order::Signed,
-            // `bool`, `bytea`, `oid` and `uuid`.
-            16 | 17 | 26 | 2950 => Order::Bytes,
-            700 | 701 => Order::Float,
-            1700 => Order::Numeric,
-            1186 => Order::Interval,
-            25 | 1043 if is_bytewise()? => Order::Bytes,
-            _ => return None,
-        })
-    }
+fn order(type_oid: Oid, is_bytewise: impl Fn() -> Option<bool>) -> Option<Order> {
+    Some(match type_oid {
+        // The integers, `date`, `time`, `timestamp` and `timestamptz`.
+        20 | 21 | 23 | 1082 | 1083 | 1114 | 1184 => Order::Signed,
+        // `bool`, `bytea`, `oid` and `uuid`.
+        16 | 17 | 26 | 2950 => Order::Bytes,
+        700 | 701 => Order::Float,
+        1700 => Order::Numeric,
+        1186 => Order::Interval,
+        25 | 1043 if is_bytewise()? => Order::Bytes,
+        _ => return None,
+    })
+}
 
-    fn sorts_by_bytes(&self, text: &Text, query: &Query, sort: &Sort, column: usize) -> Option<bool> {
-        if let ExprKind::Collate(collation) = &sort.expr.kind {
-            return Some(collation.is_built_in("C") || collation.is_built_in("POSIX"));
+/// The column that a sort value is, if it is a plain one, and the part of the text that computes it.
+fn sorted_value(text: &Text, sort: &Sort, column: usize) -> Option<(Option<Var>, Span)> {
+    let note = text.note(&text.query).ok()?;
+    Some(match (&text.query.body, &sort.expr.kind) {
+        (Body::Select(_), _) if note.fields.is_open => (None, text.whole()),
+        (Body::Select(select), _) if column < note.origins.len() => {
+            (note.fields.at(column), select.items.get(note.origins[column].0)?.expr.span)
         }
-        let (note, notes) = (text.note(query).ok()?, &text.analysis.notes);
-        let (var, span): (_, Span) = match (&query.body, &sort.expr.kind) {
-            (Body::Select(_), _) if note.fields.is_open => (None, text.whole()),
-            (Body::Select(select), _) if column < note.origins.len() => {
-                (note.fields.at(column), select.items.get(note.origins[column].0)?.expr.span)
-            }
-            (Body::Select(_), ExprKind::Column(_, name)) => (notes.columns.get(&name.start).copied(), *name),
-            (Body::Select(_), _) => (None, sort.expr.span),
-            _ => (None, text.whole()),
-        };
-        Some(self.context.catalog.collation(text.collation(var, span, &self.context)?)?.orders_by_bytes)
-    }
+        (Body::Select(_), ExprKind::Column(_, name)) => (text.analysis.notes.columns.get(&name.start).copied(), *name),
+        (Body::Select(_), _) => (None, sort.expr.span),
+        _ => (None, text.whole()),
+    })
 }
 
 fn shard_sql(text: &Text, ordered: &Ordered, copied: &[usize], limit: &str) -> String {

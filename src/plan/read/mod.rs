@@ -93,7 +93,10 @@ impl<'a, 'p> Planner<'a, 'p> {
         let (footprint, recalls_sequence) =
             (text.analysis.footprint(text.whole()), text.analysis.findings.recalls_sequence);
         let (text, prelude) = self.prepare(text)?;
-        let step = match self.merge(&text) {
+        let open = self.probes.open();
+        let merge = self.merge(&text);
+        self.probes.await_answers(open)?;
+        let step = match merge {
             Some(merge) => Step::Merge(merge),
             None => Step::Finish(self.finish(&text, Site::One)?),
         };

@@ -7,7 +7,6 @@ use crate::plan::bind::Stage;
 use crate::plan::splice::append;
 use crate::sql::lexer::Kind;
 use crate::sql::parse::{Body, Count, Expr, ExprKind, Limit, Query, Span};
-use crate::wire::Column;
 
 /// Two counts below this cannot overflow when they are added.
 const HUGE: i64 = i64::MAX / 2;
@@ -30,7 +29,14 @@ impl<'q> Ordered<'q> {
         let note = text.note(query).ok().filter(|note| note.split_through >= Stage::Items && !note.is_correlated)?;
         let span =
             Span::new(query.body_span.start, query.order.last().map_or(query.body_span.end, |last| last.options.end));
-        let columns = planner.describe(&text.detach(query.body_span, text.slice(query.body_span).into())?.0)?;
+        let columns: Vec<String> = match note.fields.has_unknown_names() {
+            true => planner
+                .describe(&text.detach(query.body_span, text.slice(query.body_span).into())?.0)?
+                .into_iter()
+                .map(|column| column.name)
+                .collect(),
+            false => note.fields.list.iter().filter_map(|field| field.name.clone()).collect(),
+        };
         let mut this = Self { query, span, width: columns.len(), hidden: vec![], sorts: vec![], distinct_on: vec![] };
         this.sorts = query.order.iter().map(|sort| this.column(text, &sort.expr, &columns)).collect::<Option<_>>()?;
         if let (Body::Select(select), Stage::Items) = (&query.body, note.split_through) {
@@ -40,13 +46,13 @@ impl<'q> Ordered<'q> {
         Some(this)
     }
 
-    fn column(&mut self, text: &Text, expr: &'q Expr, columns: &[Column]) -> Option<usize> {
+    fn column(&mut self, text: &Text, expr: &'q Expr, columns: &[String]) -> Option<usize> {
         let statement = text.statement();
         let output = match &expr.kind {
             ExprKind::Value(at) if statement.kind(*at) == Some(Kind::Integer) => {
                 Some(statement.spelling(*at).parse::<usize>().ok()?.checked_sub(1).filter(|&at| at < self.width)?)
             }
-            ExprKind::Column(parts, _) => columns.iter().position(|column| std::slice::from_ref(&column.name) == parts),
+            ExprKind::Column(parts, _) => columns.iter().position(|column| std::slice::from_ref(column) == parts),
             _ => None,
         };
         if output.is_some() || !matches!(self.query.body, Body::Select(_)) {
@@ -64,7 +70,7 @@ impl<'q> Ordered<'q> {
                 let is_whole_table = text.statement().is_word(body_span.start, "table");
                 let head =
                     if is_whole_table { "SELECT *" } else { text.slice(Span::new(body_span.start, select.items_end)) };
-                let name = |(at, expr): (usize, &&Expr)| format!("{} AS _sort{}", text.slice(expr.span), at + 1);
+                let name = |(at, expr): (usize, &&Expr)| format!("{} AS \"#sort{}\"", text.slice(expr.span), at + 1);
                 let hidden = self.hidden.iter().enumerate().map(name).collect::<Vec<_>>().join(", ");
                 let comma = if select.items.is_empty() { "" } else { "," };
                 format!("{head}{comma} {hidden} FROM {}", text.slice(Span::new(select.rows_span.start, body_span.end)))

@@ -18,7 +18,8 @@ impl Finisher<'_, '_, '_> {
         match role {
             Part::Arm(_) if self.has_untyped_items(query) => false,
             Part::Sublink(link @ (Sublink::Exists | Sublink::In), _) if !query.limit.is_set() => {
-                self.reduce_tested(link, query).or_else(|| self.reduce_ordered(query)).is_some()
+                let open = self.planner.probes.open();
+                self.reduce_tested(link, query).is_some() || (!self.waits(open) && self.reduce_ordered(query).is_some())
             }
             _ => self.reduce_ordered(query).is_some(),
         }

@@ -57,8 +57,8 @@ impl<'t, 'a> Fetch<'t, 'a> {
 
     /// A column keeps its own name where it can, since a subquery's output may be named after it.
     fn name_next(&mut self, name: Option<&str>) -> usize {
-        let own = name.filter(|name| !name.starts_with('_') && self.taken_names.insert((*name).to_owned()));
-        self.names.push(own.map_or_else(|| format!("_{}", self.names.len() + 1), quote::name));
+        let own = name.filter(|name| !name.starts_with('#') && self.taken_names.insert((*name).to_owned()));
+        self.names.push(own.map_or_else(|| format!("\"#{}\"", self.names.len() + 1), quote::name));
         self.names.len() - 1
     }
 
@@ -127,8 +127,9 @@ impl Finisher<'_, '_, '_> {
         {
             return Ok(());
         }
-        let mut partial = fresh();
-        if note.is_grouped && partial.split_aggregates(self.planner).is_some() && self.fetch(partial, true).is_some() {
+        let (mut partial, open) = (fresh(), self.planner.probes.open());
+        let is_split = note.is_grouped && partial.split_aggregates(self.planner).is_some();
+        if (is_split && self.fetch(partial, true).is_some()) || self.waits(open) {
             return Ok(());
         }
         let mut plain = fresh();
