@@ -53,7 +53,8 @@ async fn begin(router: &Router) -> Client {
 
 #[tokio::test]
 async fn each_kind_of_read_gets_its_cheapest_plan() {
-    let config = config(&cluster().await);
+    let cluster = cluster().await;
+    let config = config(&cluster);
     let mut plans = String::new();
     for sql in [
         "SELECT * FROM runs JOIN steps USING (shard_key) WHERE shard_key = 'a'",

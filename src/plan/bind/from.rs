@@ -9,7 +9,8 @@ use super::naming::expr_name;
 use super::notes::{Field, Fields, UseKind};
 use super::scope::{Namespace, Visible};
 use super::spread::{KeyColumn, Product, Spread};
-use crate::sql::parse::{Alias, Condition, Expr, ExprKind, From, Join, JoinKind, Span};
+use crate::catalog::TypeKind;
+use crate::sql::parse::{Alias, Condition, Expr, ExprKind, From, Join, JoinKind, Span, Type};
 
 /// A bound item of `FROM`.
 pub struct Rows {
@@ -86,8 +87,17 @@ impl Binder<'_, '_> {
             [Expr { kind: ExprKind::Call(call), args, .. }] if call.name.is_built_in("unnest") => &args[..],
             _ => &[],
         };
-        // An array of keys is surely one column. Several arrays are padded with NULLs to the longest.
-        let elements: Vec<Var> = arrays.iter().map_while(|array| self.elements_of(array)).collect();
+        // Several arrays are padded with NULLs to the longest.
+        let catalog = self.context.catalog;
+        let is_one_column = |array: &&Expr| match &array.kind {
+            ExprKind::Cast(Type { name, .. }) => catalog
+                .type_named(name.schema.as_deref(), &name.name, self.context.search_path)
+                .is_some_and(|element| element.kind == TypeKind::Base),
+            _ => false,
+        };
+        let columns = arrays.iter().take_while(is_one_column).count();
+        let elements: Vec<Var> =
+            arrays[..columns].iter().map(|array| self.elements_of(array).unwrap_or_else(|| self.untyped())).collect();
         self.found.findings.makes_nulls |= arrays.len() > 1;
         if names.is_empty() && (arrays.len(), elements.len()) == (1, 1) {
             names.extend(name.clone());
