@@ -5,13 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::read::{self, Binding, ReadRows};
+use super::write::{self, Written};
 use super::{Execution, ddl};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::{Node, Plan};
 use crate::txn::transaction::Transaction;
 
 pub enum Rows {
     Read(ReadRows),
+    Written(Written),
     /// Rows that are all at hand, and a command tag.
     Made(std::vec::IntoIter<Bytes>, String),
 }
@@ -27,6 +29,8 @@ pub(super) async fn open_node(node: &Node, execution: &mut Execution<'_>) -> Res
             Rows::Read(read::open(read, execution.txn, binding).await?)
         }
         Node::Explain(explain) => Rows::Made(read::explain(explain, execution).await?.into_iter(), "EXPLAIN".into()),
+        Node::Write(change) => Rows::Written(Box::pin(write::open(change, execution)).await?),
+        Node::CopyIn(_) | Node::CopyOut(_) => return Err(Error::internal("COPY needs the client's socket")),
         Node::Ddl(change) => {
             let ddl::Outcome { rows, tag } = Box::pin(ddl::run(change, execution)).await?;
             Rows::Made(rows.into_iter(), tag)
@@ -39,6 +43,7 @@ impl Rows {
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
         match self {
             Self::Read(rows) => rows.next(txn).await,
+            Self::Written(rows) => rows.next(txn).await,
             Self::Made(rows, _) => Ok(rows.next()),
         }
     }
@@ -47,6 +52,7 @@ impl Rows {
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         match self {
             Self::Read(rows) => rows.pause(txn).await,
+            Self::Written(rows) => rows.pause(txn).await,
             Self::Made(..) => Ok(()),
         }
     }
@@ -55,6 +61,7 @@ impl Rows {
     pub async fn finish(self, txn: &mut Transaction) -> Result<Option<String>> {
         match self {
             Self::Read(rows) => rows.finish(txn).await.map(|()| None),
+            Self::Written(rows) => rows.finish(txn).await,
             Self::Made(_, tag) => Ok(Some(tag)),
         }
     }

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use super::copy::{self, CopyIn, CopyOut};
 use super::ddl::{self, Ddl};
 use super::explain::{Explain, Options};
 use super::read::Step;
+use super::write::{self, Write};
 use super::{Arguments, Context, Outline, Probes, Read};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::placement::{ShardMap, ShardSet};
 use crate::sql::lexer::Statement;
 use crate::sql::parse::{self, Body, Query};
@@ -21,6 +23,9 @@ pub enum Node {
     Read(Arc<Read>),
     Explain(Explain),
     Ddl(Ddl),
+    Write(Write),
+    CopyIn(CopyIn),
+    CopyOut(CopyOut),
 }
 
 /// What a plan does, as metrics and reports name it.
@@ -51,6 +56,10 @@ impl Kind {
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Plan> {
     let root = match Options::read(statement) {
         Some(options) => Node::Explain(Explain::plan(statement, options, context, probes)?),
+        None if statement.is_word(0, "copy") => match copy::plan(statement, context, probes)? {
+            copy::Planned::In(load) => Node::CopyIn(load),
+            copy::Planned::Out(unload) => Node::CopyOut(unload),
+        },
         None if ddl::claims(statement, context) => Node::Ddl(ddl::plan(statement, context)?),
         None => plan_query(statement, context, probes)?,
     };
@@ -63,7 +72,7 @@ pub(super) fn plan_query(statement: &Statement, context: &Context, probes: &mut 
         is_change(&query) || query.with.iter().flat_map(|with| &with.ctes).any(|cte| is_change(&cte.query))
     });
     if changes_rows {
-        return Err(Error::refused("the write needs several shards", "Confine it to one shard key."));
+        return Ok(Node::Write(write::plan(statement, context, probes)?));
     }
     Ok(Node::Read(Arc::new(Read::plan(statement.sql(), context, probes)?)))
 }
@@ -77,16 +86,19 @@ impl Plan {
             Node::Read(_) => Kind::Gather,
             Node::Explain(_) => Kind::Explain,
             Node::Ddl(_) => Kind::Ddl,
+            Node::Write(_) => Kind::Write,
+            Node::CopyIn(_) | Node::CopyOut(_) => Kind::Copy,
         }
     }
 
     pub fn cacheable(&self) -> bool {
-        matches!(self.root, Node::Read(_))
+        matches!(self.root, Node::Read(_) | Node::Write(_))
     }
 
     pub fn weight(&self) -> usize {
         match &self.root {
             Node::Read(read) => read.weight(),
+            Node::Write(write) => write.weight(),
             _ => size_of::<Self>(),
         }
     }
@@ -96,6 +108,9 @@ impl Plan {
             Node::Read(read) => read.shards(arguments, map),
             Node::Explain(explain) => explain.shards(arguments, map),
             Node::Ddl(ddl) => ddl.shards(arguments, map),
+            Node::Write(write) => write.shards(arguments, map),
+            Node::CopyIn(load) => load.shards(map),
+            Node::CopyOut(unload) => unload.shards(arguments, map),
         }
     }
 }
@@ -107,6 +122,9 @@ impl Node {
             Self::Read(read) => read.outline(arguments, map, notes),
             Self::Explain(_) => Outline::new("Explain"),
             Self::Ddl(ddl) => ddl.outline(map),
+            Self::Write(write) => write.outline(arguments, map),
+            Self::CopyIn(load) => load.outline(map),
+            Self::CopyOut(unload) => unload.outline(arguments, map),
         }
     }
 }

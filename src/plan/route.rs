@@ -3,7 +3,7 @@
 use super::bind::{self, Analysis, Literals};
 use super::explain::Options;
 use super::footprint::Footprint;
-use super::{Access, Arguments, Context, Destination, Outline, ddl, unreadable};
+use super::{Access, Arguments, Context, Destination, Outline, copy, ddl, unreadable};
 use crate::catalog::Effects;
 use crate::error::{Error, Result};
 use crate::placement::{ColoId, Key, ShardId, ShardMap};
@@ -37,6 +37,9 @@ enum Choice {
 }
 
 pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
+    if statement.is_word(0, "copy") {
+        return copy::route(statement, context);
+    }
     if ddl::claims(statement, context) {
         return ddl::route(statement, context);
     }

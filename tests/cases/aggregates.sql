@@ -27,6 +27,7 @@ SELECT id % $1, count(*) FROM tickets GROUP BY 1;
 -- with: 3
 SELECT *, count(*) FROM (SELECT state FROM tickets) t GROUP BY 1;
 SELECT unnest(tags), count(*) FROM tickets GROUP BY 1;
+SELECT (max(tags))[1], (r).name FROM tickets, (SELECT r FROM regions r) r GROUP BY r;
 
 -- test: grouping sets
 SELECT state, urgent, grouping(state, urgent), count(DISTINCT shard_key), avg(price) FROM tickets GROUP BY CUBE (state, urgent);

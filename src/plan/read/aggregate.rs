@@ -186,7 +186,9 @@ impl<'t> Fetch<'t, '_> {
     }
 
     fn replace(&mut self, span: Span, sql: String) {
-        self.edits.replace(span, sql);
+        // A field or a subscript may follow, as in `(max(tags))[1]`.
+        let is_wrapped = self.text.statement().is_symbol(span.start, "(");
+        self.edits.replace(span, if is_wrapped { format!("({sql})") } else { sql });
         self.moved.push(span);
     }
 }
