@@ -28,8 +28,20 @@ struct Process {
 impl Router {
     /// Returns once the router listens. For a start that must fail, use `config.run(&["serve"])`.
     pub async fn start(config: Config) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let mut router = Self { config: config.clone(), port: free_port().unwrap(), folder, process: None };
+        Self::start_on(free_port().unwrap(), config).await
+    }
+
+    /// Another router with the same config, on the same port.
+    pub async fn beside(other: &Self) -> Self {
+        let mut router = Self::start_on(other.port, other.config()).await;
+        eventually("the second router listens", async || !router.is_running() || router.log().contains("listening"))
+            .await;
+        assert!(router.is_running(), "the second router exited as it started");
+        router
+    }
+
+    async fn start_on(port: u16, config: Config) -> Self {
+        let mut router = Self { config: config.clone(), port, folder: tempfile::tempdir().unwrap(), process: None };
         router.reconfigure(config);
         router.restart().await;
         router
