@@ -13,6 +13,7 @@ use super::sinks::Sinks;
 use crate::client::socket::Socket;
 use crate::error::{Error, Result};
 use crate::exec::Execution;
+use crate::exec::write::compare_copies;
 use crate::placement::{KeyType, ShardId, ShardSet};
 use crate::plan::Access;
 use crate::plan::copy::{CopyIn, Format, Placement};
@@ -61,6 +62,9 @@ pub async fn load(plan: &CopyIn, execution: &mut Execution<'_>, socket: &mut Soc
             return Err(socket.unless_gone(load.sinks.abandon(load.txn, error).map(Ok)).await?);
         }
     }
+    if let Placement::Everywhere(copies) = &plan.placement {
+        socket.unless_gone(compare_copies(copies, load.txn)).await?;
+    }
     load.count().map(|count| format!("COPY {count}"))
 }
 
@@ -107,8 +111,8 @@ impl<'p, 't> Load<'p, 't> {
         txn.join(&self.sinks.shards, Access::Write).await?;
         for shard in self.sinks.shards.iter() {
             txn.link(shard)?.expect(&plan.effects);
-            if let Placement::Everywhere(lock) = &plan.placement {
-                txn.query(shard, lock, &[]).await?;
+            if let Placement::Everywhere(copies) = &plan.placement {
+                txn.query(shard, &copies.lock, &[]).await?;
             }
         }
         if !plan.fill.names.is_empty() && !plan.fill.is_volatile {
@@ -229,17 +233,19 @@ impl<'p, 't> Load<'p, 't> {
     async fn look_up(&mut self) -> Result<(Vec<Vec<u8>>, Vec<Vec<u8>>)> {
         let encoding = foreign_encoding(self.plan);
         let lines = lines(&self.data, &self.rows).take_while(|_| encoding.is_some());
-        let foreign: Vec<&[u8]> = lines.filter_map(|line| self.dealer.foreign_key(&line)).collect();
+        let (foreign, numbers): (Vec<&[u8]>, Vec<u64>) =
+            lines.filter_map(|line| Some((self.dealer.foreign_key(&line)?, line.number))).unzip();
         let fills = self.plan.fill.is_volatile && !self.rows.is_empty();
         if !fills && foreign.is_empty() {
             return Ok(Default::default());
         }
         self.sinks.close(self.txn).await?;
         let prefixes = if fills { lookup::prefixes(self.plan, self.txn, self.rows.len()).await? } else { Vec::new() };
-        let keys = match encoding.filter(|_| !foreign.is_empty()) {
-            Some(encoding) => lookup::converted(encoding, &foreign, self.txn).await?,
-            None => Vec::new(),
-        };
+        let mut keys = Vec::new();
+        if let Some(encoding) = encoding.filter(|_| !foreign.is_empty()) {
+            let converted = lookup::convert(encoding, &foreign, self.txn, &mut keys).await;
+            converted.map_err(|error| self.sinks.at_line(error, numbers.get(keys.len()).copied().unwrap_or(0)))?;
+        }
         self.sinks.open(self.txn).await?;
         self.deal_header()?;
         Ok((prefixes, keys))

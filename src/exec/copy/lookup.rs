@@ -39,11 +39,15 @@ pub fn prefix<'v>(plan: &CopyIn, values: impl Iterator<Item = Result<Option<&'v 
     Ok(prefix)
 }
 
-/// Each field in UTF-8.
-pub async fn converted(encoding: &str, fields: &[&[u8]], txn: &mut Transaction) -> Result<Vec<Vec<u8>>> {
+/// Appends each field in UTF-8, up to the first that is not valid.
+pub async fn convert(encoding: &str, fields: &[&[u8]], txn: &mut Transaction, out: &mut Vec<Vec<u8>>) -> Result<()> {
     const SQL: &str = "SELECT pg_catalog.convert_from(pg_catalog.decode(field, 'hex'), $2) \
                        FROM pg_catalog.unnest(pg_catalog.string_to_array($1, ',')) AS field";
     let list = fields.iter().map(hex::encode).collect::<Vec<_>>().join(",");
-    let answer = txn.query(txn.any_shard(), SQL, &[&list, encoding]).await?;
-    Ok(answer.rows.into_iter().map(|row| row.into_iter().flatten().collect::<String>().into_bytes()).collect())
+    let request = Request { parameters: &[Parameter::text(list), Parameter::text(encoding)], ..Request::new(SQL) };
+    let mut rows = ShardRows::open(txn, txn.any_shard(), &request, false).await?;
+    while let Some(row) = rows.next(txn).await? {
+        out.push(backend::row_values(&row)?.next().transpose()?.flatten().unwrap_or_default().to_vec());
+    }
+    rows.finish(txn).await.map(drop)
 }

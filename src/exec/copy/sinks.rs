@@ -7,7 +7,7 @@ use std::task::Poll;
 use super::line_map::LineMap;
 use super::lines::lines_in_first_row;
 use super::{binary, rows::Row};
-use crate::error::{Error, Result};
+use crate::error::{Error, REFUSED, Result};
 use crate::exec::write::row_count;
 use crate::placement::{ShardId, ShardSet};
 use crate::plan::copy::{CopyIn, Format};
@@ -129,7 +129,12 @@ impl<'p> Sinks<'p> {
             return cause;
         }
         for (shard, _) in each(&self.shards, &mut self.sinks).filter(|(_, sink)| sink.is_open) {
-            txn.connection(shard).into_iter().for_each(|connection| connection.copy_fail(GIVING_UP));
+            match txn.connection(shard) {
+                // The row that was refused may lack a line ending, and Postgres reads such a row only at the end.
+                Ok(connection) if cause.code() == REFUSED => connection.copy_done(),
+                Ok(connection) => connection.copy_fail(GIVING_UP),
+                Err(error) => return error,
+            }
         }
         let found = self.verdicts(txn).await.into_iter().filter(|error| !error.message().contains(GIVING_UP));
         // On the same line, Postgres's own complaint about a row says more than the router's.

@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
+pub use self::reference::compare_copies;
 use self::returned::Returned;
 use self::spread::InTurn;
 use super::Execution;

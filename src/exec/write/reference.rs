@@ -7,7 +7,7 @@ use crate::exec::read::Arrays;
 use crate::exec::shard_rows::ShardRows;
 use crate::placement::ShardId;
 use crate::plan::Access;
-use crate::plan::write::Reference;
+use crate::plan::write::{Copies, Reference};
 use crate::txn::transaction::Transaction;
 use crate::wire::Format;
 
@@ -26,7 +26,7 @@ pub(super) async fn run(
 ) -> Result<Source> {
     let shards = txn.topology().map.all_shards().clone();
     txn.join(&shards, Access::Write).await?;
-    txn.query(ShardId::HOME, &reference.lock, &[]).await?;
+    txn.query(ShardId::HOME, &reference.copies.lock, &[]).await?;
     let mut carried = reference.carried.as_ref().map(|transport| Arrays::new(transport, txn)).transpose()?;
     let (returned, home) = write_home(reference, txn, values, formats, carried.as_mut()).await?;
     let values = match carried.as_mut().zip(reference.carried.as_ref()) {
@@ -39,7 +39,7 @@ pub(super) async fn run(
     // Whoever holds the lock on the home shard is the only one to ask for it elsewhere.
     let mut followers = Vec::new();
     for shard in shards.iter().filter(|&shard| shard != ShardId::HOME) {
-        txn.connection(shard)?.run(&reference.lock);
+        txn.connection(shard)?.run(&reference.copies.lock);
         followers.push((
             shard,
             ShardRows::open(txn, shard, &values.request(&reference.follower, hash_format), false).await?,
@@ -54,10 +54,25 @@ pub(super) async fn run(
         // The client has heard them from the home shard.
         txn.connection(shard)?.take_notices();
         if digest != home {
-            return Err(diverged(reference, shard, digest.count == home.count));
+            return Err(diverged(&reference.copies, shard, digest.count == home.count));
         }
     }
+    if !reference.returns_hash {
+        compare_copies(&reference.copies, txn).await?;
+    }
     Ok(returned.done(home.count))
+}
+
+/// Every shard must be joined, with the table locked.
+pub async fn compare_copies(copies: &Copies, txn: &mut Transaction) -> Result<()> {
+    let Some(audit) = &copies.audit else { return Ok(()) };
+    let home = txn.query(ShardId::HOME, audit, &[]).await?;
+    for shard in txn.topology().map.all_shards().clone().iter().filter(|&shard| shard != ShardId::HOME) {
+        if txn.query(shard, audit, &[]).await?.rows != home.rows {
+            return Err(diverged(copies, shard, true));
+        }
+    }
+    Ok(())
 }
 
 async fn write_home(
@@ -97,9 +112,9 @@ impl Digest {
     }
 }
 
-fn diverged(reference: &Reference, shard: ShardId, counts_agree: bool) -> Error {
-    let table = &reference.table;
-    if counts_agree && reference.has_triggers {
+fn diverged(copies: &Copies, shard: ShardId, counts_agree: bool) -> Error {
+    let table = &copies.table;
+    if counts_agree && copies.audit.is_some() {
         return Error::refused(
             format!("a trigger of reference table \"{table}\" gives its copies different values"),
             "Each shard runs the trigger with its own clock and random numbers. Set such values in the statement.",

@@ -5,8 +5,8 @@ use super::{Format, Options, check_is_on_client, data_columns};
 use crate::catalog::{Column, Command, Effects, Generated, Oid, Relation, RelationKind, Volatility};
 use crate::error::{Error, Result};
 use crate::placement::{Distribution, ShardId, ShardMap, ShardSet};
-use crate::plan::write::{KeyColumn, lock_sql, needs_home, reads_clock};
-use crate::plan::{Context, Outline};
+use crate::plan::write::{Copies, KeyColumn, base_type_sql, needs_home, reads_clock};
+use crate::plan::{Context, Outline, shard_list};
 use crate::sql::lexer::Statement;
 use crate::sql::quote;
 
@@ -25,8 +25,7 @@ pub struct CopyIn {
 #[derive(Debug)]
 pub enum Placement {
     Home,
-    /// With the statement that locks the table.
-    Everywhere(String),
+    Everywhere(Copies),
     ByKey(KeyField),
 }
 
@@ -107,7 +106,7 @@ pub(super) fn plan(
         }
         None => {
             check_copies_stay_equal(statement, copy, table, &given, &plan.options, context)?;
-            Placement::Everywhere(lock_sql(table))
+            Placement::Everywhere(Copies::of(table))
         }
     };
     Ok(plan)
@@ -124,7 +123,7 @@ fn needs_filling(table: &Relation, column: &Column) -> bool {
 fn fill(columns: &[&Column], context: &Context) -> Fill {
     let value = |column: &&Column| {
         let default = column.default.as_deref().unwrap_or("NULL");
-        format!("({default})::{}", crate::plan::write::base_type_sql(column, context.catalog))
+        format!("({default})::{}", base_type_sql(column, context.catalog))
     };
     let values = columns.iter().map(value).collect::<Vec<_>>().join(", ");
     Fill {
@@ -193,7 +192,7 @@ impl CopyIn {
             Placement::Everywhere(_) => "all rows on each".into(),
             Placement::ByKey(key) => format!("rows by {}", key.column.name),
         };
-        Outline::new(format!("Copy in to {}, {how}", crate::plan::shard_list(&self.shards(map))))
+        Outline::new(format!("Copy in to {}, {how}", shard_list(&self.shards(map))))
             .detail("SQL", &self.sql)
             .details("Defaults", (!self.fill.names.is_empty()).then(|| self.fill.sql.clone()))
     }

@@ -21,7 +21,7 @@ pub use self::change::{Anchored, Spread};
 pub use self::deal::{Deal, Pace};
 pub use self::defaults::{needs_home, reads_clock};
 pub use self::key::{KeyColumn, base_type_sql};
-pub use self::reference::{Reference, lock_sql};
+pub use self::reference::{Copies, Reference};
 pub use self::returning::{Order, Returning};
 pub use self::split::{Dealt, Split, Text};
 use self::text::Parsed;

@@ -15,21 +15,36 @@ use crate::sql::quote;
 
 #[derive(Debug)]
 pub struct Reference {
-    pub table: String,
-    pub lock: String,
+    pub copies: Copies,
     /// Returns the client's columns, then those that `carried` takes, then the hash.
     pub home: Anchored,
     /// Returns the hash alone. It takes either the write's parameters or the carried arrays.
     pub follower: String,
     pub carried: Option<Transport>,
-    /// `MERGE` cannot return anything before Postgres 17, so only its counts are compared.
+    /// `MERGE` cannot return anything before Postgres 17.
     pub returns_hash: bool,
-    pub has_triggers: bool,
 }
 
-/// Writers of a reference table take turns: two that overtook each other on a shard would leave it different.
-pub fn lock_sql(table: &Relation) -> String {
-    format!("LOCK TABLE {}.{} IN SHARE ROW EXCLUSIVE MODE", quote::name(&table.schema), quote::name(&table.name))
+/// What keeps the copies of a reference table equal.
+#[derive(Debug)]
+pub struct Copies {
+    pub table: String,
+    /// Writers take turns: two that overtook each other on a shard would leave it different.
+    pub lock: String,
+    /// Hashes the whole table, for writes that return no rows to compare. Set if triggers may change what is stored.
+    pub audit: Option<String>,
+}
+
+impl Copies {
+    pub fn of(table: &Relation) -> Self {
+        let name = format!("{}.{}", quote::name(&table.schema), quote::name(&table.name));
+        let has_triggers = Command::ALL.into_iter().any(|command| table.has_triggers(command));
+        Self {
+            table: table.name.clone(),
+            lock: format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"),
+            audit: has_triggers.then(|| format!("SELECT pg_catalog.sum({}) FROM {name} AS stored", hash_sql("stored"))),
+        }
+    }
 }
 
 fn hash_sql(alias: &str) -> String {
@@ -54,13 +69,11 @@ impl Planner<'_, '_> {
         };
         let hidden = columns.iter().map(|column| format!("{alias}.{}", quote::name(&column.name))).chain(hash);
         Ok(Reference {
-            table: target.name.clone(),
-            lock: lock_sql(target),
+            copies: Copies::of(target),
             home: self.anchor(&format!("{}{}", parsed.sql(), appended(change, hidden)))?,
             follower,
             carried,
             returns_hash,
-            has_triggers: Command::ALL.into_iter().any(|command| target.has_triggers(command)),
         })
     }
 }
@@ -161,6 +174,8 @@ fn by_value(subject: &Subject, columns: &[&Column], rows: &str) -> String {
 
 impl Reference {
     pub(super) fn outline(&self, scene: &Scene) -> Outline {
-        self.home.outline(&format!("Write every copy of {}", self.table), scene).detail("Other copies", &self.follower)
+        self.home
+            .outline(&format!("Write every copy of {}", self.copies.table), scene)
+            .detail("Other copies", &self.follower)
     }
 }
