@@ -14,3 +14,10 @@ mod unload;
 
 pub use self::load::load;
 pub use self::unload::unload;
+#[cfg(fuzzing)]
+pub use self::{
+    encode::put_field,
+    fields::{Field, FieldReader},
+    lines::EndMarker,
+    rows::{Splitter, Step},
+};
