@@ -9,8 +9,8 @@ use crate::client::portal::{Aftermath, Bound, Portal, Progress, Run, State};
 use crate::client::prepared::changed_result;
 use crate::client::socket::FULL_BYTES;
 use crate::error::{Error, Result};
-use crate::exec::Execution;
-use crate::plan::{Access, Arguments, Route};
+use crate::exec::{self, Execution};
+use crate::plan::{Access, Arguments, Node, Route};
 use crate::txn::transaction::Transaction;
 use crate::wire::backend;
 
@@ -80,6 +80,11 @@ impl Session {
     pub(super) async fn execute_run(&mut self, run: &mut Run, max_rows: u32) -> Result<Option<String>> {
         self.relaying = None;
         if matches!(run.progress, Progress::Pending) {
+            if let Some(tag) = Box::pin(self.copy(run)).await? {
+                run.progress = Progress::Done;
+                self.pass_notices();
+                return Ok(Some(tag));
+            }
             self.start_run(run, max_rows > 0).await?;
         }
         let wanted = if max_rows == 0 { i64::MAX } else { max_rows.into() };
@@ -90,6 +95,16 @@ impl Session {
             return Ok(None);
         }
         Ok(Some(self.finish_run(run).await?.unwrap_or_else(|| format!("SELECT {sent}"))))
+    }
+
+    /// Runs the plan if it is a COPY, which talks to the client itself.
+    async fn copy(&mut self, run: &Run) -> Result<Option<String>> {
+        let mut execution = run.execution(&mut self.txn, false);
+        match &run.distribution.plan.root {
+            Node::CopyIn(node) => exec::copy::load(node, &mut execution, &mut self.socket).await.map(Some),
+            Node::CopyOut(node) => exec::copy::unload(node, &mut execution, &mut self.socket).await.map(Some),
+            _ => Ok(None),
+        }
     }
 
     pub(super) async fn start_run(&mut self, run: &mut Run, paced: bool) -> Result<()> {
