@@ -71,7 +71,8 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     };
     let analysis = bind::analyze(statement, &query, context, Literals::ByPosition(offset))?;
     let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
-    let Analysis { findings, access, effects, refusal, set_config_calls, .. } = analysis;
+    let Analysis { findings, access, mut effects, refusal, set_config_calls, .. } = analysis;
+    effects.unknown_settings |= !set_config_calls.is_empty();
     let colos = footprint.colos();
     let needs_plan = refusal.is_some() || findings.writes_reference || (findings.recalls_sequence && colos == 0);
     let choice = if needs_plan && context.map.shard_count() > 1 {

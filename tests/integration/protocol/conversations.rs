@@ -122,7 +122,10 @@ fn transcript(frames: &[Frame]) -> Vec<String> {
         }
         tag => format!("{} {}", tag as char, frame.body.escape_ascii()),
     };
-    let mut lines: Vec<_> = frames.iter().map(line).collect();
+    // Which of Parse, Bind and Execute raises an error may differ.
+    let error_at = frames.iter().position(|frame| frame.tag == b'E').unwrap_or(0);
+    let lead_up = frames[..error_at].iter().rev().take_while(|frame| b"123tTn".contains(&frame.tag)).count();
+    let mut lines: Vec<_> = frames[..error_at - lead_up].iter().chain(&frames[error_at..]).map(line).collect();
     // Postgres reports changed settings in no particular order.
     lines.chunk_by_mut(|a, b| a.starts_with("S ") && b.starts_with("S ")).for_each(<[_]>::sort);
     lines
