@@ -6,7 +6,7 @@
 mod frequent;
 pub mod histogram;
 pub mod hot_keys;
-mod redact;
+pub mod redact;
 pub mod stats;
 
 use std::fmt;
