@@ -11,8 +11,6 @@ mod procedure;
 mod sequence;
 mod server;
 mod targets;
-#[cfg(test)]
-mod tests;
 
 use std::ops::Range;
 

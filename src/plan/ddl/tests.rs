@@ -1,1 +1,0 @@
-//! Where each kind of utility statement runs.

@@ -1,0 +1,116 @@
+-- Schema changes and utility statements give Postgres's own tags and errors, and routing follows them at once.
+
+-- test: a table is usable in the transaction that made it, and gone after a rollback [schema, fails]
+BEGIN;
+CREATE TYPE size AS ENUM ('small', 'large');
+CREATE TABLE parcels (size size, shard_key varchar, sizes size[]);
+INSERT INTO parcels VALUES ('large', 'k1', '{small}');
+INSERT INTO parcels VALUES ('small', 'k2', '{large,small}');
+SAVEPOINT before;
+ALTER TABLE parcels DROP COLUMN size;
+INSERT INTO parcels VALUES ('k3');
+ROLLBACK TO before;
+INSERT INTO parcels VALUES ('small', 'k4');
+SELECT * FROM parcels ORDER BY size, shard_key;
+ROLLBACK;
+SELECT * FROM parcels;
+
+-- test: errors are Postgres's own [fails]
+CREATE TABEL oops (n int);
+CREATE DATABASE;
+CREATE TABLE tickets (n int);
+ALTER TABLE missing ADD COLUMN n int;
+DROP TABLE IF EXISTS missing;
+TRUNCATE missing;
+VACUUM missing;
+CREATE INDEX CONCURRENTLY ON missing (n);
+DROP INDEX CONCURRENTLY missing;
+CALL missing();
+DO $$ BEGIN RAISE division_by_zero; END $$;
+LOCK tickets;
+
+-- test: some statements cannot run in a transaction [fails]
+BEGIN;
+VACUUM tickets;
+ROLLBACK;
+BEGIN;
+CREATE INDEX CONCURRENTLY ON tickets (due);
+ROLLBACK;
+BEGIN READ ONLY;
+CREATE TABLE visits (n int);
+ROLLBACK;
+
+-- test: maintenance
+ANALYZE tickets (state), notices;
+VACUUM (ANALYZE, SKIP_LOCKED) comments;
+REINDEX TABLE CONCURRENTLY shops;
+CLUSTER orders USING orders_pkey;
+BEGIN;
+LOCK TABLE tickets, regions IN SHARE MODE;
+ANALYZE regions;
+COMMIT;
+
+-- test: truncate [writes]
+TRUNCATE TABLE ONLY comments, regions, notices RESTART IDENTITY;
+
+-- test: tables made from queries [schema]
+CREATE TABLE by_state AS SELECT state, count(*) AS n FROM tickets GROUP BY state;
+CREATE TABLE IF NOT EXISTS by_state AS SELECT 1;
+CREATE UNLOGGED TABLE by_parent (shard_key, id) AS SELECT parent_key, id FROM tickets WHERE parent_key IS NOT NULL;
+CREATE TABLE no_rows AS TABLE comments WITH NO DATA;
+WITH recent AS (SELECT * FROM comments WHERE n > $1) SELECT shard_key, n INTO recent_comments FROM recent;
+-- with: 1
+SELECT * FROM by_state;
+
+-- test: a materialized view of rows that the home shard has [schema]
+CREATE MATERIALIZED VIEW ratio AS SELECT 100 / count(*) AS n FROM notices, regions;
+CREATE UNIQUE INDEX ON ratio (n);
+INSERT INTO notices VALUES (999);
+REFRESH MATERIALIZED VIEW CONCURRENTLY ratio;
+SELECT * FROM ratio;
+
+-- test: temporary objects [schema]
+CREATE TEMP TABLE scratch (shard_key varchar, n serial PRIMARY KEY);
+CREATE INDEX scratch_key ON scratch (shard_key);
+ALTER TABLE scratch ADD COLUMN note text;
+COMMENT ON COLUMN scratch.note IS 'anything';
+INSERT INTO scratch (shard_key) VALUES ('k1'), ('k2'), ('k3');
+CREATE VIEW scratch_view AS SELECT * FROM scratch;
+ANALYZE scratch;
+SELECT * FROM scratch_view;
+DROP INDEX scratch_key;
+TRUNCATE scratch;
+DROP TABLE scratch CASCADE;
+CREATE TEMP TABLE notices AS SELECT state, count(*) FROM tickets GROUP BY state;
+SELECT * FROM notices;
+DROP TABLE notices;
+SELECT * FROM notices;
+
+-- test: a procedure returns its outputs [schema]
+CREATE PROCEDURE add_notice(body text, INOUT id int) LANGUAGE plpgsql AS $$
+BEGIN id := id + 1000; INSERT INTO notices VALUES (id, NULL, body); END $$;
+CALL add_notice($1, 5);
+-- with: hello
+
+-- test: setval returns what it set [schema]
+CREATE SEQUENCE numbers;
+SELECT setval('numbers', $1) AS last;
+-- with: 41
+SELECT last_value, is_called FROM numbers;
+SELECT setval('numbers', NULL);
+SELECT setval('numbers', (SELECT max(id) FROM tickets));
+
+-- test: an enum grows, and orders on every shard [schema]
+ALTER TYPE mood ADD VALUE 'asleep' BEFORE 'calm';
+UPDATE tickets SET mood = 'asleep' WHERE id % 5 = 0;
+SELECT mood, count(*) FROM tickets GROUP BY mood ORDER BY mood;
+
+-- test: a schema change leaves the client's settings alone [schema]
+BEGIN;
+CREATE SCHEMA "Other one";
+SET LOCAL search_path = "Other one";
+SET LOCAL DateStyle = 'German';
+CREATE TABLE "Mixed ""Case" (shard_key varchar, day date DEFAULT '02.01.2020');
+INSERT INTO "Mixed ""Case" VALUES ('k1');
+SELECT *, current_setting('search_path') FROM "Mixed ""Case";
+COMMIT;

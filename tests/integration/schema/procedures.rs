@@ -1,0 +1,76 @@
+use super::Setup;
+use crate::support::{Cluster, Sql};
+
+#[tokio::test]
+async fn code_that_needs_several_shards_rows_is_refused() {
+    let setup = Setup::new().await;
+    setup.client.run("CREATE PROCEDURE clear() LANGUAGE sql BEGIN ATOMIC DELETE FROM jobs; END").await;
+    let cases = [
+        ("DO $$ BEGIN INSERT INTO jobs VALUES ('a', 9); END $$", "sharded table"),
+        ("DO $$ BEGIN IF NOT EXISTS (SELECT FROM jobs) THEN DROP TABLE jobs; END IF; END $$", "sharded table"),
+        ("DO $$ BEGIN DELETE FROM plans; END $$", "reference table"),
+        ("DO $$ BEGIN CREATE TABLE t (n int); INSERT INTO settings VALUES (2); END $$", "only the home shard has"),
+        ("DO $$ BEGIN CREATE TABLE t (shard_key text); INSERT INTO t VALUES ('a'); END $$", "sharded table"),
+        ("DO $$ BEGIN EXECUTE format('DELETE FROM %I', 'jobs'); END $$", "dynamic SQL used table \"jobs\""),
+        ("DO $$ BEGIN EXECUTE 'SELECT count(*) FROM ' || 'jobs'; END $$", "dynamic SQL used table \"jobs\""),
+        ("DO $$ DECLARE q text := 'CREATE TABLE t AS SELECT 1'; BEGIN EXECUTE q; END $$", "cannot also use rows"),
+        ("CALL clear()", "sharded table"),
+    ];
+    setup.refuses(&cases).await;
+    assert_eq!([setup.counts("jobs").await, setup.counts("plans").await], [["1", "1", "1"]; 2]);
+}
+
+#[tokio::test]
+async fn code_that_keeps_to_unsharded_tables_runs_once() {
+    let setup = Setup::new().await;
+    setup.client.run("DO $$ BEGIN INSERT INTO settings SELECT id + 1 FROM plans; COMMIT; END $$").await;
+    setup.client.run("DO $$ BEGIN EXECUTE format('INSERT INTO %I VALUES (3)', 'settings'); END $$").await;
+    assert_eq!(setup.counts("settings").await, ["3", "0", "0"]);
+}
+
+#[tokio::test]
+async fn code_that_changes_the_schema_reaches_every_shard() {
+    let setup = Setup::new().await;
+    let statements = [
+        "DO $$ DECLARE t text; BEGIN FOR t IN SELECT tablename FROM pg_tables WHERE schemaname = 'public' LOOP
+            EXECUTE format('ALTER TABLE %I ADD COLUMN extra int', t); END LOOP; END $$",
+        "DO $$ DECLARE q text := 'CREATE TABLE a (extra int)'; BEGIN EXECUTE q; END $$",
+        "CREATE FUNCTION make(name text) RETURNS text LANGUAGE plpgsql AS $$
+            BEGIN EXECUTE 'CREATE TABLE ' || name || ' (extra int)'; RETURN name; END $$",
+    ];
+    for sql in statements {
+        setup.client.run(sql).await;
+    }
+    assert_eq!(setup.client.value("SELECT make('b')").await, "b");
+    assert_eq!(setup.counts("pg_attribute WHERE attname = 'extra'").await, ["5", "5", "5"]);
+}
+
+#[tokio::test]
+async fn functions_of_common_extensions_stay_usable() {
+    let setup = Setup::new().await;
+    setup.client.run(r#"CREATE EXTENSION "uuid-ossp"; CREATE EXTENSION pgcrypto"#).await;
+    setup.client.run("ALTER TABLE jobs ADD COLUMN token uuid DEFAULT uuid_generate_v4()").await;
+    setup.for_each_key("INSERT INTO jobs VALUES ('KEY', 2, crypt('word', gen_salt('md5')))").await;
+    assert_eq!(
+        setup.client.value("SELECT count(DISTINCT token) FROM jobs WHERE uuid_generate_v4() <> token").await,
+        "6"
+    );
+}
+
+#[tokio::test]
+async fn dynamic_sql_is_usable_until_a_table_is_sharded() {
+    let setup = Setup::empty(Cluster::new(3).await).await;
+    let schema = "CREATE TABLE settings (id int); INSERT INTO settings VALUES (7);
+        CREATE FUNCTION ask(q text) RETURNS int LANGUAGE plpgsql AS $$
+            DECLARE n int; BEGIN EXECUTE q INTO n; RETURN n; END $$";
+    setup.client.run(schema).await;
+    let queries =
+        ["SELECT ask('TABLE settings')", "SELECT (xpath('//id/text()', table_to_xml('settings', true, false, '')))[1]"];
+    for sql in queries.repeat(5) {
+        assert_eq!(setup.client.value(sql).await, "7");
+    }
+    setup.client.run("CREATE TABLE jobs (shard_key text)").await;
+    for sql in queries {
+        assert_eq!(setup.client.code(sql).await, "0A000");
+    }
+}

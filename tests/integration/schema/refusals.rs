@@ -1,0 +1,125 @@
+use super::Setup;
+use crate::support::Sql;
+
+#[tokio::test]
+async fn constraints_that_shards_cannot_enforce_are_refused() {
+    let setup = Setup::new().await;
+    setup.client.run("CREATE TABLE orgs (org_id bigint PRIMARY KEY); CREATE EXTENSION btree_gist").await;
+    let cases = [
+        ("CREATE TABLE t (shard_key text, id serial PRIMARY KEY)", "primary key \"t_pkey\""),
+        ("CREATE UNIQUE INDEX ON jobs (lower(shard_key), id)", "does not include its shard key"),
+        ("CREATE UNIQUE INDEX ON jobs (id) INCLUDE (shard_key)", "does not include its shard key"),
+        ("CREATE UNIQUE INDEX CONCURRENTLY ON jobs (id)", "does not include its shard key"),
+        ("CREATE TABLE t (shard_key text, r int4range, EXCLUDE USING gist (r WITH &&))", "exclusion constraint"),
+        ("CREATE TABLE t (shard_key text, setting int REFERENCES settings)", "home shard only"),
+        ("CREATE TABLE t (shard_key text, org bigint REFERENCES orgs)", "different colos"),
+        ("CREATE TABLE t (org bigint REFERENCES orgs)", "only the referenced table is sharded"),
+        (
+            "CREATE TABLE t (shard_key text, k text, n int, FOREIGN KEY (k, n) REFERENCES jobs)",
+            "one shard key to the other",
+        ),
+        ("ALTER TABLE jobs ADD FOREIGN KEY (id) REFERENCES settings", "home shard only"),
+        (
+            "CREATE TABLE t (shard_key text, n int, FOREIGN KEY (shard_key, n) REFERENCES jobs ON DELETE SET NULL)",
+            "change its shard key",
+        ),
+        ("DO $$ BEGIN CREATE TABLE t (shard_key text, email text UNIQUE); END $$", "unique index"),
+    ];
+    setup.refuses(&cases).await;
+    let enforceable = "CREATE TABLE t (shard_key text, job int, plan int REFERENCES plans, r int4range,
+        FOREIGN KEY (shard_key, job) REFERENCES jobs ON DELETE SET NULL (job),
+        EXCLUDE USING gist (shard_key WITH =, r WITH &&))";
+    setup.client.run(enforceable).await;
+}
+
+#[tokio::test]
+async fn keys_that_cannot_be_placed_are_refused() {
+    let setup = Setup::new().await;
+    setup
+        .client
+        .run("CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
+        .await;
+    let cases = [
+        ("CREATE TABLE t (shard_key numeric)", "unsupported type numeric"),
+        ("CREATE TABLE t (shard_key text COLLATE any_case)", "nondeterministic"),
+        ("CREATE TABLE t (org_id text)", "configured data_type"),
+        ("CREATE TABLE t (org_id bigint, shard_key text)", "two sharding rules"),
+        ("CREATE TABLE t (a text, shard_key text GENERATED ALWAYS AS (a) STORED)", "generated column"),
+        ("CREATE TABLE t () INHERITS (jobs, settings)", "distributed differently"),
+    ];
+    setup.refuses(&cases).await;
+}
+
+#[tokio::test]
+async fn changes_that_would_strand_rows_are_refused() {
+    let setup = Setup::new().await;
+    let cases = [
+        ("ALTER TABLE jobs RENAME shard_key TO tenant", "has rows"),
+        ("ALTER TABLE jobs DROP COLUMN shard_key", "has rows"),
+        ("ALTER TABLE settings DROP CONSTRAINT settings_pkey, ADD COLUMN shard_key text", "has rows"),
+        ("ALTER TABLE plans RENAME TO old_plans", "has rows"),
+        ("ALTER TABLE jobs ALTER shard_key TYPE int USING length(shard_key)", "has rows"),
+        ("ALTER TABLE jobs ALTER shard_key TYPE varchar USING upper(shard_key)", "may change shard keys"),
+        ("ALTER TABLE jobs ALTER shard_key TYPE varchar(2) USING shard_key::varchar(2)", "may change shard keys"),
+        ("DO $$ BEGIN ALTER TABLE jobs ALTER shard_key TYPE text USING shard_key || 'x'; END $$", "rewrote"),
+        ("ALTER TABLE plans ADD COLUMN token uuid DEFAULT gen_random_uuid()", "would differ"),
+        ("ALTER TABLE plans ADD COLUMN made timestamptz DEFAULT CURRENT_TIMESTAMP", "would differ"),
+        ("ALTER TABLE plans ADD COLUMN number serial", "would differ"),
+        ("ALTER TABLE plans ALTER label TYPE text USING random()::text", "other values"),
+        ("CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM jobs", "one shard's part"),
+        ("DROP SCHEMA shardwire CASCADE", "router's own tables"),
+        ("CREATE DATABASE another", "CREATE DATABASE"),
+        ("ALTER DATABASE template1 SET work_mem = '1MB'", "another database"),
+    ];
+    setup.refuses(&cases).await;
+    setup.client.run("ALTER TABLE jobs ALTER shard_key TYPE text USING shard_key::text").await;
+    assert_eq!(setup.for_each_key("SELECT id FROM jobs WHERE shard_key = 'KEY'").await, ["1", "1", "1"]);
+}
+
+fn trigger(table: &str, body: &str) -> String {
+    format!(
+        "CREATE OR REPLACE FUNCTION react() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NEW; END $$;
+         CREATE OR REPLACE TRIGGER react BEFORE INSERT ON {table} FOR EACH ROW EXECUTE FUNCTION react()"
+    )
+}
+
+const LOG: &str = "CREATE TABLE log (id int, shard_key varchar);
+    CREATE FUNCTION note(number int, key varchar) RETURNS void LANGUAGE sql AS 'INSERT INTO log VALUES (number, key)'";
+
+#[tokio::test]
+async fn triggers_that_would_misplace_rows_are_refused() {
+    let setup = Setup::new().await;
+    setup.client.run(LOG).await;
+    let cases = [
+        (trigger("jobs", "NEW.shard_key := lower(NEW.shard_key)"), "may change the shard key"),
+        (trigger("jobs", "SELECT 'other' INTO NEW.shard_key"), "may change the shard key"),
+        (trigger("jobs", "NEW := jsonb_populate_record(NEW, '{}')"), "may change the shard key"),
+        (trigger("jobs", "INSERT INTO log VALUES (1, NEW.note)"), "another shard"),
+        (trigger("jobs", "PERFORM note(1, NEW.note)"), "another shard"),
+        (trigger("jobs", "UPDATE log SET shard_key = 'other'"), "another shard"),
+        (trigger("jobs", "UPDATE plans SET label = 'used'"), "reference table"),
+        (trigger("jobs", "INSERT INTO settings VALUES (NEW.id)"), "unsharded table"),
+        (trigger("jobs", "PERFORM FROM plans, settings"), "unsharded table"),
+        (trigger("jobs", "EXECUTE NEW.note"), "dynamic SQL"),
+        (trigger("settings", "INSERT INTO log VALUES (1, NEW.value)"), "uses a sharded table"),
+        (trigger("plans", "INSERT INTO log VALUES (1, NEW.label)"), "another shard"),
+        (trigger("plans", "NEW.label := now()"), "would differ"),
+    ];
+    setup.refuses(&cases.iter().map(|(sql, words)| (sql.as_str(), *words)).collect::<Vec<_>>()).await;
+}
+
+#[tokio::test]
+async fn triggers_that_keep_to_their_key_work() {
+    let setup = Setup::new().await;
+    setup.client.run(LOG).await;
+    let bodies = [
+        "INSERT INTO log (shard_key) VALUES (coalesce(NEW.shard_key, OLD.shard_key))",
+        "PERFORM note(NEW.id, NEW.shard_key)",
+        "INSERT INTO log SELECT j.id, j.shard_key FROM jobs j, plans WHERE j.shard_key = NEW.shard_key AND j.id = 1",
+    ];
+    for (body, id) in bodies.iter().zip(2..) {
+        setup.client.run(&trigger("jobs", &format!("NEW.note := now(); {body}"))).await;
+        setup.for_each_key(&format!("INSERT INTO jobs VALUES ('KEY', {id})")).await;
+    }
+    assert_eq!(setup.for_each_key("SELECT count(*) FROM log WHERE shard_key = 'KEY'").await, ["3", "3", "3"]);
+}
