@@ -29,13 +29,13 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
     }
     let mut outcome = attempt(change, &before, execution).await?;
     let txn = &mut *execution.txn;
-    if txn.changed_schema() && review::reroutes(&txn.database().catalog(), txn.catalog()) {
+    if txn.changed_schema() && !txn.holds_routers() && review::reroutes(&txn.database().catalog(), txn.catalog()) {
         // The transactions that a hold waits for may themselves be waiting for this statement's locks.
         if change.is_repeatable {
             end_savepoint(txn, "ROLLBACK TO shardwire_change").await?;
             txn.take_notices().for_each(drop);
         }
-        let _hold = txn.database().hold_routers().await?;
+        txn.hold_routers().await?;
         if change.is_repeatable {
             end_savepoint(txn, "RELEASE shardwire_change").await?;
             outcome = attempt(change, &before, execution).await?;
