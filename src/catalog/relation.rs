@@ -151,6 +151,11 @@ impl Relation {
         self.columns.binary_search_by_key(&number, |column| column.number).ok()
     }
 
+    /// Whether it is a sequence that every shard draws from.
+    pub fn is_spread(&self) -> bool {
+        self.kind == RelationKind::Sequence { is_spread: true }
+    }
+
     /// Its name, quoted and qualified.
     pub fn sql(&self) -> String {
         names::qualified(&self.schema, &self.name)

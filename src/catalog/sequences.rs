@@ -100,9 +100,9 @@ impl<'a> Layout<'a> {
                 && (at.last - self.offset(shard, home)).checked_rem(at.increment) == Some(0)
         };
         match past {
-            Past::Spread => self.is_spread() && positions.iter().enumerate().all(is_in_step),
+            Past::Spread => self.relation.is_spread() && positions.iter().enumerate().all(is_in_step),
             Past::Parked => {
-                !self.is_spread() && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit())
+                !self.relation.is_spread() && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit())
             }
             Past::Independent => self.shards == 1,
         }
@@ -122,7 +122,7 @@ impl<'a> Layout<'a> {
     /// Makes a shard go on from `next`, which is the home shard's next value.
     pub fn settle(&self, shard: usize, next: i128) -> Vec<String> {
         let (start, next) = match shard {
-            1.. if !self.is_spread() => (self.limit(), self.limit() + self.step),
+            1.. if !self.relation.is_spread() => (self.limit(), self.limit() + self.step),
             _ => (self.offset(shard, self.options.start.into()), self.offset(shard, next)),
         };
         let (increment, start, restart) = (self.increment(), self.clamp(start), self.clamp(next));
@@ -153,12 +153,8 @@ impl<'a> Layout<'a> {
         start + (next - start) * self.shards as i128
     }
 
-    fn is_spread(&self) -> bool {
-        self.relation.kind == RelationKind::Sequence { is_spread: true }
-    }
-
     fn increment(&self) -> i128 {
-        if self.is_spread() { self.step * self.shards as i128 } else { self.step }
+        if self.relation.is_spread() { self.step * self.shards as i128 } else { self.step }
     }
 
     fn offset(&self, shard: usize, value: i128) -> i128 {

@@ -64,9 +64,10 @@ impl Catalog {
         catalog.oids.clone_from(&self.oids);
         catalog.temporary_indexes = objects::temporary_indexes(&picture, &catalog.user);
         distribution::assign(&mut catalog, &picture, rules, map);
+        let has_spread_sequences = catalog.relations().any(super::Relation::is_spread);
         for function in &self.system.schema_dependent {
             let mut function = function.clone();
-            code::describe_built_in(&mut function, catalog.everything);
+            code::describe_built_in(&mut function, catalog.everything, has_spread_sequences);
             catalog.user.functions.insert(function);
         }
         let bodies = behaviors::assign(&mut catalog, &picture);

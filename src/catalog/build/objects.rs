@@ -141,7 +141,7 @@ pub fn function(row: &rows::Function) -> Function {
         effects: Effects::default(),
     };
     if function.is_built_in() {
-        code::describe_built_in(&mut function, Tables::default());
+        code::describe_built_in(&mut function, Tables::default(), false);
     }
     function
 }

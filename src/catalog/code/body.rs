@@ -77,12 +77,12 @@ impl Body {
         }
         // Whether each open bracket is within a FROM list.
         let mut in_from = vec![false];
-        let mut at = 0;
+        let (mut at, mut is_in_command) = (0, false);
         while at < code.tokens.len() {
             let before = at.wrapping_sub(1);
-            let starts_statement = at == 0 || code.is_any(before, "begin then else loop");
+            let starts_statement = at == 0 || !is_in_command && code.is_any(before, "begin then else loop");
             if starts_statement && let Some(next) = self.read_command(code, at) {
-                at = next;
+                (at, is_in_command) = (next, true);
                 continue;
             }
             let is_listing = in_from.last() == Some(&true);
@@ -122,6 +122,8 @@ impl Body {
             let list = code.items(code.skip(at + 1, "table")..code.tokens.len());
             list.into_iter().for_each(|item| self.note_write(code, item.start, |_| WriteKind::Truncate));
             return Some(code.tokens.len());
+        } else if let Some(view) = code.after(at, "refresh materialized view") {
+            self.note_write(code, code.skip(view, "concurrently"), |_| WriteKind::Any);
         } else if code.is_word(at, "copy") {
             self.note_write(code, at + 1, |_| WriteKind::Any);
         } else if code.is_word(at, "return") && !returns_trigger_row(code, at + 1) {

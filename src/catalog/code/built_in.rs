@@ -57,14 +57,14 @@ pub fn depends_on_schema(name: &str) -> bool {
 }
 
 /// Fills in the reach and effects of a built-in function. `everything` is the distributions that have tables.
-pub fn describe_built_in(function: &mut Function, everything: Tables) {
+pub fn describe_built_in(function: &mut Function, everything: Tables, has_spread_sequences: bool) {
     let name = function.name.as_str();
     let advisory = name.strip_prefix("pg_advisory_").or(name.strip_prefix("pg_try_advisory_"));
     function.effects.transaction_lock = advisory.is_some_and(|rest| rest.starts_with("xact_"));
     function.effects.session_lock = advisory.is_some_and(|rest| !rest.starts_with("xact_"));
     function.effects.notifies = name == "pg_notify";
     if name == "setval" {
-        function.reach.writes = Tables { reference: false, ..everything };
+        function.reach.writes = Tables { sharded: has_spread_sequences, reference: false, unsharded: true };
     } else if depends_on_schema(name) && function.volatility != Volatility::Immutable {
         function.reach.reads = everything;
     } else if name.starts_with("lo_") || matches!(name, "loread" | "lowrite") {

@@ -121,5 +121,5 @@ pub fn update(code: &Statement, start: usize) -> WriteKind {
 
 fn ends_list(code: &Statement, at: usize) -> bool {
     let before = at.wrapping_sub(1);
-    code.is_any(at, LIST_ENDS) && !code.is_word(before, "distinct") && !code.is_symbol(before, ".")
+    code.is_any(at, LIST_ENDS) && code.after(before, "distinct from").is_none() && !code.is_symbol(before, ".")
 }

@@ -18,8 +18,6 @@ use crate::wire::{Parameter, backend};
 const IS_RECENT: &str = "SELECT least(pg_catalog.age(c.xmin), pg_catalog.age(s.xmin)) <= 0 \
     FROM pg_catalog.pg_class c JOIN pg_catalog.pg_sequence s ON s.seqrelid = c.oid WHERE c.oid = $1";
 
-const SPREAD: RelationKind = RelationKind::Sequence { is_spread: true };
-
 /// Lays out each sequence that a schema change made, altered or gave another kind of user, and those in `unparked`.
 pub async fn follow(txn: &mut Transaction, before: &Catalog, unparked: &[Oid]) -> Result<()> {
     let after = txn.catalog().clone();
@@ -60,9 +58,9 @@ async fn lay_out(
     }
     if let Some(old) = old {
         let is_stepped =
-            old.kind == SPREAD && old.sequence.map(|of| of.increment) == sequence.sequence.map(|of| of.increment);
+            old.is_spread() && old.sequence.map(|of| of.increment) == sequence.sequence.map(|of| of.increment);
         layout = Layout::new(sequence, if is_stepped { shards.len() } else { 1 }, shards.len()).unwrap_or(layout);
-        past = if old.kind == SPREAD { Past::Spread } else { Past::Parked };
+        past = if old.is_spread() { Past::Spread } else { Past::Parked };
         for (shard, lock) in shards.iter().filter_map(|shard| Some((shard, Position::lock(sequence)?))) {
             txn.query(shard, &lock, &[]).await?;
         }
@@ -150,7 +148,7 @@ async fn set_elsewhere(txn: &mut Transaction, name: &Name, value: i64) -> Result
     if find(txn).is_none() {
         txn.reload_catalog().await?;
     }
-    let Some(sequence) = find(txn).filter(|sequence| sequence.kind == SPREAD) else { return Ok(()) };
+    let Some(sequence) = find(txn).filter(|sequence| sequence.is_spread()) else { return Ok(()) };
     let (others, count) = (other_shards(txn), txn.topology().shards.len());
     txn.join(&others, Access::Read).await?;
     for shard in others.iter() {

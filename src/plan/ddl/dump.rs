@@ -4,7 +4,7 @@
 
 use super::{resolve, splice};
 use crate::catalog::phrases::Phrases;
-use crate::catalog::{Oid, RelationKind};
+use crate::catalog::Oid;
 use crate::plan::Context;
 use crate::sql::lexer::Statement;
 
@@ -39,7 +39,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Option<DumpQuery> {
         Some(sequences(statement, name, context))
     } else if starts_with("last_value from") || starts_with("last_value , is_called from") {
         let (sequence, name) =
-            relation().filter(|(found, _)| found.kind == RelationKind::Sequence { is_spread: true })?;
+            relation().filter(|(found, _)| found.is_spread())?;
         let is_whole = name.end == statement.tokens.len();
         is_whole.then(|| DumpQuery { sql: splice(statement, &[(name, "spread")]), positions: vec![sequence.oid] })
     } else {
@@ -49,7 +49,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Option<DumpQuery> {
 
 /// Shows each spread sequence with the increment that its user asked for.
 fn sequences(statement: &Statement, name: std::ops::Range<usize>, context: &Context) -> DumpQuery {
-    let spread = context.catalog.relations().filter(|found| found.kind == RelationKind::Sequence { is_spread: true });
+    let spread = context.catalog.relations().filter(|found| found.is_spread());
     let spread: Vec<Oid> = spread.map(|sequence| sequence.oid).collect();
     let list = spread.iter().map(Oid::to_string).collect::<Vec<_>>().join(",");
     let options = format!(
