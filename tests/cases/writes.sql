@@ -65,7 +65,7 @@ SELECT 'x' || id, id, title, state, mood, priority, weight, price, opened, due, 
 INSERT INTO tickets (shard_key, id, opened, mood, due, tags, extra, priority)
 SELECT id, 500, '2024-01-01 10:00+02', 'busy', NULL, '{a}', $1, 2.5 FROM shops;
 -- with: {"a": 1}
-INSERT INTO orders (shop_id, id) SELECT price + 100, id FROM tickets WHERE price IS NOT NULL;
+INSERT INTO orders (shop_id, id) SELECT price + 100, id FROM tickets WHERE price IS NOT NULL AND shard_key LIKE 'k%';
 INSERT INTO shops (id, name) SELECT id + 100, body FROM notices WHERE body IS NOT NULL;
 INSERT INTO shops (id, name) SELECT id + 200, name FROM regions;
 INSERT INTO shops (id, name) SELECT id + 300, state FROM tickets WHERE false;
@@ -73,6 +73,7 @@ INSERT INTO shops (id, name) SELECT id + 300, state FROM tickets WHERE false;
 -- test: insert from any form of query [writes, ordered]
 WITH top AS (SELECT id, state FROM tickets ORDER BY id DESC LIMIT 4)
 INSERT INTO shops (SELECT id, state FROM top ORDER BY id) RETURNING id;
+INSERT INTO comments SELECT id, shard_key, 80 FROM tickets WHERE id < 15 ORDER BY id RETURNING ticket_id;
 INSERT INTO shops VALUES (71, 'a'), (70, 'b'), (72, 'c') ORDER BY 1 LIMIT 2 RETURNING id;
 INSERT INTO shops WITH n AS (SELECT 80 AS id) SELECT id, 'a' FROM n UNION ALL SELECT id + 1, 'b' FROM n RETURNING id;
 INSERT INTO tickets (shard_key, id, tags[1], tags[2]) SELECT 'k' || n, 600, 'a', n::text FROM generate_series(1, 4) n RETURNING tags;
@@ -195,6 +196,10 @@ SELECT n FROM short WHERE shard_key = 'k1';
 -- test: a key that may be NULL is still refused [refused, schema]
 CREATE TABLE loose (shard_key varchar, n int);
 INSERT INTO loose VALUES ('k1', 1), (NULL, 2);
+
+-- test: a key is never taken from another client's sequence [refused, schema]
+CREATE SEQUENCE numbers;
+INSERT INTO shops VALUES (currval('numbers'), 'a');
 
 -- test: writes through a view [schema]
 CREATE VIEW stores AS SELECT name AS label, id AS number FROM shops;

@@ -16,13 +16,15 @@ use self::returned::Returned;
 use self::spread::InTurn;
 use super::Execution;
 use super::read::{self, Arrays, Binding, ReadRows};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::write::{Anchored, Step, Write};
 use crate::plan::{Access, Arguments, clock};
 use crate::shard::connection::Request;
 use crate::sql::lexer::Statement;
 use crate::txn::transaction::Transaction;
 use crate::wire::{Format, Parameter};
+
+const MOST_PARAMETERS: usize = u16::MAX as usize;
 
 pub struct Written {
     source: Source,
@@ -49,12 +51,8 @@ struct Values {
 pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Written> {
     let width = execution.columns.map_or(0, <[_]>::len);
     let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
+    let mut values = Values::new(write, execution);
     let txn = &mut *execution.txn;
-    let mut values = Values {
-        parameters: [execution.parameters, &[UNREAD; 2]].concat(),
-        types: [execution.parameter_types, &clock::TYPES].concat(),
-        unread_clock: write.uses_clock.then_some(execution.parameters.len()),
-    };
     // Only a lone split learns its shards before it needs any. All else takes them now, so that it does so in order.
     if !(write.stages.is_empty() && matches!(write.last, Step::Split(_))) {
         txn.join(&write.shards(&values.arguments(), &txn.topology().map), Access::Read).await?;
@@ -76,8 +74,6 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
     }
     Ok(Written { source: Source::open(&write.last, txn, &mut values, formats).await?, verb: write.verb, _kept: kept })
 }
-
-const UNREAD: Parameter = Parameter { value: None, format: Format::Binary };
 
 impl From<ReadRows> for Written {
     fn from(rows: ReadRows) -> Self {
@@ -147,6 +143,17 @@ impl Source {
 }
 
 impl Values {
+    fn new(write: &Write, execution: &Execution) -> Self {
+        let (mut parameters, mut types) = (execution.parameters.to_vec(), execution.parameter_types.to_vec());
+        let unread_clock = write.uses_clock.then_some(parameters.len());
+        // A client may use every parameter that the protocol can number.
+        if write.uses_clock || parameters.len() + clock::TYPES.len() <= MOST_PARAMETERS {
+            parameters.extend(clock::TYPES.map(|_| Parameter { value: None, format: Format::Binary }));
+            types.extend(clock::TYPES);
+        }
+        Self { parameters, types, unread_clock }
+    }
+
     /// A write's plan holds the values of its literals, so it needs no statement.
     fn arguments(&self) -> Arguments<'_> {
         const NO_STATEMENT: Statement = Statement { text: "", tokens: &[], shape: 0 };
@@ -157,8 +164,12 @@ impl Values {
         Binding { parameters: &self.parameters, types: &self.types, formats, paced }
     }
 
-    fn request<'a>(&'a self, sql: &'a str, result_formats: &'a [Format]) -> Request<'a> {
-        Request { sql, types: &self.types, parameters: &self.parameters, result_formats }
+    fn request<'a>(&'a self, sql: &'a str, result_formats: &'a [Format]) -> Result<Request<'a>> {
+        if self.parameters.len() > MOST_PARAMETERS {
+            let message = format!("with those that the router adds, the write has over {MOST_PARAMETERS} parameters");
+            return Err(Error::new("54000", message).with_hint("Pass lists as arrays, or write fewer rows at a time."));
+        }
+        Ok(Request { sql, types: &self.types, parameters: &self.parameters, result_formats })
     }
 
     async fn read_clock(&mut self, txn: &mut Transaction) -> Result<()> {

@@ -42,7 +42,7 @@ pub(super) async fn run(
         txn.connection(shard)?.run(&reference.copies.lock);
         followers.push((
             shard,
-            ShardRows::open(txn, shard, &values.request(&reference.follower, hash_format), false).await?,
+            ShardRows::open(txn, shard, &values.request(&reference.follower, hash_format)?, false).await?,
         ));
     }
     for (shard, mut rows) in followers {
@@ -87,7 +87,7 @@ async fn write_home(
     let hash_at = formats.len();
     formats.extend(reference.returns_hash.then_some(Format::Binary));
     let (values, _gathered) = values.completed(&reference.home, txn).await?;
-    let mut rows = ShardRows::open(txn, ShardId::HOME, &values.request(reference.home.sql(), &formats), false).await?;
+    let mut rows = ShardRows::open(txn, ShardId::HOME, &values.request(reference.home.sql(), &formats)?, false).await?;
     let (mut returned, mut digest) = (Returned::new(txn), Digest::default());
     while let Some(row) = rows.next(txn).await? {
         let row = returned::values(&row)?;
@@ -117,7 +117,7 @@ fn diverged(copies: &Copies, shard: ShardId, counts_agree: bool) -> Error {
     if counts_agree && copies.audit.is_some() {
         return Error::refused(
             format!("a trigger of reference table \"{table}\" gives its copies different values"),
-            "Each shard runs the trigger with its own clock and random numbers. Set such values in the statement.",
+            "Each shard runs the trigger for itself. Set values that depend on the server in the statement instead.",
         );
     }
     Error::new("40001", format!("the write would leave reference table \"{table}\" different on shards 0 and {shard}"))

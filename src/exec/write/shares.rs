@@ -47,7 +47,7 @@ impl Shares {
             txn.cancel_handle().check()?;
             let mut streams = VecDeque::new();
             for share in group {
-                let request = share.values.request(&share.sql, &self.reader.formats);
+                let request = share.values.request(&share.sql, &self.reader.formats)?;
                 streams.push_back(ShardRows::open(txn, share.shard, &request, false).await?);
             }
             for (share, rows) in group.iter().zip(streams) {

@@ -18,6 +18,7 @@ pub(super) async fn run(
     values: &mut Values,
     formats: Vec<Format>,
 ) -> Result<Source> {
+    let was_unjoined = txn.links().is_empty();
     let computed = computed_keys(split, txn, values).await?;
     let map = &txn.topology().map;
     let placed = split.place(&values.arguments(), &computed, map);
@@ -27,6 +28,10 @@ pub(super) async fn run(
         by_shard.entry(shard.unwrap_or_else(|| split.key.judge(map))).or_default().push(row);
     }
     txn.join(&by_shard.keys().copied().collect::<ShardSet>(), Access::Write).await?;
+    if was_unjoined && !computed.is_empty() && txn.in_block() {
+        // The keys were drawn on another connection. What `currval` would say on these is some other client's.
+        txn.links_mut().for_each(|link| link.run("DISCARD SEQUENCES"));
+    }
     values.read_clock(txn).await?;
     let share = |(shard, rows): (ShardId, Vec<Dealt>)| {
         let text = split.statement(&rows);
@@ -51,7 +56,8 @@ async fn computed_keys(split: &Split, txn: &mut Transaction, values: &mut Values
         values.read_clock(txn).await?;
     }
     let used = used_by(&text, values);
-    let (_, replies) = txn.ask(|connection| connection.send(&used.request(&text.sql, &[]))).await?;
+    let request = used.request(&text.sql, &[])?;
+    let (_, replies) = txn.ask(|connection| connection.send(&request)).await?;
     Ok(Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect())
 }
 

@@ -12,6 +12,7 @@ use crate::placement::ShardId;
 use crate::plan::Access;
 use crate::plan::write::Spread;
 use crate::txn::transaction::Transaction;
+use crate::wire::Format;
 
 pub struct InTurn {
     sql: String,
@@ -28,7 +29,7 @@ impl InTurn {
         spread: &Spread,
         txn: &mut Transaction,
         values: &Values,
-        formats: Vec<crate::wire::Format>,
+        formats: Vec<Format>,
     ) -> Result<Self> {
         let (values, gathered) = values.completed(&spread.statement, txn).await?;
         let shards = spread.statement.footprint().shards(&values.arguments(), &txn.topology().map);
@@ -49,7 +50,7 @@ impl InTurn {
             let Some((shard, rows)) = &mut self.running else {
                 let Some(shard) = self.waiting.next() else { return Ok(None) };
                 txn.cancel_handle().check()?;
-                let request = self.values.request(&self.sql, &self.reader.formats);
+                let request = self.values.request(&self.sql, &self.reader.formats)?;
                 self.running = Some((shard, ShardRows::open(txn, shard, &request, false).await?));
                 continue;
             };

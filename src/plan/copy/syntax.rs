@@ -150,8 +150,10 @@ mod tests {
             ..Options::of(Format::Csv)
         };
         for sql in [
-            r#"COPY t FROM STDIN (DELIMITER E'\t', FORMAT 'csv', NULL "NA", HEADER +1, QUOTE '''', FORCE_NOT_NULL (A, 'B'))"#,
-            r#"copy t from stdin with delimiter as E'\t' null 'NA' csv header quote $$'$$ force not null a, "B" freeze"#,
+            r#"COPY t FROM STDIN (DELIMITER E'\t', FORMAT 'csv', NULL "NA", HEADER +1,
+                QUOTE '''', FORCE_NOT_NULL (A, 'B'))"#,
+            r#"copy t from stdin with delimiter as E'\t' null 'NA' csv header quote $$'$$
+                force not null a, "B" freeze"#,
             r#"COPY t FROM STDIN USING DELIMITERS E'\t' CSV HEADER FORCE NOT NULL a, "B" NULL 'NA' QUOTE '''' WHERE a"#,
         ] {
             assert_eq!(options(sql), expected, "{sql}");

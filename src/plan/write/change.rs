@@ -72,7 +72,7 @@ impl<'a> Planner<'a, '_> {
             {
                 self.merge(subject, key).map(Step::Deal)
             }
-            Action::Insert { .. } if subject.rows().is_some() || !is_local()? => {
+            Action::Insert { .. } if subject.rows().is_some() || subject.returns_in_order() || !is_local()? => {
                 if subject.may_skip_rows() && !change.returning.is_empty() {
                     returning.order = Order::Marked;
                 }

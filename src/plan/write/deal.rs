@@ -62,7 +62,7 @@ impl Planner<'_, '_> {
         }
         let item = |(at, column): (usize, &crate::wire::Column)| match targets.get(at) {
             _ if at == position => returning.marked(&key, &format!("c{}", key_position + 1), "position"),
-            // By itself the query reads an untyped constant as text; the insert would have read it as its column's type.
+            // By itself the query reads an untyped constant as text, and not as its column's type.
             Some(Some(target)) if column.type_oid == TEXT => {
                 format!("c{}::{}", at + 1, base_type_sql(target, self.context.catalog))
             }

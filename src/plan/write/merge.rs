@@ -72,7 +72,10 @@ fn matched_key<'e>(subject: &Subject, key: &KeyColumn, on: &'e Expr, arms: &[Mer
     let (notes, statement) = (&subject.analysis.notes, subject.parsed.statement());
     let position = subject.target.column_position(&key.name)?;
     let key_var = Var(notes.tables.get(&subject.change.target.name_span.start)?.vars.start.0 + position);
-    let is_key = |expr: &Expr| matches!(&expr.kind, ExprKind::Column(_, name) if notes.columns.get(&name.start) == Some(&key_var));
+    let is_key = |expr: &Expr| match &expr.kind {
+        ExprKind::Column(_, name) => notes.columns.get(&name.start) == Some(&key_var),
+        _ => false,
+    };
     let words = |expr: &Expr| {
         expr.span.range().map(|at| statement.name(at).unwrap_or(statement.spelling(at).into())).collect::<Vec<_>>()
     };

@@ -26,7 +26,7 @@ pub use self::returning::{Order, Returning};
 pub use self::split::{Dealt, Split, Text};
 use self::text::Parsed;
 use super::{Arguments, Context, Footprint, Outline, Probes, Read, Transport, clock};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::placement::{ShardMap, ShardSet};
 use crate::sql::lexer::Statement;
 use crate::sql::parse::{Action, Body};
@@ -76,6 +76,12 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
     let types = [context.parameter_types, &clock::TYPES].concat();
     let mut planner = Planner { context: *context, probes, types, uses_clock: false };
     let analysis = parsed.analyze(context)?;
+    if analysis.findings.recalls_sequence {
+        return Err(Error::refused(
+            "currval and lastval in a write over several shards cannot tell which shard drew the value",
+            "Read the value with RETURNING, and pass it as a parameter.",
+        ));
+    }
     let (stages, last) = planner.stages(&parsed, &analysis)?;
     let footprint = (!analysis.findings.writes_reference).then(|| analysis.footprint(parsed.query.span));
     Ok(Write { stages, last, verb: verb(&parsed.query.body), uses_clock: planner.uses_clock, footprint })

@@ -112,7 +112,10 @@ fn carried_columns<'a>(subject: &Subject<'_, 'a>) -> Result<Vec<&'a Column>> {
         Err(Error::refused(format!("a write to reference table \"{}\" {cause}, and {problem}", target.name), hint))
     };
     let is_in_key = |name: &String| target.column_position(name).is_some_and(|at| target.primary_key.contains(&at));
-    let is_proposed = |Assignment { columns, value }: &Assignment| matches!((&value.kind, &columns[..]), (ExprKind::Column(path, _), [name]) if path[..] == ["excluded", name]);
+    let is_proposed = |Assignment { columns, value }: &Assignment| match (&value.kind, &columns[..]) {
+        (ExprKind::Column(path, _), [name]) => path[..] == ["excluded", name],
+        _ => false,
+    };
     let is_assigned = |column: &Column| set.iter().any(|assignment| assignment.columns.contains(&column.name));
     let stored = target.columns.iter().filter(|column| column.generated != Generated::Expression);
     match subject.change.action {

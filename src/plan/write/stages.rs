@@ -3,83 +3,89 @@
 //! In Postgres all of them see the data as it was before the statement. In stages that holds only while no query reads
 //! what an earlier one wrote, so any that does is refused.
 
+use foldhash::HashSet;
+
 use super::text::{Parsed, list};
-use super::{Anchored, Planner, Returning, Spread, Stage, Step};
-use crate::catalog::{Command, Relation, RelationKind};
+use super::{Anchored, Planner, Returning, Spread, Stage, Step, reads_clock};
+use crate::catalog::{Command, Relation, RelationKind, Tables};
 use crate::error::{Error, Result};
+use crate::placement::Distribution;
 use crate::plan::bind::Analysis;
 use crate::plan::{Locality, Transport, clock};
-use crate::sql::parse::{Action, Body, Change, Cte, Span};
+use crate::sql::parse::{Action, Body, Change, Cte, Query, Span, With};
 use crate::sql::quote;
 use crate::wire::Column;
 
+/// Each stage's text defines all the earlier ones.
+const MOST_STAGES: usize = 64;
+
+/// What the stages so far may have changed.
+#[derive(Default)]
+struct Changed<'a> {
+    targets: Vec<&'a Relation>,
+    /// Through triggers, cascades and views, which do not say which tables.
+    unnamed: Tables,
+}
+
 impl<'a> Planner<'a, '_> {
     pub(super) fn stages(&mut self, parsed: &Parsed, analysis: &Analysis<'a>) -> Result<(Vec<Stage>, Step)> {
-        let query = &parsed.query;
-        let Some(with) =
-            query.with.as_ref().filter(|with| with.ctes.iter().any(|cte| change_of(&cte.query.body).is_some()))
-        else {
+        let writes = |with: &&With| with.ctes.iter().any(|cte| change_of(&cte.query).is_some());
+        let Some(with) = parsed.query.with.as_ref().filter(writes) else {
             return Ok((Vec::new(), self.change(parsed, analysis)?));
         };
-        if let Some(spread) = self.whole(parsed, analysis)? {
+        if let Some(spread) = self.whole(parsed, with, analysis)? {
             return Ok((Vec::new(), Step::Spread(spread)));
         }
-        if with.recursive {
+        if with.recursive || with.ctes.len() > MOST_STAGES {
             return Err(Error::refused(
-                "WITH RECURSIVE that writes cannot run over several shards",
-                "Move the recursive query into a subquery, with a WITH RECURSIVE of its own.",
+                format!(
+                    "a WITH that writes over several shards cannot be RECURSIVE or have over {MOST_STAGES} queries"
+                ),
+                "Move the queries that only read into subqueries, with a WITH of their own.",
             ));
         }
-        let (mut stages, mut earlier, mut written) = (Vec::new(), Vec::new(), Vec::new());
-        for cte in &with.ctes {
-            let is_used = analysis
-                .notes
-                .cte_uses
-                .iter()
-                .any(|&(_, used)| analysis.notes.ctes.get(used).is_some_and(|note| note.definition == cte.span));
-            let change = change_of(&cte.query.body);
-            if is_used || change.is_some() {
-                check_reads(analysis, cte.query.span, change, &written)?;
-                let sql = after(&earlier, parsed, &cte.query, cte.query.span);
-                let step = self.step(&sql, change.is_some())?;
-                let columns = self.columns(&sql)?;
-                let kept = is_used.then(|| self.keep(cte, &columns, &mut earlier)).transpose()?;
-                stages.push(Stage { name: cte.name.clone(), step, width: columns.len(), kept });
-                written.extend(
-                    change
-                        .into_iter()
-                        .flat_map(|change| tables_in(analysis, change.target.name_span).map(|(_, table)| table)),
-                );
-            }
+        let notes = &analysis.notes;
+        let used: HashSet<Span> =
+            notes.cte_uses.iter().filter_map(|&(_, at)| Some(notes.ctes.get(at)?.definition)).collect();
+        let (mut stages, mut earlier, mut changed) = (Vec::new(), Vec::new(), Changed::default());
+        for cte in with.ctes.iter().filter(|cte| used.contains(&cte.span) || change_of(&cte.query).is_some()) {
+            changed.admit(analysis, cte.query.span, change_of(&cte.query))?;
+            let sql = after(&earlier, parsed, &cte.query);
+            let step = self.step(&sql)?;
+            let columns = self.columns(&sql)?;
+            let kept = used.contains(&cte.span).then(|| self.keep(cte, &columns, &mut earlier)).transpose()?;
+            stages.push(Stage { name: cte.name.clone(), step, width: columns.len(), kept });
         }
-        let (rest, change) = (Span::new(with.span.end, parsed.end()), change_of(&query.body));
-        check_reads(analysis, rest, change, &written)?;
-        let sql = format!("{} {}", with_clause(&earlier), parsed.text(rest));
-        Ok((stages, self.step(&sql, change.is_some())?))
+        let rest = Span::new(with.span.end, parsed.end());
+        changed.admit(analysis, rest, change_of(&parsed.query))?;
+        Ok((stages, self.step(&format!("{} {}", with_clause(&earlier), parsed.text(rest)))?))
     }
 
     /// The statement as it stands, if each shard can run all of it on its own rows.
-    fn whole(&mut self, parsed: &Parsed, analysis: &Analysis) -> Result<Option<Spread>> {
-        let has_timed_default =
-            analysis.notes.tables.values().any(|table| table.relation.columns.iter().any(super::reads_clock));
-        let inserts =
-            parsed.query.with.iter().flat_map(|with| &with.ctes).map(|cte| &cte.query.body).chain([&parsed.query.body]);
-        let fills_defaults = inserts
-            .filter_map(change_of)
-            .any(|change| matches!(change.action, Action::Insert { .. } | Action::Merge { .. }));
-        if analysis.findings.moves_key || analysis.findings.writes_reference || (fills_defaults && has_timed_default) {
+    fn whole(&mut self, parsed: &Parsed, with: &With, analysis: &Analysis) -> Result<Option<Spread>> {
+        let mut changes = with.ctes.iter().map(|cte| &cte.query).chain([&parsed.query]).filter_map(change_of);
+        let has_timed_default = |change: &Change| {
+            let mut tables = tables_in(analysis, change.target.name_span);
+            !matches!(change.action, Action::Delete { .. })
+                && tables.any(|(_, table)| table.columns.iter().any(reads_clock))
+        };
+        let statement = parsed.statement();
+        let inserts_or_resets =
+            (0..parsed.end()).any(|at| statement.is_word(at, "insert") || statement.is_word(at, "default"));
+        let findings = &analysis.findings;
+        if findings.moves_key || findings.writes_reference || (inserts_or_resets && changes.any(has_timed_default)) {
             return Ok(None);
         }
-        let pinned = clock::pin(&parsed.statement(), self.first_clock_parameter());
+        let pinned = clock::pin(&statement, self.first_clock_parameter());
         let sql = pinned.clone().unwrap_or_else(|| parsed.sql().to_owned());
         let Locality { is_local: true, footprint, .. } = Locality::of(&sql, &self.context())? else { return Ok(None) };
         self.uses_clock |= pinned.is_some();
         Ok(Some(Spread { statement: Anchored::Local { sql, footprint }, returning: Returning::default() }))
     }
 
-    fn step(&mut self, sql: &str, writes: bool) -> Result<Step> {
+    fn step(&mut self, sql: &str) -> Result<Step> {
         let parsed = Parsed::new(sql)?;
-        if writes {
+        if change_of(&parsed.query).is_some() {
             return self.change(&parsed, &self.analyze(&parsed)?);
         }
         let pinned = clock::pin(&parsed.statement(), self.first_clock_parameter());
@@ -92,19 +98,15 @@ impl<'a> Planner<'a, '_> {
         let transport = Transport::new(columns, self.context.catalog)?;
         let names =
             columns.iter().enumerate().map(|(at, column)| quote::name(cte.columns.get(at).unwrap_or(&column.name)));
-        earlier.push(format!(
-            "{} ({}) AS ({})",
-            quote::name(&cte.name),
-            list(names),
-            transport.select(self.types.len() + 1)
-        ));
+        let rows = transport.select(self.types.len() + 1);
+        earlier.push(format!("{} ({}) AS ({rows})", quote::name(&cte.name), list(names)));
         self.types.extend(transport.array_types());
         Ok(transport)
     }
 }
 
-fn change_of(body: &Body) -> Option<&Change> {
-    match body {
+fn change_of(query: &Query) -> Option<&Change> {
+    match &query.body {
         Body::Change(change) => Some(change),
         _ => None,
     }
@@ -115,23 +117,20 @@ fn with_clause(definitions: &[String]) -> String {
 }
 
 /// The text of a query that may use the earlier ones, and may have a `WITH` clause of its own.
-fn after(earlier: &[String], parsed: &Parsed, query: &crate::sql::parse::Query, span: Span) -> String {
-    match (&query.with, &query.body) {
-        (Some(own), Body::Change(_)) if !earlier.is_empty() => {
+fn after(earlier: &[String], parsed: &Parsed, query: &Query) -> String {
+    let (with, text) = (with_clause(earlier), parsed.text(query.span));
+    match (&query.with, change_of(query)) {
+        (Some(own), Some(_)) if !earlier.is_empty() => {
             let keyword = if own.recursive { "WITH RECURSIVE" } else { "WITH" };
             let first = own.ctes.first().map_or(own.span.end, |cte| cte.span.start);
             format!("{keyword} {}, {}", earlier.join(", "), parsed.between(first, query.body_span.end))
         }
-        (Some(_), _) if !earlier.is_empty() => {
-            format!("{} SELECT * FROM ({}) AS given", with_clause(earlier), parsed.text(span))
+        (Some(_), None) if !earlier.is_empty() => format!("{with} SELECT * FROM ({text}) AS given"),
+        (own, Some(_)) => {
+            let start = own.as_ref().map_or(query.body_span.start, |own| own.span.start);
+            format!("{with} {}", parsed.between(start, query.body_span.end))
         }
-        (_, Body::Change(_)) => format!(
-            "{} {}",
-            with_clause(earlier),
-            parsed
-                .between(query.with.as_ref().map_or(query.body_span.start, |own| own.span.start), query.body_span.end)
-        ),
-        _ => format!("{} {}", with_clause(earlier), parsed.text(span)),
+        (_, None) => format!("{with} {text}"),
     }
 }
 
@@ -141,37 +140,62 @@ fn tables_in<'s, 'a>(
     span: Span,
 ) -> impl Iterator<Item = (usize, &'a Relation)> + use<'s, 'a> {
     let named = span.range().filter_map(|at| Some((at, analysis.notes.tables.get(&at)?.relation)));
-    named.chain(
-        analysis.scans.iter().filter(move |scan| span.range().contains(&scan.at)).map(|scan| (scan.at, scan.relation)),
-    )
+    let scans = analysis.scans.iter().filter(move |scan| span.range().contains(&scan.at));
+    named.chain(scans.map(|scan| (scan.at, scan.relation)))
 }
 
-fn check_reads(analysis: &Analysis, span: Span, change: Option<&Change>, written: &[&Relation]) -> Result<()> {
-    let inserted = change
-        .filter(|change| matches!(change.action, Action::Insert { .. }))
-        .map(|change| change.target.name_span.start);
-    let mut reads = tables_in(analysis, span).filter(|&(at, _)| Some(at) != inserted);
-    match reads.find(|(_, read)| written.iter().any(|table| may_change(table, read))) {
-        Some((_, table)) => Err(Error::refused(
-            format!(
-                "a statement over several shards reads \"{}\" after a WITH query of its own may have changed it",
-                table.name
-            ),
-            "Read the table in a WITH query that comes before those that write.",
-        )),
-        None => Ok(()),
+impl<'a> Changed<'a> {
+    /// Refuses the next query if it reads what was changed, and otherwise notes what it changes.
+    fn admit(&mut self, analysis: &Analysis<'a>, span: Span, change: Option<&Change>) -> Result<()> {
+        let insert = change.filter(|change| matches!(change.action, Action::Insert { .. }));
+        let inserted = insert.map(|change| change.target.name_span.start);
+        if let Some((_, read)) =
+            tables_in(analysis, span).find(|&(at, read)| Some(at) != inserted && self.includes(read))
+        {
+            return Err(Error::refused(
+                format!("a statement over several shards reads \"{}\" after its WITH may have changed it", read.name),
+                "Read the table in a WITH query that comes before those that write.",
+            ));
+        }
+        let Some(change) = change else { return Ok(()) };
+        for (_, target) in tables_in(analysis, change.target.name_span) {
+            self.targets.push(target);
+            self.unnamed.merge(behind_view(target));
+            commands(change).iter().for_each(|&command| self.unnamed.merge(target.on_write(command).reach.writes));
+        }
+        Ok(())
+    }
+
+    fn includes(&self, read: &Relation) -> bool {
+        let has_family = |table: &Relation| !table.parents.is_empty() || !table.children.is_empty();
+        let holds = |tables: Tables, distribution: &Distribution| match distribution {
+            Distribution::Sharded { .. } => tables.sharded,
+            Distribution::Reference => tables.reference,
+            Distribution::Unsharded => tables.unsharded,
+        };
+        let overlaps = |target: &&Relation| {
+            let may_be_related = has_family(target) && has_family(read) && target.distribution == read.distribution;
+            target.oid == read.oid || may_be_related || holds(behind_view(read), &target.distribution)
+        };
+        let is_hidden_twice = !behind_view(read).is_empty() && !self.unnamed.is_empty();
+        self.targets.iter().any(overlaps) || holds(self.unnamed, &read.distribution) || is_hidden_twice
     }
 }
 
-fn may_change(written: &Relation, read: &Relation) -> bool {
-    let hides_tables = |relation: &Relation| {
-        let tables = relation.on_read.reach.touches();
-        matches!(relation.kind, RelationKind::View { .. }) && (tables.reference || tables.unsharded)
-    };
-    let is_family = |relation: &Relation| !relation.parents.is_empty() || !relation.children.is_empty();
-    written.oid == read.oid
-        || (is_family(written) && is_family(read) && written.distribution == read.distribution)
-        || hides_tables(written)
-        || hides_tables(read)
-        || Command::ALL.into_iter().any(|command| !written.on_write(command).reach.writes.is_empty())
+/// The tables of a view that the analysis does not list: it follows only the sharded ones.
+fn behind_view(relation: &Relation) -> Tables {
+    match relation.kind {
+        RelationKind::View { .. } => Tables { sharded: false, ..relation.on_read.reach.touches() },
+        _ => Tables::default(),
+    }
+}
+
+fn commands(change: &Change) -> &'static [Command] {
+    match change.action {
+        Action::Insert { upsert: None, .. } => &[Command::Insert],
+        Action::Insert { .. } => &[Command::Insert, Command::Update],
+        Action::Update { .. } => &[Command::Update],
+        Action::Delete { .. } => &[Command::Delete],
+        Action::Merge { .. } => &[Command::Insert, Command::Update, Command::Delete],
+    }
 }

@@ -70,6 +70,11 @@ impl<'s> Subject<'s, '_> {
         footprint.scans.is_empty() && !needs_home && self.analysis.notes.cte_uses_in(span).is_empty()
     }
 
+    /// Whether the client can see the order in which the source gives its rows.
+    pub fn returns_in_order(&self) -> bool {
+        !self.change.returning.is_empty() && self.source().is_some_and(|source| !source.order.is_empty())
+    }
+
     pub fn has_conflict_clause(&self) -> bool {
         self.parsed.statement().is_word(self.source_span().end, "on")
     }

@@ -36,6 +36,36 @@ async fn a_default_key_is_drawn_once_and_picks_the_shard() {
 }
 
 #[tokio::test]
+async fn currval_never_gives_the_key_that_another_client_drew() {
+    let schema = "CREATE TABLE serials (account bigserial PRIMARY KEY)";
+    let setup = Setup::with(schema, |config| config.database("pool_size = 1")).await;
+    for _ in 0..30 {
+        setup.client.run("BEGIN").await;
+        let drawn = setup.client.rows("INSERT INTO serials DEFAULT VALUES RETURNING account").await;
+        if let Ok(recalled) = setup.client.try_rows("SELECT currval('serials_account_seq')").await {
+            assert_eq!(recalled, drawn);
+        }
+        setup.client.run("ROLLBACK").await;
+    }
+}
+
+#[tokio::test]
+async fn a_statement_may_have_as_many_parameters_as_the_protocol_allows() {
+    let setup = Setup::new("CREATE TABLE seats (account bigint, made timestamptz DEFAULT now())").await;
+    let numbers: Vec<String> = (1..=u16::MAX).map(|n| n.to_string()).collect();
+    let values: Vec<&str> = numbers.iter().map(String::as_str).collect();
+    let mut wire = setup.router.wire().await;
+    for (sql, tag) in [
+        (format!("INSERT INTO seats VALUES (${})", numbers.join("), ($")), "INSERT 0 65535"),
+        (format!("DELETE FROM seats WHERE account IN (${})", numbers.join(", $")), "DELETE 65535"),
+    ] {
+        let frames = [frame::parse("", &sql, &[]), frame::bind("", "", &values), frame::execute("", 0), frame::sync()];
+        let replies = wire.exchange(&frames).await;
+        assert_eq!((frame::error_code(&replies), replies[replies.len() - 2].strings().concat()), (None, tag.into()));
+    }
+}
+
+#[tokio::test]
 async fn clients_that_draw_keys_do_not_starve_each_other_of_connections() {
     let schema = "CREATE TABLE serials (account bigserial PRIMARY KEY, made timestamptz DEFAULT now())";
     let setup = Setup::with(schema, |config| config.database("pool_size = 1")).await;

@@ -9,7 +9,8 @@ use crate::support::{Sql, frame};
 const PLANS: &str = "CREATE TYPE tier AS ENUM ('free', 'paid');
     CREATE TABLE plans (
         id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text UNIQUE, price float8, tiers tier[] DEFAULT '{free}',
-        secret uuid DEFAULT gen_random_uuid(), made timestamptz DEFAULT now(), loud text GENERATED ALWAYS AS (upper(name)) STORED)";
+        secret uuid DEFAULT gen_random_uuid(), made timestamptz DEFAULT now(),
+        loud text GENERATED ALWAYS AS (upper(name)) STORED)";
 
 #[tokio::test]
 async fn volatile_values_defaults_and_sequences_are_computed_once() {
@@ -53,8 +54,9 @@ async fn racing_writers_leave_equal_copies() {
 #[tokio::test]
 async fn what_cannot_be_kept_equal_is_refused() {
     let setup = Setup::new(
-        "CREATE TABLE tags (n int, seen timestamptz); INSERT INTO tags VALUES (1);
-         CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.seen = clock_timestamp(); RETURN NEW; END'",
+        "CREATE TABLE tags (n int, seen text); INSERT INTO tags VALUES (1);
+         CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql
+         AS 'BEGIN NEW.seen = TG_RELID; RETURN NEW; END'",
     )
     .await;
     assert_eq!(setup.client.code("UPDATE tags SET n = random() * 1000").await, "0A000");
