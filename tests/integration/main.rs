@@ -1,6 +1,5 @@
 //! Tests that drive the built binary against real Postgres servers. `docs/testing.md` is the guide.
 
-#[allow(dead_code, unused_imports)]
 mod support;
 
 mod cluster;

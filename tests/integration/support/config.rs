@@ -79,11 +79,6 @@ impl Config {
         self
     }
 
-    pub fn without_env(mut self, name: &str) -> Self {
-        self.environment.retain(|(other, _)| other != name);
-        self
-    }
-
     pub fn text(&self, port: u16) -> String {
         self.template
             .replace("{listen}", &format!("127.0.0.1:{port}"))
