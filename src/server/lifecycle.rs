@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinHandle;
 
 use super::ports::{self, Offer};
 use super::router::Router;
@@ -46,22 +47,30 @@ pub async fn run(config_path: &Path, config: Config) -> Result<()> {
         () = stop.asked() => {}
         () = router.stopping.cancelled() => {}
     }
-    let has_successor = offer.withdraw();
-    // On a shared port, probes must see the router that stays.
-    if metrics_offer.withdraw() {
-        metrics.inspect(|task| task.abort());
-    }
+    let has_successor = offer.is_shared();
+    drop(offer);
+    tokio::spawn(give_up_metrics(metrics, metrics_offer, Arc::clone(&router)));
     router.stopping.cancel();
     tracing::info!(clients = router.clients.all().len(), has_successor, "draining");
+    wind_down(&router, stop).await;
+    Ok(())
+}
+
+/// Probes must see the router that stays, even if it starts only during the drain.
+async fn give_up_metrics(server: Option<JoinHandle<()>>, offer: Offer, router: Arc<Router>) {
+    offer.until_taken(&router).await;
+    server.inspect(|task| task.abort());
+}
+
+async fn wind_down(router: &Router, mut stop: Stop) {
     tell_systemd("STOPPING=1");
     tokio::select! {
-        () = drain::wait_for_clients(&router) => {}
+        () = drain::wait_for_clients(router) => {}
         () = tokio::time::sleep(router.config().server.drain_timeout) => {}
         () = stop.asked() => {}
     }
-    drain::dismiss_the_rest(&router).await;
+    drain::dismiss_the_rest(router).await;
     tracing::info!("stopped");
-    Ok(())
 }
 
 struct Stop([Signal; 2]);

@@ -14,11 +14,13 @@ use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
 use super::router::Router;
+use crate::client::service::Service;
 use crate::error::{Error, Result};
 
 const BACKLOG: u32 = 4096;
@@ -26,8 +28,34 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 /// Accepting fails when file descriptors run out, and trying again at once would only spin.
 pub const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
-/// The identity of the shards behind each database name.
-type Clusters = BTreeMap<String, String>;
+/// What a router serves. Only one that serves the same may share its ports.
+#[derive(Serialize, Deserialize)]
+struct Purpose {
+    listen: SocketAddr,
+    /// The identity of the shards behind each database name.
+    clusters: BTreeMap<String, String>,
+}
+
+impl Purpose {
+    fn of(router: &Router) -> Self {
+        let cluster = |service: &Arc<Service>| {
+            (service.database.name().to_owned(), service.database.topology().cluster_id.clone())
+        };
+        Self { listen: router.config().server.listen, clusters: router.services().iter().map(cluster).collect() }
+    }
+
+    /// Databases may have been added or removed, as by a reload.
+    fn check_agrees(&self, holder: &Self) -> io::Result<()> {
+        let shared = self.clusters.iter().filter_map(|(name, id)| Some(holder.clusters.get(name)? == id));
+        if shared.reduce(|all, same| all && same) != Some(true) {
+            return Err(io::Error::other("The router on that port serves other shards."));
+        }
+        if self.listen != holder.listen {
+            return Err(io::Error::other(format!("The router that takes clients on {} uses it.", holder.listen)));
+        }
+        Ok(())
+    }
+}
 
 /// Offers one listening socket to later routers, until it is dropped.
 #[derive(Default)]
@@ -72,11 +100,6 @@ fn meeting_place(address: SocketAddr) -> String {
     format!("\0shardwire/{address}")
 }
 
-fn clusters(router: &Router) -> Clusters {
-    let databases = router.services().into_iter().map(|service| Arc::clone(&service.database));
-    databases.map(|database| (database.name().to_owned(), database.topology().cluster_id.clone())).collect()
-}
-
 fn check_same_user(peer: &UnixStream) -> io::Result<()> {
     let is_ours = peer.peer_cred()?.uid() == rustix::process::geteuid().as_raw();
     is_ours.then_some(()).ok_or_else(|| io::Error::other("The router on that port runs as another user."))
@@ -88,12 +111,7 @@ async fn join(address: SocketAddr, router: &Router) -> io::Result<(TcpListener, 
     check_same_user(&holder)?;
     let holder = holder.into_std()?;
     let (holder, [socket, meeting], theirs) = tokio::task::spawn_blocking(move || receive(holder)).await??;
-
-    let ours = clusters(router);
-    let agreements: Vec<_> = ours.iter().filter_map(|(name, id)| Some(theirs.get(name)? == id)).collect();
-    if agreements.is_empty() || agreements.contains(&false) {
-        return Err(io::Error::other("The router on that port serves other shards."));
-    }
+    Purpose::of(router).check_agrees(&theirs)?;
     let listener = TcpListener::from_std(socket.try_clone()?.into())?;
     let mut offer = Offer { socket: Some((socket, UnixListener::from_std(meeting.into())?)), peers: JoinSet::new() };
     offer.peers.spawn(until_closed(UnixStream::from_std(holder)?));
@@ -102,7 +120,7 @@ async fn join(address: SocketAddr, router: &Router) -> io::Result<(TcpListener, 
 
 fn receive(
     holder: std::os::unix::net::UnixStream,
-) -> io::Result<(std::os::unix::net::UnixStream, [OwnedFd; 2], Clusters)> {
+) -> io::Result<(std::os::unix::net::UnixStream, [OwnedFd; 2], Purpose)> {
     let silent = || io::Error::other("The router on that port did not hand it over.");
     holder.set_nonblocking(false)?;
     holder.set_read_timeout(Some(ANSWER_WITHIN))?;
@@ -118,7 +136,7 @@ fn receive(
     Ok((holder, sockets, serde_json::from_str(&line)?))
 }
 
-async fn send(peer: &mut UnixStream, socket: &OwnedFd, meeting: &UnixListener, clusters: &Clusters) -> io::Result<()> {
+async fn send(peer: &mut UnixStream, socket: &OwnedFd, meeting: &UnixListener, purpose: &Purpose) -> io::Result<()> {
     check_same_user(peer)?;
     let sockets = [socket.as_fd(), meeting.as_fd()];
     let send_sockets = || {
@@ -128,7 +146,7 @@ async fn send(peer: &mut UnixStream, socket: &OwnedFd, meeting: &UnixListener, c
         Ok(rustix::net::sendmsg(&*peer, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?)
     };
     peer.async_io(Interest::WRITABLE, send_sockets).await?;
-    peer.write_all(format!("{}\n", serde_json::to_string(clusters)?).as_bytes()).await
+    peer.write_all(format!("{}\n", serde_json::to_string(purpose)?).as_bytes()).await
 }
 
 async fn until_closed(mut peer: UnixStream) {
@@ -143,23 +161,34 @@ impl Offer {
 
     /// Answers the routers that ask, for as long as it is polled.
     pub async fn keep_open(&mut self, router: &Router) {
-        let Some((socket, meeting)) = &self.socket else { return std::future::pending().await };
         loop {
-            let Ok((mut peer, _)) = meeting.accept().await else {
-                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
-                continue;
-            };
-            while self.peers.try_join_next().is_some() {}
-            match send(&mut peer, socket, meeting, &clusters(router)).await {
-                Ok(()) => _ = self.peers.spawn(until_closed(peer)),
-                Err(error) => tracing::warn!(%error, "did not share the port with a process that asked for it"),
-            }
+            self.answer_one(router).await;
         }
     }
 
-    /// Returns whether another router goes on serving the socket.
-    pub fn withdraw(mut self) -> bool {
-        while self.peers.try_join_next().is_some() {}
+    /// Withdraws the offer as soon as another router serves the socket.
+    pub async fn until_taken(mut self, router: &Router) {
+        while !self.is_shared() {
+            self.answer_one(router).await;
+        }
+    }
+
+    pub fn is_shared(&mut self) -> bool {
+        self.forget_departed();
         !self.peers.is_empty()
+    }
+
+    fn forget_departed(&mut self) {
+        while self.peers.try_join_next().is_some() {}
+    }
+
+    async fn answer_one(&mut self, router: &Router) {
+        self.forget_departed();
+        let Some((socket, meeting)) = &self.socket else { return std::future::pending().await };
+        let Ok((mut peer, _)) = meeting.accept().await else { return tokio::time::sleep(PAUSE_AFTER_FAILURE).await };
+        match send(&mut peer, socket, meeting, &Purpose::of(router)).await {
+            Ok(()) => _ = self.peers.spawn(until_closed(peer)),
+            Err(error) => tracing::warn!(%error, "did not share the port with a process that asked for it"),
+        }
     }
 }

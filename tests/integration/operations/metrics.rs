@@ -4,7 +4,7 @@ use serde_json::Value;
 use tokio::net::TcpStream;
 
 use super::{Http, NOTES, cluster, read_note};
-use crate::support::{Cluster, Config, Postgres, Router, Sql, connect, eventually};
+use crate::support::{Cluster, Config, Postgres, Router, Sql, connect, eventually, frame};
 
 #[tokio::test]
 async fn requests_are_counted_by_kind_and_shard() {
@@ -78,6 +78,38 @@ async fn a_router_is_ready_while_any_shard_is_up_and_silent_connections_keep_no_
     assert_eq!(http.get("/livez").await.0, 200);
     servers[1].start();
     eventually("the router is ready again", async || http.get("/readyz").await.0 == 200).await;
+}
+
+#[tokio::test]
+async fn a_commit_is_in_doubt_until_its_decider_is_back() {
+    let servers = [Postgres::new(&[]), Postgres::new(&[])];
+    let cluster = Cluster::on(&[&servers[0], &servers[1]]).await;
+    cluster.on_each(NOTES).await;
+    let (config, http) = Http::add_to(Config::new(&cluster));
+    let router = Router::start(config).await;
+    let (mut client, decider) = (router.wire().await, cluster.connect(1).await);
+    let insert = |shard| format!("INSERT INTO notes VALUES ('{}', 'whole')", cluster.key_on(shard));
+    client.query(&format!("BEGIN; {}; {}", insert(0), insert(1))).await;
+
+    // A standby that never comes keeps the decider from answering.
+    decider.run("ALTER SYSTEM SET synchronous_standby_names = 'nobody'").await;
+    decider.run("SELECT pg_reload_conf()").await;
+    let probe = cluster.connect(1).await;
+    tokio::spawn(async move { while probe.try_rows("CREATE TABLE probe (); DROP TABLE probe").await.is_ok() {} });
+    let stuck = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+    eventually("commits wait for the standby", async || decider.value(stuck).await == "1").await;
+    client.send(&[frame::query("COMMIT")]).await;
+    eventually("the decider has committed", async || decider.value(stuck).await == "2").await;
+    servers[1].crash();
+
+    assert_eq!(frame::error_code(&client.until("Z").await).unwrap(), "08007");
+    let in_doubt = async || http.scrape().await[r#"commits_in_doubt{database="app"}"#];
+    eventually("the commit is in doubt", async || in_doubt().await == 1.0).await;
+    assert_eq!(http.scrape().await[r#"unknown_commits_total{database="app"}"#], 1.0);
+    servers[1].write_file("postgresql.auto.conf", "");
+    servers[1].start();
+    eventually("recovery has finished it", async || in_doubt().await == 0.0).await;
+    assert_eq!(cluster.on_each("SELECT body FROM notes").await, [["whole"], ["whole"]]);
 }
 
 #[tokio::test]

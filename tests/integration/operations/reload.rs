@@ -49,6 +49,26 @@ async fn a_pool_grows_for_those_who_wait_and_shrinks_at_once() {
 }
 
 #[tokio::test]
+async fn a_removed_users_pool_is_closed() {
+    let cluster = cluster().await;
+    let (role, shard) = (format!("{}_reader", cluster.name(0)), cluster.connect(0).await);
+    for each in 0..cluster.shard_count() {
+        // The shards may share a server, and so their roles.
+        _ = cluster.connect(each).await.try_rows(&format!("CREATE ROLE {role} LOGIN PASSWORD 'own'")).await;
+    }
+    let with_role = format!("{READER}\nshard_user = '{role}'\nshard_password = 'own'");
+    let mut router = Router::start(Config::new(&cluster).append(&with_role)).await;
+    let admin = admin(&router).await;
+    connect(&router.url_as("reader", "hunter2", "app")).await.run("SELECT count(*) FROM pg_class").await;
+    assert!(show(&admin, "SERVERS", &["user", "shard"]).await.contains(&format!("{role}|0")));
+
+    router.reconfigure(Config::new(&cluster));
+    admin.run("RELOAD").await;
+    let count = format!("SELECT count(*) FROM pg_stat_activity WHERE usename = '{role}'");
+    eventually("the role's connections are closed", async || shard.value(&count).await == "0").await;
+}
+
+#[tokio::test]
 async fn a_bad_file_changes_nothing() {
     let cluster = cluster().await;
     let (good, http) = Http::add_to(Config::new(&cluster));

@@ -73,8 +73,8 @@ async fn routers_take_the_port_over_in_turn_and_no_new_client_notices() {
         let new = Router::beside(&old).await;
         old.signal(libc::SIGTERM);
         until_logged(&old, "has_successor=true").await;
-        assert_eq!(http.get("/readyz").await.0, 200);
         assert!(old.exited().await.success());
+        assert_eq!(http.get("/readyz").await.0, 200);
         served.store(0, Ordering::Relaxed);
         let is_over = async || served.load(Ordering::Relaxed) > 5 || visitors.iter().any(|task| task.is_finished());
         eventually("the new router serves", is_over).await;
@@ -88,6 +88,27 @@ async fn routers_take_the_port_over_in_turn_and_no_new_client_notices() {
     assert!(old.exited().await.success());
     assert!(old.log().contains("has_successor=false"));
     TcpListener::bind(("127.0.0.1", port)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_router_that_starts_during_a_drain_gets_both_ports() {
+    let cluster = cluster().await;
+    let (config, http) = Http::add_to(Config::new(&cluster).server("drain_timeout_ms = 600000"));
+    let mut old = Router::start(config.clone()).await;
+    let told = config.run(&["serve"]).await.failure();
+    assert!(told.contains(&format!("takes clients on 127.0.0.1:{}", old.port())), "{told}");
+
+    let open = old.connect().await;
+    open.run("BEGIN; INSERT INTO notes VALUES ('a', 'kept')").await;
+    old.signal(libc::SIGTERM);
+    until_logged(&old, "has_successor=false").await;
+    let new = Router::beside(&old).await;
+    for _ in 0..10 {
+        assert_eq!(http.get("/readyz").await.0, 200);
+    }
+    open.run("COMMIT").await;
+    assert!(old.exited().await.success());
+    assert_eq!(new.connect().await.value(&read_note("a")).await, "kept");
 }
 
 #[tokio::test]
