@@ -1,0 +1,203 @@
+//! Stops a router, or crashes a shard, at each step of a commit and of recovery. The last shard is the decider.
+
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::{Bank, PAID, UNPAID};
+use crate::support::{Cluster, Config, Postgres, Router, Sql, connect, eventually};
+
+const VARIABLE: &str = "SHARDWIRE_FAIL_POINTS";
+
+/// Holds a router at a step.
+struct Pause(TempDir);
+
+impl Pause {
+    async fn at(step: &str, config: Config) -> (Self, Router) {
+        let pause = Self(tempfile::tempdir().unwrap());
+        let router = Router::start(config.env(VARIABLE, &format!("{step}=wait:{}", pause.file().display()))).await;
+        (pause, router)
+    }
+
+    fn file(&self) -> PathBuf {
+        self.0.path().join("go")
+    }
+
+    async fn reached(&self) {
+        eventually("the fail point is reached", async || self.file().with_extension("reached").exists()).await;
+    }
+
+    fn release(&self) {
+        std::fs::write(self.file(), "").unwrap();
+    }
+}
+
+/// Has a router of its own die at this step of the payout, with no other router running.
+async fn die_paying_out(bank: &mut Bank, step: &str, user: &str) {
+    bank.router.kill();
+    let mut doomed = Router::start(bank.router.config().env(VARIABLE, &format!("{step}=exit"))).await;
+    let client = connect(&doomed.url_as(user, "secret", "app")).await;
+    assert!(client.try_rows(&bank.payout()).await.is_err());
+    assert_eq!(doomed.exited().await.code(), Some(137), "{step}");
+}
+
+/// Pays out through a router that waits at this step until `meanwhile` is done. Returns the SQLSTATE, if it fails.
+async fn pay_out_around(bank: &Bank, step: &str, meanwhile: impl AsyncFnOnce()) -> Option<String> {
+    let (pause, router) = Pause::at(step, bank.router.config()).await;
+    let (client, payout) = (router.connect().await, bank.payout());
+    let (outcome, ()) = tokio::join!(client.try_rows(&payout), async {
+        pause.reached().await;
+        meanwhile().await;
+        pause.release();
+    });
+    outcome.err().map(|error| error.code().unwrap().code().to_owned())
+}
+
+async fn reset(bank: &Bank) {
+    bank.cluster.on_each("UPDATE accounts SET balance = 100").await;
+}
+
+#[tokio::test]
+async fn a_router_that_dies_at_any_step_leaves_all_or_nothing() {
+    let mut bank = Bank::new().await;
+    for (step, left_prepared, balances) in [
+        ("commit.checked", 0, UNPAID),
+        ("commit.announced", 0, UNPAID),
+        ("commit.prepared", 2, UNPAID),
+        ("commit.decided", 2, PAID),
+        ("commit.finished", 0, PAID),
+    ] {
+        die_paying_out(&mut bank, step, "postgres").await;
+        assert_eq!(bank.prepared().await.len(), left_prepared, "{step}");
+        bank.router.restart().await;
+        bank.wait_until_tidy().await;
+        assert_eq!(bank.balances().await, balances, "{step}");
+        reset(&bank).await;
+    }
+}
+
+#[tokio::test]
+async fn a_schema_change_whose_router_died_half_way_is_completed() {
+    let bank = Bank::new().await;
+    let doomed = Router::start(bank.router.config().env(VARIABLE, "commit.finishing=exit")).await;
+    assert!(doomed.connect().await.try_rows("CREATE TABLE notes (shard_key varchar)").await.is_err());
+    bank.wait_until_tidy().await;
+    assert_eq!(bank.cluster.on_each("SELECT count(*) FROM notes").await, [["0"]; 3]);
+    assert_eq!(bank.connect().await.rows("SELECT * FROM notes").await, [""; 0]);
+}
+
+#[tokio::test]
+async fn recovery_that_dies_at_any_step_is_taken_up_again() {
+    let mut bank = Bank::new().await;
+    for (commit_step, balances) in [("commit.prepared", UNPAID), ("commit.decided", PAID)] {
+        die_paying_out(&mut bank, commit_step, "postgres").await;
+        for step in ["recovery.found", "recovery.asked", "recovery.finished"] {
+            let config = bank.router.config().env(VARIABLE, &format!("{step}=exit"));
+            assert_eq!(config.run(&["serve"]).await.code, Some(137), "{step}");
+        }
+        if balances == PAID {
+            let config = bank.router.config().env(VARIABLE, "recovery.forgetting=exit");
+            assert_eq!(config.run(&["serve"]).await.code, Some(137));
+        }
+        bank.router.restart().await;
+        bank.wait_until_tidy().await;
+        assert_eq!(bank.balances().await, balances, "{commit_step}");
+    }
+}
+
+#[tokio::test]
+async fn recovery_leaves_a_slow_commit_alone() {
+    let bank = Bank::new().await;
+    let decider = bank.cluster.connect(2).await;
+    let asking = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'";
+    let outcome = pay_out_around(&bank, "commit.prepared", async || {
+        eventually("recovery asks the decider", async || !decider.rows(asking).await.is_empty()).await;
+        eventually("recovery gives up", async || decider.rows(asking).await.is_empty()).await;
+        assert_eq!(bank.prepared().await.len(), 2);
+    });
+    assert_eq!((outcome.await, bank.balances().await), (None, PAID.to_vec()));
+}
+
+#[tokio::test]
+async fn a_router_that_freezes_before_deciding_is_given_up_on() {
+    let bank = Bank::new().await;
+    let outcome = pay_out_around(&bank, "commit.prepared", async || bank.wait_until_tidy().await).await;
+    assert_eq!((outcome.as_deref(), bank.balances().await), (Some("08007"), UNPAID.to_vec()));
+}
+
+#[tokio::test]
+async fn a_shard_that_crashes_at_any_step_leaves_all_or_nothing() {
+    let (first, last) = (Postgres::new(&[]), Postgres::new(&[]));
+    let cluster = Cluster::on(&[&first, &first, &last]).await;
+    let config = Config::new(&cluster);
+    let bank = Bank::open(cluster, config, 1).await;
+    for (step, server, told, balances) in [
+        ("commit.announced", &first, "failed", UNPAID),
+        ("commit.prepared", &first, "committed", PAID),
+        ("commit.prepared", &last, "unknown", UNPAID),
+        ("commit.decided", &first, "committed", PAID),
+        ("commit.decided", &last, "committed", PAID),
+    ] {
+        let outcome = match pay_out_around(&bank, step, async || server.crash()).await.as_deref() {
+            None => "committed",
+            Some("08007") => "unknown",
+            Some(_) => "failed",
+        };
+        server.start();
+        bank.wait_until_tidy().await;
+        assert_eq!((outcome, bank.balances().await), (told, balances.to_vec()), "{step}");
+        reset(&bank).await;
+    }
+}
+
+#[tokio::test]
+async fn a_decision_is_kept_while_a_shard_cannot_be_asked() {
+    let (steady, crashing) = (Postgres::new(&[]), Postgres::new(&[]));
+    let cluster = Cluster::on(&[&steady, &crashing, &steady]).await;
+    let config = Config::new(&cluster);
+    let mut bank = Bank::open(cluster, config, 1).await;
+    die_paying_out(&mut bank, "commit.decided", "postgres").await;
+    let home = bank.cluster.connect(0).await;
+    let name = home.value(super::PREPARED).await;
+    crashing.crash();
+    bank.router.restart().await;
+    // Each of these is finished by a round of its own, and no round hears from every shard.
+    for round in 0..3 {
+        eventually("the home shard is recovered", async || home.rows(super::PREPARED).await.is_empty()).await;
+        home.run(&format!("BEGIN; PREPARE TRANSACTION '{name}{round}'")).await;
+    }
+    crashing.start();
+    bank.wait_until_tidy().await;
+    assert_eq!(bank.balances().await, PAID);
+}
+
+#[tokio::test]
+async fn what_a_users_own_role_prepared_is_recovered_without_a_superuser() {
+    let server = Postgres::new(&[]);
+    server.connect("postgres").await.run("CREATE ROLE owner LOGIN; CREATE ROLE teller LOGIN").await;
+    let cluster = Cluster::on(&[&server; 3]).await;
+    for shard in 0..3 {
+        cluster.connect(shard).await.run(&format!("ALTER DATABASE {} OWNER TO owner", cluster.name(shard))).await;
+    }
+    let urls: Vec<_> = cluster.urls().iter().map(|url| url.replace("//postgres", "//owner")).collect();
+    let user = "[[users]]\nname = 'ada'\npassword = 'secret'\nshard_user = 'teller'";
+    let config = Config::new(&cluster).shards(&urls).append(user);
+    let mut bank = Bank::open(cluster, config, 1).await;
+
+    die_paying_out(&mut bank, "commit.decided", "ada").await;
+    bank.router.restart().await;
+    bank.wait_until_tidy().await;
+    assert_eq!(bank.balances().await, PAID);
+}
+
+#[tokio::test]
+async fn a_consistent_read_finishes_what_a_dead_router_decided() {
+    let mut bank = Bank::new().await;
+    die_paying_out(&mut bank, "commit.decided", "postgres").await;
+    let (_recovery_held, router) = Pause::at("recovery.found", bank.router.config()).await;
+    let client = router.connect().await;
+    assert_eq!(client.value("SELECT sum(balance) FROM accounts").await, "610");
+    client.run("SET shardwire.consistent_reads = on").await;
+    assert_eq!(client.value("SELECT sum(balance) FROM accounts").await, "600");
+    assert_eq!(bank.balances().await, PAID);
+}
