@@ -93,6 +93,11 @@ impl Error {
         self.field(b'M').unwrap_or_default()
     }
 
+    /// Postgres uses the same code, but always names the routine that raised it.
+    pub fn is_refusal(&self) -> bool {
+        self.code() == REFUSED && self.field(b'R').is_none()
+    }
+
     /// Whether the sender closes the connection after this error.
     pub fn is_fatal(&self) -> bool {
         matches!(self.field(b'V').as_deref(), Some("FATAL" | "PANIC"))

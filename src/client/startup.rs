@@ -12,7 +12,7 @@ use super::session::{Purpose, Session};
 use super::socket::Socket;
 use crate::config::{Config, User};
 use crate::error::{Error, Result};
-use crate::txn::settings::Values;
+use crate::txn::settings::{self, Values};
 use crate::txn::transaction::Transaction;
 use crate::wire::backend;
 
@@ -100,7 +100,7 @@ fn startup_settings(parameters: &[(String, String)]) -> Result<Values> {
                 .into_iter()
                 .rev()
                 .for_each(|(name, value)| _ = settings.entry(name).or_insert(value)),
-            "replication" if crate::txn::settings::boolean(value) == Some(false) => {}
+            "replication" if settings::boolean(value) == Some(false) => {}
             "replication" => {
                 return Err(Error::refused("replication connections are not supported", "Connect to a shard itself."));
             }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use self::histogram::micros;
 use self::stats::Stats;
 use crate::client::socket::Socket;
-use crate::error::{Error, REFUSED};
+use crate::error::Error;
 use crate::placement::{ShardId, ShardMap};
 use crate::plan::{self, Arguments, Destination, Plan, Route};
 use crate::sql::lexer::{Lexed, Statement};
@@ -188,8 +188,7 @@ impl Meter {
         let counters = &self.stats.counters;
         counters.errors.add(1);
         match &*error.code() {
-            // Postgres uses this code too, and always names the routine that raised it.
-            REFUSED if error.field(b'R').is_none() => counters.refusals.add(1),
+            _ if error.is_refusal() => counters.refusals.add(1),
             "08007" => counters.unknown_commits.add(1),
             _ => {}
         }

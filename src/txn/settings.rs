@@ -69,11 +69,7 @@ impl Settings {
         let reported = self.baseline.reported.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         match reported.map(|(_, value)| value).or(self.baseline.startup.get(name)) {
             Some(at_login) => at_login == value,
-            None => {
-                (name == ROLE && value == "none")
-                    || (name.contains('.') && value.is_empty())
-                    || name.starts_with("shardwire.") && self.get(name).is_none() && matches!(value, "off" | "default")
-            }
+            None => (name == ROLE && value == "none") || (name.contains('.') && value.is_empty()),
         }
     }
 

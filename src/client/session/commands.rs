@@ -21,10 +21,7 @@ impl Session {
     ) -> Result<Option<String>> {
         self.relaying = None;
         Ok(Some(match command {
-            Command::Begin { isolation, tag } => {
-                if self.txn.block() == Block::Explicit {
-                    self.warn(Error::new("25001", "there is already a transaction in progress"));
-                }
+            Command::Begin { isolation, tag } if self.txn.block() != Block::Explicit => {
                 self.txn.begin(statement.sql(), isolation.as_deref().map(Isolation::named)).await?;
                 (*tag).to_owned()
             }
@@ -93,7 +90,11 @@ impl Session {
                 return Err(Error::new("22023", "payload string too long"));
             }
             Command::Notify { .. } => self.defer(Deferred::Notify(sql.to_owned()), "NOTIFY"),
-            Command::Begin { .. } | Command::Show | Command::Execute { .. } => {
+            Command::Begin { isolation, tag } => {
+                self.warn(Error::new("25001", "there is already a transaction in progress"));
+                self.txn.set_mode(sql, isolation.as_deref().map(Isolation::named)).await.map(|()| *tag)?
+            }
+            Command::Show | Command::Execute { .. } => {
                 return Err(Error::internal("a command took the wrong path"));
             }
             Command::TwoPhase | Command::SetSnapshot | Command::Malformed => {

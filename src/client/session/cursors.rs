@@ -11,6 +11,7 @@ use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::{Fate, Request};
 use crate::sql::command::{Declare, Direction};
 use crate::sql::lexer::{OwnedStatement, Statement};
+use crate::sql::quote;
 use crate::wire::frontend::{Formats, Subject};
 use crate::wire::{Column, Format};
 
@@ -187,7 +188,7 @@ impl Session {
             self.close_portal(cursor.as_bytes()).await?;
         } else {
             let shard = self.cursor_shard(cursor)?;
-            self.txn.query(shard, &format!("CLOSE {}", crate::sql::quote::name(cursor)), &[]).await?;
+            self.txn.query(shard, &format!("CLOSE {}", quote::name(cursor)), &[]).await?;
         }
         Ok("CLOSE CURSOR")
     }

@@ -46,10 +46,7 @@ impl Session {
     pub(super) async fn plan_run(&mut self, bound: Bound, route: Arc<Route>) -> Result<Box<Run>> {
         self.drain().await?;
         self.relaying = None;
-        let distribution = self.distribute(&bound.prepared, &route).await.inspect_err(|error| {
-            // Unless the router refused it, this was the Parse's own error.
-            self.parse_owed &= error.code() == crate::error::REFUSED;
-        })?;
+        let distribution = self.distribute(&bound.prepared, &route).await?;
         if let Some(description) = &distribution.description {
             bound.prepared.check_unchanged(description)?;
         }
@@ -113,8 +110,7 @@ impl Session {
             self.socket.unless_gone(self.txn.join_consistently()).await?;
         }
         let mut execution = run.execution(&mut self.txn, paced);
-        let opened =
-            self.socket.unless_gone(crate::exec::rows::open(&run.distribution.plan, &mut execution)).await;
+        let opened = self.socket.unless_gone(crate::exec::rows::open(&run.distribution.plan, &mut execution)).await;
         let effects = &run.route.effects;
         // Which shards ran it is the plan's business, so every one is assumed to have.
         if run.route.describable {

@@ -10,9 +10,10 @@ use crate::client::portal::{self, Aftermath, Bound, Life, Portal, Progress, Rela
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
 use crate::plan::{Access, Arguments, Destination};
-use crate::shard::connection::Fate;
+use crate::shard::connection::{Fate, Reply};
 use crate::sql::command::Command;
 use crate::sql::lexer::{Lexed, OwnedStatement};
+use crate::txn::link::Link;
 use crate::wire::frontend::{Bind, Subject};
 use crate::wire::{Column, Description, Format, backend};
 
@@ -26,7 +27,9 @@ impl Session {
             Some(prepared) => prepared,
             None => self.read_statement(name, sql, types)?,
         };
-        self.check_may_run(&prepared)?;
+        if !prepared.is_empty() {
+            self.check_not_failed(prepared.command.as_ref())?;
+        }
         if !name.is_empty() {
             return Box::pin(self.parse_named(name, prepared)).await;
         }
@@ -232,9 +235,7 @@ impl Session {
 
     async fn pass_description(&mut self) -> Result<()> {
         let Some(shard) = self.relaying else { return Ok(()) };
-        if let crate::shard::connection::Reply::Columns(columns) =
-            self.socket.unless_gone(self.txn.link(shard)?.reply()).await?
-        {
+        if let Reply::Columns(columns) = self.socket.unless_gone(self.txn.link(shard)?.reply()).await? {
             describe_rows(self.socket.out(), columns.as_deref(), &[], Fate::Swallow);
         }
         Ok(())
@@ -258,7 +259,7 @@ impl Session {
 
     /// A portal that the router does not know may be a cursor that a function opened.
     #[inline]
-    async fn relay_to_portal(&mut self, name: &[u8]) -> Result<&mut crate::txn::link::Link> {
+    async fn relay_to_portal(&mut self, name: &[u8]) -> Result<&mut Link> {
         let shard = match self.portals.get(name).map(|portal| &portal.state) {
             Some(State::Relayed(relayed)) => Some(relayed.shard),
             _ => self.shard_of_unknown_cursor().filter(|_| !name.is_empty()),
@@ -314,7 +315,7 @@ impl Session {
             State::Command(bound) => {
                 // Put back first, since the command may end the transaction and its portals.
                 self.portals.put(name, portal);
-                self.check_may_run(&bound.prepared)?;
+                self.check_not_failed(bound.prepared.command.as_ref())?;
                 let Some(command) = &bound.prepared.command else {
                     return self.reply(backend::EMPTY_QUERY).map(|()| None);
                 };

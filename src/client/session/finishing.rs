@@ -7,7 +7,6 @@ use bytes::BufMut;
 
 use super::{Phase, Session};
 use crate::client::portal::{Progress, State};
-use crate::client::prepared::Prepared;
 use crate::error::{Error, Result};
 use crate::plan::Access;
 use crate::sql::command::Command;
@@ -126,6 +125,8 @@ impl Session {
             return Err(error);
         }
         // Requests before the one that failed are answered first, and an error among them is the one that counts.
+        // A shard's error may be the Parse's own, or one from before it. The router's refusal comes after it.
+        self.parse_owed &= error.is_refusal();
         let earlier = match self.parse_owed {
             true => self.answer_parse().await,
             false => self.drain().await,
@@ -161,10 +162,5 @@ impl Session {
             return Ok(());
         }
         Err(Error::new("25P02", "current transaction is aborted, commands ignored until end of transaction block"))
-    }
-
-    #[inline]
-    pub(super) fn check_may_run(&self, prepared: &Prepared) -> Result<()> {
-        if prepared.is_empty() { Ok(()) } else { self.check_not_failed(prepared.command.as_ref()) }
     }
 }

@@ -7,7 +7,7 @@ use std::task::{Poll, ready};
 use bytes::BufMut;
 
 use super::Session;
-use crate::catalog::Effects;
+use crate::catalog::{Effects, OidMap};
 use crate::client::portal::{Aftermath, Bound, Relayed, State};
 use crate::client::prepared::Prepared;
 use crate::client::socket::FULL_BYTES;
@@ -146,7 +146,7 @@ impl Session {
     }
 
     fn formats_to_translate(&self, shard: ShardId, bound: &Bound) -> Formats {
-        let may_embed = |oids: &crate::catalog::OidMap| match bound.prepared.description.get() {
+        let may_embed = |oids: &OidMap| match bound.prepared.description.get() {
             Some(description) => description.columns.iter().flatten().any(|column| oids.embeds_oids(column.type_oid)),
             None => true,
         };

@@ -58,7 +58,7 @@ impl Session {
 
     /// Postgres's own error if the statement is not valid, or else the router's refusal.
     pub(super) async fn blame(&mut self, sql: &str, types: &[u32], refusal: Error) -> Error {
-        if refusal.code() != crate::error::REFUSED {
+        if !refusal.is_refusal() {
             return refusal;
         }
         self.socket.unless_gone(self.txn.describe(sql, types)).await.err().unwrap_or(refusal)

@@ -6,6 +6,7 @@ use super::Session;
 use crate::client::portal::Bound;
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
+use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::{Reply, Request};
 use crate::sql::command::Command;
 use crate::sql::lexer::OwnedStatement;
@@ -81,10 +82,10 @@ impl Session {
         let select = OwnedStatement::new(&format!("SELECT {arguments}"))?;
         let statement = select.statement();
         let route = self.route(&statement, &[]).await?;
-        let arguments = crate::plan::Arguments { statement: &statement, parameters: &[], types: &[] };
-        if self.destination(&route, &arguments)? == crate::plan::Destination::Distributed
-            || route.access == crate::plan::Access::Write
-            || route.effects != crate::catalog::Effects::default()
+        let arguments = Arguments { statement: &statement, parameters: &[], types: &[] };
+        if self.destination(&route, &arguments)? == Destination::Distributed
+            || route.access == Access::Write
+            || !route.effects.is_empty()
         {
             let hint = "Compute the value in a statement of its own, and pass the result.";
             return Err(Error::refused(
