@@ -97,7 +97,7 @@ impl Session {
     pub(super) async fn bind(&mut self, bind: Bind<'_>) -> Result<()> {
         let prepared = self.statements.get(bind.statement)?;
         self.meter.statement(&prepared.statement());
-        self.check_may_run(&prepared)?;
+        self.check_not_failed(prepared.command.as_ref())?;
         self.make_way(bind.portal).await?;
         self.hints.read_comments(prepared.statement().text)?;
         let bound = Bound { prepared, parameters: bind.parameters, formats: bind.result_formats };

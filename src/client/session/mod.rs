@@ -206,11 +206,13 @@ impl Session {
 
     /// Sends everything that the client may be waiting for, then waits for more from it.
     async fn wait_for_client(&mut self) -> Result<()> {
-        if self.is_owed_replies()
-            && let Err(error) = Box::pin(self.drain()).await
-        {
-            Box::pin(self.fail(error)).await?;
-            self.phase = Phase::Skipping;
+        if self.is_owed_replies() {
+            if let Err(error) = Box::pin(self.drain()).await {
+                Box::pin(self.fail(error)).await?;
+                self.phase = Phase::Skipping;
+            }
+            // More frames may have been read meanwhile.
+            return Ok(());
         }
         self.socket.flush().await?;
         self.socket.rest();

@@ -114,7 +114,7 @@ impl<'a> Lexed<'a> {
                 hashed_to = end;
             }
             match kind {
-                Some(_) if self.tokens.len() == MAX_TOKENS => return Err(too_long()),
+                _ if self.tokens.len() + self.comments.len() == MAX_TOKENS => return Err(too_long()),
                 Some(kind) => {
                     self.tokens.push(Token { kind, start: at as u32, end: end as u32 });
                     match (kind, end - at, byte) {

@@ -57,7 +57,7 @@ fn unterminated(what: &str) -> Error {
 pub fn next(text: &[u8], at: usize) -> Result<(Option<Kind>, usize)> {
     let (kind, end) = match (peek(text, at), peek(text, at + 1)) {
         (b'e' | b'E', b'\'') => (Kind::String, string_end(text, at + 1, true)?),
-        (b'b' | b'B' | b'x' | b'X', b'\'') => (Kind::BitString, string_end(text, at + 1, false)?),
+        (b'b' | b'B' | b'x' | b'X', b'\'') => (Kind::BitString, bit_string_end(text, at + 1)?),
         (b'u' | b'U', b'&') if peek(text, at + 2) == b'\'' => {
             (Kind::String, with_uescape(text, string_end(text, at + 2, false)?))
         }
@@ -134,6 +134,17 @@ fn string_end(text: &[u8], open: usize, backslashes: bool) -> Result<usize> {
         end = quoted_end(text, open, backslashes)?;
     }
     Ok(end)
+}
+
+/// Unlike a string, it has no doubled quote.
+fn bit_string_end(text: &[u8], mut open: usize) -> Result<usize> {
+    loop {
+        let end = open + 2 + memchr(b'\'', &text[open + 1..]).ok_or_else(|| unterminated("bit string literal"))?;
+        match continuation(text, end) {
+            Some(next) => open = next,
+            None => return Ok(end),
+        }
+    }
 }
 
 fn skip_blanks(text: &[u8], mut at: usize) -> usize {

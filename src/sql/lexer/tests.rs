@@ -53,6 +53,7 @@ fn operators_and_numbers_end_where_postgres_ends_them() {
         spellings("1..2 1.e3 .5 1e a$1 $1::x"),
         ["1", "..", "2", "1.e3", ".5", "1", "e", "a$1", "$1", "::", "x"]
     );
+    assert_eq!(spellings("b'1''x'"), ["b'1'", "'x'"]);
     assert_eq!(spellings("'a' 'b'"), ["'a'", "'b'"]);
 }
 

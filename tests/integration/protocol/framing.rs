@@ -8,6 +8,16 @@ const BY_KEY: &str = "SELECT n FROM items WHERE shard_key = $1 ORDER BY n";
 const ALL: &str = "SELECT n, shard_key FROM items ORDER BY n, shard_key";
 
 #[tokio::test]
+async fn a_batch_may_go_on_while_its_start_is_being_answered() {
+    let (_cluster, router) = start(1).await;
+    let mut wire = router.wire().await;
+    let slow = "SELECT pg_sleep(0.2) FROM items WHERE shard_key = 'k1' AND n = 1";
+    wire.send(&[frame::parse("", slow, &[]), frame::bind("", "", &[]), frame::execute("", 0)]).await;
+    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    assert_eq!(frame::tags(&wire.exchange(&[frame::sync()]).await), "12DCZ");
+}
+
+#[tokio::test]
 async fn frames_may_arrive_a_byte_at_a_time() {
     let (_cluster, router) = start(1).await;
     let mut wire = router.wire().await;
