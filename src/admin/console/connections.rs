@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use foldhash::HashMap;
 
 use super::table::Table;
-use crate::client::presence::State;
+use crate::client::presence::{Presence, State};
 use crate::client::service::Service;
 use crate::server::router::Router;
 use crate::shard::connection::Remote;
@@ -75,11 +75,17 @@ pub fn clients(router: &Router) -> Table {
         let each: Vec<_> = remotes.iter().map(|remote| format!("{}:{}", remote.shard, remote.pid)).collect();
         (!each.is_empty()).then(|| each.join(","))
     };
+    let config = router.config();
+    // An admin's command needs no shard connection.
+    let state = |client: &Presence| match client.state() {
+        State::Waiting if super::is_named(&client.identity.database, &config) => State::Active,
+        state => state,
+    };
     Table::of(clients)
         .text("type", |_| "C".to_owned())
         .text("user", |client| client.identity.user.clone())
         .text("database", |client| client.identity.database.clone())
-        .text("state", |client| client.state().name().to_owned())
+        .text("state", |client| state(client).name().to_owned())
         .text("addr", |client| client.identity.address.ip().to_string())
         .number("port", |client| client.identity.address.port())
         .text("connect_time", |client| timestamp(client.connected))
