@@ -8,6 +8,7 @@ mod figures;
 mod import_pgdog;
 mod locate;
 mod logs;
+mod reshard;
 mod status;
 mod target;
 mod verify;
@@ -49,6 +50,8 @@ enum Command {
     Advise(advise::Args),
     /// Convert PgDog's pgdog.toml and users.toml, and list what cannot be carried over
     ImportPgdog(import_pgdog::Args),
+    /// Move all shards, or one, to new databases while the application runs
+    Reshard(reshard::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -80,6 +83,7 @@ impl Command {
             Self::Status(args) => to_end(status::run(args)),
             Self::Advise(args) => to_end(advise::run(args)),
             Self::ImportPgdog(args) => to_end(import_pgdog::run(args)),
+            Self::Reshard(args) => to_end(reshard::run(args)),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "shardwire", &mut script);

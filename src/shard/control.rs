@@ -17,6 +17,7 @@ use super::dial::{CANNOT_CONNECT, Endpoint, Stream};
 use crate::error::{Error, Result};
 
 const POOL_SIZE: usize = 12;
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// Tells this process's own connections from those of every other.
 pub static APPLICATION_NAME: LazyLock<String> = LazyLock::new(|| format!("shardwire {:08x}", rand::random::<u32>()));
@@ -84,6 +85,22 @@ impl Session {
         let millis = silence.as_millis();
         let sql = format!("SET idle_session_timeout = {millis}; SET idle_in_transaction_session_timeout = {millis}");
         Ok(self.batch_execute(&sql).await?)
+    }
+
+    /// Keeps the session from expiring for as long as it is in use and this process runs.
+    pub fn kept_alive(self) -> Arc<Self> {
+        let session = Arc::new(self);
+        let weak = Arc::downgrade(&session);
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(HEARTBEAT).await;
+                let Some(session) = weak.upgrade() else { return };
+                if session.batch_execute("").await.is_err() {
+                    return;
+                }
+            }
+        });
+        session
     }
 }
 

@@ -18,7 +18,6 @@ use crate::shard::store::{CHANNEL, Lock};
 
 /// After this long without a word, a router or a holder counts as gone.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(5);
-const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long clients are kept waiting at a stretch, for an open transaction to end.
 const PATIENCE: Duration = Duration::from_millis(500);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(15);
@@ -35,7 +34,7 @@ impl Hold {
         session.expire_after(SILENCE_LIMIT).await?;
         let ask = format!(
             "SET lock_timeout = {}; SELECT pg_advisory_lock({}); NOTIFY {CHANNEL}",
-            patience.as_millis(),
+            patience.as_millis().max(1),
             Lock::Hold
         );
         for sql in [ask, format!("SELECT pg_advisory_lock({}); SET lock_timeout = 0", Lock::Running)] {
@@ -44,18 +43,7 @@ impl Hold {
                 outcome => outcome?,
             }
         }
-        let session = Arc::new(session);
-        let weak = Arc::downgrade(&session);
-        tokio::spawn(async move {
-            loop {
-                sleep(HEARTBEAT).await;
-                let Some(session) = weak.upgrade() else { return };
-                if session.batch_execute("").await.is_err() {
-                    return;
-                }
-            }
-        });
-        Ok(Some(Self { session, excuse: None }))
+        Ok(Some(Self { session: session.kept_alive(), excuse: None }))
     }
 
     /// Tries again and again, and lets clients through in between.

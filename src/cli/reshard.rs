@@ -1,0 +1,120 @@
+//! `shardwire reshard`: shows the plan, asks, and only then changes anything.
+
+use std::io::{IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::say;
+use super::target::Target;
+use crate::config::{DatabaseConfig, ShardUrl};
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::reshard::{self, Outcome, Request};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// An empty database to move to; give one for each new shard. It must take the login of shard 0
+    #[arg(long, value_name = "URL", required_unless_present = "abort")]
+    to: Vec<String>,
+    /// Move only this shard [default: all of them]
+    #[arg(long, value_name = "N")]
+    replace: Option<u16>,
+    /// Do not ask before starting
+    #[arg(short, long)]
+    yes: bool,
+    /// Check everything and print the plan, changing nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Undo a reshard that was interrupted before its cutover
+    #[arg(long, conflicts_with = "dry_run")]
+    abort: bool,
+    /// Release the clients, and try again later, if a cutover would keep them waiting for longer
+    #[arg(long, value_name = "MS", default_value_t = 700, value_parser = clap::value_parser!(u64).range(10..=60_000))]
+    max_pause_ms: u64,
+    /// Give up, rather than make a source keep more WAL than this
+    #[arg(long, value_name = "MB", default_value_t = 16_384)]
+    max_wal_mb: u32,
+    /// The program that copies the schema [default: pg_dump in $PG_BIN, else on the PATH]
+    #[arg(long, value_name = "FILE")]
+    pg_dump: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let config = args.target.file.load()?;
+    let database = args.target.one(&config)?;
+    if args.abort {
+        let undone = reshard::abort(database, &config.server).await?;
+        say!("{}", if undone { "The reshard is undone." } else { "There is no reshard to undo." });
+        return Ok(());
+    }
+    let request = args.request()?;
+    if let Some(plan) = reshard::check(database, &config.server, &request).await? {
+        say!("{plan}");
+        if args.dry_run {
+            return Ok(());
+        }
+        if !args.yes {
+            confirm()?;
+        }
+    } else if args.dry_run {
+        say!("The database is already on these shards.");
+        return Ok(());
+    }
+    report(&reshard::run(database, &config.server, &request).await?, database);
+    Ok(())
+}
+
+impl Args {
+    fn request(&self) -> Result<Request> {
+        let parse = |(url, number): (&String, usize)| {
+            ShardUrl::parse(url, Path::new(""))
+                .map_err(|cause| Error::new("F0000", format!("--to number {number}: {cause}")))
+        };
+        let in_pg_bin = || std::env::var_os("PG_BIN").map(|folder| Path::new(&folder).join("pg_dump"));
+        Ok(Request {
+            to: self.to.iter().zip(1..).map(parse).collect::<Result<_>>()?,
+            replace: self.replace.map(ShardId),
+            max_pause: Duration::from_millis(self.max_pause_ms),
+            max_wal_bytes: u64::from(self.max_wal_mb) << 20,
+            pg_dump: self.pg_dump.clone().or_else(in_pg_bin).unwrap_or_else(|| "pg_dump".into()),
+        })
+    }
+}
+
+fn confirm() -> Result<()> {
+    print!("Go ahead? [y/N] ");
+    std::io::stdout().flush().ok();
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer).ok();
+    if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+        return Ok(());
+    }
+    let declined = Error::new("57014", "nothing was changed");
+    Err(if std::io::stdin().is_terminal() { declined } else { declined.with_hint("Give --yes to go ahead unasked.") })
+}
+
+fn report(Outcome { topology, retired }: &Outcome, config: &DatabaseConfig) {
+    say!(
+        "Done: epoch {}. Routers have switched by themselves. For their next start, update the config:\n",
+        topology.map.epoch
+    );
+    say!("[[databases]]\nname = {}\nshards = [", toml::Value::from(config.name.as_str()));
+    for shard in &topology.shards {
+        say!("    {},", toml::Value::from(shard.url().without_password()));
+    }
+    say!("]");
+    if topology.shards.iter().any(|shard| shard.url().login.password.is_some()) {
+        say!("# Passwords are left out: add them to the URLs, or use shard_password_env.");
+    }
+    let with_own_shards = config.colos.iter().filter(|colo| colo.shards.is_some());
+    for layout in with_own_shards.filter_map(|colo| topology.map.layout(topology.map.colo_named(&colo.name)?)) {
+        say!("# In the [[colos]] entry of {:?}: shards = [{}]", layout.name, layout.shards());
+    }
+    say!("\nThe old databases still hold their rows. Once every router has the new config, drop them:\n");
+    for url in retired {
+        let hosts: Vec<_> = url.hosts.iter().map(ToString::to_string).collect();
+        say!("DROP DATABASE {}; -- on {}", crate::sql::quote::name(&url.database), hosts.join(","));
+    }
+}

@@ -1,0 +1,97 @@
+//! Proves that the targets hold what the sources hold, without holding any client up.
+
+use std::collections::HashMap;
+
+use futures_util::future::{try_join, try_join_all};
+
+use super::Plan;
+use super::feed::{Feeds, Goal};
+use super::monitor::Monitor;
+use super::slot::Slot;
+use super::table::{Destination, Table};
+use crate::catalog::Oid;
+use crate::error::{Error, Result};
+use crate::shard::control::Session;
+use crate::shard::database::{Shard, schema_fingerprint};
+use crate::shard::store::mismatch;
+use crate::shard::verify::schema::{self, Outline};
+use crate::shard::verify::{self, Checksum};
+
+type Checksums = HashMap<Oid, Checksum>;
+
+/// A new slot ties a snapshot of a source to a position in its stream. With the changes applied up to there and no
+/// further, snapshots of the targets must add up to the same.
+pub async fn rows(plan: &Plan, feeds: &Feeds, monitor: &Monitor) -> Result<()> {
+    // No earlier order may still be running when the snapshots are taken.
+    feeds.catch_up().await?;
+    let (mut goals, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+    for source in &plan.sources {
+        let (slot, snapshot) = Slot::create(plan, &source.shard, monitor).await?;
+        goals.push(Goal::Exactly(slot.start));
+        slot.discard().await?;
+        sources.push(checksums(&source.shard, snapshot, source.tables.iter().collect()));
+    }
+    feeds.reach(goals).await?;
+    let by_oid: HashMap<_, _> =
+        plan.sources.iter().flat_map(|s| &s.tables).map(|table| (table.relation.oid, table)).collect();
+    let tables: Vec<_> = by_oid.into_values().collect();
+    for shard in plan.targets() {
+        let snapshot = shard.session().await?;
+        snapshot.batch_execute("SET row_security = off; BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT").await?;
+        targets.push(checksums(shard, snapshot, tables.clone()));
+    }
+    let (sources, targets) = feeds.alongside(try_join(try_join_all(sources), try_join_all(targets))).await?;
+    tables.iter().try_for_each(|table| check(table, &sources, &targets))
+}
+
+async fn checksums(shard: &Shard, snapshot: Session, tables: Vec<&Table>) -> Result<Checksums> {
+    let mut checksums = HashMap::new();
+    for Table { relation, .. } in tables {
+        checksums.insert(relation.oid, Checksum::of(&snapshot, relation).await.map_err(|error| shard.blame(error))?);
+    }
+    Ok(checksums)
+}
+
+fn check(table: &Table, sources: &[Checksums], targets: &[Checksums]) -> Result<()> {
+    let total = |shards: &[Checksums]| {
+        let mut total = Checksum::default();
+        shards.iter().filter_map(|shard| shard.get(&table.relation.oid)).for_each(|checksum| total += *checksum);
+        total
+    };
+    let (expected, per_copy) =
+        (total(sources), if table.destination == Destination::Everywhere { 1 } else { targets.len() });
+    let Some(found) = targets.chunks(per_copy).map(total).find(|found| *found != expected) else { return Ok(()) };
+    let name = verify::name_of(&table.relation);
+    Err(Error::new("XX001", format!("the copy of {name} differs from the original"))
+        .with_detail(format!("It has {} rows and the original {}; their checksums differ.", found.rows, expected.rows))
+        .with_hint("Make sure that nothing else writes to the new databases, and run the command again."))
+}
+
+/// The sources' schemas, by source, from before they were copied.
+pub struct Schemas(Vec<Outline>);
+
+impl Schemas {
+    pub async fn read(plan: &Plan) -> Result<Self> {
+        let outline = async |shard: &Shard| schema::outline(&*shard.control().await?).await;
+        try_join_all(plan.sources.iter().map(|source| outline(&source.shard))).await.map(Self)
+    }
+
+    /// Routers refuse schema changes, but one can be made directly on a shard.
+    pub async fn check_unchanged(&self, plan: &Plan) -> Result<()> {
+        for ((then, now), source) in self.0.iter().zip(&Self::read(plan).await?.0).zip(&plan.sources) {
+            if let Some(difference) = schema::compare(("the copy", then), ("the source", now)).first() {
+                return Err(schema_changed(&source.shard).with_detail(difference.to_string()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Quicker than `Schemas`, but also changed by much that does not matter.
+pub async fn fingerprints(plan: &Plan) -> Result<Vec<String>> {
+    try_join_all(plan.sources.iter().map(|source| schema_fingerprint(&source.shard))).await
+}
+
+pub fn schema_changed(source: &Shard) -> Error {
+    source.blame(mismatch("its schema was changed during the reshard", "Run the command again."))
+}

@@ -1,0 +1,72 @@
+//! Gets the schema from `pg_dump`, the only complete account of one. The password stays off its command line.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use tokio::process::Command;
+
+use super::Plan;
+use super::preflight::version;
+use crate::error::{Error, Result};
+use crate::shard::database::Shard;
+use crate::shard::store::mismatch;
+
+const HINT: &str = "Install Postgres's client programs in the shards' version or later, or give --pg-dump FILE.";
+
+pub async fn check_program(program: &Path, source: &Shard) -> Result<()> {
+    let output = run(Command::new(program).arg("--version")).await?;
+    let found = output.split(|c: char| !c.is_ascii_digit()).find_map(|number| number.parse().ok()).unwrap_or(0);
+    let needed = version(source).await?;
+    if found < needed {
+        return Err(mismatch(format!("{} is version {found}, and {source} runs {needed}", program.display()), HINT));
+    }
+    Ok(())
+}
+
+/// A script that a server can run as one query.
+pub async fn schema(program: &Path, plan: &Plan) -> Result<String> {
+    let url = plan.first_source()?.url();
+    let mut command = Command::new(program);
+    command.args(["--schema-only", "--exclude-schema=shardwire", "--encoding=UTF8", "--no-password"]);
+    command.args(["--no-publications", "--no-subscriptions", "--no-tablespaces", "--dbname", &url.without_password()]);
+    command.env("PGTARGETSESSIONATTRS", "read-write");
+    if let Some(password) = &url.login.password {
+        command.env("PGPASSWORD", password.expose());
+    }
+    Ok(for_server(run(&mut command).await?))
+}
+
+async fn run(command: &mut Command) -> Result<String> {
+    let name = command.as_std().get_program().display().to_string();
+    let output = command.stdin(Stdio::null()).kill_on_drop(true).output().await;
+    let output = output.map_err(|error| mismatch(format!("cannot run {name}: {error}"), HINT))?;
+    if !output.status.success() {
+        return Err(Error::new("58000", format!("{name} failed: {}", String::from_utf8_lossy(&output.stderr).trim())));
+    }
+    String::from_utf8(output.stdout).map_err(|_| Error::new("22021", format!("{name} printed invalid UTF-8")))
+}
+
+/// Drops the lines that are meant for psql, and a setting that servers before 17 do not know.
+fn for_server(script: String) -> String {
+    let is_preamble = |line: &&str| line.is_empty() || ["--", "\\", "SET "].iter().any(|start| line.starts_with(start));
+    let mut unwanted = Vec::new();
+    for line in script.lines().take_while(is_preamble) {
+        if let Some(key) = line.strip_prefix("\\restrict ") {
+            unwanted.extend([line.to_owned(), format!("\\unrestrict {key}")]);
+        } else if line.starts_with("SET transaction_timeout") {
+            unwanted.push(line.to_owned());
+        }
+    }
+    unwanted.iter().fold(script, |script, line| script.replacen(line, "", 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::for_server;
+
+    #[test]
+    fn psql_commands_go_and_lines_like_them_in_a_string_stay() {
+        let script = "--\n\\restrict k3y\nSET transaction_timeout = 0;\nSELECT '\n\\restrict x\n';\n\\unrestrict k3y\n";
+        assert_eq!(for_server(script.into()), "--\n\n\nSELECT '\n\\restrict x\n';\n\n");
+    }
+}

@@ -1,0 +1,110 @@
+//! Finds, without changing anything, what would make a reshard fail or lose something. It reports all of it at once.
+
+use std::collections::HashMap;
+
+use super::job::Job;
+use super::{Plan, Request, dump, target};
+use crate::error::{Error, Result};
+use crate::placement::Distribution;
+use crate::shard::database::Shard;
+use crate::shard::store::{self, mismatch};
+use crate::shard::verify;
+
+/// `interrupted` is an earlier run of the same command, whose leftovers do not count.
+pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) -> Result<()> {
+    let all = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets());
+    store::check_servers(all).await?;
+    let mut problems: Vec<Error> = plan.catalog.faults().cloned().collect();
+    problems.extend(dump::check_program(&request.pg_dump, plan.first_source()?).await.err());
+    for source in &plan.sources {
+        let rows = source.shard.control().await?.query_typed(include_str!("obstacles.sql"), &[]).await?;
+        for row in rows {
+            problems.push(source.shard.blame(mismatch(row.try_get::<_, String>(0)?, row.try_get::<_, String>(1)?)));
+        }
+    }
+    problems.extend(check_slots(plan).await.err());
+    problems.extend(check_contents(plan).await.err());
+    let source_version = version(plan.first_source()?).await?;
+    for shard in plan.targets() {
+        problems
+            .extend(check_target(plan, shard, source_version, interrupted).await.err().map(|error| shard.blame(error)));
+    }
+    match &problems[..] {
+        [] => Ok(()),
+        [problem] => Err(problem.clone()),
+        _ => {
+            let list: Vec<_> = problems.iter().map(|problem| format!("- {problem}").replace('\n', "\n  ")).collect();
+            Err(Error::new("F0000", format!("the reshard cannot start:\n{}", list.join("\n"))))
+        }
+    }
+}
+
+/// The major version.
+pub async fn version(shard: &Shard) -> Result<i32> {
+    let sql = "SELECT current_setting('server_version_num')::int / 10000";
+    Ok(shard.control().await?.query_typed_one(sql, &[]).await?.try_get(0)?)
+}
+
+/// Each source needs a slot, and each server one more for the comparison.
+async fn check_slots(plan: &Plan) -> Result<()> {
+    let sql = "SELECT pg_postmaster_start_time() || current_setting('port'), least(
+                   current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots),
+                   current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication))";
+    let mut needed = HashMap::new();
+    for source in &plan.sources {
+        let row = source.shard.control().await?.query_typed_one(sql, &[]).await?;
+        let (count, free) = (needed.entry(row.try_get::<_, String>(0)?).or_insert(1), row.try_get::<_, i64>(1)?);
+        *count += 1;
+        if *count > free {
+            let message =
+                format!("its server needs at least {count} free replication slots and senders, and has {free}");
+            return Err(source.shard.blame(mismatch(message, "Raise max_replication_slots and max_wal_senders.")));
+        }
+    }
+    Ok(())
+}
+
+/// One schema is copied, and unsharded rows from the home shard alone, so anything else would be left behind.
+async fn check_contents(plan: &Plan) -> Result<()> {
+    let mut findings: Vec<_> = verify::schema::differences(&plan.from).await?.iter().map(ToString::to_string).collect();
+    for table in verify::tables(&plan.from, &plan.catalog).await? {
+        if table.distribution == Distribution::Unsharded {
+            findings.extend(verify::first_problem(&plan.from, table).await?);
+        }
+    }
+    if findings.is_empty() {
+        return Ok(());
+    }
+    Err(mismatch("the shards do not pass \"verify\"", "Mend that first.").with_detail(findings.join("\n")))
+}
+
+async fn check_target(plan: &Plan, shard: &Shard, source_version: i32, interrupted: Option<&Job>) -> Result<()> {
+    let version = version(shard).await?;
+    if version < source_version {
+        let message = format!("it runs Postgres {version}, which may not take a schema from {source_version}");
+        return Err(mismatch(message, "Move to the same version or a later one."));
+    }
+    let session = shard.session().await?;
+    let create = "Give --to a database made with CREATE DATABASE, and nothing else.";
+    match shard.identity().await? {
+        Some(identity) if interrupted.is_some_and(|job| job.claimed(&identity)) => {}
+        Some(_) => return Err(mismatch("it is, or was, a shard already", create)),
+        None => {
+            if let Some((kind, name)) = target::objects(&session).await?.first() {
+                return Err(mismatch(format!("it is not empty: it has the {kind} {name}"), create));
+            }
+        }
+    }
+    let role = crate::sql::quote::name(&shard.url().login.role);
+    if !session.query_typed_one("SELECT has_database_privilege(current_database(), 'CREATE')", &[]).await?.try_get(0)? {
+        return Err(mismatch("the role may not create schemas", format!("Make {role} the database's owner.")));
+    }
+    session.batch_execute("SET session_replication_role = replica").await.map_err(|_| {
+        let hint = format!("Run GRANT SET ON PARAMETER session_replication_role TO {role}.");
+        mismatch("the role may not turn triggers and foreign keys off while rows arrive", hint)
+    })?;
+    for login in &plan.logins {
+        shard.dial(Some(login), &[]).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,23 @@
+SELECT (SELECT nspname FROM pg_namespace WHERE oid = relnamespace), relname,
+    greatest(reltuples, pg_stat_get_live_tuples(c.oid), 0)::int8 AS rows,
+    coalesce(pg_table_size(c.oid), 0) AS bytes,
+    CASE relreplident
+        WHEN 'd' THEN 'DEFAULT' WHEN 'f' THEN 'FULL'
+        ELSE coalesce('USING INDEX ' || (
+            SELECT quote_ident(i.relname) FROM pg_index JOIN pg_class i ON i.oid = indexrelid
+            WHERE indrelid = c.oid AND indisreplident), 'NOTHING')
+    END AS replica_identity,
+    ARRAY(
+        SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid
+        WHERE indrelid = c.oid AND indisvalid AND indimmediate
+            AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
+            AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1])
+    ) AS unique_key,
+    -- Columns that an index can find a row by, with an = that is certain to exist.
+    ARRAY(
+        SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey::int2[])
+        WHERE indrelid = c.oid
+            AND atttypid = ANY ('{int2, int4, int8, text, varchar, uuid, date, timestamp, timestamptz}'::regtype[])
+    ) AS indexed,
+    EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v') AS has_virtual_column
+FROM pg_class c WHERE relkind = 'r' AND relpersistence <> 't' AND oid >= 16384

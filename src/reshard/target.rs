@@ -1,0 +1,171 @@
+//! Sets a target up, and empties it again. A database is wiped only if this very job claimed it while it was empty.
+
+use std::collections::BTreeMap;
+
+use tokio_postgres::Client;
+
+use super::Plan;
+use super::job::Job;
+use super::plan::Source;
+use crate::error::{Error, Result};
+use crate::placement::ShardId;
+use crate::shard::control::{APPLICATION_NAME, Session};
+use crate::shard::database::Shard;
+use crate::shard::store::{Identity, State, Stored, mismatch};
+use crate::sql::quote;
+
+/// Triggers and foreign keys stay off. Users' checks and index expressions get the search path that they expect, and
+/// the operators of extension types are found.
+const WRITER_SETTINGS: &str = "SET session_replication_role = replica; SET row_security = off; RESET search_path;
+    SELECT pg_catalog.set_config('search_path', pg_catalog.concat_ws(', ', nullif(pg_catalog.current_setting('search_path'), ''),
+        pg_catalog.string_agg(DISTINCT extnamespace::pg_catalog.regnamespace::pg_catalog.text, ', ')), false)
+    FROM pg_catalog.pg_extension WHERE extnamespace <> 'pg_catalog'::pg_catalog.regnamespace";
+
+/// `ALTER DATABASE` and `ALTER ROLE ... IN DATABASE` settings, which a schema dump leaves out.
+const DATABASE_SETTINGS: &str = "SELECT nullif(setrole, 0)::regrole::text, split_part(setting, '=', 1),
+        substr(setting, strpos(setting, '=') + 1)
+    FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) setting
+    WHERE datname = current_database()";
+
+pub async fn writer(shard: &Shard) -> Result<Session> {
+    let session = shard.session().await?;
+    session.batch_execute(WRITER_SETTINGS).await.map_err(|error| shard.blame(error))?;
+    Ok(session)
+}
+
+/// A connection to each target that the source has rows for.
+pub async fn writers(plan: &Plan, source: &Source) -> Result<BTreeMap<ShardId, Session>> {
+    let mut writers = BTreeMap::new();
+    for id in plan.fed_by(source).iter() {
+        writers.insert(id, writer(plan.to.shard(id)?).await?);
+    }
+    Ok(writers)
+}
+
+/// Returns the statements that make the indexes which it left out, as they are built faster after the copy.
+pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<String>> {
+    let prepare = async {
+        claim(plan, shard).await?;
+        copy_database_settings(plan, shard).await?;
+        let restore = writer(shard).await?.batch_execute(schema).await;
+        restore.map_err(|error| {
+            Error::from(error).with_hint("The new servers need the roles and extensions that the schema uses.")
+        })?;
+        let (mut drop, mut create) = (String::new(), Vec::new());
+        for row in shard.control().await?.query_typed(include_str!("indexes.sql"), &[]).await? {
+            drop += &format!("{};", row.try_get::<_, &str>(0)?);
+            create.push(row.try_get(1)?);
+        }
+        writer(shard).await?.batch_execute(&drop).await?;
+        Ok::<_, Error>(create)
+    };
+    prepare.await.map_err(|error| shard.blame(error))
+}
+
+async fn claim(plan: &Plan, shard: &Shard) -> Result<()> {
+    let identity = plan.to.stored.document.identities().find(|identity| identity.shard == shard.id);
+    let identity = identity.ok_or_else(|| Error::internal("a target is not in the new map"))?;
+    let mut session = shard.session().await?;
+    session.batch_execute(&format!("SELECT pg_advisory_lock({})", crate::shard::store::Lock::Setup)).await?;
+    if Identity::read(&session).await?.is_some() {
+        return Err(mismatch("it is the same database as another target", "Give each --to a database of its own."));
+    }
+    let transaction = session.transaction().await?;
+    identity.claim(&transaction, &plan.to.secret).await?;
+    if shard.id == ShardId::HOME {
+        Stored { state: State::Incoming, ..plan.to.stored.clone() }.write(&transaction).await?;
+        let mut job = Job::new(plan);
+        job.note_identities(plan);
+        job.write(&transaction).await?;
+    }
+    Ok(transaction.commit().await?)
+}
+
+async fn copy_database_settings(plan: &Plan, shard: &Shard) -> Result<()> {
+    let database = quote::name(&shard.url().database);
+    for row in plan.first_source()?.control().await?.query_typed(DATABASE_SETTINGS, &[]).await? {
+        let (name, value): (&str, &str) = (row.try_get(1)?, row.try_get(2)?);
+        let whose = row.try_get::<_, Option<&str>>(0)?.map(|role| format!("ROLE {role} IN ")).unwrap_or_default();
+        // Lists such as `search_path` are stored in the form that SET reads; any other value is one string.
+        let is_list = name == "search_path" || name == "temp_tablespaces" || name.ends_with("_preload_libraries");
+        let statement = format!("ALTER {whose}DATABASE {database} SET {}", quote::name(name));
+        let sql = if is_list {
+            format!(
+                "SELECT set_config({}, {}, true); {statement} FROM CURRENT",
+                quote::literal(name),
+                quote::literal(value)
+            )
+        } else {
+            format!("{statement} = {}", quote::literal(value))
+        };
+        shard.control().await?.batch_execute(&sql).await?;
+    }
+    Ok(())
+}
+
+pub async fn build_indexes(shard: &Shard, statements: &[String]) -> Result<()> {
+    let session = writer(shard).await?;
+    for statement in statements.iter().map(String::as_str).chain(["ANALYZE"]) {
+        session.batch_execute(statement).await.map_err(|error| shard.blame(error))?;
+    }
+    Ok(())
+}
+
+/// Their rows can be neither copied nor followed, only computed again.
+pub async fn refresh_materialized_views(plan: &Plan) -> Result<()> {
+    if !plan.moved.contains(ShardId::HOME) {
+        return Ok(());
+    }
+    let populated = "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND relispopulated ORDER BY oid";
+    let rows = plan.from.home()?.control().await?.query_typed(populated, &[]).await?;
+    let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
+    let (home, mut failure) = (writer(plan.to.home()?).await?, None);
+    // One that reads another fails until that one has rows.
+    while !views.is_empty() {
+        let mut waiting = Vec::new();
+        for &view in &views {
+            if let Err(error) = home.batch_execute(&format!("REFRESH MATERIALIZED VIEW {view}")).await {
+                waiting.push(view);
+                failure = Some(error);
+            }
+        }
+        if let Some(error) = failure.take().filter(|_| waiting.len() == views.len()) {
+            return Err(plan.to.home()?.blame(error));
+        }
+        views = waiting;
+    }
+    Ok(())
+}
+
+/// The kind and the name of each object that an empty database lacks.
+pub async fn objects(client: &Client) -> Result<Vec<(String, String)>> {
+    let rows = client.query_typed(include_str!("objects.sql"), &[]).await?;
+    rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+}
+
+pub async fn wipe(shard: &Shard, job: &Job) -> Result<()> {
+    let session = shard.session().await?;
+    if !Identity::read(&session).await?.is_some_and(|identity| job.claimed(&identity)) {
+        return Ok(());
+    }
+    // What a killed run had started may still be going.
+    let others = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE datname = current_database()
+                  AND usename = current_user AND backend_type = 'client backend' AND pid <> pg_backend_pid()
+                  AND (application_name <> $1 OR state <> 'idle')";
+    while session.query_one(others, &[&*APPLICATION_NAME]).await?.try_get::<_, i64>(0)? > 0 {
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+    session.batch_execute("SET session_replication_role = replica").await?;
+    for (kind, name) in objects(&session).await? {
+        let kind = kind.strip_suffix(" object").unwrap_or(&kind);
+        let dropped = session.batch_execute(&format!("DROP {kind} IF EXISTS {name} CASCADE")).await;
+        // The parts of an object, such as an identity column's sequence, go with the whole.
+        if let Err(error) = dropped {
+            tracing::debug!(%error, name, "not dropped by itself");
+        }
+    }
+    if let Some((kind, name)) = objects(&session).await?.first() {
+        return Err(mismatch(format!("cannot drop the {kind} {name}"), "Drop the database, and create it again."));
+    }
+    Ok(session.batch_execute("DROP SCHEMA shardwire CASCADE").await?)
+}
