@@ -1,0 +1,60 @@
+//! What is checked before anything is changed.
+
+use super::{assert_empty, assert_no_leftovers, assert_says, bank, databases, reshard, server};
+use crate::support::{Config, Postgres, Router, Sql};
+
+#[tokio::test]
+async fn without_consent_the_plan_is_printed_and_nothing_changes() {
+    let server = server();
+    let (old, new) = (databases(&server, 2).await, databases(&server, 3).await);
+    let config = Config::new(&old);
+    let plan = reshard(&config, &new.urls(), &["--dry-run"]).await.success();
+    assert_says(&plan, "from shard 1: colo \"shard_key\", 683 partitions (2048-2730)");
+    assert_says(&reshard(&config, &new.urls(), &[]).await.failure(), "Give --yes");
+    assert_says(&config.run(&["reshard", "--abort"]).await.success(), "no reshard to undo");
+    assert_empty(&old).await;
+    assert_empty(&new).await;
+}
+
+#[tokio::test]
+async fn all_obstacles_are_named_with_their_fixes() {
+    let server = Postgres::new(&["wal_level = replica", "max_replication_slots = 1"]);
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let schema = "CREATE UNLOGGED TABLE cache (n int); SELECT lo_create(0);
+                  CREATE TABLE users (shard_key varchar, email text UNIQUE)";
+    old.on_each(schema).await;
+    new.connect(1).await.run("CREATE TABLE precious AS SELECT 1").await;
+    let config = Config::new(&old);
+
+    let output = reshard(&config, &new.urls(), &["--yes"]).await.failure();
+    for expected in [
+        "Set wal_level = logical",
+        "Raise max_replication_slots",
+        "ALTER TABLE public.cache SET LOGGED",
+        "large objects",
+        "users",
+        "not empty: it has the table public.precious",
+    ] {
+        assert_says(&output, expected);
+    }
+    assert_eq!(new.connect(1).await.value("TABLE precious").await, "1");
+
+    assert_says(&reshard(&config, &old.urls(), &["--yes"]).await.failure(), "is a shard already");
+    assert_says(&reshard(&config, &new.urls(), &["--replace", "1"]).await.failure(), "there is no shard 1");
+    let stranger = new.url(0).replace("postgres@", "stranger@");
+    assert_says(&reshard(&config, &[stranger], &[]).await.failure(), "another login than shard 0's");
+}
+
+#[tokio::test]
+async fn a_misplaced_row_undoes_the_reshard() {
+    let server = server();
+    let (old, new) = (databases(&server, 2).await, databases(&server, 3).await);
+    let router = Router::start(Config::new(&old)).await;
+    bank::open(&router).await;
+    old.connect(0).await.run(&format!("INSERT INTO accounts VALUES ('{}', 0)", old.key_on(1))).await;
+
+    assert_says(&reshard(&router.config(), &new.urls(), &["--yes"]).await.failure(), "belongs elsewhere");
+    assert_no_leftovers(&old).await;
+    assert_empty(&new).await;
+    router.connect().await.run("CREATE TABLE allowed_again (n int)").await;
+}
