@@ -24,7 +24,7 @@ use crate::catalog::phrases::{Name, Phrases};
 use crate::catalog::{Command, Effects, Oid, Relation};
 use crate::error::{Error, Result};
 use crate::placement::{Distribution, ShardId, ShardMap, ShardSet};
-use crate::sql::lexer::Statement;
+use crate::sql::lexer::{Kind, Statement};
 use crate::sql::parse::Span;
 
 const COMMANDS: &str = "create alter drop grant revoke comment security reassign import refresh truncate lock \
@@ -115,7 +115,8 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
         };
         (route.effects, route.unknown_names) = (ddl.effects, ddl.unknown_names);
     }
-    route.describable = statement.is_any(0, "select call");
+    let has_parameters = statement.tokens.iter().any(|token| token.kind == Kind::Parameter);
+    route.describable = has_parameters || statement.is_any(0, "select call");
     route.reads_literals = true;
     Ok(route)
 }
