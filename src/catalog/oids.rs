@@ -149,3 +149,56 @@ fn item<'a>(rest: &mut &'a mut [u8]) -> Option<&'a mut [u8]> {
     let length = i32::from_be_bytes(*word(rest)?);
     rest.split_off_mut(..usize::try_from(length).unwrap_or(0))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const MOOD: (Oid, Oid) = (30_000, 20_000);
+    const MOODS: (Oid, Oid) = (30_001, 20_001);
+
+    fn map() -> OidMap {
+        let layouts = HashMap::from_iter([(MOODS.1, Layout::Array)]);
+        OidMap::new([MOOD, MOODS].into_iter(), std::iter::empty(), Arc::new(layouts)).unwrap()
+    }
+
+    /// A record of a NULL and of an array with one element, which spells the shard's OID for `mood`.
+    fn record(mood: Oid, moods: Oid) -> Vec<u8> {
+        [2, mood, u32::MAX, moods, 28, 1, 0, mood, 1, 1, 4, MOOD.0].into_iter().flat_map(u32::to_be_bytes).collect()
+    }
+
+    #[test]
+    fn nested_oids_are_translated_both_ways_and_data_is_not() {
+        let mut value = record(MOOD.0, MOODS.0);
+        map().value_to_home(RECORD, &mut value);
+        assert_eq!(value, record(MOOD.1, MOODS.1));
+        map().value_to_shard(RECORD, &mut value);
+        assert_eq!(value, record(MOOD.0, MOODS.0));
+    }
+
+    #[test]
+    fn records_nested_without_end_do_not_exhaust_the_stack() {
+        let levels = (0..1_000_000_u32).rev().flat_map(|below| [1, RECORD, below * 12]);
+        let original: Vec<u8> = levels.flat_map(u32::to_be_bytes).collect();
+        let mut value = original.clone();
+        map().value_to_shard(RECORD, &mut value);
+        assert!(value == original);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_damaged_value_survives_the_round_trip(at in 0..48_usize, byte: u8, length in 0..=48_usize) {
+            let mut original = record(MOOD.1, MOODS.1);
+            original[at] = byte;
+            original.truncate(length);
+            let mut value = original.clone();
+            map().value_to_shard(RECORD, &mut value);
+            map().value_to_home(RECORD, &mut value);
+            prop_assert_eq!(value, original);
+        }
+    }
+}

@@ -96,7 +96,8 @@ impl Placement<'_> {
         let stores_row =
             trigger.may_change_row() && (trigger.fires_on(Command::Insert) || trigger.fires_on(Command::Update));
         if let (Some(key), Some((_, body))) = (key, self.bodies.get(&trigger.function)) {
-            let sets_key = body.assigned.iter().any(|name| name.strip_prefix("new.").or(name.strip_prefix("old.")) == Some(key));
+            let sets_key =
+                body.assigned.iter().any(|name| name.strip_prefix("new.").or(name.strip_prefix("old.")) == Some(key));
             if sets_key || stores_row && body.assigned.iter().any(|name| name == "new") {
                 let problem = format!("may change the shard key \"{key}\" after the row was routed");
                 return Some((problem, "Compute the key in the statement or in the column's default, and RETURN NEW."));

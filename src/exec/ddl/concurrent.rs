@@ -3,6 +3,8 @@
 //! Clients see the home shard's catalog, so an index appears there last and disappears there first: the home shard
 //! never shows an index that another shard lacks.
 
+use tokio_postgres::types::Type;
+
 use super::{Outcome, all_shards, on_each, other_shards, texts_by_shard};
 use crate::catalog::phrases::Name;
 use crate::catalog::{Oid, unique_fault};
@@ -15,7 +17,6 @@ use crate::shard::connection::{Fate, Reply};
 use crate::shard::store::SCHEMA_CHANGED;
 use crate::sql::quote;
 use crate::txn::transaction::Transaction;
-use tokio_postgres::types::Type;
 
 struct Index {
     name: String,

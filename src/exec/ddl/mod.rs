@@ -10,7 +10,7 @@ mod sequences;
 use bytes::Bytes;
 
 use super::Execution;
-use crate::catalog::Effects;
+use crate::catalog::{Effects, TEMPORARY_SCHEMA};
 use crate::error::{Error, Result};
 use crate::placement::{ShardId, ShardSet};
 use crate::plan::Access;
@@ -65,7 +65,7 @@ async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Executi
     let mut created =
         after.relations().filter(|table| table.name == fill.table.name && before.relation_by_oid(table.oid).is_none());
     // Without a new table, it was IF NOT EXISTS.
-    let Some(table) = created.find(|table| is_temporary == (table.schema == crate::catalog::TEMPORARY_SCHEMA)) else {
+    let Some(table) = created.find(|table| is_temporary == (table.schema == TEMPORARY_SCHEMA)) else {
         return Ok(outcome);
     };
     let inserted = nested::run(&format!("INSERT INTO {} {}", table.sql(), fill.query), execution).await?;

@@ -3,8 +3,8 @@
 //! Each is known by how it starts, and runs on the home shard with one relation replaced by a subquery.
 
 use super::{resolve, splice};
-use crate::catalog::phrases::Phrases;
 use crate::catalog::Oid;
+use crate::catalog::phrases::Phrases;
 use crate::plan::Context;
 use crate::sql::lexer::Statement;
 
@@ -38,8 +38,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Option<DumpQuery> {
         let (_, name) = relation().filter(|(found, _)| found.name == "pg_sequence")?;
         Some(sequences(statement, name, context))
     } else if starts_with("last_value from") || starts_with("last_value , is_called from") {
-        let (sequence, name) =
-            relation().filter(|(found, _)| found.is_spread())?;
+        let (sequence, name) = relation().filter(|(found, _)| found.is_spread())?;
         let is_whole = name.end == statement.tokens.len();
         is_whole.then(|| DumpQuery { sql: splice(statement, &[(name, "spread")]), positions: vec![sequence.oid] })
     } else {

@@ -235,6 +235,7 @@ impl Ddl {
     pub fn shards(&self, _: &Arguments, map: &ShardMap) -> ShardSet {
         match &self.action {
             Action::AtHome(_) | Action::Change(Change { scope: Scope::Temporary, .. }) => ShardSet::one(ShardId::HOME),
+            Action::Dump(query) if query.positions.is_empty() => ShardSet::one(ShardId::HOME),
             _ => map.all_shards().clone(),
         }
     }
