@@ -199,9 +199,9 @@ impl Split {
 }
 
 impl Piece {
-    fn new(parsed: &Parsed, mut start: usize, end: usize, suffix: &str) -> Self {
-        let mut parts = Vec::new();
-        for at in start..end {
+    fn new(parsed: &Parsed, first: usize, end: usize, suffix: &str) -> Self {
+        let (mut parts, mut start) = (Vec::new(), first);
+        for at in first..end {
             if let Some(parameter) = parsed.statement().parameter(at) {
                 parts.push((parsed.between(start, at).into(), parameter.saturating_sub(1)));
                 start = at + 1;
