@@ -13,9 +13,9 @@ mod protocol;
 mod reads;
 mod reshard;
 mod schema;
-mod tools;
 #[path = "../clients/tokio_postgres.rs"]
 mod tokio_postgres_client;
+mod tools;
 mod transactions;
 mod workflow;
 mod writes;
