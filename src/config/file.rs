@@ -65,6 +65,7 @@ impl From<toml::de::Error> for Problem {
             .and_then(|rest| rest.rsplit_once(", expected "))
         {
             Some((_, "a sequence")) => "expected a list; write it in brackets, as in [\"one\", \"two\"]".into(),
+            Some((_, "i64" | "u16")) => "expected a number, not a string; remove the quotes".into(),
             Some((_, expected)) => format!("expected {expected}, not a string; remove the quotes"),
             None if message == "invalid type: map, expected a sequence" => {
                 "this section can be repeated; write its name in double brackets, as in [[databases]]".into()

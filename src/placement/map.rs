@@ -166,6 +166,7 @@ impl ShardMap {
     }
 
     /// A new cluster whose colos all have the default layout.
+    #[cfg(any(test, feature = "benchmarks"))]
     pub fn even(shard_count: usize, colos: &[&str]) -> Self {
         let shards: Vec<_> = ShardSet::all(shard_count).iter().collect();
         let deal = |name: &&str| Layout::deal(name, HashFunction::SipHash, Layout::DEFAULT_PARTITIONS, &shards);

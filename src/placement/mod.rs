@@ -8,6 +8,6 @@ mod shard_set;
 
 pub use hash::HashFunction;
 pub use key::{Key, KeyType};
-pub use map::{ColoId, Epoch, Layout, Partition, ShardMap};
-pub use rules::{Conflict, Distribution, Rule, Rules, TableName};
+pub use map::{ColoId, Epoch, Layout, ShardMap};
+pub use rules::{Distribution, Rule, Rules, TableName};
 pub use shard_set::{ShardId, ShardSet};

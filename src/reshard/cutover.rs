@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -58,7 +59,7 @@ pub async fn run(
                 monitor.say(&format!("{reason}; clients go on, and the cutover is tried again"))
             }
         }
-        feeds.alongside(async { Ok(sleep(retry_after).await) }).await?;
+        feeds.alongside(sleep(retry_after).map(Ok)).await?;
         retry_after = LONGEST_RETRY.min(retry_after * 2);
     }
 }

@@ -36,7 +36,7 @@ use self::monitor::Monitor;
 pub use self::plan::Plan;
 use self::slot::Slot;
 use self::status::Step;
-pub use self::status::progress;
+pub use self::status::{Status, progress};
 use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;

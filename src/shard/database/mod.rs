@@ -98,6 +98,8 @@ impl Database {
         let (topology, standing) = match store::resolve(config, server).await? {
             Found::Nothing => (store::preview(config, server)?, Standing::NeverStarted),
             Found::Cluster { topology, config_is_outdated } => {
+                let shards = topology.shards.iter().map(|shard| shard.for_inspection()).collect();
+                let topology = Topology::new(topology.stored, shards);
                 match store::proposed_rules(&topology, config, config_is_outdated).await? {
                     Some(proposed) => (proposed, Standing::NewRules),
                     None => (topology, if config_is_outdated { Standing::Outdated } else { Standing::Current }),

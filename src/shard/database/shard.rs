@@ -35,6 +35,8 @@ pub struct Shard {
     pub pools: Pools,
     /// What the database must prove to be. `None` takes any, for one that is not a shard yet.
     token: Option<String>,
+    /// For commands that only look: a cutover that died may have left the shard retired.
+    admits_retired: bool,
     endpoint: ArcSwap<Endpoint>,
     control: deadpool_postgres::Pool,
     health: Mutex<Health>,
@@ -47,18 +49,27 @@ pub struct Shard {
 
 impl Shard {
     pub fn new(id: ShardId, url: ShardUrl, token: Option<String>, server: &ServerConfig) -> Result<Arc<Self>> {
-        let endpoint = Endpoint::new(url, server.connect_timeout)?;
-        Ok(Arc::new_cyclic(|shard| Self {
+        Ok(Self::at(id, Arc::new(Endpoint::new(url, server.connect_timeout)?), token, false))
+    }
+
+    /// The same shard, whose own-query connections also open if it is retired.
+    pub(super) fn for_inspection(&self) -> Arc<Self> {
+        Self::at(self.id, self.endpoint(), self.token.clone(), true)
+    }
+
+    fn at(id: ShardId, endpoint: Arc<Endpoint>, token: Option<String>, admits_retired: bool) -> Arc<Self> {
+        Arc::new_cyclic(|shard| Self {
             id,
             pools: Pools::default(),
             token,
-            endpoint: ArcSwap::from_pointee(endpoint),
+            admits_retired,
+            endpoint: ArcSwap::new(endpoint),
             control: control::pool(shard.clone()),
             health: Mutex::default(),
             last_failure: Mutex::default(),
             severed: Mutex::default(),
             suspect: Notify::new(),
-        }))
+        })
     }
 
     /// Databases by position, without any check of what they are.
@@ -110,8 +121,8 @@ impl Shard {
     /// A connection of one's own, as the URL's role.
     pub async fn session(&self) -> Result<Session> {
         match self.session_even_if_retired().await? {
-            (_, Some(_)) => Err(self.unreachable(&retired())),
-            (session, None) => Ok(session),
+            (_, Some(_)) if !self.admits_retired => Err(self.unreachable(&retired())),
+            (session, _) => Ok(session),
         }
     }
 

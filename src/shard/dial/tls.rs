@@ -14,6 +14,7 @@ use tokio_rustls::{TlsConnector, rustls};
 use crate::config::{ShardUrl, SslMode};
 
 pub fn connector(url: &ShardUrl) -> Result<TlsConnector, String> {
+    #[expect(deprecated, reason = "ring is the one cryptography library that the crate builds")]
     let provider = Arc::new(crypto::ring::default_provider());
     let trusted = match &url.ssl_root_cert {
         _ if url.ssl_mode == SslMode::Disable => None,

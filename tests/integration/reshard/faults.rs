@@ -89,6 +89,8 @@ async fn abort_undoes_an_interrupted_reshard_but_not_a_published_one() {
     kill_at("applied", &config, &new, &[]).await;
     assert_says(&reshard(&config, &other.urls(), &["--yes"]).await.failure(), "a reshard to other databases");
     assert_says(&config.clone().shards(&new.urls()).run(&["serve"]).await.failure(), "has not finished");
+    // With no router to put the old shards back in service, the command does so itself.
+    kill_at("retired", &config, &new, &[]).await;
     // A router that starts now finds the old shards retired, and nobody at work.
     router.restart().await;
     assert_says(&config.run(&["status"]).await.stdout, "interrupted");
