@@ -61,9 +61,11 @@ async fn follow_topology(hub: Weak<Hub>, mut changes: watch::Receiver<()>) {
 impl Hub {
     fn cover_every_shard(&self) {
         let mut ears = self.ears.lock();
-        let topology = self.database.topology();
-        ears.retain(|ear| topology.shards.iter().any(|shard| ear.is_on(shard)));
-        for shard in &topology.shards {
+        // A reshard's targets too: another router may use them before this one has switched.
+        let mut shards = self.database.upcoming_shards();
+        shards.extend_from_slice(&self.database.topology().shards);
+        ears.retain(|ear| shards.iter().any(|shard| ear.is_on(shard)));
+        for shard in &shards {
             if !ears.iter().any(|ear| ear.is_on(shard)) {
                 ears.push(Ear::spawn(shard, &self.audience, self.database.server().shard_timeout));
             }
