@@ -223,6 +223,18 @@ fn the_deepest_statement_that_is_read_fits_the_stack() {
 }
 
 #[test]
+fn a_statement_that_would_take_quadratic_work_is_an_error() {
+    let (outputs, names) = (", 1".repeat(50_000), ", z".repeat(50_000));
+    for sql in [
+        format!("SELECT 1{outputs} FROM runs ORDER BY z{names}"),
+        format!("SELECT z{names} FROM (SELECT 1{outputs} FROM runs) wide"),
+        format!("SELECT *{} FROM (SELECT 1{outputs} FROM runs) wide", ", *".repeat(50_000)),
+    ] {
+        assert_eq!(Router::new().route(&sql).unwrap_err().code(), "54001");
+    }
+}
+
+#[test]
 fn set_config_calls_are_read_from_the_values() {
     let sql = "SELECT set_config('app.a', 'x', true), pg_catalog.set_config($1, 'y', $2)";
     let (route, owned) = (Router::new().route(sql).unwrap(), OwnedStatement::new(sql).unwrap());

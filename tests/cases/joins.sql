@@ -60,6 +60,12 @@ SELECT id, (WITH own AS (SELECT * FROM orders WHERE quantity = s.region) SELECT 
 SELECT NULL, '2024-01-01' FROM shops UNION SELECT id, placed FROM orders;
 SELECT id FROM shops INTERSECT ALL SELECT shop FROM tickets EXCEPT ALL (SELECT id FROM orders ORDER BY id LIMIT 3);
 
+-- test: a small side narrows the other, which keeps its unmatched rows
+SELECT n.id, t.id FROM notices n LEFT JOIN tickets t ON t.shard_key = n.about_key AND t.id < 20 WHERE n.id > 1;
+SELECT n.id, t.id FROM notices n RIGHT JOIN tickets t ON t.shard_key = n.about_key AND n.id = 2;
+WITH priced AS (SELECT id, shop FROM tickets) SELECT a.id, b.id FROM shops s JOIN priced a ON a.shop = s.id, priced b WHERE s.id = 3 AND b.id < 3;
+SELECT s.id FROM shops s JOIN (SELECT DISTINCT ON (state) shop FROM tickets ORDER BY state, id) t ON t.shop = s.id WHERE s.id > 6;
+
 -- test: CTEs that refer to each other and shadow tables
 WITH shops AS (SELECT * FROM shops WHERE id > 2), busy AS (SELECT s.* FROM shops s JOIN orders o ON o.shop_id = s.id)
 SELECT name, count(*) FROM busy JOIN tickets ON tickets.shop = busy.id GROUP BY 1;

@@ -119,6 +119,12 @@ async fn only_what_is_needed_is_gathered() {
     let (cluster, router) =
         router_with_runs(30_000, |config| config.server("gather_bytes_per_statement = 20000")).await;
     let client = router.connect().await;
+    client
+        .run(&format!(
+            "INSERT INTO steps VALUES ('{}', 77, 1); INSERT INTO settings VALUES ('a', 's7')",
+            cluster.key_on(0)
+        ))
+        .await;
     let parent = format!(
         "SELECT p.cost FROM runs c JOIN runs p ON p.shard_key = c.parent_key AND p.id = c.parent_id
          WHERE c.shard_key = '{}' AND c.id = 300",
@@ -126,6 +132,10 @@ async fn only_what_is_needed_is_gathered() {
     );
     for (sql, expected) in [
         (&*parent, "299"),
+        ("SELECT count(*) FROM (SELECT state FROM runs UNION SELECT shard_key FROM steps) both_kinds", "101"),
+        ("SELECT cost FROM runs JOIN steps ON run = id WHERE cost > 0", "77"),
+        ("WITH priced AS (SELECT id, cost FROM runs) SELECT cost FROM priced, steps WHERE id = run", "77"),
+        ("SELECT count(*) FROM runs JOIN settings ON value = state", "300"),
         ("SELECT sum(cost) FROM runs GROUP BY state ORDER BY 1 DESC LIMIT 1", "4515000"),
         ("SELECT count(DISTINCT state) FROM runs", "100"),
         ("SELECT id FROM runs ORDER BY title, id DESC LIMIT 1", "30000"),

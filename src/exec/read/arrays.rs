@@ -88,8 +88,8 @@ pub(super) fn distinct_values(array: &[u8], most: usize) -> Option<Vec<&[u8]>> {
     (values.len() <= most).then(|| values.into_iter().collect())
 }
 
-pub(super) fn array_of(element: u32, values: &[&[u8]]) -> Parameter {
+pub(super) fn array_of(element: u32, values: &[&[u8]]) -> Bytes {
     let mut array = header(element);
     values.iter().for_each(|value| put_element(&mut array, Some(value)));
-    Parameter::binary(close(array, values.len() as u32))
+    close(array, values.len() as u32)
 }

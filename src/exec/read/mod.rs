@@ -6,6 +6,7 @@ mod explain;
 mod fan_out;
 mod gather;
 pub mod heads;
+mod inputs;
 mod lock;
 mod merge;
 mod sort_key;
@@ -113,7 +114,7 @@ impl Run {
         match &read.step {
             Step::Merge(merge) => self.merge(merge, txn, formats, paced).await,
             Step::Finish(last) => {
-                self.inputs(&last.inputs, &last.fetch_order, txn).await?;
+                self.inputs(&last.inputs, txn).await?;
                 let site = shards.iter().choose(&mut rand::rng()).filter(|_| !last.footprint.needs_home);
                 let site = ShardSet::one(site.unwrap_or(ShardId::HOME));
                 let streams = FanOut::open(txn, &site, &self, &last.sql, formats, paced).await?;

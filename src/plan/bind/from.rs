@@ -155,7 +155,13 @@ impl Binder<'_, '_> {
 
     /// The columns of `USING` or `NATURAL`, and whether those are surely all.
     fn shared_columns(&mut self, join: &Join, left: &Fields, right: &Fields) -> (Vec<Shared>, bool) {
+        let listed = match &join.condition {
+            Condition::Using { columns, .. } => columns.len(),
+            Condition::Natural => left.list.len(),
+            _ => 0,
+        };
         let names: Vec<String> = match &join.condition {
+            _ if !self.may_search((listed + 1) * (listed + left.list.len() + right.list.len())) => Vec::new(),
             Condition::Using { columns, .. } => columns.clone(),
             Condition::Natural if left.has_unknown_names() || right.has_unknown_names() => {
                 let depth = self.depth();

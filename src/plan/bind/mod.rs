@@ -124,7 +124,7 @@ pub fn analyze<'a>(
 
 pub fn too_complex() -> Error {
     Error::new("54001", "the statement is too complex to route")
-        .with_hint("Nest its expressions, subqueries, joins and views less deeply.")
+        .with_hint("Split it, or nest its expressions, subqueries, joins and views less deeply.")
 }
 
 impl Analysis<'_> {
@@ -182,6 +182,13 @@ impl<'a, 'b> Binder<'a, 'b> {
 
     fn spend(&mut self, columns: usize) {
         self.found.columns += columns;
+    }
+
+    /// Charges for comparing one name with this many, and returns whether that is still allowed.
+    fn may_search(&mut self, names: usize) -> bool {
+        const NAMES_PER_COLUMN: usize = 100;
+        self.spend(names / NAMES_PER_COLUMN);
+        !self.is_spent()
     }
 
     fn is_spent(&self) -> bool {

@@ -8,7 +8,7 @@ use super::scope::Namespace;
 use super::spread::{KeyColumn, Spread};
 use crate::placement::KeyType;
 use crate::sql::lexer::Kind;
-use crate::sql::parse::{Body, Cte, Expr, ExprKind, Query, Table, With};
+use crate::sql::parse::{Body, Cte, Expr, ExprKind, Query, SetKind, Table, With};
 
 /// A CTE that is in scope.
 #[derive(Debug)]
@@ -52,7 +52,7 @@ impl Binder<'_, '_> {
         let mut note = match &query.body {
             Body::Select(select) => self.select(select, query),
             Body::Values(rows) => self.values(rows),
-            Body::Sets { arms, only_union_all } => self.sets(arms, *only_union_all, query),
+            Body::Sets { arms, kind } => self.sets(arms, *kind, query),
             Body::Change(change) => self.change(change, query.body_span),
         };
         self.limit(query, &mut note, start);
@@ -206,7 +206,7 @@ impl Binder<'_, '_> {
         }
     }
 
-    fn sets(&mut self, arms: &[Query], only_union_all: bool, query: &Query) -> QueryNote {
+    fn sets(&mut self, arms: &[Query], kind: SetKind, query: &Query) -> QueryNote {
         let arms: Vec<QueryNote> = arms.iter().map(|arm| self.query(arm)).collect();
         let mut fields = arms.first().map(|arm| arm.fields.clone()).unwrap_or_default();
         let mut keys = Vec::new();
@@ -224,7 +224,7 @@ impl Binder<'_, '_> {
         let next = self.found.graph.next();
         let spread = if !arms.iter().all(|arm| arm.spread.is_split()) {
             Spread::ANYWHERE.with(arms.into_iter().map(|arm| arm.spread).collect(), next..next)
-        } else if only_union_all || keys.iter().any(|key| key.is_never_null) {
+        } else if kind == SetKind::Appended || keys.iter().any(|key| key.is_never_null) {
             Spread::Split(keys)
         } else {
             Spread::Apart

@@ -84,12 +84,19 @@ impl Binder<'_, '_> {
         std::iter::once((self.depth(), &self.level)).chain(self.levels.iter().enumerate().rev())
     }
 
+    pub fn names_in_scope(&self) -> usize {
+        self.scopes().flat_map(|(_, level)| level.visible()).map(|namespace| namespace.fields.list.len() + 1).sum()
+    }
+
     fn relation(&self, qualifiers: &[String]) -> Option<(usize, &Fields)> {
         self.scopes().find_map(|(depth, level)| Some((depth, &level.relation(qualifiers)?.fields)))
     }
 
     pub fn column(&mut self, parts: &[String], span: Span) {
         let Some((name, qualifiers)) = parts.split_last() else { return };
+        if !self.may_search(self.names_in_scope()) {
+            return;
+        }
         if qualifiers.is_empty() {
             return self.unqualified(name, span);
         }
@@ -131,6 +138,9 @@ impl Binder<'_, '_> {
 
     /// Uses every column of a relation, or of the whole `FROM` list without qualifiers.
     pub fn whole_row(&mut self, qualifiers: &[String], span: Span, kind: UseKind) -> Fields {
+        if self.is_spent() {
+            return Fields::default();
+        }
         let (depth, fields) = if qualifiers.is_empty() {
             let mut fields = Fields::default();
             self.level.visible().iter().for_each(|namespace| fields.extend(namespace.fields.clone()));

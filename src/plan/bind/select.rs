@@ -60,8 +60,11 @@ impl Binder<'_, '_> {
         };
         // A condition on an output holds for its input, unless other rows of the input bear on the rows that are kept.
         // A position is not relied on, since a plan serves any literals.
+        let is_affordable = self.may_search(
+            outputs.origins.len() * partitions.iter().chain(&distinct_by).map(|by| by.len() + 1).sum::<usize>(),
+        );
         let has_positions = select.distinct.exprs().iter().any(|expr| matches!(expr.kind, ExprKind::Value(_)));
-        if !query.limit.is_set() && in_sets.is_empty() && !has_positions {
+        if is_affordable && !query.limit.is_set() && in_sets.is_empty() && !has_positions {
             for (input, output) in outputs.copies().filter(|(input, _)| own.contains(input)) {
                 if partitions.iter().chain(&distinct_by).all(|vars| vars.contains(&input)) {
                     self.found.graph.link(input, output);
@@ -95,7 +98,6 @@ impl Binder<'_, '_> {
         let mut outputs = Outputs::default();
         for (at, item) in items.iter().enumerate() {
             let inputs = match &item.expr.kind {
-                ExprKind::Star(..) if self.is_spent() => break,
                 ExprKind::Star(qualifiers, span) => self.whole_row(qualifiers, *span, UseKind::Part),
                 _ => {
                     self.expr(&item.expr);
@@ -128,6 +130,9 @@ impl Binder<'_, '_> {
 
     /// Binds an item of `GROUP BY`, `ORDER BY` or `DISTINCT ON`, and returns the input column that it is.
     fn clause_item(&mut self, expr: &Expr, outputs: &Outputs, prefer: Prefer) -> Option<Var> {
+        if !self.may_search(outputs.fields.list.len() + self.names_in_scope()) {
+            return None;
+        }
         let named = |name: &str| outputs.fields.list.iter().position(|field| field.name.as_deref() == Some(name));
         let output = match &expr.kind {
             ExprKind::Value(at) if self.statement.kind(*at) == Some(Kind::Integer) => {

@@ -1,6 +1,6 @@
 //! How the plan of a read shows itself, and what it weighs.
 
-use super::{Finish, Input, Merge, Number, Prelude, Read, Step};
+use super::{Finish, Input, Merge, Number, Prelude, Read, Size, Step};
 use crate::placement::ShardMap;
 use crate::plan::{Arguments, Footprint, Outline, shard_list};
 
@@ -29,7 +29,7 @@ impl Finish {
     /// One for each thing that is fetched first.
     pub fn outlines(&self, arguments: &Arguments, map: &ShardMap) -> Vec<Outline> {
         let viewer = Viewer { arguments, map, notes: &|_| Vec::new() };
-        let inputs = self.fetch_order.iter().map(|&at| viewer.input(&self.inputs, at));
+        let inputs = Input::needed(&self.inputs).into_iter().map(|at| viewer.input(&self.inputs, at));
         viewer.prelude(&self.prelude).into_iter().chain(inputs).collect()
     }
 
@@ -68,7 +68,7 @@ impl Viewer<'_> {
                     Outline::new(format!("Finish on {site}")).detail("SQL", shortened(&last.sql, &last.inputs));
                 (
                     outline.notes((self.notes)(&last.sql)),
-                    last.fetch_order.iter().map(|&at| self.input(&last.inputs, at)).collect(),
+                    Input::needed(&last.inputs).into_iter().map(|at| self.input(&last.inputs, at)).collect(),
                 )
             }
         };
@@ -98,7 +98,7 @@ impl Viewer<'_> {
         let Input { sql, footprint, filters, .. } = &inputs[at];
         let narrowed = filters.iter().map(|filter| {
             let effect = if filter.key.is_some() { "rows and shards" } else { "rows" };
-            format!("{effect}, by column {} of input {} if that is small", filter.column + 1, filter.input + 1)
+            format!("{effect}, by column {} of input {} if that is the smaller", filter.column + 1, filter.input + 1)
         });
         self.on_shards(&format!("Gather input {}", at + 1), sql, footprint).details("Narrowed", narrowed)
     }
@@ -114,7 +114,7 @@ impl Viewer<'_> {
 /// The final statement with a short name in place of each input's plumbing.
 fn shortened(sql: &str, inputs: &[Input]) -> String {
     let mut sql = sql.to_owned();
-    for (at, input) in inputs.iter().enumerate() {
+    for (at, input) in inputs.iter().enumerate().filter(|(_, input)| input.size != Size::Sample) {
         sql = sql.replacen(&input.stand_in, &format!("<input {}>", at + 1), 1);
     }
     sql

@@ -4,12 +4,14 @@
 //! Each part is tried as a whole query ([`super::reduce`]), then as the rows of a `SELECT` ([`super::select`]), and at
 //! last table by table ([`super::table`]). No sharded table may be left in the statement but the target of a write.
 
+use foldhash::HashSet;
+
 use super::text::Text;
 use super::walk::{self, Part};
 use super::{Planner, semi_join};
 use crate::error::{Error, Result};
 use crate::placement::{ColoId, KeyType};
-use crate::plan::bind::{Var, within};
+use crate::plan::bind::{Var, too_complex, within};
 use crate::plan::splice::Edits;
 use crate::plan::{Footprint, Transport};
 use crate::sql::parse::{Body, Query, Span};
@@ -23,8 +25,6 @@ pub struct Final {
     pub footprint: Footprint,
     /// In the order of their parameters.
     pub inputs: Vec<Input>,
-    /// Positions in `inputs`, those that are likely small first.
-    pub fetch_order: Vec<usize>,
 }
 
 #[derive(Debug)]
@@ -34,17 +34,29 @@ pub struct Input {
     pub footprint: Footprint,
     pub transport: Transport,
     pub filters: Vec<Filter>,
+    pub size: Size,
     /// The query for its rows in the final statement.
     pub(super) stand_in: String,
 }
 
 impl Input {
-    pub(super) fn new(sql: String, footprint: Footprint, transport: Transport) -> Self {
-        Self { sql, footprint, transport, filters: Vec::new(), stand_in: String::new() }
+    pub(super) fn new(sql: String, footprint: Footprint, transport: Transport, size: Size) -> Self {
+        let size = if footprint.is_keyed() { Size::Keyed } else { size };
+        Self { sql, footprint, transport, filters: Vec::new(), size, stand_in: String::new() }
+    }
+
+    /// The positions of all but the samples that narrow nothing, those that are likely small first.
+    pub fn needed(inputs: &[Self]) -> Vec<usize> {
+        let sources: HashSet<usize> =
+            inputs.iter().flat_map(|input| &input.filters).map(|filter| filter.input).collect();
+        let mut needed: Vec<usize> =
+            (0..inputs.len()).filter(|at| inputs[*at].size != Size::Sample || sources.contains(at)).collect();
+        needed.sort_by_key(|&at| inputs[at].size);
+        needed
     }
 }
 
-/// Keeps the rows whose value is among those of an earlier input's column, if that input turns out small.
+/// Keeps the rows whose value is among those of another input's column, if that is fetched first and is small.
 #[derive(Debug)]
 pub struct Filter {
     pub input: usize,
@@ -58,13 +70,13 @@ pub struct Draft {
     pub input: Input,
     /// The column of the statement whose values each fetched column includes.
     pub provides: Vec<Option<Var>>,
-    /// Set for a single table, whose query can take more conditions.
-    pub table: Option<semi_join::Filterable>,
-    pub size: Size,
+    pub filterable: Option<semi_join::Filterable>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Size {
+    /// One column of a table that stays on the home shard, fetched only to narrow other inputs.
+    Sample,
     Keyed,
     Limited,
     Filtered,
@@ -103,8 +115,11 @@ impl<'a> Planner<'a, '_> {
             Finisher { planner: self, text, site, edits, drafts, is_moved, locked, evaluated_once, arrays: 0 };
         finisher.query(Part::Derived(&text.query), &text.query)?;
         let footprint = finisher.remainder()?;
-        let (inputs, fetch_order) = semi_join::add_filters(finisher.drafts, text, finisher.planner.types.len());
-        Ok(Final { sql: finisher.edits.apply(&text.statement()), footprint, inputs, fetch_order })
+        if finisher.planner.types.len() + finisher.arrays > usize::from(u16::MAX) {
+            return Err(too_complex());
+        }
+        let inputs = semi_join::add_filters(finisher.drafts, text, finisher.planner.types.len());
+        Ok(Final { sql: finisher.edits.apply(&text.statement()), footprint, inputs })
     }
 }
 
@@ -201,9 +216,8 @@ impl Finisher<'_, '_, '_> {
         let (sql, footprint) = self.text.detach(part, sql)?;
         let columns = self.planner.describe(&sql).filter(|columns| !columns.is_empty())?;
         let transport = Transport::new(&columns, self.planner.context.catalog).ok()?;
-        let size = if footprint.is_keyed() { Size::Keyed } else { size };
-        let input = Input::new(sql, footprint, transport);
-        Some((Draft { input, provides: Vec::new(), table: None, size }, columns))
+        let input = Input::new(sql, footprint, transport, size);
+        Some((Draft { input, provides: Vec::new(), filterable: None }, columns))
     }
 
     /// What the rewritten statement still needs.

@@ -17,9 +17,10 @@ mod table;
 mod text;
 mod walk;
 
-pub use self::finish::{Filter, Final, Input};
+pub use self::finish::{Filter, Final, Input, Size};
 pub use self::merge::{Locking, Merge, Number, Order, SortKey};
 pub use self::prepare::Prelude;
+pub use self::semi_join::MOST_FILTER_VALUES;
 use self::{finish::Site, text::Text};
 use super::{Arguments, Context, Footprint, Probes};
 use crate::error::Result;
@@ -54,7 +55,6 @@ pub struct Finish {
     pub sources: Footprint,
     pub prelude: Prelude,
     pub inputs: Vec<Input>,
-    pub fetch_order: Vec<usize>,
 }
 
 /// Whether shards can run a statement as it stands, each for its own rows.
@@ -137,12 +137,12 @@ impl Finish {
         };
         if let Some(target) = target.filter(|_| text.note(&text.query).is_ok_and(|note| note.spread.is_split())) {
             let (sql, footprint) = (text.statement().sql().to_owned(), text.analysis.footprint(target));
-            return Ok(Self { sql, footprint, sources, prelude, inputs: Vec::new(), fetch_order: Vec::new() });
+            return Ok(Self { sql, footprint, sources, prelude, inputs: Vec::new() });
         }
         let table = target.and_then(|target| text.analysis.notes.tables.get(&target.start));
         let site = if table.is_some_and(|table| table.spread.is_split()) { Site::Each } else { Site::One };
-        let Final { sql, footprint, inputs, fetch_order } = planner.finish(&text, site)?;
-        Ok(Self { sql, footprint, sources, prelude, inputs, fetch_order })
+        let Final { sql, footprint, inputs } = planner.finish(&text, site)?;
+        Ok(Self { sql, footprint, sources, prelude, inputs })
     }
 }
 

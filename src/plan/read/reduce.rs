@@ -3,10 +3,11 @@
 use super::finish::{Finisher, Size};
 use super::hoist::needed_rows;
 use super::ordered::{Ordered, pushed_limit};
+use super::semi_join::Filterable;
 use super::walk::Part;
-use crate::plan::bind::Stage;
+use crate::plan::bind::{QueryNote, Stage, Var};
 use crate::sql::lexer::Kind;
-use crate::sql::parse::{Body, Distinct, ExprKind, Query, Span, Sublink};
+use crate::sql::parse::{Body, Distinct, ExprKind, Query, SetKind, Span, Sublink};
 use crate::sql::quote;
 
 /// The name of fetched rows in the final statement.
@@ -15,14 +16,15 @@ pub const GATHERED: &str = "_gathered";
 impl Finisher<'_, '_, '_> {
     /// Returns whether the query was of that kind.
     pub fn reduce(&mut self, role: Part, query: &Query) -> bool {
-        match role {
-            Part::Arm(_) if self.has_untyped_items(query) => false,
-            Part::Sublink(link @ (Sublink::Exists | Sublink::In), _) if !query.limit.is_set() => {
-                let open = self.planner.probes.open();
-                self.reduce_tested(link, query).is_some() || (!self.waits(open) && self.reduce_ordered(query).is_some())
-            }
-            _ => self.reduce_ordered(query).is_some(),
-        }
+        let tested = match role {
+            Part::Arm(..) if self.has_untyped_items(query) => return false,
+            Part::Arm(SetKind::Distinct, _) => Some(Sublink::In),
+            Part::Sublink(link @ (Sublink::Exists | Sublink::In), _) => Some(link),
+            _ => None,
+        };
+        let open = self.planner.probes.open();
+        tested.and_then(|link| self.reduce_tested(link, query)).is_some()
+            || (!self.waits(open) && self.reduce_ordered(query).is_some())
     }
 
     fn has_untyped_items(&self, query: &Query) -> bool {
@@ -34,12 +36,13 @@ impl Finisher<'_, '_, '_> {
         })
     }
 
-    /// For `EXISTS` and `IN`, neither order nor repeats matter.
+    /// For `EXISTS`, `IN` and an arm of `UNION`, neither order nor repeats matter.
     fn reduce_tested(&mut self, link: Sublink, query: &Query) -> Option<()> {
         let note = self.text.note(query).ok().filter(|note| note.spread.is_split() && !note.is_correlated)?;
         let (mut draft, _) = self.draft(query.span, needed_rows(link, self.text.slice(query.span)), Size::Filtered)?;
         if link == Sublink::In && !note.fields.is_open {
             draft.provides = note.fields.vars().map(Some).collect();
+            draft.filterable = self.filterable(query, note);
         }
         let rows = self.add(draft);
         self.edits.replace(query.span, rows);
@@ -58,6 +61,7 @@ impl Finisher<'_, '_, '_> {
         };
         let (mut draft, columns) = self.draft(ordered.span, ordered.sql(text, &limit), size)?;
         draft.provides = (0..ordered.width).map(|at| note.fields.at(at)).collect();
+        draft.filterable = self.filterable(query, note);
 
         let name = |at: &usize| format!("{GATHERED}._{}", at + 1);
         let names: Vec<String> = (1..=columns.len()).map(|number| format!("_{number}")).collect();
@@ -86,6 +90,17 @@ impl Finisher<'_, '_, '_> {
         }
         query.locks.iter().for_each(|lock| self.replace(lock.span, String::new()));
         Some(())
+    }
+
+    /// Conditions on a query's outputs can be applied to each shard's rows, unless more is done to those afterwards.
+    fn filterable(&self, query: &Query, note: &QueryNote) -> Option<Filterable> {
+        if !note.spread.is_split() || note.fields.is_open || !self.text.analysis.notes.is_repeatable(query.span) {
+            return None;
+        }
+        let column = |(at, var): (usize, Var)| (var, format!("_{}", at + 1), note.spread.key(var).map(|key| key.colo));
+        let columns: Vec<_> = note.fields.vars().enumerate().map(column).collect();
+        let names: Vec<&str> = columns.iter().map(|column| &*column.1).collect();
+        Some(Filterable { around: ("SELECT * FROM (", format!(") AS part({}) WHERE", names.join(", "))), columns })
     }
 
     pub fn replace(&mut self, span: Span, sql: String) {

@@ -1,7 +1,7 @@
 //! Fetches one table: only the columns that are used, and only the rows that its own conditions keep.
 
 use super::finish::{Draft, Finisher, Input, Site, Size};
-use super::semi_join::Filterable;
+use super::semi_join::{Filterable, MOST_FILTER_VALUES};
 use crate::catalog::RelationKind;
 use crate::error::{Error, Result};
 use crate::plan::bind::{SYSTEM_COLUMNS, Spread, TableNote, Var};
@@ -9,6 +9,7 @@ use crate::plan::value::{Form, Source, Value};
 use crate::plan::{Keys, Transport};
 use crate::sql::parse::Table;
 use crate::sql::quote;
+use crate::wire::Column;
 
 impl Finisher<'_, '_, '_> {
     pub fn table(&mut self, table: &Table) -> Result<()> {
@@ -16,14 +17,13 @@ impl Finisher<'_, '_, '_> {
         let Some(note) = text.analysis.notes.tables.get(&table.name_span.start) else { return Ok(()) };
         let footprint = text.analysis.footprint(table.name_span);
         let is_locked = self.is_locked(table.span.start);
-        let is_needed = match (&note.spread, self.site) {
-            (Spread::Whole(_), _) => false,
-            (Spread::Split(_), _) | (_, Site::Each) => true,
-            // What it keeps of an unsharded table may narrow the others.
-            (_, Site::One) => !note.filters.is_empty() && !is_locked && note.relation.kind == RelationKind::Table,
-        };
-        if !is_needed {
-            return Ok(());
+        match (&note.spread, self.site) {
+            (Spread::Whole(_), _) => return Ok(()),
+            (Spread::Apart, Site::One) => {
+                self.sample(table, note);
+                return Ok(());
+            }
+            _ => {}
         }
         if is_locked {
             return Err(Error::refused(
@@ -47,24 +47,38 @@ impl Finisher<'_, '_, '_> {
         note.filters.iter().for_each(|&filter| self.replace(filter, "true".into()));
         let Some(described) = self.planner.describe(&sql) else { return Ok(()) };
         let transport = Transport::new(&described, self.planner.context.catalog)?;
-        let size = match (footprint.is_keyed(), conditions.is_empty()) {
-            (true, _) => Size::Keyed,
-            (_, false) => Size::Filtered,
-            _ => Size::Whole,
-        };
-        let filterable = Filterable {
-            has_where: !conditions.is_empty(),
-            columns: columns
-                .iter()
-                .filter_map(|var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo))))
-                .collect(),
-        };
-        let input = Input::new(sql, footprint, transport);
-        let rows =
-            self.add(Draft { input, provides: columns.into_iter().map(Some).collect(), table: Some(filterable), size });
+        let (size, joiner) = if conditions.is_empty() { (Size::Whole, " WHERE") } else { (Size::Filtered, " AND") };
+        let column = |var: &Var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo)));
+        let filterable =
+            Some(Filterable { around: ("", joiner.into()), columns: columns.iter().filter_map(column).collect() });
+        let input = Input::new(sql, footprint, transport, size);
+        let rows = self.add(Draft { input, provides: columns.into_iter().map(Some).collect(), filterable });
         text.replace_table(table, note, &rows, &mut self.edits);
         self.moved(table.span);
         Ok(())
+    }
+
+    /// An unsharded table stays where it is, but the values of its join columns may narrow the others.
+    fn sample(&mut self, table: &Table, note: &TableNote) {
+        let (text, catalog) = (self.text, self.planner.context.catalog);
+        if note.relation.kind != RelationKind::Table || !text.analysis.notes.is_repeatable(table.span) {
+            return;
+        }
+        let filters: String = note.filters.iter().map(|&filter| format!(" AND ({})", text.slice(filter))).collect();
+        for var in self.used_columns(table, note).into_iter().filter(|&var| text.analysis.graph.key_type(var).is_some())
+        {
+            let column =
+                Column { type_oid: catalog.base_type(text.analysis.graph.typing(var).oid), ..Column::text("") };
+            let (Some(name), Ok(transport)) =
+                (note.column_name(table, var).map(quote::name), Transport::new(&[column], catalog))
+            else {
+                continue;
+            };
+            let (from, most) = (text.slice(table.span), MOST_FILTER_VALUES + 1);
+            let sql = format!("SELECT {name} FROM {from} WHERE {name} IS NOT NULL{filters} LIMIT {most}");
+            let input = Input::new(sql, text.analysis.footprint(table.name_span), transport, Size::Sample);
+            self.drafts.push(Draft { input, provides: vec![Some(var)], filterable: None });
+        }
     }
 
     /// The number of a parameter that holds a subquery's rows, among which the column's value must be.

@@ -9,7 +9,7 @@ pub enum Part<'q> {
     Derived(&'q Query),
     Cte(&'q Cte),
     /// An arm of a set operation or the source of an insert, whose untyped literals take their types from outside.
-    Arm(&'q Query),
+    Arm(SetKind, &'q Query),
     /// A subquery in an expression.
     Sublink(Sublink, &'q Query),
 }
@@ -19,7 +19,7 @@ impl<'q> Part<'q> {
         match self {
             Self::Table(_) => None,
             Self::Cte(cte) => Some(&cte.query),
-            Self::Derived(query) | Self::Arm(query) | Self::Sublink(_, query) => Some(query),
+            Self::Derived(query) | Self::Arm(_, query) | Self::Sublink(_, query) => Some(query),
         }
     }
 }
@@ -33,7 +33,7 @@ pub fn parts(query: &Query) -> Vec<Part<'_>> {
             found.exprs(select.filter.iter().chain(select_exprs(select)));
         }
         Body::Values(rows) => found.exprs(rows.iter().flatten()),
-        Body::Sets { arms, .. } => found.0.extend(arms.iter().map(Part::Arm)),
+        Body::Sets { arms, kind } => found.0.extend(arms.iter().map(|arm| Part::Arm(*kind, arm))),
         Body::Change(change) => found.change(change),
     }
     found.exprs(query.order.iter().map(|sort| &sort.expr).chain(query.limit.exprs()));
@@ -99,7 +99,7 @@ impl<'q> Parts<'q> {
     fn change(&mut self, change: &'q Change) {
         match &change.action {
             Action::Insert { source, upsert, .. } => {
-                self.0.extend(source.iter().map(Part::Arm));
+                self.0.extend(source.iter().map(|source| Part::Arm(SetKind::Appended, source)));
                 upsert.iter().for_each(|upsert| self.assignments(&upsert.set));
                 self.exprs(upsert.iter().flat_map(|upsert| &upsert.filter));
             }

@@ -23,6 +23,8 @@ pub use self::tree::*;
 use self::{dialect::Postgres, reader::Reader};
 use super::lexer::Statement;
 
+/// A token costs about 200 bytes until the statement is routed.
+const MOST_TOKENS: usize = 2_500_000;
 /// Open parentheses, calls and the like; a subquery counts as [`QUERY_DEPTH`] of them.
 const DEEPEST: usize = 1000;
 const QUERY_DEPTH: usize = 16;
@@ -38,10 +40,13 @@ pub enum Unreadable {
 
 /// Reads a query, or an `INSERT`, `UPDATE`, `DELETE` or `MERGE`.
 pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
+    if statement.tokens.len() > MOST_TOKENS {
+        return Err(Unreadable::TooDeep);
+    }
     let tokens = tokens::translate(statement);
     let dialect = Postgres::new(tokens::parentheses(statement));
     // The dialect counts depth itself, so that clauses count too.
-    let mut parser = Parser::new(&dialect).with_recursion_limit(usize::MAX).with_tokens(tokens);
+    let mut parser = Parser::new(&dialect).with_recursion_limit(usize::MAX).with_tokens_with_locations(tokens);
     match Reader::new(&mut parser, &dialect).query() {
         Ok(query) if parser.index() == statement.tokens.len() => Ok(query),
         Err(ParserError::RecursionLimitExceeded) => Err(Unreadable::TooDeep),

@@ -72,18 +72,23 @@ impl Reader<'_, '_> {
     fn set_operations(&mut self) -> Read<Query> {
         let start = self.at();
         let mut arms = vec![self.arm()?];
-        let mut only_union_all = true;
+        let mut kinds = Vec::new();
         while matches!(self.word(0), "union" | "intersect" | "except") {
-            if !self.eat("union all") {
+            kinds.push(if self.eat("union all") {
+                SetKind::Appended
+            } else if self.eat_any(&["intersect all", "except all"]) {
+                SetKind::Other
+            } else {
                 self.skip(1);
-                self.eat_any(&["all", "distinct"]);
-                only_union_all = false;
-            }
+                self.eat("distinct");
+                SetKind::Distinct
+            });
             arms.push(self.arm()?);
         }
+        let kind = kinds.into_iter().reduce(|a, b| if a == b { a } else { SetKind::Other }).unwrap_or(SetKind::Other);
         match <[Query; 1]>::try_from(arms) {
             Ok([only]) => Ok(only),
-            Err(arms) => Ok(self.bare(start, Body::Sets { arms, only_union_all })),
+            Err(arms) => Ok(self.bare(start, Body::Sets { arms, kind })),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Our tokens as sqlparser's, one for one, so that its position is ours. The values of literals are left out.
 
 use sqlparser::keywords::Keyword;
-use sqlparser::tokenizer::{Token, Whitespace, Word};
+use sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace, Word};
 
 use crate::sql::lexer::{Kind, Statement};
 
@@ -14,8 +14,8 @@ pub struct Parenthesis {
     pub holds_query: bool,
 }
 
-pub fn translate(statement: &Statement) -> Vec<Token> {
-    let mut tokens: Vec<Token> = (0..statement.tokens.len()).map(|at| token(statement, at)).collect();
+pub fn translate(statement: &Statement) -> Vec<TokenWithSpan> {
+    let mut tokens: Vec<_> = (0..statement.tokens.len()).map(|at| TokenWithSpan::wrap(token(statement, at))).collect();
     // sqlparser rejects a frame's `EXCLUDE`, which does not bear on routing.
     for at in (0..tokens.len()).filter(|&at| statement.is_word(at, "exclude")) {
         let length = [&["group"][..], &["ties"], &["current", "row"], &["no", "others"]]
@@ -25,7 +25,7 @@ pub fn translate(statement: &Statement) -> Vec<Token> {
         let ends_frame =
             ["preceding", "following", "row"].iter().any(|word| statement.is_word(at.wrapping_sub(1), word));
         if let Some(length) = length.filter(|length| ends_frame && statement.is_symbol(at + length, ")")) {
-            tokens[at..at + length].fill(Token::Whitespace(Whitespace::Space));
+            tokens[at..at + length].fill(TokenWithSpan::wrap(Token::Whitespace(Whitespace::Space)));
         }
     }
     tokens

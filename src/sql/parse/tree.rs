@@ -60,9 +60,18 @@ pub enum Body {
     /// Any mix of `UNION`, `INTERSECT` and `EXCEPT`.
     Sets {
         arms: Vec<Query>,
-        only_union_all: bool,
+        kind: SetKind,
     },
     Change(Box<Change>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetKind {
+    /// Every operator is `UNION ALL`.
+    Appended,
+    /// No operator has `ALL`.
+    Distinct,
+    Other,
 }
 
 #[derive(Debug, Default)]
