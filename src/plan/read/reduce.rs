@@ -45,7 +45,8 @@ impl Finisher<'_, '_, '_> {
             draft.filterable = self.filterable(query, note);
         }
         let rows = self.add(draft);
-        self.edits.replace(query.span, rows);
+        // The query may be an arm, which must not be a bare `UNION ALL`.
+        self.edits.replace(query.span, format!("SELECT * FROM ({rows}) AS {GATHERED}"));
         self.moved(query.span);
         Some(())
     }

@@ -23,8 +23,11 @@ pub use self::tree::*;
 use self::{dialect::Postgres, reader::Reader};
 use super::lexer::Statement;
 
-/// A token costs about 200 bytes until the statement is routed.
-const MOST_TOKENS: usize = 2_500_000;
+/// A token costs about 300 bytes until the statement is routed.
+const MOST_TOKENS: usize = 2_000_000;
+/// Postgres itself gives up on longer chains, or takes minutes.
+const MOST_SET_OPERATORS: usize = 10_000;
+const MOST_CONNECTIVES: usize = 100_000;
 /// Open parentheses, calls and the like; a subquery counts as [`QUERY_DEPTH`] of them.
 const DEEPEST: usize = 1000;
 const QUERY_DEPTH: usize = 16;
@@ -40,7 +43,7 @@ pub enum Unreadable {
 
 /// Reads a query, or an `INSERT`, `UPDATE`, `DELETE` or `MERGE`.
 pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
-    if statement.tokens.len() > MOST_TOKENS {
+    if is_too_long(statement) {
         return Err(Unreadable::TooDeep);
     }
     let tokens = tokens::translate(statement);
@@ -52,4 +55,14 @@ pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
         Err(ParserError::RecursionLimitExceeded) => Err(Unreadable::TooDeep),
         _ => Err(Unreadable::Syntax(parser.index().min(statement.tokens.len().saturating_sub(1)))),
     }
+}
+
+fn is_too_long(statement: &Statement) -> bool {
+    let length = statement.tokens.len();
+    let has_more = |most: usize, words: &[&str]| {
+        length > most && (0..length).filter(|&at| words.iter().any(|word| statement.is_word(at, word))).count() > most
+    };
+    length > MOST_TOKENS
+        || has_more(MOST_SET_OPERATORS, &["union", "intersect", "except"])
+        || has_more(MOST_CONNECTIVES, &["and", "or"])
 }

@@ -71,7 +71,14 @@ fn never_stops_before_the_end() {
 #[test]
 fn long_chains_stay_flat() {
     for link in [" OR a = 1", " AND a", " || a", " UNION SELECT 1", ", 1"] {
-        assert!(read(&format!("SELECT a{}", link.repeat(20_000))).is_ok(), "{link}");
+        assert!(read(&format!("SELECT a{}", link.repeat(10_000))).is_ok(), "{link}");
+    }
+}
+
+#[test]
+fn chains_that_postgres_cannot_plan_are_an_error() {
+    for chain in [" UNION SELECT 1".repeat(MOST_SET_OPERATORS + 1), " OR a".repeat(MOST_CONNECTIVES + 1)] {
+        assert_eq!(read(&format!("SELECT a{chain}")).err(), Some(Unreadable::TooDeep));
     }
 }
 
