@@ -3,6 +3,8 @@
 use bytes::{Bytes, BytesMut};
 
 use crate::error::Error;
+use crate::exec::copy::{EndMarker, Field, FieldReader, Splitter, Step, put_field};
+use crate::plan::copy::{Format, Options};
 use crate::sql::lexer::{Kind, Lexed, OwnedStatement, Statement};
 use crate::wire::frontend::{self, Message};
 use crate::wire::{HEADER_BYTES, backend, frame_length};
@@ -86,5 +88,64 @@ fn check_value(statement: &Statement<'_>, at: usize) {
     {
         let quoted = OwnedStatement::new(&crate::sql::quote::literal(text)).expect("a literal is one token");
         assert_eq!(quoted.statement().string(0).as_deref(), Some(&*value));
+    }
+}
+
+/// The rows of COPY data do not depend on how it is cut into chunks, and a key that is written again reads the same.
+/// The first two bytes choose the options and the size of a chunk.
+pub fn copy(data: &[u8]) {
+    let &[choice, chunk, ref data @ ..] = data else { return };
+    let mut options = Options::of([Format::Text, Format::Csv, Format::Csv, Format::Binary][usize::from(choice & 3)]);
+    if choice & 3 == 2 {
+        (options.delimiter, options.quote, options.escape) = (b';', b'\'', b'\\');
+    }
+    let marker = if choice & 4 == 0 { EndMarker::Before18 } else { EndMarker::Since18 };
+    let whole = split(&options, marker, data, data.len() + 1);
+    assert_eq!(split(&options, marker, data, usize::from(chunk % 16) + 1), whole);
+    if options.format == Format::Binary {
+        return;
+    }
+    let (reader, first) = (FieldReader::new(&options, usize::from(choice >> 6), ""), FieldReader::new(&options, 0, ""));
+    for raw in whole.iter().flatten().filter_map(|(_, row)| reader.raw(row)) {
+        let Field::Value(value) = reader.decode(raw) else { continue };
+        let mut written = Vec::new();
+        put_field(&options, Some(&value), false, &mut written);
+        assert_eq!(first.raw(&written).map(|raw| first.decode(raw)), Some(Field::Value(value)));
+    }
+}
+
+/// Each row with its line number, and then any error.
+fn split<'a>(options: &Options, marker: EndMarker, data: &'a [u8], chunk: usize) -> Vec<Result<(u64, &'a [u8]), Error>> {
+    let mut splitter = Splitter::new(options, 2, marker, usize::MAX);
+    let (mut start, mut end, mut rows) = (0, 0, Vec::new());
+    loop {
+        let step = splitter.next(&data[start..end.min(data.len())], end > data.len());
+        match &step {
+            Ok(Step::Row(row) | Step::LastRow(row)) => {
+                rows.push(Ok((splitter.line(), &data[start..][..row.body])));
+                start += row.length;
+            }
+            Ok(Step::Incomplete) if end > data.len() => panic!("more data is wanted after the end"),
+            Ok(Step::Incomplete) => end += chunk,
+            Ok(Step::End) => {}
+            Err(error) => rows.push(Err(error.clone())),
+        }
+        if !matches!(step, Ok(Step::Row(_) | Step::Incomplete)) {
+            return rows;
+        }
+    }
+}
+
+/// Prints a line of JSON for each of the texts between zero bytes: the start, end, kind and value of each token, or
+/// `null` if the text is rejected. `fuzz/compare_lexer.py` holds that against Postgres's own scanner.
+pub fn print_tokens(texts: &str) {
+    let describe = |statement: Statement<'_>| {
+        let value = |at| statement.string(at).map(hex::encode).or_else(|| Some(hex::encode(&*statement.name(at)?)));
+        let tokens = statement.tokens.iter().enumerate();
+        Vec::from_iter(tokens.map(|(at, token)| (token.start, token.end, format!("{:?}", token.kind), value(at))))
+    };
+    for text in texts.split('\0') {
+        let tokens = Lexed::new(text).ok().map(|lexed| Vec::from_iter(lexed.statements().flat_map(describe)));
+        println!("{}", serde_json::json!(tokens));
     }
 }

@@ -15,6 +15,7 @@ use super::target::Target;
 use crate::config::{DatabaseConfig, ServerConfig};
 use crate::error::{Error, Result};
 use crate::placement::{ColoId, ShardId};
+use crate::reshard;
 use crate::shard::database::{Database, Inspection, Shard, Standing};
 
 const SERVER: &str = "SELECT split_part(current_setting('server_version'), ' ', 1),
@@ -45,6 +46,7 @@ struct Status {
     error: Option<String>,
     shards: Vec<ShardStatus>,
     colos: Vec<ColoStatus>,
+    reshard: Option<reshard::Status>,
 }
 
 #[derive(Serialize)]
@@ -135,7 +137,7 @@ impl Status {
             ColoStatus { name: layout.name.clone(), partitions: layout.partitions(), byte_skew, row_skew }
         });
         let epoch = (*standing != Standing::NeverStarted).then_some(topology.map.epoch.0);
-        Ok(Self { name, epoch, error: None, colos: colos.collect(), shards })
+        Ok(Self { name, epoch, error: None, colos: colos.collect(), shards, reshard: reshard::progress(topology).await? })
     }
 
     fn is_well(&self) -> bool {
@@ -195,7 +197,8 @@ impl fmt::Display for Status {
         for ShardStatus { shard, address, health, .. } in &self.shards {
             write!(f, "\n  shard {:<3} {address}  {health}", shard.0)?;
         }
-        self.colos.iter().try_for_each(|colo| self.write_colo(f, colo))
+        self.colos.iter().try_for_each(|colo| self.write_colo(f, colo))?;
+        self.reshard.iter().try_for_each(|reshard| write!(f, "\n  reshard {reshard}"))
     }
 }
 

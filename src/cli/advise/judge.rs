@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use super::Sample;
 use super::source::Source;
-use crate::catalog::FIRST_USER_OID;
+use crate::catalog::RelationKind;
 use crate::cli::explain::{describe, plan_by};
 use crate::error::{Error, REFUSED, Result};
+use crate::meter::redact::without_values;
 use crate::plan::{self, Arguments, Context, Destination, Kind, Route};
 use crate::sql::command::Command;
 use crate::sql::lexer::{Lexed, OwnedStatement, Statement};
@@ -18,7 +19,6 @@ use crate::wire::{Format, Parameter};
 
 /// Two keys share a shard at most half the time, so they are unlikely to in every one of so many trials.
 const TRIALS: usize = 24;
-const SHOWN_CHARACTERS: usize = 1000;
 const TEXT_OID: u32 = 25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -128,11 +128,11 @@ impl<'s> Judge<'s> {
             Ok(route) if route.describable && route.unknown_names => {
                 self.note(statement, Cost::NotPlanned, tally, vec!["it names something that the source lacks".into()]);
             }
-            Ok(route) if route.describable && !uses_own_objects(statement, &context) => {
-                self.workload.housekeeping.add(tally);
-            }
             Ok(route) if is_single_shard(route, statement, parameters, &context) => {
-                self.workload.costs.entry(Cost::SingleShard).or_default().add(tally);
+                match route.describable && route.colos == 0 && is_housekeeping(statement, &context) {
+                    true => self.workload.housekeeping.add(tally),
+                    false => self.workload.costs.entry(Cost::SingleShard).or_default().add(tally),
+                }
             }
             Ok(route) => {
                 let (cost, reasons) = match self.verdicts.get(&statement.shape) {
@@ -212,14 +212,19 @@ fn reasons(route: &Route, cost: Cost) -> Vec<String> {
     reasons
 }
 
-fn uses_own_objects(statement: &Statement<'_>, Context { catalog, search_path, .. }: &Context<'_>) -> bool {
-    (0..statement.tokens.len()).any(|at| {
+/// It reads the system's tables, as drivers and this command do, or nothing of the application's.
+fn is_housekeeping(statement: &Statement<'_>, Context { catalog, search_path, .. }: &Context<'_>) -> bool {
+    let mut uses_own_objects = false;
+    for (at, name) in (0..statement.tokens.len()).filter_map(|at| Some((at, statement.name(at)?))) {
         let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
-        statement.name(at).filter(|name| !name.starts_with("pg_stat_statements")).is_some_and(|name| {
-            catalog.relation(schema.as_deref(), &name, search_path).is_some_and(|table| table.oid >= FIRST_USER_OID)
-                || catalog.functions(schema.as_deref(), &name, search_path).iter().any(|found| !found.is_built_in())
-        })
-    })
+        let relation = catalog.relation(schema.as_deref(), &name, search_path);
+        if name.starts_with("pg_stat_statements") || relation.is_some_and(|found| found.kind == RelationKind::System) {
+            return true;
+        }
+        let functions = catalog.functions(schema.as_deref(), &name, search_path);
+        uses_own_objects |= relation.is_some() || functions.iter().any(|found| !found.is_built_in());
+    }
+    !uses_own_objects
 }
 
 fn parameter_count(statement: &Statement<'_>) -> usize {
@@ -234,19 +239,4 @@ fn is_single_shard(route: &Route, statement: &Statement<'_>, recorded: &[Paramet
     // Thirty-two digits are a key of every type. The keys in an array are unknown, so it may need any shard.
     let made_up = |trial| Vec::from_iter((0..count).map(|at| Parameter::text(format!("{:032}", trial * count + at))));
     if count <= recorded.len() { fits(recorded) } else { (0..TRIALS).all(|trial| fits(&made_up(trial))) }
-}
-
-/// On one line, with `?` for each literal.
-fn without_values(statement: &Statement<'_>) -> String {
-    let mut text = String::new();
-    for (at, token) in statement.tokens.iter().enumerate().take(SHOWN_CHARACTERS) {
-        let follows_space = at.checked_sub(1).is_some_and(|before| statement.tokens[before].end < token.start);
-        text.extend([
-            if follows_space { " " } else { "" },
-            if token.kind.is_literal() { "?" } else { statement.spelling(at) },
-        ]);
-    }
-    let mut shown: String = text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(SHOWN_CHARACTERS).collect();
-    shown.extend((text.chars().count() > SHOWN_CHARACTERS).then_some('…'));
-    shown
 }

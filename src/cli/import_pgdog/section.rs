@@ -78,7 +78,7 @@ impl Section {
     }
 
     pub fn required(&mut self, key: &str) -> Result<String> {
-        self.text(key)?.ok_or_else(|| invalid(format!("{self} has no `{key}`")))
+        self.text(key)?.filter(|text| !text.is_empty()).ok_or_else(|| invalid(format!("{self} has no `{key}`")))
     }
 
     pub fn number<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
@@ -145,6 +145,6 @@ fn reason(key: &str) -> &'static str {
         "sharded_mapping" | "sharded_mappings" | "sharded_schemas" | "mapping" | "centroids" | "centroids_path" => {
             "rows are placed by hash only, so those placed by this must be dumped and loaded through the router"
         }
-        _ => "there is no such setting",
+        _ => "it has no counterpart",
     }
 }

@@ -1,10 +1,11 @@
 //! PgDog's `[general]` to `[server]`. The router listens where PgDog did, even if that was by default.
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::section::{Notes, Section};
+use super::section::{Notes, Section, invalid};
 use crate::error::Result;
 
 /// PgDog's name, ours, and the least value that means the same in both.
@@ -20,9 +21,12 @@ pub fn convert(general: &mut Section, folder: &Path, notes: &mut Notes) -> Resul
     let mut server = Table::new();
     let mut set = |key: &str, value: Option<Value>| server.extend(value.map(|value| (key.to_owned(), value)));
 
-    let host = general.text("host")?.unwrap_or_else(|| "0.0.0.0".into());
-    let host = if host.parse::<std::net::Ipv6Addr>().is_ok() { format!("[{host}]") } else { host };
-    let address = |port: u16| Value::from(format!("{host}:{port}"));
+    let host: IpAddr = match general.text("host")?.as_deref() {
+        None => Ipv4Addr::UNSPECIFIED.into(),
+        Some("localhost") => Ipv4Addr::LOCALHOST.into(),
+        Some(text) => text.parse().map_err(|_| invalid(format!("{general}: `host` must be an IP address")))?,
+    };
+    let address = |port: u16| Value::from(SocketAddr::new(host, port).to_string());
     set("listen", Some(address(general.number("port")?.unwrap_or(6432))));
     set("metrics_listen", general.number("openmetrics_port")?.map(address));
     // With no workers, PgDog runs on its main thread.
