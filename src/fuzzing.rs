@@ -115,7 +115,12 @@ pub fn copy(data: &[u8]) {
 }
 
 /// Each row with its line number, and then any error.
-fn split<'a>(options: &Options, marker: EndMarker, data: &'a [u8], chunk: usize) -> Vec<Result<(u64, &'a [u8]), Error>> {
+fn split<'a>(
+    options: &Options,
+    marker: EndMarker,
+    data: &'a [u8],
+    chunk: usize,
+) -> Vec<Result<(u64, &'a [u8]), Error>> {
     let mut splitter = Splitter::new(options, 2, marker, usize::MAX);
     let (mut start, mut end, mut rows) = (0, 0, Vec::new());
     loop {

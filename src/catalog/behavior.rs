@@ -65,10 +65,6 @@ impl Reach {
         self.reads.merge(self.writes);
         self.reads
     }
-
-    pub fn is_empty(self) -> bool {
-        self == Self::default()
-    }
 }
 
 impl Tables {

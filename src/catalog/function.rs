@@ -10,8 +10,6 @@ pub struct Function {
     pub schema: String,
     pub name: String,
     pub kind: FunctionKind,
-    pub returns_set: bool,
-    pub return_type: Oid,
     pub argument_types: Vec<Oid>,
     /// How many arguments a call may have, given defaults and `VARIADIC`.
     pub argument_counts: RangeInclusive<usize>,

@@ -118,11 +118,6 @@ impl Catalog {
         self.holder_of(oid).collations.get(&oid)
     }
 
-    /// The database's own collation, which text has unless a column or expression names another.
-    pub fn default_collation(&self) -> Option<&Collation> {
-        self.collation(Collation::DEFAULT_OID)
-    }
-
     /// How this shard's OIDs relate to the home shard's; `None` when nothing differs.
     pub fn oids(&self, shard: ShardId) -> Option<&OidMap> {
         self.oids.get(shard.index())?.as_ref()

@@ -94,8 +94,8 @@ WITH saved AS MATERIALIZED (
   JOIN pg_catalog.pg_attrdef a ON a.oid = d.objid AND a.tableoid = d.classid
   WHERE d.refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass
 ), functions AS (
-  SELECT p.oid::int8, s.name AS schema, p.proname AS name, p.prokind AS kind, p.proretset AS returns_set,
-         p.prorettype::int8 AS return_type, p.proargtypes::pg_catalog.oid[]::int8[] AS argument_types,
+  SELECT p.oid::int8, s.name AS schema, p.proname AS name, p.prokind AS kind,
+         p.proargtypes::pg_catalog.oid[]::int8[] AS argument_types,
          p.pronargdefaults AS defaults, p.provariadic <> 0 AS is_variadic, p.provolatile AS volatility,
          p.proargnames AS argument_names, p.proargmodes AS argument_modes, l.lanname AS language,
          CASE WHEN p.oid >= 16384 THEN p.prosrc END AS source,

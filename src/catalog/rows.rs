@@ -176,8 +176,6 @@ pub struct Function {
     pub schema: String,
     pub name: String,
     pub kind: char,
-    pub returns_set: bool,
-    pub return_type: Oid,
     pub argument_types: Vec<Oid>,
     pub defaults: usize,
     pub is_variadic: bool,

@@ -101,12 +101,6 @@ impl Builder {
         self.relation(name, columns, |_| {})
     }
 
-    pub fn view(self, name: &str, columns: &str, definition: &str) -> Self {
-        let kind =
-            RelationKind::View { definition: definition.into(), security_invoker: false, security_barrier: false };
-        self.relation(name, columns, |view| view.kind = kind)
-    }
-
     /// Adds an unsharded table, after `adjust` has made it whatever the test needs.
     pub fn relation(mut self, name: &str, column_list: &str, adjust: impl FnOnce(&mut Relation)) -> Self {
         self.last_oid += 1;
@@ -164,11 +158,9 @@ fn system_type(oid: Oid, name: &str, kind: TypeKind, array: Option<Oid>, collati
 fn function(oid: Oid, (schema, name): (String, String), kind: FunctionKind, behavior: Behavior) -> Function {
     Function {
         oid,
-        returns_set: matches!(name.as_str(), "unnest" | "generate_series"),
         schema,
         name,
         kind,
-        return_type: 25,
         argument_types: Vec::new(),
         argument_counts: 0..=usize::MAX,
         volatility: behavior.volatility,

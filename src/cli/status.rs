@@ -137,7 +137,14 @@ impl Status {
             ColoStatus { name: layout.name.clone(), partitions: layout.partitions(), byte_skew, row_skew }
         });
         let epoch = (*standing != Standing::NeverStarted).then_some(topology.map.epoch.0);
-        Ok(Self { name, epoch, error: None, colos: colos.collect(), shards, reshard: reshard::progress(topology).await? })
+        Ok(Self {
+            name,
+            epoch,
+            error: None,
+            colos: colos.collect(),
+            shards,
+            reshard: reshard::progress(topology).await?,
+        })
     }
 
     fn is_well(&self) -> bool {

@@ -7,8 +7,8 @@ use foldhash::HashMap;
 
 use super::plan_cache::Distribution;
 use super::prepared::Prepared;
-use crate::exec::rows::Rows;
 use crate::error::{Error, Result};
+use crate::exec::rows::Rows;
 use crate::placement::ShardId;
 use crate::plan::Route;
 use crate::wire::frontend::Formats;

@@ -39,19 +39,6 @@ pub enum Kind {
     Explain,
 }
 
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Merge => "merge",
-            Self::Gather => "gather",
-            Self::Write => "write",
-            Self::Copy => "copy",
-            Self::Ddl => "ddl",
-            Self::Explain => "explain",
-        }
-    }
-}
-
 /// The result counts only once `probes` wants nothing more.
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Plan> {
     let root = match Options::read(statement) {

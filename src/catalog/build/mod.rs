@@ -139,7 +139,7 @@ impl Catalog {
 
     /// Makes a relation unusable.
     fn note_fault(&mut self, oid: Oid, error: Error) {
-        self.for_self_and_ancestors(oid, |relation| drop(relation.fault.get_or_insert_with(|| error.clone())));
+        self.for_self_and_ancestors(oid, |relation| _ = relation.fault.get_or_insert_with(|| error.clone()));
         self.faults.push((oid, error));
     }
 

@@ -128,8 +128,6 @@ pub fn function(row: &rows::Function) -> Function {
             'p' => FunctionKind::Procedure,
             _ => FunctionKind::Plain,
         },
-        returns_set: row.returns_set,
-        return_type: row.return_type,
         argument_types: row.argument_types.clone(),
         argument_counts: passed.saturating_sub(row.defaults)..=if row.is_variadic { usize::MAX } else { passed },
         volatility: match row.volatility {

@@ -224,7 +224,7 @@ fn scroll(position: &mut i64, count: i64, direction: Direction) -> Vec<usize> {
     *position = to;
     let passed: Vec<_> = match direction {
         Direction::Count(1..) => (from + 1..=to).collect(),
-        Direction::Count(..0) => (to..from).rev().collect(),
+        Direction::Count(..=-1) => (to..from).rev().collect(),
         _ => vec![to],
     };
     passed.into_iter().filter(|at| (1..=count).contains(at)).map(|at| at as usize).collect()

@@ -219,11 +219,6 @@ impl Connection {
         }
     }
 
-    /// Bytes that are queued but not yet written.
-    pub fn backlog(&self) -> usize {
-        self.channel.outbox.len()
-    }
-
     fn expect(&mut self, sent: Sent, fate: Fate) {
         self.awaited.push_back(Awaited { sent, fate });
         self.batch = Batch::Unflushed;
