@@ -59,7 +59,7 @@ pub async fn run(args: Args) -> Result<()> {
             let key_type =
                 known.or(args.key_type).map_or_else(|| evident_type(text, topology.map.colo_name(colo)), Ok)?;
             let key =
-                key_type.from_text(text.as_bytes()).filter(|_| args.key_type.is_none_or(|asked| asked == key_type));
+                key_type.read_text(text.as_bytes()).filter(|_| args.key_type.is_none_or(|asked| asked == key_type));
             let Some((key, layout)) = key.zip(topology.map.layout(colo)) else { continue };
             let (partition, shard) = (layout.partition_of(&key).0, topology.shard(layout.shard_of(&key))?);
             say!("{key} in colo {:?} -> partition {partition} of {} -> {shard}", layout.name, layout.partitions());
@@ -106,7 +106,7 @@ fn known_type(colo: ColoId, topology: &Topology, catalog: Option<&Catalog>) -> O
 
 /// What is neither a number nor a uuid can only be text.
 fn evident_type(text: &str, colo: &str) -> Result<KeyType> {
-    match [KeyType::Integer, KeyType::Uuid].into_iter().find(|other| other.from_text(text.as_bytes()).is_some()) {
+    match [KeyType::Integer, KeyType::Uuid].into_iter().find(|other| other.read_text(text.as_bytes()).is_some()) {
         None => Ok(KeyType::Text),
         Some(other) => {
             Err(invalid(format!("{text:?} may be text or {other}, and colo {colo:?} has no table to tell by"))

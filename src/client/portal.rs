@@ -73,7 +73,7 @@ pub struct Run {
 
 pub enum Progress {
     Pending,
-    Open(Rows),
+    Open(Box<Rows>),
     /// All rows of a cursor that can scroll, or that outlives its transaction.
     Stored(Vec<Bytes>),
     Done,

@@ -101,6 +101,6 @@ fn urls_are_read_as_libpq_reads_them() {
 #[test]
 fn every_example_is_valid() {
     let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap();
-    let loaded = examples.map(|entry| Config::load(entry.unwrap().path()).unwrap()).count();
-    assert!(loaded >= 3);
+    let loaded: Vec<_> = examples.map(|entry| Config::load(entry.unwrap().path()).unwrap()).collect();
+    assert!(loaded.len() >= 3);
 }

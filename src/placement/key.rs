@@ -32,7 +32,7 @@ impl KeyType {
     }
 
     /// Reads a value as the type's input function does. `None` means that Postgres would reject it.
-    pub fn from_text(self, text: &[u8]) -> Option<Key<'_>> {
+    pub fn read_text(self, text: &[u8]) -> Option<Key<'_>> {
         match self {
             Self::Text => Some(Key::Text(Cow::Borrowed(text))),
             Self::Integer => parse_integer(text).map(Key::Integer),
@@ -41,7 +41,7 @@ impl KeyType {
     }
 
     /// Reads a value in the binary wire format. Integers may have any of the three widths.
-    pub fn from_binary(self, bytes: &[u8]) -> Option<Key<'_>> {
+    pub fn read_binary(self, bytes: &[u8]) -> Option<Key<'_>> {
         Some(match (self, bytes.len()) {
             (Self::Text, _) => Key::Text(Cow::Borrowed(bytes)),
             (Self::Integer, 2) => Key::Integer(i16::from_be_bytes(bytes.try_into().ok()?).into()),
@@ -128,30 +128,30 @@ mod tests {
     #[test]
     fn every_spelling_of_an_integer_is_one_key() {
         for text in ["7", "07", " +7\n", "\x0b7", "0x7", "0b1_11", "0o_7", "0_7"] {
-            assert_eq!(KeyType::Integer.from_text(text.as_bytes()), Some(Key::Integer(7)), "{text:?}");
+            assert_eq!(KeyType::Integer.read_text(text.as_bytes()), Some(Key::Integer(7)), "{text:?}");
         }
         for bytes in [&(-7i16).to_be_bytes()[..], &(-7i32).to_be_bytes(), &(-7i64).to_be_bytes()] {
-            assert_eq!(KeyType::Integer.from_binary(bytes), Some(Key::Integer(-7)));
+            assert_eq!(KeyType::Integer.read_binary(bytes), Some(Key::Integer(-7)));
         }
-        assert_eq!(KeyType::Integer.from_text(b"-9223372036854775808"), Some(Key::Integer(i64::MIN)));
+        assert_eq!(KeyType::Integer.read_text(b"-9223372036854775808"), Some(Key::Integer(i64::MIN)));
     }
 
     #[test]
     fn what_postgres_rejects_is_no_integer() {
         for text in ["", " ", "-", "- 7", "7.0", "7_", "_7", "1__0", "0x", "1e3", "9223372036854775808"] {
-            assert_eq!(KeyType::Integer.from_text(text.as_bytes()), None, "{text:?}");
+            assert_eq!(KeyType::Integer.read_text(text.as_bytes()), None, "{text:?}");
         }
-        assert_eq!(KeyType::Integer.from_binary(&[0; 3]), None);
+        assert_eq!(KeyType::Integer.read_binary(&[0; 3]), None);
     }
 
     #[test]
     fn every_spelling_of_a_uuid_is_one_key() {
         let canonical = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
         for text in [canonical, "{A0EEBC999C0B4EF8BB6D6BB9BD380A11}", "a0ee-bc99-9c0b-4ef8-bb6d-6bb9-bd38-0a11"] {
-            assert_eq!(KeyType::Uuid.from_text(text.as_bytes()).unwrap().to_string(), canonical);
+            assert_eq!(KeyType::Uuid.read_text(text.as_bytes()).unwrap().to_string(), canonical);
         }
         for text in [format!("{canonical}-"), format!("-{canonical}"), format!("{{{canonical}"), "a0".into()] {
-            assert_eq!(KeyType::Uuid.from_text(text.as_bytes()), None, "{text}");
+            assert_eq!(KeyType::Uuid.read_text(text.as_bytes()), None, "{text}");
         }
     }
 }

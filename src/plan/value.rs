@@ -73,7 +73,7 @@ impl Value {
         } else if is_text || parameter.format == Format::Text {
             self.each_in_text(bytes, key_type, visit);
         } else if self.form != Form::Array {
-            visit(found(key_type.from_binary(bytes)));
+            visit(found(key_type.read_binary(bytes)));
         } else if each_binary_element(bytes, key_type, &mut visit).is_none() {
             visit(Found::Unknown);
         }
@@ -81,8 +81,8 @@ impl Value {
 
     fn each_in_text(&self, text: &[u8], key_type: KeyType, mut visit: impl FnMut(Found)) {
         match (self.form, key_type) {
-            (Form::Plain, _) => visit(found(key_type.from_text(text))),
-            (Form::Negated, _) => visit(match key_type.from_text(text) {
+            (Form::Plain, _) => visit(found(key_type.read_text(text))),
+            (Form::Negated, _) => visit(match key_type.read_text(text) {
                 Some(Key::Integer(number)) => found(number.checked_neg().map(Key::Integer)),
                 _ => Found::Unknown,
             }),
@@ -114,7 +114,7 @@ fn each_binary_element(bytes: &[u8], key_type: KeyType, visit: &mut impl FnMut(F
     KeyType::from_oid(element).filter(|&found| found == key_type)?;
     reader.bytes((dimensions as usize).checked_mul(8)?).ok()?;
     while !reader.0.is_empty() {
-        visit(reader.value().ok()?.map_or(Found::Null, |value| found(key_type.from_binary(value))));
+        visit(reader.value().ok()?.map_or(Found::Null, |value| found(key_type.read_binary(value))));
     }
     Some(())
 }
@@ -125,7 +125,7 @@ fn each_text_element(text: &[u8], key_type: KeyType, visit: &mut impl FnMut(Foun
     while !rest.is_empty() {
         if let Some(quoted) = rest.strip_prefix(b"\"") {
             let (element, after) = unquote(quoted)?;
-            visit(found(key_type.from_text(&element)));
+            visit(found(key_type.read_text(&element)));
             rest = after.trim_ascii_start();
         } else {
             let (element, after) = rest.split_at(memchr::memchr(b',', rest).unwrap_or(rest.len()));
@@ -134,7 +134,7 @@ fn each_text_element(text: &[u8], key_type: KeyType, visit: &mut impl FnMut(Foun
                 return None;
             }
             let element = element.trim_ascii();
-            visit(if element.eq_ignore_ascii_case(b"null") { Found::Null } else { found(key_type.from_text(element)) });
+            visit(if element.eq_ignore_ascii_case(b"null") { Found::Null } else { found(key_type.read_text(element)) });
             rest = after;
         }
         if !rest.is_empty() {

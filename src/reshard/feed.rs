@@ -76,7 +76,7 @@ impl Feeds {
             orders.send((goal, reply)).await.map_err(|_| gone())?;
             outcome.await.map_err(|_| gone())?
         };
-        try_join_all(self.orders.iter().zip(goals).map(|pair| order(pair))).await.map(drop)
+        try_join_all(self.orders.iter().zip(goals).map(order)).await.map(drop)
     }
 
     pub async fn catch_up(&self) -> Result<()> {

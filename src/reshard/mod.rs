@@ -98,7 +98,7 @@ pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Reque
                 tracing::warn!("cannot tidy up: {obstacle}");
                 return Err(error.with_hint("Run the same command again, or undo it with --abort."));
             }
-            (_, tidied) => drop(tidied?),
+            (_, tidied) => _ = tidied?,
         }
     }
     let topology = current(config, server).await?;

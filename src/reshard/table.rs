@@ -107,7 +107,7 @@ impl Table {
             Destination::Home => return Ok(Some(ShardId::HOME)),
             Destination::ByKey { colo, key_type } => (colo, key_type),
         };
-        let key = key.and_then(|text| key_type.from_text(text));
+        let key = key.and_then(|text| key_type.read_text(text));
         let key = key.filter(|key| plan.from.map.shard_of(colo, key) == source).ok_or_else(|| {
             let name = verify::name_of(&self.relation);
             Error::new("XX001", format!("{name} has a row on shard {source} whose key is NULL or belongs elsewhere"))

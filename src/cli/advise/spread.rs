@@ -69,7 +69,7 @@ async fn measure_table(source: &Source, table: &Relation) -> Result<Option<Table
     let (mut rows, mut keys_seen, mut largest, mut without_key) = (vec![0; source.map.shard_count()], 0, 0, 0);
     while let Some(group) = groups.try_next().await? {
         let count = group.try_get::<_, i64>(1)?.unsigned_abs();
-        let key = group.try_get::<_, Option<&str>>(0)?.and_then(|text| key_type.from_text(text.as_bytes()));
+        let key = group.try_get::<_, Option<&str>>(0)?.and_then(|text| key_type.read_text(text.as_bytes()));
         match key.and_then(|key| rows.get_mut(source.map.shard_of(colo, &key).index())) {
             Some(on_shard) => (*on_shard, keys_seen, largest) = (*on_shard + count, keys_seen + 1, count.max(largest)),
             None => without_key += count,

@@ -116,7 +116,7 @@ impl Session {
         if run.route.describable {
             self.txn.links_mut().for_each(|link| link.expect(effects));
         }
-        run.progress = Progress::Open(opened.map_err(|error| run.unplace(error))?);
+        run.progress = Progress::Open(Box::new(opened.map_err(|error| run.unplace(error))?));
         self.pass_notices();
         Ok(())
     }

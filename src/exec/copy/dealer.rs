@@ -124,7 +124,7 @@ impl<'p> Dealer<'p> {
         match field {
             Field::Value(value) => match key.column.shard_of_value(&value, format, &self.topology.map) {
                 Some(shard) => Verdict::To(shard),
-                None if self.plan.options.skips_bad_rows && key.column.key_type.from_text(&value).is_none() => {
+                None if self.plan.options.skips_bad_rows && key.column.key_type.read_text(&value).is_none() => {
                     Verdict::Harmless
                 }
                 None => Verdict::Unplaced,

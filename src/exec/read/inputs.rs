@@ -95,7 +95,7 @@ impl Fetcher<'_> {
             run.parameters.push(Parameter { value: array, format: Format::Binary });
             run.types.push(source.array_types()[filter.column]);
             let Some(((colo, key_type), values)) = filter.key.zip(values) else { continue };
-            let owner = |value: &&[u8]| Some(txn.topology().map.shard_of(colo, &key_type.from_binary(value)?));
+            let owner = |value: &&[u8]| Some(txn.topology().map.shard_of(colo, &key_type.read_binary(value)?));
             if let Some(owners) = values.iter().map(owner).collect::<Option<ShardSet>>() {
                 shards = shards.iter().filter(|&shard| owners.contains(shard)).collect();
             }

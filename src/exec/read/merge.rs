@@ -59,8 +59,8 @@ impl Run {
             Number::Parameter(at) => {
                 let parameter = self.parameters.get(at)?;
                 let key = match (parameter.format, parameter.value.as_ref()?) {
-                    (Format::Text, text) => KeyType::Integer.from_text(text)?,
-                    (Format::Binary, bytes) => KeyType::Integer.from_binary(bytes)?,
+                    (Format::Text, text) => KeyType::Integer.read_text(text)?,
+                    (Format::Binary, bytes) => KeyType::Integer.read_binary(bytes)?,
                 };
                 if let Key::Integer(value) = key { Some(value) } else { None }
             }

@@ -46,7 +46,7 @@ impl Reader {
         let mut hidden = values.iter().skip(self.shown).copied();
         if let Some(key) = &self.returning.checked_key {
             let value = hidden.next().flatten().ok_or_else(|| key.unplaced())?;
-            if key.key_type.from_binary(value).map(|value| map.shard_of(key.colo, &value)) != Some(shard) {
+            if key.key_type.read_binary(value).map(|value| map.shard_of(key.colo, &value)) != Some(shard) {
                 return Err(key.moved());
             }
         }

@@ -58,8 +58,8 @@ impl KeyColumn {
     #[inline]
     pub fn shard_of_value(&self, value: &[u8], format: Format, map: &ShardMap) -> Option<ShardId> {
         let key = match format {
-            Format::Text => self.key_type.from_text(value),
-            Format::Binary => self.key_type.from_binary(value),
+            Format::Text => self.key_type.read_text(value),
+            Format::Binary => self.key_type.read_binary(value),
         };
         self.shard_of(&key?, map)
     }

@@ -136,7 +136,7 @@ impl Split {
             Some(value) => (self.shard_of(value, arguments, map), (position, None)),
             None => {
                 let text = computed.next().flatten();
-                let key = text.and_then(|text| self.key.key_type.from_text(text.as_bytes()));
+                let key = text.and_then(|text| self.key.key_type.read_text(text.as_bytes()));
                 (key.and_then(|key| self.key.shard_of(&key, map)), (position, text))
             }
         };

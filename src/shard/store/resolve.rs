@@ -12,6 +12,7 @@ use crate::shard::database::{Shard, Topology};
 
 const RESTORE: &str = "Restore the list of shards. To add, remove or replace shards, run \"shardwire reshard\".";
 
+#[expect(clippy::large_enum_variant, reason = "returned and matched at once")]
 pub enum Found {
     /// No first start has finished on these shards.
     Nothing,

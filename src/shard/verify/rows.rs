@@ -105,7 +105,7 @@ async fn misplaced_rows(
         if seen % PROGRESS_STEP == 0 {
             progress(PROGRESS_STEP);
         }
-        let key = row.try_get::<_, Option<&str>>(0)?.and_then(|text| key_type.from_text(text.as_bytes()));
+        let key = row.try_get::<_, Option<&str>>(0)?.and_then(|text| key_type.read_text(text.as_bytes()));
         let owner = key.as_ref().map(|key| topology.map.shard_of(colo, key));
         if owner == Some(shard.id) {
             continue;

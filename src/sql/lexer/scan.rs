@@ -7,6 +7,8 @@ use crate::error::{Error, Result};
 
 /// Postgres rejects operators of 64 characters, so looking further would only make `+-+-…` quadratic.
 const LONGEST_OPERATOR: usize = 128;
+/// Postgres's scanner takes quadratic time over `/*/*/*…`, and cannot be cancelled meanwhile.
+const DEEPEST_COMMENT: usize = 1000;
 
 pub fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n' | b'\r' | 0x0b | 0x0c)
@@ -87,6 +89,9 @@ fn block_comment_end(text: &[u8], mut at: usize) -> Result<usize> {
     let mut depth = 0usize;
     while let Some(pair) = text.get(at..at + 2) {
         match pair {
+            b"/*" if depth == DEEPEST_COMMENT => {
+                return Err(Error::new("54001", format!("comments are nested more than {DEEPEST_COMMENT} deep")));
+            }
             b"/*" => (depth, at) = (depth + 1, at + 2),
             b"*/" if depth == 1 => return Ok(at + 2),
             b"*/" => (depth, at) = (depth - 1, at + 2),

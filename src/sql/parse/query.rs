@@ -26,10 +26,10 @@ impl Reader<'_, '_> {
         if with.is_some() && std::mem::replace(&mut query.with, with).is_some() {
             return unexpected();
         }
-        if let Some(order) = self.after("order by", |reader| reader.list(Self::sort))? {
-            if !std::mem::replace(&mut query.order, order).is_empty() {
-                return unexpected();
-            }
+        if let Some(order) = self.after("order by", |reader| reader.list(Self::sort))?
+            && !std::mem::replace(&mut query.order, order).is_empty()
+        {
+            return unexpected();
         }
         while self.limit(&mut query.limit)? || self.lock(&mut query.locks)? {}
         query.span = self.since(start);

@@ -217,6 +217,7 @@ pub struct Change {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a statement has one, already boxed")]
 pub enum Action {
     Insert { columns: Vec<String>, source: Option<Query>, upsert: Option<Upsert> },
     Update { set: Vec<Assignment>, from: Vec<From>, filter: Option<Expr> },

@@ -40,6 +40,7 @@ async fn absurd_nesting_is_an_error() {
         format!("CREATE VIEW v AS SELECT {} FROM notes", nested("(", "id", ")")),
         format!("SELECT {} FROM notes", nested("(", "id", "")),
         format!("SELECT {} FROM notes", nested("/*", "", "")),
+        format!("SELECT {} id FROM notes", nested("/*", "", "*/")),
     ])
     .await;
 }
@@ -58,7 +59,7 @@ async fn absurd_chains_are_an_error() {
 async fn absurd_statements_that_postgres_takes_are_answered_or_refused() {
     let setup = Setup::new(|config| config).await;
     let client = setup.router.connect().await;
-    let comments = format!("SELECT {} count(*) FROM notes", nested("/*", "", "*/"));
+    let comments = format!("SELECT {} count(*) FROM notes", nested("/* */ ", "", ""));
     assert_eq!(client.value(&comments).await, "100");
     let alternatives = format!("SELECT count(*) FROM notes WHERE {}", nested("", "id = 1", " OR false"));
     match client.try_rows(&alternatives).await {

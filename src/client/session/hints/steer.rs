@@ -102,7 +102,7 @@ impl Steering<'_> {
     }
 
     fn owner(&self, colo: ColoId, key_type: KeyType, key: &str) -> Option<ShardId> {
-        Some(self.context.map.shard_of(colo, &key_type.from_text(key.as_bytes())?))
+        Some(self.context.map.shard_of(colo, &key_type.read_text(key.as_bytes())?))
     }
 
     fn is_within(&self, scan: &Confinement, shard: ShardId) -> bool {
