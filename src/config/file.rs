@@ -52,26 +52,42 @@ impl Problem {
 
     pub fn in_file(self, path: &Path, text: &str) -> ConfigError {
         let line = self.offset.map(|offset| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count());
-        ConfigError { path: path.into(), line, message: self.message }
+        let message = match self.offset.and_then(|offset| lookalike(text, offset)) {
+            Some(advice) => format!("{}; {advice}", self.message),
+            None => self.message,
+        };
+        ConfigError { path: path.into(), line, message }
     }
+}
+
+/// Text pasted from a web page has characters that look like TOML's own. This looks outside the line's strings.
+fn lookalike(text: &str, offset: usize) -> Option<&'static str> {
+    let start = text.get(..offset)?.rfind('\n').map_or(0, |at| at + 1);
+    let before_strings = text[start..].split(['\n', '"', '\'', '#']).next()?;
+    before_strings.chars().find_map(|character| match character {
+        '“' | '”' | '‘' | '’' => Some("the line has curly quotes, so write straight ones"),
+        _ if character.is_whitespace() && !character.is_ascii() => Some("the line has a special space, so retype it"),
+        _ => None,
+    })
 }
 
 impl From<toml::de::Error> for Problem {
     fn from(error: toml::de::Error) -> Self {
         let message = error.message().trim();
         // serde quotes the offending string, which is a whole URL when `shards` lacks its brackets.
-        let message = match message
-            .strip_prefix("invalid type: string ")
-            .and_then(|rest| rest.rsplit_once(", expected "))
-        {
-            Some((_, "a sequence")) => "expected a list; write it in brackets, as in [\"one\", \"two\"]".into(),
-            Some((_, "i64" | "u16")) => "expected a number, not a string; remove the quotes".into(),
-            Some((_, expected)) => format!("expected {expected}, not a string; remove the quotes"),
-            None if message == "invalid type: map, expected a sequence" => {
-                "this section can be repeated; write its name in double brackets, as in [[databases]]".into()
-            }
-            None => message.replace("unknown field", "unknown setting").replace("missing field", "this entry needs"),
-        };
+        let message =
+            match message.strip_prefix("invalid type: string ").and_then(|rest| rest.rsplit_once(", expected ")) {
+                Some((_, "a sequence")) => "expected a list; write it in brackets, as in [\"one\", \"two\"]".into(),
+                Some((_, "i64" | "u16")) => "expected a number, not a string; remove the quotes".into(),
+                Some((_, expected)) => format!("expected {expected}, not a string; remove the quotes"),
+                None if message == "invalid type: map, expected a sequence" => {
+                    "this section can be repeated; write its name in double brackets, as in [[databases]]".into()
+                }
+                None => message
+                    .replace("unknown field", "unknown setting")
+                    .replace("unknown variant", "unknown value")
+                    .replace("missing field", "this entry needs"),
+            };
         Self { offset: error.span().map(|span| span.start), message }
     }
 }

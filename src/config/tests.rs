@@ -54,6 +54,7 @@ fn errors_give_the_line_and_the_fix_but_no_password() {
         ("\"hunter2\"\n", "hunter2\n", ":3: "),
         ("password = \"hunter2\"", "", ":2: this user needs `password`"),
         ("password = \"hunter2\"", "password_env = 'SHARDWIRE_NOT_SET'", ":3: the variable \"SHARDWIRE_NOT_SET\""),
+        ("name = \"app", "name =\u{a0}\"app", ":2: missing opening quote, expected `\"`; the line has a special space"),
         ("[[databases]]", "[databases]", ":5: this section can be repeated"),
         ("[\"postgres://app:hunter2@db0/dbos\", ", "\"postgres://app:hunter2@db0/dbos\" #", ":7: expected a list"),
         ("db1", "db0", ":7: db0:5432/dbos is listed twice"),
