@@ -42,11 +42,7 @@ const TABLE: &str = "pg_database";
 /// The text with each `FROM pg_database` replaced by one row for each of `names`, or `None` if there is none.
 #[inline]
 pub fn rewrite(lexed: &Lexed<'_>, names: &[String]) -> Option<String> {
-    let names_it = |statement: &Statement<'_>| {
-        let mut tokens = statement.tokens.iter().enumerate();
-        tokens.any(|(at, token)| token.span().len() == TABLE.len() && statement.is_word(at, TABLE))
-    };
-    replace(lexed, lexed.statements().find(names_it)?.text, names)
+    if lexed.mentions.databases { replace(lexed, lexed.statements().next()?.text, names) } else { None }
 }
 
 #[cold]

@@ -52,6 +52,8 @@ pub struct Aftermath {
     pub route: Arc<Route>,
     /// The name of each setting that `set_config` is called on, and whether locally, where those are known.
     pub calls: Vec<(Option<String>, Option<bool>)>,
+    /// It changed what new connections start with.
+    pub alters_defaults: bool,
 }
 
 pub struct Bound {
@@ -69,6 +71,34 @@ pub struct Run {
     pub position: i64,
     /// A `BINARY` cursor, which answers even a simple query in binary.
     pub declared_binary: bool,
+    pub history: History,
+}
+
+/// What lets a cursor go back although it was not declared `SCROLL`.
+pub enum History {
+    /// It is a portal, or was declared `NO SCROLL`.
+    Forbidden,
+    Kept {
+        rows: Vec<Bytes>,
+        bytes: usize,
+        is_past_end: bool,
+    },
+    TooLong,
+}
+
+impl History {
+    const MOST_BYTES: usize = 1 << 20;
+
+    /// `None` is the end of the rows.
+    pub fn note(&mut self, row: Option<&Bytes>) {
+        let Self::Kept { rows, bytes, is_past_end } = self else { return };
+        *is_past_end = row.is_none();
+        *bytes += row.map_or(0, |row| row.len() + size_of::<Bytes>());
+        match *bytes > Self::MOST_BYTES {
+            true => *self = Self::TooLong,
+            false => rows.extend(row.map(|row| Bytes::copy_from_slice(row))),
+        }
+    }
 }
 
 pub enum Progress {
@@ -165,6 +195,12 @@ impl Portals {
     pub fn retain(&mut self, mut keep: impl FnMut(&mut Portal) -> bool) {
         self.unnamed.take_if(|portal| !keep(portal));
         self.named.retain(|_, portal| keep(portal));
+    }
+
+    /// In a failed block, portals keep their names and nothing else.
+    pub fn fail_transaction(&mut self) {
+        self.pending.clear();
+        self.all().filter(|portal| portal.life != Life::Held).for_each(|portal| portal.state = State::Spent);
     }
 
     pub fn end_transaction(&mut self, committed: bool) {

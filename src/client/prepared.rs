@@ -10,7 +10,7 @@ use crate::plan::Route;
 use crate::shard::connection::StatementKey;
 use crate::sql::command::Command;
 use crate::sql::digest::Digest;
-use crate::sql::lexer::{OwnedStatement, Statement};
+use crate::sql::lexer::{Mentions, OwnedStatement, Statement};
 use crate::txn::transaction::Transaction;
 use crate::wire::Description;
 
@@ -76,6 +76,10 @@ impl Prepared {
         self.source.statement()
     }
 
+    pub fn mentions(&self) -> Mentions {
+        self.source.mentions
+    }
+
     pub fn is_empty(&self) -> bool {
         self.statement().tokens.is_empty()
     }
@@ -117,6 +121,13 @@ pub fn changed_result() -> Error {
     Error::new("0A000", "cached plan must not change result type").with_field(b'R', "RevalidateCachedQuery")
 }
 
+pub fn missing(name: &[u8]) -> Error {
+    match name {
+        [] => Error::new("26000", "unnamed prepared statement does not exist"),
+        _ => Error::new("26000", format!("prepared statement \"{}\" does not exist", String::from_utf8_lossy(name))),
+    }
+}
+
 #[derive(Default)]
 pub struct Statements {
     pub unnamed: Option<Arc<Prepared>>,
@@ -128,12 +139,7 @@ impl Statements {
     #[inline]
     pub fn get(&self, name: &[u8]) -> Result<Arc<Prepared>> {
         let found = if name.is_empty() { self.unnamed.as_ref() } else { self.named.get(name) };
-        found.cloned().ok_or_else(|| match name {
-            [] => Error::new("26000", "unnamed prepared statement does not exist"),
-            _ => {
-                Error::new("26000", format!("prepared statement \"{}\" does not exist", String::from_utf8_lossy(name)))
-            }
-        })
+        found.cloned().ok_or_else(|| missing(name))
     }
 
     /// An unnamed statement may be shared with other clients until it is described, which holds for one alone.

@@ -133,14 +133,15 @@ struct State {
 }
 
 impl Pool {
-    /// An idle connection, if there is one; preferably one that has these settings already, on this thread.
-    pub fn take_idle(self: &Arc<Self>, settings: u128) -> Option<Lease> {
+    /// An idle connection, if there is one: that of this draw, or else preferably one with these settings, on this thread.
+    pub fn take_idle(self: &Arc<Self>, settings: u128, draw: Option<u64>) -> Option<Lease> {
         loop {
             let mut state = self.state.lock();
             let suits = |at: &usize| state.idle[*at].settings == Some(settings);
             let mut suiting = (0..state.idle.len()).rev().filter(suits);
             let here = suiting.clone().find(|&at| state.idle[at].seat() == Seat::current());
-            let at = here.or_else(|| suiting.next()).unwrap_or(0);
+            let drawn = draw.and_then(|_| state.idle.iter().position(|connection| connection.draw == draw));
+            let at = drawn.or(here).or_else(|| suiting.next()).unwrap_or(0);
             let connection = (at < state.idle.len()).then(|| state.idle.remove(at))?;
             let slot = self.slot(&state, Some(connection));
             drop(state);

@@ -20,6 +20,8 @@ const FAIL: &str = "SELECT 'the transaction failed on another shard'::pg_catalog
 pub struct Link {
     pub shard: ShardId,
     pub may_have_written: bool,
+    /// It ran a statement that calls `nextval` or `setval` by name.
+    pub drew: bool,
     /// It notified, touched a temporary object or holds a cursor, so Postgres cannot prepare it.
     pub unpreparable: bool,
     pub(super) tenure: Tenure,
@@ -47,6 +49,7 @@ impl Link {
         Self {
             shard: lease.shard(),
             may_have_written: false,
+            drew: false,
             unpreparable: false,
             tenure: Tenure::Incidental,
             applied: lease.settings,
@@ -118,7 +121,7 @@ impl Link {
 
     /// Keeps the connection for the client's next transaction.
     pub(super) fn pin(&mut self) {
-        (self.tenure, self.may_have_written, self.unpreparable) = (Tenure::Pinned, false, false);
+        (self.tenure, self.may_have_written, self.drew, self.unpreparable) = (Tenure::Pinned, false, false, false);
         self.applied = self.settings;
         self.lease.set_aside();
     }

@@ -1,6 +1,6 @@
 //! A client's settings, as values that can be replayed on any connection. Names are kept in lower case.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
@@ -16,10 +16,16 @@ pub const CONSISTENT_READS: &str = "shardwire.consistent_reads";
 pub const MULTI_SHARD: &str = "shardwire.multi_shard";
 pub const MULTI_COLO: &str = "shardwire.multi_colo";
 
+/// They belong to the open transaction, and are never replayed as settings.
+pub const MODES: [&str; 3] = ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];
+
+/// Held at their values at login, since a connection opened later, or to another shard, may have other defaults.
+const HELD_FROM_LOGIN: [&str; 3] = ["datestyle", "intervalstyle", "timezone"];
+
 pub type Values = BTreeMap<String, String>;
 
 /// What holds for a client that has set nothing since it logged in.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Baseline {
     /// From the startup message. `RESET` goes back to these.
     pub startup: Values,
@@ -27,6 +33,17 @@ pub struct Baseline {
     pub reported: Vec<(String, String)>,
     pub search_path: String,
     pub login_role: String,
+    /// Custom settings that the client has ever set. Postgres knows them from then on, if only as `''`.
+    pub defined: BTreeSet<String>,
+}
+
+impl Baseline {
+    fn value_at_login(&self, name: &str) -> Option<&str> {
+        if name == "search_path" {
+            return (!self.reported.is_empty()).then_some(&self.search_path);
+        }
+        self.reported.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+    }
 }
 
 pub struct Settings {
@@ -66,11 +83,31 @@ impl Settings {
     }
 
     pub fn is_as_at_login(&self, name: &str, value: &str) -> bool {
-        let reported = self.baseline.reported.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-        match reported.map(|(_, value)| value).or(self.baseline.startup.get(name)) {
+        match self.baseline.value_at_login(name).or(self.baseline.startup.get(name).map(String::as_str)) {
             Some(at_login) => at_login == value,
             None => (name == ROLE && value == "none") || (name.contains('.') && value.is_empty()),
         }
+    }
+
+    /// Whether a transaction begins in the same modes under both.
+    pub fn begins_like(&self, other: &Self) -> bool {
+        ["default_transaction_isolation", "default_transaction_read_only", "default_transaction_deferrable"]
+            .iter()
+            .all(|name| self.get(name) == other.get(name))
+    }
+
+    /// A baseline that also defines the custom settings among `names`, unless this one does already.
+    pub fn defining<'a>(&self, names: impl Iterator<Item = &'a str>) -> Option<Arc<Baseline>> {
+        let is_custom = |name: &&str| name.contains('.') && !name.starts_with("shardwire.");
+        let mut new = names.filter(is_custom).filter(|name| !self.baseline.defined.contains(*name)).peekable();
+        new.peek()?;
+        let mut baseline = Baseline::clone(&self.baseline);
+        baseline.defined.extend(new.map(str::to_owned));
+        Some(Arc::new(baseline))
+    }
+
+    pub fn over(&self, baseline: &Arc<Baseline>) -> Arc<Self> {
+        Self::new(Arc::clone(baseline), self.changed.clone())
     }
 
     pub fn edited(&self, edit: impl FnOnce(&mut Values)) -> Arc<Self> {
@@ -90,7 +127,7 @@ impl Settings {
     pub fn replay(&self) -> Vec<String> {
         let mut statements = ["RESET ALL", "RESET SESSION AUTHORIZATION", "RESET ROLE"].map(String::from).to_vec();
         let calls: Vec<_> = (self.replayed().into_iter())
-            .map(|(name, value)| format!("({}, {})", quote::literal(name), quote::literal(value)))
+            .map(|(name, value)| format!("({}, {})", quote::literal(name), value.map_or("NULL".into(), quote::literal)))
             .collect();
         if !calls.is_empty() {
             let pairs = calls.join(", ");
@@ -99,11 +136,15 @@ impl Settings {
         statements
     }
 
-    /// The role comes last, since it may lack the right to set the others.
-    fn replayed(&self) -> Vec<(&str, &str)> {
-        let unchanged = self.baseline.startup.iter().filter(|(name, _)| !self.changed.contains_key(*name));
-        let all = unchanged.chain(&self.changed).map(|(name, value)| (name.as_str(), value.as_str()));
-        let mut values: Vec<_> = all.filter(|(name, _)| *name != SUPERUSER).collect();
+    /// `None` is a setting's default. The role comes last, since it may lack the right to set the others.
+    fn replayed(&self) -> Vec<(&str, Option<&str>)> {
+        let baseline = &*self.baseline;
+        let held = HELD_FROM_LOGIN.into_iter().chain(["search_path"]);
+        let mut all: BTreeMap<_, _> = baseline.defined.iter().map(|name| (name.as_str(), None)).collect();
+        all.extend(baseline.startup.iter().map(|(name, value)| (name.as_str(), Some(value.as_str()))));
+        all.extend(held.filter_map(|name| Some((name, Some(baseline.value_at_login(name)?)))));
+        all.extend(self.changed.iter().map(|(name, value)| (name.as_str(), Some(value.as_str()))));
+        let mut values: Vec<_> = all.into_iter().filter(|(name, _)| *name != SUPERUSER).collect();
         values.sort_by_key(|&(name, _)| (name == ROLE, name == AUTHORIZATION, name));
         values
     }
@@ -132,6 +173,10 @@ pub fn check(name: &str, value: &str) -> Result<()> {
         "standard_conforming_strings" | "array_nulls" if boolean(value) != Some(true) => Err(Error::refused(
             format!("{name} = off is not supported: it changes how shard keys are spelled"),
             format!("Leave {name} on."),
+        )),
+        "seed" => Err(Error::refused(
+            "a seed for random() cannot follow a client from connection to connection",
+            "Call setseed in the transaction that calls random(), on one shard.",
         )),
         CONSISTENT_READS if boolean(value).is_none() => invalid("on, off"),
         MULTI_SHARD | MULTI_COLO if !one_of(&["allow", "warn", "refuse", "default"]) => {

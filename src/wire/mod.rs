@@ -3,6 +3,7 @@
 pub mod backend;
 mod frame;
 pub mod frontend;
+mod plausible;
 
 use bytes::Bytes;
 

@@ -61,3 +61,69 @@ ROLLBACK;
 -- test: clients cannot prepare transactions [refused]
 BEGIN;
 PREPARE TRANSACTION 'mine';
+
+-- test: a custom setting stays known after its value is gone
+BEGIN;
+SET LOCAL once.local = 'a';
+ROLLBACK;
+SET once.reset = 'b';
+RESET ALL;
+SELECT current_setting('once.local'), current_setting('once.reset') FROM tickets;
+
+-- test: settings whose names come from a list follow the client
+SELECT set_config(name, value, false) FROM (VALUES ('listed.a', '1'), ('listed.b', '2')) s (name, value);
+SELECT current_setting('listed.a'), current_setting('listed.b') FROM tickets;
+
+-- test: default modes hold from the next transaction on
+BEGIN;
+SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL SERIALIZABLE, READ ONLY;
+SELECT current_setting('transaction_isolation'), current_setting('transaction_read_only') FROM tickets;
+COMMIT;
+BEGIN;
+RESET ALL;
+SELECT current_setting('transaction_isolation'), current_setting('default_transaction_isolation') FROM tickets;
+COMMIT;
+
+-- test: set_config makes a transaction read-only on every shard [fails]
+BEGIN;
+SELECT set_config('transaction_read_only', 'on', false);
+DELETE FROM tickets WHERE shard_key = 'k2';
+ROLLBACK;
+SELECT current_setting('transaction_read_only') FROM tickets;
+
+-- test: a seed cannot follow the client [refused]
+SET seed = 0.5;
+
+-- test: the arguments of EXECUTE keep all their digits
+PREPARE scaled (float8) AS SELECT ($1 * 1e13)::bigint;
+SET extra_float_digits = -10;
+EXECUTE scaled (0.1234567890123::float8);
+
+-- test: a prepared statement can be explained
+PREPARE constant (int) AS SELECT $1;
+EXPLAIN (COSTS OFF) EXECUTE constant (1);
+
+-- test: a cursor over several shards goes back without SCROLL [ordered]
+BEGIN;
+DECLARE early CURSOR FOR SELECT shard_key, id FROM tickets ORDER BY id, shard_key;
+DECLARE late CURSOR FOR SELECT shard_key, id FROM tickets ORDER BY id, shard_key;
+FETCH 4 FROM early;
+FETCH 0 FROM early;
+FETCH BACKWARD 2 FROM early;
+FETCH LAST FROM early;
+FETCH ALL FROM late;
+FETCH PRIOR FROM late;
+COMMIT;
+
+-- test: a NO SCROLL cursor does not [fails]
+BEGIN;
+DECLARE c NO SCROLL CURSOR FOR SELECT id FROM tickets ORDER BY id;
+MOVE 2 IN c;
+MOVE PRIOR IN c;
+ROLLBACK;
+
+-- test: rows of a temporary table can be dealt to every shard [schema]
+CREATE TABLE dealt (shard_key varchar);
+CREATE TEMP TABLE staged AS SELECT 'k' || n AS key FROM generate_series(1, 9) n;
+INSERT INTO dealt SELECT key FROM staged;
+SELECT shard_key FROM dealt;

@@ -103,3 +103,15 @@ async fn a_listener_that_falls_too_far_behind_is_closed_and_told() {
     behind.send(&[frame::query("COMMIT")]).await;
     assert_eq!(frame::error_code(&behind.until("").await).unwrap(), "54000");
 }
+
+#[tokio::test]
+async fn one_clients_notifications_keep_their_order() {
+    let cluster = Cluster::new(3).await;
+    let router = Router::start(Config::new(&cluster)).await;
+    let (mut wire, mut sender) = (listener(&router, "LISTEN count").await, router.wire().await);
+    let calls: Vec<_> = (0..200).map(|n| frame::query(&format!("SELECT pg_notify('count', '{n}')"))).collect();
+    sender.send(&calls).await;
+    for n in 0..200 {
+        assert_eq!(hear(&mut wire).await, format!("count:{n}"));
+    }
+}

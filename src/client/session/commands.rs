@@ -2,6 +2,7 @@
 
 use super::Session;
 use crate::client::portal::{Bound, Life};
+use crate::client::prepared;
 use crate::error::{Error, Result};
 use crate::sql::command::{Command, Discard};
 use crate::sql::lexer::Statement;
@@ -94,9 +95,8 @@ impl Session {
                 self.warn(Error::new("25001", "there is already a transaction in progress"));
                 self.txn.set_mode(sql, isolation.as_deref().map(Isolation::named)).await.map(|()| *tag)?
             }
-            Command::Show | Command::Execute { .. } => {
-                return Err(Error::internal("a command took the wrong path"));
-            }
+            Command::Execute { name, .. } => return Err(prepared::missing(name.as_bytes())),
+            Command::Show => return Err(Error::internal("a command took the wrong path")),
             Command::TwoPhase | Command::SetSnapshot | Command::Malformed => {
                 return Err(self.blame(sql, &[], refusal(command)).await);
             }
@@ -145,18 +145,21 @@ impl Session {
     async fn discard(&mut self, what: Discard) -> Result<&'static str> {
         Ok(match what {
             Discard::Plans => "DISCARD PLANS",
-            Discard::Sequences => self.txn.clear_pinned("DISCARD SEQUENCES").await.map(|()| "DISCARD SEQUENCES")?,
+            Discard::Sequences => {
+                self.txn.forget_draws();
+                self.txn.links_mut().for_each(|link| link.run("DISCARD SEQUENCES"));
+                "DISCARD SEQUENCES"
+            }
             Discard::Temporary => self.txn.clear_pinned("DISCARD TEMP").await.map(|()| "DISCARD TEMP")?,
-            Discard::All if self.txn.in_block() => {
+            Discard::All if self.txn.in_block() || !self.txn.links().is_empty() => {
                 return Err(Error::new("25001", "DISCARD ALL cannot run inside a transaction block"));
             }
             Discard::All => {
                 self.portals.retain(|portal| portal.life == Life::Transaction);
-                for sql in
-                    ["CLOSE ALL", "SELECT pg_catalog.pg_advisory_unlock_all()", "DISCARD TEMP", "DISCARD SEQUENCES"]
-                {
+                for sql in ["CLOSE ALL", "SELECT pg_catalog.pg_advisory_unlock_all()", "DISCARD TEMP"] {
                     self.txn.clear_pinned(sql).await?;
                 }
+                self.txn.forget_draws();
                 self.txn.discard_settings();
                 self.statements.remove_named();
                 self.subscriber = None;

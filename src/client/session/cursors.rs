@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes};
 
 use super::{Session, relay};
-use crate::client::portal::{self, Bound, Life, Portal, Progress, Relayed, Run, State};
+use crate::client::portal::{self, Bound, History, Life, Portal, Progress, Relayed, Run, State};
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
@@ -41,7 +41,7 @@ impl Session {
                 let mut run =
                     self.plan_run(Bound { prepared, parameters: parameters.to_vec(), formats }, route).await?;
                 run.declared_binary = declare.binary;
-                self.start_cursor(&mut run, declare.hold || declare.scroll == Some(true)).await?;
+                self.start_cursor(&mut run, declare).await?;
                 State::Distributed(run)
             }
             destination => {
@@ -69,13 +69,36 @@ impl Session {
         Ok(())
     }
 
-    async fn start_cursor(&mut self, run: &mut Run, store: bool) -> Result<()> {
+    async fn start_cursor(&mut self, run: &mut Run, declare: &Declare) -> Result<()> {
+        let store = declare.hold || declare.scroll == Some(true);
         self.start_run(run, !store).await?;
-        if !store {
-            return self.pause_run(run).await;
+        if store {
+            return self.store_rest(run, Vec::new(), 0).await;
         }
+        if declare.scroll.is_none() {
+            run.history = History::Kept { rows: Vec::new(), bytes: 0, is_past_end: false };
+        }
+        self.pause_run(run).await
+    }
+
+    /// Readies a cursor that has only gone forward to go anywhere.
+    async fn rewind(&mut self, run: &mut Run) -> Result<()> {
+        match std::mem::replace(&mut run.history, History::TooLong) {
+            History::Kept { rows, bytes, is_past_end } => {
+                let position = run.position + i64::from(is_past_end);
+                self.store_rest(run, rows, bytes).await.map(|()| run.position = position)
+            }
+            History::Forbidden => Err(Error::new("55000", "cursor can only scan forward")
+                .with_hint("Declare it with SCROLL option to enable backward scan.")),
+            History::TooLong => {
+                Err(Error::refused("a cursor over several shards cannot go back this late", "Declare it with SCROLL."))
+            }
+        }
+    }
+
+    /// `rows` are those passed so far, and `bytes` their size.
+    async fn store_rest(&mut self, run: &mut Run, mut rows: Vec<Bytes>, mut bytes: usize) -> Result<()> {
         let limit = self.txn.database().server().gather_bytes_per_statement;
-        let (mut rows, mut bytes) = (Vec::new(), 0);
         while let Some(row) = self.next_row(run).await? {
             bytes += row.len() + size_of::<Bytes>();
             if bytes > limit {
@@ -141,24 +164,21 @@ impl Session {
         if let Some(formats) = formats {
             self.use_formats(run, formats).await?;
         }
-        if let Progress::Stored(rows) = &run.progress {
-            let visited = scroll(&mut run.position, rows.len() as i64, direction);
-            for position in visited.iter().filter(|_| formats.is_some()) {
-                self.socket.out().put_slice(&rows[position - 1]);
-                self.socket.flush_if_full().await?;
+        if !matches!(run.progress, Progress::Stored(_)) {
+            if let Some((skipped, wanted)) = forward(run.position, direction) {
+                self.pass_rows(run, skipped, false).await?;
+                let passed = self.pass_rows(run, wanted, formats.is_some()).await?;
+                return self.pause_run(run).await.map(|()| passed);
             }
-            return Ok(visited.len() as i64);
+            self.rewind(run).await?;
         }
-        let (skipped, wanted) = match direction {
-            Direction::Count(count @ 1..) => (0, count),
-            Direction::Relative(count @ 1..) => (count - 1, 1),
-            Direction::Absolute(position) if position > run.position => (position - run.position - 1, 1),
-            Direction::Count(0) | Direction::Absolute(0) if run.position == 0 => (0, 0),
-            _ => return Err(Error::refused("a cursor over several shards cannot go back", "Declare it with SCROLL.")),
-        };
-        self.pass_rows(run, skipped, false).await?;
-        let passed = self.pass_rows(run, wanted, formats.is_some()).await?;
-        self.pause_run(run).await.map(|()| passed)
+        let Progress::Stored(rows) = &run.progress else { return Err(Error::internal("a cursor lost its rows")) };
+        let visited = scroll(&mut run.position, rows.len() as i64, direction);
+        for position in visited.iter().filter(|_| formats.is_some()) {
+            self.socket.out().put_slice(&rows[position - 1]);
+            self.socket.flush_if_full().await?;
+        }
+        Ok(visited.len() as i64)
     }
 
     /// Shards have been asked for rows in one format. Another is possible only by starting again, unnoticed.
@@ -208,6 +228,17 @@ impl Session {
             State::Distributed(mut run) => self.finish_run(&mut run).await.map(drop),
             State::Command(_) | State::Spent => Ok(()),
         }
+    }
+}
+
+/// How many rows to skip and how many to yield, if the move needs none that were passed.
+fn forward(position: i64, direction: Direction) -> Option<(i64, i64)> {
+    match direction {
+        Direction::Count(count @ 1..) => Some((0, count)),
+        Direction::Relative(count @ 1..) => Some((count - 1, 1)),
+        Direction::Absolute(target) if target > position => Some((target - position - 1, 1)),
+        Direction::Count(0) | Direction::Absolute(0) if position == 0 => Some((0, 0)),
+        _ => None,
     }
 }
 

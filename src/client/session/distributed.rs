@@ -5,11 +5,12 @@ use std::sync::Arc;
 use bytes::{BufMut, Bytes};
 
 use super::Session;
-use crate::client::portal::{Aftermath, Bound, Portal, Progress, Run, State};
+use crate::client::portal::{Aftermath, Bound, History, Portal, Progress, Run, State};
 use crate::client::prepared::changed_result;
 use crate::client::socket::FULL_BYTES;
 use crate::error::{Error, Result};
 use crate::exec::{self, Execution};
+use crate::placement::ShardId;
 use crate::plan::{Access, Arguments, Node, Route};
 use crate::txn::transaction::Transaction;
 use crate::wire::backend;
@@ -60,8 +61,14 @@ impl Session {
             progress: Progress::Pending,
             position: 0,
             declared_binary: false,
+            history: History::Forbidden,
         });
         run.bound.check_counts(run.parameter_types().len(), run.columns())?;
+        // The shards see the values only at Execute, but a bad one is an error of the Bind.
+        let (types, parameters) = (run.parameter_types(), &run.bound.parameters);
+        if types.iter().zip(parameters).any(|(&oid, parameter)| parameter.looks_invalid(oid)) {
+            self.socket.unless_gone(self.txn.ask(|connection| connection.check_values(types, parameters))).await?;
+        }
         if run.route.describable {
             self.guard_shards(self.shard_count(&run))?;
         }
@@ -91,7 +98,12 @@ impl Session {
             self.socket.out().put_slice(backend::PORTAL_SUSPENDED);
             return Ok(None);
         }
-        Ok(Some(self.finish_run(run).await?.unwrap_or_else(|| format!("SELECT {sent}"))))
+        Ok(Some(match self.finish_run(run).await? {
+            None => format!("SELECT {sent}"),
+            // Postgres counts only the last piece of what a write returned.
+            Some(tag) if run.position > sent => format!("{}{sent}", tag.trim_end_matches(|c: char| c.is_ascii_digit())),
+            Some(tag) => tag,
+        }))
     }
 
     /// Runs the plan if it is a COPY, which talks to the client itself.
@@ -114,7 +126,13 @@ impl Session {
         let effects = &run.route.effects;
         // Which shards ran it is the plan's business, so every one is assumed to have.
         if run.route.describable {
-            self.txn.links_mut().for_each(|link| link.expect(effects));
+            for link in self.txn.links_mut() {
+                let was_unpreparable = link.unpreparable;
+                link.expect(effects);
+                link.drew |= run.bound.prepared.mentions().draws;
+                // The client's temporary tables are on the home shard, which can then still decide the commit.
+                link.unpreparable &= was_unpreparable || effects.notifies || link.shard == ShardId::HOME;
+            }
         }
         run.progress = Progress::Open(Box::new(opened.map_err(|error| run.unplace(error))?));
         self.pass_notices();
@@ -145,7 +163,9 @@ impl Session {
             Progress::Stored(rows) => Ok(rows.get(run.position as usize).cloned()),
             Progress::Pending | Progress::Done => Ok(None),
         };
-        let Some(row) = row.map_err(|error| run.unplace(error))? else { return Ok(None) };
+        let row = row.map_err(|error| run.unplace(error))?;
+        run.history.note(row.as_ref());
+        let Some(row) = row else { return Ok(None) };
         // Another router has changed the table, and this one has yet to hear of it.
         if Some(backend::row_values(&row)?.len()) != run.columns().map(<[_]>::len) {
             self.txn.database().reload_catalog().await?;

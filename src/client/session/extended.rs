@@ -27,8 +27,11 @@ impl Session {
             Some(prepared) => prepared,
             None => self.read_statement(name, sql, types)?,
         };
-        if !prepared.is_empty() {
-            self.check_not_failed(prepared.command.as_ref())?;
+        if !prepared.is_empty()
+            && let Err(failed) = self.check_not_failed(prepared.command.as_ref())
+        {
+            Box::pin(self.check_syntax(&Lexed::new(sql)?)).await?;
+            return Err(failed);
         }
         if !name.is_empty() {
             return Box::pin(self.parse_named(name, prepared)).await;
@@ -75,7 +78,7 @@ impl Session {
         let returning = |columns| Arc::new(Description { parameter_types: prepared.types().to_vec(), columns });
         let description = match &prepared.command {
             // These two depend on what their names stand for at the moment, so they are not kept.
-            Some(Command::Execute { name, .. }) => {
+            Some(Command::Execute { name, explain, .. }) if explain.is_empty() => {
                 let named = self.statements.get(name.as_bytes()).ok();
                 return Ok(returning(named.and_then(|named| named.description.get()?.columns.clone())));
             }
@@ -152,7 +155,11 @@ impl Session {
         };
         let route = &routed.route;
         let arguments = Arguments { statement: &statement, parameters: &bound.parameters, types };
-        let shard = match self.hinted_destination(route, &arguments)? {
+        let destination = self.hinted_destination(route, &arguments)?;
+        if prepared.mentions().recalls {
+            Box::pin(self.recall_draws(destination, route)).await?;
+        }
+        let shard = match destination {
             Destination::Anywhere => None,
             Destination::Shard(shard) => Some(shard),
             Destination::Distributed => {
@@ -161,6 +168,7 @@ impl Session {
         };
         let link = self.relay_to(shard, route.access).await?;
         relay::expect(link, route);
+        link.drew |= prepared.mentions().draws;
         let shard = link.shard;
         let relayed = self.relay_bind(shard, name, &bound, routed.key, fate).await?;
         Ok(State::Relayed(Relayed {
@@ -172,7 +180,9 @@ impl Session {
 
     async fn bind_reading_command(&mut self, name: &[u8], bound: Bound, fate: Fate) -> Result<State> {
         let shard = match &bound.prepared.command {
-            Some(Command::Fetch { cursor, .. }) if self.is_distributed(cursor) => {
+            Some(Command::Fetch { cursor, .. })
+                if self.is_distributed(cursor) || self.cursor_shard(cursor).is_err() =>
+            {
                 return self.bind_command(bound).await;
             }
             Some(Command::Fetch { cursor, .. }) => Some(self.cursor_shard(cursor)?),
@@ -252,7 +262,10 @@ impl Session {
                 let description = self.description_of(&prepared).await?;
                 describe_rows(self.socket.out(), description.columns.as_deref(), &formats, no_data);
             }
-            _ => describe_rows(self.socket.out(), None, &[], no_data),
+            _ => {
+                self.check_not_failed(None)?;
+                describe_rows(self.socket.out(), None, &[], no_data);
+            }
         }
         Ok(())
     }
@@ -312,13 +325,15 @@ impl Session {
         let mut portal = self.portals.take(name).ok_or_else(|| portal::missing("portal", name))?;
         let cannot_run = || Error::new("55000", format!("portal \"{}\" cannot be run", String::from_utf8_lossy(name)));
         match std::mem::replace(&mut portal.state, State::Spent) {
+            State::Command(bound) if bound.prepared.is_empty() => {
+                self.portals.put(name, Portal { state: State::Command(bound), ..portal });
+                self.reply(backend::EMPTY_QUERY).map(|()| None)
+            }
             State::Command(bound) => {
                 // Put back first, since the command may end the transaction and its portals.
                 self.portals.put(name, portal);
                 self.check_not_failed(bound.prepared.command.as_ref())?;
-                let Some(command) = &bound.prepared.command else {
-                    return self.reply(backend::EMPTY_QUERY).map(|()| None);
-                };
+                let command = bound.prepared.command.as_ref().ok_or_else(cannot_run)?;
                 self.hints.read_comments(bound.prepared.statement().text)?;
                 self.run_command(command, &bound.prepared.statement(), Some(&bound)).await
             }
@@ -331,7 +346,10 @@ impl Session {
                 self.portals.put(name, Portal { state: State::Distributed(run), ..portal });
                 Ok(tag)
             }
-            State::Relayed(_) | State::Spent => Err(cannot_run()),
+            State::Relayed(_) | State::Spent => {
+                self.portals.put(name, portal);
+                self.check_not_failed(None).and(Err(cannot_run()))
+            }
         }
     }
 

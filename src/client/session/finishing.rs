@@ -8,6 +8,7 @@ use bytes::BufMut;
 use super::{Phase, Session};
 use crate::client::portal::{Progress, State};
 use crate::error::{Error, Result};
+use crate::placement::{ShardId, ShardSet};
 use crate::plan::Access;
 use crate::sql::command::Command;
 use crate::txn::transaction::{Block, Deferred};
@@ -71,19 +72,32 @@ impl Session {
         if self.portals.all().any(|portal| unfinished_write(&portal.state)) {
             Box::pin(self.finish_runs()).await?;
         }
+        let may_listen = self.subscriber.is_some() || !self.txn.deferred().is_empty();
+        let notified = may_listen.then(|| Box::new(self.notifying_shards()));
         let committed = match self.txn.deferred() {
             [] => self.txn.commit().await,
             _ => Box::pin(self.commit_with_listens()).await,
         };
         self.portals.end_transaction(committed.is_ok());
         committed?.iter().for_each(|notice| self.socket.out().put_slice(notice));
+        // As in Postgres, a listener hears its own notifications before it is told that the server is ready.
+        if let Some((subscriber, shards)) = self.subscriber.as_ref().zip(notified) {
+            Box::pin(subscriber.catch_up(&shards)).await;
+        }
         Ok(())
+    }
+
+    fn notifying_shards(&self) -> ShardSet {
+        let deferred = self.txn.deferred().iter().any(|action| matches!(action, Deferred::Notify(_)));
+        let links = self.txn.links().iter().filter(|link| link.may_have_written && (deferred || link.unpreparable));
+        let shards: ShardSet = links.map(|link| link.shard).collect();
+        if deferred && shards.is_empty() { ShardSet::one(ShardId::HOME) } else { shards }
     }
 
     /// Listening starts before the commit, so that nothing notified after it is missed.
     async fn commit_with_listens(&mut self) -> Result<Vec<bytes::Bytes>> {
         let actions = self.txn.deferred().to_vec();
-        if actions.iter().all(|action| matches!(action, Deferred::Notify(_))) {
+        if actions.iter().all(|action| matches!(action, Deferred::Notify(_) | Deferred::Reconnect)) {
             return self.txn.commit().await;
         }
         let subscriber = self.subscriber.get_or_insert_with(|| self.service.listeners.subscriber());
@@ -94,7 +108,7 @@ impl Session {
                 Deferred::Listen(channel) => _ = after.insert(channel),
                 Deferred::Unlisten(Some(channel)) => _ = after.remove(&channel),
                 Deferred::Unlisten(None) => after.clear(),
-                Deferred::Notify(_) => {}
+                Deferred::Notify(_) | Deferred::Reconnect => {}
             }
         }
         let mut listening = Ok(());
@@ -125,13 +139,10 @@ impl Session {
             return Err(error);
         }
         // Requests before the one that failed are answered first, and an error among them is the one that counts.
-        // A shard's error may be the Parse's own, or one from before it. The router's refusal comes after it.
-        self.parse_owed &= error.is_refusal();
-        let earlier = match self.parse_owed {
-            true => self.answer_parse().await,
-            false => self.drain().await,
-        };
-        if let Err(earlier) = earlier
+        // A shard's error may be the Parse's own, or one from before it. The router's verdict on a Bind comes after it.
+        let is_own = error.field(b'R').is_none();
+        self.parse_owed &= error.is_refusal() || (is_own && matches!(&*error.code(), "08P01" | "22023" | "42P03"));
+        if let Err(earlier) = self.answer_batch().await
             && (earlier.is_fatal() || !self.has_lost_relay())
         {
             error = earlier;
@@ -144,7 +155,10 @@ impl Session {
         self.relaying = None;
         self.txn.fail().await?;
         if self.txn.links().is_empty() && !self.txn.has_savepoint() {
-            self.portals.end_transaction(false);
+            match self.txn.block() {
+                Block::Failed => self.portals.fail_transaction(),
+                _ => self.portals.end_transaction(false),
+            }
         }
         self.meter.failed(&error);
         backend::error(self.socket.out(), &error);

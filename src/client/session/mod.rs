@@ -4,6 +4,7 @@
 //! the session turns to another shard or answers by itself, it drains that one. The router writes every
 //! `ReadyForQuery`, and every error goes through `fail`.
 
+mod aftermath;
 mod commands;
 mod cursors;
 mod distributed;
@@ -160,6 +161,14 @@ impl Session {
             };
             match (frame[0], self.phase) {
                 (b'X', _) => return Ok(None),
+                (b'Q' | b'F', Phase::InBatch) => {
+                    // An error in the batch before it has the message skipped.
+                    if let Err(error) = Box::pin(self.answer_batch()).await {
+                        Box::pin(self.fail(error)).await?;
+                        self.phase = Phase::Skipping;
+                        continue;
+                    }
+                }
                 (b'S', _) | (_, Phase::Ready | Phase::InBatch) => {}
                 (_, Phase::Skipping) => continue,
             }
@@ -202,6 +211,10 @@ impl Session {
                 Err(Error::refused("fast-path function calls are not supported", "Call the function with SELECT."))
             }
         }
+    }
+
+    async fn answer_batch(&mut self) -> Result<()> {
+        if self.parse_owed { self.answer_parse().await } else { self.drain().await }
     }
 
     /// Sends everything that the client may be waiting for, then waits for more from it.
@@ -262,6 +275,8 @@ impl Session {
     }
 
     fn warn(&mut self, warning: Error) {
-        backend::notice(self.socket.out(), &warning.with_severity("WARNING"));
+        if !self.txn.setting("client_min_messages").is_some_and(|level| level.eq_ignore_ascii_case("error")) {
+            backend::notice(self.socket.out(), &warning.with_severity("WARNING"));
+        }
     }
 }

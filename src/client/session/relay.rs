@@ -1,23 +1,21 @@
 //! The tuned path: a statement for one shard goes out as the client wrote it, and its replies come back undecoded.
 
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use bytes::BufMut;
 
 use super::Session;
 use crate::catalog::{Effects, OidMap};
-use crate::client::portal::{Aftermath, Bound, Relayed, State};
+use crate::client::portal::{Bound, Relayed, State};
 use crate::client::prepared::Prepared;
 use crate::client::socket::FULL_BYTES;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
-use crate::plan::{Access, Arguments, Route};
+use crate::plan::{Access, Destination, Route};
 use crate::shard::connection::{Fate, Request, Source, StatementKey};
 use crate::txn::commit::unknown_outcome;
 use crate::txn::link::Link;
-use crate::txn::transaction::Scope;
 use crate::wire::Format;
 use crate::wire::frontend::Formats;
 
@@ -164,40 +162,15 @@ impl Session {
         Ok(())
     }
 
-    /// Learns what a statement that has run on `shard` did to the session.
-    pub(super) async fn follow(&mut self, shard: ShardId, aftermath: &Aftermath) -> Result<()> {
-        let (route, calls) = (&aftermath.route, &aftermath.calls);
-        if route.effects.temporary && !route.describable {
-            self.txn.temporary_objects_changed();
-        }
-        let known: Option<Vec<_>> = calls.iter().map(|(name, local)| name.as_ref().zip(*local)).collect();
-        match known.filter(|_| route.only_settings) {
-            Some(known) => {
-                for (scope, wanted) in [(Scope::Lasting, false), (Scope::Local, true)] {
-                    let in_scope = known.iter().filter(|(_, local)| *local == wanted);
-                    let names: Vec<_> = in_scope.map(|(name, _)| name.to_ascii_lowercase()).collect();
-                    self.txn.follow_settings(shard, &names, scope).await?;
-                }
-            }
-            None if changes_settings(&route.effects) => {
-                let named = calls.iter().filter_map(|(name, _)| name.as_ref()).chain(&route.effects.settings);
-                self.txn.follow_any_settings(shard, &named.cloned().collect::<Vec<_>>()).await?;
-            }
-            None => {}
-        }
-        Ok(())
-    }
-}
-
-fn changes_settings(effects: &Effects) -> bool {
-    effects.unknown_settings || !effects.settings.is_empty()
-}
-
-impl Aftermath {
-    #[inline]
-    pub(super) fn of(route: &Arc<Route>, arguments: &Arguments<'_>) -> Option<Box<Self>> {
-        let needed = changes_settings(&route.effects) || (route.effects.temporary && !route.describable);
-        needed.then(|| Box::new(Self { route: Arc::clone(route), calls: route.set_config_calls(arguments) }))
+    /// Readies the connection for a statement that calls `currval` or `lastval`.
+    pub(super) async fn recall_draws(&mut self, destination: Destination, route: &Route) -> Result<()> {
+        let shard = match destination {
+            Destination::Shard(shard) => Some(shard),
+            _ if route.colos == 0 => None,
+            _ => return Ok(()),
+        };
+        self.drain().await?;
+        self.socket.unless_gone(self.txn.recall_draws(shard)).await
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Purpose, Session};
+use super::{Purpose, Session, aftermath};
 use crate::client::plan_cache::{Distribution, Scope};
 use crate::client::prepared::Prepared;
 use crate::config::Guard;
 use crate::error::{Error, Result};
 use crate::exec::planning;
+use crate::placement::ShardId;
 use crate::plan::{self, Access, Arguments, Context, Destination, Route};
 use crate::sql::lexer::Statement;
 use crate::txn::settings::{MULTI_COLO, MULTI_SHARD};
@@ -39,7 +40,7 @@ impl Session {
             planned = self.ask_planner(statement, types);
         }
         let route = match planned {
-            Ok(route) => Arc::new(route),
+            Ok(route) => Arc::new(aftermath::with_settings_view(route, statement)),
             Err(refusal) => return Err(self.blame(statement.sql(), types, refusal).await),
         };
         if !route.unknown_names {
@@ -66,7 +67,13 @@ impl Session {
 
     #[inline]
     pub(super) fn destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
-        let destination = route.destination(arguments, &self.txn.topology().map);
+        let destination = match route.destination(arguments, &self.txn.topology().map) {
+            // Like NOTIFY, so that one client's notifications keep their order.
+            Destination::Anywhere if route.effects.notifies && self.txn.links().is_empty() => {
+                Destination::Shard(ShardId::HOME)
+            }
+            destination => destination,
+        };
         self.meter.routed(route, arguments, destination, &self.txn.topology().map);
         if self.purpose == Purpose::Maintenance
             && (route.access == Access::Write || route.colos > 0 || destination == Destination::Distributed)

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::Fate;
 use crate::sql::command::Command;
-use crate::sql::lexer::{Lexed, OwnedStatement, Statement};
+use crate::sql::lexer::{Lexed, Mentions, OwnedStatement, Statement};
 use crate::txn::transaction::Block;
 use crate::wire::frontend::Formats;
 use crate::wire::{Format, backend};
@@ -21,9 +21,6 @@ use crate::wire::{Format, backend};
 impl Session {
     #[inline]
     pub(super) async fn query(&mut self, text: &str) -> Result<()> {
-        if self.is_owed_replies() {
-            Box::pin(self.drain()).await?;
-        }
         self.statements.unnamed = None;
         let mut lexed = Lexed::new(text)?;
         let substitute = database_list::rewrite(&lexed, &self.databases);
@@ -31,7 +28,7 @@ impl Session {
             lexed = Lexed::new(substitute)?;
         }
         let count = lexed.statements().len();
-        if count > 1 {
+        if count > 1 || self.txn.block() == Block::Failed {
             Box::pin(self.check_syntax(&lexed)).await?;
         }
         let mut last_tag = None;
@@ -44,7 +41,10 @@ impl Session {
                 self.txn.begin_implicit();
             }
             let sql = if count == 1 { statement.text } else { statement.sql() };
-            last_tag = self.run_statement(&statement, sql).await.map_err(|error| place(error, &statement, sql))?;
+            last_tag = self
+                .run_statement(&statement, sql, lexed.mentions)
+                .await
+                .map_err(|error| place(error, &statement, sql))?;
         }
         if count == 0 {
             self.socket.out().put_slice(backend::EMPTY_QUERY);
@@ -57,7 +57,12 @@ impl Session {
 
     /// Returns the command tag, unless a shard has sent its own.
     #[inline]
-    async fn run_statement(&mut self, statement: &Statement<'_>, sql: &str) -> Result<Option<String>> {
+    async fn run_statement(
+        &mut self,
+        statement: &Statement<'_>,
+        sql: &str,
+        mentions: Mentions,
+    ) -> Result<Option<String>> {
         self.meter.statement(statement);
         let command = Command::parse(statement);
         self.check_not_failed(command.as_ref())?;
@@ -72,13 +77,18 @@ impl Session {
         self.enter().await?;
         let route = self.route(statement, &[]).await?;
         let arguments = Arguments { statement, parameters: &[], types: &[] };
-        let shard = match self.hinted_destination(&route, &arguments)? {
+        let destination = self.hinted_destination(&route, &arguments)?;
+        if mentions.recalls {
+            Box::pin(self.recall_draws(destination, &route)).await?;
+        }
+        let shard = match destination {
             Destination::Anywhere => None,
             Destination::Shard(shard) => Some(shard),
             Destination::Distributed => return Box::pin(self.run_in_portal(sql)).await,
         };
         let link = self.relay_to(shard, route.access).await?;
         relay::expect(link, &route);
+        link.drew |= mentions.draws;
         let shard = link.shard;
         self.relay_query(shard, sql).await?;
         if let Some(aftermath) = Aftermath::of(&route, &arguments) {
@@ -111,7 +121,8 @@ impl Session {
     }
 
     /// Postgres parses a whole message before it runs any of it, so one that holds anything new is shown to it first.
-    async fn check_syntax(&mut self, lexed: &Lexed<'_>) -> Result<()> {
+    pub(super) async fn check_syntax(&mut self, lexed: &Lexed<'_>) -> Result<()> {
+        // Only a statement that the parser has read has a footprint.
         let is_known = |statement: Statement<'_>| match Command::parse(&statement) {
             Some(command) => command != Command::Malformed,
             None => self
@@ -119,9 +130,9 @@ impl Session {
                 .common
                 .plans
                 .route(&statement, &[], Scope::of(&self.txn))
-                .is_some_and(|route| route.describable),
+                .is_some_and(|route| route.footprint().is_some()),
         };
-        if self.txn.block() == Block::Failed || lexed.statements().all(is_known) {
+        if lexed.statements().all(is_known) {
             return Ok(());
         }
         let (topology, shard) = (self.txn.database().topology(), self.txn.any_shard());
@@ -130,7 +141,7 @@ impl Session {
         };
         let Ok(control) = shard.control().await else { return Ok(()) };
         // Valid text gets as far as the complaint that it holds several statements.
-        match control.prepare(first.text).await.map_err(Error::from) {
+        match control.prepare(&format!("{}\n;SELECT", first.text)).await.map_err(Error::from) {
             Err(error) if error.code() == "42601" && error.field(b'R').as_deref() != Some("exec_parse_message") => {
                 Err(error)
             }

@@ -12,6 +12,9 @@ use crate::sql::command::Command;
 use crate::sql::lexer::OwnedStatement;
 use crate::wire::{Format, Parameter, backend};
 
+/// Floats, `timestamptz` and their arrays, whose text can lose something under `extra_float_digits` or `DateStyle`.
+const LOSSY_AS_TEXT: [u32; 6] = [700, 701, 1184, 1021, 1022, 1185];
+
 impl Session {
     /// `types` is the parenthesised list as written, or empty.
     pub(super) async fn sql_prepare(&mut self, name: &str, types: &str, body: &str) -> Result<()> {
@@ -44,14 +47,19 @@ impl Session {
 
     /// Turns an `EXECUTE` into the statement that it names, bound to its arguments.
     pub(super) async fn resolve_execute(&mut self, bound: Bound) -> Result<Bound> {
-        let Some(Command::Execute { name, arguments }) = &bound.prepared.command else { return Ok(bound) };
-        let prepared = self.statements.get(name.as_bytes())?;
+        let Some(Command::Execute { name, arguments, explain }) = &bound.prepared.command else { return Ok(bound) };
+        // As in Postgres, a missing statement is reported when the portal runs.
+        let Ok(mut prepared) = self.statements.get(name.as_bytes()) else { return Ok(bound) };
         if prepared.command.is_some() {
             return Err(Error::refused("EXECUTE of a session command is not supported", "Send the command itself."));
         }
         let arguments = bound.prepared.statement().slice(arguments.clone());
         let parameters =
             if prepared.types().is_empty() { Vec::new() } else { self.evaluate(&prepared, name, arguments).await? };
+        if !explain.is_empty() {
+            let sql = format!("{} {}", bound.prepared.statement().slice(explain.clone()), prepared.statement().text);
+            prepared = Prepared::new(OwnedStatement::new(&sql)?, prepared.types().to_vec(), Naming::Unnamed);
+        }
         if self.hints.commented.is_none() {
             self.hints.read_comments(prepared.statement().text)?;
         }
@@ -66,15 +74,19 @@ impl Session {
         let probe = "sw_arguments";
         let columns: Vec<_> = (1..=prepared.types().len()).map(|number| format!("${number}")).collect();
         let (select, execute) = (format!("SELECT {}", columns.join(", ")), format!("EXECUTE {probe} {arguments}"));
-        let asking = self.txn.ask(|connection| connection.send_with_probe(probe, &select, prepared.types(), &execute));
+        let format = |oid| if LOSSY_AS_TEXT.contains(oid) { Format::Binary } else { Format::Text };
+        let formats: Vec<_> = prepared.types().iter().map(format).collect();
+        let request = Request { result_formats: &formats, ..Request::new(&execute) };
+        let asking = self.txn.ask(|connection| connection.send_with_probe(probe, &select, prepared.types(), &request));
         let (_, replies) = self.socket.unless_gone(asking).await.map_err(|error| {
             let message = error.message().replace(probe, name);
             error.without_field(b'P').with_field(b'M', message)
         })?;
         let Some(Reply::Row(row)) = replies.first() else { return Err(Error::protocol("a shard sent no arguments")) };
-        let parameter =
-            |value: Option<&[u8]>| Parameter { value: value.map(|value| row.slice_ref(value)), format: Format::Text };
-        backend::row_values(row)?.map(|value| value.map(parameter)).collect()
+        let values = backend::row_values(row)?.zip(formats);
+        values
+            .map(|(value, format)| Ok(Parameter { value: value?.map(|value| row.slice_ref(value)), format }))
+            .collect()
     }
 
     /// The arguments are computed on whichever shard is at hand, so they must not depend on it.

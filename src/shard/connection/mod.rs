@@ -62,6 +62,8 @@ pub struct Connection {
     notices: Vec<Bytes>,
     /// The fingerprint of the settings in force between transactions, if they are known.
     pub settings: Option<u128>,
+    /// Marks the last transaction that may have drawn from a sequence here.
+    pub draw: Option<u64>,
 }
 
 /// A request that the shard has yet to answer in full.
@@ -145,6 +147,7 @@ impl Connection {
             translation: Translation::default(),
             notices: Vec::new(),
             settings: Some(0),
+            draw: None,
         })
     }
 

@@ -58,6 +58,11 @@ impl Connection {
         self.own_portal_open = true;
     }
 
+    /// Queues a check that these are values of these types.
+    pub fn check_values(&mut self, types: &[u32], parameters: &Parameters) {
+        self.send_own(&Request { sql: "SELECT", types, parameters, result_formats: &[] }, Fate::Swallow);
+    }
+
     /// Queues a statement into a portal that is not run yet.
     pub fn open_portal(&mut self, portal: &[u8], request: &Request<'_>) {
         self.parse_unnamed(request.sql, request.types, None, Fate::Swallow);
@@ -105,12 +110,12 @@ impl Connection {
         self.describe(Subject::Statement, b"", Fate::Keep);
     }
 
-    /// Queues `sql`, which may refer by `name` to a statement that exists only while it runs.
-    pub fn send_with_probe(&mut self, name: &str, probe: &str, types: &[u32], sql: &str) {
+    /// Queues `request`, which may refer by `name` to a statement that exists only while it runs.
+    pub fn send_with_probe(&mut self, name: &str, probe: &str, types: &[u32], request: &Request<'_>) {
         // After an error the probe is left behind, until the next one replaces it.
         self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
         self.parse(name.as_bytes(), probe, types, Fate::Swallow);
-        self.send(&Request::new(sql));
+        self.send(request);
         self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
     }
 

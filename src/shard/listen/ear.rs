@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::audience::Audience;
 use crate::config::ShardUrl;
 use crate::error::{Error, Result};
+use crate::placement::ShardId;
 use crate::shard::channel::Channel;
 use crate::shard::database::Shard;
 use crate::shard::dial::Stream;
@@ -50,7 +51,11 @@ impl Ear {
         Arc::ptr_eq(&self.shard, shard)
     }
 
-    /// Resolves once the shard listens on the channel, or has proved unreachable.
+    pub fn shard(&self) -> ShardId {
+        self.shard.id
+    }
+
+    /// Resolves once the shard listens on the channel and has delivered what was due, or has proved unreachable.
     pub fn confirm(&self, channel: &str) -> impl Future<Output = Result<()>> + use<> {
         let (applied, outcome) = oneshot::channel();
         _ = self.changes.send(Change { channel: channel.to_owned(), applied: Some(applied) });
@@ -109,15 +114,14 @@ impl Worker {
             if !sql.is_empty() {
                 frontend::query(&mut socket.outbox, &sql);
                 self.exchange(&mut socket).await?;
+            } else if self.taken.iter().any(|change| change.applied.is_some()) {
+                self.ping(&mut socket).await?;
             }
             self.answer(&Ok(()));
             tokio::select! {
                 _ = self.queued.recv_many(&mut self.taken, CHANGES_AT_ONCE) => {}
                 lost = relay_until_ready(&mut socket, &self.audience) => lost?,
-                () = tokio::time::sleep(PING_AFTER) => {
-                    socket.outbox.extend_from_slice(frontend::SYNC);
-                    self.exchange(&mut socket).await?;
-                }
+                () = tokio::time::sleep(PING_AFTER) => self.ping(&mut socket).await?,
             }
             if self.shard.url() != *address {
                 return Err(broken("the shard has a new address"));
@@ -132,6 +136,12 @@ impl Worker {
         } else {
             listening.remove(&channel).then(|| format!("UNLISTEN {name};"))
         }
+    }
+
+    /// Postgres sends the notifications that are due before it answers.
+    async fn ping(&mut self, socket: &mut Channel<Stream>) -> Result<()> {
+        socket.outbox.extend_from_slice(frontend::SYNC);
+        self.exchange(socket).await
     }
 
     async fn exchange(&mut self, socket: &mut Channel<Stream>) -> Result<()> {

@@ -18,6 +18,7 @@ use self::audience::{Audience, Inbox};
 use self::ear::Ear;
 use super::database::Database;
 use crate::error::Result;
+use crate::placement::ShardSet;
 
 #[derive(Clone)]
 pub struct Listeners(Arc<Hub>);
@@ -85,6 +86,15 @@ impl Subscriber {
             self.unlisten(channel);
         }
         outcome
+    }
+
+    /// Waits until what these shards have notified so far is queued.
+    pub async fn catch_up(&self, shards: &ShardSet) {
+        let Some(channel) = self.channels.first() else { return };
+        let is_asked = |ear: &&Ear| shards.iter().any(|shard| shard == ear.shard());
+        let confirmations: Vec<_> =
+            self.hub.ears.lock().iter().filter(is_asked).map(|ear| ear.confirm(channel)).collect();
+        join_all(confirmations).await;
     }
 
     pub fn unlisten(&mut self, channel: &str) {

@@ -56,6 +56,8 @@ pub enum Command {
     Execute {
         name: String,
         arguments: Range<usize>,
+        /// `EXPLAIN` and its options, or nothing.
+        explain: Range<usize>,
     },
     Deallocate(Option<String>),
     Declare(Declare),
@@ -98,7 +100,7 @@ const PARSERS: [(&str, Parser); 22] = [
     ("show", |words| Some(words.skip_rest(Command::Show))),
     ("discard", discard),
     ("prepare", prepare),
-    ("execute", |words| Some(Command::Execute { name: words.name()?, arguments: words.parenthesised()? })),
+    ("execute", execute),
     ("deallocate", |words| words.optional_before_name("prepare").name_or_all().map(Command::Deallocate)),
     ("declare", cursor::declare),
     ("fetch", |words| cursor::fetch(words, true)),
@@ -117,14 +119,21 @@ impl Command {
         if first.eq_ignore_ascii_case("select") {
             return None;
         }
-        let (_, parser) = PARSERS.iter().find(|(word, _)| first.eq_ignore_ascii_case(word))?;
         let mut words = Words { statement: *statement, at: 1 };
+        let parser = match PARSERS.iter().find(|(word, _)| first.eq_ignore_ascii_case(word)) {
+            Some((_, parser)) => *parser,
+            None if first.eq_ignore_ascii_case("explain") && explains_execute(&mut words) => execute,
+            None => return None,
+        };
         Some(parser(&mut words).filter(|_| words.is_done()).unwrap_or(Self::Malformed))
     }
 
     /// Whether only Postgres can tell its parameters, its columns or its syntax error.
     pub fn needs_postgres_to_parse(&self) -> bool {
-        matches!(self, Self::Show | Self::Declare(_) | Self::Malformed)
+        match self {
+            Self::Execute { explain, .. } => !explain.is_empty(),
+            _ => matches!(self, Self::Show | Self::Declare(_) | Self::Malformed),
+        }
     }
 
     /// Whether it may run in a transaction that has failed.
@@ -252,6 +261,18 @@ fn prepare(words: &mut Words<'_>) -> Option<Command> {
     }
     let (name, types) = (words.name()?, words.parenthesised()?);
     Some(Command::Prepare { name, types, body: words.expect("as")?.rest()? })
+}
+
+fn explains_execute(words: &mut Words<'_>) -> bool {
+    _ = words.word("analyze") || words.word("analyse");
+    words.word("verbose");
+    words.parenthesised().is_some() && words.word("execute")
+}
+
+fn execute(words: &mut Words<'_>) -> Option<Command> {
+    let (explain, name, arguments) = (0..words.at - 1, words.name()?, words.parenthesised()?);
+    // Parentheses must hold something.
+    (arguments.len() != 2).then_some(Command::Execute { name, arguments, explain })
 }
 
 fn notify(words: &mut Words<'_>) -> Option<Command> {

@@ -52,6 +52,10 @@ pub(super) struct Savepoint {
 }
 
 impl Step {
+    pub(super) fn saved_view(&mut self) -> Option<&mut View> {
+        if let Self::Savepoint(savepoint) = self { Some(&mut savepoint.view) } else { None }
+    }
+
     pub(super) fn replay(&self, link: &mut Link) {
         match self {
             Self::Begin(sql) => link.begin(sql),

@@ -1,7 +1,7 @@
 //! Asks Postgres a question in the client's context, without tying the transaction to a shard for it.
 
 use super::Transaction;
-use super::joining::is_connection_failure;
+use super::joining::{Outfit, is_connection_failure};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::plan::Access;
@@ -14,6 +14,8 @@ enum Question {
     Harmless,
     /// It changes the connection, so it is asked in a block that is rolled back.
     Undone,
+    /// Like `Undone`, and it makes its own settings.
+    Outfitted,
 }
 
 impl Transaction {
@@ -30,6 +32,11 @@ impl Transaction {
     /// The replies to what `ask` queues. On a connection that the transaction holds, its effects stay.
     pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
         self.consult(Question::Undone, ask).await.map(|(_, replies)| replies)
+    }
+
+    /// Like [`Self::try_out`] between transactions, but `ask` finds whatever settings the connection had.
+    pub(super) async fn try_on_any_settings(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+        self.consult(Question::Outfitted, ask).await.map(|(_, replies)| replies)
     }
 
     /// The replies to what `ask` queues, which must change nothing, and the shard that gave them.
@@ -71,9 +78,14 @@ impl Transaction {
         ask: &impl Fn(&mut Connection),
     ) -> Result<(ShardId, Vec<Reply>)> {
         let exhausted = self.pool(shard, Lane::Main)?.1.is_exhausted(self.database.config().pool_size);
-        let mut link = self.take_link(shard, if exhausted { Lane::Spare } else { Lane::Main }).await?;
-        if question == Question::Undone {
-            self.introduce(&mut link, Some("BEGIN"));
+        let (outfit, begin) = match question {
+            Question::Harmless => (Outfit::Current, None),
+            Question::Undone => (Outfit::Current, Some("BEGIN")),
+            Question::Outfitted => (Outfit::Any, Some("BEGIN ISOLATION LEVEL READ COMMITTED")),
+        };
+        let mut link = self.take_link(shard, if exhausted { Lane::Spare } else { Lane::Main }, outfit).await?;
+        if begin.is_some() {
+            self.introduce(&mut link, begin);
             ask(&mut link);
             link.query("ROLLBACK", Fate::Swallow);
         } else {

@@ -21,12 +21,16 @@ impl Transaction {
 
     /// Returns the notices that the commit raised. After an error the transaction is over all the same.
     pub async fn commit(&mut self) -> Result<Vec<Bytes>> {
+        let reconnects = self.deferred.iter().any(|action| matches!(action, Deferred::Reconnect));
         if let Err(error) = self.commit_links().await {
             let error = self.explain(error);
             Box::pin(self.roll_back()).await?;
             return Err(error);
         }
         let notices = self.take_notices().collect();
+        if reconnects {
+            self.topology.shards.iter().for_each(|shard| shard.pools.discard_all());
+        }
         if !self.unsure_settings.is_empty() || self.view.changed_schema {
             Box::pin(self.learn_from_commit()).await;
         }
@@ -136,7 +140,7 @@ impl Transaction {
     pub fn explain(&self, error: Error) -> Error {
         match self.cancel.take_reason() {
             Some(reason) if error.code() == "57014" && reason.code() != "57014" => reason,
-            _ => error,
+            _ => self.draws.explain(error),
         }
     }
 
@@ -161,6 +165,7 @@ impl Transaction {
     /// Lets go of everything that belongs to one transaction.
     async fn end(&mut self) -> Result<()> {
         self.watch = None;
+        self.draws.note(&mut self.links);
         let mut outcome = Ok(());
         if self.links.iter().any(|link| link.tenure >= Tenure::Pinned) {
             outcome = Box::pin(self.review_pins()).await;

@@ -12,9 +12,18 @@ use crate::plan::Access;
 use crate::shard::database::Shard;
 use crate::shard::pool::{Lane, Lease, Pool};
 use crate::txn::link::{Link, Tenure};
-use crate::txn::settings::{self, CONSISTENT_READS};
+use crate::txn::settings::{self, CONSISTENT_READS, Settings};
 use crate::txn::{deadlock, snapshot};
 use crate::wire::backend::Status;
+
+/// Which settings a connection is given when it is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outfit {
+    Current,
+    /// Those under which it begins in the transaction's modes. It has to catch up afterwards.
+    ToBegin,
+    Any,
+}
 
 impl Transaction {
     /// Readies these shards for the router's own requests. Writing opens a block, so that all of it commits or none.
@@ -36,7 +45,7 @@ impl Transaction {
         }
         for shard in shards.iter() {
             if let Err(at) = self.position(shard) {
-                let link = self.take_link(shard, Lane::Main).await?;
+                let link = self.take_link(shard, Lane::Main, Outfit::Current).await?;
                 self.links.insert(at, link);
             }
         }
@@ -53,7 +62,7 @@ impl Transaction {
         let at = match self.position(shard) {
             Ok(at) => at,
             Err(at) => {
-                let mut link = self.take_link(shard, Lane::Main).await?;
+                let mut link = self.take_link(shard, Lane::Main, Outfit::ToBegin).await?;
                 self.introduce(&mut link, None);
                 self.links.insert(at, link);
                 at
@@ -110,9 +119,16 @@ impl Transaction {
         Ok((shard, shard.pools.get(self.login(), lane)))
     }
 
-    /// A connection with this client's settings and no transaction.
-    pub(super) async fn take_link(&mut self, shard: ShardId, lane: Lane) -> Result<Link> {
-        let settings = self.view.effective.fingerprint;
+    /// A change of the default modes holds only from the next transaction on.
+    fn settings_for(&self, outfit: Outfit) -> &Settings {
+        let (now, before) = (&self.view.effective, &self.committed.effective);
+        let is_current = now.fingerprint == before.fingerprint || outfit != Outfit::ToBegin || now.begins_like(before);
+        if is_current { now } else { before }
+    }
+
+    /// A connection with no transaction.
+    pub(super) async fn take_link(&mut self, shard: ShardId, lane: Lane, outfit: Outfit) -> Result<Link> {
+        let settings = self.settings_for(outfit).fingerprint;
         let mut link = match self.pinned.iter().position(|link| link.shard == shard) {
             Some(at) => {
                 let mut link = self.pinned.swap_remove(at);
@@ -122,7 +138,7 @@ impl Transaction {
                 link
             }
             None => {
-                let lease = match self.pool(shard, lane)?.1.take_idle(settings) {
+                let lease = match self.pool(shard, lane)?.1.take_idle(settings, self.draws.wanted()) {
                     Some(lease) => lease,
                     None => Box::pin(self.wait_for_lease(shard, lane)).await?,
                 };
@@ -130,7 +146,8 @@ impl Transaction {
             }
         };
         if link.applied != Some(settings)
-            && let Err(error) = Box::pin(link.adopt(&self.view.effective)).await
+            && outfit != Outfit::Any
+            && let Err(error) = Box::pin(link.adopt(self.settings_for(outfit))).await
         {
             self.put_away(link)?;
             return Err(error);
@@ -179,7 +196,7 @@ impl Transaction {
     }
 
     fn wants_snapshot(&self) -> bool {
-        let by_default = || self.settings().get("default_transaction_isolation").map(Isolation::named);
+        let by_default = || self.committed.effective.get("default_transaction_isolation").map(Isolation::named);
         self.wants_consistent_reads() && self.isolation.or_else(by_default) == Some(Isolation::PerTransaction)
     }
 
@@ -197,7 +214,7 @@ impl Transaction {
     /// Every connection is taken before commits are held up, so that they never wait on a pool.
     async fn join_with_snapshot(&mut self) -> Result<()> {
         for shard in ShardSet::all(self.topology.shards.len()).iter() {
-            let link = self.take_link(shard, Lane::Main).await?;
+            let link = self.take_link(shard, Lane::Main, Outfit::ToBegin).await?;
             self.links.push(link);
         }
         let gate = snapshot::Gate::close(&self.database).await?;

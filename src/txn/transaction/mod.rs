@@ -5,6 +5,7 @@
 
 mod block;
 mod consult;
+mod draws;
 mod ending;
 mod joining;
 mod pins;
@@ -17,6 +18,7 @@ use bytes::Bytes;
 
 use self::block::Step;
 pub use self::block::{Block, Isolation};
+use self::draws::Draws;
 pub use self::readback::Scope;
 use super::cancel::CancelHandle;
 use super::deadlock::{Deadlocks, Watch};
@@ -59,6 +61,7 @@ pub struct Transaction {
     deferred: Vec<Deferred>,
     /// Settings that a function changed. Only after the commit does it show whether they were local.
     unsure_settings: Vec<(ShardId, String)>,
+    draws: Draws,
     serial: u64,
 }
 
@@ -82,6 +85,8 @@ pub enum Deferred {
     Listen(String),
     /// `None` is every channel.
     Unlisten(Option<String>),
+    /// The defaults of a role or a database changed, which only a new connection takes up.
+    Reconnect,
 }
 
 impl Transaction {
@@ -115,6 +120,7 @@ impl Transaction {
             view,
             deferred: Vec::new(),
             unsure_settings: Vec::new(),
+            draws: Draws::new(),
             serial: 0,
         }
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use super::Transaction;
+use super::joining::Outfit;
 use crate::catalog::{self, Catalog, Effects};
 use crate::error::{Error, Result};
 use crate::placement::{ShardId, ShardSet};
@@ -129,7 +130,7 @@ impl Transaction {
         let mut oids = vec![None; self.topology.shards.len()];
         let home = if self.links.is_empty() {
             // Between transactions, so that the coming statement is still alone in its own.
-            let mut link = self.take_link(ShardId::HOME, Lane::Main).await?;
+            let mut link = self.take_link(ShardId::HOME, Lane::Main, Outfit::Current).await?;
             link.send(&request);
             link.sync();
             let answer = link.answer().await;

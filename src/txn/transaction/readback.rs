@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::Transaction;
+use super::{Isolation, Transaction};
 use crate::error::Result;
 use crate::placement::{ShardId, ShardSet};
 use crate::shard::connection::{Connection, Fate, Reply, Request};
 use crate::sql::quote;
-use crate::txn::settings::{self, AUTHORIZATION, Baseline, ROLE, SUPERUSER, Settings, Values};
+use crate::txn::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, Settings, Values};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -38,7 +38,9 @@ impl Transaction {
     pub async fn log_in(&mut self, startup: Values) -> Result<()> {
         startup.iter().try_for_each(|(name, value)| settings::check(name, value))?;
         self.start_with(Baseline { startup: startup.clone(), ..Baseline::default() });
-        let replies = self.try_out(|connection| {
+        let replay = self.settings().replay();
+        let replies = self.try_on_any_settings(|connection| {
+            replay.iter().for_each(|sql| connection.run(sql));
             let names = connection.reported().iter().map(|name| quote::literal(name)).collect::<Vec<_>>().join(", ");
             let reported = format!(
                 "SELECT n, pg_catalog.current_setting(n, true) FROM pg_catalog.unnest(ARRAY[{names}]::text[]) n"
@@ -49,7 +51,13 @@ impl Transaction {
         let rows = Reply::text_rows(&replies.await?)?.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
         let (search_path, login_role) = pairs.next().unwrap_or_default();
-        self.start_with(Baseline { startup, reported: pairs.collect(), search_path, login_role });
+        self.start_with(Baseline {
+            startup,
+            reported: pairs.collect(),
+            search_path,
+            login_role,
+            ..Baseline::default()
+        });
         Ok(())
     }
 
@@ -73,8 +81,9 @@ impl Transaction {
     /// Runs the client's `RESET` of these names, or of all. The values go back to the client's own at login.
     pub async fn reset(&mut self, sql: &str, names: Option<&[String]>, scope: Scope) -> Result<()> {
         let names = names.map(with_companions);
-        if names.is_some() {
+        if let Some(names) = &names {
             self.try_setting(sql, &[]).await?;
+            self.define(names.iter().copied());
             self.links.iter_mut().take(1).for_each(|link| link.forget_settings());
         }
         self.edit_settings(scope, |values| match &names {
@@ -106,8 +115,14 @@ impl Transaction {
         let names = with_companions(names);
         let calls: Vec<_> = names.iter().map(|name| current_setting(name)).collect();
         let answer = self.query(shard, &format!("SELECT {}", calls.join(", ")), &[]).await?;
-        self.record(names.into_iter().zip(answer.rows.into_iter().flatten()), scope)?;
+        let (modes, values): (Vec<_>, Vec<_>) =
+            names.into_iter().zip(answer.rows.into_iter().flatten()).partition(|(name, _)| MODES.contains(name));
+        self.record(values.into_iter(), scope)?;
         self.link(shard)?.applied = Some(self.view.effective.fingerprint);
+        for (name, value) in modes.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            let isolation = (name == "transaction_isolation").then(|| Isolation::named(&value));
+            self.set_mode(&format!("SET LOCAL {name} = {}", quote::literal(&value)), isolation).await?;
+        }
         Ok(())
     }
 
@@ -117,6 +132,7 @@ impl Transaction {
         let rows = self.query(shard, &sql, &[]).await?.rows;
         let found = self.changed_among(rows);
         found.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        self.define(found.keys().map(String::as_str));
         let before = self.view.effective.changed();
         let differing = found.keys().chain(before.keys()).filter(|name| found.get(*name) != before.get(*name));
         self.unsure_settings.extend(differing.map(|name| (shard, name.clone())));
@@ -152,7 +168,7 @@ impl Transaction {
         let by_name =
             custom.map(|name| name.to_ascii_lowercase()).chain([ROLE, AUTHORIZATION, SUPERUSER].map(String::from));
         let listed = "SELECT pg_catalog.lower(name), pg_catalog.current_setting(name) FROM pg_catalog.pg_settings \
-            WHERE source = 'session' AND name NOT LIKE 'transaction%'";
+            WHERE source = 'session'";
         by_name.fold(listed.to_owned(), |sql, name| {
             format!("{sql} UNION ALL SELECT {}, {}", quote::literal(&name), current_setting(&name))
         })
@@ -162,14 +178,26 @@ impl Transaction {
     fn changed_among(&self, rows: Vec<Vec<Option<String>>>) -> Values {
         let pairs = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let pairs = pairs.filter_map(|[name, value]| name.zip(value));
-        pairs.filter(|(name, value)| !self.view.effective.is_as_at_login(name, value)).collect()
+        pairs
+            .filter(|(name, value)| !MODES.contains(&name.as_str()) && !self.view.effective.is_as_at_login(name, value))
+            .collect()
     }
 
     fn record<'a>(&mut self, values: impl Iterator<Item = (&'a str, Option<String>)>, scope: Scope) -> Result<()> {
         let values: Vec<_> = values.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
         values.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        self.define(values.iter().map(|(name, _)| name.as_str()));
         self.edit_settings(scope, |changed| changed.extend(values.iter().cloned()));
         Ok(())
+    }
+
+    /// Makes custom settings known for good: no rollback undoes that.
+    fn define<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
+        let Some(baseline) = self.view.effective.defining(names) else { return };
+        let saved = self.prologue.iter_mut().filter_map(|step| step.saved_view());
+        for view in saved.chain([&mut self.committed, &mut self.view]) {
+            (view.lasting, view.effective) = (view.lasting.over(&baseline), view.effective.over(&baseline));
+        }
     }
 
     fn edit_settings(&mut self, scope: Scope, edit: impl Fn(&mut Values)) {

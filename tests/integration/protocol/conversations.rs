@@ -74,8 +74,8 @@ impl Talker {
         let kind = STATEMENTS.choose(&mut self.random).unwrap();
         let (key, n) = (self.key(), self.random.random_range(1..7).to_string());
         let text = self.pick(kind);
-        // There the router reports the failed block before a syntax error, and keeps modes that Postgres forgets.
-        if self.in_failed_block && (text == "SELEC 1" || text.ends_with("CHAIN")) {
+        // There the router keeps modes that Postgres forgets.
+        if self.in_failed_block && text.ends_with("CHAIN") {
             return "ROLLBACK".into();
         }
         text.replace("{key}", &key).replace("{n}", &n).replace("{name}", self.pick(&["a", "b"]))

@@ -137,3 +137,40 @@ async fn the_guard_warns_of_or_refuses_what_needs_several_shards() {
     }
     assert_eq!(frame::error_code(&wire.query("SET shardwire.multi_shard = maybe").await).unwrap(), "22023");
 }
+
+#[tokio::test]
+async fn an_update_of_pg_settings_follows_its_client_alone() {
+    let (_cluster, router) = start(1).await;
+    let (setter, other) = (router.connect().await, router.connect().await);
+    let before = other.rows(ON_EVERY_SHARD).await;
+    setter.run("UPDATE pg_settings SET setting = '9216' WHERE name = 'work_mem'").await;
+    assert_eq!(other.rows(ON_EVERY_SHARD).await, before);
+    assert_eq!(setter.rows(ON_EVERY_SHARD).await, ["9MB|"]);
+}
+
+#[tokio::test]
+async fn currval_is_never_the_value_of_another_client() {
+    let (_cluster, router) = start(1).await;
+    let (mut first, mut second) = (router.wire().await, router.wire().await);
+    first.query("CREATE TABLE counted (id serial)").await;
+    first.query("INSERT INTO counted DEFAULT VALUES").await;
+    assert_eq!(frame::rows(&first.query("SELECT currval('counted_id_seq'), lastval()").await), ["1|1"]);
+    second.query("INSERT INTO counted DEFAULT VALUES").await;
+    assert_eq!(frame::rows(&second.query("SELECT lastval()").await), ["2"]);
+    assert_eq!(frame::error_code(&first.query("SELECT currval('counted_id_seq')").await).unwrap(), "0A000");
+    let drawn = frame::rows(&first.query("SELECT nextval('counted_id_seq')").await);
+    assert_eq!(frame::rows(&first.query("SELECT lastval()").await), drawn);
+    assert_eq!(frame::error_code(&router.wire().await.query("SELECT lastval()").await).unwrap(), "55000");
+}
+
+#[tokio::test]
+async fn new_defaults_of_the_database_reach_new_clients_alone() {
+    const SHOWN: &str = "SELECT DISTINCT current_setting('search_path') FROM public.items";
+    let (_cluster, router) = start(1).await;
+    let old = router.connect().await;
+    let before = old.rows(SHOWN).await;
+    let name = router.url().rsplit('/').next().unwrap().to_owned();
+    old.run(&format!("ALTER DATABASE {name} SET search_path = later")).await;
+    assert_eq!(router.connect().await.rows(SHOWN).await, ["later"]);
+    assert_eq!(old.rows(SHOWN).await, before);
+}

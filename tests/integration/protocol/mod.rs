@@ -4,6 +4,7 @@ mod conversations;
 mod faults;
 mod framing;
 mod isolation;
+mod scripts;
 mod user_types;
 
 use crate::support::{Cluster, Config, Router, Sql};

@@ -1,0 +1,93 @@
+//! What a statement that Postgres ran did to the session, which the router must learn afterwards.
+
+use std::sync::Arc;
+
+use super::Session;
+use crate::catalog::Effects;
+use crate::client::portal::Aftermath;
+use crate::error::Result;
+use crate::placement::ShardId;
+use crate::plan::{Arguments, Route};
+use crate::sql::lexer::Statement;
+use crate::txn::transaction::{Deferred, Scope};
+
+/// How many words of a statement's values are tried as names of custom settings.
+const MOST_GUESSED_NAMES: usize = 200;
+
+impl Session {
+    /// Learns what a statement that has run on `shard` did to the session.
+    pub(super) async fn follow(&mut self, shard: ShardId, aftermath: &Aftermath) -> Result<()> {
+        let (route, calls) = (&aftermath.route, &aftermath.calls);
+        if route.effects.temporary && !route.describable {
+            self.txn.temporary_objects_changed();
+        }
+        if aftermath.alters_defaults {
+            self.txn.defer(Deferred::Reconnect);
+        }
+        let known: Option<Vec<_>> = calls.iter().map(|(name, local)| name.as_ref().zip(*local)).collect();
+        match known.filter(|_| route.only_settings) {
+            Some(known) => {
+                for (scope, wanted) in [(Scope::Lasting, false), (Scope::Local, true)] {
+                    let in_scope = known.iter().filter(|(_, local)| *local == wanted);
+                    let names: Vec<_> = in_scope.map(|(name, _)| name.to_ascii_lowercase()).collect();
+                    self.txn.follow_settings(shard, &names, scope).await?;
+                }
+            }
+            None if changes_settings(&route.effects) => {
+                let named = calls.iter().filter_map(|(name, _)| name.as_ref()).chain(&route.effects.settings);
+                self.txn.follow_any_settings(shard, &named.cloned().collect::<Vec<_>>()).await?;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+fn changes_settings(effects: &Effects) -> bool {
+    effects.unknown_settings || !effects.settings.is_empty()
+}
+
+impl Aftermath {
+    #[inline]
+    pub(super) fn of(route: &Arc<Route>, arguments: &Arguments<'_>) -> Option<Box<Self>> {
+        let alters_defaults = !route.describable && alters_defaults(arguments.statement);
+        let needed = changes_settings(&route.effects) || (route.effects.temporary && !route.describable);
+        (needed || alters_defaults).then(|| {
+            let mut calls = route.set_config_calls(arguments);
+            if calls.iter().any(|(name, _)| name.is_none()) {
+                calls.extend(dotted_words(arguments).into_iter().map(|name| (Some(name), None)));
+            }
+            Box::new(Self { route: Arc::clone(route), calls, alters_defaults })
+        })
+    }
+}
+
+/// `ALTER ROLE` or `ALTER DATABASE` with `SET` or `RESET`.
+fn alters_defaults(statement: &Statement<'_>) -> bool {
+    let is_any = |at, words: &[&str]| words.iter().any(|word| statement.is_word(at, word));
+    statement.is_word(0, "alter")
+        && is_any(1, &["role", "user", "database"])
+        && (is_any(3, &["set", "reset"]) || is_any(6, &["set", "reset"]))
+}
+
+/// Postgres does not list custom settings, so a computed name can only be looked for among the statement's values.
+fn dotted_words(arguments: &Arguments<'_>) -> Vec<String> {
+    let statement = arguments.statement;
+    let literals = (0..statement.tokens.len()).filter_map(|at| statement.string(at));
+    let parameters = arguments.parameters.iter().filter_map(|parameter| Some(parameter.value.as_deref()?.into()));
+    let mut words = Vec::new();
+    for value in literals.chain(parameters) {
+        let dotted = (value.split(|byte| !byte.is_ascii_alphanumeric() && !b"_.".contains(byte)))
+            .filter(|word| word.contains(&b'.') && !word[0].is_ascii_digit() && !word.starts_with(b"shardwire."));
+        words.extend(dotted.take(MOST_GUESSED_NAMES - words.len()).map(|word| word.escape_ascii().to_string()));
+    }
+    words
+}
+
+/// Adds what the planner does not see: `UPDATE pg_settings` is a `SET` of any name.
+pub(super) fn with_settings_view(mut route: Route, statement: &Statement<'_>) -> Route {
+    let names_view = |at| statement.name(at).is_some_and(|name| name == "pg_settings");
+    let updates_view = |at| statement.is_word(at, "update") && (at + 1..=at + 4).any(names_view);
+    route.effects.unknown_settings |= (0..statement.tokens.len()).any(updates_view);
+    route
+}
