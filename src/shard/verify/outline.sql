@@ -4,7 +4,7 @@ WITH schemas AS (
 ), of_extensions AS (
     SELECT classid, objid FROM pg_depend WHERE deptype = 'e'
 ), relations AS (
-    SELECT c.oid, c.relkind, c.relpartbound, nspname || '.' || relname AS name
+    SELECT c.oid, c.relkind, c.relpartbound, relrowsecurity, relforcerowsecurity, nspname || '.' || relname AS name
     FROM pg_class c JOIN schemas s ON s.oid = relnamespace
     WHERE (c.tableoid, c.oid) NOT IN (SELECT * FROM of_extensions)
 )
@@ -16,6 +16,10 @@ SELECT CASE relkind WHEN 'v' THEN 'view ' WHEN 'm' THEN 'materialized view ' WHE
            FROM pg_attribute WHERE attrelid = r.oid AND attnum > 0 AND NOT attisdropped
        ), pg_get_expr(relpartbound, oid))
 FROM relations r WHERE relkind IN ('r', 'p', 'f', 'v', 'm', 'c')
+UNION ALL
+SELECT 'query of view ' || name, regexp_replace(pg_get_viewdef(oid), '\s+', ' ', 'g') FROM relations WHERE relkind IN ('v', 'm')
+UNION ALL
+SELECT 'row security of ' || name, CASE WHEN relforcerowsecurity THEN 'forced' ELSE 'enabled' END FROM relations WHERE relrowsecurity
 UNION ALL
 SELECT 'sequence ' || name, '' FROM relations WHERE relkind = 'S'
 UNION ALL

@@ -1,6 +1,6 @@
 //! Compares the shards' schemas, object by object, in terms that hold no OID.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use futures_util::future::try_join_all;
@@ -8,6 +8,8 @@ use tokio_postgres::Client;
 
 use crate::error::{Error, Result};
 use crate::shard::database::Topology;
+
+pub const MAJOR_VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";
 
 /// Definitions by object, such as `table public.orders`.
 pub type Outline = BTreeMap<String, String>;
@@ -33,11 +35,17 @@ pub async fn differences(topology: &Topology) -> Result<Vec<Difference>> {
     let mut loads = Vec::new();
     for shard in &topology.shards {
         loads.push(async move {
-            let outline = outline(&*shard.control().await?).await.map_err(|error| shard.blame(error))?;
-            Ok::<_, Error>((shard.to_string(), outline))
+            let control = shard.control().await?;
+            let outline = outline(&control).await.map_err(|error| shard.blame(error))?;
+            let version: i32 = control.query_typed_one(MAJOR_VERSION, &[]).await?.try_get(0)?;
+            Ok::<_, Error>((version, (shard.to_string(), outline)))
         });
     }
-    let outlines = try_join_all(loads).await?;
+    let (versions, mut outlines): (BTreeSet<_>, Vec<_>) = try_join_all(loads).await?.into_iter().unzip();
+    // Each version of Postgres prints queries in its own way.
+    if versions.len() > 1 {
+        outlines.iter_mut().for_each(|(_, outline)| outline.retain(|object, _| !object.starts_with("query of view ")));
+    }
     let Some(((home, expected), others)) = outlines.split_first() else { return Ok(Vec::new()) };
     Ok(others.iter().flat_map(|(shard, found)| compare((home, expected), (shard, found))).collect())
 }

@@ -68,12 +68,14 @@ async fn locate_reads_a_key_in_its_columns_type_and_does_not_guess() {
 async fn verify_names_each_thing_that_is_wrong() {
     let cluster = with_notes(Cluster::new(2).await).await;
     cluster.on_each("CREATE TABLE plans AS SELECT 1 AS price; CREATE TABLE settings (name text)").await;
+    cluster.on_each("CREATE VIEW rate AS SELECT 1 AS percent").await;
     let router = Router::start(Config::new(&cluster).database("reference_tables = ['plans']")).await;
     assert_says(&router.config().run(&["verify"]).await.success(), "\"public.notes\", 2 rows read: ok");
 
     let damage = format!(
         "INSERT INTO notes SELECT '{}' FROM generate_series(1, 3); UPDATE plans SET price = 2;
-         INSERT INTO settings VALUES ('stray'); CREATE INDEX extra ON notes (body); ALTER TABLE settings ADD value int",
+         INSERT INTO settings VALUES ('stray'); CREATE INDEX extra ON notes (body); ALTER TABLE settings ADD value int;
+         CREATE OR REPLACE VIEW rate AS SELECT 2 AS percent; ALTER TABLE notes ENABLE ROW LEVEL SECURITY",
         cluster.key_on(0)
     );
     cluster.connect(1).await.run(&damage).await;
@@ -84,7 +86,9 @@ async fn verify_names_each_thing_that_is_wrong() {
         "\"public.settings\" is unsharded, but has rows on shard 1",
         "index public.extra is on shard 1",
         "table public.settings differs",
-        "found 5 problems",
+        "query of view public.rate differs",
+        "row security of public.notes is on shard 1",
+        "found 7 problems",
     ] {
         assert_says(&output, expected);
     }
