@@ -124,11 +124,12 @@ impl Database {
             }
             agree(config, server).await?.ok_or_else(other)?
         };
-        for (shard, new) in topology.shards.iter().zip(&addressed.shards) {
-            if shard.token() == new.token() {
-                shard.readdress(new);
-            }
+        let pairs = topology.shards.iter().zip(&addressed.shards).filter(|(shard, new)| shard.token() == new.token());
+        let pairs: Vec<_> = pairs.collect();
+        for (shard, new) in &pairs {
+            shard.check_readdress(new).await?;
         }
+        pairs.iter().for_each(|(shard, new)| shard.readdress(new));
         self.config.store(Arc::new(config.clone()));
         self.server.store(Arc::new(server.clone()));
         Ok(())

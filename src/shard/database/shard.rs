@@ -160,6 +160,17 @@ impl Shard {
         self.endpoint.load_full()
     }
 
+    /// A mistyped address or password must not take a working shard out of service.
+    pub(super) async fn check_readdress(&self, other: &Self) -> Result<()> {
+        if self.url() != other.url()
+            && let Err(error) = other.session_even_if_retired().await
+            && self.session_even_if_retired().await.is_ok()
+        {
+            return Err(error.with_hint("The shard still answers to its present URL, which stays in force."));
+        }
+        Ok(())
+    }
+
     /// Takes over another's address and certificates. Transactions under way finish where they are.
     pub(super) fn readdress(&self, other: &Self) {
         if self.endpoint.swap(other.endpoint()).url != other.endpoint().url {

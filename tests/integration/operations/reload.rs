@@ -81,6 +81,7 @@ async fn a_bad_file_changes_nothing() {
         (changed.clone().server("tls_cert = 'absent.pem'\ntls_key = 'absent.pem'"), "absent.pem"),
         (changed.clone().shards(&[cluster.url(1), cluster.url(0)]), "shard"),
         (changed.clone().append(&missing_database), "_missing"),
+        (changed.clone().shards(&[cluster.url(0), format!("{}_mistyped", cluster.url(1))]), "_mistyped"),
     ];
     for (bad, named) in bad_files {
         router.reconfigure(bad);
@@ -91,7 +92,7 @@ async fn a_bad_file_changes_nothing() {
     }
     fs::remove_file(router.config_path()).unwrap();
     router.signal(libc::SIGHUP);
-    eventually("the fifth refusal", async || router.log().matches("the old one stays").count() == 5).await;
+    eventually("the sixth refusal", async || router.log().matches("the old one stays").count() == 6).await;
     assert_eq!(http.scrape().await["config_last_reload_successful"], 0.0);
     router.connect().await.run(&read_note("a")).await;
 
