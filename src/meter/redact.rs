@@ -43,10 +43,12 @@ pub fn without_values(statement: &Statement<'_>) -> String {
     text
 }
 
-/// `SET` takes a bare word or a quoted name as its value too.
+/// `SET`, also as a part of `ALTER`, takes a bare word or a quoted name as its value too.
 fn first_setting_value(statement: &Statement<'_>) -> usize {
-    let tokens = if statement.is_word(0, "set") { statement.tokens.len() } else { 0 };
-    (0..tokens).find(|&at| statement.is_word(at, "to") || statement.is_symbol(at, "=")).map_or(usize::MAX, |at| at + 1)
+    let may_set = statement.is_word(0, "set") || statement.is_word(0, "alter");
+    let tokens = if may_set { statement.tokens.len() } else { 0 };
+    let mut from_set = (0..tokens).skip_while(|&at| !statement.is_word(at, "set"));
+    from_set.find(|&at| statement.is_word(at, "to") || statement.is_symbol(at, "=")).map_or(usize::MAX, |at| at + 1)
 }
 
 #[cfg(test)]
@@ -65,6 +67,7 @@ mod tests {
         assert_eq!(redacted(sql), "SELECT a, f(?) FROM t WHERE b IN (?, ...) AND c=? AND d = $1");
         assert_eq!(redacted("ALTER ROLE r PASSWORD U&'pin'"), "ALTER ROLE r PASSWORD ?");
         assert_eq!(redacted("SET LOCAL app.token TO pin"), "SET LOCAL app.token TO ?");
+        assert_eq!(redacted("ALTER ROLE r SET app.token TO pin"), "ALTER ROLE r SET app.token TO ?");
         assert_eq!(redacted("set app.token = \"pin\", pin"), "set app.token = ?, ...");
     }
 
