@@ -2,7 +2,7 @@
 //!
 //! No client sees the targets yet, so changes go in batches that ignore where transactions begin and end.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use futures_util::future::try_join_all;
 use tokio_postgres::SimpleQueryMessage;
@@ -11,7 +11,8 @@ use super::pgoutput::Cell;
 use super::plan::Source;
 use super::statement::Statement;
 use super::table::{Destination, Table};
-use super::{Plan, target};
+use super::{Plan, lookup, target};
+use crate::catalog::Oid;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::control::Session;
@@ -27,6 +28,8 @@ pub struct Applier<'a> {
     plan: &'a Plan,
     source: ShardId,
     batches: BTreeMap<ShardId, Batch<'a>>,
+    /// The tables without a key whose rows can be looked up.
+    indexed: HashSet<Oid>,
 }
 
 struct Batch<'a> {
@@ -46,11 +49,16 @@ impl<'a> Applier<'a> {
             let shard = &**plan.to.shard(id)?;
             batches.insert(id, Batch { shard, session, script: String::new(), rows: 0, prepared: HashMap::new() });
         }
-        Ok(Self { plan, source: source.shard.id, batches })
+        Ok(Self { plan, source: source.shard.id, batches, indexed: HashSet::new() })
     }
 
     /// The cells are by `Table::columns`.
     pub async fn change(&mut self, table: &Table, old: Option<&[Cell<'_>]>, new: Option<&[Cell<'_>]>) -> Result<()> {
+        if old.is_some() && table.unique_key.is_empty() && self.indexed.insert(table.relation.oid) {
+            for Batch { shard, session, .. } in self.batches.values() {
+                lookup::build(session, table).await.map_err(|error| shard.blame(error))?;
+            }
+        }
         let target_of = |row: &[Cell]| {
             let key = match (row.first(), old.and_then(<[_]>::first)) {
                 (Some(Cell::Text(key)), _) | (Some(Cell::Unchanged), Some(Cell::Text(key))) => Some(key.as_bytes()),

@@ -13,6 +13,7 @@ use super::compare::{self, Schemas};
 use super::feed::{Feeds, Goal};
 use super::job::{Lease, to_json};
 use super::monitor::Monitor;
+use super::views::MaterializedViews;
 use super::{Plan, fence, sequences};
 use crate::error::{Error, Result};
 use crate::shard::database::{Hold, rehearsal};
@@ -44,10 +45,11 @@ pub async fn run(
         rehearsal::Request { ticket: rand::random_range(1000..i32::MAX), document: plan.to.stored.document.clone() };
     lease.session.execute("UPDATE shardwire.reshard SET rehearsal = $1::text::jsonb", &[&to_json(&request)?]).await?;
     lease.session.batch_execute(&format!("NOTIFY {CHANNEL}")).await?;
-    let mut retry_after = FIRST_RETRY;
+    let (mut retry_after, mut views) = (FIRST_RETRY, MaterializedViews::default());
     loop {
         feeds.alongside(routers_are_ready(lease, request.ticket, monitor)).await?;
         fail_point::reach("reshard.routers_ready").await;
+        views.keep_up(plan, feeds).await?;
         let fingerprints = compare::fingerprints(plan).await?;
         feeds.alongside(schemas.check_unchanged(plan)).await?;
         match attempt(plan, feeds, &fingerprints, max_pause).await? {

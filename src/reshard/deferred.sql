@@ -1,5 +1,6 @@
--- The indexes that can wait until the rows are in, with statements to drop each and to make it again. Only those
--- qualify that their definition describes in full, and that nothing else depends on.
+-- What waits until the rows are in, with statements to drop each and to make it again.
+-- Indexes are built faster then. Only those qualify that their definition describes in full, and that nothing else
+-- depends on.
 SELECT
     CASE WHEN k.oid IS NULL THEN format('DROP INDEX %s', i.oid::regclass)
          ELSE format('ALTER TABLE ONLY %s DROP CONSTRAINT %I', t.oid::regclass, conname) END,
@@ -19,3 +20,11 @@ WHERE t.relkind = 'r' AND nspname !~ '^pg_' AND nspname NOT IN ('information_sch
     AND NOT EXISTS (SELECT FROM pg_description WHERE (classoid, objoid) = (i.tableoid, i.oid))
     AND NOT EXISTS (SELECT FROM pg_description WHERE (classoid, objoid) = (k.tableoid, k.oid))
     AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = i.oid AND attstattarget >= 0)
+UNION ALL
+-- Old rows may break a constraint that is NOT VALID. Children get theirs back with the parent's.
+SELECT format('ALTER %s DROP CONSTRAINT %I', owner, conname),
+    format('ALTER %s ADD CONSTRAINT %I %s; COMMENT ON CONSTRAINT %2$I ON %4$s IS %5$L', owner, conname,
+        pg_get_constraintdef(k.oid), regexp_replace(owner, '^TABLE ', ''), obj_description(k.oid, 'pg_constraint'))
+FROM pg_constraint k,
+    LATERAL (SELECT CASE WHEN conrelid = 0 THEN 'DOMAIN ' || contypid::regtype ELSE 'TABLE ' || conrelid::regclass END) AS o (owner)
+WHERE contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0

@@ -9,6 +9,8 @@ use crate::shard::database::Shard;
 use crate::shard::store::Lock;
 
 const NO_RIGHT: &str = "42501";
+/// The last query of a router's connection for notifications. A client's `LISTEN` never reaches a shard.
+const ONLY_LISTENS: &str = r#"^((UN)?LISTEN ("[^"]*")+;)+$"#;
 const POLL: Duration = Duration::from_millis(2);
 
 pub struct Fence<'a> {
@@ -37,18 +39,20 @@ impl<'a> Fence<'a> {
     /// Ends the other connections, and waits until they are gone. Returns an obstacle, if one cannot be ended.
     ///
     /// The routers' own connections go too: over one of them, recovery could ask this shard about a transaction that
-    /// its successor decided. Only those that watch the home shard stay.
+    /// its successor decided. Only those that watch the home shard stay, and those that only listen, which would
+    /// miss notifications if the cutover were given up.
     pub async fn evict(&self) -> Result<Option<String>> {
         let list = format!(
             "SELECT usename::text, array_agg(pid) FROM pg_stat_activity
              WHERE datname = current_database() AND usename IS NOT NULL AND application_name <> $1
                  AND coalesce(backend_type, 'client backend') = 'client backend'
+                 AND coalesce(query, '') !~ $2
                  AND pid NOT IN (SELECT pid FROM pg_locks WHERE (classid, objid) = ({}) AND locktype = 'advisory' AND pid > 0)
              GROUP BY usename",
             Lock::Present
         );
         let mut ended: Vec<i32> = Vec::new();
-        for row in self.session.query(&list, &[&*APPLICATION_NAME]).await? {
+        for row in self.session.query(&list, &[&*APPLICATION_NAME, &ONLY_LISTENS]).await? {
             let (role, pids): (&str, Vec<i32>) = (row.try_get(0)?, row.try_get(1)?);
             match self.terminate(role, &pids).await {
                 Err(error) if error.code() == NO_RIGHT => {

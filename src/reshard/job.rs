@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio_postgres::GenericClient;
 use tokio_postgres::error::SqlState;
 
-use super::{Plan, current, source, target};
+use super::{Plan, current, lookup, source, target};
 use crate::config::{DatabaseConfig, ServerConfig};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
@@ -141,6 +141,9 @@ impl Job {
             .batch_execute("UPDATE shardwire.cluster SET state = 'ready' WHERE state = 'incoming'")
             .await?;
         fail_point::reach("reshard.tidying").await;
+        for (id, _) in &self.targets {
+            lookup::drop_all(topology.shard(*id)?).await?;
+        }
         for source in &self.sources {
             let stored = source.member.url(&home.url())?;
             let url = config.shards.iter().find(|url| url.same_database(&stored)).cloned().unwrap_or(stored);

@@ -11,6 +11,7 @@ mod dump;
 mod feed;
 mod fence;
 mod job;
+mod lookup;
 mod monitor;
 mod pgoutput;
 mod plan;
@@ -22,6 +23,7 @@ mod statement;
 mod status;
 mod table;
 mod target;
+mod views;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -74,6 +76,9 @@ pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &Req
         return Err(mismatch("a reshard to other databases was interrupted", hint));
     }
     preflight::check(&plan, request, interrupted.as_ref()).await?;
+    for shard in preflight::without_two_phase_commit(&plan).await? {
+        tracing::warn!("{shard} has max_prepared_transactions = 0, so writes to several shards will be refused");
+    }
     Ok(Some(plan))
 }
 
@@ -179,7 +184,7 @@ async fn attempt(
 async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, request: &Request) -> Result<()> {
     let schemas = compare::Schemas::read(plan).await?;
     let script = dump::schema(&request.pg_dump, plan).await?;
-    let indexes = try_join_all(plan.targets().map(|shard| target::prepare(plan, shard, &script))).await?;
+    let deferred = try_join_all(plan.targets().map(|shard| target::prepare(plan, shard, &script))).await?;
     fail_point::reach("reshard.schema").await;
     for source in &plan.sources {
         source::publish(source).await?;
@@ -199,7 +204,7 @@ async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, reque
     copy::all(plan, snapshots, monitor).await?;
     fail_point::reach("reshard.copied").await;
     monitor.enter(Step::Indexing);
-    try_join_all(plan.targets().zip(&indexes).map(|(shard, indexes)| target::build_indexes(shard, indexes))).await?;
+    try_join_all(plan.targets().zip(&deferred).map(|(shard, statements)| target::finish(shard, statements))).await?;
     fail_point::reach("reshard.indexed").await;
 
     monitor.enter(Step::CatchingUp);
@@ -208,7 +213,6 @@ async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, reque
     fail_point::reach("reshard.caught_up").await;
     monitor.enter(Step::Comparing);
     compare::rows(plan, &feeds, monitor).await?;
-    feeds.alongside(target::refresh_materialized_views(plan)).await?;
     fail_point::reach("reshard.compared").await;
 
     monitor.enter(Step::CuttingOver);

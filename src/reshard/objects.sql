@@ -8,6 +8,11 @@ SELECT o.type, o.identity FROM (
         AND nspname NOT IN ('information_schema', 'shardwire')
     UNION ALL
     SELECT tableoid, oid FROM pg_foreign_server
+    UNION ALL
+    SELECT tableoid, oid FROM pg_foreign_data_wrapper
+    UNION ALL
+    SELECT tableoid, oid FROM pg_cast WHERE oid >= 16384
+        AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (pg_cast.tableoid, pg_cast.oid, 'i'))
 ) AS made (class, id), pg_identify_object(class, id, 0) o
 WHERE NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid) = (class, id) AND deptype = 'e')
 ORDER BY o.type <> 'schema', o.type <> 'table', id

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use tokio_postgres::Row;
+
 use super::job::Job;
 use super::{Plan, Request, dump, target};
 use crate::error::{Error, Result};
@@ -17,13 +19,16 @@ pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) ->
     let mut problems: Vec<Error> = plan.catalog.faults().cloned().collect();
     problems.extend(dump::check_program(&request.pg_dump, plan.first_source()?).await.err());
     for source in &plan.sources {
-        let rows = source.shard.control().await?.query_typed(include_str!("obstacles.sql"), &[]).await?;
-        for row in rows {
-            problems.push(source.shard.blame(mismatch(row.try_get::<_, String>(0)?, row.try_get::<_, String>(1)?)));
-        }
+        problems.extend(obstacles(&source.shard).await?);
     }
     problems.extend(check_slots(plan).await.err());
     problems.extend(check_contents(plan).await.err());
+    // Otherwise the operator has done without them so far, and gets only a warning.
+    if can_prepare(plan.first_source()?).await? {
+        let message = "max_prepared_transactions is 0, so writes to several shards would start to fail";
+        let problem = mismatch(message, "Set it to at least max_connections, and restart the server.");
+        problems.extend(without_two_phase_commit(plan).await?.iter().map(|shard| shard.blame(problem.clone())));
+    }
     let source_version = version(plan.first_source()?).await?;
     for shard in plan.targets() {
         problems
@@ -39,10 +44,32 @@ pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) ->
     }
 }
 
+/// What the source holds that cannot be moved.
+pub async fn obstacles(source: &Shard) -> Result<Vec<Error>> {
+    let rows = source.control().await?.query_typed(include_str!("obstacles.sql"), &[]).await?;
+    let obstacle = |row: &Row| Ok(source.blame(mismatch(row.try_get::<_, &str>(0)?, row.try_get::<_, &str>(1)?)));
+    rows.iter().map(obstacle).collect()
+}
+
+/// The targets on which writes to several shards would be refused.
+pub async fn without_two_phase_commit(plan: &Plan) -> Result<Vec<&Shard>> {
+    let mut unable = Vec::new();
+    for shard in plan.targets().filter(|_| plan.to.shards.len() > 1) {
+        if !can_prepare(shard).await? {
+            unable.push(shard);
+        }
+    }
+    Ok(unable)
+}
+
+async fn can_prepare(shard: &Shard) -> Result<bool> {
+    let sql = "SELECT current_setting('max_prepared_transactions') <> '0'";
+    Ok(shard.control().await?.query_typed_one(sql, &[]).await?.try_get(0)?)
+}
+
 /// The major version.
 pub async fn version(shard: &Shard) -> Result<i32> {
-    let sql = "SELECT current_setting('server_version_num')::int / 10000";
-    Ok(shard.control().await?.query_typed_one(sql, &[]).await?.try_get(0)?)
+    Ok(shard.control().await?.query_typed_one(verify::schema::MAJOR_VERSION, &[]).await?.try_get(0)?)
 }
 
 /// Each source needs a slot, and each server one more for the comparison.

@@ -43,7 +43,7 @@ pub async fn unpublish(session: &Session, restore: &[String]) -> Result<()> {
     Ok(())
 }
 
-async fn patiently(session: &Session, statement: &str) -> Result<()> {
+pub async fn patiently(session: &Session, statement: &str) -> Result<()> {
     for attempt in 1u64.. {
         match session.batch_execute(&format!("SET LOCAL lock_timeout = 100; {statement}")).await {
             Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => tokio::time::sleep(RETRY_AFTER).await,

@@ -1,5 +1,6 @@
 //! The SQL that repeats one change of one row. Values are parameters, so that like changes share a plan. No I/O.
 
+use super::lookup;
 use super::pgoutput::Cell;
 use super::table::Table;
 use crate::catalog::{Column, Generated};
@@ -93,9 +94,11 @@ impl<'a> Statement<'a> {
                 // As text, because many types have no `=`, and for others it is not identity: 1.0 = 1.00.
                 let value = self.parameter(column, *cell);
                 conditions.push(format!("{name}::text COLLATE \"C\" = {value}::text COLLATE \"C\""));
-                conditions.extend(table.indexed.contains(&position).then(|| format!("{name} = {value}")));
             }
         }
+        let wanted = lookup::hash(table, |position| self.parameter(&table.columns[position], old[position]));
+        conditions
+            .extend(lookup::hash_of_columns(table).zip(wanted).map(|(found, wanted)| format!("{found} = {wanted}")));
         let condition = if conditions.is_empty() { "true".into() } else { conditions.join(" AND ") };
         if table.unique_key.is_empty() {
             return format!("ctid = (SELECT ctid FROM ONLY {} WHERE {condition} LIMIT 1)", table.relation.sql());

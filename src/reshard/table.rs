@@ -30,8 +30,8 @@ pub struct Table {
     pub destination: Destination,
     /// Positions in `columns` that tell rows apart. If there are none, rows are matched by all their values.
     pub unique_key: Vec<usize>,
-    /// Positions in `columns` that an index covers.
-    pub indexed: Vec<usize>,
+    /// Positions in `columns` whose values Postgres can hash.
+    pub hashable: Vec<usize>,
     /// What its `REPLICA IDENTITY` was, if that has to be `FULL` for the time being.
     pub replaced_identity: Option<String>,
     pub rows: u64,
@@ -86,7 +86,7 @@ impl Table {
             relation: relation.clone(),
             destination,
             unique_key,
-            indexed: facts.try_get::<_, Vec<String>>("indexed")?.iter().filter_map(position).collect(),
+            hashable: facts.try_get::<_, Vec<String>>("hashable")?.iter().filter_map(position).collect(),
             replaced_identity: (!is_enough).then_some(identity),
             rows: facts.try_get::<_, i64>("rows")?.unsigned_abs(),
             bytes: facts.try_get::<_, i64>("bytes")?.unsigned_abs(),

@@ -13,11 +13,12 @@ SELECT (SELECT nspname FROM pg_namespace WHERE oid = relnamespace), relname,
             AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
             AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1])
     ) AS unique_key,
-    -- Columns that an index can find a row by, with an = that is certain to exist.
     ARRAY(
-        SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey::int2[])
-        WHERE indrelid = c.oid
-            AND atttypid = ANY ('{int2, int4, int8, text, varchar, uuid, date, timestamp, timestamptz}'::regtype[])
-    ) AS indexed,
+        SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
+            AND attcollation NOT IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic)
+            AND (atttypid = 'varchar'::regtype OR atttypid IN (
+                SELECT opcintype FROM pg_opclass JOIN pg_am a ON a.oid = opcmethod WHERE amname = 'hash' AND opcdefault))
+        ORDER BY attnum
+    ) AS hashable,
     EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v') AS has_virtual_column
 FROM pg_class c WHERE relkind = 'r' AND relpersistence <> 't' AND oid >= 16384

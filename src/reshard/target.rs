@@ -27,6 +27,9 @@ const DATABASE_SETTINGS: &str = "SELECT nullif(setrole, 0)::regrole::text, split
     FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) setting
     WHERE datname = current_database()";
 
+const EXTENSIONS_SINCE_CLAIM: &str = "SELECT extname::text FROM pg_extension
+    WHERE oid >= 16384 AND age(xmin) BETWEEN 0 AND (SELECT age(xmin) FROM pg_class WHERE oid = 'shardwire.identity'::regclass)";
+
 pub async fn writer(shard: &Shard) -> Result<Session> {
     let session = shard.session().await?;
     session.batch_execute(WRITER_SETTINGS).await.map_err(|error| shard.blame(error))?;
@@ -42,17 +45,18 @@ pub async fn writers(plan: &Plan, source: &Source) -> Result<BTreeMap<ShardId, S
     Ok(writers)
 }
 
-/// Returns the statements that make the indexes which it left out, as they are built faster after the copy.
+/// Returns the statements that `finish` is to run after the copy.
 pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<String>> {
     let prepare = async {
         claim(plan, shard).await?;
         copy_database_settings(plan, shard).await?;
-        let restore = writer(shard).await?.batch_execute(schema).await;
+        let schema = without_present_schemas(shard, schema).await?;
+        let restore = writer(shard).await?.batch_execute(&schema).await;
         restore.map_err(|error| {
             Error::from(error).with_hint("The new servers need the roles and extensions that the schema uses.")
         })?;
         let (mut drop, mut create) = (String::new(), Vec::new());
-        for row in shard.control().await?.query_typed(include_str!("indexes.sql"), &[]).await? {
+        for row in shard.control().await?.query_typed(include_str!("deferred.sql"), &[]).await? {
             drop += &format!("{};", row.try_get::<_, &str>(0)?);
             create.push(row.try_get(1)?);
         }
@@ -60,6 +64,14 @@ pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<Str
         Ok::<_, Error>(create)
     };
     prepare.await.map_err(|error| shard.blame(error))
+}
+
+/// An empty database may have extensions, and the schemas that they are in.
+async fn without_present_schemas(shard: &Shard, script: &str) -> Result<String> {
+    let sql = "SELECT DISTINCT format(E'\\nCREATE SCHEMA %s;\\n', extnamespace::regnamespace) FROM pg_extension
+               WHERE extnamespace >= 16384";
+    let rows = shard.control().await?.query_typed(sql, &[]).await?;
+    rows.iter().try_fold(script.to_owned(), |script, row| Ok(script.replacen(row.try_get::<_, &str>(0)?, "\n", 1)))
 }
 
 async fn claim(plan: &Plan, shard: &Shard) -> Result<()> {
@@ -103,36 +115,10 @@ async fn copy_database_settings(plan: &Plan, shard: &Shard) -> Result<()> {
     Ok(())
 }
 
-pub async fn build_indexes(shard: &Shard, statements: &[String]) -> Result<()> {
+pub async fn finish(shard: &Shard, statements: &[String]) -> Result<()> {
     let session = writer(shard).await?;
     for statement in statements.iter().map(String::as_str).chain(["ANALYZE"]) {
         session.batch_execute(statement).await.map_err(|error| shard.blame(error))?;
-    }
-    Ok(())
-}
-
-/// Their rows can be neither copied nor followed, only computed again.
-pub async fn refresh_materialized_views(plan: &Plan) -> Result<()> {
-    if !plan.moved.contains(ShardId::HOME) {
-        return Ok(());
-    }
-    let populated = "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND relispopulated ORDER BY oid";
-    let rows = plan.from.home()?.control().await?.query_typed(populated, &[]).await?;
-    let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
-    let (home, mut failure) = (writer(plan.to.home()?).await?, None);
-    // One that reads another fails until that one has rows.
-    while !views.is_empty() {
-        let mut waiting = Vec::new();
-        for &view in &views {
-            if let Err(error) = home.batch_execute(&format!("REFRESH MATERIALIZED VIEW {view}")).await {
-                waiting.push(view);
-                failure = Some(error);
-            }
-        }
-        if let Some(error) = failure.take().filter(|_| waiting.len() == views.len()) {
-            return Err(plan.to.home()?.blame(error));
-        }
-        views = waiting;
     }
     Ok(())
 }
@@ -156,8 +142,11 @@ pub async fn wipe(shard: &Shard, job: &Job) -> Result<()> {
         tokio::time::sleep(std::time::Duration::from_millis(20)).await;
     }
     session.batch_execute("SET session_replication_role = replica").await?;
+    for row in session.query_typed(EXTENSIONS_SINCE_CLAIM, &[]).await? {
+        session.batch_execute(&format!("DROP EXTENSION IF EXISTS {} CASCADE", quote::name(row.try_get(0)?))).await?;
+    }
     for (kind, name) in objects(&session).await? {
-        let kind = kind.strip_suffix(" object").unwrap_or(&kind);
+        let kind = kind.strip_suffix(" object").unwrap_or(&kind).replace('-', " ");
         let dropped = session.batch_execute(&format!("DROP {kind} IF EXISTS {name} CASCADE")).await;
         // The parts of an object, such as an identity column's sequence, go with the whole.
         if let Err(error) = dropped {

@@ -5,7 +5,8 @@ use tokio_postgres::Client;
 use super::{assert_no_leftovers, databases, reshard, server};
 use crate::support::{Cluster, Config, Router, Sql, connect, eventually};
 
-const TABLES: [&str; 6] = ["parents", r#""Odd Schema"."child ""rows""""#, "keyless", "events", "scratch", "settings"];
+const TABLES: [&str; 7] =
+    ["legacy", "parents", r#""Odd Schema"."child ""rows""""#, "keyless", "events", "scratch", "settings"];
 
 async fn rows_of(cluster: &Cluster, table: &str) -> Vec<String> {
     let mut rows = cluster.on_each(&format!("SELECT md5(t::text) FROM {table} t")).await.concat();

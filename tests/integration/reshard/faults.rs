@@ -175,3 +175,68 @@ async fn a_reshard_that_holds_too_much_wal_gives_up() {
     assert_says(&output, "Raise --max-wal-mb");
     assert_no_leftovers(&old).await;
 }
+
+#[tokio::test]
+async fn what_decoding_cannot_see_is_not_left_behind() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let (config, direct) = (Config::new(&old), old.connect(0).await);
+    direct.run("CREATE TABLE notes (shard_key varchar PRIMARY KEY, n int); INSERT INTO notes VALUES ('k', 1)").await;
+    for (change, complaint) in [
+        ("ALTER TABLE notes ALTER n TYPE int USING n + 1", "its schema was changed"),
+        ("DROP TABLE notes; CREATE TABLE notes (shard_key varchar PRIMARY KEY, n int)", "its schema was changed"),
+        ("SELECT lo_from_bytea(0, 'precious')", "large objects"),
+    ] {
+        let output = pause_at("compared", &config, &new, &[], async { direct.run(change).await }).await.failure();
+        assert_says(&output, complaint);
+    }
+}
+
+#[tokio::test]
+async fn a_second_run_makes_again_what_belongs_to_no_schema() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let extension = "CREATE SCHEMA addons; CREATE EXTENSION citext SCHEMA addons";
+    old.on_each(&format!("{extension}; CREATE CAST (point AS json) WITH INOUT; CREATE FOREIGN DATA WRAPPER far")).await;
+    new.connect(1).await.run(extension).await;
+    let config = Config::new(&old);
+    kill_at("copied", &config, &new, &[]).await;
+    config.run(&["reshard", "--abort"]).await.success();
+    assert_eq!(new.on_each("SELECT count(*) FROM pg_extension WHERE extname = 'citext'").await, [["0"], ["1"]]);
+    reshard(&config, &new.urls(), &["--yes"]).await.success();
+}
+
+#[tokio::test]
+async fn a_cutover_that_is_given_up_costs_no_notification_and_no_refresh() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let router = Router::start(Config::new(&old)).await;
+    let (listener, direct) = (router.connect().await, old.connect(0).await);
+    direct.run("CREATE TABLE notes (n int); CREATE MATERIALIZED VIEW total AS SELECT count(*) FROM notes").await;
+    listener.run("LISTEN news").await;
+    let ear = "SELECT pid FROM pg_stat_activity WHERE query LIKE 'LISTEN \"news%' AND datname = current_database()";
+    let before = direct.value(ear).await;
+    let meanwhile = async {
+        let direct = old.connect(0).await;
+        assert_eq!(direct.value(ear).await, before);
+        direct.run("INSERT INTO notes VALUES (1); REFRESH MATERIALIZED VIEW total").await;
+    };
+    let finished = pause_at("evicted", &router.config(), &new, &[], meanwhile).await;
+    assert_says(&finished.stderr, "tried again");
+    finished.success();
+    assert_eq!(listener.value("TABLE total").await, "1");
+}
+
+#[tokio::test]
+async fn changes_to_a_table_without_a_key_do_not_each_read_all_of_it() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 1).await);
+    let direct = old.connect(0).await;
+    direct.run("CREATE TABLE heap AS SELECT 'k' AS shard_key, n, NULL::date FROM generate_series(1, 2000) n").await;
+    pause_at("indexed", &Config::new(&old), &new, &[], direct.run("UPDATE heap SET n = -n")).await.success();
+    let target = new.connect(0).await;
+    let read = "SELECT seq_tup_read < 100000 FROM pg_stat_user_tables WHERE relname = 'heap' AND n_tup_upd = 2000";
+    eventually("the statistics are in", async || !target.rows(read).await.is_empty()).await;
+    assert_eq!(target.value(read).await, "t");
+    assert_eq!(target.rows("SELECT indexname FROM pg_indexes WHERE tablename = 'heap'").await, [""; 0]);
+}

@@ -34,3 +34,9 @@ INSERT INTO keyless
 SELECT 'k' || n % 10, '{"a":  1}', CASE WHEN n > 30 THEN 1.0 ELSE 1.00 END, n > 5, point(0.1, 2), NULL, '\x00ff' FROM generate_series(1, 40) n;
 INSERT INTO events SELECT 'k' || n, n * 2 FROM generate_series(1, 40) n;
 INSERT INTO scratch SELECT 'k' || n FROM generate_series(1, 40) n;
+-- Rows from before a constraint.
+CREATE DOMAIN short AS text;
+CREATE TABLE legacy (shard_key varchar, n int, word short);
+INSERT INTO legacy VALUES ('k1', -1, 'far too long'), ('k2', 1, 'ok');
+ALTER TABLE legacy ADD CHECK (n > 0) NOT VALID;
+ALTER DOMAIN short ADD CHECK (length(VALUE) < 5) NOT VALID;

@@ -1,0 +1,56 @@
+//! Materialized views, whose rows can be neither copied nor followed, only computed again on the new home shard.
+
+use super::Plan;
+use super::feed::Feeds;
+use super::target::writer;
+use crate::error::Result;
+use crate::placement::ShardId;
+
+/// Changes with each `REFRESH`; after a concurrent one, once its statistics are in.
+const VERSION: &str = "SELECT coalesce(string_agg(concat_ws(' ', relfilenode, pg_stat_get_tuples_inserted(oid),
+        pg_stat_get_tuples_deleted(oid)), ',' ORDER BY oid), '')
+    FROM pg_class WHERE relkind = 'm'";
+
+#[derive(Default)]
+pub struct MaterializedViews {
+    /// Of the old home shard's views, when the new one's were last refreshed. Empty if there are none.
+    version: String,
+}
+
+impl MaterializedViews {
+    /// A cutover may be put off for long, and must not take a view back to before the application's last `REFRESH`.
+    pub async fn keep_up(&mut self, plan: &Plan, feeds: &Feeds) -> Result<()> {
+        if !plan.moved.contains(ShardId::HOME) {
+            return Ok(());
+        }
+        let version: String = plan.from.home()?.control().await?.query_typed_one(VERSION, &[]).await?.try_get(0)?;
+        if version != self.version {
+            feeds.catch_up().await?;
+            feeds.alongside(refresh(plan)).await?;
+            self.version = version;
+        }
+        Ok(())
+    }
+}
+
+async fn refresh(plan: &Plan) -> Result<()> {
+    let populated = "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND relispopulated ORDER BY oid";
+    let rows = plan.from.home()?.control().await?.query_typed(populated, &[]).await?;
+    let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
+    let (home, mut failure) = (writer(plan.to.home()?).await?, None);
+    // One that reads another fails until that one has rows.
+    while !views.is_empty() {
+        let mut waiting = Vec::new();
+        for &view in &views {
+            if let Err(error) = home.batch_execute(&format!("REFRESH MATERIALIZED VIEW {view}")).await {
+                waiting.push(view);
+                failure = Some(error);
+            }
+        }
+        if let Some(error) = failure.take().filter(|_| waiting.len() == views.len()) {
+            return Err(plan.to.home()?.blame(error));
+        }
+        views = waiting;
+    }
+    Ok(())
+}
