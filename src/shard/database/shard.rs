@@ -37,6 +37,8 @@ pub struct Shard {
     token: Option<String>,
     /// For commands that only look: a cutover that died may have left the shard retired.
     admits_retired: bool,
+    url: ArcSwap<ShardUrl>,
+    /// Its hosts may be in another order than the URL's.
     endpoint: ArcSwap<Endpoint>,
     control: deadpool_postgres::Pool,
     health: Mutex<Health>,
@@ -63,6 +65,7 @@ impl Shard {
             pools: Pools::default(),
             token,
             admits_retired,
+            url: ArcSwap::from_pointee(endpoint.url.clone()),
             endpoint: ArcSwap::new(endpoint),
             control: control::pool(shard.clone()),
             health: Mutex::default(),
@@ -78,7 +81,7 @@ impl Shard {
     }
 
     pub fn url(&self) -> ShardUrl {
-        self.endpoint.load().url.clone()
+        ShardUrl::clone(&self.url.load())
     }
 
     pub fn health(&self) -> Health {
@@ -173,12 +176,22 @@ impl Shard {
 
     /// Takes over another's address and certificates. Transactions under way finish where they are.
     pub(super) fn readdress(&self, other: &Self) {
-        if self.endpoint.swap(other.endpoint()).url != other.endpoint().url {
+        self.endpoint.store(self.staying_on_its_host(other).unwrap_or_else(|| other.endpoint()));
+        if self.url.swap(other.url.load_full()) != other.url.load_full() {
             self.pools.discard_all();
             self.sever_control();
             self.set_health(Health::Up);
             self.suspect.notify_one();
         }
+    }
+
+    /// After a failover, an earlier host of the list may be the old primary, back and writable without the latest rows.
+    fn staying_on_its_host(&self, other: &Self) -> Option<Arc<Endpoint>> {
+        let (mut url, endpoint) = (other.url(), self.endpoint());
+        let position = url.hosts.iter().position(|host| Some(host) == endpoint.current_host());
+        let position = position.filter(|_| url.hosts == self.url.load().hosts)?;
+        url.hosts.rotate_left(position);
+        Endpoint::new(url, other.endpoint().connect_timeout).ok().map(Arc::new)
     }
 
     /// Returns the earlier value.
@@ -227,6 +240,6 @@ pub(super) fn retired() -> Error {
 
 impl fmt::Display for Shard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "shard {} ({})", self.id, self.endpoint.load().url)
+        write!(f, "shard {} ({})", self.id, self.url.load())
     }
 }

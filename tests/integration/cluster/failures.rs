@@ -116,3 +116,26 @@ async fn the_router_finds_a_promoted_standby() {
     assert_eq!(client.value(&write).await, standby.port().to_string());
     assert_eq!(bystander.value(&format!("{}; COMMIT", note_on(&cluster, 0))).await, "0");
 }
+
+#[tokio::test]
+async fn a_reload_does_not_go_back_to_the_old_primary() {
+    let primary = Postgres::new(&[]);
+    let cluster = with_notes(Cluster::on(&[&primary]).await).await;
+    drop(Router::start(Config::new(&cluster)).await);
+    let standby = standby_of(&primary);
+    primary.stop();
+    standby.pg_ctl(&["promote"]);
+    let hosts = format!("127.0.0.1:{},127.0.0.1:{}", primary.port(), standby.port());
+    let url = format!("postgres://postgres@{hosts}/{}", cluster.name(0));
+    let router = Router::start(Config::new(&cluster).shards(&[url])).await;
+    primary.start();
+    router.signal(libc::SIGHUP);
+    eventually("the reload", async || router.log().contains("reloaded the config")).await;
+    // Each open transaction makes the next client take a new connection.
+    let mut clients = Vec::new();
+    for _ in 0..3 {
+        let client = router.connect().await;
+        assert_eq!(client.value("BEGIN; SELECT inet_server_port()").await, standby.port().to_string());
+        clients.push(client);
+    }
+}
