@@ -62,11 +62,11 @@ async fn a_misplaced_row_undoes_the_reshard() {
 #[tokio::test]
 async fn targets_without_prepared_transactions_are_refused_if_the_sources_have_them() {
     let (able, unable) = (server(), Postgres::new(&["max_prepared_transactions = 0"]));
-    let new = databases(&unable, 2).await.urls();
-    let output = reshard(&Config::new(&databases(&able, 2).await), &new, &["--dry-run"]).await.failure();
+    let (with, without, new) = (databases(&able, 2).await, databases(&unable, 1).await, databases(&unable, 2).await);
+    let output = reshard(&Config::new(&with), &new.urls(), &["--dry-run"]).await.failure();
     assert_says(&output, "max_prepared_transactions is 0");
 
-    let finished = reshard(&Config::new(&databases(&unable, 1).await), &new, &["--dry-run"]).await;
+    let finished = reshard(&Config::new(&without), &new.urls(), &["--dry-run"]).await;
     assert_says(&finished.stderr, "will be refused");
     finished.success();
 }
