@@ -13,6 +13,7 @@ pub struct Function {
     pub argument_types: Vec<Oid>,
     /// How many arguments a call may have, given defaults and `VARIADIC`.
     pub argument_counts: RangeInclusive<usize>,
+    pub returns_set: bool,
     /// As declared.
     pub volatility: Volatility,
     pub reach: Reach,

@@ -24,7 +24,7 @@ use foldhash::HashMap;
 
 pub use behavior::{Behavior, Effects, Reach, Tables};
 pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
-pub use code::{Body, Potential};
+pub use code::{Body, Potential, depends_on_server};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use oids::OidMap;
 pub use relation::{Column, Command, Generated, Relation, RelationKind, Sequence};

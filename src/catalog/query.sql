@@ -53,6 +53,14 @@ WITH saved AS MATERIALIZED (
 ), checks AS (
   SELECT conrelid::int8 AS relation, conname AS name, conbin AS uses
   FROM pg_catalog.pg_constraint WHERE conrelid >= 16384 AND contype = 'c'
+), conversions AS (
+  SELECT oid::int8, pg_catalog.format('constraint "%s" of domain %s', conname, contypid::pg_catalog.regtype) AS description,
+         0::int8 AS function, conbin AS uses
+  FROM pg_catalog.pg_constraint WHERE contypid >= 16384 AND contype = 'c'
+  UNION ALL
+  SELECT oid::int8, pg_catalog.format('the cast from %s to %s', castsource::pg_catalog.regtype, casttarget::pg_catalog.regtype),
+         castfunc::int8, NULL
+  FROM pg_catalog.pg_cast WHERE castfunc >= 16384
 ), triggers AS (
   SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses
   FROM pg_catalog.pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
@@ -97,6 +105,7 @@ WITH saved AS MATERIALIZED (
   SELECT p.oid::int8, s.name AS schema, p.proname AS name, p.prokind AS kind,
          p.proargtypes::pg_catalog.oid[]::int8[] AS argument_types,
          p.pronargdefaults AS defaults, p.provariadic <> 0 AS is_variadic, p.provolatile AS volatility,
+         p.proretset AS returns_set,
          p.proargnames AS argument_names, p.proargmodes AS argument_modes, l.lanname AS language,
          CASE WHEN p.oid >= 16384 THEN p.prosrc END AS source,
          CASE WHEN p.oid >= 16384 THEN p.probin END AS library,
@@ -135,6 +144,7 @@ WITH saved AS MATERIALIZED (
     'inheritance', ARRAY(SELECT r FROM inheritance r), 'indexes', ARRAY(SELECT r FROM indexes r),
     'foreign_keys', ARRAY(SELECT r FROM foreign_keys r), 'exclusions', ARRAY(SELECT r FROM exclusions r),
     'checks', ARRAY(SELECT r FROM checks r), 'triggers', ARRAY(SELECT r FROM triggers r),
+    'conversions', ARRAY(SELECT r FROM conversions r),
     'policies', ARRAY(SELECT r FROM policies r), 'rules', ARRAY(SELECT r FROM rules r),
     'views', ARRAY(SELECT r FROM views r), 'sequences', ARRAY(SELECT r FROM sequences r),
     'sequence_users', ARRAY(SELECT r FROM sequence_users r), 'functions', ARRAY(SELECT r FROM functions r),

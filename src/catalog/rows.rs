@@ -17,6 +17,7 @@ pub struct Picture {
     pub foreign_keys: Vec<ForeignKey>,
     pub exclusions: Vec<Exclusion>,
     pub checks: Vec<Check>,
+    pub conversions: Vec<Conversion>,
     pub triggers: Vec<Trigger>,
     pub policies: Vec<Policy>,
     pub rules: Vec<Rule>,
@@ -118,6 +119,16 @@ pub struct Check {
     pub uses: Uses,
 }
 
+/// A user's cast, or a check of a domain.
+#[derive(Deserialize)]
+pub struct Conversion {
+    pub oid: Oid,
+    pub description: String,
+    /// A cast's; 0 for a check.
+    pub function: Oid,
+    pub uses: Uses,
+}
+
 #[derive(Deserialize)]
 pub struct Trigger {
     pub relation: Oid,
@@ -179,6 +190,7 @@ pub struct Function {
     pub argument_types: Vec<Oid>,
     pub defaults: usize,
     pub is_variadic: bool,
+    pub returns_set: bool,
     pub volatility: char,
     pub argument_names: Option<Vec<String>>,
     pub argument_modes: Option<Vec<char>>,

@@ -163,6 +163,7 @@ fn function(oid: Oid, (schema, name): (String, String), kind: FunctionKind, beha
         kind,
         argument_types: Vec::new(),
         argument_counts: 0..=usize::MAX,
+        returns_set: false,
         volatility: behavior.volatility,
         reach: behavior.reach,
         effects: behavior.effects,

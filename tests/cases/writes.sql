@@ -151,8 +151,66 @@ WITH known AS (UPDATE shops SET name = 'seen' WHERE id IN (1, 2, 95) RETURNING i
 INSERT INTO shops SELECT n, 'new' FROM unnest('{1,2,95}'::int[]) n WHERE n NOT IN (SELECT id FROM known);
 WITH untold AS (DELETE FROM readings) SELECT 1;
 
--- test: a query never sees what another of its statement wrote [refused]
+-- test: a query never sees what another of its statement wrote [writes]
 WITH changed AS (UPDATE tickets SET priority = 0 RETURNING 1) SELECT sum(priority) FROM tickets;
+WITH gone AS (DELETE FROM orders WHERE quantity = 1 RETURNING 1) SELECT (SELECT count(*) FROM gone), count(*) FROM ONLY public.orders;
+WITH made AS (INSERT INTO shops VALUES (1, 'a'), (71, 'b'), (72, 'c'), (73, 'd') ON CONFLICT DO NOTHING RETURNING *)
+TABLE made UNION ALL SELECT * FROM shops s WHERE s.id IN (1, 71, 72, $1);
+-- with: 73
+WITH gone AS (DELETE FROM notices RETURNING id), cleared AS (UPDATE comments SET votes = 0) TABLE notices;
+
+-- test: one statement writes a table under several keys [writes]
+WITH a AS (UPDATE shops SET name = 'a' WHERE id = 1 RETURNING 1), b AS (DELETE FROM shops WHERE id IN (2, 3) RETURNING 1)
+UPDATE shops SET name = (SELECT count(*) FROM a, b) WHERE id IN (4, $1);
+-- with: 5
+
+-- test: one statement never writes a key twice [refused]
+WITH a AS (UPDATE shops SET name = 'a' WHERE id IN (1, 2, 3, 4) RETURNING 1)
+UPDATE shops SET name = (SELECT count(*) FROM a) WHERE id IN (5, $1);
+-- with: 3
+
+-- test: returned rows are sorted over all shards [writes]
+WITH seen AS (UPDATE tickets SET priority = 1 RETURNING shard_key, id) SELECT * FROM seen ORDER BY id DESC, shard_key;
+
+-- test: returned columns keep their collation [writes]
+WITH seen AS (UPDATE tickets SET priority = 1 RETURNING title AS label), again AS (SELECT label FROM seen)
+SELECT label FROM again ORDER BY 1;
+
+-- test: a collation that is not known is not guessed [refused]
+WITH seen AS (UPDATE tickets SET priority = 1 RETURNING title || 'x' AS label) SELECT min(label) FROM seen;
+
+-- test: a ctid stays with its shard [writes]
+DELETE FROM tickets WHERE ctid IN (SELECT ctid FROM tickets WHERE id = 3);
+DELETE FROM tickets t WHERE t.ctid = ANY (ARRAY(SELECT ctid FROM tickets ORDER BY id, shard_key LIMIT 4));
+UPDATE shops SET name = 'one' WHERE ctid = (SELECT s.ctid FROM shops s WHERE id = 2);
+WITH gone AS (DELETE FROM shops WHERE ctid IN (SELECT ctid FROM shops ORDER BY id LIMIT 2 FOR UPDATE) RETURNING id) TABLE gone;
+
+-- test: a ctid alone names no row [refused]
+DELETE FROM tickets WHERE ctid = '(0,1)';
+
+-- test: a ctid from another query names no row [refused]
+WITH first AS (SELECT ctid FROM tickets ORDER BY id LIMIT 1) DELETE FROM tickets t USING first WHERE t.ctid = first.ctid;
+
+-- test: one row of VALUES can be a set [writes]
+INSERT INTO shops VALUES (generate_series(60, 69), 'many', DEFAULT) RETURNING id;
+
+-- test: MERGE finds its key under any spelling [writes]
+MERGE INTO orders o USING (VALUES (1, 50), (2, 50), (3, 50), (4, 50)) v (shop, n) ON (o.shop_id, o.id) = (v.shop, v.n)
+WHEN NOT MATCHED THEN INSERT VALUES (shop, n);
+
+-- test: rows are staged in a temporary table [schema]
+CREATE TEMP TABLE staged AS SELECT n AS shop, 'staged' AS label FROM generate_series(1, 40) n;
+UPDATE shops SET name = label FROM staged WHERE shop = id;
+INSERT INTO shops SELECT * FROM staged ON CONFLICT DO NOTHING;
+DELETE FROM orders WHERE shop_id IN (SELECT s.shop FROM staged s WHERE s.shop < 5);
+MERGE INTO shops USING staged AS s ON id = shop + 30 WHEN NOT MATCHED THEN INSERT VALUES (shop + 30, label);
+DROP TABLE staged;
+
+-- test: a reference table takes the home shard's own values [writes]
+BEGIN;
+UPDATE regions SET name = txid_current() || current_database() || xmin;
+SELECT count(DISTINCT r.name) FROM shops s JOIN regions r ON r.id = 1;
+ROLLBACK;
 
 -- test: a reference table is written in every way [writes]
 INSERT INTO regions VALUES (10, 'a', 0.5), (11, $1, DEFAULT) RETURNING *;
@@ -206,3 +264,19 @@ CREATE VIEW stores AS SELECT name AS label, id AS number FROM shops;
 INSERT INTO stores VALUES ('a', 61), ('b', 62), ('c', 63), ('d', 64) RETURNING *;
 INSERT INTO stores (number, label) SELECT id + 100, state FROM tickets WHERE id < 9;
 UPDATE stores SET label = upper(label);
+
+-- test: a foreign key is checked after all the queries that share their keys [schema]
+CREATE TABLE stalls (shop_id bigint REFERENCES shops);
+INSERT INTO stalls SELECT id FROM shops;
+WITH closed AS (DELETE FROM shops WHERE id < 6 RETURNING id),
+  emptied AS (DELETE FROM stalls WHERE shop_id IN (SELECT id FROM closed) RETURNING 1)
+SELECT count(*) FROM emptied;
+
+-- test: a value that WITH draws is the same on every shard [writes]
+BEGIN;
+WITH batch AS (SELECT gen_random_uuid() AS id) UPDATE tickets SET token = batch.id FROM batch;
+SELECT count(DISTINCT token) FROM tickets;
+ROLLBACK;
+
+-- test: no shard draws its own value in FROM [refused]
+UPDATE tickets SET token = batch FROM gen_random_uuid() AS batch;

@@ -55,6 +55,8 @@ impl Links<'_> {
         for relation in self.resolver.0.relations() {
             let (oid, storage) = (relation.oid, Resolver::storage(relation));
             let is_temporary = relation.kind == RelationKind::Temporary;
+            self.add(Node::Open(oid), Needs::default()).own.colos =
+                Vec::from_iter(relation.key().map(|(colo, _)| colo));
             let read = &mut self.add(Node::Read(oid), Node::Open(oid)).own.behavior;
             (read.reach.reads, read.effects.temporary) = (storage, is_temporary);
             for command in Command::ALL {

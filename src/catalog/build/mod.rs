@@ -73,6 +73,8 @@ impl Catalog {
         let bodies = behaviors::assign(&mut catalog, &picture);
         let mut faults = constraints::faults(&catalog, &picture);
         faults.extend(triggers::faults(&catalog, &picture, &bodies));
+        let conversions = triggers::conversion_faults(&catalog, &picture, &bodies);
+        catalog.faults.extend(conversions);
         faults.into_iter().for_each(|fault| catalog.note_write_fault(fault));
         catalog.with_oids(oids)
     }

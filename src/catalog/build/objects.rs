@@ -130,6 +130,7 @@ pub fn function(row: &rows::Function) -> Function {
         },
         argument_types: row.argument_types.clone(),
         argument_counts: passed.saturating_sub(row.defaults)..=if row.is_variadic { usize::MAX } else { passed },
+        returns_set: row.returns_set,
         volatility: match row.volatility {
             'i' => Volatility::Immutable,
             's' => Volatility::Stable,

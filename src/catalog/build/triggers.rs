@@ -5,6 +5,7 @@
 use super::WriteFault;
 use super::behaviors::Bodies;
 use crate::catalog::code::{Body, Node, Potential, Resolver, Source, Write, WriteKind};
+use crate::catalog::phrases::Name;
 use crate::catalog::{Catalog, Command, Oid, Relation, Volatility, rows};
 use crate::error::Error;
 use crate::placement::Distribution;
@@ -50,6 +51,24 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture, bodies: &Bodies
     triggers.chain(rules).chain(checks).collect()
 }
 
+/// Casts and domains are applied wherever a value happens to be, mostly without being named.
+pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodies: &Bodies) -> Vec<(Oid, Error)> {
+    let resolver = Resolver(catalog);
+    let is_legible = |row: &&rows::Conversion| row.function == 0 || bodies.contains_key(&row.function);
+    let fault = |row: &rows::Conversion| {
+        let mut needs = resolver.uses(&row.uses);
+        resolver.call(row.function, &mut needs);
+        let reach = catalog.graph.total(needs).behavior.reach;
+        let has_other_shards = catalog.everything.sharded || catalog.everything.reference;
+        let needs_others = reach.touches().sharded || reach.writes.reference || reach.changes_schema;
+        (needs_others || reach.touches().unsharded && has_other_shards).then(|| {
+            let message = format!("{} uses a table whose rows are not on every shard, or writes one", row.description);
+            (row.oid, Error::refused(message, "Have it read only reference tables, or call a function explicitly."))
+        })
+    };
+    picture.conversions.iter().filter(is_legible).filter_map(fault).collect()
+}
+
 /// Whether code that runs where `table`'s rows are uses tables that are not wholly there.
 fn misplaced_use(table: &Relation, potential: &Potential) -> Option<Problem> {
     const IN_THE_APPLICATION: &str = "Do that work in the application, in the same transaction.";
@@ -70,6 +89,10 @@ fn misplaced_use(table: &Relation, potential: &Potential) -> Option<Problem> {
         _ if reach.touches().unsharded => (
             "uses an unsharded table, whose rows lie on the home shard only",
             "Give that table the shard key, or list it in `reference_tables` if it is only read.",
+        ),
+        Distribution::Sharded { colo, .. } if potential.colos.iter().any(|&used| used != colo) => (
+            "uses a table of another colo, whose rows may lie on other shards",
+            "Put both tables in one colo, or do that work in the application.",
         ),
         Distribution::Reference if reach.reads.sharded => {
             ("reads a sharded table, so the copies of the reference table would differ", IN_THE_APPLICATION)
@@ -103,10 +126,14 @@ impl Placement<'_> {
                 return Some((problem, "Compute the key in the statement or in the column's default, and RETURN NEW."));
             }
         }
-        let keys: Vec<_> = key.map(|key| Source::TriggerColumn(key.clone())).into_iter().collect();
+        let body = self.bodies.get(&trigger.function);
+        let replaces_row =
+            body.is_some_and(|(_, body)| body.assigned.iter().any(|name| name == "new" || name == "old"));
+        let keys = Vec::from_iter(key.filter(|_| !replaces_row).map(|key| Source::TriggerColumn(key.clone())));
         (!self.stays_within_key(trigger.function, &keys, 0)).then(|| {
-            let hint = "Insert into tables of the same colo only, give NEW's or OLD's shard key as the key, and do not update keys.";
-            ("may store a row whose key belongs to another shard".into(), hint)
+            let hint =
+                "Write tables of the same colo only, give NEW's or OLD's shard key as the key, and do not update keys.";
+            ("may write a row whose key belongs to another shard".into(), hint)
         })
     }
 
@@ -152,20 +179,37 @@ impl Placement<'_> {
             return !target.on_read.reach.reads.sharded || Resolver::storage(target) != Default::default();
         };
         let Some(key) = target.columns.get(column) else { return false };
+        let is_other_key = |(name, value): &(String, Source)| {
+            *name == key.name && matches!(value, Source::Constant | Source::TriggerColumn(_)) && !keys.contains(value)
+        };
         match &write.kind {
+            // A reference table's trigger runs on every shard, so it finds any key.
+            _ if self.table.key().is_some() && write.conditions.iter().any(is_other_key) => false,
             WriteKind::Delete | WriteKind::Truncate => true,
             WriteKind::Update { columns } => !columns.contains(&key.name),
             WriteKind::Any => false,
             WriteKind::Insert { columns, rows } => {
                 let position =
                     columns.as_ref().map_or(Some(column), |names| names.iter().position(|name| *name == key.name));
-                let Some((own_colo, own_key)) = self.table.key() else { return false };
-                let is_key =
-                    |value: Source| keys.contains(&value) || value == Source::TableColumn(own_key.name.clone());
+                let Some((own_colo, _)) = self.table.key() else { return false };
+                let is_key = |value: Source| match &value {
+                    Source::TableColumn(column, tables) => self.is_stored_key(column, tables),
+                    _ => keys.contains(&value),
+                };
                 own_colo == colo
                     && rows.iter().all(|row| position.and_then(|at| self.value_at(row, at)).is_some_and(is_key))
             }
         }
+    }
+
+    /// Whether the column is the key of each of the tables that has it. An unknown table is a transition table.
+    fn is_stored_key(&self, column: &str, names: &[Name]) -> bool {
+        let tables = names.iter().flat_map(|name| {
+            let known: Vec<_> = Resolver(self.catalog).relations(name).collect();
+            if known.is_empty() { vec![self.table] } else { known }
+        });
+        let mut holders = tables.filter(|table| table.column_position(column).is_some()).peekable();
+        holders.peek().is_some() && holders.all(|table| table.key().is_some_and(|(_, key)| key.name == column))
     }
 
     fn value_at(&self, row: &[Source], position: usize) -> Option<Source> {

@@ -30,6 +30,8 @@ pub struct Body {
     pub changes_schema: bool,
     /// It may compute a column's values anew, by `ALTER COLUMN ... TYPE ... USING`.
     pub converts_columns: bool,
+    /// It has an `EXCEPTION` section, so it may go on after a statement that failed on one shard only.
+    pub catches_errors: bool,
     /// It runs SQL that could not be read.
     pub is_opaque: bool,
 }
@@ -189,10 +191,11 @@ impl Body {
         } else if let Some(table) = code.after(at, "merge into") {
             self.note_write(code, table, |_| WriteKind::Any);
         } else if let Some(list) = code.after(at, "update set") {
-            let upsert = self
-                .writes
-                .last()
-                .map(|insert| Write { table: insert.table.clone(), kind: row_writes::update(code, list) });
+            let upsert = self.writes.last().map(|insert| Write {
+                table: insert.table.clone(),
+                kind: row_writes::update(code, list),
+                conditions: Vec::new(),
+            });
             self.writes.extend(upsert);
         } else if code.is_word(at, "update") && !code.is_any(before, "for key") {
             self.note_write(code, at + 1, |next| match (next..next + 4).find(|&at| code.is_word(at, "set")) {
@@ -207,6 +210,8 @@ impl Body {
             }
         } else if code.is_word(at, "execute") {
             self.read_dynamic(code, at + 1, quoting);
+        } else if code.after(at, "exception when").is_some() {
+            self.catches_errors = true;
         } else if code.is_any(at, CLOCK_WORDS) {
             self.reads_clock = true;
         }
@@ -214,7 +219,10 @@ impl Body {
 
     fn note_write(&mut self, code: &Statement, at: usize, kind: impl FnOnce(usize) -> WriteKind) {
         if let Some((table, next)) = code.qualified_name(code.skip(at, "only")) {
-            self.writes.push(Write { table, kind: kind(next) });
+            let kind = kind(next);
+            let has_filter = matches!(kind, WriteKind::Update { .. } | WriteKind::Delete);
+            let conditions = if has_filter { row_writes::conditions(code, next) } else { Vec::new() };
+            self.writes.push(Write { table, kind, conditions });
         }
     }
 

@@ -43,6 +43,10 @@ const OF_THE_SERVER: &[&str] = &[
     "txid_current",
 ];
 
+pub fn depends_on_server(function: &str) -> bool {
+    OF_THE_SERVER.contains(&function)
+}
+
 /// Whether a function of this shared library leaves tables alone.
 pub fn is_table_free(library: &str) -> bool {
     let file = library.rsplit('/').next().unwrap_or(library);
@@ -80,7 +84,7 @@ pub fn variability(function: &Function) -> Volatility {
     let gives_nothing_new = !function.effects.is_empty() || name == "set_config" || name.starts_with("pg_sleep");
     match function.volatility {
         Volatility::Volatile if !gives_nothing_new => Volatility::Volatile,
-        Volatility::Stable if OF_THE_SERVER.contains(&name) => Volatility::Stable,
+        Volatility::Stable if depends_on_server(name) => Volatility::Stable,
         _ => Volatility::Immutable,
     }
 }

@@ -7,6 +7,7 @@ use crate::catalog::phrases::Name;
 use crate::catalog::{
     Behavior, Catalog, Command, Effects, Function, Oid, Relation, RelationKind, Tables, Volatility, rows,
 };
+use crate::placement::ColoId;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Node {
@@ -30,6 +31,8 @@ pub struct Potential {
     pub fires_triggers: bool,
     /// It runs code that could not be read.
     pub is_opaque: bool,
+    /// The colos of the sharded tables that it uses, in order.
+    pub colos: Vec<ColoId>,
 }
 
 /// What a piece of code does itself, and what it sets off.
@@ -54,6 +57,11 @@ impl Potential {
         self.prefers_home |= other.prefers_home;
         self.fires_triggers |= other.fires_triggers;
         self.is_opaque |= other.is_opaque;
+        for colo in &other.colos {
+            if let Err(at) = self.colos.binary_search(colo) {
+                self.colos.insert(at, *colo);
+            }
+        }
     }
 
     fn varies(&mut self, volatility: Volatility) {

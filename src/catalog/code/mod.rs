@@ -7,7 +7,7 @@ mod row_writes;
 mod uses;
 
 pub use body::Body;
-pub use built_in::{depends_on_schema, describe_built_in};
+pub use built_in::{depends_on_schema, depends_on_server, describe_built_in};
 pub use graph::{Graph, Needs, Node, Potential, Resolver};
 pub use row_writes::{Source, Write, WriteKind};
 pub use uses::Uses;

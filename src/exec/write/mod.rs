@@ -52,6 +52,7 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
     let width = execution.columns.map_or(0, <[_]>::len);
     let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
     let mut values = Values::new(write, execution);
+    write.check(&values.arguments())?;
     let txn = &mut *execution.txn;
     // Only a lone split learns its shards before it needs any. All else takes them now, so that it does so in order.
     if !(write.stages.is_empty() && matches!(write.last, Step::Split(_))) {

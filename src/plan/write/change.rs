@@ -1,14 +1,15 @@
 //! Chooses the form of one `INSERT`, `UPDATE`, `DELETE` or `MERGE`, whose `WITH` clause writes nothing.
 
+use super::defaults::default_sql;
 use super::returning::{Order, Returning};
 use super::subject::Subject;
-use super::text::Parsed;
-use super::{KeyColumn, Planner, Scene, Step};
+use super::text::{Parsed, list};
+use super::{KeyColumn, Planner, Scene, Step, row_ids};
 use crate::error::{Error, Result};
 use crate::placement::Distribution;
 use crate::plan::bind::{Analysis, Var};
 use crate::plan::{Context, Finish, Footprint, Locality, Outline, clock, shard_list};
-use crate::sql::parse::{Action, MergeAction, Span};
+use crate::sql::parse::{Action, Expr, ExprKind, MergeAction, Span};
 
 /// The same statement on each shard that has rows to change.
 #[derive(Debug)]
@@ -29,7 +30,15 @@ pub enum Anchored {
 impl<'a> Planner<'a, '_> {
     pub(super) fn change(&mut self, parsed: &Parsed, analysis: &Analysis<'a>) -> Result<Step> {
         let subject = self.subject(parsed, analysis)?;
-        let edits = self.spell_out_defaults(&subject)?;
+        if let Some(sql) = self.values_as_query(&subject) {
+            let parsed = Parsed::new(&sql)?;
+            return self.change(&parsed, &self.analyze(&parsed)?);
+        }
+        let mut edits = self.spell_out_defaults(&subject)?;
+        if let Some((_, key)) = subject.target.key() {
+            let is_local = || Ok(Locality::of(parsed.sql(), &self.context())?.is_local);
+            edits.extend(row_ids::qualify(&subject, &key.name, is_local)?);
+        }
         let spelled = (!edits.is_empty()).then(|| Parsed::new(&edits.apply(&parsed.statement()))).transpose()?;
         let pinned = clock::pin(&spelled.as_ref().unwrap_or(parsed).statement(), self.first_clock_parameter());
         self.uses_clock |= pinned.is_some();
@@ -37,6 +46,28 @@ impl<'a> Planner<'a, '_> {
             Some(rewritten) => self.choose(&self.subject(&rewritten, &self.analyze(&rewritten)?)?),
             None => self.choose(&subject),
         }
+    }
+
+    /// A lone row of `VALUES` may call a function that returns a set, and is then a query in all but its keyword.
+    fn values_as_query(&self, subject: &Subject) -> Option<String> {
+        let (parsed, Context { catalog, search_path, .. }) = (subject.parsed, self.context);
+        let returns_set = |expr: &Expr| match &expr.kind {
+            ExprKind::Call(call) => catalog
+                .functions(call.name.schema.as_deref(), &call.name.name, search_path)
+                .iter()
+                .any(|function| function.returns_set),
+            _ => false,
+        };
+        let [row] = subject.rows().filter(|rows| rows.iter().flatten().any(|item| item.any(&returns_set)))? else {
+            return None;
+        };
+        let item = |(item, name): (&Expr, &str)| match subject.target.columns.iter().find(|column| column.name == name)
+        {
+            Some(column) if matches!(item.kind, ExprKind::Default) => default_sql(column),
+            _ => parsed.text(item.span).to_owned(),
+        };
+        let (items, source) = (list(row.iter().zip(subject.inserted()).map(item)), subject.source_span());
+        Some(format!("{} SELECT {items} {}", parsed.between(0, source.start), parsed.between(source.end, parsed.end())))
     }
 
     pub(super) fn analyze(&self, parsed: &Parsed) -> Result<Analysis<'a>> {
@@ -63,6 +94,10 @@ impl<'a> Planner<'a, '_> {
             Returning { checked_key: analysis.findings.moves_key.then(|| key.clone()), order: Order::AsSent };
         let is_local = || Ok::<_, Error>(Locality::of(parsed.sql(), &self.context())?.is_local);
         match &change.action {
+            _ if subject.joins_volatile_call() => Err(Error::refused(
+                "a volatile function in FROM would give each shard of this write its own value",
+                "Call it in a WITH query, and join that.",
+            )),
             Action::Merge { .. } if analysis.findings.moves_key => Err(Error::refused(
                 format!("MERGE over several shards cannot assign the shard key \"{}\"", key.name),
                 "Leave the key out of the UPDATE action's SET list.",

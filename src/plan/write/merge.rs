@@ -59,6 +59,11 @@ impl Planner<'_, '_> {
     }
 }
 
+/// The fields of a row, or else the value itself.
+fn fields(expr: &Expr) -> &[Expr] {
+    if matches!(expr.kind, ExprKind::Row) { &expr.args } else { std::slice::from_ref(expr) }
+}
+
 fn source_name(source: &From) -> Option<&str> {
     match source {
         From::Table(table) => table.alias.as_ref().map_or(Some(&table.name.name), |alias| alias.name.as_deref()),
@@ -79,20 +84,29 @@ fn matched_key<'e>(subject: &Subject, key: &KeyColumn, on: &'e Expr, arms: &[Mer
     let words = |expr: &Expr| {
         expr.span.range().map(|at| statement.name(at).unwrap_or(statement.spelling(at).into())).collect::<Vec<_>>()
     };
+    let var = |expr: &Expr| match &expr.kind {
+        ExprKind::Column(_, name) => notes.columns.get(&name.start),
+        _ => None,
+    };
+    let are_same =
+        |one: &Expr, other: &Expr| words(one) == words(other) || var(one).is_some() && var(one) == var(other);
     let is_stored = |value: &Expr| {
         arms.iter().all(|arm| match &arm.action {
             MergeAction::Insert { columns, values } => {
                 let at =
                     if columns.is_empty() { Some(position) } else { columns.iter().position(|name| *name == key.name) };
-                at.and_then(|at| values.get(at)).is_some_and(|stored| words(stored) == words(value))
+                at.and_then(|at| values.get(at)).is_some_and(|stored| are_same(stored, value))
             }
             _ => true,
         })
     };
     on.conjuncts().iter().find_map(|condition| match (&condition.kind, &condition.args[..]) {
         (ExprKind::Operator(operator), [left, right]) if operator == "=" => {
-            let value = [(left, right), (right, left)].into_iter().find(|(column, _)| is_key(column))?.1;
-            (notes.is_repeatable(value.span) && is_stored(value)).then_some(value)
+            let pairs = fields(left).iter().zip(fields(right)).flat_map(|(a, b)| [(a, b), (b, a)]);
+            let mut values = pairs.filter(|(column, _)| is_key(column)).map(|(_, value)| value);
+            values.find(|value| {
+                fields(left).len() == fields(right).len() && notes.is_repeatable(value.span) && is_stored(value)
+            })
         }
         _ => None,
     })

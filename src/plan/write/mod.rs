@@ -3,13 +3,17 @@
 //! A statement is rewritten as text, step by step, until each step is one of a few forms. Whatever form it takes,
 //! every row is stored on the shard that owns its key, or on all of them, and every value is computed once.
 
+mod ahead;
 mod change;
+mod changed;
+mod collations;
 mod deal;
 mod defaults;
 mod key;
 mod merge;
 mod reference;
 mod returning;
+mod row_ids;
 mod split;
 mod stages;
 mod subject;
@@ -18,6 +22,7 @@ mod text;
 use std::sync::Arc;
 
 pub use self::change::{Anchored, Spread};
+use self::changed::Apart;
 pub use self::deal::{Deal, Pace};
 pub use self::defaults::{needs_home, reads_clock};
 pub use self::key::{KeyColumn, base_type_sql};
@@ -39,6 +44,7 @@ pub struct Write {
     /// The command tag without its count; `None` for a `SELECT` whose `WITH` writes.
     pub verb: Option<&'static str>,
     pub uses_clock: bool,
+    apart: Vec<Apart>,
     /// `None` for every shard.
     footprint: Option<Footprint>,
 }
@@ -69,12 +75,13 @@ struct Planner<'a, 'p> {
     probes: &'p mut Probes,
     types: Vec<u32>,
     uses_clock: bool,
+    apart: Vec<Apart>,
 }
 
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Write> {
     let parsed = Parsed::new(statement.sql())?;
     let types = [context.parameter_types, &clock::TYPES].concat();
-    let mut planner = Planner { context: *context, probes, types, uses_clock: false };
+    let mut planner = Planner { context: *context, probes, types, uses_clock: false, apart: Vec::new() };
     let analysis = parsed.analyze(context)?;
     if analysis.findings.recalls_sequence {
         return Err(Error::refused(
@@ -84,7 +91,14 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
     }
     let (stages, last) = planner.stages(&parsed, &analysis)?;
     let footprint = (!analysis.findings.writes_reference).then(|| analysis.footprint(parsed.query.span));
-    Ok(Write { stages, last, verb: verb(&parsed.query.body), uses_clock: planner.uses_clock, footprint })
+    Ok(Write {
+        stages,
+        last,
+        verb: verb(&parsed.query.body),
+        uses_clock: planner.uses_clock,
+        apart: planner.apart,
+        footprint,
+    })
 }
 
 fn verb(body: &Body) -> Option<&'static str> {
@@ -116,6 +130,11 @@ impl Planner<'_, '_> {
 }
 
 impl Write {
+    /// Refuses values with which one stage would see the changes of another.
+    pub fn check(&self, arguments: &Arguments) -> Result<()> {
+        self.apart.iter().try_for_each(|apart| apart.check(arguments))
+    }
+
     /// The shards that it may use, as far as is known before it runs.
     pub fn shards(&self, arguments: &Arguments, map: &ShardMap) -> ShardSet {
         match (&self.last, &self.stages[..], &self.footprint) {
@@ -133,7 +152,8 @@ impl Write {
 
     pub fn weight(&self) -> usize {
         let steps = self.stages.iter().map(|stage| &stage.step).chain([&self.last]);
-        steps.map(Step::weight).sum::<usize>() + self.footprint.as_ref().map_or(0, Footprint::weight)
+        steps.map(Step::weight).chain(self.apart.iter().map(Apart::weight)).sum::<usize>()
+            + self.footprint.as_ref().map_or(0, Footprint::weight)
     }
 }
 

@@ -7,11 +7,15 @@ use super::returning::appended;
 use super::subject::Subject;
 use super::text::{self, list};
 use super::{Anchored, Planner, Scene};
-use crate::catalog::{Column, Command, Generated, Relation};
+use crate::catalog::{Column, Command, Generated, Relation, depends_on_server};
 use crate::error::{Error, Result};
+use crate::plan::bind::SYSTEM_COLUMNS;
 use crate::plan::{Outline, Transport};
 use crate::sql::parse::{Action, Assignment, ExprKind, Span};
 use crate::sql::quote;
+
+/// The functions whose value the router gives to every shard.
+const PINNED: [&str; 3] = ["now", "statement_timestamp", "transaction_timestamp"];
 
 #[derive(Debug)]
 pub struct Reference {
@@ -38,11 +42,11 @@ pub struct Copies {
 impl Copies {
     pub fn of(table: &Relation) -> Self {
         let name = format!("{}.{}", quote::name(&table.schema), quote::name(&table.name));
-        let has_triggers = Command::ALL.into_iter().any(|command| table.has_triggers(command));
         Self {
             table: table.name.clone(),
             lock: format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"),
-            audit: has_triggers.then(|| format!("SELECT pg_catalog.sum({}) FROM {name} AS stored", hash_sql("stored"))),
+            audit: has_triggers(table)
+                .then(|| format!("SELECT pg_catalog.sum({}) FROM {name} AS stored", hash_sql("stored"))),
         }
     }
 }
@@ -85,7 +89,19 @@ fn gives_the_same_everywhere(subject: &Subject) -> bool {
     let (verb, end) = (parsed.query.body_span.start, parsed.returning(change));
     let calls = analysis.notes.unrepeatable.iter().filter(|&&at| at < end && at != verb && at != 0);
     let footprint = analysis.footprint(Span::new(0, end));
-    footprint.scans.is_empty() && !footprint.needs_home && calls.count() == 0
+    let statement = parsed.statement();
+    let differs = |at: usize| match statement.name(at) {
+        Some(name) if statement.is_symbol(at + 1, "(") => depends_on_server(&name) && !PINNED.contains(&&*name),
+        Some(name) => SYSTEM_COLUMNS.contains(&&*name),
+        None => statement.string(at).is_some_and(|text| text.trim_ascii().eq_ignore_ascii_case(b"now")),
+    };
+    // Such a value often comes out the same, and the hashes tell if it did not.
+    let is_better_carried = (0..end).any(differs) && carried_columns(subject).is_ok() && !has_triggers(subject.target);
+    footprint.scans.is_empty() && !footprint.needs_home && calls.count() == 0 && !is_better_carried
+}
+
+fn has_triggers(table: &Relation) -> bool {
+    Command::ALL.into_iter().any(|command| table.has_triggers(command))
 }
 
 fn described(column: &Column) -> crate::wire::Column {

@@ -1,40 +1,47 @@
 //! A statement whose `WITH` clause writes, run one query after the other.
 //!
-//! In Postgres all of them see the data as it was before the statement. In stages that holds only while no query reads
-//! what an earlier one wrote, so any that does is refused.
+//! In Postgres all of them see the data as it was before the statement. In stages that holds only while no query uses
+//! what an earlier one wrote, so such reads are moved [`ahead`], and such writes must have other keys.
 
 use foldhash::HashSet;
 
-use super::text::{Parsed, list};
-use super::{Anchored, Planner, Returning, Spread, Stage, Step, reads_clock};
-use crate::catalog::{Command, Relation, RelationKind, Tables};
+use super::changed::{Changed, tables_in};
+use super::collations::Collated;
+use super::text::{Parsed, change_of, list};
+use super::{Anchored, Planner, Returning, Spread, Stage, Step, ahead, reads_clock};
 use crate::error::{Error, Result};
-use crate::placement::Distribution;
 use crate::plan::bind::Analysis;
 use crate::plan::{Locality, Transport, clock};
-use crate::sql::parse::{Action, Body, Change, Cte, Query, Span, With};
+use crate::sql::parse::{Action, Change, Cte, Query, Span, With};
 use crate::sql::quote;
 use crate::wire::Column;
 
 /// Each stage's text defines all the earlier ones.
 const MOST_STAGES: usize = 64;
 
-/// What the stages so far may have changed.
-#[derive(Default)]
-struct Changed<'a> {
-    targets: Vec<&'a Relation>,
-    /// Through triggers, cascades and views, which do not say which tables.
-    unnamed: Tables,
-}
-
 impl<'a> Planner<'a, '_> {
     pub(super) fn stages(&mut self, parsed: &Parsed, analysis: &Analysis<'a>) -> Result<(Vec<Stage>, Step)> {
         let writes = |with: &&With| with.ctes.iter().any(|cte| change_of(&cte.query).is_some());
-        let Some(with) = parsed.query.with.as_ref().filter(writes) else {
-            return Ok((Vec::new(), self.change(parsed, analysis)?));
-        };
-        if let Some(spread) = self.whole(parsed, with, analysis)? {
+        let with = parsed.query.with.as_ref().filter(writes);
+        if let Some(with) = with
+            && let Some(spread) = self.whole(parsed, with, analysis)?
+        {
             return Ok((Vec::new(), Step::Spread(spread)));
+        }
+        if let Some(sql) = ahead::rewrite(parsed, analysis) {
+            let parsed = Parsed::new(&sql)?;
+            return self.one_by_one(&parsed, &parsed.analyze(&self.context)?);
+        }
+        if with.is_some() || draws_values_first(parsed, analysis) {
+            return self.one_by_one(parsed, analysis);
+        }
+        Ok((Vec::new(), self.change(parsed, analysis)?))
+    }
+
+    fn one_by_one(&mut self, parsed: &Parsed, analysis: &Analysis<'a>) -> Result<(Vec<Stage>, Step)> {
+        let with = parsed.query.with.as_ref().ok_or_else(|| Error::internal("stages without a WITH"))?;
+        if let Some(planned) = self.together(parsed, with, analysis)? {
+            return Ok(planned);
         }
         if with.recursive || with.ctes.len() > MOST_STAGES {
             return Err(Error::refused(
@@ -48,21 +55,59 @@ impl<'a> Planner<'a, '_> {
         let used: HashSet<Span> =
             notes.cte_uses.iter().filter_map(|&(_, at)| Some(notes.ctes.get(at)?.definition)).collect();
         let (mut stages, mut earlier, mut changed) = (Vec::new(), Vec::new(), Changed::default());
+        let mut collated = Collated::of(analysis);
         for cte in with.ctes.iter().filter(|cte| used.contains(&cte.span) || change_of(&cte.query).is_some()) {
-            changed.admit(analysis, cte.query.span, change_of(&cte.query))?;
+            self.apart.extend(changed.admit(analysis, cte.query.span, change_of(&cte.query))?);
+            change_of(&cte.query).iter().for_each(|change| changed.note(analysis, change));
             let sql = after(&earlier, parsed, &cte.query);
             let step = self.step(&sql)?;
             let columns = self.columns(&sql)?;
-            let kept = used.contains(&cte.span).then(|| self.keep(cte, &columns, &mut earlier)).transpose()?;
+            let keep = || {
+                let collations = self.collations(parsed, cte, &mut collated)?;
+                self.keep(cte, &columns, &collations, &mut earlier)
+            };
+            let kept = used.contains(&cte.span).then(keep).transpose()?;
             stages.push(Stage { name: cte.name.clone(), step, width: columns.len(), kept });
         }
         let rest = Span::new(with.span.end, parsed.end());
-        changed.admit(analysis, rest, change_of(&parsed.query))?;
+        self.apart.extend(changed.admit(analysis, rest, change_of(&parsed.query))?);
         Ok((stages, self.step(&format!("{} {}", with_clause(&earlier), parsed.text(rest)))?))
+    }
+
+    /// The whole `WITH` clause as one stage, if each shard can run it on its own rows and the rest uses only one of its
+    /// queries. Foreign keys between its tables are then checked at its end, as in Postgres.
+    fn together(
+        &mut self,
+        parsed: &Parsed,
+        with: &With,
+        analysis: &Analysis<'a>,
+    ) -> Result<Option<(Vec<Stage>, Step)>> {
+        let (notes, rest) = (&analysis.notes, Span::new(with.span.end, parsed.end()));
+        let changes = || with.ctes.iter().filter_map(|cte| change_of(&cte.query));
+        let is_used = |cte: &&Cte| notes.references(cte.span).iter().any(|at| rest.range().contains(at));
+        if with.recursive || !(2..=MOST_STAGES).contains(&changes().count()) || with.ctes.len() > MOST_STAGES {
+            return Ok(None);
+        }
+        let [cte] = with.ctes.iter().filter(is_used).collect::<Vec<_>>()[..] else { return Ok(None) };
+        let first = Parsed::new(&format!("{} SELECT * FROM {}", parsed.text(with.span), quote::name(&cte.name)))?;
+        let Some(own) = &first.query.with else { return Ok(None) };
+        let Some(spread) = self.whole(&first, own, &self.analyze(&first)?)? else { return Ok(None) };
+        let (mut earlier, mut changed) = (Vec::new(), Changed::default());
+        changes().for_each(|change| changed.note(analysis, change));
+        self.apart.extend(changed.admit(analysis, rest, change_of(&parsed.query))?);
+        let columns = self.columns(first.sql())?;
+        let collations = self.collations(parsed, cte, &mut Collated::of(analysis))?;
+        let kept = Some(self.keep(cte, &columns, &collations, &mut earlier)?);
+        let stage = Stage { name: cte.name.clone(), step: Step::Spread(spread), width: columns.len(), kept };
+        Ok(Some((vec![stage], self.step(&format!("{} {}", with_clause(&earlier), parsed.text(rest)))?)))
     }
 
     /// The statement as it stands, if each shard can run all of it on its own rows.
     fn whole(&mut self, parsed: &Parsed, with: &With, analysis: &Analysis) -> Result<Option<Spread>> {
+        // The shards' rows would only be appended to each other.
+        if !parsed.query.order.is_empty() {
+            return Ok(None);
+        }
         let mut changes = with.ctes.iter().map(|cte| &cte.query).chain([&parsed.query]).filter_map(change_of);
         let has_timed_default = |change: &Change| {
             let mut tables = tables_in(analysis, change.target.name_span);
@@ -73,7 +118,12 @@ impl<'a> Planner<'a, '_> {
         let inserts_or_resets =
             (0..parsed.end()).any(|at| statement.is_word(at, "insert") || statement.is_word(at, "default"));
         let findings = &analysis.findings;
-        if findings.moves_key || findings.writes_reference || (inserts_or_resets && changes.any(has_timed_default)) {
+        let finds_row_ids = (0..parsed.end()).any(|at| statement.name(at).is_some_and(|name| name == "ctid"));
+        if finds_row_ids
+            || findings.moves_key
+            || findings.writes_reference
+            || (inserts_or_resets && changes.any(has_timed_default))
+        {
             return Ok(None);
         }
         let pinned = clock::pin(&statement, self.first_clock_parameter());
@@ -94,22 +144,29 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// Defines a query that has run as the rows that it gave.
-    fn keep(&mut self, cte: &Cte, columns: &[Column], earlier: &mut Vec<String>) -> Result<Transport> {
+    fn keep(
+        &mut self,
+        cte: &Cte,
+        columns: &[Column],
+        collations: &[String],
+        earlier: &mut Vec<String>,
+    ) -> Result<Transport> {
         let transport = Transport::new(columns, self.context.catalog)?;
         let names =
             columns.iter().enumerate().map(|(at, column)| quote::name(cte.columns.get(at).unwrap_or(&column.name)));
-        let rows = transport.select(self.types.len() + 1);
+        let rows =
+            transport.select_as(self.types.len() + 1, true, |at| collations.get(at).cloned().unwrap_or_default());
         earlier.push(format!("{} ({}) AS ({rows})", quote::name(&cte.name), list(names)));
         self.types.extend(transport.array_types());
         Ok(transport)
     }
 }
 
-fn change_of(query: &Query) -> Option<&Change> {
-    match &query.body {
-        Body::Change(change) => Some(change),
-        _ => None,
-    }
+/// Whether a query of its `WITH` makes up values, such as `gen_random_uuid()`, that all shards must then share.
+fn draws_values_first(parsed: &Parsed, analysis: &Analysis) -> bool {
+    let draws = |cte: &Cte| !analysis.notes.is_repeatable(cte.span) && tables_in(analysis, cte.span).next().is_none();
+    change_of(&parsed.query).is_some_and(|change| !matches!(change.action, Action::Insert { .. }))
+        && parsed.query.with.as_ref().is_some_and(|with| !with.recursive && with.ctes.iter().any(draws))
 }
 
 fn with_clause(definitions: &[String]) -> String {
@@ -131,71 +188,5 @@ fn after(earlier: &[String], parsed: &Parsed, query: &Query) -> String {
             format!("{with} {}", parsed.between(start, query.body_span.end))
         }
         (_, None) => format!("{with} {text}"),
-    }
-}
-
-/// Each table that a part of the text names, or reaches through a view, with the position of the name.
-fn tables_in<'s, 'a>(
-    analysis: &'s Analysis<'a>,
-    span: Span,
-) -> impl Iterator<Item = (usize, &'a Relation)> + use<'s, 'a> {
-    let named = span.range().filter_map(|at| Some((at, analysis.notes.tables.get(&at)?.relation)));
-    let scans = analysis.scans.iter().filter(move |scan| span.range().contains(&scan.at));
-    named.chain(scans.map(|scan| (scan.at, scan.relation)))
-}
-
-impl<'a> Changed<'a> {
-    /// Refuses the next query if it reads what was changed, and otherwise notes what it changes.
-    fn admit(&mut self, analysis: &Analysis<'a>, span: Span, change: Option<&Change>) -> Result<()> {
-        let insert = change.filter(|change| matches!(change.action, Action::Insert { .. }));
-        let inserted = insert.map(|change| change.target.name_span.start);
-        if let Some((_, read)) =
-            tables_in(analysis, span).find(|&(at, read)| Some(at) != inserted && self.includes(read))
-        {
-            return Err(Error::refused(
-                format!("a statement over several shards reads \"{}\" after its WITH may have changed it", read.name),
-                "Read the table in a WITH query that comes before those that write.",
-            ));
-        }
-        let Some(change) = change else { return Ok(()) };
-        for (_, target) in tables_in(analysis, change.target.name_span) {
-            self.targets.push(target);
-            self.unnamed.merge(behind_view(target));
-            commands(change).iter().for_each(|&command| self.unnamed.merge(target.on_write(command).reach.writes));
-        }
-        Ok(())
-    }
-
-    fn includes(&self, read: &Relation) -> bool {
-        let has_family = |table: &Relation| !table.parents.is_empty() || !table.children.is_empty();
-        let holds = |tables: Tables, distribution: &Distribution| match distribution {
-            Distribution::Sharded { .. } => tables.sharded,
-            Distribution::Reference => tables.reference,
-            Distribution::Unsharded => tables.unsharded,
-        };
-        let overlaps = |target: &&Relation| {
-            let may_be_related = has_family(target) && has_family(read) && target.distribution == read.distribution;
-            target.oid == read.oid || may_be_related || holds(behind_view(read), &target.distribution)
-        };
-        let is_hidden_twice = !behind_view(read).is_empty() && !self.unnamed.is_empty();
-        self.targets.iter().any(overlaps) || holds(self.unnamed, &read.distribution) || is_hidden_twice
-    }
-}
-
-/// The tables of a view that the analysis does not list: it follows only the sharded ones.
-fn behind_view(relation: &Relation) -> Tables {
-    match relation.kind {
-        RelationKind::View { .. } => Tables { sharded: false, ..relation.on_read.reach.touches() },
-        _ => Tables::default(),
-    }
-}
-
-fn commands(change: &Change) -> &'static [Command] {
-    match change.action {
-        Action::Insert { upsert: None, .. } => &[Command::Insert],
-        Action::Insert { .. } => &[Command::Insert, Command::Update],
-        Action::Update { .. } => &[Command::Update],
-        Action::Delete { .. } => &[Command::Delete],
-        Action::Merge { .. } => &[Command::Insert, Command::Update, Command::Delete],
     }
 }

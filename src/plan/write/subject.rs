@@ -3,7 +3,7 @@
 use super::text::Parsed;
 use crate::catalog::{Command, Relation};
 use crate::plan::bind::Analysis;
-use crate::sql::parse::{Action, Body, Change, Expr, ExprKind, Query, Span};
+use crate::sql::parse::{Action, Body, Change, Expr, ExprKind, From, Query, Span};
 
 pub struct Subject<'s, 'a> {
     pub parsed: &'s Parsed,
@@ -73,6 +73,25 @@ impl<'s> Subject<'s, '_> {
     /// Whether the client can see the order in which the source gives its rows.
     pub fn returns_in_order(&self) -> bool {
         !self.change.returning.is_empty() && self.source().is_some_and(|source| !source.order.is_empty())
+    }
+
+    /// Whether it joins a volatile function that Postgres would call once for all rows.
+    pub fn joins_volatile_call(&self) -> bool {
+        let notes = &self.analysis.notes;
+        let mut pending: Vec<&From> = match &self.change.action {
+            Action::Update { from: list, .. } | Action::Delete { using: list, .. } => list.iter().collect(),
+            Action::Merge { source, .. } => vec![source],
+            Action::Insert { .. } => Vec::new(),
+        };
+        let is_drawn_once = |call: &Expr| !notes.is_repeatable(call.span) && notes.uses_in(call.span).is_empty();
+        while let Some(from) = pending.pop() {
+            match from {
+                From::Functions { calls, .. } if calls.iter().any(is_drawn_once) => return true,
+                From::Join(join) => pending.extend([&join.left, &join.right]),
+                _ => {}
+            }
+        }
+        false
     }
 
     pub fn has_conflict_clause(&self) -> bool {

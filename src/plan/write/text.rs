@@ -68,6 +68,13 @@ impl Parsed {
     }
 }
 
+pub fn change_of(query: &Query) -> Option<&Change> {
+    match &query.body {
+        Body::Change(change) => Some(change),
+        _ => None,
+    }
+}
+
 /// What a change calls the table that it writes, quoted.
 pub fn alias(change: &Change) -> String {
     let alias = change.target.alias.as_ref().and_then(|alias| alias.name.as_ref());

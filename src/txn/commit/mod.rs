@@ -42,7 +42,10 @@ impl Writer<'_> {
     /// The decider alone is never prepared, so it is the writer that is least likely to allow that. The router can only
     /// guess who notified or touched a temporary table; if two did, Postgres says so and nothing is committed.
     fn claim_to_decide(&self) -> impl Ord + use<> {
-        (!self.report.allows_prepared, self.link.unpreparable, self.link.tenure >= Tenure::Pinned, self.link.shard)
+        let Link { unpreparable, tenure, shard, .. } = *self.link;
+        let is_pinned = tenure >= Tenure::Pinned;
+        // A statement over several shards marks them all, but temporary tables are on the home shard.
+        (!self.report.allows_prepared, unpreparable, is_pinned, is_pinned && shard == ShardId::HOME, shard)
     }
 }
 
