@@ -114,3 +114,34 @@ CREATE TABLE "Mixed ""Case" (shard_key varchar, day date DEFAULT '02.01.2020');
 INSERT INTO "Mixed ""Case" VALUES ('k1');
 SELECT *, current_setting('search_path') FROM "Mixed ""Case";
 COMMIT;
+
+-- test: a key changes its length as ORMs write it [schema]
+ALTER TABLE tickets ALTER COLUMN "shard_key" TYPE varchar(255) USING "shard_key"::varchar(255);
+ALTER TABLE tickets ALTER shard_key TYPE character varying(300) USING CAST(shard_key AS character varying);
+ALTER TABLE tickets ALTER shard_key TYPE varchar(100);
+ALTER TABLE shops ALTER id SET DATA TYPE bigint USING (id::bigint);
+
+-- test: a shorter key column does not drop the spaces of stored keys [refused, schema]
+CREATE TABLE padded (shard_key varchar);
+INSERT INTO padded VALUES ('k1   ');
+ALTER TABLE padded ALTER shard_key TYPE varchar(3);
+
+-- test: every copy of a reference table gets the same values in a new column [schema]
+ALTER TABLE regions ADD made timestamptz NOT NULL DEFAULT now(), ADD token uuid UNIQUE DEFAULT gen_random_uuid(), ADD n serial;
+INSERT INTO regions VALUES (99, 'new') RETURNING n;
+SELECT count(DISTINCT made), count(DISTINCT token), count(DISTINCT n) FROM shops, regions;
+ALTER TABLE regions DROP made, DROP token, DROP n;
+
+-- test: owners, comments and grants reach what they name [schema]
+SELECT lo_from_bytea(424242, 'text');
+ALTER LARGE OBJECT 424242 OWNER TO CURRENT_USER;
+COMMENT ON LARGE OBJECT 424242 IS 'at home';
+GRANT SELECT ON LARGE OBJECT 424242 TO PUBLIC;
+CREATE TABLE pets (owner varchar);
+ALTER TABLE pets OWNER TO CURRENT_USER;
+ALTER TABLE pets RENAME owner TO shard_key;
+INSERT INTO pets VALUES ('k1'), ('k2'), ('k3'), ('k4');
+
+-- test: other shards cannot copy a temporary table's columns [refused, schema]
+CREATE TEMP TABLE draft (n int);
+CREATE TABLE fair (LIKE draft);

@@ -4,7 +4,7 @@
 
 use foldhash::HashSet;
 
-use super::{Outcome, all_shards, join, observe, on_each, other_shards, review, sequences, value};
+use super::{Outcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, value};
 use crate::catalog::{Catalog, Effects};
 use crate::error::Result;
 use crate::exec::Execution;
@@ -27,6 +27,11 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
         execution.txn.reload_catalog().await?;
         return execution.txn.catalog().fault_beyond(&before).cloned().map_or(Ok(outcome), Err);
     }
+    if change.is_unseen && commits_atomically(execution.txn).await? {
+        // Reading the catalog again costs far more than the statement, and a dump has several of these for each table.
+        announce(execution.txn).await?;
+        return on_each(execution, &all_shards(execution.txn), &change.text).await;
+    }
     let mut outcome = attempt(change, &before, execution).await?;
     let txn = &mut *execution.txn;
     if txn.changed_schema() && !txn.holds_routers() && review::reroutes(&txn.database().catalog(), txn.catalog()) {
@@ -44,6 +49,7 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
     if change.is_repeatable {
         end_savepoint(execution.txn, "RELEASE shardwire_change").await?;
     }
+    copies::align(execution.txn, &before).await?;
     sequences::follow(execution.txn, &before, &change.unparks).await.map(|()| outcome)
 }
 
@@ -54,19 +60,35 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
         execution.txn.connection(shard)?.run("SAVEPOINT shardwire_change");
     }
     let outcome = match change.scope {
-        Scope::Observed { is_opaque, .. } => match observe::run(&change.text, is_opaque, execution).await? {
-            (outcome, observe::Changed::Nothing) => return Ok(outcome),
-            (outcome, observe::Changed::Schema) => outcome,
-        },
+        Scope::Observed { is_opaque, may_diverge, .. } => {
+            match observe::run(&change.text, is_opaque, may_diverge, execution).await? {
+                (outcome, observe::Changed::Nothing) => return Ok(outcome),
+                (outcome, observe::Changed::Schema) => outcome,
+            }
+        }
         scope => {
             announce(execution.txn).await?;
             sequences::unpark(execution.txn, &change.unparks)?;
             let shards = if scope == Scope::EveryServer { one_shard_per_server(execution.txn).await? } else { all };
-            on_each(execution, &shards, &change.text).await?
+            let cut_keys = review::cut_keys(change, execution.txn).await?;
+            let outcome = on_each(execution, &shards, &change.text).await?;
+            cut_keys.map_or(Ok(outcome), Err)?
         }
     };
     execution.txn.schema_changed().await?;
     review::check(change, before, execution.txn).await.map(|()| outcome)
+}
+
+/// Joins every shard. Without prepared transactions, only one that is known to change the schema can commit on them all.
+async fn commits_atomically(txn: &mut Transaction) -> Result<bool> {
+    let all = all_shards(txn);
+    txn.join(&all, Access::Write).await?;
+    for shard in all.iter() {
+        if value(txn, shard, "SHOW max_prepared_transactions", &[]).await? == "0" {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// Bumps the version that routers watch, once the transaction commits. It fails during a reshard.

@@ -2,6 +2,7 @@
 
 mod change;
 mod concurrent;
+mod copies;
 mod nested;
 mod observe;
 mod review;
@@ -129,6 +130,10 @@ impl Outcome {
 
 /// For an error that the home shard did not have.
 fn explain_difference(error: Error, shard: ShardId) -> Error {
+    if error.code() == "42P01" {
+        let hint = "Only the home shard has temporary tables: write the columns out. `shardwire verify` shows other differences.";
+        return Error::refused(format!("{} on shard {shard}", error.message()), hint);
+    }
     if error.code() != "42704" || !error.message().starts_with("role ") {
         return error;
     }

@@ -15,6 +15,7 @@ use crate::plan::ddl::Text;
 use crate::txn::transaction::Transaction;
 
 const COUNTERS: &str = include_str!("observe.sql");
+const DIGEST: &str = include_str!("digest.sql");
 const ONE_BY_ONE: &str = "Send its statements to the router one by one, in a transaction.";
 
 pub enum Changed {
@@ -28,6 +29,8 @@ struct Trace {
     changed_schema: bool,
     changed_server: bool,
     made_temporary: bool,
+    /// What it added to the digest of the schema, if that was asked.
+    difference: i64,
     written: Vec<Oid>,
     scanned: Vec<Oid>,
 }
@@ -38,13 +41,18 @@ struct Counts {
     scans: u64,
 }
 
-pub async fn run(text: &Text, is_opaque: bool, execution: &mut Execution<'_>) -> Result<(Outcome, Changed)> {
+pub async fn run(
+    text: &Text,
+    is_opaque: bool,
+    may_diverge: bool,
+    execution: &mut Execution<'_>,
+) -> Result<(Outcome, Changed)> {
     if value(execution.txn, ShardId::HOME, "SHOW track_counts", &[]).await? != "on" {
         let message = "procedural code that may change the schema needs track_counts, by which the router checks it";
         return Err(Error::refused(message, "Turn track_counts on, as it is by default."));
     }
     let catalog = execution.txn.catalog().clone();
-    let (outcome, home) = traced(ShardId::HOME, text, execution).await?;
+    let (outcome, home) = traced(ShardId::HOME, text, may_diverge, execution).await?;
     if is_opaque && !home.changed_schema && !home.changed_server {
         return home.check_rows(&catalog).map(|()| (outcome, Changed::Nothing));
     }
@@ -60,13 +68,19 @@ pub async fn run(text: &Text, is_opaque: bool, execution: &mut Execution<'_>) ->
         shards = servers;
     }
     for shard in shards.iter().filter(|&shard| shard != ShardId::HOME) {
-        let (_, trace) = traced(shard, text, execution).await?;
+        let (_, trace) = traced(shard, text, may_diverge, execution).await?;
         trace.check_schema_change(&catalog, false)?;
+        if trace.difference != home.difference {
+            let message = format!("procedural code changed the schema of shards 0 and {shard} in different ways");
+            return Err(Error::refused(message, ONE_BY_ONE)
+                .with_detail("It may have caught an error that only some shards' rows raise."));
+        }
     }
     Ok((outcome, Changed::Schema))
 }
 
-async fn traced(shard: ShardId, text: &Text, execution: &mut Execution<'_>) -> Result<(Outcome, Trace)> {
+async fn traced(shard: ShardId, text: &Text, digests: bool, execution: &mut Execution<'_>) -> Result<(Outcome, Trace)> {
+    let digest_before = if digests { digest(execution.txn, shard).await? } else { 0 };
     let before = counts(execution.txn, shard).await?;
     let outcome = on_each(execution, &ShardSet::one(shard), text).await?;
     let mut trace = Trace::default();
@@ -82,7 +96,14 @@ async fn traced(shard: ShardId, text: &Text, execution: &mut Execution<'_>) -> R
             }
         }
     }
+    if digests && trace.changed_schema {
+        trace.difference = digest(execution.txn, shard).await?.wrapping_sub(digest_before);
+    }
     Ok((outcome, trace))
+}
+
+async fn digest(txn: &mut Transaction, shard: ShardId) -> Result<i64> {
+    value(txn, shard, DIGEST, &[]).await?.parse().map_err(|_| Error::internal("unexpected digest of a schema"))
 }
 
 async fn counts(txn: &mut Transaction, shard: ShardId) -> Result<HashMap<Oid, Counts>> {

@@ -1,10 +1,11 @@
 //! Compares the catalog before and after a schema change, and refuses what would strand rows or go unenforced.
 
-use super::{all_shards, value};
+use super::{all_shards, copies, value};
 use crate::catalog::{Catalog, Relation, RelationKind, Volatility};
 use crate::error::{Error, Result};
 use crate::placement::{ColoId, Distribution, KeyType};
 use crate::plan::ddl::{Change, Scope};
+use crate::sql::quote;
 use crate::txn::transaction::Transaction;
 
 const MOVE_THE_ROWS: &str = "Create a new table, and copy the rows to it with INSERT ... SELECT through the router.";
@@ -26,11 +27,28 @@ pub async fn check(change: &Change, before: &Catalog, txn: &mut Transaction) -> 
     let named =
         change.needs_empty.iter().filter_map(|(oid, error)| Some((after.relation_by_oid(*oid)?, error.clone())));
     for (table, refusal) in changed.chain(named).collect::<Vec<_>>() {
-        if has_rows(txn, table).await? {
+        if has_rows(txn, table, "true").await? {
             return Err(refusal);
         }
     }
     Ok(())
+}
+
+/// The refusal that a change earns by cutting stored keys short. Only beforehand do the rows show that.
+pub async fn cut_keys(change: &Change, txn: &mut Transaction) -> Result<Option<Error>> {
+    let catalog = txn.catalog().clone();
+    let limited = change.key_limit.and_then(|(oid, limit)| Some((catalog.relation_by_oid(oid)?, limit)));
+    let Some((table, (_, key), limit)) = limited.and_then(|(table, limit)| Some((table, table.key()?, limit))) else {
+        return Ok(None);
+    };
+    for shard in all_shards(txn).iter() {
+        txn.query(shard, &format!("LOCK TABLE {}", table.sql()), &[]).await?;
+    }
+    let is_longer = format!("pg_catalog.length({}) > {limit}", quote::name(&key.name));
+    Ok(has_rows(txn, table, &is_longer).await?.then(|| {
+        let message = format!("cutting \"{}\" of {table} to {limit} characters may change shard keys", key.name);
+        Error::refused(message, "Insert the rows with longer keys again under shorter ones, and delete them first.")
+    }))
 }
 
 /// Whether a router that still has the `known` catalog would send rows of some table to the wrong shard.
@@ -80,7 +98,9 @@ fn unsound_with_rows(old: &Relation, new: &Relation, converts_columns: bool) -> 
     new.columns.iter().filter(|column| old.position_of_number(column.number).is_none()).find_map(|column| {
         let (reads, volatility) = (column.default_behavior.reach.touches(), column.default_behavior.volatility);
         let problem = match new.distribution {
-            Distribution::Reference if volatility != Volatility::Immutable => "would differ between the shards' copies",
+            Distribution::Reference if volatility != Volatility::Immutable && !copies::can_align(old, new) => {
+                "would differ between the shards' copies"
+            }
             _ if reads.sharded || reads.unsharded && new.distribution != Distribution::Unsharded => {
                 "needs rows of other shards"
             }
@@ -94,9 +114,10 @@ fn unsound_with_rows(old: &Relation, new: &Relation, converts_columns: bool) -> 
 }
 
 /// Row security or an old snapshot can hide rows; then only a table without any pages counts as empty.
-async fn has_rows(txn: &mut Transaction, table: &Relation) -> Result<bool> {
+async fn has_rows(txn: &mut Transaction, table: &Relation, condition: &str) -> Result<bool> {
     let sql = format!(
-        "SELECT EXISTS (SELECT FROM {}) OR pg_catalog.pg_relation_size($1::pg_catalog.text::pg_catalog.regclass) > 0 \
+        "SELECT EXISTS (SELECT FROM {} WHERE {condition}) \
+         OR pg_catalog.pg_relation_size($1::pg_catalog.text::pg_catalog.regclass) > 0 \
          AND (pg_catalog.row_security_active($1) OR pg_catalog.current_setting('transaction_isolation') NOT LIKE 'read%')",
         table.sql()
     );

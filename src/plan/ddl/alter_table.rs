@@ -48,10 +48,9 @@ fn added_foreign_key(statement: &Statement, at: usize, table: &Relation, context
 
 /// Why an `ALTER COLUMN ... TYPE ... USING` could not be applied to existing rows.
 fn conversion(statement: &Statement, command: Range<usize>, table: &Relation, context: &Context) -> Option<Error> {
-    let column_at = statement.skip(statement.after(command.start, "alter")?, "column");
-    let type_at = statement.after(statement.skip(column_at + 1, "set data"), "type")?;
+    let (column, type_at) = retyped_column(statement, command.start)?;
     let using = statement.find_outer(type_at..command.end, |at| statement.is_word(at, "using"));
-    let (column, expression) = (statement.name(column_at)?, using + 1..command.end);
+    let expression = using + 1..command.end;
     if expression.is_empty() {
         return None;
     }
@@ -73,15 +72,49 @@ fn conversion(statement: &Statement, command: Range<usize>, table: &Relation, co
     Some(Error::refused(message, "Leave USING out, or set the new values with UPDATE."))
 }
 
-/// Whether the expression is the key itself, or a cast of it that cannot cut it short.
+/// Whether the expression is the key itself, under any casts that could only cut it short.
 fn keeps_key(statement: &Statement, expression: Range<usize>, table: &Relation) -> bool {
-    let is_key =
-        table.key().is_some_and(|(_, key)| statement.name(expression.start).is_some_and(|name| name == key.name));
+    let Some((_, key)) = table.key() else { return false };
     let types = match table.key_type {
         Some(KeyType::Integer) => "smallint int integer bigint int2 int4 int8",
         Some(KeyType::Uuid) => "uuid",
-        _ => "text varchar",
+        _ => "text varchar varying",
     };
-    let is_cast = statement.is_symbol(expression.start + 1, "::") && statement.is_any(expression.start + 2, types);
-    is_key && (expression.len() == 1 || expression.len() == 3 && is_cast)
+    let is_key = |at| statement.name(at).is_some_and(|name| name == key.name);
+    let is_cast = |at: usize| {
+        statement.is_any(at, types)
+            || statement.is_any(at, "cast as")
+            || statement.after(at, "character varying").is_some()
+            || matches!(statement.spelling(at), "(" | ")" | "::")
+            || length_at(statement, at).is_some()
+    };
+    expression.clone().filter(|&at| is_key(at)).count() == 1
+        && expression.into_iter().all(|at| is_key(at) || is_cast(at))
+}
+
+/// The `n` of `varchar(n)`, if it stands here.
+fn length_at(statement: &Statement, at: usize) -> Option<usize> {
+    let is_length = statement.is_any(at.wrapping_sub(2), "varchar varying") && statement.is_symbol(at - 1, "(");
+    statement.spelling(at).parse().ok().filter(|_| is_length)
+}
+
+/// The table and the length that its keys are cut to, if a stored key could be longer. Even without a cast, a
+/// `varchar(n)` drops the spaces that do not fit.
+pub fn key_limit(statement: &Statement, context: &Context) -> Option<(Oid, usize)> {
+    const LENGTH_HEADER: i32 = 4;
+    let (table, start) = target(statement, context)?;
+    let (_, key) = table.key()?;
+    let converts_key =
+        |command: &Range<usize>| retyped_column(statement, command.start).is_some_and(|(column, _)| column == key.name);
+    let tokens = statement.items(start..statement.tokens.len()).into_iter().filter(converts_key).flatten();
+    let limit = tokens.filter_map(|at| length_at(statement, at)).min()?;
+    let fits = usize::try_from(key.typmod - LENGTH_HEADER).is_ok_and(|longest| longest <= limit);
+    (!fits).then_some((table.oid, limit))
+}
+
+/// The column of an `ALTER COLUMN ... TYPE`, and the position of its new type.
+fn retyped_column(statement: &Statement, at: usize) -> Option<(String, usize)> {
+    let column_at = statement.skip(statement.after(at, "alter")?, "column");
+    let type_at = statement.after(statement.skip(column_at + 1, "set data"), "type")?;
+    Some((statement.name(column_at)?.into_owned(), type_at))
 }

@@ -62,10 +62,14 @@ pub struct Change {
     pub text: Text,
     /// A table that must have no rows, and the refusal if it has.
     pub needs_empty: Option<(Oid, Error)>,
+    /// A table whose keys it cuts to this many characters.
+    pub key_limit: Option<(Oid, usize)>,
     /// Parked sequences whose limits it may narrow.
     pub unparks: Vec<Oid>,
     /// Whether it may have to be undone and run again, while the routers are held.
     pub is_repeatable: bool,
+    /// It changes nothing that the router's catalog holds.
+    pub is_unseen: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,6 +83,8 @@ pub enum Scope {
     Observed {
         is_opaque: bool,
         converts_columns: bool,
+        /// It may do one thing on one shard and another on the next.
+        may_diverge: bool,
     },
 }
 
@@ -134,6 +140,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
     let is_temporary = targets::are_temporary(statement, context)?;
     let action = match statement.name(0).as_deref().unwrap_or_default() {
         "refresh" => Action::AtHome(Access::Write),
+        _ if names_large_object(statement) => Action::AtHome(Access::Write),
         "lock" => lock(statement, context),
         "truncate" => return truncate(statement, context, is_temporary),
         "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" if is_temporary => {
@@ -167,10 +174,29 @@ fn change(statement: &Statement, context: &Context, is_temporary: bool) -> Resul
     }
     let mut change = Change::new(scope, Text::of(statement));
     change.needs_empty = alter_table::check(statement, context)?;
+    change.key_limit = alter_table::key_limit(statement, context);
     change.unparks = sequence::narrowed(statement, context);
     // An enum's new values can be used early only if they were added outside any savepoint.
     change.is_repeatable = !statement.is_word(1, "type");
+    change.is_unseen = !is_temporary && is_unseen(statement);
     Ok(Action::Change(change))
+}
+
+fn is_unseen(statement: &Statement) -> bool {
+    const PHRASES: [&str; 6] = ["comment on", "grant", "revoke", "create index", "create statistics", "alter default"];
+    let end = statement.tokens.len();
+    let does_more = |at| statement.is_symbol(at, ",") || statement.is_word(at, "rename");
+    let sets_owner = statement.is_word(0, "alter")
+        && statement.after(end.saturating_sub(3), "owner to").is_some()
+        && statement.find_outer(0..end, does_more) == end;
+    sets_owner || PHRASES.iter().any(|phrase| statement.after(0, phrase).is_some())
+}
+
+/// Large objects live on the home shard.
+fn names_large_object(statement: &Statement) -> bool {
+    let on = statement.find_outer(0..usize::MAX, |at| statement.is_word(at, "on"));
+    statement.after(0, "alter large object").is_some()
+        || statement.is_any(0, "grant revoke comment security") && statement.after(on, "on large object").is_some()
 }
 
 fn lock(statement: &Statement, context: &Context) -> Action {
@@ -221,7 +247,15 @@ impl From<Action> for Ddl {
 
 impl Change {
     fn new(scope: Scope, text: Text) -> Self {
-        Self { scope, text, needs_empty: None, unparks: Vec::new(), is_repeatable: true }
+        Self {
+            scope,
+            text,
+            needs_empty: None,
+            key_limit: None,
+            unparks: Vec::new(),
+            is_repeatable: true,
+            is_unseen: false,
+        }
     }
 }
 

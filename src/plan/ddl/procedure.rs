@@ -52,7 +52,9 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
     effects.unknown_settings |= is_opaque;
     effects.session_lock |= is_opaque;
     let action = if reach.changes_schema || is_opaque {
-        let scope = Scope::Observed { is_opaque, converts_columns: body.converts_columns || is_opaque || !is_block };
+        let is_unread = is_opaque || !is_block;
+        let (converts_columns, may_diverge) = (body.converts_columns || is_unread, body.catches_errors || is_unread);
+        let scope = Scope::Observed { is_opaque, converts_columns, may_diverge };
         Action::Change(Change::new(scope, Text::of(statement)))
     } else {
         Action::AtHome(Access::Write)

@@ -22,7 +22,9 @@ pub fn plan(statement: &Statement) -> Option<SetSequence> {
         return None;
     }
     let list = statement.inside(next)?;
-    let item_end = statement.after(list.end + 1, "as").map_or(list.end + 1, |alias| alias + 1);
+    let has_alias =
+        statement.name(list.end + 1).is_some() && !statement.is_any(list.end + 1, "from where isnull notnull");
+    let item_end = if has_alias { statement.skip(list.end + 1, "as") + 1 } else { list.end + 1 };
     let end = statement.tokens.len();
     let arguments: Vec<_> = statement.items(list).into_iter().map(|item| statement.slice(item)).collect();
     let (sequence, value, is_called) = match arguments[..] {

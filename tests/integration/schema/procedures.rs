@@ -74,3 +74,19 @@ async fn dynamic_sql_is_usable_until_a_table_is_sharded() {
         assert_eq!(setup.client.code(sql).await, "0A000");
     }
 }
+
+#[tokio::test]
+async fn code_that_catches_one_shards_error_changes_no_shard() {
+    let setup = Setup::new().await;
+    let check = |key: &str| {
+        format!(
+            "DO $$ BEGIN ALTER TABLE jobs ADD CHECK (shard_key <> '{key}');
+             EXCEPTION WHEN check_violation THEN NULL; END $$"
+        )
+    };
+    for shard in 0..3 {
+        setup.refuses(&[(&check(&setup.cluster.key_on(shard)), "in different ways")]).await;
+    }
+    setup.client.run(&check("unused")).await;
+    assert_eq!(setup.counts("pg_constraint WHERE conname = 'jobs_shard_key_check'").await, ["1", "1", "1"]);
+}

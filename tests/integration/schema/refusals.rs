@@ -60,11 +60,10 @@ async fn changes_that_would_strand_rows_are_refused() {
         ("ALTER TABLE plans RENAME TO old_plans", "has rows"),
         ("ALTER TABLE jobs ALTER shard_key TYPE int USING length(shard_key)", "has rows"),
         ("ALTER TABLE jobs ALTER shard_key TYPE varchar USING upper(shard_key)", "may change shard keys"),
-        ("ALTER TABLE jobs ALTER shard_key TYPE varchar(2) USING shard_key::varchar(2)", "may change shard keys"),
+        ("ALTER TABLE jobs ALTER shard_key TYPE varchar(1) USING shard_key::varchar(1)", "may change shard keys"),
         ("DO $$ BEGIN ALTER TABLE jobs ALTER shard_key TYPE text USING shard_key || 'x'; END $$", "rewrote"),
-        ("ALTER TABLE plans ADD COLUMN token uuid DEFAULT gen_random_uuid()", "would differ"),
-        ("ALTER TABLE plans ADD COLUMN made timestamptz DEFAULT CURRENT_TIMESTAMP", "would differ"),
-        ("ALTER TABLE plans ADD COLUMN number serial", "would differ"),
+        ("ALTER TABLE plans DROP CONSTRAINT plans_pkey, ADD COLUMN made timestamptz DEFAULT now()", "would differ"),
+        ("ALTER TABLE plans DROP CONSTRAINT plans_pkey, ADD COLUMN number serial PRIMARY KEY", "would differ"),
         ("ALTER TABLE plans ALTER label TYPE text USING random()::text", "other values"),
         ("CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM jobs", "one shard's part"),
         ("DROP SCHEMA shardwire CASCADE", "router's own tables"),
@@ -83,7 +82,7 @@ fn trigger(table: &str, body: &str) -> String {
     )
 }
 
-const LOG: &str = "CREATE TABLE log (id int, shard_key varchar);
+const LOG: &str = "CREATE TABLE log (id int, shard_key varchar); CREATE TABLE seats (org_id bigint, n int);
     CREATE FUNCTION note(number int, key varchar) RETURNS void LANGUAGE sql AS 'INSERT INTO log VALUES (number, key)'";
 
 #[tokio::test]
@@ -97,6 +96,19 @@ async fn triggers_that_would_misplace_rows_are_refused() {
         (trigger("jobs", "INSERT INTO log VALUES (1, NEW.note)"), "another shard"),
         (trigger("jobs", "PERFORM note(1, NEW.note)"), "another shard"),
         (trigger("jobs", "UPDATE log SET shard_key = 'other'"), "another shard"),
+        (trigger("jobs", "UPDATE log SET id = id + 1 WHERE shard_key = 'total'"), "another shard"),
+        (trigger("jobs", "DELETE FROM log l WHERE id = 1 AND l.shard_key = NEW.note"), "another shard"),
+        (trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM (SELECT 'z' AS shard_key) s"), "another shard"),
+        (trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM plans"), "another shard"),
+        (
+            trigger("jobs", "INSERT INTO log VALUES (1, CASE WHEN true THEN NEW.shard_key ELSE 'z' END)"),
+            "another shard",
+        ),
+        (
+            trigger("jobs", "NEW := NULL; INSERT INTO log VALUES (1, NEW.shard_key)").replace("BEFORE", "AFTER"),
+            "another shard",
+        ),
+        (trigger("jobs", "UPDATE seats SET n = n + 1 WHERE org_id = NEW.id + 1"), "another colo"),
         (trigger("jobs", "UPDATE plans SET label = 'used'"), "reference table"),
         (trigger("jobs", "INSERT INTO settings VALUES (NEW.id)"), "unsharded table"),
         (trigger("jobs", "PERFORM FROM plans, settings"), "unsharded table"),
@@ -115,11 +127,30 @@ async fn triggers_that_keep_to_their_key_work() {
     let bodies = [
         "INSERT INTO log (shard_key) VALUES (coalesce(NEW.shard_key, OLD.shard_key))",
         "PERFORM note(NEW.id, NEW.shard_key)",
+        "INSERT INTO log VALUES (1, CASE WHEN TG_OP = 'DELETE' THEN OLD.shard_key ELSE NEW.shard_key::text END);
+         UPDATE log SET id = 2 WHERE shard_key = NEW.shard_key AND id = 1",
         "INSERT INTO log SELECT j.id, j.shard_key FROM jobs j, plans WHERE j.shard_key = NEW.shard_key AND j.id = 1",
     ];
     for (body, id) in bodies.iter().zip(2..) {
         setup.client.run(&trigger("jobs", &format!("NEW.note := now(); {body}"))).await;
         setup.for_each_key(&format!("INSERT INTO jobs VALUES ('KEY', {id})")).await;
     }
-    assert_eq!(setup.for_each_key("SELECT count(*) FROM log WHERE shard_key = 'KEY'").await, ["3", "3", "3"]);
+    assert_eq!(setup.for_each_key("SELECT count(*) FROM log WHERE shard_key = 'KEY'").await, ["4", "4", "4"]);
+}
+
+#[tokio::test]
+async fn casts_and_domains_that_need_other_shards_are_refused() {
+    let setup = Setup::new().await;
+    let functions = "CREATE TYPE total AS (n bigint);
+        CREATE FUNCTION total_of(int) RETURNS total LANGUAGE sql AS 'SELECT count(*) FROM jobs';
+        CREATE FUNCTION is_set(int) RETURNS bool LANGUAGE sql AS 'SELECT $1 IN (SELECT id FROM settings)';
+        CREATE FUNCTION is_plan(int) RETURNS bool LANGUAGE sql AS 'SELECT $1 IN (SELECT id FROM plans)';
+        CREATE DOMAIN plan AS int CHECK (is_plan(VALUE))";
+    setup.client.run(functions).await;
+    let cases = [
+        ("CREATE CAST (int AS total) WITH FUNCTION total_of AS ASSIGNMENT", "the cast from integer"),
+        ("CREATE DOMAIN setting AS int CHECK (is_set(VALUE))", "of domain public.setting"),
+        ("CREATE OR REPLACE FUNCTION is_plan(int) RETURNS bool LANGUAGE sql AS 'SELECT true FROM jobs'", "plan_check"),
+    ];
+    setup.refuses(&cases).await;
 }
