@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::value::{Form, Found, Source, Value};
+use super::value::{Form, Found, Guard, Source, Value};
 use super::{Arguments, Destination};
 use crate::placement::{ColoId, Key, KeyType, ShardId, ShardMap, ShardSet};
 
@@ -231,6 +231,8 @@ impl Keys {
             Form::Plain => text,
             Form::Negated => format!("-{text}"),
             Form::Array => format!("in {text}"),
+            Form::Guard(Guard::Null) => format!("any if {text} is NULL"),
+            Form::Guard(_) => format!("any if {text} is cut short"),
         }
     }
 }

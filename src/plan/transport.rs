@@ -109,7 +109,7 @@ fn type_sql(found: &Type) -> String {
 }
 
 /// Whether the test holds for a type, or for one that it is made of.
-fn holds(found: &Type, catalog: &Catalog, test: &dyn Fn(&Type) -> bool) -> bool {
+pub fn holds(found: &Type, catalog: &Catalog, test: &dyn Fn(&Type) -> bool) -> bool {
     let inside = |oid: Oid| catalog.type_by_oid(oid).is_some_and(|inner| holds(inner, catalog, test));
     test(found)
         || match found.kind {
@@ -120,6 +120,12 @@ fn holds(found: &Type, catalog: &Catalog, test: &dyn Fn(&Type) -> bool) -> bool 
                 .is_some_and(|relation| relation.columns.iter().any(|column| inside(column.type_oid))),
             _ => false,
         }
+}
+
+/// Whether Postgres cannot group by a type: `json`, `xml`, `jsonpath`, the geometric ones, and what is made of them.
+pub fn lacks_equality(oid: Oid, catalog: &Catalog) -> bool {
+    let lacks = |inner: &Type| matches!(inner.oid, 114 | 142 | 4072 | 600..=604 | 628 | 718);
+    catalog.type_by_oid(oid).is_some_and(|found| holds(found, catalog, &lacks))
 }
 
 /// The arms of a recursive query must agree on modifiers.

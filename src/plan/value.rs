@@ -32,6 +32,16 @@ pub enum Form {
     Plain,
     Negated,
     Array,
+    /// Holds no key itself, and stands for any key if the guard trips.
+    Guard(Guard),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guard {
+    Null,
+    LongerThan(u32),
+    /// Than the number at this token.
+    LongerThanLiteral(u32),
 }
 
 pub enum Found<'a> {
@@ -43,6 +53,11 @@ pub enum Found<'a> {
 impl Value {
     /// Calls `visit` for the value, or for each element of an array.
     pub fn each(&self, key_type: KeyType, arguments: &Arguments, mut visit: impl FnMut(Found)) {
+        if let Form::Guard(guard) = self.form {
+            return if self.trips(guard, arguments).unwrap_or(true) {
+                visit(Found::Unknown)
+            };
+        }
         let text = match &self.source {
             Source::Null => return visit(Found::Null),
             Source::Constant(text) => Cow::Borrowed(&text[..]),
@@ -56,6 +71,22 @@ impl Value {
             Source::Parameter(at) => return self.each_bound(*at, key_type, arguments, visit),
         };
         self.each_in_text(&text, key_type, visit);
+    }
+
+    #[cold]
+    fn trips(&self, guard: Guard, arguments: &Arguments) -> Option<bool> {
+        let statement = arguments.statement;
+        let bytes = match &self.source {
+            Source::Null => None,
+            Source::Constant(text) => Some(text.len()),
+            Source::Literal(at) => Some(statement.string(*at).map_or(usize::MAX, |text| text.len())),
+            Source::Parameter(at) => arguments.parameters.get(*at)?.value.as_ref().map(|value| value.len()),
+        };
+        Some(match guard {
+            Guard::Null => bytes.is_none(),
+            Guard::LongerThan(length) => bytes > Some(length as usize),
+            Guard::LongerThanLiteral(at) => bytes > Some(statement.spelling(at as usize).parse().ok()?),
+        })
     }
 
     fn each_bound(&self, at: usize, key_type: KeyType, arguments: &Arguments, mut visit: impl FnMut(Found)) {
@@ -81,6 +112,7 @@ impl Value {
 
     fn each_in_text(&self, text: &[u8], key_type: KeyType, mut visit: impl FnMut(Found)) {
         match (self.form, key_type) {
+            (Form::Guard(_), _) => visit(Found::Unknown),
             (Form::Plain, _) => visit(found(key_type.read_text(text))),
             (Form::Negated, _) => visit(match key_type.read_text(text) {
                 Some(Key::Integer(number)) => found(number.checked_neg().map(Key::Integer)),

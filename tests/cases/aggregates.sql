@@ -68,3 +68,22 @@ SELECT DISTINCT count(*) FROM comments GROUP BY author ORDER BY count(*);
 SELECT state, sum(count(*)) OVER (ORDER BY state) FROM tickets GROUP BY state;
 SELECT *, lag(name) OVER w, count(*) OVER (w ROWS 2 PRECEDING EXCLUDE CURRENT ROW) FROM shops WINDOW w AS (ORDER BY id);
 SELECT id, rank() OVER (w ORDER BY id) FROM tickets WINDOW w AS (PARTITION BY shard_key) ORDER BY 2, 1 LIMIT 15;
+
+-- test: distinct constants of no rows
+SELECT count(DISTINCT 1), array_agg(DISTINCT 1) FROM tickets WHERE id < 0;
+
+-- test: a grouping set holds a column, and another an expression over it
+SELECT region::text, region, count(*) FROM tickets GROUP BY GROUPING SETS ((CAST(region AS text)), (region));
+
+-- test: a set is expanded after DISTINCT ON
+SELECT DISTINCT ON (state) state, id, generate_series(1, 2) FROM tickets ORDER BY state, id;
+
+-- test: a grouped primary key makes a whole row legal
+SELECT to_json(r), count(*) FROM regions r JOIN shops s ON s.region = r.id GROUP BY r.id;
+SELECT to_json(s), count(*) FROM shops s JOIN tickets t ON t.shop = s.id GROUP BY s.id;
+
+-- test: a grouped primary key makes legal a column that cannot be grouped [schema]
+CREATE TABLE pages (shard_key varchar, id int, body json, PRIMARY KEY (shard_key, id));
+INSERT INTO pages SELECT 'k' || n, n, json_build_object('n', n) FROM generate_series(1, 6) n;
+SELECT p.*, body ->> 'n', count(s.id) FROM pages p LEFT JOIN shops s ON s.region = p.id GROUP BY p.shard_key, p.id;
+SELECT body, sum(count(*)) OVER () FROM pages p JOIN tickets USING (shard_key) GROUP BY p.shard_key, p.id;

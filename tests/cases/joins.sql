@@ -104,3 +104,33 @@ SELECT count(*), sum(notices_about(parent_key)) FROM tickets WHERE notices_about
 -- test: a function that reads a sharded table is refused [schema, refused]
 CREATE FUNCTION ticket_count() RETURNS bigint STABLE LANGUAGE sql AS 'SELECT count(*) FROM tickets';
 SELECT ticket_count() FROM tickets WHERE shard_key = 'k1';
+
+-- test: a row that is moved keeps its table's type, and stays NULL
+SELECT s.id, pg_typeof(c)::text, (c.*)::comments::text, c IS NULL FROM shops s LEFT JOIN comments c ON c.shard_key = s.owner_key;
+
+-- test: a join's alias names columns by position
+SELECT j.d FROM (shops s JOIN comments c ON c.shard_key = s.owner_key) j (a, b, c, d);
+
+-- test: values that are equal among themselves may differ from the tested one [schema]
+CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+CREATE TABLE labels (shard_key varchar NOT NULL, label text COLLATE caseless);
+INSERT INTO labels VALUES ('k1', 'open'), ('k1', 'OPEN'), ('k2', 'HELD'), ('k2', 'Held');
+SELECT count(*) FROM tickets WHERE state COLLATE "C" IN (SELECT label FROM labels);
+SELECT count(*) FROM tickets WHERE box(point(0, 0), point(id, 1)) IN (SELECT box(point(0, 0), point(1, id)) FROM shops);
+
+-- test: a page of rows with their parents
+SELECT c.id, p.state FROM tickets c LEFT JOIN tickets p ON p.shard_key = c.parent_key AND p.id = c.parent_id
+WHERE c.urgent ORDER BY c.title DESC, 1 LIMIT 6 OFFSET 3;
+SELECT c.id FROM tickets c LEFT JOIN shops s ON s.id = c.shop WHERE s.region = 2 ORDER BY c.id LIMIT 4;
+SELECT c.id, unnest(c.tags) FROM tickets c LEFT JOIN shops s ON s.id = c.shop ORDER BY 1, 2 LIMIT 30;
+
+-- test: one shard's ctid means nothing on another [refused]
+DELETE FROM tickets WHERE ctid IN (SELECT ctid FROM tickets ORDER BY id LIMIT 3);
+
+-- test: a table has another OID on each shard [refused]
+SELECT count(DISTINCT tableoid) FROM tickets;
+
+-- test: ctid together with the key
+SELECT id FROM tickets WHERE (shard_key, ctid) IN (SELECT shard_key, ctid FROM tickets ORDER BY id LIMIT 3);
+SELECT count(*) FROM tickets a JOIN tickets b ON a.shard_key = b.shard_key AND a.ctid < b.ctid;
+SELECT tableoid::regclass::text, count(ctid) FROM tickets GROUP BY 1;

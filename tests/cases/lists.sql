@@ -92,3 +92,39 @@ SELECT id FROM tickets LIMIT 70 FOR UPDATE SKIP LOCKED;
 
 -- test: rows that were moved cannot be locked [refused]
 SELECT c.id FROM tickets c JOIN tickets p ON p.id = c.parent_id FOR UPDATE;
+
+-- test: a sorted subquery, CTE or arm keeps its order [ordered]
+SELECT * FROM (SELECT id FROM tickets ORDER BY id DESC) t LIMIT 5 OFFSET 2;
+WITH t AS (SELECT id FROM tickets ORDER BY id) SELECT * FROM (SELECT * FROM t) u WHERE id % 2 = 0;
+SELECT json_agg(t), string_agg(id::text, ',') FROM (SELECT id FROM tickets ORDER BY id) t;
+SELECT row_number() OVER (), id FROM (SELECT id FROM shops ORDER BY id DESC) s;
+SELECT DISTINCT ON (state) state, id FROM (SELECT state, id FROM tickets ORDER BY state, id DESC) t;
+(SELECT id FROM shops ORDER BY id) UNION ALL (SELECT id FROM tickets ORDER BY id DESC);
+
+-- test: a sorted view keeps its order [ordered schema]
+CREATE VIEW newest AS SELECT id FROM tickets ORDER BY id DESC;
+SELECT * FROM newest LIMIT 3;
+SELECT ARRAY(SELECT id FROM newest);
+
+-- test: a collation that a cast or a function brings [schema]
+CREATE DOMAIN word AS text COLLATE "en-US-x-icu";
+CREATE FUNCTION as_word(text) RETURNS word IMMUTABLE LANGUAGE sql AS 'SELECT $1::word';
+SELECT id FROM tickets ORDER BY word(state), id;
+SELECT id FROM tickets ORDER BY word '' || state, id;
+SELECT id FROM tickets ORDER BY as_word(state), id;
+
+-- test: a limit that a subquery computes
+SELECT id FROM tickets ORDER BY id LIMIT (SELECT count(*) FROM shops) OFFSET (SELECT NULL::int);
+SELECT id FROM tickets ORDER BY title, id LIMIT (SELECT count(*) - $1 FROM notices) OFFSET 2 FOR UPDATE;
+-- with: 2
+
+-- test: locked rows in an order that only Postgres knows
+BEGIN;
+SELECT id, title FROM tickets ORDER BY mood DESC, title, tags, id LIMIT $1 OFFSET 1 FOR UPDATE SKIP LOCKED;
+-- with: 7
+SELECT id FROM tickets ORDER BY title, id LIMIT $1 FOR SHARE;
+-- with: NULL
+COMMIT;
+
+-- test: labels like the router's own
+SELECT id, priority AS _1 FROM tickets ORDER BY id;

@@ -72,3 +72,40 @@ SELECT name FROM shops WHERE id = 'x';
 
 -- test: unknown syntax over a sharded table is refused [refused]
 SELECT * FROM tickets, XMLTABLE('/a' PASSING ('<a/>'::xml) COLUMNS b int);
+
+-- test: a key under a cast with a length, a collation or a test for NULL [one-shard]
+SELECT id FROM tickets WHERE shard_key = $1::varchar(50);
+-- with: k3
+SELECT id FROM tickets WHERE shard_key = 'k3' COLLATE "C" AND (shard_key = 'k3') IS TRUE;
+SELECT id FROM tickets WHERE shard_key IS NOT DISTINCT FROM $1;
+-- with: k3
+SELECT id FROM tickets WHERE $1::text IS NULL OR shard_key = $1 OR false;
+-- with: k3
+SELECT name FROM shops WHERE id = +7;
+
+-- test: a key that is cut short or left out confines nothing
+SELECT id FROM tickets WHERE shard_key = 'k123'::varchar(9);
+SELECT id FROM tickets WHERE shard_key = 'k123'::varchar(2);
+SELECT id FROM tickets WHERE shard_key = 'k234'::varchar(2);
+SELECT id FROM tickets WHERE $1::text IS NULL OR shard_key = $1;
+-- with: NULL
+SELECT s.id FROM shops s LEFT JOIN orders o ON o.shop_id = s.id AND quantity = 1 WHERE o.shop_id IS NOT DISTINCT FROM $1;
+-- with: NULL
+SELECT id FROM tickets WHERE shard_key NOT IN ('k3') IS TRUE;
+
+-- test: keys from unnest, HAVING and the padded side of an outer join [one-shard]
+SELECT id FROM tickets WHERE shard_key IN (SELECT unnest($1::text[]));
+-- with: {k3}
+SELECT id FROM tickets WHERE (shard_key, id) IN (SELECT * FROM unnest(ARRAY['k3', 'k3'], '{14,25}'::int[]));
+SELECT count(*) FROM tickets GROUP BY shard_key HAVING shard_key = 'k3';
+SELECT s.name, o.id FROM shops s LEFT JOIN orders o ON o.shop_id = s.id WHERE o.shop_id = 3;
+
+-- test: a recursive query that stays within its key [one-shard]
+WITH RECURSIVE family AS (
+  SELECT shard_key, id FROM tickets WHERE shard_key = 'k0' AND id = 3
+  UNION ALL SELECT t.shard_key, t.id FROM tickets t JOIN family f ON t.shard_key = f.shard_key AND t.parent_id = f.id
+) SELECT * FROM family;
+
+-- test: a table function with syntax of its own [one-shard]
+SELECT x.* FROM tickets, XMLTABLE('/a' PASSING xmlelement(name a, id) COLUMNS n FOR ORDINALITY, v int PATH '.') x
+WHERE shard_key = 'k3';

@@ -138,6 +138,9 @@ async fn only_what_is_needed_is_gathered() {
         ("SELECT count(*) FROM runs JOIN settings ON value = state", "300"),
         ("SELECT sum(cost) FROM runs GROUP BY state ORDER BY 1 DESC LIMIT 1", "4515000"),
         ("SELECT count(DISTINCT state) FROM runs", "100"),
+        ("SELECT * FROM (SELECT id FROM runs ORDER BY id DESC) sorted LIMIT 1", "30000"),
+        ("SELECT count(*) FROM (SELECT id FROM runs ORDER BY id) sorted", "30000"),
+        ("SELECT p.cost FROM runs c LEFT JOIN runs p ON p.id = c.parent_id ORDER BY c.id DESC LIMIT 1", "29999"),
         ("SELECT id FROM runs ORDER BY title, id DESC LIMIT 1", "30000"),
         ("SELECT count(*) FROM runs WHERE cost > (SELECT avg(cost) FROM runs)", "15000"),
         (
@@ -201,6 +204,16 @@ async fn workers_lock_only_the_rows_that_they_are_given() {
     assert_eq!(second.rows(&format!("WITH next AS ({next}) SELECT id FROM next ORDER BY id")).await, ["3", "4"]);
     assert_eq!(third.rows("SELECT id FROM runs LIMIT 5 FOR UPDATE SKIP LOCKED").await.len(), 5);
     assert_eq!(last.rows("SELECT id FROM runs FOR UPDATE SKIP LOCKED").await.len(), 3);
+}
+
+#[tokio::test]
+async fn workers_lock_no_surplus_under_a_collation_or_a_computed_limit() {
+    let (_cluster, router) = router_with_runs(12, |config| config).await;
+    let (first, second, last) = (begin(&router).await, begin(&router).await, begin(&router).await);
+    assert_eq!(first.rows("SELECT id FROM runs ORDER BY title, id LIMIT 2 FOR UPDATE SKIP LOCKED").await, ["1", "2"]);
+    let computed = "SELECT id FROM runs ORDER BY id LIMIT (SELECT count(*) / 6 FROM runs) FOR UPDATE SKIP LOCKED";
+    assert_eq!(second.rows(computed).await, ["3", "4"]);
+    assert_eq!(last.rows("SELECT id FROM runs FOR UPDATE SKIP LOCKED").await.len(), 8);
 }
 
 #[tokio::test]

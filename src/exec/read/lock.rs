@@ -3,26 +3,27 @@
 
 use bytes::{Bytes, BytesMut};
 
+use super::arrays::Arrays;
 use super::fan_out::FanOut;
 use super::{Run, sort_key};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::placement::{ShardId, ShardSet};
-use crate::plan::read::{Locking, Merge};
+use crate::plan::read::{Locking, Merge, Ranking};
 use crate::txn::transaction::Transaction;
-use crate::wire::backend::Status;
+use crate::wire::backend::{self, Status};
 use crate::wire::{Format, Parameter};
 
 const INT8: u32 = 20;
 /// How often the surplus is let go before it is kept, when other transactions take rows in between.
 const ATTEMPTS: usize = 3;
 
-/// A row under its sort key.
+/// A row under its sort key, or under its hidden columns if Postgres ranks it.
 type Keyed = (Vec<u8>, ShardId, Bytes);
 
 struct Locker<'l> {
-    run: Run,
+    run: &'l Run,
     merge: &'l Merge,
-    sql: &'l str,
+    locking: &'l Locking,
     formats: &'l [Format],
 }
 
@@ -37,9 +38,8 @@ impl Run {
         formats: &[Format],
     ) -> Result<Vec<Bytes>> {
         let wanted = usize::try_from(wanted.min(i64::MAX as u64)).unwrap_or(usize::MAX);
-        let mut locker = Locker { run: self.clone(), merge, sql: &locking.sql, formats };
-        locker.run.types.push(INT8);
-        let rows = if merge.keys.is_empty() {
+        let locker = Locker { run: self, merge, locking, formats };
+        let rows = if merge.hidden == 0 {
             // A worker that cannot wait may start anywhere, so that no shard's rows are always last.
             let first = if locking.skips_locked { rand::random_range(0..shards.len()) } else { 0 };
             let mut rows = Vec::new();
@@ -57,7 +57,7 @@ impl Run {
 }
 
 impl Locker<'_> {
-    async fn first_in_order(&mut self, shards: &ShardSet, wanted: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+    async fn first_in_order(&self, shards: &ShardSet, wanted: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
         // Outside a block, every lock ends with the statement.
         let keeps_locks = shards.iter().all(|shard| txn.link(shard).is_ok_and(|link| link.status() == Status::InBlock));
         if !keeps_locks {
@@ -80,29 +80,53 @@ impl Locker<'_> {
             rows = self.take_from_all(shards, wanted, txn).await?;
         }
         queue(shards, "RELEASE shardwire_locks", txn)?;
-        rows.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(rows)
+        self.sorted(rows, txn).await
     }
 
     /// In shard order, so that two readers that wait for locks do not deadlock.
-    async fn take_from_all(&mut self, shards: &ShardSet, each: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+    async fn take_from_all(&self, shards: &ShardSet, each: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
         let mut rows = Vec::new();
         for shard in shards.iter() {
             rows.extend(self.take(shard, each, txn).await?);
         }
-        rows.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(rows)
+        self.sorted(rows, txn).await
     }
 
-    async fn take(&mut self, shard: ShardId, count: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
-        self.run.parameters.push(Parameter::text(count.to_string()));
-        let mut stream = FanOut::open(txn, &ShardSet::one(shard), &self.run, self.sql, self.formats, false).await?;
-        self.run.parameters.pop();
+    async fn sorted(&self, mut rows: Vec<Keyed>, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+        let (Some(Ranking { sql, transport }), [(_, shard, _), _, ..]) = (&self.locking.ranking, &rows[..]) else {
+            rows.sort_by(|a, b| a.0.cmp(&b.0));
+            return Ok(rows);
+        };
+        let (mut arrays, mut run) = (Arrays::charged_to(self.run.budget.clone(), transport, txn)?, self.run.clone());
+        rows.iter().try_for_each(|row| arrays.push(&row.0))?;
+        run.parameters.extend(arrays.take());
+        run.types.extend(transport.array_types());
+        let mut numbers = FanOut::open(txn, &ShardSet::one(*shard), &run, sql, &[], false).await?;
+        let mut sorted = Vec::with_capacity(rows.len());
+        while let Some(number) = numbers.next(txn).await? {
+            let number = backend::row_text(&number)?.pop().flatten().and_then(|number| number.parse::<usize>().ok());
+            let row = number.and_then(|number| rows.get(number.checked_sub(1)?));
+            sorted.push(row.cloned().ok_or_else(|| Error::protocol("a shard ranked a row that it was not given"))?);
+        }
+        numbers.finish(txn).await.map(|()| sorted)
+    }
+
+    async fn take(&self, shard: ShardId, count: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+        let mut run = self.run.clone();
+        run.parameters.push(Parameter::text(count.to_string()));
+        run.types.push(INT8);
+        let mut stream = FanOut::open(txn, &ShardSet::one(shard), &run, &self.locking.sql, self.formats, false).await?;
         let (mut rows, mut out) = (Vec::new(), BytesMut::new());
         while let Some(mut row) = stream.next(txn).await? {
             self.run.budget.charge(row.len())?;
             let mut key = Vec::new();
-            if !self.merge.keys.is_empty() {
+            if self.locking.ranking.is_some() {
+                let values: Vec<Option<&[u8]>> = backend::row_values(&row)?.collect::<Result<_>>()?;
+                backend::data_row(&mut out, values.iter().copied().skip(self.merge.width));
+                key = out.split().to_vec();
+                backend::data_row(&mut out, values.into_iter().take(self.merge.width));
+                row = out.split().freeze();
+            } else if !self.merge.keys.is_empty() {
                 row = sort_key::split(&row, self.merge.width, &self.merge.keys, &mut key, &mut out)?;
             }
             rows.push((key, shard, row));

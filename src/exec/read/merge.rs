@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::fan_out::FanOut;
 use super::heads::Heads;
-use super::{ReadRows, Run, Source};
+use super::{ReadRows, Run, Source, arrays};
 use crate::error::{Error, Result};
 use crate::placement::{Key, KeyType};
 use crate::plan::read::{Merge, Number};
@@ -32,10 +32,12 @@ impl Run {
         let skip = self.count(merge.offset, "OFFSET", "2201X")?.unwrap_or(0);
         let limit = self.count(merge.limit, "LIMIT", "2201W")?;
         let visible = (0..merge.width).map(|at| Format::at(formats, at));
-        let with_hidden: Vec<Format> = visible.chain(std::iter::repeat_n(Format::Binary, merge.hidden)).collect();
-        let formats = if merge.keys.is_empty() { formats } else { &with_hidden };
+        let ranking = merge.locking.as_ref().and_then(|locking| locking.ranking.as_ref());
+        let hidden = ranking.map_or_else(|| vec![Format::Binary; merge.hidden], |ranking| ranking.transport.formats());
+        let with_hidden: Vec<Format> = visible.chain(hidden).collect();
+        let formats = if merge.hidden == 0 { formats } else { &with_hidden };
         let shards = self.shards(&merge.footprint, txn);
-        let source = match (&merge.locking, limit) {
+        let source = match (&merge.locking, limit.or(ranking.map(|_| u64::MAX))) {
             (Some(locking), Some(limit)) if self.trace.is_none() => {
                 let rows = self.lock(merge, locking, limit.saturating_add(skip), &shards, txn, formats).await?;
                 Source::Held(rows.into_iter())
@@ -56,6 +58,10 @@ impl Run {
     fn count(&self, number: Option<Number>, clause: &str, code: &str) -> Result<Option<u64>> {
         let value = number.and_then(|number| match number {
             Number::Constant(value) => Some(value),
+            Number::Computed(at) => {
+                let values = arrays::distinct_values(self.parameters.get(at)?.value.as_ref()?, 1)?;
+                Some(i64::from_be_bytes((*values.first()?).try_into().ok()?))
+            }
             Number::Parameter(at) => {
                 let parameter = self.parameters.get(at)?;
                 let key = match (parameter.format, parameter.value.as_ref()?) {

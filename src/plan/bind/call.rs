@@ -23,6 +23,9 @@ impl Binder<'_, '_> {
             self.notes.aggregates.push((call.span.start, argument_depth));
             self.levels.get_mut(argument_depth).unwrap_or(&mut self.level).has_aggregates = true;
         }
+        if overloads.iter().any(|function| may_return_set(function)) {
+            self.notes.set_returning.push(call.span.start);
+        }
         if overloads.is_empty() && !is_grammar(name) && catalog.type_named(schema.as_deref(), name, path).is_none() {
             self.found.findings.unknown_names = true;
         }
@@ -144,6 +147,17 @@ pub fn constant_token(expr: &Expr) -> Option<usize> {
         (ExprKind::Cast(target), [inner]) if !target.has_modifier => constant_token(inner),
         _ => None,
     }
+}
+
+/// Any of a user's functions may.
+fn may_return_set(function: &Function) -> bool {
+    const PREFIXES: [&str; 6] = ["unnest", "generate_", "regexp_matches", "aclexplode", "pg_", "txid_snapshot_xip"];
+    const WORDS: [&str; 6] = ["_to_table", "_array_elements", "_each", "_object_keys", "recordset", "_path_query"];
+    let name = function.name.as_str();
+    let is_listed = PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || WORDS.iter().any(|word| name.contains(word))
+        || matches!(name, "ts_debug" | "ts_parse" | "ts_stat" | "ts_token_type");
+    function.kind == FunctionKind::Plain && (is_listed || !function.is_built_in())
 }
 
 /// Calls that are syntax, and so not in the catalog.

@@ -3,6 +3,7 @@
 use super::Binder;
 use super::graph::Var;
 use super::notes::{QueryNote, UseKind};
+use super::order::Order;
 use super::spread::{Need, Spread};
 use crate::placement::KeyType;
 use crate::sql::parse::{Call, Expr, ExprKind, Query, Sublink, Type, Window};
@@ -32,6 +33,11 @@ impl Binder<'_, '_> {
         }
         let first_use = self.notes.uses.len();
         self.exprs(expr.children());
+        for argument in expr.args.iter().filter(|_| !matches!(expr.kind, ExprKind::Row)) {
+            if let ExprKind::Star(qualifiers, span) = &argument.kind {
+                self.note_row_value(qualifiers, *span);
+            }
+        }
         match &expr.kind {
             ExprKind::Column(parts, span) => self.column(parts, *span),
             ExprKind::Star(qualifiers, span) => drop(self.whole_row(qualifiers, *span, UseKind::Unsure)),
@@ -42,12 +48,13 @@ impl Binder<'_, '_> {
                 self.found.home_by_default.push(self.site(expr.span.start));
             }
             ExprKind::Loose(_) => self.notes.uses[first_use..].iter_mut().for_each(|used| used.kind = UseKind::Unsure),
-            ExprKind::Subquery(_, query) => {
-                let note = self.query(query);
+            ExprKind::Subquery(link, query) => {
+                let note = self.query_in(query, if *link == Sublink::Array { Order::Seen } else { Order::Unseen });
                 self.demand(query, note, None);
             }
             _ => {}
         }
+        self.count_physical_uses(expr);
     }
 
     fn call_after_arguments(&mut self, call: &Call, args: &[Expr], first_use: usize) {
@@ -124,6 +131,14 @@ pub fn row_fields(expr: &Expr) -> &[Expr] {
         ExprKind::Row if expr.args.iter().any(expands) => &[],
         ExprKind::Row => &expr.args,
         _ => std::slice::from_ref(expr),
+    }
+}
+
+/// The arguments of a call of `unnest`.
+pub fn unnested(expr: &Expr) -> &[Expr] {
+    match &expr.kind {
+        ExprKind::Call(call) if call.name.is_built_in("unnest") => &expr.args,
+        _ => &[],
     }
 }
 

@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use super::Binder;
-use super::expr::key_type;
+use super::expr::{key_type, unnested};
 use super::graph::{Bound, Typing, Var};
 use super::naming::expr_name;
 use super::notes::{Field, Fields, UseKind};
 use super::scope::{Namespace, Visible};
 use super::spread::{KeyColumn, Product, Spread};
 use crate::catalog::TypeKind;
+use crate::placement::KeyType;
 use crate::sql::parse::{Alias, Condition, Expr, ExprKind, From, Join, JoinKind, Span, Type};
 
 /// A bound item of `FROM`.
@@ -60,7 +61,7 @@ impl Binder<'_, '_> {
             From::Table(table) => self.table(table),
             From::Subquery { query, lateral, alias } => {
                 let hidden = if *lateral { 0 } else { self.level.namespaces.len() };
-                let note = self.seeing_from(hidden, |binder| binder.query(query));
+                let note = self.seeing_from(hidden, |binder| binder.input(query, binder.level.input_order));
                 Rows::single(aliased(note.fields, alias.as_ref()), note.spread)
             }
             From::Functions { calls, alias } => self.functions(calls, alias.as_ref()),
@@ -84,16 +85,16 @@ impl Binder<'_, '_> {
         let name = alias.and_then(|alias| alias.name.clone()).or_else(|| expr_name(calls.first()?).map(Into::into));
         let mut names = alias.map(|alias| alias.columns.clone()).unwrap_or_default();
         let arrays = match calls {
-            [Expr { kind: ExprKind::Call(call), args, .. }] if call.name.is_built_in("unnest") => &args[..],
+            [call] => unnested(call),
             _ => &[],
         };
         // Several arrays are padded with NULLs to the longest.
         let catalog = self.context.catalog;
         let is_one_column = |array: &&Expr| match &array.kind {
-            ExprKind::Cast(Type { name, .. }) => catalog
+            ExprKind::Cast(Type { name, is_array: true, .. }) => catalog
                 .type_named(name.schema.as_deref(), &name.name, self.context.search_path)
                 .is_some_and(|element| element.kind == TypeKind::Base),
-            _ => false,
+            _ => self.element_key_type(array).is_some(),
         };
         let columns = arrays.iter().take_while(is_one_column).count();
         let elements: Vec<Var> =
@@ -102,16 +103,30 @@ impl Binder<'_, '_> {
         if names.is_empty() && (arrays.len(), elements.len()) == (1, 1) {
             names.extend(name.clone());
         }
+        // `WITH ORDINALITY` adds a column, after the call or after the `)` of `ROWS FROM`.
+        let is_numbered =
+            |call: &Expr| (0..=2).any(|ahead| self.statement.is_word(call.span.end + ahead, "ordinality"));
+        let is_open = arrays.is_empty() || columns < arrays.len() || calls.iter().any(is_numbered);
+        if !is_open {
+            names.resize(columns, "unnest".into());
+        }
         let field =
             |(at, name)| Field { name: Some(name), var: elements.get(at).copied().unwrap_or_else(|| self.untyped()) };
-        let fields = Fields { list: names.into_iter().enumerate().map(field).collect(), is_open: true };
+        let fields = Fields { list: names.into_iter().enumerate().map(field).collect(), is_open };
         let product = Product { parts, equalities: Vec::new() };
         Rows { namespace: Namespace::single(None, name, fields), product, tables: Vec::new() }
     }
 
-    fn elements_of(&mut self, array: &Expr) -> Option<Var> {
-        let ExprKind::Cast(target) = &array.kind else { return None };
-        let of = key_type(target)?;
+    fn element_key_type(&self, array: &Expr) -> Option<KeyType> {
+        match &array.kind {
+            ExprKind::Cast(target) => key_type(target),
+            ExprKind::Array => self.common_key_type(&array.args.iter().collect::<Vec<_>>()),
+            _ => None,
+        }
+    }
+
+    pub fn elements_of(&mut self, array: &Expr) -> Option<Var> {
+        let of = self.element_key_type(array)?;
         let bound = self.elements(array, of)?;
         let var = self.keyed(Some(of));
         self.found.graph.bound(var, bound);
@@ -145,9 +160,24 @@ impl Binder<'_, '_> {
         for column in &shared {
             self.equate(column, &filtered, &mut condition);
         }
+        for (a, b) in condition.equalities.iter().flat_map(|&(a, b)| [(a, b), (b, a)]) {
+            let is_across = |kept, padded| (start..middle).contains(&kept) && (middle..end).contains(&padded);
+            let is_outer = match join.kind {
+                JoinKind::Inner => false,
+                JoinKind::Left => is_across(a, b),
+                JoinKind::Right => is_across(b, a),
+                JoinKind::Full => is_across(a, b) || is_across(b, a),
+            };
+            self.level.outer_equalities.extend(is_outer.then_some((a, b)));
+        }
         let sides = [(left.product, start..middle), (right.product, middle..end)];
         let product = join_product(join.kind, sides, condition, &shared);
         let namespace = join_namespace(join, [left_names, right_names], &shared, is_sure);
+        if join.alias.as_ref().is_some_and(|alias| !alias.columns.is_empty()) {
+            // Its list names columns by position, so none may be left out.
+            let depth = self.depth();
+            namespace.fields.vars().for_each(|var| self.note_use(Span::default(), Some(var), depth, UseKind::Part));
+        }
         // Under an alias, the tables' own names are hidden, and a condition could not be moved to them.
         let is_aliased = join.alias.is_some() || matches!(join.condition, Condition::Using { alias: Some(_), .. });
         Rows { namespace, product, tables: if is_aliased { Vec::new() } else { kept } }

@@ -8,8 +8,11 @@ mod from;
 mod graph;
 mod naming;
 mod notes;
+mod order;
+mod physical;
 mod predicate;
 mod query;
+mod recursion;
 mod scope;
 mod select;
 mod spread;
@@ -21,7 +24,7 @@ pub use self::naming::item_name;
 pub use self::notes::{Notes, QueryNote, Stage, TableNote, Use, UseKind, within};
 pub use self::scope::SYSTEM_COLUMNS;
 pub use self::spread::Spread;
-use self::{query::Named, scope::Level};
+use self::{order::Order, query::Named, scope::Level};
 use super::footprint::{Confinement, Footprint, Purpose};
 use super::{Access, Context};
 use crate::catalog::{Effects, Relation};
@@ -58,6 +61,8 @@ pub struct Analysis<'a> {
     pub refusal: Option<Error>,
     /// The tokens of the name and of `is_local` in each call of `set_config`, where they are constants.
     pub set_config_calls: Vec<[Option<usize>; 2]>,
+    /// Uses of `ctid` and `tableoid` that would compare one shard's values with another's.
+    physical_uses: usize,
     columns: usize,
     secured_tables: usize,
 }
@@ -100,6 +105,8 @@ struct Binder<'a, 'b> {
     ctes: Vec<Named>,
     /// The depth of the outermost query that was referred to.
     outermost: usize,
+    /// The body of the recursive CTE that is being bound, and its place in `ctes`.
+    recursion: Option<(Span, usize)>,
 }
 
 pub fn analyze<'a>(
@@ -110,7 +117,7 @@ pub fn analyze<'a>(
 ) -> Result<Analysis<'a>> {
     let mut found = Analysis::default();
     let mut binder = Binder::new(*context, statement, literals, &mut found);
-    binder.query(query);
+    binder.query_in(query, Order::Seen);
     found.notes = binder.notes;
     if found.columns > MOST_COLUMNS {
         return Err(too_complex());
@@ -168,6 +175,7 @@ impl<'a, 'b> Binder<'a, 'b> {
             level,
             ctes: vec![],
             outermost: 0,
+            recursion: None,
         }
     }
 

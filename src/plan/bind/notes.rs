@@ -23,6 +23,10 @@ pub struct Notes<'a> {
     pub aggregates: Vec<(usize, usize)>,
     /// The first token of each call that may give a new value every time, or must run on the home shard.
     pub unrepeatable: Vec<usize>,
+    /// The first token of each call that may give several rows, or none.
+    pub set_returning: Vec<usize>,
+    /// Where a relation's row is used as one value, by its first column and its name.
+    pub row_values: HashMap<(Var, String), Vec<Span>>,
     /// The columns that a name surely means, by its first token.
     pub columns: HashMap<usize, Var>,
     /// Which output column an item of `GROUP BY`, `ORDER BY` or `DISTINCT ON` stands for, by its first token.
@@ -71,6 +75,11 @@ pub struct TableNote<'a> {
 }
 
 impl TableNote<'_> {
+    /// The name that the query knows it by.
+    pub fn name<'n>(&self, table: &'n Table) -> &'n str {
+        table.alias.as_ref().and_then(|alias| alias.name.as_ref()).unwrap_or(&table.name.name)
+    }
+
     /// The name of one of its columns under its alias.
     pub fn column_name<'n>(&'n self, table: &'n Table, var: Var) -> Option<&'n str> {
         let position = var.0.checked_sub(self.vars.start.0)?;
@@ -139,6 +148,7 @@ impl Notes<'_> {
         self.cte_uses.sort_unstable();
         self.aggregates.sort_unstable();
         self.unrepeatable.sort_unstable();
+        self.set_returning.sort_unstable();
     }
 
     pub fn uses_in(&self, span: Span) -> &[Use] {
@@ -166,8 +176,16 @@ impl Notes<'_> {
         named.map(|&(at, _)| at).collect()
     }
 
+    pub fn row_values_of(&self, table: &Table, note: &TableNote) -> &[Span] {
+        self.row_values.get(&(note.vars.start, note.name(table).to_owned())).map_or(&[], Vec::as_slice)
+    }
+
     pub fn aggregates_in(&self, span: Span) -> &[(usize, usize)] {
         within(&self.aggregates, span, |found| found.0)
+    }
+
+    pub fn may_return_set(&self, span: Span) -> bool {
+        !within(&self.set_returning, span, |&at| at).is_empty()
     }
 
     pub fn is_repeatable(&self, span: Span) -> bool {

@@ -10,7 +10,7 @@ use super::spread::Product;
 use super::{Binder, Literals};
 use crate::placement::KeyType;
 use crate::plan::footprint::Keys;
-use crate::plan::value::{Form, Source, Value};
+use crate::plan::value::{Form, Guard, Source, Value};
 use crate::sql::lexer::Kind;
 use crate::sql::parse::{Expr, ExprKind, Sublink};
 
@@ -34,11 +34,24 @@ impl Binder<'_, '_> {
                     _ => {}
                 }
                 if filtered.contains(&var) {
+                    self.bound_kept_sides(var, &bound, &filtered);
                     self.found.graph.bound(var, bound);
                 }
             }
         }
         Product { parts: std::mem::replace(&mut self.level.demands, earlier_demands), equalities }
+    }
+
+    /// A value on the padded side of an outer join leaves only the rows that found a match.
+    fn bound_kept_sides(&mut self, var: Var, bound: &Bound, filtered: &Range<Var>) {
+        if !matches!(bound, Bound::Keys(_)) || !self.may_search(self.level.outer_equalities.len()) {
+            return;
+        }
+        for &(kept, padded) in &self.level.outer_equalities {
+            if padded == var && filtered.contains(&kept) {
+                self.found.graph.bound(kept, bound.clone());
+            }
+        }
     }
 
     fn offer_filter(&mut self, conjunct: &Expr, first_use: usize, tables: &[usize]) {
@@ -53,7 +66,7 @@ impl Binder<'_, '_> {
     }
 
     /// The bounds that hold wherever a bound condition is true.
-    fn implied(&self, condition: &Expr) -> Vec<(Var, Bound)> {
+    pub fn implied(&self, condition: &Expr) -> Vec<(Var, Bound)> {
         if let Some((tested, query)) = membership(condition) {
             let Some(note) = self.notes.queries.get(&query.span) else { return Vec::new() };
             let pairs = row_fields(tested).iter().enumerate();
@@ -62,10 +75,55 @@ impl Binder<'_, '_> {
         }
         match (&condition.kind, &condition.args[..]) {
             (ExprKind::And, parts) => parts.iter().flat_map(|part| self.implied(part)).collect(),
-            (ExprKind::Or, parts) => either(parts.iter().map(|part| self.implied(part))),
+            (ExprKind::Or, parts) => self.alternatives(parts),
             (ExprKind::In, [tested, list @ ..]) => either(list.iter().map(|item| self.equal(tested, item))),
             (ExprKind::Operator(operator), [left, right]) if operator == "=" => self.equal(left, right),
+            (ExprKind::Other, [inner]) if self.continues(condition, &["is", "true"]) => self.implied(inner),
+            (ExprKind::Other, [left, right]) if self.continues(condition, &["is", "not", "distinct", "from"]) => {
+                let unless_null = |(var, bound): (Var, Bound)| {
+                    let Bound::Keys(Keys::Value(Value { source, .. })) = &bound else { return None };
+                    let guard = guard(source.clone(), Guard::Null);
+                    Some((var, Bound::any_of(vec![bound, guard])))
+                };
+                self.equal(left, right).into_iter().filter_map(unless_null).collect()
+            }
             _ => Vec::new(),
+        }
+    }
+
+    /// Whether these words of the expression's own follow its first operand.
+    fn continues(&self, expr: &Expr, words: &[&str]) -> bool {
+        let Some(start) = expr.args.first().map(|first| first.span.end) else { return false };
+        start + words.len() <= expr.span.end && (start..).zip(words).all(|(at, word)| self.statement.is_word(at, word))
+    }
+
+    /// An optional filter, `$1 IS NULL OR key = $1`, confines whenever it is given a value.
+    fn alternatives(&self, parts: &[Expr]) -> Vec<(Var, Bound)> {
+        let (mut guards, mut others) = (Vec::new(), Vec::new());
+        for part in parts {
+            let tested = match (&part.kind, &part.args[..]) {
+                (ExprKind::Boolean, _) if self.statement.is_word(part.span.start, "false") => continue,
+                (ExprKind::Other, [tested]) if self.continues(part, &["is", "null"]) => self.uncast_source(tested),
+                _ => None,
+            };
+            match tested {
+                Some(source) => guards.push(guard(source, Guard::Null)),
+                None => others.push(part),
+            }
+        }
+        let guarded = |(var, bound)| match bound {
+            _ if guards.is_empty() => Some((var, bound)),
+            Bound::Keys(_) => Some((var, Bound::any_of([bound].into_iter().chain(guards.clone()).collect()))),
+            _ => None,
+        };
+        either(others.into_iter().map(|part| self.implied(part))).into_iter().filter_map(guarded).collect()
+    }
+
+    fn uncast_source(&self, expr: &Expr) -> Option<Source> {
+        match (&expr.kind, &expr.args[..]) {
+            (ExprKind::Value(at), _) => self.source(*at),
+            (ExprKind::Cast(to), [inner]) if key_type(to).is_some() => self.uncast_source(inner),
+            _ => None,
         }
     }
 
@@ -73,6 +131,7 @@ impl Binder<'_, '_> {
         let (left, right) = (row_fields(left), row_fields(right));
         let pairs = left.iter().zip(right).filter(|_| left.len() == right.len());
         let bounded = |(column, by): (&Expr, &Expr)| {
+            let (column, by) = (uncollated(column), uncollated(by));
             let var = self.var(column).filter(|&var| self.is_keyed_pair(var, var))?;
             Some((var, self.bound(by, self.found.graph.key_type(var)?)?))
         };
@@ -117,22 +176,58 @@ impl Binder<'_, '_> {
             (ExprKind::Cast(to), [inner], _) if !to.is_array && key_type(to) == Some(of) => {
                 return self.constant(inner, of, form);
             }
+            (ExprKind::Cast(to), [inner], Form::Plain) if !to.is_array && to.name.is_built_in("varchar") => {
+                return self.uncut(inner, to.length.filter(|_| of == KeyType::Text)?);
+            }
+            (ExprKind::Operator(sign), [inner], Form::Plain) if sign == "+" && of == KeyType::Integer => {
+                let is_number =
+                    matches!(inner.kind, ExprKind::Value(at) if self.statement.kind(at) == Some(Kind::Integer));
+                return self.constant(inner, of, form).filter(|_| is_number);
+            }
             (ExprKind::Operator(sign), [inner], Form::Plain) if sign == "-" && of == KeyType::Integer => {
                 return self.constant(inner, of, Form::Negated);
             }
             _ => return None,
         };
-        let source = match (self.statement.kind(at)?, self.literals) {
-            (Kind::Parameter, _) if form != Form::Negated => {
-                Source::Parameter(self.statement.parameter(at)?.checked_sub(1)?)
-            }
-            (Kind::Integer, _) if of != KeyType::Integer => return None,
+        match self.statement.kind(at)? {
+            Kind::Parameter if form == Form::Negated => None,
+            Kind::Integer if of != KeyType::Integer => None,
+            _ => Some(Bound::Keys(Keys::Value(Value { source: self.source(at)?, form }))),
+        }
+    }
+
+    /// A constant under a cast to `varchar(n)`, with `n` at the token `length`, is itself unless it is too long.
+    fn uncut(&self, inner: &Expr, length: usize) -> Option<Bound> {
+        let bound = self.constant(inner, KeyType::Text, Form::Plain)?;
+        let Bound::Keys(Keys::Value(Value { source, .. })) = &bound else { return None };
+        let is_cut = match self.literals {
+            Literals::ByPosition(offset) => Guard::LongerThanLiteral(u32::try_from(offset + length).ok()?),
+            Literals::ByValue => Guard::LongerThan(self.statement.spelling(length).parse().ok()?),
+        };
+        let guard = guard(source.clone(), is_cut);
+        Some(Bound::any_of(vec![bound, guard]))
+    }
+
+    fn source(&self, at: usize) -> Option<Source> {
+        Some(match (self.statement.kind(at)?, self.literals) {
+            (Kind::Parameter, _) => Source::Parameter(self.statement.parameter(at)?.checked_sub(1)?),
             (Kind::Integer | Kind::String, Literals::ByPosition(offset)) => Source::Literal(offset + at),
             (Kind::Integer, _) => Source::Constant(self.statement.spelling(at).as_bytes().into()),
             (Kind::String, _) => Source::Constant(self.statement.string(at)?.into()),
             _ => return None,
-        };
-        Some(Bound::Keys(Keys::Value(Value { source, form })))
+        })
+    }
+}
+
+fn guard(source: Source, guard: Guard) -> Bound {
+    Bound::Keys(Keys::Value(Value { source, form: Form::Guard(guard) }))
+}
+
+/// Texts are equal under these collations only if their bytes are.
+fn uncollated(expr: &Expr) -> &Expr {
+    match (&expr.kind, &expr.args[..]) {
+        (ExprKind::Collate(name), [inner]) if ["C", "POSIX", "default"].iter().any(|c| name.is_built_in(c)) => inner,
+        _ => expr,
     }
 }
 

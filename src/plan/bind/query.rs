@@ -4,6 +4,7 @@ use super::Binder;
 use super::expr::{expands, key_type};
 use super::graph::{Bound, Var};
 use super::notes::{CteNote, Field, Fields, QueryNote, Stage};
+use super::order::Order;
 use super::scope::Namespace;
 use super::spread::{KeyColumn, Spread};
 use crate::placement::KeyType;
@@ -15,8 +16,9 @@ use crate::sql::parse::{Body, Cte, Expr, ExprKind, Query, SetKind, Table, With};
 pub struct Named {
     name: String,
     note: usize,
-    fields: Fields,
+    pub(super) fields: Fields,
     spread: Spread,
+    is_sorted: bool,
     /// The depth of the outermost query that it refers to, if any is around it.
     outermost: usize,
     /// For each reference so far, its own columns.
@@ -42,6 +44,10 @@ impl QueryNote {
 
 impl Binder<'_, '_> {
     pub fn query(&mut self, query: &Query) -> QueryNote {
+        self.query_in(query, Order::Unseen)
+    }
+
+    pub fn query_in(&mut self, query: &Query, order: Order) -> QueryNote {
         self.levels.push(std::mem::take(&mut self.level));
         let outermost_beside = std::mem::replace(&mut self.outermost, usize::MAX);
         let (first_cte, unrepeatable, start) =
@@ -50,9 +56,9 @@ impl Binder<'_, '_> {
             self.with(with);
         }
         let mut note = match &query.body {
-            Body::Select(select) => self.select(select, query),
+            Body::Select(select) => self.select(select, query, order),
             Body::Values(rows) => self.values(rows),
-            Body::Sets { arms, kind } => self.sets(arms, *kind, query),
+            Body::Sets { arms, kind } => self.sets(arms, *kind, query, order),
             Body::Change(change) => self.change(change, query.body_span),
         };
         self.limit(query, &mut note, start);
@@ -73,6 +79,12 @@ impl Binder<'_, '_> {
         self.level = self.levels.pop().unwrap_or_default();
         self.notes.queries.insert(query.span, note.clone());
         note
+    }
+
+    /// Binds a query whose rows another one reads.
+    pub fn input(&mut self, query: &Query, order: Order) -> QueryNote {
+        let note = self.query_in(query, order);
+        QueryNote { spread: order.spread(note.spread, !query.order.is_empty()), ..note }
     }
 
     fn limit(&mut self, query: &Query, note: &mut QueryNote, start: Var) {
@@ -106,6 +118,7 @@ impl Binder<'_, '_> {
                 note,
                 fields,
                 spread: Spread::Apart,
+                is_sorted: !cte.query.order.is_empty(),
                 outermost: usize::MAX,
                 references: vec![],
             });
@@ -113,7 +126,8 @@ impl Binder<'_, '_> {
         with.ctes.iter().filter(|_| with.recursive).for_each(|cte| declare(self, cte));
         for (at, cte) in with.ctes.iter().enumerate() {
             let before = (std::mem::replace(&mut self.outermost, usize::MAX), self.notes.unrepeatable.len());
-            let note = self.query(&cte.query);
+            self.recursion = (with.recursive && !cte.tracks_path).then_some((cte.query.span, first + at));
+            let note = self.query_in(&cte.query, Order::Seen);
             if !with.recursive {
                 declare(self, cte);
             }
@@ -161,7 +175,7 @@ impl Binder<'_, '_> {
             self.notes.unrepeatable.push(table.name_span.start);
         }
         let spread = cte.spread.renamed(cte.fields.vars().zip(fields.vars()));
-        Some((fields, spread))
+        Some((fields, self.level.input_order.spread(spread, cte.is_sorted)))
     }
 
     fn values(&mut self, rows: &[Vec<Expr>]) -> QueryNote {
@@ -180,18 +194,22 @@ impl Binder<'_, '_> {
 
     /// A column whose values are those of these expressions.
     pub fn computed(&mut self, exprs: &[&Expr]) -> Var {
-        let is_string =
-            |expr: &&Expr| matches!(expr.kind, ExprKind::Value(at) if self.statement.kind(at) == Some(Kind::String));
-        let typed = exprs.iter().find(|expr| !is_string(expr));
-        let of = typed.map_or(Some(KeyType::Text), |expr| self.own_key_type(expr));
-        let agrees = |expr: &&Expr| is_string(expr) || self.own_key_type(expr) == of;
-        let bounds =
-            of.filter(|_| exprs.iter().all(agrees)).and_then(|of| exprs.iter().map(|e| self.bound(e, of)).collect());
+        let of = self.common_key_type(exprs);
+        let bounds = of.and_then(|of| exprs.iter().map(|expr| self.bound(expr, of)).collect());
         let var = self.keyed(bounds.as_ref().and(of));
         if let Some(bounds) = bounds {
             self.found.graph.bound(var, Bound::any_of(bounds));
         }
         var
+    }
+
+    pub fn common_key_type(&self, exprs: &[&Expr]) -> Option<KeyType> {
+        let is_string =
+            |expr: &&Expr| matches!(expr.kind, ExprKind::Value(at) if self.statement.kind(at) == Some(Kind::String));
+        let typed = exprs.iter().find(|expr| !is_string(expr));
+        let of = typed.map_or(Some(KeyType::Text), |expr| self.own_key_type(expr));
+        let agrees = |expr: &&Expr| is_string(expr) || self.own_key_type(expr) == of;
+        of.filter(|_| exprs.iter().all(agrees))
     }
 
     fn own_key_type(&self, expr: &Expr) -> Option<KeyType> {
@@ -206,8 +224,12 @@ impl Binder<'_, '_> {
         }
     }
 
-    fn sets(&mut self, arms: &[Query], kind: SetKind, query: &Query) -> QueryNote {
-        let arms: Vec<QueryNote> = arms.iter().map(|arm| self.query(arm)).collect();
+    fn sets(&mut self, arms: &[Query], kind: SetKind, query: &Query, order: Order) -> QueryNote {
+        let order = if kind == SetKind::Appended { order.through(query) } else { Order::Unseen };
+        let arms: Vec<QueryNote> = match (self.recursion.take(), arms) {
+            (Some((span, cte)), [first, step]) if span == query.span => self.recursive_arms(cte, first, step).into(),
+            _ => arms.iter().map(|arm| self.input(arm, order)).collect(),
+        };
         let mut fields = arms.first().map(|arm| arm.fields.clone()).unwrap_or_default();
         let mut keys = Vec::new();
         for (at, field) in fields.list.iter_mut().enumerate() {

@@ -3,6 +3,7 @@
 use super::Binder;
 use super::graph::Var;
 use super::notes::{Fields, Use, UseKind};
+use super::order::Order;
 use super::spread::Spread;
 use crate::sql::parse::Span;
 
@@ -17,6 +18,9 @@ pub struct Level {
     /// What evaluating the expressions bound so far takes: their subqueries, mostly.
     pub demands: Vec<Spread>,
     pub has_aggregates: bool,
+    pub input_order: Order,
+    /// The columns that outer joins equate: one of a side that is kept, and one of a side that is padded with NULLs.
+    pub outer_equalities: Vec<(Var, Var)>,
     /// For each window call: the window that it builds on, and the plain columns that it is partitioned by.
     pub windows: Vec<(Option<String>, Vec<Var>)>,
 }
@@ -127,12 +131,23 @@ impl Binder<'_, '_> {
         let alone = [name.to_owned()];
         if let Some((depth, _)) = self.relation(&alone).filter(|_| found.is_none()) {
             self.whole_row(&alone, span, UseKind::Part);
+            if candidates.is_empty() {
+                self.note_row_value(&alone, span);
+            }
             candidates.push(depth);
         }
         candidates.dedup();
         match candidates[..] {
             [depth] => self.note_use(span, found, depth, UseKind::Value),
             _ => self.note_use(span, found, candidates.into_iter().min().unwrap_or(self.depth()), UseKind::Unsure),
+        }
+    }
+
+    /// Notes that the text stands for a relation's row as one value.
+    pub fn note_row_value(&mut self, qualifiers: &[String], span: Span) {
+        let first = self.relation(qualifiers).and_then(|(_, fields)| fields.vars().next());
+        if let Some((first, name)) = first.zip(qualifiers.last()) {
+            self.notes.row_values.entry((first, name.clone())).or_default().push(span);
         }
     }
 

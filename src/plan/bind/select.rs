@@ -1,10 +1,11 @@
 //! Binds one `SELECT`, and finds how far shards can take it by themselves.
 
 use super::Binder;
-use super::expr::expands;
-use super::graph::Var;
+use super::expr::{expands, unnested};
+use super::graph::{Bound, Var};
 use super::naming::item_name;
 use super::notes::{Field, Fields, QueryNote, Stage, UseKind};
+use super::order::Order;
 use super::spread::Spread;
 use crate::sql::lexer::Kind;
 use crate::sql::parse::{Distinct, Expr, ExprKind, Item, Query, Select};
@@ -31,7 +32,8 @@ enum Prefer {
 }
 
 impl Binder<'_, '_> {
-    pub fn select(&mut self, select: &Select, query: &Query) -> QueryNote {
+    pub fn select(&mut self, select: &Select, query: &Query, order: Order) -> QueryNote {
+        self.level.input_order = self.input_order(select, query, order);
         let start = self.found.graph.next();
         let rows = self.rows(start, None, &select.from, select.filter.as_ref());
         let own = start..self.found.graph.next();
@@ -43,6 +45,11 @@ impl Binder<'_, '_> {
         in_sets.iter().for_each(|expr| _ = self.clause_item(expr, &outputs, Prefer::Input));
         self.found.findings.makes_nulls |= !in_sets.is_empty();
         self.exprs(select.having.iter().chain(select.windows.iter().flat_map(|(_, window)| window.exprs())));
+        for (var, bound) in select.having.iter().flat_map(|having| self.implied(having)).collect::<Vec<_>>() {
+            if own.contains(&var) && grouped_by.contains(&var) && matches!(bound, Bound::Keys(_)) {
+                self.found.graph.bound(var, bound);
+            }
+        }
         query.order.iter().for_each(|sort| _ = self.clause_item(&sort.expr, &outputs, Prefer::Output));
         let distinct_on: Vec<Var> = select
             .distinct
@@ -101,12 +108,20 @@ impl Binder<'_, '_> {
                 ExprKind::Star(qualifiers, span) => self.whole_row(qualifiers, *span, UseKind::Part),
                 _ => {
                     self.expr(&item.expr);
+                    self.allow_selected_ctid(&item.expr);
                     let name = item_name(item).map(Into::into);
                     outputs.fields.is_open |= expands(&item.expr);
                     let input = self.var(&item.expr);
                     let var = match item.expr.kind {
                         ExprKind::Column(..) => input.map(|input| self.copy(input)),
-                        _ => None,
+                        _ => match unnested(&item.expr) {
+                            [array] => {
+                                // Several sets are padded with NULLs to the longest.
+                                self.found.findings.makes_nulls |= items.len() > 1;
+                                self.elements_of(array)
+                            }
+                            _ => None,
+                        },
                     };
                     outputs.fields.list.push(Field { name, var: var.unwrap_or_else(|| self.computed(&[&item.expr])) });
                     outputs.origins.push((at, input));

@@ -130,7 +130,8 @@ impl<'a> Binder<'a, '_> {
         self.spend(statement.tokens.len());
         let view = Some((self.site(at), depth));
         let context = Context { search_path: &[], ..self.context };
-        let note = Binder { view, ..Binder::new(context, &statement, Literals::ByValue, self.found) }.query(&query);
+        let mut binder = Binder { view, ..Binder::new(context, &statement, Literals::ByValue, self.found) };
+        let note = binder.input(&query, self.level.input_order);
         let pairs: Vec<(Var, Var)> = note.fields.vars().zip(fields.vars()).filter(|_| !note.fields.is_open).collect();
         for &(inner, outer) in &pairs {
             self.found.graph.link(inner, outer);

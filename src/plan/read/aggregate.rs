@@ -34,6 +34,14 @@ impl<'t> Fetch<'t, '_> {
             let column = self.group_column(expr)?;
             known.groups.insert(self.identity(expr), column);
         }
+        // A grouping set may leave out `a` and keep `a + 1`, so the latter must not be mistaken for a use of the former.
+        let is_grouped = |expr: &Expr| known.groups.contains_key(&self.identity(expr));
+        for group in select.group.iter().filter(|group| !group.in_sets.is_empty()) {
+            let mut exprs = group.exprs().filter_map(|item| text.grouped_expr(item, select, note));
+            if exprs.any(|expr| expr.children().any(|child| child.any(&is_grouped))) {
+                return None;
+            }
+        }
         let types = self.argument_types(&known.aggregates, planner)?;
         let counts_keys = self.only_counts_distinct_keys(&known.aggregates);
         for (&expr, argument) in known.aggregates.iter().zip(types) {
@@ -156,6 +164,8 @@ impl<'t> Fetch<'t, '_> {
         if let Some(sql) = known.finals.get(&expr.span).cloned().or_else(|| Some(self.reference(*grouped?))) {
             self.replace(expr.span, sql);
         } else if known.aggregates.iter().any(|aggregate| aggregate.span == expr.span) {
+            // With nothing to group by, a shard without rows would still give one.
+            expr.children().find(|argument| !is_constant_argument(argument))?;
             for argument in expr.children().filter(|argument| !is_constant_argument(argument)) {
                 let column = self.group_column(argument)?;
                 self.replace(argument.span, self.reference(column));

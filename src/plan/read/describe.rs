@@ -88,8 +88,9 @@ impl Viewer<'_> {
         let number = |number| match number {
             Number::Constant(value) => value.to_string(),
             Number::Parameter(at) => format!("${}", at + 1),
+            Number::Computed(at) => format!("${}[1]", at + 1),
         };
-        let title = if merge.keys.is_empty() { "Concatenate" } else { "Merge in order" };
+        let title = if merge.hidden == 0 { "Concatenate" } else { "Merge in order" };
         let outline = self.on_shards(title, &merge.sql, &merge.footprint);
         outline.details("Offset", merge.offset.map(number)).details("Limit", merge.limit.map(number))
     }

@@ -4,7 +4,7 @@
 //! Each part is tried as a whole query ([`super::reduce`]), then as the rows of a `SELECT` ([`super::select`]), and at
 //! last table by table ([`super::table`]). No sharded table may be left in the statement but the target of a write.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::text::Text;
 use super::walk::{self, Part};
@@ -100,6 +100,8 @@ pub struct Finisher<'t, 'a, 'p> {
     pub drafts: Vec<Draft>,
     /// By token: whether it is gone from the statement, or never evaluated.
     pub is_moved: Vec<bool>,
+    /// For a table or a subquery: the clauses that cut each shard's rows to those that the query around it can reach.
+    pub pages: HashMap<Span, String>,
     /// The tokens of the tables and subqueries whose rows a `FOR UPDATE` would lock.
     locked: Vec<usize>,
     /// Subqueries that are left, and that have one answer for the whole statement.
@@ -110,9 +112,9 @@ pub struct Finisher<'t, 'a, 'p> {
 impl<'a> Planner<'a, '_> {
     pub fn finish(&mut self, text: &Text<'a>, site: Site) -> Result<Final> {
         let is_moved = vec![false; text.whole().end];
-        let (edits, drafts, locked, evaluated_once) = Default::default();
+        let (edits, drafts, pages, locked, evaluated_once) = Default::default();
         let mut finisher =
-            Finisher { planner: self, text, site, edits, drafts, is_moved, locked, evaluated_once, arrays: 0 };
+            Finisher { planner: self, text, site, edits, drafts, is_moved, pages, locked, evaluated_once, arrays: 0 };
         finisher.query(Part::Derived(&text.query), &text.query)?;
         let footprint = finisher.remainder()?;
         if finisher.planner.types.len() + finisher.arrays > usize::from(u16::MAX) {
@@ -138,6 +140,7 @@ impl Finisher<'_, '_, '_> {
         if !note.is_correlated && !is_change {
             self.evaluated_once.push(query.span);
         }
+        self.note_page(query);
         let parts = walk::parts(query);
         self.note_locks(query, &parts, is_locked);
         for part in parts {

@@ -1,9 +1,12 @@
 //! Columns that a grouped primary key makes legal. Fetched rows have no primary key, so those join the `GROUP BY`.
 
+use foldhash::HashMap;
+
 use super::finish::Finisher;
 use super::text::Text;
 use super::walk;
-use crate::plan::bind::{QueryNote, Var};
+use crate::plan::bind::{QueryNote, Use, UseKind, Var};
+use crate::plan::transport::lacks_equality;
 use crate::sql::parse::{Body, Expr, ExprKind, Query, Select, Span, Table};
 use crate::sql::quote;
 
@@ -63,6 +66,15 @@ impl Text<'_> {
         }
         found
     }
+
+    /// Whether `exprs` use the table's row as one value, outside aggregates.
+    pub fn groups_row_value(&self, table: &Table, exprs: &[&Expr], note: &QueryNote) -> bool {
+        let Some(known) = self.analysis.notes.tables.get(&table.name_span.start) else { return false };
+        let mut aggregates = Vec::new();
+        exprs.iter().for_each(|expr| self.aggregates(expr, note, &mut aggregates));
+        let is_in = |exprs: &[&Expr], span: Span| exprs.iter().any(|expr| expr.span.contains(span));
+        self.analysis.notes.row_values_of(table, known).iter().any(|&row| is_in(exprs, row) && !is_in(&aggregates, row))
+    }
 }
 
 impl Finisher<'_, '_, '_> {
@@ -74,13 +86,38 @@ impl Finisher<'_, '_, '_> {
             return;
         };
         let exprs: Vec<&Expr> = walk::select_exprs(select).chain(query.order.iter().map(|sort| &sort.expr)).collect();
-        for (table, var) in self.text.dependent_columns(select, &exprs, note) {
-            let known = self.text.analysis.notes.tables.get(&table.name_span.start);
-            if let Some(name) =
-                known.filter(|_| self.is_moved[table.span.start]).and_then(|known| known.column_name(table, var))
-            {
-                let relation = table.alias.as_ref().and_then(|alias| alias.name.as_ref()).unwrap_or(&table.name.name);
-                self.edits.insert(group.end, format!(", {}.{}", quote::name(relation), quote::name(name)));
+        let (text, dependent) = (self.text, self.text.dependent_columns(select, &exprs, note));
+        for columns in dependent.chunk_by(|a, b| a.0.span == b.0.span) {
+            let table = columns[0].0;
+            let known = text.analysis.notes.tables.get(&table.name_span.start);
+            let Some(known) = known.filter(|_| self.is_moved[table.span.start]) else { continue };
+            let relation = quote::name(known.name(table));
+            let name = |var| Some(format!("{relation}.{}", quote::name(known.column_name(table, var)?)));
+            // A column that cannot be grouped is grouped as text, and read back from that.
+            let mut casts = HashMap::default();
+            for (var, name) in columns.iter().filter_map(|&(_, var)| Some((var, name(var)?))) {
+                let column = &known.relation.columns[var.0 - known.vars.start.0];
+                if lacks_equality(column.type_oid, self.planner.context.catalog) {
+                    casts.insert(var, format!("({name}::pg_catalog.text::{})", column.type_name));
+                    self.edits.insert(group.end, format!(", {name}::pg_catalog.text"));
+                } else {
+                    self.edits.insert(group.end, format!(", {name}"));
+                }
+            }
+            if text.groups_row_value(table, &exprs, note) {
+                self.edits.insert(group.end, format!(", {relation}.*"));
+            }
+            for expr in exprs.iter().filter(|_| !casts.is_empty()) {
+                let uses = text.analysis.notes.uses_in(expr.span);
+                let cast = |used: &Use| casts.get(&used.var?).cloned();
+                if !matches!(expr.kind, ExprKind::Star(..)) {
+                    let values = uses.iter().filter(|used| used.kind == UseKind::Value);
+                    values.for_each(|used| cast(used).into_iter().for_each(|sql| self.edits.replace(used.span, sql)));
+                } else if let Some(list) =
+                    uses.iter().map(|used| cast(used).or_else(|| name(used.var?))).collect::<Option<Vec<_>>>()
+                {
+                    self.edits.replace(expr.span, list.join(", "));
+                }
             }
         }
     }

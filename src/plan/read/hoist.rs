@@ -6,14 +6,17 @@ use foldhash::HashMap;
 use super::text::Text;
 use super::walk::{self, Part};
 use super::{Planner, Read};
-use crate::catalog::Collation;
+use crate::catalog::{Collation, Oid, Type, TypeKind};
 use crate::error::Result;
 use crate::plan::Transport;
-use crate::plan::bind::{Spread, Stage};
+use crate::plan::bind::{Spread, Stage, constant_token};
 use crate::plan::splice::Edits;
-use crate::sql::parse::{Body, Query, Sublink};
+use crate::plan::transport::{holds, lacks_equality};
+use crate::sql::parse::{Body, ExprKind, Query, Span, Sublink};
 use crate::sql::quote;
 use crate::wire::Column;
+
+const INT8: Oid = 20;
 
 /// A subquery that is answered first, and whose rows every shard then gets.
 #[derive(Debug)]
@@ -25,19 +28,23 @@ pub struct Subquery {
 impl Planner<'_, '_> {
     /// Returns the statement that is left, unless it is the same.
     pub fn hoist_subqueries(&mut self, text: &Text, hoisted: &mut Vec<Subquery>) -> Result<Option<String>> {
-        let candidates = candidates(text);
+        let (mut edits, mut known) = (Edits::default(), HashMap::<String, String>::default());
+        let (own_types, open) = (self.types.clone(), self.probes.open());
+        let limits = self.hoist_limits(text, &mut edits, hoisted)?;
+        let mut candidates = candidates(text);
+        candidates.retain(|(query, _)| !limits.iter().any(|limit| limit.contains(query.span)));
         let scans_in = |span| text.analysis.scans_in(span).len();
-        let inside: usize = candidates.iter().map(|(query, _)| scans_in(query.span)).sum();
+        let inside: usize = candidates.iter().map(|(query, _)| query.span).chain(limits).map(scans_in).sum();
         // With no table left for the shards, finishing does as well, but only a read of its own locks no more rows
         // than it returns.
         let is_useless = scans_in(text.whole()) == inside && text.analysis.notes.locking.is_empty();
         if is_useless || text.note(&text.query)?.split_through >= Stage::Subqueries {
-            return Ok(None);
+            candidates.clear();
         }
-        let (mut edits, mut known) = (Edits::default(), HashMap::<String, String>::default());
-        let (own_types, open) = (self.types.clone(), self.probes.open());
-        for (query, sql) in candidates {
-            let Some((sql, _)) = text.detach(query.span, sql) else { continue };
+        for (query, link) in candidates {
+            let mut inner = Planner { types: own_types.clone(), probes: self.probes, ..*self };
+            let sql = inner.needed_rows(text, link, query);
+            let Some((sql, _)) = sql.and_then(|sql| text.detach(query.span, sql)) else { continue };
             // An expression in `GROUP BY` must still equal its twin in the select list.
             let twin = known.get(&sql).filter(|_| text.analysis.notes.is_repeatable(query.span)).cloned();
             let rows = if twin.is_some() { twin } else { self.hoist(text, query, &sql, &own_types, hoisted)? };
@@ -48,6 +55,52 @@ impl Planner<'_, '_> {
         }
         self.probes.await_answers(open)?;
         Ok((!edits.is_empty()).then(|| edits.apply(&text.statement())))
+    }
+
+    /// Computes `LIMIT` and `OFFSET` first where shards would otherwise return, or lock, more rows than those allow.
+    /// Returns the expressions that are gone.
+    fn hoist_limits(&mut self, text: &Text, edits: &mut Edits, hoisted: &mut Vec<Subquery>) -> Result<Vec<Span>> {
+        let (query, own_types, mut gone) = (&text.query, self.types.clone(), Vec::new());
+        for expr in query.limit.exprs() {
+            let is_computed = constant_token(expr).is_none() && !matches!(expr.kind, ExprKind::Null);
+            let has_subquery = expr.any(&|inner| matches!(inner.kind, ExprKind::Subquery(..)));
+            let sql = format!("SELECT ({})::pg_catalog.int8", text.slice(expr.span));
+            let is_chosen = has_subquery || (is_computed && !query.locks.is_empty());
+            let Some((sql, _)) = text.detach(expr.span, sql).filter(|_| is_chosen) else { continue };
+            let read = Planner { types: own_types.clone(), probes: self.probes, ..*self }.read(&sql)?;
+            let transport = Transport::new(&[Column { type_oid: INT8, ..Column::text("") }], self.context.catalog)?;
+            self.types.extend(transport.array_types());
+            hoisted.push(Subquery { read, transport });
+            edits.replace(expr.span, format!("(${}[1])", self.types.len()));
+            gone.push(expr.span);
+        }
+        Ok(gone)
+    }
+
+    /// A query for as much of a subquery's rows as its expression can tell apart. `None` until it is described.
+    pub fn needed_rows(&mut self, text: &Text, link: Sublink, query: &Query) -> Option<String> {
+        let sql = text.slice(query.span);
+        Some(match link {
+            Sublink::Exists => format!("SELECT true FROM ({sql}) AS part LIMIT 1"),
+            Sublink::In if self.has_plain_equality(text, query)? => format!("SELECT DISTINCT * FROM ({sql}) AS part"),
+            _ => sql.to_owned(),
+        })
+    }
+
+    /// Whether rows that are equal among themselves are equal to whatever they meet. Two `citext`s may differ as text.
+    fn has_plain_equality(&mut self, text: &Text, query: &Query) -> Option<bool> {
+        let (catalog, statement) = (self.context.catalog, text.statement());
+        let is_deterministic = |oid| catalog.collation(oid).is_some_and(|collation| collation.is_deterministic);
+        let mut vars = text.analysis.notes.uses_in(query.span).iter().filter_map(|used| used.var);
+        let is_bytewise = vars.all(|var| text.analysis.graph.typing(var).collation.is_none_or(is_deterministic))
+            && !query.span.range().any(|at| statement.is_word(at, "collate"));
+        let is_extension = |inner: &Type| inner.kind == TypeKind::Base && !inner.is_built_in();
+        let is_plain = |column: &Column| {
+            !lacks_equality(column.type_oid, catalog)
+                && catalog.type_by_oid(column.type_oid).is_some_and(|found| !holds(found, catalog, &is_extension))
+        };
+        let columns = self.describe(&text.detach(query.span, text.slice(query.span).into())?.0)?;
+        Some(is_bytewise && columns.iter().all(is_plain))
     }
 
     /// Returns the query that stands in for it, unless its rows cannot be carried as they are.
@@ -89,17 +142,8 @@ impl Planner<'_, '_> {
     }
 }
 
-/// A query for as much of a subquery's rows as its expression can tell apart.
-pub fn needed_rows(link: Sublink, sql: &str) -> String {
-    match link {
-        Sublink::Exists => format!("SELECT true FROM ({sql}) AS part LIMIT 1"),
-        Sublink::In => format!("SELECT DISTINCT * FROM ({sql}) AS part"),
-        _ => sql.to_owned(),
-    }
-}
-
-/// The outermost subqueries that are worth answering first, each with a query for the rows that are needed of it.
-fn candidates<'q>(text: &'q Text) -> Vec<(&'q Query, String)> {
+/// The outermost subqueries that are worth answering first, each with the way that its rows are read.
+fn candidates<'q>(text: &'q Text) -> Vec<(&'q Query, Sublink)> {
     let (notes, mut found) = (&text.analysis.notes, Vec::new());
     walk::descend(&text.query, &mut |part| {
         let Some(query) = part.query() else { return false };
@@ -114,10 +158,8 @@ fn candidates<'q>(text: &'q Text) -> Vec<(&'q Query, String)> {
         };
         match part {
             _ if !is_chosen => {}
-            Part::Sublink(link, _) if !query.limit.is_set() => {
-                found.push((query, needed_rows(link, text.slice(query.span))))
-            }
-            _ => found.push((query, text.slice(query.span).to_owned())),
+            Part::Sublink(link, _) if !query.limit.is_set() => found.push((query, link)),
+            _ => found.push((query, Sublink::Array)),
         }
         !is_chosen
     });

@@ -5,8 +5,8 @@ use super::ordered::{Ordered, pushed_limit};
 use super::text::Text;
 use crate::catalog::Oid;
 use crate::placement::KeyType;
-use crate::plan::Footprint;
 use crate::plan::bind::{Stage, Var, constant_token};
+use crate::plan::{Footprint, Transport};
 use crate::sql::lexer::Kind;
 use crate::sql::parse::{Body, Count, Expr, ExprKind, Sort, Span};
 
@@ -30,6 +30,15 @@ pub struct Locking {
     /// With the limit as one more parameter.
     pub sql: String,
     pub skips_locked: bool,
+    /// Set, in place of sort keys, for an order that only Postgres knows.
+    pub ranking: Option<Ranking>,
+}
+
+/// A query that takes the hidden columns of rows as arrays, and returns those rows' numbers in order.
+#[derive(Debug)]
+pub struct Ranking {
+    pub sql: String,
+    pub transport: Transport,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +65,8 @@ pub enum Number {
     Constant(i64),
     /// Counted from 0, and of an integer type.
     Parameter(usize),
+    /// The one element of a `bigint` array that was computed first.
+    Computed(usize),
 }
 
 impl Planner<'_, '_> {
@@ -82,25 +93,55 @@ impl Planner<'_, '_> {
         merge.sql = with_limit(&pushed_limit(text, &query.limit));
         if limit.is_some() && !query.locks.is_empty() {
             let sql = with_limit(&format!("LIMIT ${}", self.types.len() + 1));
-            merge.locking = Some(Locking { sql, skips_locked: query.locks.iter().all(|lock| lock.skips_locked) });
+            let skips_locked = query.locks.iter().all(|lock| lock.skips_locked);
+            merge.locking = Some(Locking { sql, skips_locked, ranking: None });
         }
         (merge.width, merge.hidden) = (ordered.width, ordered.hidden.len() + copied.len());
         let mut copies = ordered.hidden.len()..;
-        for (sort, &at) in query.order.iter().zip(&ordered.sorts) {
-            let column = at.checked_sub(ordered.width).or_else(|| copies.next())?;
-            let (var, span) = sorted_value(text, sort, at)?;
-            let type_oid = match var.map(|var| text.analysis.graph.typing(var).oid).filter(|&oid| oid != 0) {
-                Some(known) => self.context.catalog.base_type(known),
-                None => self.describe(&merge.sql)?.get(at)?.type_oid,
-            };
-            let is_bytewise = || match &sort.expr.kind {
-                ExprKind::Collate(collation) => Some(collation.is_built_in("C") || collation.is_built_in("POSIX")),
-                _ => Some(self.context.catalog.collation(text.collation(var, span, &self.context)?)?.orders_by_bytes),
-            };
-            let (order, descending) = (order(type_oid, is_bytewise)?, sort.descending?);
-            merge.keys.push(SortKey { column, order, descending, nulls_first: sort.nulls_first.unwrap_or(descending) });
+        let column = |at: &usize| at.checked_sub(ordered.width).or_else(|| copies.next());
+        let columns: Vec<usize> = ordered.sorts.iter().map(column).collect::<Option<_>>()?;
+        let sorts = query.order.iter().zip(&ordered.sorts).zip(&columns);
+        match sorts.map(|((sort, &at), &column)| self.sort_key(text, &merge.sql, sort, at, column)).collect() {
+            Some(keys) => merge.keys = keys,
+            None if merge.locking.is_none() => return None,
+            None => merge.locking.as_mut()?.ranking = Some(self.ranking(text, &merge, &columns)?),
         }
         Some(merge)
+    }
+
+    /// `at` is the value's place among all columns of `sql`, and `column` its place among the hidden ones.
+    fn sort_key(&mut self, text: &Text, sql: &str, sort: &Sort, at: usize, column: usize) -> Option<SortKey> {
+        let (var, span) = sorted_value(text, sort, at)?;
+        let type_oid = match var.map(|var| text.analysis.graph.typing(var).oid).filter(|&oid| oid != 0) {
+            Some(known) => self.context.catalog.base_type(known),
+            None => self.describe(sql)?.get(at)?.type_oid,
+        };
+        let is_bytewise = || match &sort.expr.kind {
+            ExprKind::Collate(collation) => Some(collation.is_built_in("C") || collation.is_built_in("POSIX")),
+            _ => Some(self.context.catalog.collation(text.collation(var, span, &self.context)?)?.orders_by_bytes),
+        };
+        let (order, descending) = (order(type_oid, is_bytewise)?, sort.descending?);
+        Some(SortKey { column, order, descending, nulls_first: sort.nulls_first.unwrap_or(descending) })
+    }
+
+    /// `columns` has the hidden column of each item of `ORDER BY`.
+    fn ranking(&mut self, text: &Text, merge: &Merge, columns: &[usize]) -> Option<Ranking> {
+        let described = self.describe(&merge.sql)?;
+        let transport = Transport::new(described.get(merge.width..)?, self.context.catalog).ok()?;
+        let names: Vec<String> = (1..=described.len()).map(|number| format!("_{number}")).collect();
+        let hidden = &names[merge.width..];
+        let sort = |(sort, &at): (&Sort, &usize)| Some(format!("{} {}, ", hidden.get(at)?, text.slice(sort.options)));
+        let order: String = text.query.order.iter().zip(columns).map(sort).collect::<Option<_>>()?;
+        // The first arm gives no rows, only the collations.
+        let sql = format!(
+            "SELECT n FROM (SELECT {}, 0 AS n FROM ({}) AS part({}) WHERE false \
+             UNION ALL SELECT *, pg_catalog.row_number() OVER () FROM ({}) AS part) AS part ORDER BY {order}n",
+            hidden.join(", "),
+            merge.sql,
+            names.join(", "),
+            transport.select(self.types.len() + 1),
+        );
+        Some(Ranking { sql, transport })
     }
 
     /// The inner `None` is NULL. The outer one means that Postgres must evaluate it.
@@ -110,6 +151,10 @@ impl Planner<'_, '_> {
             |inner: &Expr| matches!(&inner.kind, ExprKind::Cast(to) if !to.name.name.starts_with("int"));
         if matches!(expr.kind, ExprKind::Null) {
             return Some(None);
+        }
+        if let (ExprKind::Subscript, Some(&Expr { kind: ExprKind::Value(at), .. })) = (&expr.kind, expr.args.first()) {
+            let number = statement.parameter(at)?.checked_sub(1)?;
+            return (number >= self.context.parameter_types.len()).then_some(Some(Number::Computed(number)));
         }
         let at = constant_token(expr).filter(|_| !expr.any(&is_other_cast))?;
         Some(Some(match statement.kind(at)? {
@@ -158,7 +203,7 @@ fn shard_sql(text: &Text, ordered: &Ordered, copied: &[usize], limit: &str) -> S
         return with + &sql;
     }
     let last = copied.iter().max().map_or(0, |last| last + 1);
-    let names: Vec<String> = (1..=last).map(|number| format!("_{number}")).collect();
+    let names: Vec<String> = (1..=last).map(|number| format!("\"#{number}\"")).collect();
     let copies: Vec<&str> = copied.iter().map(|&column| &*names[column]).collect();
     format!("{with}SELECT *, {} FROM ({sql}) AS sorted({})", copies.join(", "), names.join(", "))
 }

@@ -9,6 +9,7 @@ mod grouping;
 mod hoist;
 mod merge;
 mod ordered;
+mod page;
 mod prepare;
 mod reduce;
 mod select;
@@ -18,7 +19,7 @@ mod text;
 mod walk;
 
 pub use self::finish::{Filter, Final, Input, Size};
-pub use self::merge::{Locking, Merge, Number, Order, SortKey};
+pub use self::merge::{Locking, Merge, Number, Order, Ranking, SortKey};
 pub use self::prepare::Prelude;
 pub use self::semi_join::MOST_FILTER_VALUES;
 use self::{finish::Site, text::Text};

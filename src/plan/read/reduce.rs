@@ -1,7 +1,6 @@
 //! Fetches a whole query's rows from the shards, and leaves only its `DISTINCT`, `ORDER BY` and `LIMIT` to be redone.
 
 use super::finish::{Finisher, Size};
-use super::hoist::needed_rows;
 use super::ordered::{Ordered, pushed_limit};
 use super::semi_join::Filterable;
 use super::walk::Part;
@@ -39,7 +38,8 @@ impl Finisher<'_, '_, '_> {
     /// For `EXISTS`, `IN` and an arm of `UNION`, neither order nor repeats matter.
     fn reduce_tested(&mut self, link: Sublink, query: &Query) -> Option<()> {
         let note = self.text.note(query).ok().filter(|note| note.spread.is_split() && !note.is_correlated)?;
-        let (mut draft, _) = self.draft(query.span, needed_rows(link, self.text.slice(query.span)), Size::Filtered)?;
+        let sql = self.planner.needed_rows(self.text, link, query)?;
+        let (mut draft, _) = self.draft(query.span, sql, Size::Filtered)?;
         if link == Sublink::In && !note.fields.is_open {
             draft.provides = note.fields.vars().map(Some).collect();
             draft.filterable = self.filterable(query, note);
@@ -54,7 +54,14 @@ impl Finisher<'_, '_, '_> {
     fn reduce_ordered(&mut self, query: &Query) -> Option<()> {
         let text = self.text;
         let (ordered, note) = (Ordered::new(text, query, self.planner)?, text.note(query).ok()?);
-        let limit = pushed_limit(text, &query.limit);
+        if let (Body::Select(select), Stage::Items) = (&query.body, note.split_through) {
+            // Postgres expands a set after `DISTINCT ON`, which could not be redone over the expanded rows.
+            let returns_set = select.items.iter().any(|item| text.analysis.notes.may_return_set(item.expr.span));
+            if returns_set && matches!(select.distinct, Distinct::On(_)) {
+                return None;
+            }
+        }
+        let limit = self.pages.remove(&query.span).unwrap_or_else(|| pushed_limit(text, &query.limit));
         let size = match &query.body {
             _ if !limit.is_empty() => Size::Limited,
             Body::Select(select) if select.filter.is_some() || note.is_grouped => Size::Filtered,

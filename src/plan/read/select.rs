@@ -11,6 +11,7 @@ use super::walk;
 use crate::error::Result;
 use crate::plan::bind::{QueryNote, Stage, Use, UseKind, Var, item_name};
 use crate::plan::splice::Edits;
+use crate::plan::transport::lacks_equality;
 use crate::sql::parse::{Body, Expr, ExprKind, Query, Select, Span};
 use crate::sql::quote;
 
@@ -124,6 +125,15 @@ impl Finisher<'_, '_, '_> {
             || note.is_correlated
             || is_whole_table
             || fresh().exprs.iter().any(is_unsure)
+        {
+            return Ok(());
+        }
+        // Only a table that keeps its name can have these added to `GROUP BY`.
+        let (exprs, catalog) = (fresh().exprs, self.planner.context.catalog);
+        let dependent = text.dependent_columns(select, &exprs, note);
+        let mut tables = dependent.chunk_by(|a, b| a.0.span == b.0.span);
+        if dependent.iter().any(|&(_, var)| lacks_equality(text.analysis.graph.typing(var).oid, catalog))
+            || tables.any(|columns| text.groups_row_value(columns[0].0, &exprs, note))
         {
             return Ok(());
         }

@@ -5,6 +5,7 @@ use super::semi_join::{Filterable, MOST_FILTER_VALUES};
 use crate::catalog::RelationKind;
 use crate::error::{Error, Result};
 use crate::plan::bind::{SYSTEM_COLUMNS, Spread, TableNote, Var};
+use crate::plan::splice::append;
 use crate::plan::value::{Form, Source, Value};
 use crate::plan::{Keys, Transport};
 use crate::sql::parse::Table;
@@ -44,6 +45,8 @@ impl Finisher<'_, '_, '_> {
         if !conditions.is_empty() {
             sql += &format!(" WHERE {}", conditions.join(" AND "));
         }
+        let page = self.pages.remove(&table.span);
+        page.iter().for_each(|clauses| append(&mut sql, clauses));
         note.filters.iter().for_each(|&filter| self.replace(filter, "true".into()));
         let Some(described) = self.planner.describe(&sql) else { return Ok(()) };
         let transport = Transport::new(&described, self.planner.context.catalog)?;
@@ -51,6 +54,7 @@ impl Finisher<'_, '_, '_> {
         let column = |var: &Var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo)));
         let filterable =
             Some(Filterable { around: ("", joiner.into()), columns: columns.iter().filter_map(column).collect() });
+        let (size, filterable) = if page.is_some() { (Size::Limited, None) } else { (size, filterable) };
         let input = Input::new(sql, footprint, transport, size);
         let rows = self.add(Draft { input, provides: columns.into_iter().map(Some).collect(), filterable });
         text.replace_table(table, note, &rows, &mut self.edits);

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use crate::catalog::{Collation, Oid};
+use crate::catalog::{Collation, Function, FunctionKind, Oid, Type, TypeKind};
 use crate::error::{Error, Result};
 use crate::plan::bind::{self, Analysis, Literals, QueryNote, TableNote, Var};
 use crate::plan::splice::Edits;
+use crate::plan::transport::holds;
 use crate::plan::{Context, Footprint, unreadable};
-use crate::sql::lexer::{OwnedStatement, Statement};
+use crate::sql::lexer::{Kind, OwnedStatement, Statement};
 use crate::sql::parse::{self, Query, Span, Table};
 use crate::sql::quote;
 
@@ -23,7 +24,7 @@ impl<'a> Text<'a> {
         let statement = owned.statement();
         let query = parse::parse(&statement).map_err(|problem| unreadable::refusal(&statement, problem))?;
         let mut analysis = bind::analyze(&statement, &query, context, Literals::ByValue)?;
-        match analysis.refusal.take() {
+        match analysis.refusal.take().or_else(|| analysis.physical_refusal()) {
             Some(refusal) if context.map.shard_count() > 1 => Err(refusal),
             _ => Ok(Self { owned, query, analysis }),
         }
@@ -91,15 +92,29 @@ impl<'a> Text<'a> {
         let is_default = |collation: Option<Oid>| collation.is_none_or(|oid| oid == Collation::DEFAULT_OID);
         let names_collation = |at: usize| {
             let follows = |symbol| statement.is_symbol(at.wrapping_sub(1), symbol);
-            let may_be_type = follows("::") || statement.is_word(at.wrapping_sub(1), "as") || follows(".");
+            let is_call = statement.is_symbol(at + 1, "(");
+            let may_be_type = follows("::")
+                || statement.is_word(at.wrapping_sub(1), "as")
+                || follows(".")
+                || is_call
+                || statement.kind(at + 1) == Some(Kind::String);
             let schema = statement.name(at.wrapping_sub(2)).filter(|_| follows("."));
-            let found = statement.name(at).filter(|_| may_be_type);
-            let found =
-                found.and_then(|name| context.catalog.type_named(schema.as_deref(), &name, context.search_path));
-            statement.is_word(at, "collate") || found.is_some_and(|found| !is_default(found.collation))
+            let Some(name) = statement.name(at).filter(|_| may_be_type) else {
+                return statement.is_word(at, "collate");
+            };
+            let (catalog, schema, path) = (context.catalog, schema.as_deref(), context.search_path);
+            // A user's function may return a domain that has a collation.
+            let is_users = |function: &&Function| !function.is_built_in() && function.kind == FunctionKind::Plain;
+            catalog.type_named(schema, &name, path).is_some_and(|found| !is_default(found.collation))
+                || (is_call && catalog.functions(schema, &name, path).iter().any(is_users))
+                || statement.is_word(at, "collate")
         };
-        let has_default =
-            |var: Option<Var>| var.map(|var| graph.typing(var)).is_some_and(|t| t.oid != 0 && is_default(t.collation));
+        let has_default = |var: Option<Var>| {
+            let Some(typing) = var.map(|var| graph.typing(var)) else { return false };
+            let has_fields = |inner: &Type| matches!(inner.kind, TypeKind::Composite { .. });
+            let found = context.catalog.type_by_oid(typing.oid);
+            found.is_some_and(|found| !holds(found, context.catalog, &has_fields)) && is_default(typing.collation)
+        };
         let is_plain = self.analysis.notes.uses_in(part).iter().all(|used| has_default(used.var));
         (is_plain && !part.range().any(names_collation)).then_some(Collation::DEFAULT_OID)
     }
@@ -115,6 +130,14 @@ impl<'a> Text<'a> {
             None => format!("AS {}", quote::name(&table.name.name)),
         };
         edits.replace(table.span, format!("({query}) {alias}"));
+        // A subquery's row is an anonymous record, and a cast alone would turn a NULL one into a row of NULLs.
+        let (row, row_type) = (format!("({}.*)", quote::name(note.name(table))), note.relation.sql());
+        for &span in self.analysis.notes.row_values_of(table, note) {
+            edits.replace(
+                span,
+                format!("CASE WHEN {row} IS NOT DISTINCT FROM NULL THEN NULL ELSE {row}::{row_type} END"),
+            );
+        }
         // `schema.table.column` no longer names it.
         const TABLE_AND_COLUMN: usize = 3;
         for used in self.analysis.notes.uses_of(&note.vars).filter(|used| used.span.range().len() > TABLE_AND_COLUMN) {

@@ -8,6 +8,26 @@ use super::reader::{Read, Reader, unexpected};
 use super::tokens::{is_function_only, is_reserved};
 use super::tree::{Call, Expr, ExprKind, Name, Span, Sublink, Window};
 
+/// The reserved words that stand between loose arguments.
+const LOOSE_FILLERS: [&str; 16] = [
+    "as",
+    "on",
+    "with array",
+    "without array",
+    "conditional array",
+    "unconditional array",
+    "empty array",
+    "with",
+    "returning",
+    "default",
+    "unique",
+    "for",
+    "exists path",
+    "order by",
+    "asc",
+    "desc",
+];
+
 impl Reader<'_, '_> {
     pub fn operand(&mut self) -> Read<Expr> {
         let start = self.at();
@@ -115,6 +135,10 @@ impl Reader<'_, '_> {
             }
             "extract" | "position" | "overlay" | "trim" | "substring" if is_call => self.standard_call(start, &word)?,
             "collation" if self.eat("for") => (ExprKind::Other, self.arguments()?),
+            "json_arrayagg" | "json_objectagg" if is_call => self.json_aggregate(start, word)?,
+            "json_array" if self.sees_subquery() => {
+                (ExprKind::Loose(word), vec![self.subquery(start + 1, Sublink::Array, Vec::new())?])
+            }
             _ if is_call && has_own_syntax(&word) => (ExprKind::Loose(word), self.loose_arguments()?),
             _ if is_reserved(&word) || (is_function_only(&word) && !is_call) => return unexpected(),
             _ => {
@@ -171,14 +195,32 @@ impl Reader<'_, '_> {
         Ok((self.plain_call(start, name), args))
     }
 
+    fn json_aggregate(&mut self, start: usize, name: String) -> Read<(ExprKind, Vec<Expr>)> {
+        let inside = self.loose_arguments()?;
+        let inside = self.node(start + 1, ExprKind::Loose(name.clone()), inside)?;
+        let condition = |reader: &mut Self| reader.expect("where").and_then(|()| reader.expr());
+        let filter = self.after("filter", |reader| reader.parenthesized(condition))?;
+        let over = self.after("over", |reader| match reader.peek(0) {
+            Token::LParen => reader.window_definition(),
+            _ => Ok(Window { base: Some(reader.label()?), ..Window::default() }),
+        })?;
+        let (name, span) = (Name { schema: None, name }, self.since(start));
+        let call = Call { name, span, distinct: false, order: Vec::new(), filter, over };
+        Ok((ExprKind::Call(Box::new(call)), vec![inside]))
+    }
+
     /// Reads every word that could be a column as one, which at worst finds too many.
     fn loose_arguments(&mut self) -> Read<Vec<Expr>> {
         self.parenthesized(|reader| {
             let mut args = Vec::new();
             while *reader.peek(0) != Token::RParen {
-                let is_filler = reader.eat_any(&["as", "on", "with", "returning", "default", "unique", "with array"])
-                    || reader.take(Token::Comma)
-                    || reader.take(Token::Colon);
+                if reader.word(0) == "columns" && *reader.peek(1) == Token::LParen {
+                    reader.skip(1);
+                    args.extend(reader.nested(1, Self::loose_arguments)?);
+                    continue;
+                }
+                let is_filler =
+                    reader.eat_any(&LOOSE_FILLERS) || reader.take(Token::Comma) || reader.take(Token::Colon);
                 if !is_filler {
                     args.push(reader.expr()?);
                 }
@@ -240,10 +282,22 @@ fn window(spec: &ast::WindowSpec, exprs: &mut Vec<Expr>) -> Window {
 
 fn has_own_syntax(word: &str) -> bool {
     let is_xml = word.strip_prefix("xml").is_some_and(|rest| {
-        matches!(rest, "element" | "attributes" | "forest" | "exists" | "parse" | "pi" | "root" | "serialize")
+        matches!(
+            rest,
+            "element"
+                | "attributes"
+                | "forest"
+                | "exists"
+                | "parse"
+                | "pi"
+                | "root"
+                | "serialize"
+                | "table"
+                | "namespaces"
+        )
     });
     let is_json = word
         .strip_prefix("json_")
-        .is_some_and(|rest| matches!(rest, "object" | "array" | "query" | "value" | "exists" | "serialize"));
-    is_xml || is_json || word == "normalize"
+        .is_some_and(|rest| matches!(rest, "object" | "array" | "query" | "value" | "exists" | "serialize" | "table"));
+    is_xml || is_json || matches!(word, "json" | "normalize" | "treat")
 }

@@ -316,6 +316,8 @@ pub struct Type {
     /// As the catalog spells it: `int4` for `integer`.
     pub name: Name,
     pub has_modifier: bool,
+    /// The token of a modifier that is one number.
+    pub length: Option<usize>,
     pub is_array: bool,
 }
 

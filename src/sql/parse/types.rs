@@ -22,7 +22,15 @@ impl Reader<'_, '_> {
             self.require(Token::RBracket)?;
             is_array = true;
         }
-        Ok(Type { name, has_modifier, is_array })
+        Ok(Type { name, has_modifier, length: self.length(start), is_array })
+    }
+
+    fn length(&self, start: usize) -> Option<usize> {
+        let token = |at: usize| &self.parser.token_at(at).token;
+        let is_length = |&at: &usize| {
+            matches!((token(at - 1), token(at), token(at + 1)), (Token::LParen, Token::Number(..), Token::RParen))
+        };
+        (start + 1..self.at()).find(is_length)
     }
 
     /// Whether a type that SQL spells with keywords comes next.
@@ -38,6 +46,7 @@ impl Reader<'_, '_> {
             name: Name { schema: None, name: name.into() },
             // `char` alone means `char(1)`.
             has_modifier: has(Token::LParen) || matches!(name, "bpchar" | "bit"),
+            length: self.length(start),
             is_array: has(Token::LBracket) || words.contains(&"array"),
         }
     }
