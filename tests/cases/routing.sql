@@ -109,3 +109,7 @@ WITH RECURSIVE family AS (
 -- test: a table function with syntax of its own [one-shard]
 SELECT x.* FROM tickets, XMLTABLE('/a' PASSING xmlelement(name a, id) COLUMNS n FOR ORDINALITY, v int PATH '.') x
 WHERE shard_key = 'k3';
+
+-- test: equality with NULL may be a test for it
+SET transform_null_equals = on;
+SELECT s.id FROM shops s LEFT JOIN orders o ON o.shop_id = s.id AND quantity = 1 WHERE o.shop_id = NULL;

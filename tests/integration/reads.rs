@@ -140,6 +140,7 @@ async fn only_what_is_needed_is_gathered() {
         ("SELECT count(DISTINCT state) FROM runs", "100"),
         ("SELECT * FROM (SELECT id FROM runs ORDER BY id DESC) sorted LIMIT 1", "30000"),
         ("SELECT count(*) FROM (SELECT id FROM runs ORDER BY id) sorted", "30000"),
+        ("SELECT (SELECT cost FROM runs WHERE id = c.parent_id) FROM runs c ORDER BY id DESC LIMIT 1", "29999"),
         ("SELECT p.cost FROM runs c LEFT JOIN runs p ON p.id = c.parent_id ORDER BY c.id DESC LIMIT 1", "29999"),
         ("SELECT id FROM runs ORDER BY title, id DESC LIMIT 1", "30000"),
         ("SELECT count(*) FROM runs WHERE cost > (SELECT avg(cost) FROM runs)", "15000"),

@@ -132,7 +132,9 @@ impl Finisher<'_, '_, '_> {
         let is_locked = self.is_locked(query.span.start);
         let open = self.planner.probes.open();
         if !is_change && !is_locked && !self.reduce(role, query) && query.locks.is_empty() && !self.waits(open) {
-            self.select_rows(query)?;
+            if self.note_page(query).is_none() {
+                self.select_rows(query)?;
+            }
         }
         if self.waits(open) {
             return Ok(());
@@ -140,7 +142,6 @@ impl Finisher<'_, '_, '_> {
         if !note.is_correlated && !is_change {
             self.evaluated_once.push(query.span);
         }
-        self.note_page(query);
         let parts = walk::parts(query);
         self.note_locks(query, &parts, is_locked);
         for part in parts {
