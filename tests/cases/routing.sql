@@ -71,7 +71,7 @@ SELECT id FROM tickets ORDER BY;
 SELECT name FROM shops WHERE id = 'x';
 
 -- test: unknown syntax over a sharded table is refused [refused]
-SELECT * FROM tickets, XMLTABLE('/a' PASSING ('<a/>'::xml) COLUMNS b int);
+SELECT state::national character varying(3) FROM tickets;
 
 -- test: a key under a cast with a length, a collation or a test for NULL [one-shard]
 SELECT id FROM tickets WHERE shard_key = $1::varchar(50);

@@ -95,11 +95,19 @@ impl Reader<'_, '_> {
     }
 
     fn keyword_or_name(&mut self) -> Read<Expr> {
+        match self.keyword()? {
+            Some(expr) => Ok(expr),
+            None => self.column_or_call(),
+        }
+    }
+
+    /// `None` for a name. Its large frame is off the stack while nested calls are read.
+    fn keyword(&mut self) -> Read<Option<Expr>> {
         let start = self.at();
         let word = self.word(0).to_owned();
         let is_call = *self.peek(1) == Token::LParen;
         if !is_reserved(&word) && !is_function_only(&word) && self.sees_typed_literal() {
-            return self.typed_literal();
+            return self.typed_literal().map(Some);
         }
         self.skip(1);
         let (kind, args) = match word.as_str() {
@@ -108,9 +116,9 @@ impl Reader<'_, '_> {
             "default" => (ExprKind::Default, Vec::new()),
             "not" => (ExprKind::Other, vec![self.expr_above(Level::Not as u8)?]),
             "symmetric" | "asymmetric" | "variadic" => (ExprKind::Other, vec![self.nested(1, Self::operand)?]),
-            "exists" if is_call => return self.subquery(start, Sublink::Exists, Vec::new()),
-            "array" if is_call => return self.subquery(start, Sublink::Array, Vec::new()),
-            "array" => return self.array(start),
+            "exists" if is_call => return self.subquery(start, Sublink::Exists, Vec::new()).map(Some),
+            "array" if is_call => return self.subquery(start, Sublink::Array, Vec::new()).map(Some),
+            "array" => return self.array(start).map(Some),
             "any" | "some" | "all" => {
                 let inside = match self.sees_subquery() {
                     true => self.subquery(start + 1, Sublink::Quantified, Vec::new())?,
@@ -143,10 +151,10 @@ impl Reader<'_, '_> {
             _ if is_reserved(&word) || (is_function_only(&word) && !is_call) => return unexpected(),
             _ => {
                 self.parser.prev_token();
-                return self.column_or_call();
+                return Ok(None);
             }
         };
-        self.node(start, kind, args)
+        self.node(start, kind, args).map(Some)
     }
 
     fn typed_literal(&mut self) -> Read<Expr> {
