@@ -181,7 +181,7 @@ impl Binder<'_, '_> {
                 return self.constant(inner, of, form);
             }
             (ExprKind::Cast(to), [inner], Form::Plain) if !to.is_array && to.name.is_built_in("varchar") => {
-                return self.uncut(inner, to.length.filter(|_| of == KeyType::Text)?);
+                return self.uncut(inner, to.length.filter(|_| of == KeyType::Text)?.get() as usize);
             }
             (ExprKind::Operator(sign), [inner], Form::Plain) if sign == "+" && of == KeyType::Integer => {
                 let is_number =

@@ -30,7 +30,7 @@ const MOST_SET_OPERATORS: usize = 10_000;
 const MOST_CONNECTIVES: usize = 100_000;
 /// Open parentheses, calls and the like; a subquery counts as [`QUERY_DEPTH`] of them.
 const DEEPEST: usize = 1000;
-const QUERY_DEPTH: usize = 16;
+const QUERY_DEPTH: usize = 20;
 /// Bounds the stack of whatever walks the tree. Chains of `AND`, `OR`, operators and `UNION` are flat.
 const TALLEST: usize = 250;
 

@@ -1,6 +1,7 @@
 //! The syntax tree that the planner reads. It is never printed: every node knows its tokens, and SQL for a shard is
 //! spliced from the client's own text.
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 
 /// A run of tokens.
@@ -316,8 +317,8 @@ pub struct Type {
     /// As the catalog spells it: `int4` for `integer`.
     pub name: Name,
     pub has_modifier: bool,
-    /// The token of a modifier that is one number.
-    pub length: Option<usize>,
+    /// The token of a modifier that is one number. Narrow, since every node of the tree is as large as a type.
+    pub length: Option<NonZeroU32>,
     pub is_array: bool,
 }
 

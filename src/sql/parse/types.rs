@@ -1,5 +1,7 @@
 //! Type names. sqlparser finds where one ends; the name is then spelled as the catalog spells it.
 
+use std::num::NonZeroU32;
+
 use sqlparser::tokenizer::Token;
 
 use super::reader::{Read, Reader, word_at};
@@ -25,12 +27,12 @@ impl Reader<'_, '_> {
         Ok(Type { name, has_modifier, length: self.length(start), is_array })
     }
 
-    fn length(&self, start: usize) -> Option<usize> {
+    fn length(&self, start: usize) -> Option<NonZeroU32> {
         let token = |at: usize| &self.parser.token_at(at).token;
         let is_length = |&at: &usize| {
             matches!((token(at - 1), token(at), token(at + 1)), (Token::LParen, Token::Number(..), Token::RParen))
         };
-        (start + 1..self.at()).find(is_length)
+        NonZeroU32::new((start + 1..self.at()).find(is_length)?.try_into().ok()?)
     }
 
     /// Whether a type that SQL spells with keywords comes next.
