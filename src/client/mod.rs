@@ -1,6 +1,7 @@
 //! Login, per-client state and the protocol state machine.
 
 mod database_list;
+pub mod intake;
 pub mod login;
 pub mod plan_cache;
 mod portal;

@@ -17,6 +17,8 @@ pub struct Common {
     /// Catalog generations keep the databases' entries apart.
     pub plans: Arc<PlanCache>,
     pub gathered_bytes: Arc<AtomicUsize>,
+    /// What clients hold of large messages.
+    pub message_bytes: Arc<AtomicUsize>,
     pub workers: Arc<Workers>,
 }
 

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Bytes, BytesMut};
 use pgwire::tokio::server::MaybeTls;
 
+use super::intake::Intake;
 use super::presence::{Activity, Presence};
 use crate::error::{Error, Result};
 use crate::shard::channel::Channel;
@@ -23,7 +24,7 @@ const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 pub struct Socket {
     channel: Channel<MaybeTls>,
-    largest_frame: usize,
+    intake: Intake,
     presence: Arc<Presence>,
     stalled_at: Option<usize>,
     received: u64,
@@ -46,15 +47,8 @@ fn gone(cause: std::io::Error) -> Error {
 }
 
 impl Socket {
-    pub fn new(stream: MaybeTls, unread: &[u8], largest_frame: usize, presence: Arc<Presence>) -> Self {
-        Self {
-            channel: Channel::new(stream, unread),
-            largest_frame,
-            presence,
-            stalled_at: None,
-            received: 0,
-            written: 0,
-        }
+    pub fn new(stream: MaybeTls, unread: &[u8], intake: Intake, presence: Arc<Presence>) -> Self {
+        Self { channel: Channel::new(stream, unread), intake, presence, stalled_at: None, received: 0, written: 0 }
     }
 
     pub fn presence(&self) -> &Presence {
@@ -77,12 +71,14 @@ impl Socket {
     #[inline]
     pub fn buffered_frame(&mut self) -> Result<Option<Bytes>> {
         let inbox = &mut self.channel.inbox;
+        // A frame that is taken stays counted while it is handled, until the next call.
+        self.intake.hold(inbox.len())?;
         if let Some(&tag) = inbox.first().filter(|&&tag| !frontend::is_known_tag(tag)) {
             return Err(Error::protocol(format!("invalid frontend message type {tag}")).with_severity("FATAL"));
         }
         match frame_length(inbox).map_err(|error| error.with_severity("FATAL"))? {
-            Some(length) if length > self.largest_frame => {
-                let limit = self.largest_frame;
+            Some(length) if length > self.intake.largest_frame => {
+                let limit = self.intake.largest_frame;
                 let message = format!("a message of {length} bytes is longer than max_message_bytes ({limit})");
                 Err(Error::new("54000", message).with_severity("FATAL"))
             }

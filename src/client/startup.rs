@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use tokio::io::AsyncWriteExt;
 
+use super::intake::Intake;
 use super::login::Arrival;
 use super::presence::{Clients, Enrolment, Identity};
 use super::service::Service;
@@ -52,7 +53,8 @@ struct Admitted {
 impl Admitted {
     fn into_session(self, arrival: Arrival, enrolment: &Enrolment<'_>, config: Arc<Config>) -> Box<Session> {
         let presence = Arc::clone(&enrolment.presence);
-        let socket = Socket::new(arrival.stream, &arrival.unread, config.server.max_message_bytes, presence);
+        let intake = Intake::new(Arc::clone(&self.service.common.message_bytes), config.server.max_message_bytes);
+        let socket = Socket::new(arrival.stream, &arrival.unread, intake, presence);
         Box::new(Session::new(socket, self.service, self.txn, self.purpose, self.databases))
     }
 }

@@ -45,6 +45,7 @@ impl Router {
         let common = Common {
             plans: Arc::new(PlanCache::new(config.server.plan_cache_bytes)),
             gathered_bytes: Arc::default(),
+            message_bytes: Arc::default(),
             workers,
         };
         let mut services = Services::default();

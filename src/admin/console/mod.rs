@@ -15,6 +15,7 @@ use foldhash::HashMap;
 
 use self::command::Command;
 use self::table::Table;
+use crate::client::intake::Intake;
 use crate::client::login::Arrival;
 use crate::client::presence::{Activity, Enrolment, Identity, Presence};
 use crate::client::socket::Socket;
@@ -56,7 +57,8 @@ pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
         Err(error) => return turn_away(&mut arrival, error).await,
     };
     let admin = &enrolment.presence;
-    let socket = Socket::new(arrival.stream, &arrival.unread, LONGEST_MESSAGE, Arc::clone(admin));
+    let socket =
+        Socket::new(arrival.stream, &arrival.unread, Intake::new(Arc::default(), LONGEST_MESSAGE), Arc::clone(admin));
     let mut console = Console { router, admin, socket, statements: HashMap::default(), portals: HashMap::default() };
     if let Err(error) = console.run().await {
         backend::error(console.socket.out(), &error);

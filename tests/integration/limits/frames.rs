@@ -38,6 +38,31 @@ async fn a_length_that_is_only_announced_takes_no_memory() {
 }
 
 #[tokio::test]
+async fn large_messages_share_one_limit_and_give_their_part_back() {
+    let setup = Setup::new(|config| config.server("max_message_bytes = 20_000_000")).await;
+    let message = frame::query(&format!("SELECT length('{}')", "x".repeat(19_000_000))).encode();
+    let (most, last) = message.split_at(message.len() - 1);
+    let mut wires = Vec::new();
+    for _ in 0..4 {
+        let mut wire = setup.router.wire().await;
+        wire.send_bytes(most).await;
+        wires.push(wire);
+    }
+    let (refusal, at, _) =
+        futures_util::future::select_all(wires.iter_mut().map(|wire| Box::pin(wire.until("")))).await;
+    assert!(frame::error_code(&refusal).is_none_or(|code| code == "53200"), "{refusal:?}");
+    let mut wire = wires.swap_remove(usize::from(at == 0));
+    drop(wires);
+    wire.send_bytes(last).await;
+    assert_eq!(frame::rows(&wire.until("Z").await), ["19000000"]);
+    for _ in 0..4 {
+        wire.send_bytes(&message).await;
+        assert_eq!(frame::rows(&wire.until("Z").await), ["19000000"]);
+    }
+    setup.assert_unharmed("large messages").await;
+}
+
+#[tokio::test]
 async fn a_malformed_body_is_an_error_and_the_session_goes_on() {
     let setup = Setup::new(|config| config).await;
     let mut wire = setup.router.wire().await;
