@@ -5,7 +5,9 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use crate::catalog::FIRST_USER_OID;
 use crate::error::{Error, Result};
+use crate::placement::Epoch;
 use crate::plan::Route;
 use crate::shard::connection::StatementKey;
 use crate::sql::command::Command;
@@ -23,6 +25,8 @@ pub struct Prepared {
     pub command: Option<Command>,
     /// Set at once for a named statement, and on request for the unnamed one.
     pub description: OnceLock<Arc<Description>>,
+    /// The map whose home shard gave the description its OIDs.
+    pub described_in: OnceLock<Epoch>,
     pub naming: Naming,
     source: OwnedStatement,
     declared_types: Vec<u32>,
@@ -65,6 +69,7 @@ impl Prepared {
             serial: rand::random(),
             command,
             description: OnceLock::new(),
+            described_in: OnceLock::new(),
             naming,
             source,
             declared_types,
@@ -107,6 +112,20 @@ impl Prepared {
         routed
     }
 
+    /// A copy to describe afresh, if a reshard may have given this statement's user types other OIDs.
+    pub fn successor(&self, epoch: Epoch) -> Option<Arc<Self>> {
+        let told = self.description.get().filter(|_| self.described_in.get().is_some_and(|then| *then != epoch))?;
+        let declared = self.declared_types.iter().map(|&oid| built_in(oid)).collect();
+        (without_user_oids(told) != (told.parameter_types.clone(), told.row_type()))
+            .then(|| Self::new(self.source.clone(), declared, self.naming))
+    }
+
+    /// Whether the client can go on using this statement as it was told of `earlier`.
+    pub fn can_replace(&self, earlier: &Self) -> bool {
+        self.description.get().map(|now| without_user_oids(now))
+            == earlier.description.get().map(|told| without_user_oids(told))
+    }
+
     /// Gives Postgres's own error if a schema change has altered the columns that the client was told of.
     pub fn check_unchanged(&self, now: &Description) -> Result<()> {
         match self.description.get() {
@@ -114,6 +133,16 @@ impl Prepared {
             _ => Ok(()),
         }
     }
+}
+
+/// 0, which leaves the type to Postgres, for a user type.
+fn built_in(oid: u32) -> u32 {
+    if oid < FIRST_USER_OID { oid } else { 0 }
+}
+
+fn without_user_oids(description: &Description) -> (Vec<u32>, Vec<(&str, u32, i32)>) {
+    let columns = description.row_type().into_iter().map(|(name, oid, modifier)| (name, built_in(oid), modifier));
+    (description.parameter_types.iter().map(|&oid| built_in(oid)).collect(), columns.collect())
 }
 
 /// Drivers recognise this by its routine, and prepare the statement again.
@@ -165,6 +194,12 @@ impl Statements {
         self.text_bytes = text_bytes;
         self.named.insert(name.into(), prepared);
         Ok(())
+    }
+
+    pub fn replace(&mut self, old: &Arc<Prepared>, new: &Arc<Prepared>) {
+        if let Some(kept) = self.unnamed.iter_mut().chain(self.named.values_mut()).find(|kept| Arc::ptr_eq(kept, old)) {
+            *kept = Arc::clone(new);
+        }
     }
 
     pub fn remove(&mut self, name: &[u8]) {

@@ -7,7 +7,7 @@ use bytes::BufMut;
 use super::{Session, relay};
 use crate::client::database_list;
 use crate::client::portal::{self, Aftermath, Bound, Life, Portal, Progress, Relayed, State};
-use crate::client::prepared::{Naming, Prepared};
+use crate::client::prepared::{Naming, Prepared, Routed, changed_result};
 use crate::error::{Error, Result};
 use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::{Fate, Reply};
@@ -90,7 +90,9 @@ impl Session {
             _ => {
                 self.enter().await?;
                 let describing = self.txn.describe(prepared.statement().text, prepared.types());
-                Arc::new(self.socket.unless_gone(describing).await?)
+                let description = self.socket.unless_gone(describing).await?;
+                prepared.described_in.get_or_init(|| self.txn.topology().map.epoch);
+                Arc::new(description)
             }
         };
         Ok(Arc::clone(prepared.description.get_or_init(|| description)))
@@ -145,14 +147,14 @@ impl Session {
     }
 
     #[inline]
-    async fn bind_statement(&mut self, name: &[u8], bound: Bound, fate: Fate) -> Result<State> {
+    async fn bind_statement(&mut self, name: &[u8], mut bound: Bound, fate: Fate) -> Result<State> {
         self.enter().await?;
+        let routed = match bound.prepared.recall(&self.txn) {
+            Some(routed) => routed,
+            None => Box::pin(self.route_prepared(&mut bound.prepared)).await?,
+        };
         let prepared = &*bound.prepared;
         let (statement, types) = (prepared.statement(), prepared.types());
-        let routed = match prepared.recall(&self.txn) {
-            Some(routed) => routed,
-            None => prepared.remember(self.route(&statement, types).await?, &self.txn),
-        };
         let route = &routed.route;
         let arguments = Arguments { statement: &statement, parameters: &bound.parameters, types };
         let destination = self.hinted_destination(route, &arguments)?;
@@ -176,6 +178,18 @@ impl Session {
             incidental: route.only_settings,
             ..relayed
         }))
+    }
+
+    async fn route_prepared(&mut self, prepared: &mut Arc<Prepared>) -> Result<Routed> {
+        if let Some(successor) = prepared.successor(self.txn.topology().map.epoch) {
+            self.description_of(&successor).await?;
+            if !successor.can_replace(prepared) {
+                return Err(changed_result());
+            }
+            self.statements.replace(prepared, &successor);
+            *prepared = successor;
+        }
+        Ok(prepared.remember(self.route(&prepared.statement(), prepared.types()).await?, &self.txn))
     }
 
     async fn bind_reading_command(&mut self, name: &[u8], bound: Bound, fate: Fate) -> Result<State> {

@@ -2,7 +2,7 @@
 
 use super::bank::{self, Load};
 use super::{assert_no_leftovers, assert_says, databases, reshard, server};
-use crate::support::{Config, Router, Sql, eventually};
+use crate::support::{Config, Router, Sql, eventually, frame};
 
 async fn reshard_under_load(from: usize, to: usize, replace: Option<usize>) {
     let server = server();
@@ -96,6 +96,30 @@ async fn listeners_keep_hearing_and_pinned_clients_are_closed() {
         assert_eq!(crate::support::patiently("a notification", hearing.recv()).await.unwrap(), shard.to_string());
     }
     assert!(pinned.try_rows("SELECT 1").await.is_err());
+}
+
+#[tokio::test]
+async fn statements_prepared_with_user_types_outlive_the_home_shard() {
+    let server = server();
+    let (old, new) = (databases(&server, 2).await, databases(&server, 3).await);
+    let router = Router::start(Config::new(&old)).await;
+    let mut wire = router.wire().await;
+    wire.query("CREATE TYPE mood AS ENUM ('up', 'down'); CREATE TABLE days (shard_key text, mood mood)").await;
+    let insert = frame::parse("insert", "INSERT INTO days VALUES ($1, $2) RETURNING mood", &[]);
+    let list = frame::parse("list", "SELECT mood FROM days WHERE mood = $1", &[]);
+    assert_eq!(frame::tags(&wire.exchange(&[insert, list, frame::sync()]).await), "11Z");
+    let mut run = async |name, values: &[&str]| {
+        let replies = wire.exchange(&[frame::bind("", name, values), frame::execute("", 0), frame::sync()]).await;
+        assert_eq!(frame::error_code(&replies), None, "{replies:?}");
+        frame::rows(&replies)
+    };
+    assert_eq!(run("insert", &["before", "up"]).await, ["up"]);
+
+    reshard(&router.config(), &new.urls(), &["--yes"]).await.success();
+    for shard in 0..3 {
+        assert_eq!(run("insert", &[&new.key_on(shard), "up"]).await, ["up"]);
+    }
+    assert_eq!(run("list", &["up"]).await.len(), 4);
 }
 
 #[tokio::test]
