@@ -19,8 +19,10 @@ const SQL: &str = "SELECT status, output FROM workflows WHERE shard_key = 'tenan
 const STREAMS: usize = 8;
 const ROWS: usize = 1000;
 
+pub type Work = Box<dyn FnMut()>;
+
 /// Each piece with its name.
-pub fn all() -> Vec<(&'static str, Box<dyn FnMut()>)> {
+pub fn all() -> Vec<(&'static str, Work)> {
     vec![
         ("lex a keyed select", Box::new(|| drop(black_box(Lexed::new(black_box(SQL)).unwrap())))),
         ("route on a cache hit", route(true)),
