@@ -174,6 +174,10 @@ pub fn check(name: &str, value: &str) -> Result<()> {
             format!("{name} = off is not supported: it changes how shard keys are spelled"),
             format!("Leave {name} on."),
         )),
+        "transform_null_equals" if boolean(value) != Some(false) => Err(Error::refused(
+            "transform_null_equals = on is not supported: it changes which shards a condition needs",
+            "Write IS NULL.",
+        )),
         "seed" => Err(Error::refused(
             "a seed for random() cannot follow a client from connection to connection",
             "Call setseed in the transaction that calls random(), on one shard.",

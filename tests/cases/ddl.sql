@@ -43,9 +43,6 @@ ROLLBACK;
 -- test: maintenance
 ANALYZE tickets (state), notices;
 VACUUM (ANALYZE, SKIP_LOCKED) comments;
-BEGIN;
-ANALYZE;
-COMMIT;
 REINDEX TABLE CONCURRENTLY shops;
 CLUSTER orders USING orders_pkey;
 BEGIN;

@@ -110,6 +110,8 @@ WITH RECURSIVE family AS (
 SELECT x.* FROM tickets, XMLTABLE('/a' PASSING xmlelement(name a, id) COLUMNS n FOR ORDINALITY, v int PATH '.') x
 WHERE shard_key = 'k3';
 
--- test: equality with NULL may be a test for it
+-- test: equality with NULL needs no second shard [one-shard]
+SELECT id FROM tickets WHERE shard_key = NULL;
+
+-- test: equality with NULL cannot be made a test for it [refused]
 SET transform_null_equals = on;
-SELECT s.id FROM shops s LEFT JOIN orders o ON o.shop_id = s.id AND quantity = 1 WHERE o.shop_id = NULL;

@@ -77,10 +77,6 @@ impl Binder<'_, '_> {
             (ExprKind::And, parts) => parts.iter().flat_map(|part| self.implied(part)).collect(),
             (ExprKind::Or, parts) => self.alternatives(parts),
             (ExprKind::In, [tested, list @ ..]) => either(list.iter().map(|item| self.equal(tested, item))),
-            // `transform_null_equals` would make this a test for NULL.
-            (ExprKind::Operator(_), sides) if sides.iter().any(|side| matches!(side.kind, ExprKind::Null)) => {
-                Vec::new()
-            }
             (ExprKind::Operator(operator), [left, right]) if operator == "=" => self.equal(left, right),
             (ExprKind::Other, [inner]) if self.continues(condition, &["is", "true"]) => self.implied(inner),
             (ExprKind::Other, [left, right]) if self.continues(condition, &["is", "not", "distinct", "from"]) => {

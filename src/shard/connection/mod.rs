@@ -31,10 +31,11 @@ use crate::placement::ShardId;
 use crate::wire::backend::Status;
 use crate::workers::{Reseat, Seat};
 
-/// What the lexer and the key hash assume of every connection, and an end to the lock waits of a dead router.
-const STARTUP: [(&str, &str); 6] = [
+/// What the lexer, the planner and the key hash assume of every connection, and an end to the lock waits of a dead router.
+const STARTUP: [(&str, &str); 7] = [
     ("client_encoding", "UTF8"),
     ("standard_conforming_strings", "on"),
+    ("transform_null_equals", "off"),
     ("client_connection_check_interval", "1s"),
     // So that `SHOW` knows the router's own settings before a client has set them.
     ("shardwire.consistent_reads", "off"),
