@@ -5,6 +5,7 @@
 
 The texts are the SQL files of the repository, the lexer's fuzzing corpus, and COUNT seeded random ones.
 """
+
 import json
 import pathlib
 import random
@@ -15,9 +16,12 @@ import tempfile
 from pglast import parser
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-PIECES = r"""' ' ' '' " " "" \ \\ \' $$ $a$ $1 $ e' E' b' x' n' U&' u&" uescape '!' !0041 \0041 \+000041 \u00e9 \101 \x4
+PIECES = (
+    r"""' ' ' '' " " "" \ \\ \' $$ $a$ $1 $ e' E' b' x' n' U&' u&" uescape '!' !0041 \0041 \+000041 \u00e9 \101 \x4
     \ud83d\ude00 \d83d\de00 /* */ -- + - * / < > = ! @ # % ^ & | ` ? ~ : :: := => . .. , ; ( ) [ ] { 0 1 07 1_0 0x1F 0o7
-    0b1 1e 1e5 1. .5 e _ a Ab é select""".split() + [" ", " ", "\n", "\r", "\t", "\f", "\v", "x" * 62]
+    0b1 1e 1e5 1. .5 e _ a Ab é select""".split()
+    + [" ", " ", "\n", "\r", "\t", "\f", "\v", "x" * 62]
+)
 KINDS = {"SCONST": "String", "USCONST": "String", "BCONST": "BitString", "XCONST": "BitString", "PARAM": "Parameter"}
 
 
