@@ -11,7 +11,13 @@ use crate::placement::ShardId;
 use crate::plan::Access;
 use crate::txn::commit::{commit_several, unknown_outcome};
 use crate::txn::link::{Link, Tenure};
+use crate::wire::HEADER_BYTES;
 use crate::wire::backend::Status;
+
+/// Postgres 18 leaves a pipeline's transaction open after a simple query, and warns when a `COMMIT` ends it.
+fn is_about_own_commit(notice: &[u8]) -> bool {
+    Error::from_body(&notice[HEADER_BYTES..]).field(b'R').as_deref() == Some("EndTransactionBlock")
+}
 
 impl Transaction {
     /// Whether the transaction is one connection's implicit one, which the client's own Sync can commit.
@@ -27,7 +33,7 @@ impl Transaction {
             Box::pin(self.roll_back()).await?;
             return Err(error);
         }
-        let notices = self.take_notices().collect();
+        let notices = self.take_notices().filter(|notice| !is_about_own_commit(notice)).collect();
         if reconnects {
             self.topology.shards.iter().for_each(|shard| shard.pools.discard_all());
         }
