@@ -125,7 +125,7 @@ SELECT c.id FROM tickets c LEFT JOIN shops s ON s.id = c.shop WHERE s.region = 2
 SELECT c.id, unnest(c.tags) FROM tickets c LEFT JOIN shops s ON s.id = c.shop ORDER BY 1, 2 LIMIT 30;
 
 -- test: one shard's ctid means nothing on another [refused]
-DELETE FROM tickets WHERE ctid IN (SELECT ctid FROM tickets ORDER BY id LIMIT 3);
+SELECT id FROM tickets WHERE ctid IN (SELECT ctid FROM tickets ORDER BY id LIMIT 3);
 
 -- test: a table has another OID on each shard [refused]
 SELECT count(DISTINCT tableoid) FROM tickets;

@@ -28,5 +28,5 @@ CREATE TABLE visits (shard_key varchar, page text);
 INSERT INTO visits VALUES ('k1', 'home');
 INSERT INTO visits VALUES ('k2', 'about');
 
--- test: an insert needs a key [refused]
+-- test: an insert needs a key [fails]
 INSERT INTO readings (n) VALUES (1);

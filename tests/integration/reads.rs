@@ -74,6 +74,8 @@ async fn each_kind_of_read_gets_its_cheapest_plan() {
     ] {
         plans += &format!("{sql}\n{}\n", config.run(&["explain", sql]).await.success());
     }
+    // Postgres 15 names the table in a view's definition, and later versions leave it out.
+    let plans = plans.replace("SELECT runs.state,", "SELECT state,");
     insta::assert_snapshot!(plans);
 }
 

@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::{load, start};
 use crate::support::frame::{self, Frame};
-use crate::support::{Cluster, Wire};
+use crate::support::{Cluster, Sql, Wire};
 
 /// `{key}`, `{n}` and `{name}` are filled in at random. `$1` is bound to a key.
 const STATEMENTS: &[&[&str]] = &[
@@ -59,6 +59,8 @@ const STATEMENTS: &[&[&str]] = &[
 struct Talker {
     random: StdRng,
     in_failed_block: bool,
+    /// From Postgres 18 on, the rest of a pipeline counts as a block. In the router it does not.
+    pipelines_are_blocks: bool,
 }
 
 impl Talker {
@@ -91,7 +93,11 @@ impl Talker {
     fn extended(&mut self) -> Vec<Frame> {
         let mut frames = Vec::new();
         for _ in 0..self.random.random_range(1..4) {
-            let (sql, key) = (self.statement(), self.key());
+            let (mut sql, key) = (self.statement(), self.key());
+            let needs_block = sql.starts_with("DECLARE") || sql.starts_with("SET LOCAL");
+            if needs_block && self.pipelines_are_blocks && !frames.is_empty() {
+                sql = "SHOW work_mem".into();
+            }
             let values: &[&str] = if sql.contains("$1") { &[&key] } else { &[] };
             let (name, portal) = (self.pick(&["", "", "s"]), self.pick(&["", "", "p"]));
             let parse = frame::parse(name, &sql, &[]);
@@ -144,10 +150,12 @@ async fn random_conversations_get_the_frames_that_postgres_sends() {
     let (_cluster, router) = start(2).await;
     let reference = Cluster::new(1).await;
     load(&reference.connect(0).await).await;
+    let is_18 = "SELECT (current_setting('server_version_num')::int >= 180000)::int";
+    let pipelines_are_blocks = reference.connect(0).await.value(is_18).await == "1";
     let seeds = std::env::var("CONVERSATIONS").unwrap_or("0..60".into());
     let (first, last) = seeds.split_once("..").unwrap();
     for seed in first.parse::<u64>().unwrap()..last.parse().unwrap() {
-        let mut talker = Talker { random: StdRng::seed_from_u64(seed), in_failed_block: false };
+        let mut talker = Talker { random: StdRng::seed_from_u64(seed), in_failed_block: false, pipelines_are_blocks };
         let (mut ours, mut theirs) = (router.wire().await, Wire::connect(&reference.url(0)).await);
         let mut said = String::new();
         for turn in 0..=30 {
