@@ -26,8 +26,9 @@ pub async fn scaling(server: &Postgres) {
     }
     let mut cpu = SHARDS.map(|_| Series::default());
     let rates: [Series; 3] = alternate(async |which| {
-        let (router, load) =
-            (&routers[which].1, Load { clients: 24 * SHARDS[which], seconds: 10, ..Load::new(&script) });
+        // pgbench's logins, one after another, come out of its time.
+        let (router, clients) = (&routers[which].1, 24 * SHARDS[which]);
+        let load = Load { clients, seconds: 6 + clients as u32 / 40, ..Load::new(&script) };
         let mut rate = 0.0;
         let spent = router.cpu_for_each(async {
             let outcome = load.run(&router.url, false).await;

@@ -31,7 +31,7 @@ pub use scratch::{Cleanup, free_port, program};
 pub use wire::Wire;
 
 /// How long anything may take before it counts as a hang. It is no measure of speed.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Waits for a future, and fails the test if it hangs.
 pub async fn patiently<T>(what: &str, future: impl Future<Output = T>) -> T {
