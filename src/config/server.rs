@@ -75,7 +75,7 @@ impl Default for ServerConfig {
             log_format: LogFormat::Text,
             log_level: tracing::Level::INFO,
             slow_statement: Duration::ZERO,
-            max_clients: 10_000,
+            max_clients: 15_000,
             max_logins: 1024,
             login_timeout: Duration::from_secs(10),
             max_message_bytes: 128 << 20,
