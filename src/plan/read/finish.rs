@@ -131,10 +131,14 @@ impl Finisher<'_, '_, '_> {
         let is_change = matches!(query.body, Body::Change(_));
         let is_locked = self.is_locked(query.span.start);
         let open = self.planner.probes.open();
-        if !is_change && !is_locked && !self.reduce(role, query) && query.locks.is_empty() && !self.waits(open) {
-            if self.note_page(query).is_none() {
-                self.select_rows(query)?;
-            }
+        if !is_change
+            && !is_locked
+            && !self.reduce(role, query)
+            && query.locks.is_empty()
+            && !self.waits(open)
+            && self.note_page(query).is_none()
+        {
+            self.select_rows(query)?;
         }
         if self.waits(open) {
             return Ok(());
