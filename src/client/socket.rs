@@ -7,13 +7,14 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
 use pgwire::tokio::server::MaybeTls;
+use tokio_util::either::Either;
 
 use super::intake::Intake;
 use super::presence::{Activity, Presence};
 use crate::error::{Error, Result};
 use crate::shard::channel::Channel;
 use crate::wire::{frame_length, frontend};
-use crate::workers::Reseat;
+use crate::workers::{BatchedTcp, Reseat};
 
 /// Replies are gathered up to this size before the client must take them.
 pub const FULL_BYTES: usize = 64 << 10;
@@ -23,7 +24,7 @@ const LONG_STATEMENT_BYTES: usize = 32 << 10;
 const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 pub struct Socket {
-    channel: Channel<MaybeTls>,
+    channel: Channel<Stream>,
     intake: Intake,
     presence: Arc<Presence>,
     stalled_at: Option<usize>,
@@ -31,12 +32,15 @@ pub struct Socket {
     written: u64,
 }
 
-impl Reseat for MaybeTls {
+/// The stream under a TLS session cannot be exchanged, so only a plain one is batched.
+type Stream = Either<BatchedTcp, MaybeTls>;
+
+impl Reseat for Stream {
     fn reseat(&mut self) -> std::io::Result<()> {
         match self {
-            Self::Plain(stream) => stream.reseat(),
-            Self::Tls(stream) => stream.get_mut().0.reseat(),
-            _ => Ok(()),
+            Self::Left(stream) => stream.reseat(),
+            Self::Right(MaybeTls::Tls(stream)) => stream.get_mut().0.reseat(),
+            Self::Right(_) => Ok(()),
         }
     }
 }
@@ -48,6 +52,10 @@ fn gone(cause: std::io::Error) -> Error {
 
 impl Socket {
     pub fn new(stream: MaybeTls, unread: &[u8], intake: Intake, presence: Arc<Presence>) -> Self {
+        let stream = match stream {
+            MaybeTls::Plain(stream) => Stream::Left(BatchedTcp::new(stream)),
+            other => Stream::Right(other),
+        };
         Self { channel: Channel::new(stream, unread), intake, presence, stalled_at: None, received: 0, written: 0 }
     }
 

@@ -29,7 +29,7 @@ use crate::config::Login;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::wire::backend::Status;
-use crate::workers::{Reseat, Seat};
+use crate::workers::Seat;
 
 /// What the lexer, the planner and the key hash assume of every connection, and an end to the lock waits of a dead router.
 const STARTUP: [(&str, &str); 7] = [
@@ -114,16 +114,6 @@ enum Fitness {
     /// Works, but must not serve another transaction.
     Spoiled,
     Lost(Error),
-}
-
-impl Reseat for Stream {
-    fn reseat(&mut self) -> std::io::Result<()> {
-        match self {
-            Self::Tcp(stream) => stream.reseat(),
-            Self::Unix(stream) => stream.reseat(),
-            Self::Tls(stream) => stream.get_mut().0.reseat(),
-        }
-    }
 }
 
 impl Connection {

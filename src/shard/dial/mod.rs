@@ -18,6 +18,7 @@ pub use self::login::{Canceller, Dialed, log_in};
 pub use self::stream::Stream;
 use crate::config::{Host, ShardUrl, SslMode};
 use crate::error::{Error, Result};
+use crate::workers::BatchedTcp;
 
 pub const CANNOT_CONNECT: &str = "08001";
 /// `pg_hba.conf` has no entry for the connection, which may be down to its encryption.
@@ -114,12 +115,12 @@ impl Endpoint {
     }
 }
 
-async fn tcp(address: impl tokio::net::ToSocketAddrs) -> Result<TcpStream> {
+async fn tcp(address: impl tokio::net::ToSocketAddrs) -> Result<BatchedTcp> {
     let socket = TcpStream::connect(address).await.map_err(failed)?;
     socket.set_nodelay(true).map_err(failed)?;
     let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
     socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive).map_err(failed)?;
-    Ok(socket)
+    Ok(BatchedTcp::new(socket))
 }
 
 impl Route {
@@ -131,7 +132,7 @@ impl Route {
     }
 
     /// Leaves the socket plain if the server has no TLS.
-    async fn negotiate(&self, mut socket: TcpStream) -> Result<Stream> {
+    async fn negotiate(&self, mut socket: BatchedTcp) -> Result<Stream> {
         let Self::Tls(_, connector, name) = self else { return Ok(Stream::Tcp(socket)) };
         socket.write_all(&SSL_REQUEST).await.map_err(failed)?;
         match socket.read_u8().await.map_err(failed)? {

@@ -5,13 +5,15 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 use tokio_rustls::client::TlsStream;
 
+use crate::workers::{BatchedTcp, Reseat};
+
 pub enum Stream {
-    Tcp(TcpStream),
+    Tcp(BatchedTcp),
     Unix(UnixStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Tls(Box<TlsStream<BatchedTcp>>),
 }
 
 macro_rules! forward {
@@ -41,5 +43,15 @@ impl AsyncWrite for Stream {
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         forward!(self.poll_shutdown(cx))
+    }
+}
+
+impl Reseat for Stream {
+    fn reseat(&mut self) -> io::Result<()> {
+        match self {
+            Self::Tcp(stream) => stream.reseat(),
+            Self::Unix(stream) => stream.reseat(),
+            Self::Tls(stream) => stream.get_mut().0.reseat(),
+        }
     }
 }

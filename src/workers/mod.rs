@@ -3,6 +3,12 @@
 //! Clients are packed onto as few workers as can carry the load, because a busy thread takes many events from each
 //! wake-up. More workers are put to use as those fill, up to one for each core.
 
+mod pump;
+mod ring;
+mod tcp;
+#[cfg(test)]
+mod tests;
+
 use std::cell::Cell;
 use std::io;
 use std::os::fd::AsFd;
@@ -14,6 +20,10 @@ use futures_util::future::join_all;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::runtime::{Builder, Handle};
+
+use self::pump::Pump;
+use self::ring::Ring;
+pub use self::tcp::BatchedTcp;
 
 const BALANCE_EVERY: Duration = Duration::from_millis(200);
 /// The share of a core past which a worker is full.
@@ -48,15 +58,7 @@ pub struct Workers {
 impl Workers {
     /// Call this on the shared runtime. The threads last as long as the process.
     pub fn start(count: usize) -> io::Result<Arc<Self>> {
-        let start = |number: u16| {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
-            let handle = runtime.handle().clone();
-            std::thread::Builder::new().name(format!("worker {number}")).spawn(move || {
-                SEAT.set(Seat::Worker(number));
-                runtime.block_on(std::future::pending::<()>());
-            })?;
-            Ok(handle)
-        };
+        let start = |number| start_worker(number, Ring::open);
         let workers = (0..u16::MAX).take(count.max(1)).map(start).collect::<io::Result<_>>()?;
         let this = Arc::new(Self { workers, shared: Handle::current(), in_use: AtomicUsize::new(1) });
         tokio::spawn(Arc::clone(&this).balance());
@@ -86,6 +88,25 @@ impl Workers {
     }
 }
 
+fn start_worker(number: u16, open_ring: fn() -> io::Result<Ring>) -> io::Result<Handle> {
+    let pump = Arc::<Pump>::default();
+    let sleeper = Arc::clone(&pump);
+    let runtime = Builder::new_current_thread().enable_all().on_thread_park(move || sleeper.count_sleep()).build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name(format!("worker {number}")).spawn(move || {
+        SEAT.set(Seat::Worker(number));
+        let ring = open_ring().unwrap_or_else(|error| {
+            tracing::info!(worker = number, %error, "no io_uring, so each read and write is a system call");
+            Ring::default()
+        });
+        runtime.block_on(async {
+            pump.start(ring);
+            std::future::pending::<()>().await;
+        });
+    })?;
+    Ok(handle)
+}
+
 /// The share of a core that this thread uses over the next interval.
 async fn measure_load() -> f64 {
     let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
@@ -110,9 +131,13 @@ pub trait Reseat {
     fn reseat(&mut self) -> io::Result<()>;
 }
 
+fn register_here(stream: &TcpStream) -> io::Result<TcpStream> {
+    TcpStream::from_std(stream.as_fd().try_clone_to_owned()?.into())
+}
+
 impl Reseat for TcpStream {
     fn reseat(&mut self) -> io::Result<()> {
-        *self = Self::from_std(self.as_fd().try_clone_to_owned()?.into())?;
+        *self = register_here(self)?;
         Ok(())
     }
 }
@@ -121,18 +146,5 @@ impl Reseat for UnixStream {
     fn reseat(&mut self) -> io::Result<()> {
         *self = Self::from_std(self.as_fd().try_clone_to_owned()?.into())?;
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_full_worker_brings_in_more_and_idle_ones_are_given_up() {
-        assert_eq!(workers_needed(&[0.5]), 1);
-        assert_eq!(workers_needed(&[0.9, 0.1]), 4);
-        assert_eq!(workers_needed(&[0.4, 0.4]), 2);
-        assert_eq!(workers_needed(&[0.2, 0.2]), 1);
     }
 }
