@@ -23,11 +23,9 @@ pub struct Prepared {
     /// Tells statements apart.
     pub serial: u64,
     pub command: Option<Command>,
-    /// Set at once for a named statement, and on request for the unnamed one.
-    pub description: OnceLock<Arc<Description>>,
-    /// The map whose home shard gave the description its OIDs.
-    pub described_in: OnceLock<Epoch>,
     pub naming: Naming,
+    /// With the map whose home shard gave it its OIDs.
+    described: OnceLock<(Arc<Description>, Epoch)>,
     source: OwnedStatement,
     declared_types: Vec<u32>,
     memo: Mutex<Option<(Stamp, Routed)>>,
@@ -68,9 +66,8 @@ impl Prepared {
         Arc::new(Self {
             serial: rand::random(),
             command,
-            description: OnceLock::new(),
-            described_in: OnceLock::new(),
             naming,
+            described: OnceLock::new(),
             source,
             declared_types,
             memo: Mutex::new(None),
@@ -89,9 +86,18 @@ impl Prepared {
         self.statement().tokens.is_empty()
     }
 
+    /// Known at once for a named statement, and on request for the unnamed one.
+    pub fn description(&self) -> Option<&Arc<Description>> {
+        self.described.get().map(|(description, _)| description)
+    }
+
+    pub fn keep_description(&self, description: Arc<Description>, epoch: Epoch) -> Arc<Description> {
+        Arc::clone(&self.described.get_or_init(|| (description, epoch)).0)
+    }
+
     /// As Postgres resolved them, once it has been asked.
     pub fn types(&self) -> &[u32] {
-        self.description.get().map_or(&self.declared_types, |description| &description.parameter_types)
+        self.description().map_or(&self.declared_types, |description| &description.parameter_types)
     }
 
     pub fn recall(&self, txn: &Transaction) -> Option<Routed> {
@@ -99,7 +105,7 @@ impl Prepared {
     }
 
     pub fn remember(&self, route: Arc<Route>, txn: &Transaction) -> Routed {
-        let shared = self.description.get().filter(|_| self.naming == Naming::Named && route.describable);
+        let shared = self.description().filter(|_| self.naming == Naming::Named && route.describable);
         // Settings count because Postgres reads literals, such as dates, when it parses.
         let key = shared.map(|description| {
             let identity = (self.statement().text, self.types(), description.row_type(), txn.settings().meaning);
@@ -114,21 +120,22 @@ impl Prepared {
 
     /// A copy to describe afresh, if a reshard may have given this statement's user types other OIDs.
     pub fn successor(&self, epoch: Epoch) -> Option<Arc<Self>> {
-        let told = self.description.get().filter(|_| self.described_in.get().is_some_and(|then| *then != epoch))?;
+        let (told, _) = self.described.get().filter(|(_, then)| *then != epoch)?;
+        let columns = told.columns.iter().flatten().map(|column| &column.type_oid);
+        told.parameter_types.iter().chain(columns).find(|&&oid| oid >= FIRST_USER_OID)?;
         let declared = self.declared_types.iter().map(|&oid| built_in(oid)).collect();
-        (without_user_oids(told) != (told.parameter_types.clone(), told.row_type()))
-            .then(|| Self::new(self.source.clone(), declared, self.naming))
+        Some(Self::new(self.source.clone(), declared, self.naming))
     }
 
     /// Whether the client can go on using this statement as it was told of `earlier`.
     pub fn can_replace(&self, earlier: &Self) -> bool {
-        self.description.get().map(|now| without_user_oids(now))
-            == earlier.description.get().map(|told| without_user_oids(told))
+        self.description().map(|now| without_user_oids(now))
+            == earlier.description().map(|told| without_user_oids(told))
     }
 
     /// Gives Postgres's own error if a schema change has altered the columns that the client was told of.
     pub fn check_unchanged(&self, now: &Description) -> Result<()> {
-        match self.description.get() {
+        match self.description() {
             Some(told) if told.row_type() != now.row_type() => Err(changed_result()),
             _ => Ok(()),
         }
@@ -174,7 +181,7 @@ impl Statements {
     /// An unnamed statement may be shared with other clients until it is described, which holds for one alone.
     pub fn get_to_describe(&mut self, name: &[u8]) -> Result<Arc<Prepared>> {
         let found = self.get(name)?;
-        if !name.is_empty() || found.description.get().is_some() {
+        if !name.is_empty() || found.description().is_some() {
             return Ok(found);
         }
         let own = Prepared::new(found.source.clone(), found.declared_types.clone(), Naming::Unnamed);

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use bytes::BufMut;
 
 use super::{Session, relay};
+use crate::catalog::FIRST_USER_OID;
 use crate::client::database_list;
 use crate::client::portal::{self, Aftermath, Bound, Life, Portal, Progress, Relayed, State};
-use crate::client::prepared::{Naming, Prepared, Routed, changed_result};
+use crate::client::prepared::{Naming, Prepared, changed_result};
 use crate::error::{Error, Result};
 use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::{Fate, Reply};
@@ -19,9 +20,13 @@ use crate::wire::{Column, Description, Format, backend};
 
 impl Session {
     #[inline]
-    pub(super) async fn parse(&mut self, name: &[u8], sql: &str, types: Vec<u32>) -> Result<()> {
+    pub(super) async fn parse(&mut self, name: &[u8], sql: &str, mut types: Vec<u32>) -> Result<()> {
         if name.is_empty() {
             self.statements.unnamed = None;
+        }
+        if types.iter().any(|&oid| oid >= FIRST_USER_OID) && self.check_not_failed(None).is_ok() {
+            Box::pin(self.enter()).await?;
+            types = types.into_iter().map(|oid| self.txn.present_type(oid)).collect::<Result<_>>()?;
         }
         let prepared = match self.service.common.plans.unnamed(sql, &types).filter(|_| name.is_empty()) {
             Some(prepared) => prepared,
@@ -72,7 +77,7 @@ impl Session {
     /// Leaves no reply owed.
     pub(super) async fn description_of(&mut self, prepared: &Prepared) -> Result<Arc<Description>> {
         self.drain().await?;
-        if let Some(description) = prepared.description.get() {
+        if let Some(description) = prepared.description() {
             return Ok(Arc::clone(description));
         }
         let returning = |columns| Arc::new(Description { parameter_types: prepared.types().to_vec(), columns });
@@ -80,7 +85,7 @@ impl Session {
             // These two depend on what their names stand for at the moment, so they are not kept.
             Some(Command::Execute { name, explain, .. }) if explain.is_empty() => {
                 let named = self.statements.get(name.as_bytes()).ok();
-                return Ok(returning(named.and_then(|named| named.description.get()?.columns.clone())));
+                return Ok(returning(named.and_then(|named| named.description()?.columns.clone())));
             }
             Some(Command::Fetch { cursor, returns_rows: true, .. }) => {
                 return self.cursor_columns(cursor, prepared).await.map(returning);
@@ -90,12 +95,10 @@ impl Session {
             _ => {
                 self.enter().await?;
                 let describing = self.txn.describe(prepared.statement().text, prepared.types());
-                let description = self.socket.unless_gone(describing).await?;
-                prepared.described_in.get_or_init(|| self.txn.topology().map.epoch);
-                Arc::new(description)
+                Arc::new(self.socket.unless_gone(describing).await?)
             }
         };
-        Ok(Arc::clone(prepared.description.get_or_init(|| description)))
+        Ok(prepared.keep_description(description, self.txn.topology().map.epoch))
     }
 
     #[inline]
@@ -151,7 +154,13 @@ impl Session {
         self.enter().await?;
         let routed = match bound.prepared.recall(&self.txn) {
             Some(routed) => routed,
-            None => Box::pin(self.route_prepared(&mut bound.prepared)).await?,
+            None => {
+                if let Some(successor) = bound.prepared.successor(self.txn.topology().map.epoch) {
+                    Box::pin(self.replace_statement(&mut bound.prepared, successor)).await?;
+                }
+                let route = self.route(&bound.prepared.statement(), bound.prepared.types()).await?;
+                bound.prepared.remember(route, &self.txn)
+            }
         };
         let prepared = &*bound.prepared;
         let (statement, types) = (prepared.statement(), prepared.types());
@@ -180,16 +189,14 @@ impl Session {
         }))
     }
 
-    async fn route_prepared(&mut self, prepared: &mut Arc<Prepared>) -> Result<Routed> {
-        if let Some(successor) = prepared.successor(self.txn.topology().map.epoch) {
-            self.description_of(&successor).await?;
-            if !successor.can_replace(prepared) {
-                return Err(changed_result());
-            }
-            self.statements.replace(prepared, &successor);
-            *prepared = successor;
+    async fn replace_statement(&mut self, prepared: &mut Arc<Prepared>, successor: Arc<Prepared>) -> Result<()> {
+        self.description_of(&successor).await?;
+        if !successor.can_replace(prepared) {
+            return Err(changed_result());
         }
-        Ok(prepared.remember(self.route(&prepared.statement(), prepared.types()).await?, &self.txn))
+        self.statements.replace(prepared, &successor);
+        *prepared = successor;
+        Ok(())
     }
 
     async fn bind_reading_command(&mut self, name: &[u8], bound: Bound, fate: Fate) -> Result<State> {

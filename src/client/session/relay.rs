@@ -144,7 +144,7 @@ impl Session {
     }
 
     fn formats_to_translate(&self, shard: ShardId, bound: &Bound) -> Formats {
-        let may_embed = |oids: &OidMap| match bound.prepared.description.get() {
+        let may_embed = |oids: &OidMap| match bound.prepared.description() {
             Some(description) => description.columns.iter().flatten().any(|column| oids.embeds_oids(column.type_oid)),
             None => true,
         };

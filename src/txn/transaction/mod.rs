@@ -7,6 +7,7 @@ mod block;
 mod consult;
 mod draws;
 mod ending;
+mod former_types;
 mod joining;
 mod pins;
 mod readback;
@@ -41,6 +42,8 @@ pub struct Transaction {
     cancel: CancelHandle,
     topology: Arc<Topology>,
     shared_catalog: Arc<Catalog>,
+    /// The last one before each reshard that the client has lived through.
+    former_catalogs: Vec<Arc<Catalog>>,
     /// Declared before the links, so that it ends before they go to other clients.
     watch: Option<(Watch, String)>,
     /// In shard order.
@@ -102,6 +105,7 @@ impl Transaction {
         Self {
             topology: database.topology(),
             shared_catalog: database.catalog(),
+            former_catalogs: Vec::new(),
             database,
             deadlocks,
             gathered_bytes,
@@ -245,8 +249,11 @@ impl Transaction {
                 None => Box::pin(self.wait_for_admission()).await?,
             });
             let topology = self.database.topology();
-            if !self.pinned.is_empty() && topology.map.epoch != self.topology.map.epoch {
-                return Err(pins::lost("the database has moved to other shards"));
+            if topology.map.epoch != self.topology.map.epoch {
+                if !self.pinned.is_empty() {
+                    return Err(pins::lost("the database has moved to other shards"));
+                }
+                self.former_catalogs.push(Arc::clone(&self.shared_catalog));
             }
             self.topology = topology;
         }

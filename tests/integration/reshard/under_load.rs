@@ -123,6 +123,48 @@ async fn statements_prepared_with_user_types_outlive_the_home_shard() {
 }
 
 #[tokio::test]
+async fn a_cached_oid_is_understood_after_the_home_shard_moves() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let router = Router::start(Config::new(&old)).await;
+    let mut wire = router.wire().await;
+    wire.query("CREATE TYPE mood AS ENUM ('up', 'down'); CREATE TABLE days (shard_key text, mood mood)").await;
+    let mood: u32 = frame::rows(&wire.query("SELECT 'mood'::regtype::oid").await)[0].parse().unwrap();
+
+    reshard(&router.config(), &new.urls(), &["--yes"]).await.success();
+    for (shard, name) in ["", "named"].into_iter().enumerate() {
+        let parse = frame::parse(name, "INSERT INTO days VALUES ($1, $2) RETURNING mood", &[0, mood]);
+        let bind = frame::bind("", name, &[&new.key_on(shard), "up"]);
+        assert_eq!(frame::rows(&wire.exchange(&[parse, bind, frame::execute("", 0), frame::sync()]).await), ["up"]);
+    }
+    let empty_array = [0, 0, mood].map(u32::to_be_bytes).concat();
+    let bind = frame::bind_with("", "", &[1], &[Some(&empty_array)], &[]);
+    let parse = frame::parse("", "SELECT $1::mood[]", &[]);
+    assert_eq!(frame::rows(&wire.exchange(&[parse, bind, frame::execute("", 0), frame::sync()]).await), ["{}"]);
+}
+
+#[tokio::test]
+async fn a_client_whose_cached_oid_now_means_another_type_is_closed() {
+    let (first, second) = (server(), server());
+    let (old, new) = (databases(&first, 1).await, databases(&second, 1).await);
+    let router = Router::start(Config::new(&old)).await;
+    let mut wire = router.wire().await;
+    // They are restored by name, which is the reverse order.
+    let types: String = (100..200).rev().map(|n| format!("CREATE TYPE t{n} AS ENUM ();")).collect();
+    old.connect(0).await.run(&types).await;
+    let list = "SELECT oid, typname FROM pg_type WHERE typname ~ '^_?t[0-9]{3}$' ORDER BY 1";
+    wire.query("SELECT NULL::t100; CREATE TABLE days (shard_key text)").await;
+    let before = frame::rows(&wire.query(list).await);
+
+    reshard(&router.config(), &new.urls(), &["--yes"]).await.success();
+    let after = frame::rows(&wire.query(list).await);
+    let oid = |row: &String| row.split('|').next().unwrap().parse::<u32>().unwrap();
+    let reused = before.iter().find(|row| !after.contains(row) && after.iter().any(|other| oid(other) == oid(row)));
+    let replies = wire.exchange(&[frame::parse("", "SELECT $1", &[oid(reused.unwrap())]), frame::sync()]).await;
+    assert_eq!(frame::error_code(&replies).as_deref(), Some("57P01"));
+}
+
+#[tokio::test]
 async fn a_long_transaction_delays_the_cutover_but_not_the_other_clients() {
     let server = server();
     let (old, new) = (databases(&server, 2).await, databases(&server, 3).await);
