@@ -20,8 +20,8 @@ use crate::wire::Description;
 
 /// A longer statement is mostly data, and is unlikely to come again.
 const LONGEST_CACHED_TEXT: usize = 128 << 10;
-/// The key, the slot and the allocator's share.
-const ENTRY_BYTES: usize = 256;
+/// The key and the slot, those that the cache remembers of evicted entries, and room for its tables to grow.
+const ENTRY_BYTES: usize = 512;
 
 /// A longer text is lexed each time that it is parsed.
 const LONGEST_SHARED_TEXT: usize = 4 << 10;
@@ -91,7 +91,8 @@ impl Weighter<Key, Entry> for Weigh {
                     + columns.map(|column| size_of_val(column) + column.name.len()).sum::<usize>()
             }
         };
-        (own + ENTRY_BYTES) as u64
+        // Plans are many small allocations, which the allocator rounds up.
+        (own + own / 2 + ENTRY_BYTES) as u64
     }
 }
 
@@ -106,7 +107,7 @@ fn bounded<K: Eq + Hash, V: Clone>(bytes: usize) -> Cache<K, V, Weigh, RandomSta
 where
     Weigh: Weighter<K, V>,
 {
-    Cache::with(bytes / (4 * ENTRY_BYTES), bytes as u64, Weigh, RandomState::default(), Default::default())
+    Cache::with(bytes / (2 * ENTRY_BYTES), bytes as u64, Weigh, RandomState::default(), Default::default())
 }
 
 impl Key {

@@ -146,7 +146,8 @@ impl Analysis<'_> {
                 purpose: scan.purpose,
             })
         };
-        let scans: Vec<Confinement> = self.scans_in(span).iter().filter_map(confine).collect();
+        let mut scans: Vec<Confinement> = self.scans_in(span).iter().filter_map(confine).collect();
+        scans.shrink_to_fit();
         let has = |tokens: &[usize]| !within(tokens, span, |&at| at).is_empty();
         Footprint { needs_home: has(&self.home) || (scans.is_empty() && has(&self.home_by_default)), scans }
     }
