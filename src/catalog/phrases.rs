@@ -23,9 +23,6 @@ impl Name {
 }
 
 pub trait Phrases {
-    /// Whether the token is one of these words, which are separated by spaces.
-    fn is_any(&self, at: usize, words: &str) -> bool;
-
     /// The position after these words, if they all follow from `at`.
     fn after(&self, at: usize, phrase: &str) -> Option<usize>;
 
@@ -51,10 +48,6 @@ pub trait Phrases {
 }
 
 impl Phrases for Statement<'_> {
-    fn is_any(&self, at: usize, words: &str) -> bool {
-        words.split(' ').any(|word| self.is_word(at, word))
-    }
-
     fn after(&self, at: usize, phrase: &str) -> Option<usize> {
         phrase.split(' ').try_fold(at, |at, word| self.is_word(at, word).then_some(at + 1))
     }

@@ -4,38 +4,12 @@ use crate::sql::lexer::{Kind, Lexed, Statement};
 use crate::sql::quote;
 
 /// A statement with one of these relates `pg_database` to the shard's own server, and must see that server's names.
-const ABOUT_THE_SERVER: [&str; 7] = [
-    "current_database",
-    "current_catalog",
-    "tableoid",
-    "datid",
-    "pg_database_size",
-    "has_database_privilege",
-    "pg_locks",
-];
+const ABOUT_THE_SERVER: &str = "current_database current_catalog tableoid datid pg_database_size \
+    has_database_privilege pg_locks";
 
 /// The words that can follow a table in `FROM` without being its alias.
-const NOT_AN_ALIAS: [&str; 19] = [
-    "where",
-    "join",
-    "inner",
-    "left",
-    "right",
-    "full",
-    "cross",
-    "natural",
-    "on",
-    "using",
-    "group",
-    "having",
-    "order",
-    "limit",
-    "offset",
-    "fetch",
-    "union",
-    "intersect",
-    "except",
-];
+const NOT_AN_ALIAS: &str = "where join inner left right full cross natural on using group having order limit \
+    offset fetch union intersect except";
 
 const TABLE: &str = "pg_database";
 
@@ -62,7 +36,7 @@ fn replace(lexed: &Lexed<'_>, text: &str, names: &[String]) -> Option<String> {
                 continue;
             }
             let has_alias = matches!(statement.kind(at + 1), Some(Kind::Word | Kind::QuotedName))
-                && !NOT_AN_ALIAS.iter().any(|word| statement.is_word(at + 1, word));
+                && !statement.is_any(at + 1, NOT_AN_ALIAS);
             let before = &text[copied..statement.tokens[first].span().start];
             rewritten.extend([before, &rows, if has_alias { "" } else { " pg_database" }]);
             copied = statement.tokens[at].span().end;
@@ -72,6 +46,6 @@ fn replace(lexed: &Lexed<'_>, text: &str, names: &[String]) -> Option<String> {
 }
 
 fn lists_databases(statement: &Statement<'_>) -> bool {
-    let about_the_server = |at| ABOUT_THE_SERVER.iter().any(|word| statement.is_word(at, word));
+    let about_the_server = |at| statement.is_any(at, ABOUT_THE_SERVER);
     statement.is_word(0, "select") && !(0..statement.tokens.len()).any(about_the_server)
 }

@@ -52,8 +52,6 @@ pub struct Aftermath {
     pub route: Arc<Route>,
     /// The name of each setting that `set_config` is called on, and whether locally, where those are known.
     pub calls: Vec<(Option<String>, Option<bool>)>,
-    /// It changed what new connections start with.
-    pub alters_defaults: bool,
 }
 
 pub struct Bound {

@@ -29,25 +29,24 @@ pub struct Options {
 impl Options {
     /// `None` for any other statement.
     pub fn read(statement: &Statement) -> Option<Self> {
-        let is_any = |at, words: &[&str]| words.iter().any(|word| statement.is_word(at, word));
         if !statement.is_word(0, "explain") {
             return None;
         }
-        let is_query = is_any(2, &["select", "with", "values", "table"]) || statement.is_symbol(2, "(");
+        let is_query = statement.is_any(2, "select with values table") || statement.is_symbol(2, "(");
         let length = if statement.is_symbol(1, "(") && !is_query {
             (2..statement.tokens.len()).find(|&at| statement.is_symbol(at, ")"))? + 1
         } else {
-            (1..).find(|&at| !is_any(at, &["analyze", "analyse", "verbose"]))?
+            (1..).find(|&at| !statement.is_any(at, "analyze analyse verbose"))?
         };
         let value = |at: usize| statement.spelling(at + 1).trim_matches(['\'', '"']).to_ascii_lowercase();
-        let last = |words: &[&str]| (1..length).rfind(|&at| is_any(at, words));
+        let last = |words: &str| (1..length).rfind(|&at| statement.is_any(at, words));
         let is_on = |at| !matches!(&*value(at), "false" | "off" | "0");
         Some(Self {
             length,
-            analyzes: last(&["analyze", "analyse"]).is_some_and(is_on),
-            is_verbose: last(&["verbose"]).is_some_and(is_on),
-            shows_costs: last(&["costs"]).is_none_or(is_on),
-            is_text: last(&["format"]).is_none_or(|at| value(at) == "text"),
+            analyzes: last("analyze analyse").is_some_and(is_on),
+            is_verbose: last("verbose").is_some_and(is_on),
+            shows_costs: last("costs").is_none_or(is_on),
+            is_text: last("format").is_none_or(|at| value(at) == "text"),
         })
     }
 

@@ -23,6 +23,8 @@ pub struct Route {
     pub describable: bool,
     /// It holds only for this exact text, and not for every statement of the same shape.
     pub reads_literals: bool,
+    /// It changes the settings that new connections start with.
+    pub alters_defaults: bool,
     pub colos: usize,
     choice: Choice,
     set_config_calls: Vec<[Option<usize>; 2]>,
@@ -37,6 +39,18 @@ enum Choice {
 }
 
 pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
+    let mut route = route_by_kind(statement, context)?;
+    route.effects.unknown_settings |= updates_settings_view(statement);
+    Ok(route)
+}
+
+/// `UPDATE pg_settings` is a `SET` of any name.
+fn updates_settings_view(statement: &Statement) -> bool {
+    let names_view = |at| statement.name(at).is_some_and(|name| name == "pg_settings");
+    (0..statement.tokens.len()).any(|at| statement.is_word(at, "update") && (at + 1..=at + 4).any(names_view))
+}
+
+fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
     if statement.is_word(0, "copy") {
         return copy::route(statement, context);
     }
@@ -87,6 +101,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         unknown_names: findings.unknown_names,
         describable: true,
         reads_literals: findings.reads_literals,
+        alters_defaults: false,
         colos,
         choice,
         set_config_calls: set_config_calls.iter().map(|call| call.map(|at| Some(at? + offset))).collect(),
@@ -113,6 +128,7 @@ impl Route {
             unknown_names: false,
             describable: false,
             reads_literals: false,
+            alters_defaults: false,
             colos: 0,
             choice: Choice::Fixed(destination),
             set_config_calls: Vec::new(),

@@ -9,10 +9,9 @@ use crate::sql::lexer::Statement;
 use crate::sql::parse::Unreadable;
 
 pub fn route(statement: &Statement, problem: Unreadable, context: &Context) -> Result<Route> {
-    let has_word =
-        |words: &[&str]| (0..statement.tokens.len()).any(|at| words.iter().any(|w| statement.is_word(at, w)));
-    let changes_rows = has_word(&["insert", "update", "delete", "merge"]);
-    let mut effects = Effects { unknown_settings: has_word(&["set_config"]), ..Effects::default() };
+    let has_word = |words: &str| (0..statement.tokens.len()).any(|at| statement.is_any(at, words));
+    let changes_rows = has_word("insert update delete merge");
+    let mut effects = Effects { unknown_settings: has_word("set_config"), ..Effects::default() };
     let mut is_confined = true;
     for at in 0..statement.tokens.len() {
         for behavior in behaviors(statement, at, changes_rows, context) {

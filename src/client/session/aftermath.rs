@@ -8,7 +8,6 @@ use crate::client::portal::Aftermath;
 use crate::error::Result;
 use crate::placement::ShardId;
 use crate::plan::{Arguments, Route};
-use crate::sql::lexer::Statement;
 use crate::txn::transaction::{Deferred, Scope};
 
 /// How many words of a statement's values are tried as names of custom settings.
@@ -21,7 +20,7 @@ impl Session {
         if route.effects.temporary && !route.describable {
             self.txn.temporary_objects_changed();
         }
-        if aftermath.alters_defaults {
+        if route.alters_defaults {
             self.txn.defer(Deferred::Reconnect);
         }
         let known: Option<Vec<_>> = calls.iter().map(|(name, local)| name.as_ref().zip(*local)).collect();
@@ -50,24 +49,15 @@ fn changes_settings(effects: &Effects) -> bool {
 impl Aftermath {
     #[inline]
     pub(super) fn of(route: &Arc<Route>, arguments: &Arguments<'_>) -> Option<Box<Self>> {
-        let alters_defaults = !route.describable && alters_defaults(arguments.statement);
         let needed = changes_settings(&route.effects) || (route.effects.temporary && !route.describable);
-        (needed || alters_defaults).then(|| {
+        (needed || route.alters_defaults).then(|| {
             let mut calls = route.set_config_calls(arguments);
             if calls.iter().any(|(name, _)| name.is_none()) {
                 calls.extend(dotted_words(arguments).into_iter().map(|name| (Some(name), None)));
             }
-            Box::new(Self { route: Arc::clone(route), calls, alters_defaults })
+            Box::new(Self { route: Arc::clone(route), calls })
         })
     }
-}
-
-/// `ALTER ROLE` or `ALTER DATABASE` with `SET` or `RESET`.
-fn alters_defaults(statement: &Statement<'_>) -> bool {
-    let is_any = |at, words: &[&str]| words.iter().any(|word| statement.is_word(at, word));
-    statement.is_word(0, "alter")
-        && is_any(1, &["role", "user", "database"])
-        && (is_any(3, &["set", "reset"]) || is_any(6, &["set", "reset"]))
 }
 
 /// Postgres does not list custom settings, so a computed name can only be looked for among the statement's values.
@@ -82,12 +72,4 @@ fn dotted_words(arguments: &Arguments<'_>) -> Vec<String> {
         words.extend(dotted.take(MOST_GUESSED_NAMES - words.len()).map(|word| word.escape_ascii().to_string()));
     }
     words
-}
-
-/// Adds what the planner does not see: `UPDATE pg_settings` is a `SET` of any name.
-pub(super) fn with_settings_view(mut route: Route, statement: &Statement<'_>) -> Route {
-    let names_view = |at| statement.name(at).is_some_and(|name| name == "pg_settings");
-    let updates_view = |at| statement.is_word(at, "update") && (at + 1..=at + 4).any(names_view);
-    route.effects.unknown_settings |= (0..statement.tokens.len()).any(updates_view);
-    route
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Purpose, Session, aftermath};
+use super::{Purpose, Session};
 use crate::client::plan_cache::{Distribution, Scope};
 use crate::client::prepared::Prepared;
 use crate::config::Guard;
@@ -40,7 +40,7 @@ impl Session {
             planned = self.ask_planner(statement, types);
         }
         let route = match planned {
-            Ok(route) => Arc::new(aftermath::with_settings_view(route, statement)),
+            Ok(route) => Arc::new(route),
             Err(refusal) => return Err(self.blame(statement.sql(), types, refusal).await),
         };
         if !route.unknown_names {

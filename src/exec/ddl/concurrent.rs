@@ -24,18 +24,12 @@ struct Index {
     is_valid: bool,
 }
 
-pub async fn maintain(text: &Text, execution: &mut Execution<'_>) -> Result<Outcome> {
+pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mut Execution<'_>) -> Result<Outcome> {
     let all = all_shards(execution.txn);
     if execution.txn.in_block() || execution.txn.links().iter().any(|link| !link.is_idle()) {
         // Postgres knows which of these statements may run in a transaction.
         execution.txn.join(&all, Access::Read).await?;
-        let statement = &execution.statement;
-        let is_bare = |at| ["analyze", "analyse", "verbose"].iter().any(|word| statement.is_word(at, word));
-        // It locks catalogs that a server's databases share until the commit, so a shard would wait for its neighbour.
-        let skipping = (0..statement.tokens.len())
-            .all(is_bare)
-            .then(|| Text::Differs { home: statement.sql().into(), others: "ANALYZE (SKIP_LOCKED)".into() });
-        return on_each(execution, &all, skipping.as_ref().unwrap_or(text)).await;
+        return on_each(execution, &all, in_transaction.unwrap_or(text)).await;
     }
     execution.txn.join_outside(&all).await?;
     in_order(execution.txn, text).await

@@ -40,7 +40,9 @@ pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<Outcome> {
         Action::Change(change) => change::apply(change, &ddl.effects, execution).await,
         Action::Fill(fill) => create_and_fill(fill, &ddl.effects, execution).await,
         Action::Concurrent(change) => concurrent::apply(change, execution).await,
-        Action::Maintain(text) => concurrent::maintain(text, execution).await,
+        Action::Maintain { text, in_transaction } => {
+            concurrent::maintain(text, in_transaction.as_ref(), execution).await
+        }
         Action::SetSequence(set) => sequences::set(set, execution).await,
         Action::Dump(query) => sequences::dump(query, execution).await,
     }

@@ -46,7 +46,10 @@ pub enum Action {
     Fill(Fill),
     Concurrent(Concurrent),
     /// `VACUUM` and its kin: each shard by itself, outside a transaction if the client is.
-    Maintain(Text),
+    Maintain {
+        text: Text,
+        in_transaction: Option<Text>,
+    },
     Lock,
     /// With the parked sequences that it restarts.
     Truncate(Vec<Oid>),
@@ -114,7 +117,7 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     if let Ok(ddl) = plan(statement, context) {
         route = match ddl.action {
             Action::AtHome(access) => Route::home(access),
-            Action::Lock | Action::Maintain(_) | Action::Dump(_) => {
+            Action::Lock | Action::Maintain { .. } | Action::Dump(_) => {
                 Route::fixed(Destination::Distributed, Access::Read)
             }
             _ => route,
@@ -124,6 +127,9 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     let has_parameters = statement.tokens.iter().any(|token| token.kind == Kind::Parameter);
     route.describable = has_parameters || statement.is_any(0, "select call");
     route.reads_literals = true;
+    route.alters_defaults = statement.is_word(0, "alter")
+        && statement.is_any(1, "role user database")
+        && (statement.is_any(3, "set reset") || statement.is_any(6, "set reset"));
     Ok(route)
 }
 
@@ -147,11 +153,18 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
             Action::AtHome(Access::Write)
         }
         "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" => {
-            Action::Maintain(Text::of(statement))
+            Action::Maintain { text: Text::of(statement), in_transaction: analyze_without_waiting(statement) }
         }
         _ => change(statement, context, is_temporary)?,
     };
     Ok(Ddl { effects: Effects { temporary: is_temporary, ..Effects::default() }, ..action.into() })
+}
+
+/// A bare `ANALYZE` locks catalogs that a server's databases share until the commit, so a shard would wait for its
+/// neighbour.
+fn analyze_without_waiting(statement: &Statement) -> Option<Text> {
+    let is_bare = (0..statement.tokens.len()).all(|at| statement.is_any(at, "analyze analyse verbose"));
+    is_bare.then(|| Text::Differs { home: statement.sql().into(), others: "ANALYZE (SKIP_LOCKED)".into() })
 }
 
 /// The few queries that act on the schema, or on sequences.
@@ -285,7 +298,7 @@ impl Ddl {
                 Scope::Observed { .. } => format!("Run on the home shard, and on {all} if it changes the schema"),
             },
             Action::Fill(_) => "Create the table empty, then insert the query's rows".into(),
-            Action::Concurrent(_) | Action::Maintain(_) => format!("Run on {all}, one by one"),
+            Action::Concurrent(_) | Action::Maintain { .. } => format!("Run on {all}, one by one"),
             Action::Lock => format!("Lock on {all}, in order"),
             Action::Truncate(_) => format!("Truncate on {all}, in one transaction"),
             Action::SetSequence(_) => "Set a sequence on each shard that draws from it".into(),

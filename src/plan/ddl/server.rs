@@ -30,7 +30,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Option<Action>> 
     }
     let text = database_position(statement).map(|at| naming_database(statement, at)).transpose()?;
     Ok(match text {
-        Some(text) if statement.is_word(0, "reindex") => Some(Action::Maintain(text)),
+        Some(text) if statement.is_word(0, "reindex") => Some(Action::Maintain { text, in_transaction: None }),
         Some(text) => Some(Action::Change(Change::new(Scope::EveryShard, text))),
         None => is_server_wide(statement).then(|| Action::Change(Change::new(Scope::EveryServer, Text::of(statement)))),
     })

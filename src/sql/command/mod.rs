@@ -210,7 +210,7 @@ fn setting_name(words: &mut Words<'_>) -> Option<String> {
 
 fn set(words: &mut Words<'_>) -> Option<Command> {
     let (statement, at) = (words.statement, words.at);
-    let is_scope = !["authorization", "characteristics", "to"].iter().any(|word| statement.is_word(at + 1, word))
+    let is_scope = !statement.is_any(at + 1, "authorization characteristics to")
         && matches!(statement.kind(at + 1), Some(Kind::Word | Kind::QuotedName));
     let local = is_scope && !words.word("session") && words.word("local");
     if words.phrase(&["session", "characteristics", "as", "transaction"]) {

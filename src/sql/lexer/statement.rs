@@ -46,6 +46,11 @@ impl<'a> Statement<'a> {
         self.kind(at) == Some(Kind::Word) && self.spelling(at).eq_ignore_ascii_case(word)
     }
 
+    /// Whether the token is one of these words, which are separated by spaces.
+    pub fn is_any(&self, at: usize, words: &str) -> bool {
+        self.kind(at) == Some(Kind::Word) && words.split(' ').any(|word| self.spelling(at).eq_ignore_ascii_case(word))
+    }
+
     pub fn is_symbol(&self, at: usize, symbol: &str) -> bool {
         matches!(self.kind(at), Some(Kind::Operator | Kind::Punctuation)) && self.spelling(at) == symbol
     }

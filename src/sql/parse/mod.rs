@@ -59,10 +59,10 @@ pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
 
 fn is_too_long(statement: &Statement) -> bool {
     let length = statement.tokens.len();
-    let has_more = |most: usize, words: &[&str]| {
-        length > most && (0..length).filter(|&at| words.iter().any(|word| statement.is_word(at, word))).count() > most
+    let has_more = |most: usize, words: &str| {
+        length > most && (0..length).filter(|&at| statement.is_any(at, words)).count() > most
     };
     length > MOST_TOKENS
-        || has_more(MOST_SET_OPERATORS, &["union", "intersect", "except"])
-        || has_more(MOST_CONNECTIVES, &["and", "or"])
+        || has_more(MOST_SET_OPERATORS, "union intersect except")
+        || has_more(MOST_CONNECTIVES, "and or")
 }

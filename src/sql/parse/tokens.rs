@@ -22,8 +22,7 @@ pub fn translate(statement: &Statement) -> Vec<TokenWithSpan> {
             .into_iter()
             .find(|words| words.iter().zip(at + 1..).all(|(word, at)| statement.is_word(at, word)))
             .map(|words| words.len() + 1);
-        let ends_frame =
-            ["preceding", "following", "row"].iter().any(|word| statement.is_word(at.wrapping_sub(1), word));
+        let ends_frame = statement.is_any(at.wrapping_sub(1), "preceding following row");
         if let Some(length) = length.filter(|length| ends_frame && statement.is_symbol(at + length, ")")) {
             tokens[at..at + length].fill(TokenWithSpan::wrap(Token::Whitespace(Whitespace::Space)));
         }
@@ -67,18 +66,14 @@ fn token(statement: &Statement, at: usize) -> Token {
 pub fn parentheses(statement: &Statement) -> Vec<Parenthesis> {
     let mut found = vec![Parenthesis::default(); statement.tokens.len()];
     let mut open = Vec::new();
-    let is_any = |at, words: &[&str]| words.iter().any(|word| statement.is_word(at, word));
     for at in 0..found.len() {
         if statement.is_symbol(at, "(") {
             open.push(at);
         } else if let Some(start) = open.pop_if(|_| statement.is_symbol(at, ")")) {
             let inner = found[start + 1];
             let continues_query = statement.is_symbol(inner.close + 1, ")")
-                || is_any(
-                    inner.close + 1,
-                    &["union", "intersect", "except", "order", "limit", "offset", "fetch", "for"],
-                );
-            let holds_query = is_any(start + 1, &["select", "with", "table"])
+                || statement.is_any(inner.close + 1, "union intersect except order limit offset fetch for");
+            let holds_query = statement.is_any(start + 1, "select with table")
                 || (statement.is_word(start + 1, "values") && statement.is_symbol(start + 2, "("))
                 || (inner.holds_query && continues_query);
             found[start] = Parenthesis { close: at, holds_query };

@@ -8,7 +8,7 @@ use crate::placement::{ColoId, Distribution, KeyType, ShardId};
 use crate::plan::{Access, Arguments, Confinement, Context, Destination, Footprint, Keys, Locality, Purpose, Route};
 
 /// Commands after which the shards still agree, though only one ran them.
-const UPKEEP: [&str; 6] = ["vacuum", "analyze", "analyse", "reindex", "cluster", "checkpoint"];
+const UPKEEP: &str = "vacuum analyze analyse reindex cluster checkpoint";
 /// Clients know types by the home shard's OIDs, and some sequences are drawn from only there.
 const HOME_NAMES: [&str; 5] = ["pg_type", "nextval", "currval", "setval", "lastval"];
 
@@ -74,7 +74,7 @@ impl Steering<'_> {
 
     /// For a statement in which the planner sees no sharded table that one shard could handle.
     fn move_to(&self, shard: ShardId) -> Result<Destination> {
-        let is_upkeep = UPKEEP.iter().any(|word| self.arguments.statement.is_word(0, word));
+        let is_upkeep = self.arguments.statement.is_any(0, UPKEEP);
         if self.destination == Destination::Anywhere || is_upkeep || self.reads_what_every_shard_has() {
             return Ok(Destination::Shard(shard));
         }
