@@ -69,6 +69,7 @@ impl Session {
         if types.iter().zip(parameters).any(|(&oid, parameter)| parameter.looks_invalid(oid)) {
             self.socket.unless_gone(self.txn.ask(|connection| connection.check_values(types, parameters))).await?;
         }
+        self.guard_colos(run.route.colos)?;
         if run.route.describable {
             self.guard_shards(self.shard_count(&run))?;
         }

@@ -81,8 +81,9 @@ impl Session {
             let hint = "Connect to one of the databases in the router's config; new ones are added there.";
             return Err(Error::refused("database \"postgres\" only serves to read the system catalogs", hint));
         }
-        if route.colos > 1 {
-            self.guard(MULTI_COLO, self.txn.database().config().multi_colo, &format!("{} colos", route.colos))?;
+        // A distributed statement may be routed twice, but is planned to run only once.
+        if destination != Destination::Distributed {
+            self.guard_colos(route.colos)?;
         }
         Ok(destination)
     }
@@ -112,6 +113,13 @@ impl Session {
             self.service.common.plans.keep_distribution(&statement, types, Scope::of(&self.txn), &distribution);
         }
         Ok(distribution)
+    }
+
+    pub(super) fn guard_colos(&mut self, count: usize) -> Result<()> {
+        if count > 1 {
+            self.guard(MULTI_COLO, self.txn.database().config().multi_colo, &format!("{count} colos"))?;
+        }
+        Ok(())
     }
 
     pub(super) fn guard_shards(&mut self, count: usize) -> Result<()> {

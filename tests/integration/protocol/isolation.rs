@@ -139,6 +139,22 @@ async fn the_guard_warns_of_or_refuses_what_needs_several_shards() {
 }
 
 #[tokio::test]
+async fn the_guard_warns_once_of_or_refuses_what_needs_several_colos() {
+    let cluster = Cluster::new(3).await;
+    let orgs = "[[sharded_tables]]\ndatabase = 'app'\ncolumn = 'org_id'";
+    let router = Router::start(Config::new(&cluster).database("multi_colo = 'refuse'").append(orgs)).await;
+    let mut wire = router.wire().await;
+    wire.query("CREATE TABLE flows (shard_key int); CREATE TABLE members (org_id int)").await;
+    for condition in ["true", "shard_key = 1 AND org_id = 1"] {
+        let sql = format!("SELECT count(*) FROM flows, members WHERE {condition}");
+        assert_eq!(frame::error_code(&wire.query(&sql).await).unwrap(), "0A000");
+        wire.query("SET shardwire.multi_colo = warn").await;
+        assert_eq!(frame::tags(&wire.query(&sql).await), "NTDCZ");
+        wire.query("RESET shardwire.multi_colo").await;
+    }
+}
+
+#[tokio::test]
 async fn an_update_of_pg_settings_follows_its_client_alone() {
     let (_cluster, router) = start(1).await;
     let (setter, other) = (router.connect().await, router.connect().await);
