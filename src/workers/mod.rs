@@ -81,8 +81,7 @@ impl Workers {
     async fn balance(self: Arc<Self>) {
         loop {
             let in_use = self.in_use.load(Ordering::Relaxed);
-            let loads = join_all(self.workers[..in_use].iter().map(|worker| worker.spawn(measure_load()))).await;
-            let loads: Vec<_> = loads.into_iter().flatten().collect();
+            let loads = join_all(self.workers[..in_use].iter().map(measure_load)).await;
             self.in_use.store(workers_needed(&loads).clamp(1, self.workers.len()), Ordering::Relaxed);
         }
     }
@@ -107,12 +106,15 @@ fn start_worker(number: u16, open_ring: fn() -> io::Result<Ring>) -> io::Result<
     Ok(handle)
 }
 
-/// The share of a core that this thread uses over the next interval.
-async fn measure_load() -> f64 {
-    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    let (started, before) = (Instant::now(), used());
+/// The share of a core that it uses over the next interval. A timer of its own would make each of its sleeps dearer.
+async fn measure_load(worker: &Handle) -> f64 {
+    let used = async || {
+        let read = worker.spawn(async { Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)) });
+        read.await.ok().and_then(Result::ok).unwrap_or_default()
+    };
+    let (started, before) = (Instant::now(), used().await);
     tokio::time::sleep(BALANCE_EVERY).await;
-    used().saturating_sub(before).div_duration_f64(started.elapsed())
+    used().await.saturating_sub(before).div_duration_f64(started.elapsed())
 }
 
 /// Grows fast and shrinks slowly.

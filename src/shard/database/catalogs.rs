@@ -66,6 +66,7 @@ impl Database {
             let requested = self.reloads_requested.load(SeqCst);
             let (catalog, basis) = load(&self.topology(), Some(&self.catalog())).await?;
             self.catalog.store(Arc::new(catalog));
+            self.edition.fetch_add(1, SeqCst);
             self.basis.store(Arc::new(basis));
             *served = requested;
         }

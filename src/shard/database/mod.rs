@@ -10,7 +10,7 @@ mod topology;
 mod watch;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
@@ -36,6 +36,8 @@ pub struct Database {
     server: ArcSwap<ServerConfig>,
     topology: ArcSwap<Topology>,
     catalog: ArcSwap<Catalog>,
+    /// Raised after either of those two is replaced.
+    edition: AtomicU64,
     basis: ArcSwap<Basis>,
     reloads_requested: AtomicU64,
     /// Locked while the catalog or the topology is replaced.
@@ -80,6 +82,7 @@ impl Database {
             server: ArcSwap::from_pointee(server.clone()),
             topology: ArcSwap::from_pointee(topology),
             catalog: ArcSwap::from_pointee(catalog),
+            edition: AtomicU64::new(0),
             basis: ArcSwap::from_pointee(basis),
             reloads_requested: AtomicU64::new(0),
             reloads_served: tokio::sync::Mutex::new(0),
@@ -149,6 +152,12 @@ impl Database {
 
     pub fn topology(&self) -> Arc<Topology> {
         self.topology.load_full()
+    }
+
+    /// While this stays the same, so do the topology and the catalog. Reading it writes to no shared memory.
+    #[inline]
+    pub fn edition(&self) -> u64 {
+        self.edition.load(SeqCst)
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -225,6 +234,7 @@ impl Database {
         self.catalog.store(Arc::new(catalog));
         self.basis.store(Arc::new(basis));
         self.topology.store(Arc::clone(&topology));
+        self.edition.fetch_add(1, SeqCst);
         old.shards.iter().filter(|shard| !topology.has(shard)).for_each(|shard| shard.sever());
         topology.shards.iter().filter(|shard| !old.has(shard)).for_each(|shard| self.probe(shard));
         self.topology_changed.send_replace(());

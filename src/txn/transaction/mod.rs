@@ -40,6 +40,8 @@ pub struct Transaction {
     gathered_bytes: Arc<AtomicUsize>,
     login: Option<Login>,
     cancel: CancelHandle,
+    /// The database's, when the topology was last taken from it.
+    edition: u64,
     topology: Arc<Topology>,
     shared_catalog: Arc<Catalog>,
     /// The last one before each reshard that the client has lived through.
@@ -103,6 +105,7 @@ impl Transaction {
         let view =
             View { lasting: Arc::clone(&settings), effective: settings, private_catalog: None, changed_schema: false };
         Self {
+            edition: database.edition(),
             topology: database.topology(),
             shared_catalog: database.catalog(),
             former_catalogs: Vec::new(),
@@ -243,24 +246,36 @@ impl Transaction {
     /// Starts a statement: waits while the database is held, and takes up the current map and catalog.
     #[inline]
     pub async fn enter(&mut self) -> Result<()> {
-        if self.permit.is_none() {
+        let begins = self.permit.is_none();
+        if begins {
             self.permit = Some(match self.database.try_admit() {
                 Some(permit) => permit,
                 None => Box::pin(self.wait_for_admission()).await?,
             });
-            let topology = self.database.topology();
+        }
+        if self.edition != self.database.edition() {
+            self.take_up_edition(begins)?;
+        }
+        if self.view.private_catalog.as_ref().is_some_and(|(_, base)| *base != self.shared_catalog.generation) {
+            Box::pin(self.load_private_catalog()).await?;
+        }
+        Ok(())
+    }
+
+    /// The map changes only between transactions.
+    #[cold]
+    fn take_up_edition(&mut self, begins: bool) -> Result<()> {
+        if begins {
+            let (edition, topology) = (self.database.edition(), self.database.topology());
             if topology.map.epoch != self.topology.map.epoch {
                 if !self.pinned.is_empty() {
                     return Err(pins::lost("the database has moved to other shards"));
                 }
                 self.former_catalogs.push(Arc::clone(&self.shared_catalog));
             }
-            self.topology = topology;
+            (self.edition, self.topology) = (edition, topology);
         }
         self.shared_catalog = self.database.catalog();
-        if self.view.private_catalog.as_ref().is_some_and(|(_, base)| *base != self.shared_catalog.generation) {
-            Box::pin(self.load_private_catalog()).await?;
-        }
         Ok(())
     }
 
