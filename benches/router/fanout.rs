@@ -1,9 +1,11 @@
-//! How time and throughput change with the number of shards. Shards sleep, so that the machine's cores are no limit.
+//! How time and throughput change with the number of shards and routers. Shards sleep, so that the machine's cores are no limit.
+
+use futures_util::future::join_all;
 
 use crate::pgbench::Load;
-use crate::proxy;
+use crate::proxy::{self, Proxy};
 use crate::report::{Series, alternate};
-use crate::support::Postgres;
+use crate::support::{Config, Postgres};
 
 /// True after 20 ms, once for each statement.
 const SLOW: &str = "(SELECT pg_sleep(0.02)::text = '')";
@@ -43,4 +45,24 @@ pub async fn scaling(server: &Postgres) {
         let linear = rate.with(&rates[0], |rate, alone| 100.0 * rate / alone / *shards as f64);
         println!("{shards} shards: {rate:.0} queries a second, {linear:.0}% of linear, {cpu:.0} µs of CPU each");
     }
+}
+
+/// Each router has its own connections and clients, so together they do twice the work unless one waits for the other.
+pub async fn two_routers(server: &Postgres) {
+    const POOL: &str = "pool_size = 8";
+    let (shards, first) = proxy::loaded_router(server, 2, POOL).await;
+    let routers = [first, Proxy::router(Config::new(&shards).database(POOL)).await];
+    let script = format!("SELECT balance FROM accounts WHERE shard_key = :key AND {SLOW};");
+    let load = Load { clients: 48, seconds: 4, ..Load::new(&script) };
+    let mut first_shares = Series::default();
+    let [one, two] = alternate(async |which| {
+        let rates = join_all(routers[..=which].iter().map(|router| load.per_second(&router.url))).await;
+        if let [first, second] = rates[..] {
+            first_shares.0.push(100.0 * first / (first + second));
+        }
+        rates.iter().sum()
+    })
+    .await;
+    println!("Queries a second: one router {one:.0}, two {two:.0}, ratio {}", two.over(&one));
+    println!("The first of the two served {first_shares:.0}%");
 }

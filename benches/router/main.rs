@@ -19,7 +19,7 @@ mod workflows;
 use self::report::Report;
 use self::support::Postgres;
 
-const BENCHMARKS: [&str; 11] = [
+const BENCHMARKS: [&str; 12] = [
     "select",
     "latency",
     "transaction",
@@ -27,6 +27,7 @@ const BENCHMARKS: [&str; 11] = [
     "page",
     "copy",
     "scaling",
+    "routers",
     "idle",
     "statements",
     "memory",
@@ -67,6 +68,7 @@ async fn run(name: &str, server: &Postgres, report: &mut Report) {
         "page" => fanout::page(server).await,
         "copy" => bulk::copy(server).await,
         "scaling" => fanout::scaling(server).await,
+        "routers" => fanout::two_routers(server).await,
         "idle" => capacity::idle_clients(server).await,
         "statements" => capacity::distinct_statements(server).await,
         "memory" => bulk::memory(server).await,

@@ -1,14 +1,12 @@
-//! The workflow example, straight at one Postgres, through one router, and through two.
+//! The workflow example, straight at one Postgres and through the router.
 
 use std::path::Path;
 
-use futures_util::future::join_all;
 use tokio::process::Command;
 
-use crate::pgbench::{Load, SELECT};
-use crate::proxy::{self, Proxy};
+use crate::proxy;
 use crate::report::{Series, alternate};
-use crate::support::{Config, Postgres};
+use crate::support::Postgres;
 
 const WORKFLOWS: u32 = 2000;
 const FEW_STEPS: u32 = 1;
@@ -28,7 +26,7 @@ async fn run_example(url: &str, steps: u32) -> f64 {
 }
 
 pub async fn run(server: &Postgres) {
-    let ((shards, router), whole) = (proxy::loaded_router(server, 2, "").await, proxy::cluster(server, 1).await);
+    let ((_shards, router), whole) = (proxy::loaded_router(server, 2, "").await, proxy::cluster(server, 1).await);
     let mut cpu = [Series::default(), Series::default()];
     let [few, many, direct_few, direct_many] = alternate(async |which| {
         let steps = [FEW_STEPS, MANY_STEPS][which % 2];
@@ -47,16 +45,4 @@ pub async fn run(server: &Postgres) {
     }
     let step = cpu[1].with(&cpu[0], |many, few| (many - few) / f64::from(MANY_STEPS - FEW_STEPS));
     println!("Router CPU: {:.0} µs for a workflow of one step, {step:.0} µs for each further step", cpu[0]);
-
-    let routers = [router, Proxy::router(Config::new(&shards)).await];
-    let each = async |router: &Proxy| router.cpu_for_each(Load::new(SELECT).transactions(&router.url)).await;
-    let [alone, together] = alternate(async |which| {
-        let used = &routers[..=which];
-        join_all(used.iter().map(each)).await.iter().sum::<f64>() / used.len() as f64
-    })
-    .await;
-    println!(
-        "CPU per keyed SELECT: one router {alone:.1} µs, each of two at once {together:.1} µs, ratio {}",
-        together.over(&alone)
-    );
 }
