@@ -88,6 +88,9 @@ fn confirm() -> Result<()> {
     std::io::stdout().flush().ok();
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer).ok();
+    if !answer.ends_with('\n') {
+        say!("");
+    }
     if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
         return Ok(());
     }

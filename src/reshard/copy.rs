@@ -21,7 +21,6 @@ use crate::shard::database::Shard;
 use crate::txn::fail_point;
 
 const CHUNK_BYTES: usize = 128 << 10;
-const PROGRESS_STEP: u64 = 1000;
 
 /// `snapshots` is by source. The sources are copied side by side.
 pub async fn all(plan: &Arc<Plan>, snapshots: Vec<Session>, monitor: &Arc<Monitor>) -> Result<()> {
@@ -81,7 +80,7 @@ async fn copy_table(
         outlets.insert(id, Outlet { shard, sink: Box::pin(sink), chunk: BytesMut::new() });
     }
     let mut lines = pin!(snapshot.copy_out(&format!("{copy} TO STDOUT")).await.map_err(|error| source.blame(error))?);
-    let mut rows = 0;
+    let (mut rows, mut bytes) = (0, 0);
     // Postgres sends each row as one message.
     while let Some(line) = lines.try_next().await.map_err(|error| source.blame(error))? {
         match table.target_of(plan, source.id, first_field(&line).as_deref())? {
@@ -92,12 +91,13 @@ async fn copy_table(
                 }
             }
         }
-        rows += 1;
-        if rows % PROGRESS_STEP == 0 {
-            monitor.copied(PROGRESS_STEP);
+        (rows, bytes) = (rows + 1, bytes + line.len());
+        if bytes >= CHUNK_BYTES {
+            monitor.copied(rows);
+            (rows, bytes) = (0, 0);
         }
     }
-    monitor.copied(rows % PROGRESS_STEP);
+    monitor.copied(rows);
     try_join_all(outlets.into_values().map(Outlet::finish)).await.map(drop)
 }
 

@@ -32,8 +32,7 @@ pub struct Monitor {
 
 impl Monitor {
     pub fn new(plan: &Plan) -> Self {
-        let style =
-            ProgressStyle::with_template("{bar:20} {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+        let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
             step: Mutex::new((Step::Preparing, Instant::now())),
             rows_copied: AtomicU64::new(0),
@@ -76,7 +75,8 @@ impl Monitor {
                 self.say(&line);
                 last_line = Instant::now();
             }
-            self.bar.set_position(status.rows_copied);
+            let is_copied = !matches!(status.step, Step::Preparing | Step::Copying);
+            self.bar.set_position(if is_copied { self.rows_expected } else { status.rows_copied });
             self.bar.set_message(line);
             sleep(TICK).await;
         }
@@ -121,7 +121,8 @@ impl Monitor {
         let rate = (status.rows_copied * 1000 / self.step.lock().1.elapsed().as_millis().max(1) as u64).max(1);
         let left = HumanDuration(Duration::from_secs(status.rows_expected.saturating_sub(status.rows_copied) / rate));
         let (copied, expected) = (HumanCount(status.rows_copied), HumanCount(status.rows_expected));
-        format!("{step}: {copied} of about {expected} rows, {}/s, lag {lag}, {left} left", HumanCount(rate))
+        // Short enough to leave room for the bar in 80 columns.
+        format!("{copied} of ~{expected} rows, {}/s, lag {lag}, {left:#} left", HumanCount(rate))
     }
 }
 

@@ -160,7 +160,7 @@ async fn catalog_under(to: &Topology, from: &Topology, previous: Option<&Catalog
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Plan: from {} shards to {}.", self.from.shards.len(), self.to.shards.len())?;
+        write!(f, "Plan: the number of shards goes from {} to {}.", self.from.shards.len(), self.to.shards.len())?;
         for target in self.targets() {
             write!(f, "\nnew {target} gets")?;
             for source in &self.sources {

@@ -126,12 +126,29 @@ async fn check_target(plan: &Plan, shard: &Shard, source_version: i32, interrupt
     if !session.query_typed_one("SELECT has_database_privilege(current_database(), 'CREATE')", &[]).await?.try_get(0)? {
         return Err(mismatch("the role may not create schemas", format!("Make {role} the database's owner.")));
     }
+    check_public_schema(plan.first_source()?, shard).await?;
     session.batch_execute("SET session_replication_role = replica").await.map_err(|_| {
         let hint = format!("Run GRANT SET ON PARAMETER session_replication_role TO {role}.");
         mismatch("the role may not turn triggers and foreign keys off while rows arrive", hint)
     })?;
     for login in &plan.logins {
         shard.dial(Some(login), &[]).await?;
+    }
+    Ok(())
+}
+
+/// It is the one schema that a target has already, so the right to create schemas does not cover it.
+async fn check_public_schema(source: &Shard, target: &Shard) -> Result<()> {
+    let is_used = "SELECT FROM pg_depend d WHERE refclassid = 'pg_namespace'::regclass
+                   AND refobjid = to_regnamespace('public') AND classid <> 'pg_extension'::regclass
+                   AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (d.classid, d.objid, 'e'))
+                   LIMIT 1";
+    let is_closed = "SELECT FROM pg_namespace WHERE nspname = 'public' AND NOT has_schema_privilege(oid, 'CREATE')";
+    if target.control().await?.query_typed_opt(is_closed, &[]).await?.is_some()
+        && source.control().await?.query_typed_opt(is_used, &[]).await?.is_some()
+    {
+        let hint = format!("Make {} the database's owner.", crate::sql::quote::name(&target.url().login.role));
+        return Err(mismatch("the role may not create objects in schema public", hint));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use super::Plan;
@@ -23,8 +23,9 @@ use crate::txn::recovery;
 use crate::wire::{frontend, put_frame};
 
 const FEEDBACK_EVERY: Duration = Duration::from_secs(1);
-/// Messages that may wait to be applied; beyond them, the source waits.
+/// What may wait to be applied; beyond either, the source waits. A larger message waits alone.
 const BACKLOG: usize = 32;
+const BACKLOG_BYTES: usize = 1 << 20;
 /// The type of a message of WAL, and three positions and times, come before its data.
 const WAL_HEADER_BYTES: usize = 25;
 
@@ -40,8 +41,11 @@ pub struct Slot {
     pub start: Lsn,
 }
 
+/// A message with its share of the backlog.
+type Waiting = Result<(Bytes, OwnedSemaphorePermit)>;
+
 pub struct Changes {
-    messages: mpsc::Receiver<Result<Bytes>>,
+    messages: mpsc::Receiver<Waiting>,
     confirmed: Arc<AtomicU64>,
     _pump: JoinSet<()>,
 }
@@ -118,7 +122,7 @@ async fn clear_the_way(plan: &Plan, source: &Shard, monitor: &Monitor) -> Infall
 
 impl Changes {
     pub async fn next(&mut self) -> Result<Bytes> {
-        self.messages.recv().await.unwrap_or_else(|| Err(broken("it has ended")))
+        self.messages.recv().await.unwrap_or_else(|| Err(broken("it has ended"))).map(|(message, _)| message)
     }
 
     /// Lets the source recycle the WAL before this position.
@@ -131,14 +135,17 @@ fn broken(cause: impl std::fmt::Display) -> Error {
     Error::new("08006", format!("lost the stream of changes: {cause}"))
 }
 
-async fn receive(mut reader: impl AsyncRead + Unpin, sender: &mpsc::Sender<Result<Bytes>>) -> Result<Infallible> {
+async fn receive(mut reader: impl AsyncRead + Unpin, sender: &mpsc::Sender<Waiting>) -> Result<Infallible> {
+    let backlog = Arc::new(Semaphore::new(BACKLOG_BYTES));
     loop {
         let tag = reader.read_u8().await.map_err(broken)?;
-        let mut body = vec![0; (reader.read_u32().await.map_err(broken)? as usize).saturating_sub(4)];
+        let length = reader.read_u32().await.map_err(broken)?.saturating_sub(4);
+        let share = Arc::clone(&backlog).acquire_many_owned(length.min(BACKLOG_BYTES as u32)).await.map_err(broken)?;
+        let mut body = vec![0; length as usize];
         reader.read_exact(&mut body).await.map_err(broken)?;
         match (tag, body.first()) {
             (b'd', Some(b'w')) if body.len() > WAL_HEADER_BYTES => {
-                sender.send(Ok(Bytes::from(body).slice(WAL_HEADER_BYTES..))).await.map_err(broken)?;
+                sender.send(Ok((Bytes::from(body).slice(WAL_HEADER_BYTES..), share))).await.map_err(broken)?;
             }
             (b'E', _) => return Err(Error::from_body(&body)),
             (b'c' | b'C' | b'Z', _) => return Err(broken("the server ended it")),

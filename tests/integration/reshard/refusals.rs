@@ -70,3 +70,21 @@ async fn targets_without_prepared_transactions_are_refused_if_the_sources_have_t
     assert_says(&finished.stderr, "will be refused");
     finished.success();
 }
+
+#[tokio::test]
+async fn a_role_that_cannot_create_in_the_public_schema_is_found_before_the_start() {
+    let server = server();
+    let admin = server.connect("postgres").await;
+    admin.run("CREATE ROLE app LOGIN REPLICATION; GRANT SET ON PARAMETER session_replication_role TO app").await;
+    for sql in ["CREATE DATABASE old OWNER app", "CREATE DATABASE new", "GRANT CREATE ON DATABASE new TO app"] {
+        admin.run(sql).await;
+    }
+    let urls = ["old", "new"].map(|name| server.url(name).replace("postgres@", "app@"));
+    let config = Config::new(&databases(&server, 0).await).shards(&urls[..1]);
+    let owner = crate::support::connect(&urls[0]).await;
+    owner.run("CREATE SCHEMA own CREATE TABLE notes (shard_key text)").await;
+    reshard(&config, &urls[1..], &["--dry-run"]).await.success();
+
+    owner.run("CREATE TABLE notes (shard_key text)").await;
+    assert!(reshard(&config, &urls[1..], &["--dry-run"]).await.failure().contains("in schema public"));
+}
