@@ -21,10 +21,12 @@ pub async fn idle_clients(server: &Postgres) {
     let before = crowded.memory("VmRSS");
     let arrive = async |_| {
         let mut wire = Wire::connect(&crowded.url).await;
-        wire.query("SELECT balance FROM accounts WHERE shard_key = 1").await;
+        wire.query(&format!("SELECT '{}' FROM accounts WHERE shard_key = 1", "x".repeat(1500))).await;
         wire
     };
-    let _idle: Vec<_> = stream::iter(0..IDLE_CLIENTS).map(arrive).buffer_unordered(8).collect().await;
+    // Under load, so that their streams are batched.
+    let arrivals = stream::iter(0..IDLE_CLIENTS).map(arrive).buffer_unordered(8).collect::<Vec<_>>();
+    let (_idle, _) = tokio::join!(arrivals, Load { seconds: 20, ..load }.transactions(&crowded.url));
     println!(
         "{:.1} kB for each of {IDLE_CLIENTS} idle clients",
         (crowded.memory("VmRSS") - before) / IDLE_CLIENTS as f64

@@ -3,20 +3,18 @@
 use crate::pgbench::{Load, SELECT};
 use crate::proxy::{self, Proxy};
 use crate::report::{Report, Series, alternate};
-use crate::support::{Cluster, Postgres, Wire};
+use crate::support::{Cluster, Config, Postgres, Wire};
 
 /// The router has two shards. The others have one database with all the rows, on the same server.
 struct Rivals {
     proxies: [Proxy; 3],
     whole: Cluster,
-    _shards: Cluster,
+    shards: Cluster,
 }
-
-const PGBOUNCER: usize = 1;
 
 impl Rivals {
     async fn start(server: &Postgres) -> Self {
-        let (_shards, router) = proxy::loaded_router(server, 2, "").await;
+        let (shards, router) = proxy::loaded_router(server, 2, "").await;
         let whole = proxy::cluster(server, 1).await;
         proxy::load(&whole.url(0)).await;
         let proxies =
@@ -24,25 +22,32 @@ impl Rivals {
         for proxy in &proxies {
             Load { seconds: 1, ..Load::new(SELECT) }.transactions(&proxy.url).await;
         }
-        Self { proxies, whole, _shards }
+        Self { proxies, whole, shards }
     }
+}
 
-    async fn cpu_for_each(&self, load: Load<'_>) -> [Series; 3] {
-        alternate(async |which| {
-            // PgBouncer before 1.21 has no prepared statements in transaction mode.
-            let mode = if which == PGBOUNCER && load.mode == "prepared" { "extended" } else { load.mode };
-            let proxy = &self.proxies[which];
-            proxy.cpu_for_each(Load { mode, ..load }.transactions(&proxy.url)).await
-        })
-        .await
-    }
+/// PgBouncer is the second.
+async fn cpu_for_each<const N: usize>(proxies: [&Proxy; N], load: Load<'_>) -> [Series; N] {
+    alternate(async |which| {
+        // PgBouncer before 1.21 has no prepared statements in transaction mode.
+        let mode = if which == 1 && load.mode == "prepared" { "extended" } else { load.mode };
+        proxies[which].cpu_for_each(Load { mode, ..load }.transactions(&proxies[which].url)).await
+    })
+    .await
 }
 
 pub async fn select(server: &Postgres, report: &mut Report) {
     let rivals = Rivals::start(server).await;
+    let [router, pgbouncer, relay] = &rivals.proxies;
+    let unbatched = Proxy::router(Config::new(&rivals.shards).server("io_uring = false")).await;
+    Load { seconds: 1, ..Load::new(SELECT) }.transactions(&unbatched.url).await;
+    println!("The kernel lets the router use io_uring: {}", router.has_io_uring());
     for mode in ["simple", "extended", "prepared"] {
-        let cpu = rivals.cpu_for_each(Load { mode, ..Load::new(SELECT) }).await;
+        let [cpu @ .., without] =
+            cpu_for_each([router, pgbouncer, relay, &unbatched], Load { mode, ..Load::new(SELECT) }).await;
+        let ratio = without.over(&cpu[1]);
         report.compare(&format!("CPU per SELECT, {mode}"), "µs", cpu);
+        println!("    with io_uring = false: {without:.1} µs, to PgBouncer {ratio}");
     }
 }
 
@@ -52,7 +57,7 @@ pub async fn transaction(server: &Postgres, report: &mut Report) {
     report.compare(
         "CPU per transaction of two writes",
         "µs",
-        Rivals::start(server).await.cpu_for_each(Load::new(&script)).await,
+        cpu_for_each(Rivals::start(server).await.proxies.each_ref(), Load::new(&script)).await,
     );
 }
 

@@ -63,9 +63,13 @@ impl Proxy {
 
     /// User and system time of all its threads, in microseconds.
     pub fn cpu(&self) -> f64 {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap();
-        let stats = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-        stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1000.0).sum()
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: both calls only write to the variables that they are given.
+        let failed = unsafe {
+            libc::clock_getcpuclockid(self.pid as i32, &mut clock) != 0 || libc::clock_gettime(clock, &mut time) != 0
+        };
+        assert!(!failed, "the process is gone");
+        time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3
     }
 
     /// The microseconds of CPU that it used for each of the things that `work` counts.
@@ -73,6 +77,11 @@ impl Proxy {
         let before = self.cpu();
         let count = work.await;
         (self.cpu() - before) / count
+    }
+
+    pub fn has_io_uring(&self) -> bool {
+        let mut files = fs::read_dir(format!("/proc/{}/fd", self.pid)).unwrap().flatten();
+        files.any(|file| fs::read_link(file.path()).is_ok_and(|target| target.to_string_lossy().contains("io_uring")))
     }
 
     /// In kB: `VmRSS` now, or `VmHWM` at its peak.
