@@ -81,10 +81,6 @@ impl Session {
             let hint = "Connect to one of the databases in the router's config; new ones are added there.";
             return Err(Error::refused("database \"postgres\" only serves to read the system catalogs", hint));
         }
-        // A distributed statement may be routed twice, but is planned to run only once.
-        if destination != Destination::Distributed {
-            self.guard_colos(route.colos)?;
-        }
         Ok(destination)
     }
 

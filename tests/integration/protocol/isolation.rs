@@ -145,7 +145,7 @@ async fn the_guard_warns_once_of_or_refuses_what_needs_several_colos() {
     let router = Router::start(Config::new(&cluster).database("multi_colo = 'refuse'").append(orgs)).await;
     let mut wire = router.wire().await;
     wire.query("CREATE TABLE flows (shard_key int); CREATE TABLE members (org_id int)").await;
-    for condition in ["true", "shard_key = 1 AND org_id = 1"] {
+    for condition in ["true", "shard_key = 1 AND org_id = 1", "true /* pgdog_shard: 0 */"] {
         let sql = format!("SELECT count(*) FROM flows, members WHERE {condition}");
         assert_eq!(frame::error_code(&wire.query(&sql).await).unwrap(), "0A000");
         wire.query("SET shardwire.multi_colo = warn").await;

@@ -57,6 +57,21 @@ impl Session {
     #[inline]
     pub(super) fn hinted_destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
         let destination = self.destination(route, arguments)?;
+        let destination = self.follow_hint(route, destination, arguments)?;
+        // A distributed statement may come here twice, so it is judged when its run is planned.
+        if destination != Destination::Distributed {
+            self.guard_colos(route.colos)?;
+        }
+        Ok(destination)
+    }
+
+    #[inline]
+    fn follow_hint(
+        &mut self,
+        route: &Route,
+        destination: Destination,
+        arguments: &Arguments<'_>,
+    ) -> Result<Destination> {
         // A statement that only changes settings may be the one that takes a bad hint back.
         if route.only_settings {
             return Ok(destination);
