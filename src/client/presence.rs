@@ -125,14 +125,9 @@ impl Presence {
         }
     }
 
-    /// For a client between transactions, once it has polled for its dismissal.
     #[inline]
-    pub(super) fn check_welcome(&self, cx: &Context<'_>) -> Result<()> {
-        if !self.leaves_when_idle.load(Ordering::SeqCst) {
-            return Ok(());
-        }
-        self.terminate();
-        self.poll_dismissal(cx)
+    pub(super) fn leaves_when_idle(&self) -> bool {
+        self.leaves_when_idle.load(Ordering::SeqCst)
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use pgwire::tokio::server::MaybeTls;
@@ -21,6 +22,8 @@ pub const FULL_BYTES: usize = 64 << 10;
 /// How far the router reads ahead of a busy client, to notice that it has left.
 const READ_AHEAD_BYTES: usize = 64 << 10;
 const LONG_STATEMENT_BYTES: usize = 32 << 10;
+/// How long a client that is being closed has to read why.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 pub struct Socket {
@@ -120,6 +123,32 @@ impl Socket {
 
     pub async fn flush(&mut self) -> Result<()> {
         poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
+    /// Gives the client a moment to take what is queued, before the socket is dropped.
+    pub async fn part(&mut self) {
+        let sent = poll_fn(|cx| match ready!(self.poll_flush(cx)) {
+            Ok(()) => self.poll_sent(cx),
+            Err(_) => Poll::Ready(()),
+        });
+        _ = tokio::time::timeout(LAST_WORDS, sent).await;
+    }
+
+    /// For a client between transactions, once it has polled for its dismissal. It stays until its replies are sent.
+    #[inline]
+    pub fn check_welcome(&self, cx: &Context<'_>) -> Result<()> {
+        if !self.presence.leaves_when_idle() || self.poll_sent(cx).is_pending() {
+            return Ok(());
+        }
+        self.presence.terminate();
+        self.presence.poll_dismissal(cx)
+    }
+
+    fn poll_sent(&self, cx: &Context<'_>) -> Poll<()> {
+        match &self.channel.stream {
+            Stream::Left(stream) => stream.poll_sent(cx).map(drop),
+            Stream::Right(_) => Poll::Ready(()),
+        }
     }
 
     pub async fn flush_if_full(&mut self) -> Result<()> {

@@ -21,6 +21,7 @@ pub struct ServerConfig {
     pub listen: SocketAddr,
     #[serde(deserialize_with = "count::<_, 1024>")]
     pub threads: usize,
+    pub io_uring: bool,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     pub tls_required: bool,
@@ -68,6 +69,7 @@ impl Default for ServerConfig {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 6432).into(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
+            io_uring: true,
             tls_cert: None,
             tls_key: None,
             tls_required: false,

@@ -10,7 +10,8 @@ use crate::error::{Error, Result};
 use crate::shard::database::Database;
 
 /// What a running process cannot change. `keep_fixed` has the same list.
-pub const FIXED: [&str; 6] = ["listen", "metrics_listen", "threads", "log_format", "log_level", "plan_cache_bytes"];
+pub const FIXED: [&str; 7] =
+    ["listen", "metrics_listen", "threads", "io_uring", "log_format", "log_level", "plan_cache_bytes"];
 
 /// Returns the settings that differ in the file and have to wait for a restart.
 ///
@@ -84,6 +85,7 @@ fn keep_fixed(new: &mut ServerConfig, old: &ServerConfig) -> Vec<&'static str> {
         keep(&mut new.listen, old.listen),
         keep(&mut new.metrics_listen, old.metrics_listen),
         keep(&mut new.threads, old.threads),
+        keep(&mut new.io_uring, old.io_uring),
         keep(&mut new.log_format, old.log_format),
         keep(&mut new.log_level, old.log_level),
         keep(&mut new.plan_cache_bytes, old.plan_cache_bytes),

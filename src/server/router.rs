@@ -40,7 +40,7 @@ pub struct Router {
 impl Router {
     pub async fn start(config_path: &Path, config: Config) -> Result<Arc<Self>> {
         let authenticator = Authenticator::new(&config)?;
-        let workers = Workers::start(config.server.threads)
+        let workers = Workers::start(config.server.threads, config.server.io_uring)
             .map_err(|error| Error::internal(format!("could not start threads: {error}")))?;
         let common = Common {
             plans: Arc::new(PlanCache::new(config.server.plan_cache_bytes)),

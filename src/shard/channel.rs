@@ -15,7 +15,7 @@ const LARGEST_READ: usize = 128 << 10;
 const KEPT_AT_REST: usize = 4 << 10;
 
 pub struct Channel<S> {
-    stream: S,
+    pub stream: S,
     pub inbox: BytesMut,
     pub outbox: BytesMut,
     read_size: usize,

@@ -57,8 +57,8 @@ pub struct Workers {
 
 impl Workers {
     /// Call this on the shared runtime. The threads last as long as the process.
-    pub fn start(count: usize) -> io::Result<Arc<Self>> {
-        let start = |number| start_worker(number, Ring::open);
+    pub fn start(count: usize, batches: bool) -> io::Result<Arc<Self>> {
+        let start = |number| start_worker(number, if batches { open_ring } else { || None });
         let workers = (0..u16::MAX).take(count.max(1)).map(start).collect::<io::Result<_>>()?;
         let this = Arc::new(Self { workers, shared: Handle::current(), in_use: AtomicUsize::new(1) });
         tokio::spawn(Arc::clone(&this).balance());
@@ -87,19 +87,22 @@ impl Workers {
     }
 }
 
-fn start_worker(number: u16, open_ring: fn() -> io::Result<Ring>) -> io::Result<Handle> {
+fn open_ring() -> Option<Ring> {
+    let unavailable = |error: &_| tracing::info!(%error, "no io_uring, so each read and write is a system call");
+    Ring::open().inspect_err(unavailable).ok()
+}
+
+fn start_worker(number: u16, open_ring: fn() -> Option<Ring>) -> io::Result<Handle> {
     let pump = Arc::<Pump>::default();
     let sleeper = Arc::clone(&pump);
     let runtime = Builder::new_current_thread().enable_all().on_thread_park(move || sleeper.count_sleep()).build()?;
     let handle = runtime.handle().clone();
     std::thread::Builder::new().name(format!("worker {number}")).spawn(move || {
         SEAT.set(Seat::Worker(number));
-        let ring = open_ring().unwrap_or_else(|error| {
-            tracing::info!(worker = number, %error, "no io_uring, so each read and write is a system call");
-            Ring::default()
-        });
         runtime.block_on(async {
-            pump.start(ring);
+            if let Some(ring) = open_ring() {
+                pump.start(ring);
+            }
             std::future::pending::<()>().await;
         });
     })?;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::ring::{MOST_CALLS, Ring, Transfer};
-use super::tcp::{SMALL_BYTES, Shared};
+use super::tcp::{SMALL_BYTES, Shared, consume};
 
 /// A stream may have a read and a write in one batch.
 const BATCH: usize = MOST_CALLS / 2;
@@ -106,7 +106,7 @@ fn serve(streams: &[Arc<Shared>], ring: &mut Ring, buffers: &mut [[u8; SMALL_BYT
     drop(transfers);
     for (at, (was_woken, socket)) in locked.iter_mut().enumerate() {
         let Some(socket) = &mut **socket else { continue };
-        socket.unsent.drain(..counts[2 * at]);
+        consume(&mut socket.unsent, counts[2 * at]);
         socket.receive(&buffers[at][..counts[2 * at + 1]]);
         socket.finish_turn(&streams[at], *was_woken);
     }

@@ -10,8 +10,8 @@ pub(super) enum Transfer<'a> {
     Receive(RawFd, &'a mut [u8]),
 }
 
-/// The default one transfers nothing.
-#[derive(Default)]
+/// After a failure it transfers nothing.
+#[cfg_attr(test, derive(Default))]
 pub(super) struct Ring {
     #[cfg(target_os = "linux")]
     uring: Option<io_uring::IoUring>,

@@ -1,7 +1,7 @@
 //! A TCP stream whose small reads and writes a busy worker does together with those of its other streams.
 //!
 //! To its owner it is a plain stream with slightly larger kernel buffers: bytes keep their order, and those that a write
-//! accepted are sent without another call.
+//! accepted are sent without another call. Only before closing it must the owner wait for [`BatchedTcp::poll_sent`].
 
 use std::io;
 use std::net::SocketAddr;
@@ -21,6 +21,9 @@ use super::pump::Pump;
 
 /// More than this is worth a system call of its own.
 pub(super) const SMALL_BYTES: usize = 2 << 10;
+
+/// A larger buffer is freed once it is empty, so that an idle client costs little.
+const KEPT_BYTES: usize = 256;
 
 pub struct BatchedTcp {
     shared: Arc<Shared>,
@@ -67,7 +70,11 @@ impl BatchedTcp {
         self.shared.socket.lock().as_ref().ok_or(io::ErrorKind::NotConnected)?.stream.peer_addr()
     }
 
-    /// Ready once nothing is unsent.
+    /// Ready once the kernel has all that was written.
+    pub fn poll_sent(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_catch_up(self.shared.socket.lock().as_mut().ok_or(io::ErrorKind::NotConnected)?, cx)
+    }
+
     fn poll_catch_up(&self, socket: &mut Socket, cx: &Context<'_>) -> Poll<io::Result<()>> {
         let sent = socket.poll_send(&self.through_pump);
         if sent.is_pending() {
@@ -84,7 +91,8 @@ impl AsyncRead for BatchedTcp {
         let socket = socket.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         if !socket.received.is_empty() {
             let count = socket.received.len().min(buffer.remaining());
-            buffer.put_slice(socket.received.drain(..count).as_slice());
+            buffer.put_slice(&socket.received[..count]);
+            consume(&mut socket.received, count);
             return Poll::Ready(Ok(()));
         }
         let batches = self.shared.pump.as_ref().is_some_and(|pump| pump.is_crowded());
@@ -213,7 +221,7 @@ impl Socket {
         while !self.unsent.is_empty() && self.failure.is_none() {
             match ready!(Pin::new(&mut self.stream).poll_write(&mut Context::from_waker(waker), &self.unsent)) {
                 Ok(0) => self.failure = Some(io::ErrorKind::WriteZero),
-                Ok(count) => drop(self.unsent.drain(..count)),
+                Ok(count) => consume(&mut self.unsent, count),
                 Err(error) => self.failure = Some(error.kind()),
             }
         }
@@ -222,8 +230,18 @@ impl Socket {
 
     fn send_now(&mut self) -> io::Result<()> {
         while !self.unsent.is_empty() {
-            self.unsent.drain(..SockRef::from(&self.stream).send(&self.unsent)?);
+            let count = SockRef::from(&self.stream).send(&self.unsent)?;
+            consume(&mut self.unsent, count);
         }
         Ok(())
+    }
+}
+
+#[inline]
+pub(super) fn consume(buffer: &mut Vec<u8>, count: usize) {
+    if count == buffer.len() && buffer.capacity() > KEPT_BYTES {
+        *buffer = Vec::new();
+    } else {
+        buffer.drain(..count);
     }
 }

@@ -15,9 +15,10 @@ fn a_full_worker_brings_in_more_and_idle_ones_are_given_up() {
     assert_eq!(workers_needed(&[0.2, 0.2]), 1);
 }
 
-/// One with a ring, if the kernel allows that, and one without.
+/// One with a ring, if the kernel allows that, and one whose ring has failed.
 fn workers() -> [Handle; 2] {
-    [start_worker(0, Ring::open).unwrap(), start_worker(1, || Ok(Ring::default())).unwrap()]
+    [start_worker(0, || Some(Ring::open().unwrap_or_default())), start_worker(1, || Some(Ring::default()))]
+        .map(Result::unwrap)
 }
 
 fn crowd() {
@@ -76,20 +77,31 @@ async fn many_streams_keep_their_bytes_in_order_as_they_move_between_workers() {
 }
 
 #[tokio::test]
+async fn a_slow_reader_gets_every_accepted_byte_before_the_stream_is_closed() {
+    for worker in workers() {
+        let (stream, far, accepted) = worker.spawn(fill()).await.unwrap();
+        worker.spawn(async move { std::future::poll_fn(|cx| stream.poll_sent(cx)).await });
+        assert_eq!(io::read_to_string(far).unwrap().len(), accepted);
+    }
+}
+
+/// Returns how many bytes it accepted before it was full.
+async fn fill() -> (BatchedTcp, std::net::TcpStream, usize) {
+    let (mut stream, far) = pair();
+    let mut accepted = 0;
+    loop {
+        crowd();
+        match tokio::time::timeout(Duration::from_millis(100), stream.write(&[7; 1000])).await {
+            Ok(count) => accepted += count.unwrap(),
+            Err(_) => return (stream, far, accepted),
+        }
+    }
+}
+
+#[tokio::test]
 async fn accepted_bytes_reach_a_slow_reader_with_no_further_call() {
     for worker in workers() {
-        let fill = worker.spawn(async {
-            let (mut stream, far) = pair();
-            let mut accepted = 0;
-            loop {
-                crowd();
-                match tokio::time::timeout(Duration::from_millis(100), stream.write(&[7; 1000])).await {
-                    Ok(count) => accepted += count.unwrap(),
-                    Err(_) => return (stream, far, accepted),
-                }
-            }
-        });
-        let (_stream, mut far, accepted) = fill.await.unwrap();
+        let (_stream, mut far, accepted) = worker.spawn(fill()).await.unwrap();
         let mut received = vec![0; accepted];
         far.read_exact(&mut received).unwrap();
         assert!(received == vec![7; accepted]);

@@ -8,7 +8,6 @@ mod traffic;
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use foldhash::HashMap;
@@ -33,7 +32,6 @@ const NAMES: [&str; 2] = ["shardwire", "pgbouncer"];
 const RESERVED_CLIENTS: usize = 16;
 const LONGEST_MESSAGE: usize = 64 << 10;
 const MOST_NAMED: usize = 256;
-const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// What drivers insist on knowing.
 const PARAMETERS: [(&str, &str); 7] = [
@@ -63,7 +61,7 @@ pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
     if let Err(error) = console.run().await {
         backend::error(console.socket.out(), &error);
     }
-    _ = tokio::time::timeout(LAST_WORDS, console.socket.flush()).await;
+    console.socket.part().await;
 }
 
 fn admit<'a>(arrival: &Arrival, router: &'a Router) -> Result<Enrolment<'a>> {

@@ -11,12 +11,13 @@ use crate::shard::database::{Health, Shard};
 
 type Setting = (&'static str, fn(&ServerConfig) -> String);
 
-const SETTINGS: [Setting; 22] = [
+const SETTINGS: [Setting; 23] = [
     ("connect_timeout_ms", |server| server.connect_timeout.as_millis().to_string()),
     ("drain_timeout_ms", |server| server.drain_timeout.as_millis().to_string()),
     ("gather_bytes_per_router", |server| server.gather_bytes_per_router.to_string()),
     ("gather_bytes_per_statement", |server| server.gather_bytes_per_statement.to_string()),
     ("idle_in_transaction_timeout_ms", |server| server.idle_in_transaction_timeout.as_millis().to_string()),
+    ("io_uring", |server| server.io_uring.to_string()),
     ("listen", |server| server.listen.to_string()),
     ("log_format", |server| format!("{:?}", server.log_format).to_lowercase()),
     ("log_level", |server| server.log_level.as_str().to_lowercase()),

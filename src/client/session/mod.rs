@@ -19,7 +19,6 @@ mod sql_prepare;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 
@@ -37,9 +36,6 @@ use crate::txn::transaction::{Block, Transaction};
 use crate::wire::backend;
 use crate::wire::frontend::Message;
 use crate::workers::Seat;
-
-/// How long a client that is being closed has to read why.
-const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub struct Session {
     socket: Socket,
@@ -143,7 +139,7 @@ impl Session {
             tracing::debug!(client = self.socket.presence().pid, %error, "closing a client");
             backend::error(self.socket.out(), &error);
         }
-        _ = tokio::time::timeout(LAST_WORDS, self.socket.flush()).await;
+        self.socket.part().await;
     }
 
     /// Ends when the client says goodbye, with a fatal error, or with the seat to move to.
@@ -237,7 +233,7 @@ impl Session {
             }
             let read = self.socket.poll_read(cx);
             if read.is_pending() && activity == Activity::Idle {
-                self.socket.presence().check_welcome(cx)?;
+                self.socket.check_welcome(cx)?;
             }
             read
         })
