@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use tokio::sync::Semaphore;
+
 use super::plan_cache::PlanCache;
 use crate::meter::stats::{Stats, Totals};
 use crate::shard::database::Database;
@@ -10,6 +12,8 @@ use crate::shard::listen::Listeners;
 use crate::txn::deadlock::Deadlocks;
 use crate::txn::recovery;
 use crate::workers::Workers;
+
+pub const LONG_STATEMENT_TOKENS_AT_ONCE: usize = 2_000_000;
 
 /// What the services of one router share.
 #[derive(Clone)]
@@ -19,6 +23,8 @@ pub struct Common {
     pub gathered_bytes: Arc<AtomicUsize>,
     /// What clients hold of large messages.
     pub message_bytes: Arc<AtomicUsize>,
+    /// A permit for each token.
+    pub long_statements: Arc<Semaphore>,
     pub workers: Arc<Workers>,
 }
 

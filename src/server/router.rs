@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::accept::Logins;
 use crate::client::login::Authenticator;
 use crate::client::plan_cache::PlanCache;
 use crate::client::presence::Clients;
-use crate::client::service::{Common, Service};
+use crate::client::service::{Common, LONG_STATEMENT_TOKENS_AT_ONCE, Service};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::shard::database::Database;
@@ -46,6 +47,7 @@ impl Router {
             plans: Arc::new(PlanCache::new(config.server.plan_cache_bytes)),
             gathered_bytes: Arc::default(),
             message_bytes: Arc::default(),
+            long_statements: Arc::new(Semaphore::new(LONG_STATEMENT_TOKENS_AT_ONCE)),
             workers,
         };
         let mut services = Services::default();

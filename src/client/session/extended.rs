@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::BufMut;
 
-use super::{Session, relay};
+use super::{LONG_TOKENS, Session, relay};
 use crate::catalog::FIRST_USER_OID;
 use crate::client::database_list;
 use crate::client::portal::{self, Aftermath, Bound, Life, Portal, Progress, Relayed, State};
@@ -106,6 +106,9 @@ impl Session {
         let prepared = self.statements.get(bind.statement)?;
         self.meter.statement(&prepared.statement());
         self.check_not_failed(prepared.command.as_ref())?;
+        if let tokens @ LONG_TOKENS.. = prepared.statement().tokens.len() {
+            Box::pin(self.wait_for_turn(tokens)).await?;
+        }
         self.make_way(bind.portal).await?;
         self.hints.read_comments(prepared.statement().text)?;
         let bound = Bound { prepared, parameters: bind.parameters, formats: bind.result_formats };

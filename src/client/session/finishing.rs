@@ -51,7 +51,7 @@ impl Session {
                 backend::parameter_status(self.socket.out(), name, value);
             }
         }
-        self.phase = Phase::Ready;
+        (self.phase, self.turn) = (Phase::Ready, None);
         if self.is_idle() {
             self.queue_notifications(&mut Context::from_waker(Waker::noop()))?;
         }

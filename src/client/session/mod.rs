@@ -11,6 +11,7 @@ mod distributed;
 mod extended;
 mod finishing;
 mod hints;
+mod long_statements;
 mod relay;
 mod routing;
 mod simple;
@@ -21,7 +22,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{BufMut, Bytes};
+use tokio::sync::OwnedSemaphorePermit;
 
+use self::long_statements::LONG_TOKENS;
 use super::portal::Portals;
 use super::prepared::Statements;
 use super::presence::Activity;
@@ -56,6 +59,8 @@ pub struct Session {
     subscriber: Option<Subscriber>,
     meter: Meter,
     hints: hints::Hints,
+    /// Held while a long statement is at work.
+    turn: Option<OwnedSemaphorePermit>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,6 +102,7 @@ impl Session {
             relaying: None,
             subscriber: None,
             hints: hints::Hints::default(),
+            turn: None,
         }
     }
 
@@ -193,6 +199,11 @@ impl Session {
         if self.parse_owed && !message.binds_unnamed_statement() {
             Box::pin(self.answer_parse()).await?;
         }
+        if frame.len() >= LONG_TOKENS
+            && let Message::Query(sql) | Message::Parse { sql, .. } = &message
+        {
+            Box::pin(self.wait_for_turn_of(sql)).await?;
+        }
         match message {
             Message::Query(text) => self.query(text).await,
             Message::Parse { name, sql, types } => self.parse(name, sql, types).await,
@@ -223,6 +234,7 @@ impl Session {
             // More frames may have been read meanwhile.
             return Ok(());
         }
+        self.turn = None;
         self.socket.flush().await?;
         self.socket.rest();
         let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };

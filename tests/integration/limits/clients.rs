@@ -79,3 +79,27 @@ async fn clients_that_never_read_hold_no_memory_and_lose_their_connections() {
     eventually("the queries are ended", async || setup.cluster.on_each(running).await.concat().is_empty()).await;
     setup.assert_unharmed("closing them").await;
 }
+
+#[tokio::test]
+async fn very_long_statements_take_turns_and_short_ones_do_not_wait() {
+    let setup = Setup::new(|config| config.server("pool_timeout_ms = 2000")).await;
+    let (holder, mut first, mut second) =
+        (setup.cluster.connect(0).await, setup.router.wire().await, setup.router.wire().await);
+    let list = |items: usize| vec!["1"; items].join(",");
+    holder.run("SELECT pg_advisory_lock(7)").await;
+    let longest = format!("SELECT pg_advisory_xact_lock(7) WHERE 1 = ANY (ARRAY[{}])", list(1_000_000));
+    first.send(&[frame::query(&longest)]).await;
+    let waiting = "SELECT count(*) FROM pg_locks WHERE objid = 7 AND NOT granted";
+    eventually("the longest one runs", async || holder.value(waiting).await == "1").await;
+
+    let long = format!("SELECT id FROM notes WHERE id IN ({})", list(30_000));
+    assert_eq!(frame::error_code(&second.query(&long).await).as_deref(), Some("53200"));
+    let parsed = second.exchange(&[frame::parse("", &long, &[]), frame::sync()]).await;
+    assert_eq!(frame::error_code(&parsed).as_deref(), Some("53200"));
+    let one_long_value = format!("SELECT length('{}')", "x".repeat(100_000));
+    assert_eq!(frame::rows(&second.query(&one_long_value).await), ["100000"]);
+
+    holder.run("SELECT pg_advisory_unlock(7)").await;
+    assert_eq!(frame::tags(&first.until("Z").await), "TDCZ");
+    assert_eq!(frame::rows(&second.query(&long).await), ["1"]);
+}
