@@ -68,6 +68,15 @@ impl CancelHandle {
         self.wait_for(|| self.take_reason()).await
     }
 
+    /// Runs `work`, and drops it if a cancel comes first.
+    pub async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            outcome = work => Ok(outcome),
+            reason = self.cancelled() => Err(reason),
+        }
+    }
+
     #[inline]
     pub fn take_reason(&self) -> Option<Error> {
         if !self.0.requested.load(Ordering::SeqCst) {

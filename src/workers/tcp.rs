@@ -131,10 +131,8 @@ impl AsyncWrite for BatchedTcp {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut socket = self.shared.socket.lock();
-        let socket = socket.as_mut().ok_or(io::ErrorKind::NotConnected)?;
-        ready!(self.poll_catch_up(socket, cx))?;
-        Pin::new(&mut socket.stream).poll_shutdown(cx)
+        ready!(self.poll_sent(cx))?;
+        Pin::new(&mut self.shared.socket.lock().as_mut().ok_or(io::ErrorKind::NotConnected)?.stream).poll_shutdown(cx)
     }
 }
 

@@ -159,10 +159,7 @@ async fn pause(services: Vec<Arc<Service>>, admin: &Presence) -> Result<()> {
     let mut unconfirmed =
         Unconfirmed(services.iter().filter(|service| !service.database.is_paused()).cloned().collect());
     admin.cancel.take_reason();
-    tokio::select! {
-        _ = join_all(services.iter().map(|service| service.database.pause())) => {}
-        reason = admin.cancel.cancelled() => return Err(reason),
-    }
+    admin.cancel.unless_cancelled(join_all(services.iter().map(|service| service.database.pause()))).await?;
     if !services.iter().all(|service| service.database.is_paused()) {
         return Err(Error::new("57014", "another admin resumed before the open transactions had ended"));
     }

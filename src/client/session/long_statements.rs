@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::timeout;
+
 use super::Session;
 use crate::client::service::LONG_STATEMENT_TOKENS_AT_ONCE;
 use crate::error::{Error, Result};
@@ -26,18 +28,12 @@ impl Session {
         self.turn = None;
         let (room, limit) =
             (Arc::clone(&self.service.common.long_statements), self.txn.database().server().pool_timeout);
-        let turn = async {
-            tokio::select! {
-                biased;
-                Ok(turn) = room.acquire_many_owned(tokens as u32) => Ok(turn),
-                reason = self.txn.cancel_handle().cancelled() => Err(reason),
-                () = tokio::time::sleep(limit) => {
-                    let message = format!("other clients' very long statements ran for over {} ms", limit.as_millis());
-                    Err(Error::new("53200", message).with_hint("Try again, or send long lists as array parameters."))
-                }
-            }
+        let wait = self.txn.cancel_handle().unless_cancelled(timeout(limit, room.acquire_many_owned(tokens as u32)));
+        let Ok(Ok(turn)) = self.socket.unless_gone(wait).await? else {
+            let message = format!("other clients' very long statements ran for over {} ms", limit.as_millis());
+            return Err(Error::new("53200", message).with_hint("Try again, or send long lists as array parameters."));
         };
-        self.turn = Some(self.socket.unless_gone(turn).await?);
+        self.turn = Some(turn);
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
+use tokio::time::timeout;
 
 use super::block::Step;
 use super::{Block, Isolation, Transaction, pins};
@@ -160,15 +161,10 @@ impl Transaction {
         let (shard, pool) = self.pool(shard, lane)?;
         let size = if lane == Lane::Main { self.database.config().pool_size } else { 1 };
         let limit = self.database.server().pool_timeout;
-        tokio::select! {
-            biased;
-            lease = pool.lease(size, shard, self.login()) => lease,
-            reason = self.cancel.cancelled() => Err(reason),
-            () = tokio::time::sleep(limit) => {
-                let message = format!("no connection to {shard} came free within {} ms", limit.as_millis());
-                Err(Error::new("53300", message).with_hint("Shorten transactions, or raise pool_size or pool_timeout_ms."))
-            }
-        }
+        self.cancel.unless_cancelled(timeout(limit, pool.lease(size, shard, self.login()))).await?.map_err(|_| {
+            let message = format!("no connection to {shard} came free within {} ms", limit.as_millis());
+            Error::new("53300", message).with_hint("Shorten transactions, or raise pool_size or pool_timeout_ms.")
+        })?
     }
 
     /// Queues what a new link has missed. `begin` stands in for the client's `BEGIN`, where there is none.

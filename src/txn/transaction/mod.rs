@@ -288,10 +288,7 @@ impl Transaction {
     /// Makes this the only transaction on any router, until it ends.
     pub async fn hold_routers(&mut self) -> Result<()> {
         if self.hold.is_none() {
-            self.hold = Some(Box::new(tokio::select! {
-                hold = self.database.hold_routers() => hold?,
-                reason = self.cancel.cancelled() => return Err(reason),
-            }));
+            self.hold = Some(Box::new(self.cancel.unless_cancelled(self.database.hold_routers()).await??));
         }
         Ok(())
     }
@@ -301,9 +298,6 @@ impl Transaction {
     }
 
     async fn wait_for_admission(&self) -> Result<Permit> {
-        tokio::select! {
-            permit = self.database.admit() => Ok(permit),
-            reason = self.cancel.cancelled() => Err(reason),
-        }
+        self.cancel.unless_cancelled(self.database.admit()).await
     }
 }
