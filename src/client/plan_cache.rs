@@ -19,7 +19,7 @@ use crate::txn::transaction::Transaction;
 use crate::wire::Description;
 
 /// A longer statement is mostly data, and is unlikely to come again.
-const LONGEST_CACHED_TEXT: usize = 128 << 10;
+pub const LONGEST_CACHED_TEXT: usize = 128 << 10;
 /// The key and the slot, those that the cache remembers of evicted entries, and room for its tables to grow.
 const ENTRY_BYTES: usize = 512;
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::plan_cache::LONGEST_CACHED_TEXT;
 use crate::catalog::FIRST_USER_OID;
 use crate::error::{Error, Result};
 use crate::placement::Epoch;
@@ -84,6 +85,10 @@ impl Prepared {
 
     pub fn is_empty(&self) -> bool {
         self.statement().tokens.is_empty()
+    }
+
+    fn is_too_long_to_cache(&self) -> bool {
+        self.statement().text.len() > LONGEST_CACHED_TEXT
     }
 
     /// Known at once for a named statement, and on request for the unnamed one.
@@ -169,6 +174,7 @@ pub struct Statements {
     pub unnamed: Option<Arc<Prepared>>,
     named: HashMap<Box<[u8]>, Arc<Prepared>>,
     text_bytes: usize,
+    too_long_to_cache: usize,
 }
 
 impl Statements {
@@ -176,6 +182,12 @@ impl Statements {
     pub fn get(&self, name: &[u8]) -> Result<Arc<Prepared>> {
         let found = if name.is_empty() { self.unnamed.as_ref() } else { self.named.get(name) };
         found.cloned().ok_or_else(|| missing(name))
+    }
+
+    /// Whether a Bind or an `EXECUTE`, short as it is, may have a very long statement planned.
+    #[inline]
+    pub fn has_very_long(&self) -> bool {
+        self.too_long_to_cache > 0 || self.unnamed.as_ref().is_some_and(|unnamed| unnamed.is_too_long_to_cache())
     }
 
     /// An unnamed statement may be shared with other clients until it is described, which holds for one alone.
@@ -199,6 +211,7 @@ impl Statements {
             return Err(Error::new("54000", message).with_hint("Close some, or raise max_prepared_statements."));
         }
         self.text_bytes = text_bytes;
+        self.too_long_to_cache += usize::from(prepared.is_too_long_to_cache());
         self.named.insert(name.into(), prepared);
         Ok(())
     }
@@ -214,10 +227,11 @@ impl Statements {
             self.unnamed = None;
         } else if let Some(removed) = self.named.remove(name) {
             self.text_bytes -= name.len() + removed.statement().text.len();
+            self.too_long_to_cache -= usize::from(removed.is_too_long_to_cache());
         }
     }
 
     pub fn remove_named(&mut self) {
-        (self.named, self.text_bytes) = (HashMap::default(), 0);
+        *self = Self { unnamed: self.unnamed.take(), ..Self::default() };
     }
 }

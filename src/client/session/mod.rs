@@ -128,6 +128,9 @@ impl Session {
 
     #[inline]
     fn seat(&self) -> Seat {
+        if self.statements.has_very_long() {
+            return Seat::Shared;
+        }
         self.service.common.workers.seat_of(self.socket.presence().pid as u32)
     }
 

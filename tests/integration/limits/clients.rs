@@ -103,3 +103,25 @@ async fn very_long_statements_take_turns_and_short_ones_do_not_wait() {
     assert_eq!(frame::tags(&first.until("Z").await), "TDCZ");
     assert_eq!(frame::rows(&second.query(&long).await), ["1"]);
 }
+
+#[tokio::test]
+async fn planning_a_very_long_prepared_statement_holds_up_no_other_client() {
+    let setup = Setup::new(|config| config.server("threads = 1").database("multi_shard = 'refuse'")).await;
+    let (mut wire, keys) = (setup.router.wire().await, (0..200_000).map(|key| format!("'{key}'")).collect::<Vec<_>>());
+    let long = format!("SELECT id FROM notes WHERE shard_key IN ({})", keys.join(","));
+    assert_eq!(frame::tags(&wire.exchange(&[frame::parse("long", &long, &[]), frame::sync()]).await), "1Z");
+    setup.assert_unharmed("parsing it").await;
+
+    // The refusal comes straight from planning, so no shard's delay lets the other client through.
+    wire.send(&[frame::bind("", "long", &[]), frame::execute("", 0), frame::sync()]).await;
+    let short = format!("SELECT count(*) FROM notes WHERE shard_key = '{}'", setup.cluster.key_on(0));
+    let others = async {
+        for _ in 0..10 {
+            assert_eq!(setup.bystander.value(&short).await, "50");
+        }
+    };
+    tokio::select! {
+        () = others => assert_eq!(frame::error_code(&wire.until("Z").await).as_deref(), Some("0A000")),
+        _ = wire.receive() => panic!("the other client waited for the plan"),
+    }
+}
