@@ -32,12 +32,15 @@ class Demo:
         assert home > 0 and others == [0, 0]
 
 
-@pytest.fixture(scope="module")
-def demo():
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [os.environ["SHARDWIRE"], "demo", "--shards", "3", "--port", str(port)]
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def demo():
+    command = [os.environ["SHARDWIRE"], "demo", "--shards", "3", "--port", str(free_port())]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             urls = []
