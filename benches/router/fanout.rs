@@ -10,6 +10,10 @@ use crate::support::{Config, Postgres};
 /// True after 20 ms, once for each statement.
 const SLOW: &str = "(SELECT pg_sleep(0.02)::text = '')";
 
+fn slow_keyed_read() -> String {
+    format!("SELECT balance FROM accounts WHERE shard_key = :key AND {SLOW};")
+}
+
 pub async fn page(server: &Postgres) {
     let routers = [proxy::loaded_router(server, 8, "").await, proxy::loaded_router(server, 1, "").await];
     let script = format!("SELECT * FROM accounts WHERE {SLOW} ORDER BY opened DESC LIMIT 50;");
@@ -21,7 +25,7 @@ pub async fn page(server: &Postgres) {
 
 pub async fn scaling(server: &Postgres) {
     const SHARDS: [usize; 3] = [1, 8, 32];
-    let script = format!("SELECT balance FROM accounts WHERE shard_key = :key AND {SLOW};");
+    let script = slow_keyed_read();
     let mut routers = Vec::new();
     for shards in SHARDS {
         routers.push(proxy::loaded_router(server, shards, "pool_size = 2").await);
@@ -52,7 +56,7 @@ pub async fn two_routers(server: &Postgres) {
     const POOL: &str = "pool_size = 8";
     let (shards, first) = proxy::loaded_router(server, 2, POOL).await;
     let routers = [first, Proxy::router(Config::new(&shards).database(POOL)).await];
-    let script = format!("SELECT balance FROM accounts WHERE shard_key = :key AND {SLOW};");
+    let script = slow_keyed_read();
     let load = Load { clients: 48, seconds: 4, ..Load::new(&script) };
     let mut first_shares = Series::default();
     let [one, two] = alternate(async |which| {

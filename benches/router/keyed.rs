@@ -3,7 +3,10 @@
 use crate::pgbench::{Load, SELECT};
 use crate::proxy::{self, Proxy};
 use crate::report::{Report, Series, alternate};
-use crate::support::{Cluster, Config, Postgres, Wire};
+use crate::support::{Certificate, Cluster, Config, Postgres, Wire};
+
+/// Its place in every list of proxies.
+const PGBOUNCER: usize = 1;
 
 /// The router has two shards. The others have one database with all the rows, on the same server.
 struct Rivals {
@@ -18,7 +21,7 @@ impl Rivals {
         let whole = proxy::cluster(server, 1).await;
         proxy::load(&whole.url(0)).await;
         let proxies =
-            [router, Proxy::pgbouncer(server, whole.name(0)).await, Proxy::relay(server, whole.name(0)).await];
+            [router, Proxy::pgbouncer(server, whole.name(0), "").await, Proxy::relay(server, whole.name(0)).await];
         for proxy in &proxies {
             Load { seconds: 1, ..Load::new(SELECT) }.transactions(&proxy.url).await;
         }
@@ -26,11 +29,10 @@ impl Rivals {
     }
 }
 
-/// PgBouncer is the second.
 async fn cpu_for_each<const N: usize>(proxies: [&Proxy; N], load: Load<'_>) -> [Series; N] {
     alternate(async |which| {
         // PgBouncer before 1.21 has no prepared statements in transaction mode.
-        let mode = if which == 1 && load.mode == "prepared" { "extended" } else { load.mode };
+        let mode = if which == PGBOUNCER && load.mode == "prepared" { "extended" } else { load.mode };
         proxies[which].cpu_for_each(Load { mode, ..load }.transactions(&proxies[which].url)).await
     })
     .await
@@ -45,10 +47,30 @@ pub async fn select(server: &Postgres, report: &mut Report) {
     for mode in ["simple", "extended", "prepared"] {
         let [cpu @ .., without] =
             cpu_for_each([router, pgbouncer, relay, &unbatched], Load { mode, ..Load::new(SELECT) }).await;
-        let ratio = without.over(&cpu[1]);
+        let ratio = without.over(&cpu[PGBOUNCER]);
         report.compare(&format!("CPU per SELECT, {mode}"), "µs", cpu);
         println!("    with io_uring = false: {without:.1} µs, to PgBouncer {ratio}");
     }
+}
+
+/// Between clients and the proxy. The shards' connections stay plain.
+pub async fn tls(server: &Postgres) {
+    let (rivals, certificate) = (Rivals::start(server).await, Certificate::new());
+    // Beside the server's files, where PgBouncer's user can read them.
+    let [cert, key] = ["cert.pem", "key.pem"]
+        .map(|name| server.write_file(name, &std::fs::read_to_string(certificate.path(name)).unwrap()));
+    let settings = format!(
+        "client_tls_sslmode = allow\nclient_tls_cert_file = {}\nclient_tls_key_file = {}",
+        cert.display(),
+        key.display()
+    );
+    let mut proxies = [
+        Proxy::router(Config::new(&rivals.shards).server(&certificate.settings())).await,
+        Proxy::pgbouncer(server, rivals.whole.name(0), &settings).await,
+    ];
+    proxies.iter_mut().for_each(|proxy| proxy.url.push_str("?sslmode=require"));
+    let [router, pgbouncer] = cpu_for_each(proxies.each_ref(), Load::new(SELECT)).await;
+    println!("CPU per SELECT: router {router:.1}, PgBouncer {pgbouncer:.1} µs, ratio {}", router.over(&pgbouncer));
 }
 
 pub async fn transaction(server: &Postgres, report: &mut Report) {

@@ -19,8 +19,9 @@ mod workflows;
 use self::report::Report;
 use self::support::Postgres;
 
-const BENCHMARKS: [&str; 12] = [
+const BENCHMARKS: [&str; 13] = [
     "select",
+    "tls",
     "latency",
     "transaction",
     "result",
@@ -62,6 +63,7 @@ fn main() {
 async fn run(name: &str, server: &Postgres, report: &mut Report) {
     match name {
         "select" => keyed::select(server, report).await,
+        "tls" => keyed::tls(server).await,
         "latency" => keyed::latency(server, report).await,
         "transaction" => keyed::transaction(server, report).await,
         "result" => keyed::large_result(server, report).await,

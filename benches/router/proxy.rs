@@ -28,7 +28,7 @@ impl Proxy {
     }
 
     /// In transaction mode, and otherwise as it comes. Its pool is as large as the router's.
-    pub async fn pgbouncer(server: &Postgres, database: &str) -> Self {
+    pub async fn pgbouncer(server: &Postgres, database: &str, more_settings: &str) -> Self {
         let port = free_port().unwrap();
         let users = server.write_file("pgbouncer-users.txt", "\"postgres\" \"\"\n");
         let user = if std::os::unix::fs::MetadataExt::uid(&fs::metadata("/proc/self").unwrap()) == 0 {
@@ -38,7 +38,7 @@ impl Proxy {
         };
         let settings = format!(
             "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
-             unix_socket_dir =\nauth_type = trust\nauth_file = {}\npool_mode = transaction\n{user}\n",
+             unix_socket_dir =\nauth_type = trust\nauth_file = {}\npool_mode = transaction\n{user}\n{more_settings}\n",
             server.port(),
             users.display(),
         );

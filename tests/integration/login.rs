@@ -1,34 +1,11 @@
 //! TLS, the startup message and passwords, as clients meet them.
 
-use std::path::PathBuf;
-
-use tempfile::TempDir;
 use tokio::process::Command;
 
 use crate::support::frame::{self, Frame};
-use crate::support::{Cluster, Config, Router, Sql, Wire, connect, patiently, program, try_connect};
+use crate::support::{Certificate, Cluster, Config, Router, Sql, Wire, connect, patiently, program, try_connect};
 
 const PROTOCOL_3: u32 = 3 << 16;
-
-struct Certificate(TempDir);
-
-impl Certificate {
-    fn new() -> Self {
-        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-        let this = Self(tempfile::tempdir().unwrap());
-        std::fs::write(this.path("cert.pem"), made.cert.pem()).unwrap();
-        std::fs::write(this.path("key.pem"), made.signing_key.serialize_pem()).unwrap();
-        this
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn settings(&self) -> String {
-        format!("tls_cert = {:?}\ntls_key = {:?}", self.path("cert.pem"), self.path("key.pem"))
-    }
-}
 
 /// What psql prints for `SELECT 1`, given these connection settings.
 async fn psql(router: &Router, settings: &str) -> String {

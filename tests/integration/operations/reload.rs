@@ -6,7 +6,9 @@ use tokio::process::Command;
 
 use super::{Http, NOTES, READER, admin, cluster, read_note, show, until_logged, until_shown};
 use crate::support::frame::{self, tags};
-use crate::support::{Cluster, Config, Postgres, Router, Sql, Wire, connect, eventually, program, try_connect};
+use crate::support::{
+    Certificate, Cluster, Config, Postgres, Router, Sql, Wire, connect, eventually, program, try_connect,
+};
 
 #[tokio::test]
 async fn sighup_changes_users_and_an_open_transaction_goes_on() {
@@ -151,21 +153,14 @@ async fn a_database_comes_and_goes_and_leaves_no_connection_behind() {
 
 #[tokio::test]
 async fn a_renewed_certificate_is_served_after_a_reload() {
-    let (cluster, folder) = (cluster().await, tempfile::tempdir().unwrap());
-    let (cert, key) = (folder.path().join("cert.pem"), folder.path().join("key.pem"));
-    let renew = || {
-        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-        fs::write(&cert, made.cert.pem()).unwrap();
-        fs::write(&key, made.signing_key.serialize_pem()).unwrap();
-    };
-    renew();
-    let router = Router::start(Config::new(&cluster).server(&format!("tls_cert = {cert:?}\ntls_key = {key:?}"))).await;
-    let url = format!("{}?sslmode=verify-full&sslrootcert={}", router.url(), cert.display());
+    let (cluster, certificate) = (cluster().await, Certificate::new());
+    let router = Router::start(Config::new(&cluster).server(&certificate.settings())).await;
+    let url = format!("{}?sslmode=verify-full&sslrootcert={}", router.url(), certificate.path("cert.pem").display());
     let is_trusted = async || {
         Command::new(program("psql").unwrap()).args([&url, "-Xc", "SELECT"]).output().await.unwrap().status.success()
     };
     assert!(is_trusted().await);
-    renew();
+    certificate.renew();
     assert!(!is_trusted().await);
     admin(&router).await.run("RELOAD").await;
     assert!(is_trusted().await);

@@ -9,6 +9,7 @@
 //! assert_eq!(cluster.connect(1).await.rows("SELECT body FROM notes").await, ["hello"]);
 //! ```
 
+mod certificate;
 mod client;
 mod cluster;
 mod config;
@@ -21,6 +22,7 @@ mod wire;
 
 use std::time::{Duration, Instant};
 
+pub use certificate::Certificate;
 pub use client::{Sql, connect, try_connect};
 pub use cluster::{Cluster, shard_of};
 pub use config::{Config, Finished, SHARDWIRE, shardwire};
