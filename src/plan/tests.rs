@@ -214,9 +214,19 @@ fn long_lists_and_chains_are_routed() {
 
 #[test]
 fn the_deepest_statement_that_is_read_fits_the_stack() {
+    let with_room_to_spare = std::thread::Builder::new().stack_size(crate::workers::STACK_BYTES / 2);
+    with_room_to_spare.spawn(nest_until_refused).unwrap().join().unwrap();
+}
+
+fn nest_until_refused() {
     let router = Router::new();
     for (open, close) in [("(SELECT ", ")"), ("abs(", ")"), ("* FROM (SELECT ", ") t"), ("(", ")")] {
         let nested = |depth| format!("SELECT {}1{} FROM runs", open.repeat(depth), close.repeat(depth));
+        let error = (1..).step_by(7).find_map(|depth| router.route(&nested(depth)).err()).unwrap();
+        assert_eq!(error.code(), "54001");
+    }
+    for (open, close) in [("runs JOIN ", " ON true"), ("(", " CROSS JOIN runs)"), ("(runs JOIN ", " ON true)")] {
+        let nested = |depth| format!("SELECT 1 FROM {}runs{}", open.repeat(depth), close.repeat(depth));
         let error = (1..).step_by(7).find_map(|depth| router.route(&nested(depth)).err()).unwrap();
         assert_eq!(error.code(), "54001");
     }

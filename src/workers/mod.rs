@@ -25,6 +25,9 @@ use self::pump::Pump;
 use self::ring::Ring;
 pub use self::tcp::BatchedTcp;
 
+/// Over twice what the deepest statement needs in a debug build. Only the part in use takes memory.
+pub const STACK_BYTES: usize = 8 << 20;
+
 const BALANCE_EVERY: Duration = Duration::from_millis(200);
 /// The share of a core past which a worker is full.
 const FULL: f64 = 0.7;
@@ -97,7 +100,7 @@ fn start_worker(number: u16, open_ring: fn() -> Option<Ring>) -> io::Result<Hand
     let sleeper = Arc::clone(&pump);
     let runtime = Builder::new_current_thread().enable_all().on_thread_park(move || sleeper.count_sleep()).build()?;
     let handle = runtime.handle().clone();
-    std::thread::Builder::new().name(format!("worker {number}")).spawn(move || {
+    std::thread::Builder::new().name(format!("worker {number}")).stack_size(STACK_BYTES).spawn(move || {
         SEAT.set(Seat::Worker(number));
         runtime.block_on(async {
             if let Some(ring) = open_ring() {

@@ -61,7 +61,8 @@ pub fn parse(statement: &Statement) -> Option<Copy> {
 
 fn subject(cursor: &mut Cursor) -> Option<Subject> {
     if let Some(query) = cursor.group() {
-        return Some(Subject::Query(query));
+        // Another COPY in its place would be planned by recursion.
+        return (!cursor.over(query.clone()).sees(&["copy"])).then_some(Subject::Query(query));
     }
     let name = cursor.table_name()?;
     let columns = match cursor.group() {
@@ -175,6 +176,7 @@ mod tests {
     fn what_is_not_understood_is_not_ignored() {
         assert_eq!(parsed("COPY t FROM STDIN CSV TURBO"), None);
         assert_eq!(parsed("COPY t ("), None);
+        assert_eq!(parsed("COPY (COPY t TO STDOUT) TO STDOUT"), None);
         assert_eq!(Options::new(&parsed("COPY t FROM STDIN (turbo)").unwrap().options).unwrap_err().code(), "42601");
     }
 }

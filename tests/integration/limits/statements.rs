@@ -36,11 +36,24 @@ async fn absurd_nesting_is_an_error() {
         format!("SELECT ARRAY{} FROM notes", nested("[", "id", "]")),
         format!("SELECT * FROM {}", nested("(SELECT * FROM ", "notes", ") t")),
         nested("WITH t AS (", "TABLE notes", ") TABLE t"),
+        format!("SELECT 1 FROM {}", nested("notes JOIN ", "notes", " ON true")),
         format!("SELECT {}", nested("(", "1", ")")),
         format!("CREATE VIEW v AS SELECT {} FROM notes", nested("(", "id", ")")),
         format!("SELECT {} FROM notes", nested("(", "id", "")),
         format!("SELECT {} FROM notes", nested("/*", "", "")),
         format!("SELECT {} id FROM notes", nested("/*", "", "*/")),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn commands_nested_in_themselves_are_an_error() {
+    assert_errors(&[
+        nested("COPY (", "TABLE notes", ") TO STDOUT"),
+        nested("EXPLAIN ", "TABLE notes", ""),
+        nested("PREPARE p AS ", "TABLE notes", ""),
+        nested("DECLARE c CURSOR WITH HOLD FOR ", "TABLE notes", ""),
+        nested("CREATE TABLE t AS ", "TABLE notes", ""),
     ])
     .await;
 }
