@@ -13,7 +13,7 @@ use tokio_postgres::{AsyncMessage, Client, NoTls};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::database::Shard;
-use super::dial::{CANNOT_CONNECT, Endpoint, Stream};
+use super::dial::{CANNOT_CONNECT, Endpoint, Opened, Stream};
 use crate::error::{Error, Result};
 
 const POOL_SIZE: usize = 12;
@@ -101,6 +101,12 @@ impl Session {
             }
         });
         session
+    }
+}
+
+impl Opened for Session {
+    async fn text(&mut self, sql: &str) -> Result<String> {
+        Ok(self.query_typed_one(sql, &[]).await?.try_get(0)?)
     }
 }
 

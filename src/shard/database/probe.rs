@@ -1,5 +1,6 @@
 //! Watches one shard: whether it answers, is still writable and in service, and whether its schema changed.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use crate::shard::control::{Session, not_writable};
 use crate::shard::dial::CANNOT_CONNECT;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const OVERDUE: Duration = Duration::from_millis(500);
 /// Looking for schema changes may take this fraction of one connection's time.
 const SCHEMA_CHECK_SHARE: u32 = 100;
 const STANDING: &str =
@@ -68,7 +70,19 @@ impl Probe {
     async fn round(&mut self, database: &Arc<Database>) {
         let server = database.server();
         let started = Instant::now();
-        let outcome = self.ask(database, server.shard_timeout).await;
+        let shard = Arc::clone(&self.shard);
+        let doubt = async {
+            tokio::time::sleep(OVERDUE).await;
+            if !shard.doubtful.swap(true, Relaxed) {
+                tracing::info!(database = database.name(), "{shard} is slow to answer");
+            }
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            outcome = self.ask(database, server.shard_timeout) => outcome,
+            never = doubt => never,
+        };
+        shard.doubtful.store(outcome.is_err(), Relaxed);
         let was_silent = outcome.is_err() && started.elapsed() >= server.connect_timeout.min(server.shard_timeout);
         if !was_silent {
             self.last_answer = Instant::now();
@@ -110,7 +124,7 @@ impl Probe {
         if let (Some(old), Some(new)) = (std::mem::replace(&mut self.host, host.clone()), host)
             && old != new
         {
-            tracing::info!(database = database.name(), "{} moved from {old} to {new}", self.shard);
+            tracing::warn!(database = database.name(), "{} moved from {old} to {new}", self.shard);
             self.shard.pools.discard_all();
             self.shard.sever_control();
             return Ok(());

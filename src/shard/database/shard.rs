@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -37,11 +38,11 @@ pub struct Shard {
     token: Option<String>,
     /// For commands that only look: a cutover that died may have left the shard retired.
     admits_retired: bool,
-    url: ArcSwap<ShardUrl>,
-    /// Its hosts may be in another order than the URL's.
     endpoint: ArcSwap<Endpoint>,
     control: deadpool_postgres::Pool,
     health: Mutex<Health>,
+    /// Its probe is overdue or has failed. A hang shows here long before it shows in `health`.
+    pub(super) doubtful: AtomicBool,
     last_failure: Mutex<Option<Error>>,
     /// Closes the router's own connections; replaced after each use.
     severed: Mutex<CancellationToken>,
@@ -65,10 +66,10 @@ impl Shard {
             pools: Pools::default(),
             token,
             admits_retired,
-            url: ArcSwap::from_pointee(endpoint.url.clone()),
             endpoint: ArcSwap::new(endpoint),
             control: control::pool(shard.clone()),
             health: Mutex::default(),
+            doubtful: AtomicBool::new(false),
             last_failure: Mutex::default(),
             severed: Mutex::default(),
             suspect: Notify::new(),
@@ -81,11 +82,15 @@ impl Shard {
     }
 
     pub fn url(&self) -> ShardUrl {
-        ShardUrl::clone(&self.url.load())
+        self.endpoint.load().url.clone()
     }
 
     pub fn health(&self) -> Health {
         self.health.lock().clone()
+    }
+
+    pub fn is_doubtful(&self) -> bool {
+        self.doubtful.load(Ordering::Relaxed)
     }
 
     pub fn token(&self) -> Option<&str> {
@@ -176,22 +181,13 @@ impl Shard {
 
     /// Takes over another's address and certificates. Transactions under way finish where they are.
     pub(super) fn readdress(&self, other: &Self) {
-        self.endpoint.store(self.staying_on_its_host(other).unwrap_or_else(|| other.endpoint()));
-        if self.url.swap(other.url.load_full()) != other.url.load_full() {
+        let renewed = Arc::new(self.endpoint().renewed_as(&other.endpoint()));
+        if self.endpoint.swap(renewed).url != other.url() {
             self.pools.discard_all();
             self.sever_control();
             self.set_health(Health::Up);
             self.suspect.notify_one();
         }
-    }
-
-    /// After a failover, an earlier host of the list may be the old primary, back and writable without the latest rows.
-    fn staying_on_its_host(&self, other: &Self) -> Option<Arc<Endpoint>> {
-        let (mut url, endpoint) = (other.url(), self.endpoint());
-        let position = url.hosts.iter().position(|host| Some(host) == endpoint.current_host());
-        let position = position.filter(|_| url.hosts == self.url.load().hosts)?;
-        url.hosts.rotate_left(position);
-        Endpoint::new(url, other.endpoint().connect_timeout).ok().map(Arc::new)
     }
 
     /// Returns the earlier value.
@@ -240,6 +236,6 @@ pub(super) fn retired() -> Error {
 
 impl fmt::Display for Shard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "shard {} ({})", self.id, self.url.load())
+        write!(f, "shard {} ({})", self.id, self.endpoint.load().url)
     }
 }

@@ -7,7 +7,7 @@ use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Endpoint, Route, Stream, failed};
+use super::{Endpoint, Opened, Route, Stream, failed};
 use crate::config::Login;
 use crate::error::{Error, Result};
 use crate::wire::{Reader, put_frame, utf8};
@@ -101,6 +101,12 @@ impl Dialed {
                 _ => {}
             }
         }
+    }
+}
+
+impl Opened for Dialed {
+    async fn text(&mut self, sql: &str) -> Result<String> {
+        Ok(self.ask(sql).await?.pop().flatten().unwrap_or_default())
     }
 }
 

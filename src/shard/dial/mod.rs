@@ -1,19 +1,24 @@
 //! Reaches the writable server among a shard's hosts. Every attempt has a time limit.
 
+mod failover;
 mod login;
 mod stream;
 mod tls;
 
+use std::cmp::Reverse;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
+pub use self::failover::Opened;
+use self::failover::{Current, Primary};
 pub use self::login::{Canceller, Dialed, log_in};
 pub use self::stream::Stream;
 use crate::config::{Host, ShardUrl, SslMode};
@@ -30,8 +35,7 @@ pub struct Endpoint {
     pub url: ShardUrl,
     pub connect_timeout: Duration,
     tls: TlsConnector,
-    /// The host that last worked, which is tried first.
-    current: AtomicUsize,
+    current: Arc<Current>,
 }
 
 /// A way to reach one server again, whatever its name resolves to by then.
@@ -49,34 +53,64 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 impl Endpoint {
     pub fn new(url: ShardUrl, connect_timeout: Duration) -> Result<Self> {
         let tls = tls::connector(&url).map_err(|cause| Error::new("F0000", format!("{url}: {cause}")))?;
-        Ok(Self { url, connect_timeout, tls, current: AtomicUsize::new(0) })
+        Ok(Self { url, connect_timeout, tls, current: Arc::default() })
+    }
+
+    /// With the settings and certificates of `other`. It keeps to its primary if the hosts are the same.
+    pub fn renewed_as(&self, other: &Self) -> Self {
+        let current = Arc::clone(if self.url.hosts == other.url.hosts { &self.current } else { &other.current });
+        Self { url: other.url.clone(), connect_timeout: other.connect_timeout, tls: other.tls.clone(), current }
     }
 
     /// The host that last took a connection.
     pub fn current_host(&self) -> Option<&Host> {
-        self.url.hosts.get(self.current.load(Ordering::Relaxed))
+        self.url.hosts.get(self.current.get().unwrap_or_default().position)
     }
 
-    /// Offers a fresh socket to each host in turn until `start` accepts one.
-    pub async fn connect<T, F>(&self, start: impl Fn(Stream, Route) -> F) -> Result<T>
+    /// Offers a fresh socket to the hosts until `start` accepts one, beginning with the host that last worked.
+    pub async fn connect<T: Opened, F>(&self, start: impl Fn(Stream, Route) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let hosts = &self.url.hosts;
-        let mut causes = Vec::new();
-        let in_turn = hosts.iter().enumerate().cycle().skip(self.current.load(Ordering::Relaxed));
-        for (position, host) in in_turn.take(hosts.len()) {
-            let attempt = tokio::time::timeout(self.connect_timeout, self.connect_to(host, &start)).await;
-            match attempt.unwrap_or_else(|_| Err(failed(format!("no answer within {:?}", self.connect_timeout)))) {
-                Ok(connection) => {
-                    self.current.store(position, Ordering::Relaxed);
-                    return Ok(connection);
-                }
-                Err(error) if hosts.len() == 1 => return Err(error),
-                Err(error) => causes.push(format!("{host}: {}", error.message())),
-            }
+        let (hosts, start) = (&self.url.hosts, &start);
+        if let [only] = &hosts[..] {
+            return self.in_time(self.connect_to(only, start)).await;
         }
-        Err(failed(causes.join("; ")))
+        let attempt = async |position: usize| {
+            let open = async {
+                let mut connection = self.connect_to(&hosts[position], start).await?;
+                Ok((Primary::at(position, &mut connection).await?, connection))
+            };
+            (position, self.in_time(open).await)
+        };
+        let mut causes = Vec::new();
+        let mut judge = |(position, outcome): (usize, Result<(Primary, T)>)| {
+            let accepted = outcome.and_then(|(found, connection)| self.current.accept(found).map(|()| connection));
+            accepted.map_err(|error| causes.push(format!("{}: {}", hosts[position], error.message()))).ok()
+        };
+        let connection = match self.current.get() {
+            Some(current) => {
+                let mut in_turn = (current.position..hosts.len()).chain(0..current.position);
+                loop {
+                    let Some(position) = in_turn.next() else { break None };
+                    if let Some(connection) = judge(attempt(position).await) {
+                        break Some(connection);
+                    }
+                }
+            }
+            // Nothing is known of earlier failovers, so every host is heard.
+            None => {
+                let mut outcomes = join_all((0..hosts.len()).map(attempt)).await;
+                outcomes.sort_by_key(|(_, outcome)| Reverse(outcome.as_ref().ok().map(|(found, _)| found.timeline)));
+                outcomes.into_iter().find_map(judge)
+            }
+        };
+        connection.ok_or_else(|| failed(causes.join("; ")))
+    }
+
+    async fn in_time<T>(&self, open: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = tokio::time::timeout(self.connect_timeout, open).await;
+        outcome.unwrap_or_else(|_| Err(failed(format!("no answer within {:?}", self.connect_timeout))))
     }
 
     async fn connect_to<T, F>(&self, host: &Host, start: &impl Fn(Stream, Route) -> F) -> Result<T>

@@ -99,7 +99,7 @@ impl Transaction {
         let from_random = shards.iter().cycle().skip(rand::random_range(0..shards.len().max(1))).take(shards.len());
         let delay = |shard: &&Arc<Shard>| {
             let pool = shard.pools.get(self.login(), Lane::Main);
-            (pool.is_unreachable(), pool.is_exhausted(size))
+            (shard.is_doubtful() || pool.is_unreachable(), pool.is_exhausted(size))
         };
         let mut candidates = from_random.clone();
         let best = candidates.find(|shard| delay(shard) == (false, false)).or_else(|| from_random.min_by_key(delay));

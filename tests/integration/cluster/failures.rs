@@ -78,6 +78,23 @@ async fn a_shard_that_hangs_is_given_up_on_but_a_slow_statement_is_not() {
     answers_again(&client, &note_on(&cluster, 1)).await;
 }
 
+#[tokio::test]
+async fn what_any_shard_can_answer_avoids_one_that_has_fallen_silent() {
+    let servers = [Postgres::new(&[]), Postgres::new(&[])];
+    let cluster = with_notes(Cluster::on(&[&servers[0], &servers[1]]).await).await;
+    // Beyond the tests' patience, so that a wait for the silent shard fails the test.
+    let router = Router::start(Config::new(&cluster).server("shard_timeout_ms = 900000")).await;
+    let client = router.connect().await;
+    assert_finds_every_note(&client, &cluster).await;
+
+    let _frozen = Frozen::new(&servers[1]).await;
+    eventually("the probe is overdue", async || router.log().contains("is slow to answer")).await;
+    for _ in 0..20 {
+        assert_eq!(client.value("SELECT inet_server_port()").await, servers[0].port().to_string());
+    }
+    assert_eq!(router.connect().await.value(&note_on(&cluster, 0)).await, "0");
+}
+
 /// A streaming standby, made with `pg_basebackup`.
 fn standby_of(primary: &Postgres) -> Postgres {
     let standby = Postgres::stopped(&[]);
@@ -118,7 +135,7 @@ async fn the_router_finds_a_promoted_standby() {
 }
 
 #[tokio::test]
-async fn a_reload_does_not_go_back_to_the_old_primary() {
+async fn a_former_primary_that_comes_back_writable_is_never_used() {
     let primary = Postgres::new(&[]);
     let cluster = with_notes(Cluster::on(&[&primary]).await).await;
     drop(Router::start(Config::new(&cluster)).await);
@@ -127,7 +144,7 @@ async fn a_reload_does_not_go_back_to_the_old_primary() {
     standby.pg_ctl(&["promote"]);
     let hosts = format!("127.0.0.1:{},127.0.0.1:{}", primary.port(), standby.port());
     let url = format!("postgres://postgres@{hosts}/{}", cluster.name(0));
-    let router = Router::start(Config::new(&cluster).shards(&[url])).await;
+    let mut router = Router::start(Config::new(&cluster).shards(&[url])).await;
     primary.start();
     router.signal(libc::SIGHUP);
     eventually("the reload", async || router.log().contains("reloaded the config")).await;
@@ -138,4 +155,15 @@ async fn a_reload_does_not_go_back_to_the_old_primary() {
         assert_eq!(client.value("BEGIN; SELECT inet_server_port()").await, standby.port().to_string());
         clients.push(client);
     }
+
+    let (client, port) = (router.connect().await, "SELECT inet_server_port()");
+    standby.stop();
+    let is_turned_down = async || client.error(port).await.message().contains("former primary");
+    eventually("the former primary is turned down", is_turned_down).await;
+    standby.start();
+    answers_again(&client, port).await;
+    assert_eq!(client.value(port).await, standby.port().to_string());
+
+    router.restart().await;
+    assert_eq!(router.connect().await.value(port).await, standby.port().to_string());
 }

@@ -1,0 +1,54 @@
+//! Which of a shard's hosts is its primary. A promotion starts a higher timeline, so a writable host on a lower one is a
+//! former primary that has come back, without the latest rows.
+
+use parking_lot::Mutex;
+
+use super::failed;
+use crate::error::Result;
+
+/// A WAL file's name starts with its timeline, in eight hexadecimal digits.
+const TIMELINE: &str = "SELECT pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), 8)";
+
+/// A connection that has logged in.
+pub trait Opened {
+    /// The value of a query that returns one text.
+    fn text(&mut self, sql: &str) -> impl Future<Output = Result<String>> + Send;
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Primary {
+    /// In the URL's list of hosts.
+    pub position: usize,
+    pub timeline: u32,
+}
+
+impl Primary {
+    pub async fn at(position: usize, connection: &mut impl Opened) -> Result<Self> {
+        let timeline = u32::from_str_radix(&connection.text(TIMELINE).await?, 16).map_err(failed)?;
+        Ok(Self { position, timeline })
+    }
+}
+
+/// The host that last took a connection.
+#[derive(Default)]
+pub struct Current(Mutex<Option<Primary>>);
+
+impl Current {
+    pub fn get(&self) -> Option<Primary> {
+        *self.0.lock()
+    }
+
+    /// The same host may go back to a lower timeline, as after `pg_upgrade`.
+    pub fn accept(&self, found: Primary) -> Result<()> {
+        let mut current = self.0.lock();
+        match *current {
+            Some(Primary { position, timeline }) if position != found.position && timeline > found.timeline => {
+                Err(failed(format!("it is a former primary, on timeline {} and not {timeline}", found.timeline)))
+            }
+            _ => {
+                *current = Some(found);
+                Ok(())
+            }
+        }
+    }
+}
