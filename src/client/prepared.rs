@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::plan_cache::LONGEST_CACHED_TEXT;
+use super::session::Hint;
 use crate::catalog::FIRST_USER_OID;
 use crate::error::{Error, Result};
 use crate::placement::Epoch;
@@ -25,6 +26,8 @@ pub struct Prepared {
     pub serial: u64,
     pub command: Option<Command>,
     pub naming: Naming,
+    /// From a comment of its `PREPARE`, which may stand outside the statement's own text.
+    pub hint: OnceLock<Hint>,
     /// With the map whose home shard gave it its OIDs.
     described: OnceLock<(Arc<Description>, Epoch)>,
     source: OwnedStatement,
@@ -68,6 +71,7 @@ impl Prepared {
             serial: rand::random(),
             command,
             naming,
+            hint: OnceLock::new(),
             described: OnceLock::new(),
             source,
             declared_types,
@@ -129,7 +133,11 @@ impl Prepared {
         let columns = told.columns.iter().flatten().map(|column| &column.type_oid);
         told.parameter_types.iter().chain(columns).find(|&&oid| oid >= FIRST_USER_OID)?;
         let declared = self.declared_types.iter().map(|&oid| built_in(oid)).collect();
-        Some(Self::new(self.source.clone(), declared, self.naming))
+        let successor = Self::new(self.source.clone(), declared, self.naming);
+        if let Some(hint) = self.hint.get() {
+            successor.hint.get_or_init(|| hint.clone());
+        }
+        Some(successor)
     }
 
     /// Whether the client can go on using this statement as it was told of `earlier`.

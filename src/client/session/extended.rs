@@ -110,7 +110,7 @@ impl Session {
             Box::pin(self.wait_for_turn(tokens)).await?;
         }
         self.make_way(bind.portal).await?;
-        self.hints.read_comments(prepared.statement().text)?;
+        self.hints.read_comments(&prepared)?;
         let bound = Bound { prepared, parameters: bind.parameters, formats: bind.result_formats };
         self.open_portal(bind.portal, bound, Fate::Keep).await
     }
@@ -358,7 +358,7 @@ impl Session {
                 self.portals.put(name, portal);
                 self.check_not_failed(bound.prepared.command.as_ref())?;
                 let command = bound.prepared.command.as_ref().ok_or_else(cannot_run)?;
-                self.hints.read_comments(bound.prepared.statement().text)?;
+                self.hints.read_comments(&bound.prepared)?;
                 self.run_command(command, &bound.prepared.statement(), Some(&bound)).await
             }
             State::Distributed(run) if matches!(run.progress, Progress::Done) && run.columns().is_none() => {

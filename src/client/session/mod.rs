@@ -24,6 +24,7 @@ use std::task::{Context, Poll};
 use bytes::{BufMut, Bytes};
 use tokio::sync::OwnedSemaphorePermit;
 
+pub use self::hints::Hint;
 use self::long_statements::LONG_TOKENS;
 use super::portal::Portals;
 use super::prepared::Statements;

@@ -41,6 +41,9 @@ impl Session {
             .map(to_home)
             .collect();
         let prepared = Prepared::new(OwnedStatement::new(body)?, types, Naming::Named);
+        if let Some(hint) = self.hints.commented.take() {
+            prepared.hint.get_or_init(|| hint);
+        }
         self.description_of(&prepared).await?;
         self.statements.add(name.as_bytes(), prepared, self.txn.database().server().max_prepared_statements)
     }
@@ -56,12 +59,12 @@ impl Session {
         let arguments = bound.prepared.statement().slice(arguments.clone());
         let parameters =
             if prepared.types().is_empty() { Vec::new() } else { self.evaluate(&prepared, name, arguments).await? };
+        if self.hints.commented.is_none() {
+            self.hints.read_comments(&prepared)?;
+        }
         if !explain.is_empty() {
             let sql = format!("{} {}", bound.prepared.statement().slice(explain.clone()), prepared.statement().text);
             prepared = Prepared::new(OwnedStatement::new(&sql)?, prepared.types().to_vec(), Naming::Unnamed);
-        }
-        if self.hints.commented.is_none() {
-            self.hints.read_comments(prepared.statement().text)?;
         }
         Ok(Bound { prepared, parameters, formats: bound.formats })
     }

@@ -51,6 +51,9 @@ async fn a_comment_confines_its_own_statement_in_either_spelling_and_protocol() 
         .run(&format!("PREPARE plain AS {COUNT}; PREPARE hinted AS SELECT /* pgdog_shard: 2 */ count(*) FROM notes"))
         .await;
     assert_eq!(client.rows("EXECUTE plain; /* pgdog_shard: 1 */ EXECUTE plain; EXECUTE hinted").await, ["6", "2", "3"]);
+    client.run(&format!("/* pgdog_shard: 0 */ PREPARE a AS {COUNT}; PREPARE b AS /* pgdog_shard: 1 */ {COUNT}")).await;
+    client.run(&format!("PREPARE c AS {COUNT} /* pgdog_shard: 2 */")).await;
+    assert_eq!(client.rows("EXECUTE a; EXECUTE b; EXECUTE c; EXECUTE plain").await, ["1", "2", "3", "6"]);
     assert_eq!(
         client.rows(&format!("BEGIN; /* pgdog_shard: 1 */ DECLARE c CURSOR FOR {COUNT}; FETCH c; END")).await,
         ["2"]
@@ -81,6 +84,16 @@ async fn a_setting_lasts_for_its_transaction_or_else_until_it_is_reset() {
 }
 
 #[tokio::test]
+async fn the_hint_that_was_set_last_holds() {
+    let Setup { cluster, client, .. } = &Setup::new().await;
+    client.run(&format!("SET shardwire.shard = 0; SET pgdog.sharding_key = '{}'", cluster.key_on(1))).await;
+    assert_eq!(client.value(COUNT).await, "2");
+    assert_eq!(client.rows(&format!("BEGIN; SET pgdog.shard = 2; {COUNT}; COMMIT; {COUNT}")).await, ["3", "2"]);
+    assert_eq!(client.value(&format!("SET pgdog.shard = ''; {COUNT}")).await, "2");
+    assert_eq!(client.value(&format!("RESET pgdog.sharding_key; {COUNT}")).await, "6");
+}
+
+#[tokio::test]
 async fn a_hint_that_names_no_shard_is_an_error_and_leaves_nothing_behind() {
     let Setup { client, .. } = &Setup::new().await;
     for sql in ["SET pgdog.shard = 3", "SET shardwire.shard = 'x'", "/* pgdog_shard: 3 */ TABLE notes"] {
@@ -100,6 +113,8 @@ async fn a_hint_never_stores_a_row_on_the_wrong_shard() {
         "INSERT INTO archive SELECT body, shard_key FROM notes".into(),
         format!("UPDATE notes SET shard_key = '{other}'"),
         format!("DELETE FROM notes WHERE shard_key = '{other}'"),
+        format!("DELETE FROM notes WHERE shard_key IN ('{}', '{other}')", setup.cluster.key_on(1)),
+        format!("UPDATE notes SET body = '' WHERE shard_key = '{}' OR shard_key = '{other}'", setup.cluster.key_on(1)),
         format!("SELECT add_note('{other}')"),
         "COPY notes FROM STDIN".into(),
     ] {

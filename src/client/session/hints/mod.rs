@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 pub use self::comment::in_comments;
 use super::Session;
+use crate::client::prepared::Prepared;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::plan::{Arguments, Context, Destination, Route};
@@ -40,10 +41,12 @@ impl Hint {
 }
 
 impl Hints {
-    /// For the text of one statement.
     #[inline]
-    pub fn read_comments(&mut self, text: &str) -> Result<()> {
-        self.commented = in_comments(text)?.pop().flatten();
+    pub fn read_comments(&mut self, prepared: &Prepared) -> Result<()> {
+        self.commented = match prepared.hint.get() {
+            Some(hint) => Some(hint.clone()),
+            None => in_comments(prepared.statement().text)?.pop().flatten(),
+        };
         Ok(())
     }
 }
@@ -87,27 +90,32 @@ impl Session {
         steer::Steering { route, destination, arguments, context }.follow(hint)
     }
 
-    /// As in PgDog, a hint that is set in a transaction block ends with it, even without `LOCAL`.
+    /// As in PgDog, a hint that is set in a transaction block ends with it, even without `LOCAL`. It replaces any other.
     pub(super) async fn set_hint(&mut self, statement: &Statement<'_>, names: &[String], scope: Scope) -> Result<()> {
-        if self.txn.block() == Block::Explicit {
-            let name = if statement.is_word(1, "local") || statement.is_word(1, "session") { 2 } else { 1 };
-            let sql = format!("SET LOCAL {}", statement.slice(name..statement.tokens.len()));
-            self.txn.set(&sql, names, Scope::Local).await?;
-        } else {
-            self.txn.set(statement.sql(), names, scope).await?;
+        let scope = if self.txn.block() == Block::Explicit { Scope::Local } else { scope };
+        let set = if scope == Scope::Local { "SET LOCAL" } else { "SET" };
+        let name = if statement.is_any(1, "local session") { 2 } else { 1 };
+        self.txn.set(&format!("{set} {}", statement.slice(name..statement.tokens.len())), names, scope).await?;
+        let in_force = SHARD_SETTINGS.into_iter().chain(KEY_SETTINGS).filter(|name| self.hint_setting(name).is_some());
+        let (own, others): (Vec<_>, Vec<_>) = in_force.map(String::from).partition(|name| names.contains(name));
+        for other in others.into_iter().filter(|_| !own.is_empty()) {
+            self.txn.set(&format!("{set} {other} = ''"), &[other], scope).await?;
         }
         self.read_hint_settings()?;
         self.hints.set.iter().try_for_each(|hint| self.check_hint(hint))
     }
 
+    fn hint_setting(&self, name: &str) -> Option<&str> {
+        self.txn.settings().get(name).filter(|text| !text.is_empty())
+    }
+
     fn read_hint_settings(&mut self) -> Result<()> {
-        let settings = self.txn.settings();
-        let value = |names: [&str; 2]| names.iter().find_map(|name| settings.get(name).filter(|text| !text.is_empty()));
+        let value = |names: [&str; 2]| names.iter().find_map(|name| self.hint_setting(name));
         self.hints.set = match value(SHARD_SETTINGS) {
             Some(number) => Some(Hint::shard(number)?),
             None => value(KEY_SETTINGS).map(|key| Hint::Key(key.into())),
         };
-        self.hints.fingerprint = settings.fingerprint;
+        self.hints.fingerprint = self.txn.settings().fingerprint;
         Ok(())
     }
 

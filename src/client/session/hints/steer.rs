@@ -36,12 +36,14 @@ impl Steering<'_> {
     }
 
     fn confine(&self, footprint: &Footprint, shard: ShardId) -> Result<Destination> {
-        let is_elsewhere = matches!(self.destination, Destination::Shard(own) if own != shard);
+        let mut keyed = footprint.scans.iter().filter(|scan| scan.purpose == Purpose::Find && scan.keys != Keys::All);
+        let is_elsewhere = matches!(self.destination, Destination::Shard(own) if own != shard)
+            || !keyed.all(|scan| self.is_within(scan, shard));
         let mut stores = footprint.scans.iter().filter(|scan| scan.purpose == Purpose::Store);
         if footprint.needs_home && shard != ShardId::HOME {
             Err(refusal(shard, "it also uses an unsharded table, or something else that only shard 0 has"))
         } else if is_elsewhere && self.route.access == Access::Write {
-            Err(refusal(shard, "the rows that it writes belong on another"))
+            Err(refusal(shard, "it writes by keys that belong on another"))
         } else if stores.all(|scan| self.is_within(scan, shard)) || self.stores_rows_where_it_finds_them() {
             Ok(Destination::Shard(shard))
         } else {
