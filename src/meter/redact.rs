@@ -17,14 +17,19 @@ pub fn without_values(statement: &Statement<'_>) -> String {
         Some(Kind::Word | Kind::QuotedName) => at >= first_setting_value,
         kind => kind.is_some_and(Kind::is_literal),
     };
+    // The first token of a list's item is a value, or a minus before one.
+    let item = |at: usize| Some(at + usize::from(statement.is_symbol(at, "-"))).filter(|&at| is_value(at));
     let (mut text, mut at, mut end_of_last) = (String::new(), 0, None);
     while let Some(token) = statement.tokens.get(at) {
         if end_of_last.is_some_and(|end| end < token.start) {
             text.push(' ');
         }
+        if at > 0 && (statement.is_symbol(at - 1, "(") || statement.is_symbol(at - 1, "[")) {
+            at = item(at).unwrap_or(at);
+        }
         let first = at;
-        while is_value(at) && statement.is_symbol(at + 1, ",") && is_value(at + 2) {
-            at += 2;
+        while let Some(next) = item(at + 2).filter(|_| is_value(at) && statement.is_symbol(at + 1, ",")) {
+            at = next;
         }
         let shown = if at > first {
             "?, ..."
@@ -65,6 +70,7 @@ mod tests {
         let sql =
             "SELECT a, /* pin */ f(E'p\\'in')\n  FROM t WHERE b IN (1,2.5, $x$pin$x$) AND c=x'0f' AND d = $1 -- pin";
         assert_eq!(redacted(sql), "SELECT a, f(?) FROM t WHERE b IN (?, ...) AND c=? AND d = $1");
+        assert_eq!(redacted("SELECT a -1 IN (-1, 2,-3), f(-a)"), "SELECT a -? IN (?, ...), f(-a)");
         assert_eq!(redacted("ALTER ROLE r PASSWORD U&'pin'"), "ALTER ROLE r PASSWORD ?");
         assert_eq!(redacted("SET LOCAL app.token TO pin"), "SET LOCAL app.token TO ?");
         assert_eq!(redacted("ALTER ROLE r SET app.token TO pin"), "ALTER ROLE r SET app.token TO ?");

@@ -89,6 +89,13 @@ fn users_keep_their_own_roles_and_gain_no_database() {
 }
 
 #[test]
+fn the_first_of_several_passwords_is_kept() {
+    let (config, notes) = import("", "[[users]]\nname = 'alice'\ndatabase = 'prod'\npasswords = ['new', 'hunter2']");
+    assert_eq!(config.databases[0].shards[0].login.password.as_ref().unwrap().expose(), "new");
+    assert!(notes.contains("further passwords of user \"alice\"") && !notes.contains("hunter2"), "{notes}");
+}
+
+#[test]
 fn a_name_for_one_shard_of_a_cluster_is_left_out() {
     let (config, notes) = import("[[databases]]\nname = 'direct'\nhost = 'b'\ndatabase_name = 'prod'", ALICE);
     assert_eq!(config.databases.len(), 1);

@@ -58,7 +58,13 @@ pub fn convert(
 }
 
 fn read(mut entry: Section, databases: &mut [Database], notes: &mut Notes) -> Result<Vec<Grant>> {
-    let (user, password) = (entry.required("name")?, entry.text("password")?.filter(|password| !password.is_empty()));
+    let user = entry.required("name")?;
+    let mut passwords =
+        entry.text("password")?.into_iter().chain(entry.names("passwords")?).filter(|text| !text.is_empty());
+    let password = passwords.next();
+    if passwords.next().is_some() {
+        notes.dropped(format!("{entry}: further passwords of user {user:?}"), "a user has only one");
+    }
     let login = Login {
         role: entry.text("server_user")?.unwrap_or_else(|| user.clone()),
         password: entry.text("server_password")?.or_else(|| password.clone()).map(Secret::new),
@@ -100,6 +106,9 @@ fn merge(grants: &[Grant], notes: &mut Notes) -> Option<Entry> {
         } else {
             databases.push(grant.database.clone());
         }
+    }
+    if databases.is_empty() {
+        return None;
     }
     let password = password.clone().unwrap_or_else(|| {
         notes.advise(format!("User {user:?} had no password and now has a random one: set it."));
