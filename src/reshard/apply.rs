@@ -11,12 +11,13 @@ use super::pgoutput::Cell;
 use super::plan::Source;
 use super::statement::Statement;
 use super::table::{Destination, Table};
-use super::{Plan, lookup, target};
+use super::{Plan, compare, lookup, target};
 use crate::catalog::Oid;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::control::Session;
 use crate::shard::database::Shard;
+use crate::shard::verify;
 use crate::sql::quote;
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -30,26 +31,39 @@ pub struct Applier<'a> {
     batches: BTreeMap<ShardId, Batch<'a>>,
     /// The tables without a key whose rows can be looked up.
     indexed: HashSet<Oid>,
+    /// The tables whose rows a `TRUNCATE` may have kept from the copy. Until it arrives, a change may find no row.
+    emptied: HashSet<Oid>,
 }
 
 struct Batch<'a> {
+    plan: &'a Plan,
     shard: &'a Shard,
     session: Session,
     script: String,
-    /// How many rows the statements of `script` must change in all. Each can change one at most.
-    rows: u64,
+    /// For each statement of `script`, the table of which it must change one row.
+    must_change: Vec<Option<Oid>>,
     prepared: HashMap<String, usize>,
 }
 
 impl<'a> Applier<'a> {
-    pub async fn connect(plan: &'a Plan, source: &Source) -> Result<Self> {
+    pub async fn connect(plan: &'a Plan, source: &Source, emptied: HashSet<Oid>) -> Result<Self> {
         let mut batches = BTreeMap::new();
         for (id, session) in target::writers(plan, source).await? {
             session.batch_execute(SETTINGS).await?;
             let shard = &**plan.to.shard(id)?;
-            batches.insert(id, Batch { shard, session, script: String::new(), rows: 0, prepared: HashMap::new() });
+            batches.insert(
+                id,
+                Batch {
+                    plan,
+                    shard,
+                    session,
+                    script: String::new(),
+                    must_change: Vec::new(),
+                    prepared: HashMap::new(),
+                },
+            );
         }
-        Ok(Self { plan, source: source.shard.id, batches, indexed: HashSet::new() })
+        Ok(Self { plan, source: source.shard.id, batches, indexed: HashSet::new(), emptied })
     }
 
     /// The cells are by `Table::columns`.
@@ -75,12 +89,16 @@ impl<'a> Applier<'a> {
                 (target, _) => (Statement::update(table, old, new), target),
             },
         };
-        let mut is_full = false;
+        let (mut is_full, must_change) = (false, self.must_change(table));
         for (_, batch) in self.batches.iter_mut().filter(|(id, _)| target.is_none_or(|target| target == **id)) {
-            batch.push(&statement);
+            batch.push(&statement, must_change);
             is_full |= batch.script.len() >= BATCH_BYTES;
         }
         if is_full { self.flush().await } else { Ok(()) }
+    }
+
+    fn must_change(&self, table: &Table) -> Option<Oid> {
+        Some(table.relation.oid).filter(|oid| !self.emptied.contains(oid))
     }
 
     /// For an update of the key. Values that were not sent are taken from the old row.
@@ -90,24 +108,27 @@ impl<'a> Applier<'a> {
         (from, old): (ShardId, &[Cell<'_>]),
         (to, new): (ShardId, &[Cell<'_>]),
     ) -> Result<()> {
+        let must_change = self.must_change(table);
         let batch = self.batch(from)?;
-        batch.push(&Statement::delete_returning(table, old));
+        batch.push(&Statement::delete_returning(table, old), must_change);
         let answers = batch.flush().await?;
         let row = answers.iter().find_map(|answer| match answer {
             SimpleQueryMessage::Row(row) => Some(row),
             _ => None,
         });
+        let Some(row) = row else { return Ok(()) };
         let mut whole = new.to_vec();
         for (position, cell) in whole.iter_mut().enumerate().filter(|(_, cell)| **cell == Cell::Unchanged) {
-            *cell = row.and_then(|row| row.try_get(position).ok()?).map_or(Cell::Null, Cell::Text);
+            *cell = row.try_get(position)?.map_or(Cell::Null, Cell::Text);
         }
-        self.batch(to)?.push(&Statement::insert(table, &whole));
+        self.batch(to)?.push(&Statement::insert(table, &whole), must_change);
         Ok(())
     }
 
     /// Deletes the rows that came from this source, and leaves those of the others.
     pub async fn truncate(&mut self, table: &Table) -> Result<()> {
         self.flush().await?;
+        self.emptied.remove(&table.relation.oid);
         let name = table.relation.sql();
         for Batch { session, .. } in self.batches.values() {
             let (Destination::ByKey { .. }, Some(key), 2..) =
@@ -145,8 +166,8 @@ impl<'a> Applier<'a> {
     /// Commits synchronously, which makes all that these connections wrote before durable too.
     pub async fn flush_durably(&mut self) -> Result<()> {
         for batch in self.batches.values_mut() {
-            batch.script += "SET LOCAL synchronous_commit = on; UPDATE shardwire.identity SET format = format;";
-            batch.rows += 1;
+            batch.add("SET LOCAL synchronous_commit = on", None);
+            batch.add("UPDATE shardwire.identity SET format = format", None);
         }
         self.flush().await
     }
@@ -157,34 +178,40 @@ impl<'a> Applier<'a> {
 }
 
 impl Batch<'_> {
-    fn push(&mut self, statement: &Statement) {
+    fn add(&mut self, sql: &str, must_change: Option<Oid>) {
+        self.script.extend([sql, ";"]);
+        self.must_change.push(must_change);
+    }
+
+    fn push(&mut self, statement: &Statement, must_change: Option<Oid>) {
         let definition = statement.definition();
         let number = self.prepared.get(&definition).copied().unwrap_or_else(|| {
             if self.prepared.len() >= MAX_PREPARED {
-                self.script += "DEALLOCATE ALL;";
+                self.add("DEALLOCATE ALL", None);
                 self.prepared.clear();
             }
             let number = self.prepared.len();
-            self.script += &format!("PREPARE change_{number} {definition};");
+            self.add(&format!("PREPARE change_{number} {definition}"), None);
             self.prepared.insert(definition, number);
             number
         });
-        self.script += &format!("EXECUTE change_{number} {};", statement.arguments());
-        self.rows += 1;
+        self.add(&format!("EXECUTE change_{number} {}", statement.arguments()), must_change);
     }
 
     async fn flush(&mut self) -> Result<Vec<SimpleQueryMessage>> {
         if self.script.is_empty() {
             return Ok(Vec::new());
         }
-        let (script, expected) = (std::mem::take(&mut self.script), std::mem::take(&mut self.rows));
+        let (script, tables) = (std::mem::take(&mut self.script), std::mem::take(&mut self.must_change));
         let answers = self.session.simple_query(&script).await.map_err(|error| self.shard.blame(error))?;
-        let count = |answer: &SimpleQueryMessage| {
-            if let SimpleQueryMessage::CommandComplete(rows) = answer { *rows } else { 0 }
-        };
-        let changed: u64 = answers.iter().map(count).sum();
-        if changed != expected {
-            return Err(self.shard.blame(Error::new("XX001", format!("{expected} changes touched {changed} rows"))));
+        let counts = answers.iter().filter_map(|answer| match answer {
+            SimpleQueryMessage::CommandComplete(rows) => Some(*rows),
+            _ => None,
+        });
+        if let Some((oid, rows)) = counts.zip(tables).find_map(|(rows, oid)| oid.zip((rows != 1).then_some(rows))) {
+            let name = self.plan.catalog.relation_by_oid(oid).map(verify::name_of).unwrap_or_default();
+            let error = Error::new("XX001", format!("a change of one row of {name} touched {rows}"));
+            return Err(self.shard.blame(error.with_hint(compare::NO_OTHER_WRITERS)));
         }
         Ok(answers)
     }

@@ -1,7 +1,7 @@
 //! Copies each source's snapshot, every row to its new owner. Only the key of a row is looked at.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
@@ -9,11 +9,13 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::try_join_all;
 use futures_util::{SinkExt, TryStreamExt};
 use tokio::task::JoinSet;
-use tokio_postgres::CopyInSink;
+use tokio_postgres::{Client, CopyInSink};
 
 use super::monitor::Monitor;
+use super::snapshot::{Reading, Snapshot};
 use super::table::Table;
 use super::{Plan, target};
+use crate::catalog::Oid;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::control::Session;
@@ -22,25 +24,29 @@ use crate::txn::fail_point;
 
 const CHUNK_BYTES: usize = 128 << 10;
 
-/// `snapshots` is by source. The sources are copied side by side.
-pub async fn all(plan: &Arc<Plan>, snapshots: Vec<Session>, monitor: &Arc<Monitor>) -> Result<()> {
-    let mut tasks = JoinSet::new();
+/// Copies the sources side by side. Returns, by source like `snapshots`, the tables that it may have found emptied.
+pub async fn all(plan: &Arc<Plan>, snapshots: Vec<Snapshot>, monitor: &Arc<Monitor>) -> Result<Vec<HashSet<Oid>>> {
+    let (mut tasks, mut by_source) = (JoinSet::new(), vec![HashSet::new(); snapshots.len()]);
     for (position, snapshot) in snapshots.into_iter().enumerate() {
         let (plan, monitor) = (Arc::clone(plan), Arc::clone(monitor));
         tasks.spawn(async move {
             let source = &plan.sources[position];
-            let writers = target::writers(&plan, source).await?;
+            let (writers, mut emptied) = (target::writers(&plan, source).await?, HashSet::new());
             for table in &source.tables {
-                copy_table(&plan, table, (&source.shard, &snapshot), &writers, &monitor).await?;
+                copy_table(&plan, table, (&source.shard, snapshot.client()), &writers, &monitor).await?;
+                if snapshot.let_go(table).await.map_err(|error| source.shard.blame(error))? == Reading::MaybeEmptied {
+                    emptied.insert(table.relation.oid);
+                }
                 fail_point::reach("reshard.copying").await;
             }
-            Ok::<_, Error>(())
+            Ok::<_, Error>((position, emptied))
         });
     }
     while let Some(outcome) = tasks.join_next().await {
-        outcome.map_err(|error| Error::internal(error.to_string()))??;
+        let (position, emptied) = outcome.map_err(|error| Error::internal(error.to_string()))??;
+        by_source[position] = emptied;
     }
-    Ok(())
+    Ok(by_source)
 }
 
 struct Outlet<'a> {
@@ -68,7 +74,7 @@ impl Outlet<'_> {
 async fn copy_table(
     plan: &Plan,
     table: &Table,
-    (source, snapshot): (&Shard, &Session),
+    (source, snapshot): (&Shard, &Client),
     writers: &BTreeMap<ShardId, Session>,
     monitor: &Monitor,
 ) -> Result<()> {

@@ -13,8 +13,9 @@ use super::compare::{self, Schemas};
 use super::feed::{Feeds, Goal};
 use super::job::{Lease, to_json};
 use super::monitor::Monitor;
+use super::sequences::Sequences;
 use super::views::MaterializedViews;
-use super::{Plan, fence, sequences};
+use super::{Plan, fence};
 use crate::error::{Error, Result};
 use crate::shard::database::{Hold, rehearsal};
 use crate::shard::store::{self, CHANNEL, Lock};
@@ -31,6 +32,13 @@ enum Attempt {
     Published(Duration),
     /// With the reason.
     GivenUp(String),
+}
+
+/// What the sources looked like before clients were held.
+struct Before<'a> {
+    schemas: &'a Schemas,
+    views: &'a MaterializedViews,
+    fingerprints: Vec<String>,
 }
 
 pub async fn run(
@@ -50,9 +58,9 @@ pub async fn run(
         feeds.alongside(routers_are_ready(lease, request.ticket, monitor)).await?;
         fail_point::reach("reshard.routers_ready").await;
         views.keep_up(plan, feeds).await?;
-        let fingerprints = compare::fingerprints(plan).await?;
+        let before = Before { schemas, views: &views, fingerprints: compare::fingerprints(plan).await? };
         feeds.alongside(schemas.check_unchanged(plan)).await?;
-        match attempt(plan, feeds, &fingerprints, max_pause).await? {
+        match attempt(plan, feeds, &before, max_pause).await? {
             Attempt::Published(pause) => {
                 monitor.say(&format!("cut over; routers were held for {} ms", pause.as_millis()));
                 return Ok(());
@@ -94,8 +102,9 @@ async fn routers_are_ready(lease: &Lease, ticket: i32, monitor: &Monitor) -> Res
     Ok(())
 }
 
-async fn attempt(plan: &Plan, feeds: &Feeds, fingerprints: &[String], max_pause: Duration) -> Result<Attempt> {
+async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Duration) -> Result<Attempt> {
     // Whatever can be done before clients wait.
+    let sequences = feeds.alongside(Sequences::lay_out_targets(plan)).await?;
     let home = plan.from.home()?.session().await?;
     let fences = try_join_all(plan.sources.iter().map(|source| fence::Fence::new(&source.shard, &plan.logins))).await?;
     try_join_all(plan.from.shards.iter().chain(&plan.to.shards).map(|shard| shard.control())).await?;
@@ -107,8 +116,8 @@ async fn attempt(plan: &Plan, feeds: &Feeds, fingerprints: &[String], max_pause:
     };
     fail_point::reach("reshard.held").await;
     let late = || format!("the cutover needs more than {max_pause:?} (--max-pause-ms)");
-    let obstacle = match timeout_at(started + max_pause, freeze(plan, feeds, &fences, fingerprints)).await {
-        Ok(Ok(None)) => timeout(LAST_RESORT, sequences::carry(plan, hold.session())).await.unwrap_or(Ok(Some(late()))),
+    let obstacle = match timeout_at(started + max_pause, freeze(plan, feeds, &fences, before)).await {
+        Ok(Ok(None)) => timeout(LAST_RESORT, sequences.carry(hold.session())).await.unwrap_or(Ok(Some(late()))),
         Ok(outcome) => outcome,
         Err(_) => Ok(Some(late())),
     };
@@ -133,7 +142,7 @@ async fn freeze(
     plan: &Plan,
     feeds: &Feeds,
     fences: &[fence::Fence<'_>],
-    fingerprints: &[String],
+    before: &Before<'_>,
 ) -> Result<Option<String>> {
     let cutover = store::random_token();
     try_join_all(fences.iter().map(|fence| fence.retire(&cutover))).await?;
@@ -149,7 +158,12 @@ async fn freeze(
     }
     let (_, now) = tokio::try_join!(feeds.reach(std::iter::repeat(Goal::Durable)), compare::fingerprints(plan))?;
     fail_point::reach("reshard.applied").await;
-    Ok((now != fingerprints).then(|| "a source's schema was touched".into()))
+    if now == before.fingerprints {
+        return Ok(None);
+    }
+    // `TRUNCATE` changes a fingerprint too, and an application may never stop doing that.
+    before.schemas.check_unchanged(plan).await?;
+    Ok(before.views.are_behind(plan).await?.then(|| "a materialized view was refreshed".into()))
 }
 
 /// The commit point. It runs on the hold's own session, so it cannot happen once the routers have been released.

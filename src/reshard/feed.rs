@@ -2,7 +2,7 @@
 //!
 //! Whoever asks may stop waiting at any time: the task finishes the order, and is ready for the next.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use super::pgoutput::{Cell, Lsn, Message};
 use super::plan::Source;
 use super::slot::Changes;
 use super::table::Table;
+use crate::catalog::Oid;
 use crate::error::{Error, Result};
 use crate::shard::control::Session;
 
@@ -43,16 +44,20 @@ pub struct Feeds {
 }
 
 impl Feeds {
-    /// `streams` is by source.
-    pub fn start(plan: &Arc<Plan>, streams: Vec<Changes>, monitor: &Arc<Monitor>) -> Self {
+    /// `streams` is by source, each with the tables that the copy may have found emptied.
+    pub fn start(
+        plan: &Arc<Plan>,
+        streams: impl Iterator<Item = (Changes, HashSet<Oid>)>,
+        monitor: &Arc<Monitor>,
+    ) -> Self {
         let (mut orders, mut tasks) = (Vec::new(), JoinSet::new());
-        for (position, changes) in streams.into_iter().enumerate() {
+        for (position, (changes, emptied)) in streams.enumerate() {
             let (plan, monitor) = (Arc::clone(plan), Arc::clone(monitor));
             let (sender, mut queue) = mpsc::channel::<Order>(1);
             orders.push(sender);
             tasks.spawn(async move {
                 let source = &plan.sources[position];
-                let mut feed = Feed::connect(&plan, source, changes, &monitor).await;
+                let mut feed = Feed::connect(&plan, source, changes, emptied, &monitor).await;
                 while let Some((goal, reply)) = queue.recv().await {
                     let outcome = match &mut feed {
                         Ok(feed) => feed.reach(goal).await,
@@ -122,8 +127,14 @@ struct Feed<'a> {
 }
 
 impl<'a> Feed<'a> {
-    async fn connect(plan: &'a Plan, source: &'a Source, changes: Changes, monitor: &'a Monitor) -> Result<Self> {
-        let (session, applier) = (source.shard.session().await?, Applier::connect(plan, source).await?);
+    async fn connect(
+        plan: &'a Plan,
+        source: &'a Source,
+        changes: Changes,
+        emptied: HashSet<Oid>,
+        monitor: &'a Monitor,
+    ) -> Result<Self> {
+        let (session, applier) = (source.shard.session().await?, Applier::connect(plan, source, emptied).await?);
         session.batch_execute("SET synchronous_commit = local").await?;
         let by_name =
             source.tables.iter().map(|table| ((&*table.relation.schema, &*table.relation.name), table)).collect();

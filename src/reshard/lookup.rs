@@ -33,7 +33,7 @@ pub async fn build(target: &Session, table: &Table) -> Result<()> {
 }
 
 pub async fn drop_all(target: &Shard) -> Result<()> {
-    let session = target.session().await?;
+    let session = super::target::writer(target).await?;
     let list = format!("SELECT oid::regclass::text FROM pg_class WHERE relkind = 'i' AND relname ~ '^{PREFIX}[0-9]+$'");
     for row in session.query_typed(&list, &[]).await? {
         patiently(&session, &format!("DROP INDEX IF EXISTS {}", row.try_get::<_, &str>(0)?)).await?;

@@ -17,7 +17,9 @@ mod pgoutput;
 mod plan;
 mod preflight;
 mod sequences;
+mod settings;
 mod slot;
+mod snapshot;
 mod source;
 mod statement;
 mod status;
@@ -201,14 +203,14 @@ async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, reque
     fail_point::reach("reshard.slots").await;
 
     monitor.enter(Step::Copying);
-    copy::all(plan, snapshots, monitor).await?;
+    let emptied = copy::all(plan, snapshots, monitor).await?;
     fail_point::reach("reshard.copied").await;
     monitor.enter(Step::Indexing);
     try_join_all(plan.targets().zip(&deferred).map(|(shard, statements)| target::finish(shard, statements))).await?;
     fail_point::reach("reshard.indexed").await;
 
     monitor.enter(Step::CatchingUp);
-    let feeds = Feeds::start(plan, slots, monitor);
+    let feeds = Feeds::start(plan, slots.into_iter().zip(emptied), monitor);
     feeds.catch_up().await?;
     fail_point::reach("reshard.caught_up").await;
     monitor.enter(Step::Comparing);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tokio_postgres::Row;
 
 use super::job::Job;
-use super::{Plan, Request, dump, target};
+use super::{Plan, Request, dump, settings, target};
 use crate::error::{Error, Result};
 use crate::placement::Distribution;
 use crate::shard::database::Shard;
@@ -120,6 +120,11 @@ async fn check_target(plan: &Plan, shard: &Shard, source_version: i32, interrupt
             if let Some((kind, name)) = target::objects(&session).await?.first() {
                 return Err(mismatch(format!("it is not empty: it has the {kind} {name}"), create));
             }
+            let own_defaults = "SELECT FROM pg_default_acl WHERE pg_get_userbyid(defaclrole) = current_user LIMIT 1";
+            if session.query_typed_opt(own_defaults, &[]).await?.is_some() {
+                let message = "the role has default privileges there, which would change who may use the copied tables";
+                return Err(mismatch(message, "Take back what \\ddp lists. Those of the old database are copied."));
+            }
         }
     }
     let role = crate::sql::quote::name(&shard.url().login.role);
@@ -127,6 +132,8 @@ async fn check_target(plan: &Plan, shard: &Shard, source_version: i32, interrupt
         return Err(mismatch("the role may not create schemas", format!("Make {role} the database's owner.")));
     }
     check_public_schema(plan.first_source()?, shard).await?;
+    check_prerequisites(plan.first_source()?, shard).await?;
+    settings::rehearse(plan, shard).await?;
     session.batch_execute("SET session_replication_role = replica").await.map_err(|_| {
         let hint = format!("Run GRANT SET ON PARAMETER session_replication_role TO {role}.");
         mismatch("the role may not turn triggers and foreign keys off while rows arrive", hint)
@@ -135,6 +142,21 @@ async fn check_target(plan: &Plan, shard: &Shard, source_version: i32, interrupt
         shard.dial(Some(login), &[]).await?;
     }
     Ok(())
+}
+
+async fn check_prerequisites(source: &Shard, target: &Shard) -> Result<()> {
+    let list = async |shard: &Shard, sql| -> Result<Vec<String>> {
+        let describe = |row: &Row| Ok(format!("the {} {:?}", row.try_get::<_, &str>(0)?, row.try_get::<_, &str>(1)?));
+        shard.control().await?.query_typed(sql, &[]).await?.iter().map(describe).collect()
+    };
+    let offered =
+        "SELECT 'role', rolname::text FROM pg_roles UNION ALL SELECT 'extension', name FROM pg_available_extensions";
+    let (offered, mut missing) = (list(target, offered).await?, list(source, include_str!("prerequisites.sql")).await?);
+    missing.retain(|needed| !offered.contains(needed));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(mismatch(format!("its server lacks {}", missing.join(", ")), "The schema uses them, so add them there."))
 }
 
 /// It is the one schema that a target has already, so the right to create schemas does not cover it.

@@ -1,4 +1,7 @@
-//! Restarts every sequence above all that was drawn anywhere. Clients are waiting, so each shard is asked only twice.
+//! Restarts every sequence above all that was drawn anywhere. The targets' are laid out before clients wait, so that
+//! only those that have moved since are left. A shard that stays in service can have none changed until then.
+
+use std::collections::HashMap;
 
 use futures_util::future::try_join_all;
 use tokio_postgres::SimpleQueryMessage;
@@ -8,39 +11,73 @@ use super::Plan;
 use crate::catalog::Relation;
 use crate::catalog::sequences::{Layout, Position};
 use crate::error::{Error, Result};
+use crate::placement::{ShardId, ShardSet};
 use crate::shard::control::Session;
 use crate::shard::database::Shard;
 
-/// Returns an obstacle, if a sequence is locked.
-pub async fn carry(plan: &Plan, home: &Session) -> Result<Option<String>> {
-    let sequences: Vec<_> = plan.catalog.relations().filter(|relation| relation.sequence.is_some()).collect();
-    if sequences.is_empty() {
-        return Ok(None);
-    }
-    let by_shard = try_join_all(plan.from.shards.iter().map(|shard| positions(shard, &sequences))).await?;
-    let mut scripts =
-        vec![String::from("SET LOCAL lock_timeout = 100; SET LOCAL synchronous_commit = on;"); plan.to.shards.len()];
-    for (number, sequence) in sequences.iter().enumerate() {
-        let positions: Vec<_> = by_shard.iter().filter_map(|positions| positions.get(number).copied()).collect();
-        let Some((layout, past)) = Layout::found(sequence, &positions, scripts.len()) else { continue };
-        let next = layout.next(past, &positions);
-        for (shard, script) in scripts.iter_mut().enumerate() {
-            script.extend(layout.settle(shard, next).into_iter().map(|statement| statement + ";"));
+pub struct Sequences<'a> {
+    plan: &'a Plan,
+    all: Vec<&'a Relation>,
+    /// By target: what was last run for each sequence.
+    ahead: HashMap<ShardId, Vec<String>>,
+}
+
+impl<'a> Sequences<'a> {
+    pub async fn lay_out_targets(plan: &'a Plan) -> Result<Self> {
+        let all = plan.catalog.relations().filter(|relation| relation.sequence.is_some()).collect();
+        let mut this = Self { plan, all, ahead: HashMap::new() };
+        let scripts = this.scripts(&plan.targets).await?;
+        if this.settle(&scripts).await?.is_none() {
+            this.ahead = scripts;
         }
+        Ok(this)
     }
-    if plan.moved.len() < plan.from.shards.len() {
-        let flag = "SET LOCAL synchronous_commit = on; UPDATE shardwire.reshard SET sequences_unsettled = true";
-        home.batch_execute(flag).await?;
-    }
-    let settle = async |shard: &Shard, script: &str| match shard.control().await?.batch_execute(script).await {
-        Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
-            Ok(Some(format!("a sequence on {shard} is in use")))
+
+    /// Returns an obstacle, if a sequence is locked.
+    pub async fn carry(&self, home: &Session) -> Result<Option<String>> {
+        let scripts = self.scripts(self.plan.to.map.all_shards()).await?;
+        if self.plan.moved.len() < self.plan.from.shards.len() && !self.all.is_empty() {
+            let flag = "SET LOCAL synchronous_commit = on; UPDATE shardwire.reshard SET sequences_unsettled = true";
+            home.batch_execute(flag).await?;
         }
-        outcome => outcome.map(|()| None).map_err(|error| shard.blame(error)),
-    };
-    let obstacles =
-        try_join_all(plan.to.shards.iter().zip(&scripts).map(|(shard, script)| settle(shard, script))).await?;
-    Ok(obstacles.into_iter().flatten().next())
+        self.settle(&scripts).await
+    }
+
+    async fn scripts(&self, shards: &ShardSet) -> Result<HashMap<ShardId, Vec<String>>> {
+        let by_shard = try_join_all(self.plan.from.shards.iter().map(|shard| positions(shard, &self.all))).await?;
+        let mut scripts: HashMap<_, _> = shards.iter().map(|shard| (shard, Vec::new())).collect();
+        for (number, sequence) in self.all.iter().enumerate() {
+            let positions: Vec<_> = by_shard.iter().filter_map(|positions| positions.get(number).copied()).collect();
+            let found = Layout::found(sequence, &positions, self.plan.to.shards.len());
+            for (shard, script) in &mut scripts {
+                let settle =
+                    |(layout, past): &(Layout, _)| layout.settle(shard.index(), layout.next(*past, &positions));
+                script.push(found.as_ref().map(settle).unwrap_or_default().join(";"));
+            }
+        }
+        Ok(scripts)
+    }
+
+    async fn settle(&self, scripts: &HashMap<ShardId, Vec<String>>) -> Result<Option<String>> {
+        let settle = async |(&id, statements): (&ShardId, &Vec<String>)| {
+            let (shard, done) = (self.plan.to.shard(id)?, self.ahead.get(&id));
+            let mut script = String::from("SET LOCAL lock_timeout = 100; SET LOCAL synchronous_commit = on;");
+            if self.plan.targets.contains(id) {
+                // Or event triggers would write rows that the sources lack.
+                script += "SET LOCAL session_replication_role = replica;";
+            }
+            let due =
+                statements.iter().enumerate().filter(|(at, sql)| done.and_then(|done| done.get(*at)) != Some(sql));
+            script.extend(due.flat_map(|(_, sql)| [sql, ";"]));
+            match shard.control().await?.batch_execute(&script).await {
+                Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
+                    Ok(Some(format!("a sequence on {shard} is in use")))
+                }
+                outcome => outcome.map(|()| None).map_err(|error| shard.blame(error)),
+            }
+        };
+        Ok(try_join_all(scripts.iter().map(settle)).await?.into_iter().flatten().next())
+    }
 }
 
 async fn positions(shard: &Shard, sequences: &[&Relation]) -> Result<Vec<Position>> {

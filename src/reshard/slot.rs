@@ -13,12 +13,12 @@ use tokio::task::JoinSet;
 use super::Plan;
 use super::monitor::Monitor;
 use super::pgoutput::Lsn;
+use super::snapshot::Snapshot;
 use super::source::PUBLICATION;
 use crate::error::{Error, Result};
-use crate::shard::control::{APPLICATION_NAME, SETTINGS, Session};
+use crate::shard::control::{APPLICATION_NAME, SETTINGS};
 use crate::shard::database::Shard;
 use crate::shard::dial::Dialed;
-use crate::sql::quote;
 use crate::txn::recovery;
 use crate::wire::{frontend, put_frame};
 
@@ -51,8 +51,8 @@ pub struct Changes {
 }
 
 impl Slot {
-    /// Also returns a session that sees the source as it was at the slot's start.
-    pub async fn create(plan: &Plan, source: &Shard, monitor: &Monitor) -> Result<(Self, Session)> {
+    /// Also returns the source as it was at the slot's start.
+    pub async fn create(plan: &Plan, source: &Shard, monitor: &Monitor) -> Result<(Self, Snapshot)> {
         let startup = [
             ("replication", "database"),
             ("client_encoding", "UTF8"),
@@ -72,13 +72,8 @@ impl Slot {
         let [_, Some(start), Some(snapshot), ..] = &row[..] else {
             return Err(Error::protocol("a slot has no snapshot"));
         };
-        let session = source.session().await?;
-        let import = format!(
-            "SET row_security = off; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}",
-            quote::literal(snapshot)
-        );
-        session.batch_execute(&import).await.map_err(|error| source.blame(error))?;
-        Ok((Self { connection, name, start: Lsn::parse(start)? }, session))
+        let (start, snapshot) = (Lsn::parse(start)?, Snapshot::import(source, snapshot).await?);
+        Ok((Self { connection, name, start }, snapshot))
     }
 
     pub async fn discard(mut self) -> Result<()> {

@@ -3,15 +3,18 @@
 use std::collections::BTreeMap;
 
 use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
 
-use super::Plan;
 use super::job::Job;
 use super::plan::Source;
+use super::{Plan, settings};
 use crate::error::{Error, Result};
+use crate::meter::redact::without_values;
 use crate::placement::ShardId;
 use crate::shard::control::{APPLICATION_NAME, Session};
 use crate::shard::database::Shard;
 use crate::shard::store::{Identity, State, Stored, mismatch};
+use crate::sql::lexer::Lexed;
 use crate::sql::quote;
 
 /// Triggers and foreign keys stay off. Users' checks and index expressions get the search path that they expect, and
@@ -20,12 +23,6 @@ const WRITER_SETTINGS: &str = "SET session_replication_role = replica; SET row_s
     SELECT pg_catalog.set_config('search_path', pg_catalog.concat_ws(', ', nullif(pg_catalog.current_setting('search_path'), ''),
         pg_catalog.string_agg(DISTINCT extnamespace::pg_catalog.regnamespace::pg_catalog.text, ', ')), false)
     FROM pg_catalog.pg_extension WHERE extnamespace <> 'pg_catalog'::pg_catalog.regnamespace";
-
-/// `ALTER DATABASE` and `ALTER ROLE ... IN DATABASE` settings, which a schema dump leaves out.
-const DATABASE_SETTINGS: &str = "SELECT nullif(setrole, 0)::regrole::text, split_part(setting, '=', 1),
-        substr(setting, strpos(setting, '=') + 1)
-    FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) setting
-    WHERE datname = current_database()";
 
 const EXTENSIONS_SINCE_CLAIM: &str = "SELECT extname::text FROM pg_extension
     WHERE oid >= 16384 AND age(xmin) BETWEEN 0 AND (SELECT age(xmin) FROM pg_class WHERE oid = 'shardwire.identity'::regclass)";
@@ -49,21 +46,34 @@ pub async fn writers(plan: &Plan, source: &Source) -> Result<BTreeMap<ShardId, S
 pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<String>> {
     let prepare = async {
         claim(plan, shard).await?;
-        copy_database_settings(plan, shard).await?;
-        let schema = without_present_schemas(shard, schema).await?;
-        let restore = writer(shard).await?.batch_execute(&schema).await;
-        restore.map_err(|error| {
-            Error::from(error).with_hint("The new servers need the roles and extensions that the schema uses.")
-        })?;
-        let (mut drop, mut create) = (String::new(), Vec::new());
+        settings::copy(plan, shard).await?;
+        let session = writer(shard).await?;
+        // The cutover's own commit makes all of it durable.
+        session.batch_execute("SET synchronous_commit = off").await?;
+        restore(shard, &session, &without_present_schemas(shard, schema).await?).await?;
+        let mut create = Vec::new();
         for row in shard.control().await?.query_typed(include_str!("deferred.sql"), &[]).await? {
-            drop += &format!("{};", row.try_get::<_, &str>(0)?);
+            session.batch_execute(row.try_get(0)?).await?;
             create.push(row.try_get(1)?);
         }
-        writer(shard).await?.batch_execute(&drop).await?;
         Ok::<_, Error>(create)
     };
     prepare.await.map_err(|error| shard.blame(error))
+}
+
+/// Statement by statement, since one transaction cannot hold the locks of a large schema.
+async fn restore(shard: &Shard, session: &Session, script: &str) -> Result<()> {
+    for statement in Lexed::new(script)?.statements() {
+        let Err(error) = session.batch_execute(statement.sql()).await else { continue };
+        let is_forbidden = error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE);
+        let begins = |words: [&str; 3]| words.iter().enumerate().all(|(at, word)| statement.is_word(at, word));
+        if is_forbidden && begins(["alter", "default", "privileges"]) {
+            tracing::warn!("have a superuser run this on {shard}: {}", statement.sql());
+        } else if !(is_forbidden && begins(["comment", "on", "extension"])) {
+            return Err(Error::from(error).with_detail(format!("It came from: {:.200}", without_values(&statement))));
+        }
+    }
+    Ok(())
 }
 
 /// An empty database may have extensions, and the schemas that they are in.
@@ -91,28 +101,6 @@ async fn claim(plan: &Plan, shard: &Shard) -> Result<()> {
         job.write(&transaction).await?;
     }
     Ok(transaction.commit().await?)
-}
-
-async fn copy_database_settings(plan: &Plan, shard: &Shard) -> Result<()> {
-    let database = quote::name(&shard.url().database);
-    for row in plan.first_source()?.control().await?.query_typed(DATABASE_SETTINGS, &[]).await? {
-        let (name, value): (&str, &str) = (row.try_get(1)?, row.try_get(2)?);
-        let whose = row.try_get::<_, Option<&str>>(0)?.map(|role| format!("ROLE {role} IN ")).unwrap_or_default();
-        // Lists such as `search_path` are stored in the form that SET reads; any other value is one string.
-        let is_list = name == "search_path" || name == "temp_tablespaces" || name.ends_with("_preload_libraries");
-        let statement = format!("ALTER {whose}DATABASE {database} SET {}", quote::name(name));
-        let sql = if is_list {
-            format!(
-                "SELECT set_config({}, {}, true); {statement} FROM CURRENT",
-                quote::literal(name),
-                quote::literal(value)
-            )
-        } else {
-            format!("{statement} = {}", quote::literal(value))
-        };
-        shard.control().await?.batch_execute(&sql).await?;
-    }
-    Ok(())
 }
 
 pub async fn finish(shard: &Shard, statements: &[String]) -> Result<()> {
@@ -145,7 +133,10 @@ pub async fn wipe(shard: &Shard, job: &Job) -> Result<()> {
     for row in session.query_typed(EXTENSIONS_SINCE_CLAIM, &[]).await? {
         session.batch_execute(&format!("DROP EXTENSION IF EXISTS {} CASCADE", quote::name(row.try_get(0)?))).await?;
     }
-    for (kind, name) in objects(&session).await? {
+    let mut made = objects(&session).await?;
+    // Dropping a schema whole would take the locks of all its tables at once.
+    made.sort_by_key(|(kind, _)| kind == "schema");
+    for (kind, name) in made {
         let kind = kind.strip_suffix(" object").unwrap_or(&kind).replace('-', " ");
         let dropped = session.batch_execute(&format!("DROP {kind} IF EXISTS {name} CASCADE")).await;
         // The parts of an object, such as an identity column's sequence, go with the whole.
@@ -155,6 +146,10 @@ pub async fn wipe(shard: &Shard, job: &Job) -> Result<()> {
     }
     if let Some((kind, name)) = objects(&session).await?.first() {
         return Err(mismatch(format!("cannot drop the {kind} {name}"), "Drop the database, and create it again."));
+    }
+    // Left in place, they would apply to everything that the next run makes.
+    for row in session.query_typed(include_str!("default_privileges.sql"), &[]).await? {
+        session.batch_execute(row.try_get(0)?).await?;
     }
     Ok(session.batch_execute("DROP SCHEMA shardwire CASCADE").await?)
 }

@@ -20,10 +20,7 @@ pub struct MaterializedViews {
 impl MaterializedViews {
     /// A cutover may be put off for long, and must not take a view back to before the application's last `REFRESH`.
     pub async fn keep_up(&mut self, plan: &Plan, feeds: &Feeds) -> Result<()> {
-        if !plan.moved.contains(ShardId::HOME) {
-            return Ok(());
-        }
-        let version: String = plan.from.home()?.control().await?.query_typed_one(VERSION, &[]).await?.try_get(0)?;
+        let version = version(plan).await?;
         if version != self.version {
             feeds.catch_up().await?;
             feeds.alongside(refresh(plan)).await?;
@@ -31,6 +28,17 @@ impl MaterializedViews {
         }
         Ok(())
     }
+
+    pub async fn are_behind(&self, plan: &Plan) -> Result<bool> {
+        Ok(version(plan).await? != self.version)
+    }
+}
+
+async fn version(plan: &Plan) -> Result<String> {
+    if !plan.moved.contains(ShardId::HOME) {
+        return Ok(String::new());
+    }
+    Ok(plan.from.home()?.control().await?.query_typed_one(VERSION, &[]).await?.try_get(0)?)
 }
 
 async fn refresh(plan: &Plan) -> Result<()> {

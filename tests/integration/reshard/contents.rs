@@ -2,8 +2,8 @@
 
 use tokio_postgres::Client;
 
-use super::{assert_no_leftovers, databases, reshard, server};
-use crate::support::{Cluster, Config, Router, Sql, connect, eventually};
+use super::{assert_no_leftovers, assert_says, databases, reshard, server};
+use crate::support::{Cluster, Config, Postgres, Router, Sql, connect, eventually};
 
 const TABLES: [&str; 7] =
     ["legacy", "parents", r#""Odd Schema"."child ""rows""""#, "keyless", "events", "scratch", "settings"];
@@ -79,11 +79,19 @@ async fn a_plain_database_of_a_plain_role_is_taken_in_with_all_its_colos() {
     let load = "CREATE TABLE notes AS SELECT 'k' || n AS shard_key FROM generate_series(1, 5000) n;
                 CREATE TABLE seats AS SELECT n AS org_id FROM generate_series(1, 100) n";
     connect(&urls[0]).await.run(load).await;
+    // What only a superuser can make, and has made in every database.
+    for name in ["plain", "new_0", "new_1"] {
+        let own = format!("CREATE EXTENSION pageinspect; ALTER DATABASE {name} SET log_min_duration_statement = 1000");
+        server.connect(name).await.run(&own).await;
+    }
+    server.connect("plain").await.run("ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO app").await;
     let orgs = "[[sharded_tables]]\ndatabase = 'app'\ncolumn = 'org_id'
                 [[colos]]\ndatabase = 'app'\nname = 'org_id'\nhash = 'postgres'";
     let config = Config::new(&databases(&server, 0).await).shards(&urls[..1]).append(orgs);
 
-    reshard(&config, &urls[1..], &["--yes"]).await.success();
+    let finished = reshard(&config, &urls[1..], &["--yes"]).await;
+    assert_says(&finished.stderr, "ALTER DEFAULT PRIVILEGES FOR ROLE postgres GRANT SELECT ON TABLES");
+    finished.success();
     let config = config.shards(&urls[1..]);
     config.run(&["verify"]).await.success();
     let router = Router::start(config).await;
@@ -91,4 +99,32 @@ async fn a_plain_database_of_a_plain_role_is_taken_in_with_all_its_colos() {
     assert_eq!(client.value("SELECT count(*) FROM notes").await, "5000");
     assert_eq!(client.value("SELECT count(*) FROM seats").await, "100");
     assert_eq!(connect(&urls[2]).await.value("SELECT count(*) BETWEEN 20 AND 80 FROM seats").await, "t");
+}
+
+#[tokio::test]
+async fn a_schema_with_more_locks_than_one_transaction_can_hold_is_copied() {
+    let (sources, targets) = (
+        server(),
+        Postgres::new(&["max_locks_per_transaction = 10", "max_connections = 20", "max_prepared_transactions = 1"]),
+    );
+    let (old, new) = (databases(&sources, 1).await, databases(&targets, 1).await);
+    let create = |n| format!("CREATE TABLE t{n} (shard_key text PRIMARY KEY, a text, UNIQUE (shard_key, a));");
+    let schema: String = (0..300).map(create).collect();
+    assert_eq!(new.connect(0).await.error(&schema).await.message(), "out of shared memory");
+    old.on_each(&schema).await;
+    reshard(&Config::new(&old), &new.urls(), &["--yes"]).await.success();
+    assert_eq!(new.on_each("SELECT count(*) FROM pg_indexes WHERE schemaname = 'public'").await, [["600"]]);
+}
+
+#[tokio::test]
+async fn event_triggers_do_not_fire_for_the_commands_own_work_on_the_targets() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let schema = "CREATE TABLE ddl_log (id serial, tag text);
+        CREATE FUNCTION log_ddl() RETURNS event_trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO public.ddl_log (tag) VALUES (tg_tag); END';
+        CREATE EVENT TRIGGER logging ON ddl_command_end WHEN TAG IN ('ALTER SEQUENCE') EXECUTE FUNCTION log_ddl()";
+    old.on_each(schema).await;
+    reshard(&Config::new(&old), &new.urls(), &["--yes"]).await.success();
+    assert_eq!(new.on_each("SELECT count(*) FROM ddl_log").await, [["0"], ["0"]]);
 }

@@ -240,3 +240,72 @@ async fn changes_to_a_table_without_a_key_do_not_each_read_all_of_it() {
     assert_eq!(target.value(read).await, "t");
     assert_eq!(target.rows("SELECT indexname FROM pg_indexes WHERE tablename = 'heap'").await, [""; 0]);
 }
+
+#[tokio::test]
+async fn a_table_may_be_emptied_at_any_step() {
+    let server = server();
+    let mut old = databases(&server, 1).await;
+    let router = Router::start(Config::new(&old)).await;
+    let client = router.connect().await;
+    client.run("CREATE TABLE jobs (shard_key varchar PRIMARY KEY, n int); INSERT INTO jobs VALUES ('a', 0)").await;
+    let refill = "UPDATE jobs SET n = n + 1; TRUNCATE jobs; INSERT INTO jobs SELECT n, n FROM generate_series(1, 20) n";
+    // At `copying` the table has been read, so its lock must be gone.
+    for step in ["slots", "copying", "comparing", "routers_ready"] {
+        let new = databases(&server, 2).await;
+        let rekey = if old.shard_count() == 1 { "UPDATE jobs SET shard_key = 'b'" } else { "" };
+        pause_at(step, &Config::new(&old), &new, &[], client.run(&format!("{rekey}; {refill}"))).await.success();
+        assert_eq!(client.value("SELECT count(*), sum(n) FROM jobs").await, "20|210", "{step}");
+        old = new;
+    }
+}
+
+#[tokio::test]
+async fn a_truncate_just_before_the_cutover_does_not_put_it_off() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let direct = old.connect(0).await;
+    direct.run("CREATE TABLE jobs AS SELECT 'a' AS shard_key").await;
+    let finished = pause_at("held", &Config::new(&old), &new, &[], direct.run("TRUNCATE jobs")).await;
+    assert!(!finished.stderr.contains("tried again"), "{}", finished.stderr);
+    finished.success();
+    assert_eq!(new.on_each("SELECT count(*) FROM jobs").await, [["0"], ["0"]]);
+}
+
+#[tokio::test]
+async fn only_the_sequences_that_moved_are_left_for_the_pause() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let (direct, target) = (old.connect(0).await, new.connect(0).await);
+    direct.run("CREATE TABLE notes (shard_key text, busy serial, quiet serial)").await;
+    let (files, mut before) =
+        ("SELECT relfilenode FROM pg_class WHERE relkind = 'S' AND relname ~ 'notes' ORDER BY relname", Vec::new());
+    let draw = async {
+        before = target.rows(files).await;
+        direct.run("SELECT setval('notes_busy_seq', 100)").await;
+    };
+    pause_at("held", &Config::new(&old), &new, &[], draw).await.success();
+    let after = target.rows(files).await;
+    assert_eq!([before[0] == after[0], before[1] == after[1]], [false, true]);
+    assert_eq!(
+        new.on_each("SELECT nextval('notes_busy_seq'), nextval('notes_quiet_seq')").await,
+        [["101|1"], ["102|2"]]
+    );
+}
+
+#[tokio::test]
+async fn a_second_run_grants_no_more_than_the_source_does() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let schema = "CREATE ROLE alice; CREATE TABLE secrets (n serial); CREATE FUNCTION f() RETURNS int RETURN 1;
+        ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT SELECT ON TABLES TO alice;
+        ALTER DEFAULT PRIVILEGES GRANT USAGE ON SEQUENCES TO alice;
+        ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC";
+    old.on_each(schema).await;
+    let config = Config::new(&old);
+    kill_at("copied", &config, &new, &[]).await;
+    reshard(&config, &new.urls(), &["--yes"]).await.success();
+    let rights =
+        "SELECT has_table_privilege('alice', 'secrets', 'SELECT'), has_function_privilege('alice', 'f()', 'EXECUTE'),
+        has_sequence_privilege('alice', 'secrets_n_seq', 'USAGE'), (SELECT count(*) FROM pg_default_acl)";
+    assert_eq!(new.on_each(rights).await, [["f|t|f|3"]; 2]);
+}

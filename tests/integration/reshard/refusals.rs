@@ -88,3 +88,30 @@ async fn a_role_that_cannot_create_in_the_public_schema_is_found_before_the_star
     owner.run("CREATE TABLE notes (shard_key text)").await;
     assert!(reshard(&config, &urls[1..], &["--dry-run"]).await.failure().contains("in schema public"));
 }
+
+#[tokio::test]
+async fn what_the_schema_needs_of_a_target_is_found_before_the_start() {
+    let (sources, targets) = (server(), server());
+    for server in [&sources, &targets] {
+        let admin = server.connect("postgres").await;
+        admin.run("CREATE ROLE app LOGIN REPLICATION; GRANT SET ON PARAMETER session_replication_role TO app").await;
+        admin.run("CREATE DATABASE shop OWNER app").await;
+    }
+    let urls = [&sources, &targets].map(|server| server.url("shop").replace("postgres@", "app@"));
+    let config = Config::new(&databases(&sources, 0).await).shards(&urls[..1]);
+    let target = targets.connect("shop").await;
+    let setting = "ALTER DATABASE shop SET log_min_duration_statement = 1000";
+    let needs = format!("CREATE ROLE alice; GRANT CREATE ON SCHEMA public TO alice; {setting}");
+    sources.connect("shop").await.run(&needs).await;
+    target.run("ALTER DEFAULT PRIVILEGES FOR ROLE app GRANT SELECT ON TABLES TO PUBLIC").await;
+
+    for (complaint, remedy) in [
+        ("has default privileges there", "ALTER DEFAULT PRIVILEGES FOR ROLE app REVOKE ALL ON TABLES FROM PUBLIC"),
+        ("lacks the role \"alice\"", "CREATE ROLE alice"),
+        ("has its own log_min_duration_statement", setting),
+    ] {
+        assert_says(&reshard(&config, &urls[1..], &["--dry-run"]).await.failure(), complaint);
+        target.run(remedy).await;
+    }
+    reshard(&config, &urls[1..], &["--yes"]).await.success();
+}
