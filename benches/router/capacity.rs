@@ -19,20 +19,26 @@ pub async fn idle_clients(server: &Postgres) {
     let load = Load::new(SELECT);
     load.transactions(&crowded.url).await;
     let before = crowded.memory("VmRSS");
-    let arrive = async |_| {
-        let mut wire = Wire::connect(&crowded.url).await;
-        wire.query(&format!("SELECT '{}' FROM accounts WHERE shard_key = 1", "x".repeat(1500))).await;
-        wire
-    };
-    // Under load, so that their streams are batched.
-    let arrivals = stream::iter(0..IDLE_CLIENTS).map(arrive).buffer_unordered(8).collect::<Vec<_>>();
-    let (_idle, _) = tokio::join!(arrivals, Load { seconds: 20, ..load }.transactions(&crowded.url));
+    let _idle = crowd(&crowded.url, load).await;
     println!(
         "{:.1} kB for each of {IDLE_CLIENTS} idle clients",
         (crowded.memory("VmRSS") - before) / IDLE_CLIENTS as f64
     );
+    // Its crowd leaves again, so that both routers have opened as many shard connections.
+    crowd(&quiet.url, load).await;
     let [beside, alone] = alternate(async |which| load.per_second([&crowded.url, &quiet.url][which]).await).await;
     println!("Queries a second: beside them {beside:.0}, without them {alone:.0}, ratio {}", beside.over(&alone));
+}
+
+/// The clients arrive under load, so that their streams are batched.
+async fn crowd(url: &str, load: Load<'_>) -> Vec<Wire> {
+    let arrive = async |_| {
+        let mut wire = Wire::connect(url).await;
+        wire.query(&format!("SELECT '{}' FROM accounts WHERE shard_key = 1", "x".repeat(1500))).await;
+        wire
+    };
+    let arrivals = stream::iter(0..IDLE_CLIENTS).map(arrive).buffer_unordered(8).collect();
+    tokio::join!(arrivals, Load { seconds: 20, ..load }.transactions(url)).0
 }
 
 pub async fn distinct_statements(server: &Postgres) {
