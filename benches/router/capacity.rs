@@ -17,6 +17,8 @@ pub async fn idle_clients(server: &Postgres) {
     let (shards, crowded) = proxy::loaded_router(server, 2, "").await;
     let quiet = Proxy::router(Config::new(&shards)).await;
     let load = Load::new(SELECT);
+    // Its crowd leaves again, so that both routers have opened as many shard connections.
+    crowd(&quiet.url, load).await;
     load.transactions(&crowded.url).await;
     let before = crowded.memory("VmRSS");
     let _idle = crowd(&crowded.url, load).await;
@@ -24,8 +26,6 @@ pub async fn idle_clients(server: &Postgres) {
         "{:.1} kB for each of {IDLE_CLIENTS} idle clients",
         (crowded.memory("VmRSS") - before) / IDLE_CLIENTS as f64
     );
-    // Its crowd leaves again, so that both routers have opened as many shard connections.
-    crowd(&quiet.url, load).await;
     let [beside, alone] = alternate(async |which| load.per_second([&crowded.url, &quiet.url][which]).await).await;
     println!("Queries a second: beside them {beside:.0}, without them {alone:.0}, ratio {}", beside.over(&alone));
 }
