@@ -4,17 +4,16 @@ use std::collections::{HashMap, HashSet};
 
 use futures_util::future::{try_join, try_join_all};
 
+use super::Plan;
 use super::feed::{Feeds, Goal};
 use super::monitor::Monitor;
 use super::slot::Slot;
 use super::snapshot::{Reading, Snapshot};
 use super::table::{Destination, Table};
-use super::{Plan, preflight};
 use crate::catalog::{Column, Generated, Oid};
 use crate::error::{Error, Result};
-use crate::shard::database::{Shard, schema_fingerprint};
+use crate::shard::database::Shard;
 use crate::shard::store::mismatch;
-use crate::shard::verify::schema::{self, Outline};
 use crate::shard::verify::{self, Checksum};
 use crate::txn::fail_point;
 
@@ -109,52 +108,4 @@ fn check(table: &Table, sources: &[Checksums], targets: &[Checksums]) -> Result<
     Err(Error::new("XX001", format!("the copy of {name} differs from the original"))
         .with_detail(format!("It has {} rows and the original {}; their checksums differ.", found.rows, expected.rows))
         .with_hint(hint))
-}
-
-/// The sources' schemas, by source, from before they were copied.
-pub struct Schemas(Vec<Outline>);
-
-/// A table that is made again under its name, or rewritten by `ALTER TYPE`, looks the same but has other rows.
-const TABLE_VERSIONS: &str = "SELECT 'storage of ' || c.oid::regclass, concat_ws(' ', 'OID', c.oid, 'with columns of',
-        (SELECT sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0))
-    FROM pg_class c WHERE relkind = 'r' AND relpersistence <> 't' AND oid >= 16384";
-
-impl Schemas {
-    pub async fn read(plan: &Plan) -> Result<Self> {
-        let outline = async |shard: &Shard| {
-            let control = shard.control().await?;
-            let mut outline = schema::outline(&control).await?;
-            for row in control.query_typed(TABLE_VERSIONS, &[]).await? {
-                outline.insert(row.try_get(0)?, row.try_get(1)?);
-            }
-            Ok::<_, Error>(outline)
-        };
-        try_join_all(plan.sources.iter().map(|source| outline(&source.shard))).await.map(Self)
-    }
-
-    /// Routers refuse schema changes, but one can be made directly on a shard. Large objects need none.
-    pub async fn check_unchanged(&self, plan: &Plan) -> Result<()> {
-        for ((then, now), source) in self.0.iter().zip(&Self::read(plan).await?.0).zip(&plan.sources) {
-            if let Some(difference) = schema::compare(("the copy", then), ("the source", now)).first() {
-                return Err(schema_changed(&source.shard).with_detail(difference.to_string()));
-            }
-            preflight::obstacles(&source.shard).await?.into_iter().next().map_or(Ok(()), Err)?;
-        }
-        Ok(())
-    }
-}
-
-/// Quicker than `Schemas`, but also changed by much that does not matter.
-pub async fn fingerprints(plan: &Plan) -> Result<Vec<String>> {
-    let fingerprint = async |shard: &Shard| {
-        let schema = schema_fingerprint(shard).await?;
-        let sql = "SELECT FROM pg_largeobject_metadata LIMIT 1";
-        let large_object = shard.control().await?.query_typed_opt(sql, &[]).await?;
-        Ok(format!("{schema} {}", large_object.is_some()))
-    };
-    try_join_all(plan.sources.iter().map(|source| fingerprint(&source.shard))).await
-}
-
-pub fn schema_changed(source: &Shard) -> Error {
-    source.blame(mismatch("its schema was changed during the reshard", "Run the command again."))
 }

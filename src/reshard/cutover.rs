@@ -9,10 +9,10 @@ use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::compare::{self, Schemas};
 use super::feed::{Feeds, Goal};
 use super::job::{Lease, to_json};
 use super::monitor::Monitor;
+use super::schemas::Schemas;
 use super::sequences::Sequences;
 use super::views::MaterializedViews;
 use super::{Plan, fence};
@@ -38,7 +38,6 @@ enum Attempt {
 struct Before<'a> {
     schemas: &'a Schemas,
     views: &'a MaterializedViews,
-    fingerprints: Vec<String>,
 }
 
 pub async fn run(
@@ -58,7 +57,7 @@ pub async fn run(
         feeds.alongside(routers_are_ready(lease, request.ticket, monitor)).await?;
         fail_point::reach("reshard.routers_ready").await;
         views.keep_up(plan, feeds).await?;
-        let before = Before { schemas, views: &views, fingerprints: compare::fingerprints(plan).await? };
+        let before = Before { schemas, views: &views };
         feeds.alongside(schemas.check_unchanged(plan)).await?;
         match attempt(plan, feeds, &before, max_pause).await? {
             Attempt::Published(pause) => {
@@ -156,14 +155,11 @@ async fn freeze(
     {
         return Ok(Some("a prepared transaction is still undecided".into()));
     }
-    let (_, now) = tokio::try_join!(feeds.reach(std::iter::repeat(Goal::Durable)), compare::fingerprints(plan))?;
+    let applied = feeds.reach(std::iter::repeat(Goal::Durable));
+    let (_, (), views_are_behind) =
+        tokio::try_join!(applied, before.schemas.check_unchanged(plan), before.views.are_behind(plan))?;
     fail_point::reach("reshard.applied").await;
-    if now == before.fingerprints {
-        return Ok(None);
-    }
-    // `TRUNCATE` changes a fingerprint too, and an application may never stop doing that.
-    before.schemas.check_unchanged(plan).await?;
-    Ok(before.views.are_behind(plan).await?.then(|| "a materialized view was refreshed".into()))
+    Ok(views_are_behind.then(|| "a materialized view was refreshed".into()))
 }
 
 /// The commit point. It runs on the hold's own session, so it cannot happen once the routers have been released.

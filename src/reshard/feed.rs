@@ -154,7 +154,7 @@ impl<'a> Feed<'a> {
     }
 
     async fn take(&mut self, message: Message<'_>) -> Result<()> {
-        let changed = || super::compare::schema_changed(&self.source.shard);
+        let changed = || super::schemas::changed(&self.source.shard);
         match message {
             Message::Begin { commit } => self.next_commit = Some(commit),
             Message::Commit { end } => self.changes.confirm(end),

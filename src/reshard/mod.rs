@@ -16,6 +16,7 @@ mod monitor;
 mod pgoutput;
 mod plan;
 mod preflight;
+mod schemas;
 mod sequences;
 mod settings;
 mod slot;
@@ -184,7 +185,7 @@ async fn attempt(
 }
 
 async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, request: &Request) -> Result<()> {
-    let schemas = compare::Schemas::read(plan).await?;
+    let schemas = schemas::Schemas::read(plan).await?;
     let script = dump::schema(&request.pg_dump, plan).await?;
     let deferred = try_join_all(plan.targets().map(|shard| target::prepare(plan, shard, &script))).await?;
     fail_point::reach("reshard.schema").await;

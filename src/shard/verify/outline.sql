@@ -7,6 +7,9 @@ WITH schemas AS (
     SELECT c.oid, c.relkind, c.relpartbound, relrowsecurity, relforcerowsecurity, nspname || '.' || relname AS name
     FROM pg_class c JOIN schemas s ON s.oid = relnamespace
     WHERE (c.tableoid, c.oid) NOT IN (SELECT * FROM of_extensions)
+), functions AS (
+    SELECT p.oid, prosrc, prosecdef FROM pg_proc p JOIN schemas s ON s.oid = pronamespace
+    WHERE (p.tableoid, p.oid) NOT IN (SELECT * FROM of_extensions)
 )
 SELECT CASE relkind WHEN 'v' THEN 'view ' WHEN 'm' THEN 'materialized view ' WHEN 'c' THEN 'type ' ELSE 'table ' END || name,
        concat_ws(' ', (
@@ -18,6 +21,8 @@ SELECT CASE relkind WHEN 'v' THEN 'view ' WHEN 'm' THEN 'materialized view ' WHE
 FROM relations r WHERE relkind IN ('r', 'p', 'f', 'v', 'm', 'c')
 UNION ALL
 SELECT 'query of view ' || name, regexp_replace(pg_get_viewdef(oid), '\s+', ' ', 'g') FROM relations WHERE relkind IN ('v', 'm')
+UNION ALL
+SELECT 'rule ' || rulename || ' on ' || name, '' FROM relations r JOIN pg_rewrite ON ev_class = r.oid WHERE rulename <> '_RETURN'
 UNION ALL
 SELECT 'row security of ' || name, CASE WHEN relforcerowsecurity THEN 'forced' ELSE 'enabled' END FROM relations WHERE relrowsecurity
 UNION ALL
@@ -45,5 +50,9 @@ SELECT 'type ' || nspname || '.' || typname, concat(
 FROM pg_type t JOIN schemas s ON s.oid = typnamespace
 WHERE typtype IN ('d', 'e', 'r') AND (t.tableoid, t.oid) NOT IN (SELECT * FROM of_extensions)
 UNION ALL
-SELECT 'function ' || p.oid::regprocedure, concat_ws(' ', pg_get_function_result(p.oid), 'with body', left(encode(sha256(convert_to(prosrc, 'UTF8')), 'hex'), 12))
-FROM pg_proc p JOIN schemas s ON s.oid = pronamespace WHERE (p.tableoid, p.oid) NOT IN (SELECT * FROM of_extensions)
+SELECT 'function ' || oid::regprocedure, concat_ws(' ', pg_get_function_result(oid), CASE WHEN prosecdef THEN 'SECURITY DEFINER' END,
+                                                   'with body', left(encode(sha256(convert_to(prosrc, 'UTF8')), 'hex'), 12))
+FROM functions
+UNION ALL
+SELECT 'query of function ' || oid::regprocedure, regexp_replace(body, '\s+', ' ', 'g')
+FROM functions, pg_get_function_sqlbody(oid) body WHERE body IS NOT NULL

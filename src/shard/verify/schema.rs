@@ -12,7 +12,7 @@ use crate::shard::database::Topology;
 pub const MAJOR_VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";
 
 /// Definitions by object, such as `table public.orders`.
-pub type Outline = BTreeMap<String, String>;
+type Outline = BTreeMap<String, String>;
 
 pub struct Difference {
     pub object: String,
@@ -25,7 +25,7 @@ impl fmt::Display for Difference {
     }
 }
 
-pub async fn outline(client: &Client) -> Result<Outline> {
+async fn outline(client: &Client) -> Result<Outline> {
     let rows = client.query_typed(include_str!("outline.sql"), &[]).await?;
     rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
 }
@@ -44,14 +44,14 @@ pub async fn differences(topology: &Topology) -> Result<Vec<Difference>> {
     let (versions, mut outlines): (BTreeSet<_>, Vec<_>) = try_join_all(loads).await?.into_iter().unzip();
     // Each version of Postgres prints queries in its own way.
     if versions.len() > 1 {
-        outlines.iter_mut().for_each(|(_, outline)| outline.retain(|object, _| !object.starts_with("query of view ")));
+        outlines.iter_mut().for_each(|(_, outline)| outline.retain(|object, _| !object.starts_with("query of ")));
     }
     let Some(((home, expected), others)) = outlines.split_first() else { return Ok(Vec::new()) };
     Ok(others.iter().flat_map(|(shard, found)| compare((home, expected), (shard, found))).collect())
 }
 
 /// Each side is a name and what is there.
-pub fn compare((first, expected): (&str, &Outline), (second, found): (&str, &Outline)) -> Vec<Difference> {
+fn compare((first, expected): (&str, &Outline), (second, found): (&str, &Outline)) -> Vec<Difference> {
     let changed = expected.iter().filter_map(|(object, definition)| match found.get(object) {
         None => Some((object, format!("is on {first}, but not on {second}"))),
         Some(other) if other != definition => {

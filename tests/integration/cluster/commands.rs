@@ -68,14 +68,15 @@ async fn locate_reads_a_key_in_its_columns_type_and_does_not_guess() {
 async fn verify_names_each_thing_that_is_wrong() {
     let cluster = with_notes(Cluster::new(2).await).await;
     cluster.on_each("CREATE TABLE plans AS SELECT 1 AS price; CREATE TABLE settings (name text)").await;
-    cluster.on_each("CREATE VIEW rate AS SELECT 1 AS percent").await;
+    cluster.on_each("CREATE VIEW rate AS SELECT 1 AS percent; CREATE FUNCTION fee() RETURNS int RETURN 1").await;
     let router = Router::start(Config::new(&cluster).database("reference_tables = ['plans']")).await;
     assert_says(&router.config().run(&["verify"]).await.success(), "\"public.notes\", 2 rows read: ok");
 
     let damage = format!(
         "INSERT INTO notes SELECT '{}' FROM generate_series(1, 3); UPDATE plans SET price = 2;
          INSERT INTO settings VALUES ('stray'); CREATE INDEX extra ON notes (body); ALTER TABLE settings ADD value int;
-         CREATE OR REPLACE VIEW rate AS SELECT 2 AS percent; ALTER TABLE notes ENABLE ROW LEVEL SECURITY",
+         CREATE OR REPLACE VIEW rate AS SELECT 2 AS percent; ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
+         CREATE OR REPLACE FUNCTION fee() RETURNS int RETURN 2; CREATE RULE keep AS ON DELETE TO notes DO INSTEAD NOTHING",
         cluster.key_on(0)
     );
     cluster.connect(1).await.run(&damage).await;
@@ -88,7 +89,9 @@ async fn verify_names_each_thing_that_is_wrong() {
         "table public.settings differs",
         "query of view public.rate differs",
         "row security of public.notes is on shard 1",
-        "found 7 problems",
+        "query of function public.fee() differs",
+        "rule keep on public.notes is on shard 1",
+        "found 9 problems",
     ] {
         assert_says(&output, expected);
     }

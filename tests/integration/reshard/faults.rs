@@ -182,7 +182,11 @@ async fn what_decoding_cannot_see_is_not_left_behind() {
     let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
     let (config, direct) = (Config::new(&old), old.connect(0).await);
     direct.run("CREATE TABLE notes (shard_key varchar PRIMARY KEY, n int); INSERT INTO notes VALUES ('k', 1)").await;
+    direct.run("CREATE FUNCTION one() RETURNS int RETURN 1").await;
     for (change, complaint) in [
+        ("CREATE OR REPLACE FUNCTION one() RETURNS int RETURN 2", "function public.one() is new or altered"),
+        ("GRANT SELECT ON notes TO PUBLIC", "table public.notes is new or altered"),
+        ("DROP FUNCTION one", "Something was dropped"),
         ("ALTER TABLE notes ALTER n TYPE int USING n + 1", "its schema was changed"),
         ("DROP TABLE notes; CREATE TABLE notes (shard_key varchar PRIMARY KEY, n int)", "its schema was changed"),
         ("SELECT lo_from_bytea(0, 'precious')", "large objects"),
@@ -260,12 +264,22 @@ async fn a_table_may_be_emptied_at_any_step() {
 }
 
 #[tokio::test]
-async fn a_truncate_just_before_the_cutover_does_not_put_it_off() {
+async fn truncate_and_upkeep_just_before_the_cutover_do_not_put_it_off() {
     let server = server();
     let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
     let direct = old.connect(0).await;
-    direct.run("CREATE TABLE jobs AS SELECT 'a' AS shard_key").await;
-    let finished = pause_at("held", &Config::new(&old), &new, &[], direct.run("TRUNCATE jobs")).await;
+    direct.run("CREATE TABLE jobs (shard_key text PRIMARY KEY, n serial); INSERT INTO jobs VALUES ('a')").await;
+    let upkeep = async {
+        for sql in [
+            "TRUNCATE jobs",
+            "VACUUM FULL ANALYZE jobs",
+            "REINDEX TABLE CONCURRENTLY jobs",
+            "CREATE TEMP TABLE t (n serial)",
+        ] {
+            direct.run(sql).await;
+        }
+    };
+    let finished = pause_at("held", &Config::new(&old), &new, &[], upkeep).await;
     assert!(!finished.stderr.contains("tried again"), "{}", finished.stderr);
     finished.success();
     assert_eq!(new.on_each("SELECT count(*) FROM jobs").await, [["0"], ["0"]]);
