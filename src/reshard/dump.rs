@@ -12,6 +12,7 @@ use crate::shard::database::Shard;
 use crate::shard::store::mismatch;
 
 const HINT: &str = "Install Postgres's client programs in the shards' version or later, or give --pg-dump FILE.";
+const CONNECT_SECONDS: &str = "60";
 
 pub async fn check_program(program: &Path, source: &Shard) -> Result<()> {
     let output = run(Command::new(program).arg("--version")).await?;
@@ -25,11 +26,11 @@ pub async fn check_program(program: &Path, source: &Shard) -> Result<()> {
 
 /// A script that a server can run as one query.
 pub async fn schema(program: &Path, plan: &Plan) -> Result<String> {
-    let url = plan.first_source()?.url();
+    let url = plan.first_source()?.url_of_primary().await?;
     let mut command = Command::new(program);
     command.args(["--schema-only", "--exclude-schema=shardwire", "--encoding=UTF8", "--no-password"]);
     command.args(["--no-publications", "--no-subscriptions", "--no-tablespaces", "--dbname", &url.without_password()]);
-    command.env("PGTARGETSESSIONATTRS", "read-write");
+    command.env("PGCONNECT_TIMEOUT", CONNECT_SECONDS);
     if let Some(password) = &url.login.password {
         command.env("PGPASSWORD", password.expose());
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::shard::retired;
-use super::{Database, Health, Shard};
+use super::{Database, Health, Shard, scout};
 use crate::config::Host;
 use crate::error::{Error, Result};
 use crate::shard::control::{Session, not_writable};
@@ -55,18 +55,25 @@ struct Probe {
 
 /// Runs until the shard leaves the database's topology.
 pub async fn run(database: Weak<Database>, shard: Arc<Shard>) {
-    let now = Instant::now();
-    let mut probe = Probe { shard, session: None, host: None, last_answer: now, next_schema_check: now };
-    loop {
-        timeout(INTERVAL, probe.shard.suspect.notified()).await.ok();
-        let Some(database) = database.upgrade().filter(|database| database.topology().has(&probe.shard)) else {
-            return;
-        };
-        probe.round(&database).await;
+    let (now, host) = (Instant::now(), shard.endpoint().current_host().cloned());
+    let probe = Probe { shard: Arc::clone(&shard), session: None, host, last_answer: now, next_schema_check: now };
+    tokio::select! {
+        () = probe.run(database) => {}
+        never = scout::run(&shard) => never,
     }
 }
 
 impl Probe {
+    async fn run(mut self, database: Weak<Database>) {
+        loop {
+            timeout(INTERVAL, self.shard.suspect.notified()).await.ok();
+            let Some(database) = database.upgrade().filter(|database| database.topology().has(&self.shard)) else {
+                return;
+            };
+            self.round(&database).await;
+        }
+    }
+
     async fn round(&mut self, database: &Arc<Database>) {
         let server = database.server();
         let started = Instant::now();
@@ -108,7 +115,8 @@ impl Probe {
     }
 
     async fn ask(&mut self, database: &Database, limit: Duration) -> Result<()> {
-        if let Some(session) = self.session.take() {
+        let is_on_current_host = self.host.as_ref() == self.shard.endpoint().current_host();
+        if let Some(session) = self.session.take().filter(|_| is_on_current_host) {
             match within(limit, standing(&session)).await {
                 Some(Ok(())) => {
                     self.session = Some(session);

@@ -13,7 +13,7 @@ use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::control::{self, Session};
-use crate::shard::dial::{self, CANNOT_CONNECT, Dialed, Endpoint};
+use crate::shard::dial::{self, CANNOT_CONNECT, Dialed, Endpoint, Route, Stream};
 use crate::shard::pool::Pools;
 use crate::shard::store::Identity;
 
@@ -85,6 +85,13 @@ impl Shard {
         self.endpoint.load().url.clone()
     }
 
+    /// For other programs, which could not tell a former primary from the present one.
+    pub async fn url_of_primary(&self) -> Result<ShardUrl> {
+        self.session().await?;
+        let endpoint = self.endpoint();
+        Ok(ShardUrl { hosts: endpoint.current_host().into_iter().cloned().collect(), ..endpoint.url.clone() })
+    }
+
     pub fn health(&self) -> Health {
         self.health.lock().clone()
     }
@@ -101,22 +108,35 @@ impl Shard {
     pub async fn dial(&self, login: Option<&Login>, startup: &[(String, String)]) -> Result<Dialed> {
         self.fail_if_hung()?;
         let endpoint = &*self.endpoint.load_full();
-        let start = |stream, route| async move {
-            let mut dialed =
-                dial::log_in(stream, route, endpoint, login.unwrap_or(&endpoint.url.login), startup).await?;
-            if self.token.is_none() {
-                return Ok(dialed);
-            }
-            let row = dialed.ask(IDENTIFY).await?;
-            let column = |position: usize| row.get(position).and_then(Option::as_deref);
-            // A user's own role may well be read-only by default, on a server that is not.
-            if column(0) == Some("t") || (login.is_none() && column(1) == Some("on")) {
-                return Err(control::not_writable());
-            }
-            self.check_token(column(2))?;
-            column(3).map_or(Ok(dialed), |_| Err(retired()))
-        };
+        let start = |stream, route| self.log_in((stream, route), endpoint, login, startup);
         endpoint.connect(start).await.map_err(|error| self.unreachable(&error))
+    }
+
+    /// Returns whether another of its hosts turned out to be this shard, and promoted since.
+    pub(super) async fn move_to_successor(&self) -> bool {
+        let endpoint = &*self.endpoint.load_full();
+        endpoint.move_to_successor(|stream, route| self.log_in((stream, route), endpoint, None, &[])).await
+    }
+
+    async fn log_in(
+        &self,
+        (stream, route): (Stream, Route),
+        endpoint: &Endpoint,
+        login: Option<&Login>,
+        startup: &[(String, String)],
+    ) -> Result<Dialed> {
+        let mut dialed = dial::log_in(stream, route, endpoint, login.unwrap_or(&endpoint.url.login), startup).await?;
+        if self.token.is_none() {
+            return Ok(dialed);
+        }
+        let row = dialed.ask(IDENTIFY).await?;
+        let column = |position: usize| row.get(position).and_then(Option::as_deref);
+        // A user's own role may well be read-only by default, on a server that is not.
+        if column(0) == Some("t") || (login.is_none() && column(1) == Some("on")) {
+            return Err(control::not_writable());
+        }
+        self.check_token(column(2))?;
+        column(3).map_or(Ok(dialed), |_| Err(retired()))
     }
 
     /// A pooled connection for the router's own queries. Leave no state on it.
@@ -181,8 +201,7 @@ impl Shard {
 
     /// Takes over another's address and certificates. Transactions under way finish where they are.
     pub(super) fn readdress(&self, other: &Self) {
-        let renewed = Arc::new(self.endpoint().renewed_as(&other.endpoint()));
-        if self.endpoint.swap(renewed).url != other.url() {
+        if self.endpoint.swap(other.endpoint()).url != other.url() {
             self.pools.discard_all();
             self.sever_control();
             self.set_health(Health::Up);

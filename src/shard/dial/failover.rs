@@ -1,9 +1,13 @@
 //! Which of a shard's hosts is its primary. A promotion starts a higher timeline, so a writable host on a lower one is a
 //! former primary that has come back, without the latest rows.
 
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Weak};
+
 use parking_lot::Mutex;
 
 use super::failed;
+use crate::config::{Host, ShardUrl};
 use crate::error::Result;
 
 /// A WAL file's name starts with its timeline, in eight hexadecimal digits.
@@ -33,9 +37,29 @@ impl Primary {
 #[derive(Default)]
 pub struct Current(Mutex<Option<Primary>>);
 
+/// A database's hosts and name.
+type Address = (Vec<Host>, String);
+
 impl Current {
+    /// What is known of a database outlasts a reload or a new map, for as long as something is there to use it.
+    pub fn of(url: &ShardUrl) -> Arc<Self> {
+        static KNOWN: LazyLock<Mutex<HashMap<Address, Weak<Current>>>> = LazyLock::new(Mutex::default);
+        let mut known = KNOWN.lock();
+        known.retain(|_, current| current.strong_count() > 0);
+        let entry = known.entry((url.hosts.clone(), url.database.clone())).or_default();
+        let current = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&current);
+        current
+    }
+
     pub fn get(&self) -> Option<Primary> {
         *self.0.lock()
+    }
+
+    /// Moves to the host if it was promoted after the current one. Returns whether it did.
+    pub fn supersede(&self, found: Primary) -> bool {
+        let mut current = self.0.lock();
+        current.as_mut().filter(|current| current.timeline < found.timeline).map(|current| *current = found).is_some()
     }
 
     /// The same host may go back to a lower timeline, as after `pg_upgrade`.

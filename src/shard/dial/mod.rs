@@ -11,7 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
@@ -53,13 +55,7 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 impl Endpoint {
     pub fn new(url: ShardUrl, connect_timeout: Duration) -> Result<Self> {
         let tls = tls::connector(&url).map_err(|cause| Error::new("F0000", format!("{url}: {cause}")))?;
-        Ok(Self { url, connect_timeout, tls, current: Arc::default() })
-    }
-
-    /// With the settings and certificates of `other`. It keeps to its primary if the hosts are the same.
-    pub fn renewed_as(&self, other: &Self) -> Self {
-        let current = Arc::clone(if self.url.hosts == other.url.hosts { &self.current } else { &other.current });
-        Self { url: other.url.clone(), connect_timeout: other.connect_timeout, tls: other.tls.clone(), current }
+        Ok(Self { current: Current::of(&url), url, connect_timeout, tls })
     }
 
     /// The host that last took a connection.
@@ -76,13 +72,7 @@ impl Endpoint {
         if let [only] = &hosts[..] {
             return self.in_time(self.connect_to(only, start)).await;
         }
-        let attempt = async |position: usize| {
-            let open = async {
-                let mut connection = self.connect_to(&hosts[position], start).await?;
-                Ok((Primary::at(position, &mut connection).await?, connection))
-            };
-            (position, self.in_time(open).await)
-        };
+        let attempt = async |position: usize| (position, self.hear(position, start).await);
         let mut causes = Vec::new();
         let mut judge = |(position, outcome): (usize, Result<(Primary, T)>)| {
             let accepted = outcome.and_then(|(found, connection)| self.current.accept(found).map(|()| connection));
@@ -106,6 +96,33 @@ impl Endpoint {
             }
         };
         connection.ok_or_else(|| failed(causes.join("; ")))
+    }
+
+    /// Asks the other hosts whether one has been promoted, and makes it the current one. Returns whether it did.
+    pub async fn move_to_successor<T: Opened, F>(&self, start: impl Fn(Stream, Route) -> F) -> bool
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let Some(current) = self.current.get() else { return false };
+        let others = (0..self.url.hosts.len()).filter(|&position| position != current.position);
+        let mut answers: FuturesUnordered<_> = others.map(|position| self.hear(position, &start)).collect();
+        while let Some(answer) = answers.next().await {
+            if answer.is_ok_and(|(found, _)| self.current.supersede(found)) {
+                return true;
+            }
+        }
+        false
+    }
+
+    async fn hear<T: Opened, F>(&self, position: usize, start: &impl Fn(Stream, Route) -> F) -> Result<(Primary, T)>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let open = async {
+            let mut connection = self.connect_to(&self.url.hosts[position], start).await?;
+            Ok((Primary::at(position, &mut connection).await?, connection))
+        };
+        self.in_time(open).await
     }
 
     async fn in_time<T>(&self, open: impl Future<Output = Result<T>>) -> Result<T> {

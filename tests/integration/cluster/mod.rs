@@ -1,6 +1,7 @@
 //! The router and its shards: the stored map, logins to shards, shards that fail, and the commands that inspect them.
 
 mod commands;
+mod failover;
 mod failures;
 mod shard_logins;
 mod stored_map;
