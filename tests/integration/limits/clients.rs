@@ -106,8 +106,9 @@ async fn very_long_statements_take_turns_and_short_ones_do_not_wait() {
 
 #[tokio::test]
 async fn planning_a_very_long_prepared_statement_holds_up_no_other_client() {
-    let setup = Setup::new(|config| config.server("threads = 1").database("multi_shard = 'refuse'")).await;
+    let setup = Setup::new(|config| config.server("threads = 1")).await;
     let (mut wire, keys) = (setup.router.wire().await, (0..200_000).map(|key| format!("'{key}'")).collect::<Vec<_>>());
+    assert_eq!(frame::tags(&wire.exchange(&[frame::query("SET shardwire.multi_shard = refuse")]).await), "CZ");
     let long = format!("SELECT id FROM notes WHERE shard_key IN ({})", keys.join(","));
     assert_eq!(frame::tags(&wire.exchange(&[frame::parse("long", &long, &[]), frame::sync()]).await), "1Z");
     setup.assert_unharmed("parsing it").await;
