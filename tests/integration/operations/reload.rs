@@ -182,6 +182,10 @@ async fn a_shard_moves_to_another_port_and_its_client_stays() {
     let urls = [cluster.url(0), cluster.url(1).replace(&format!(":{old}/"), &format!(":{new}/"))];
     router.reconfigure(Config::new(&cluster).shards(&urls));
     admin.run("RELOAD").await;
-    assert_eq!(client.value(&read_note(&key)).await, "moved");
-    until_shown(&admin, "SERVERS", &["shard", "port"], &format!("1|{new}")).await;
+    // The probe closes the idle connections when it sees the move, which may be after the first read.
+    let is_served_there = async || {
+        assert_eq!(client.value(&read_note(&key)).await, "moved");
+        show(&admin, "SERVERS", &["shard", "port"]).await.contains(&format!("1|{new}"))
+    };
+    eventually("the new port is shown", is_served_there).await;
 }
