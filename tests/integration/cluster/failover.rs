@@ -1,36 +1,17 @@
 //! Shards with several hosts, of which a standby is promoted.
 
-use std::process::Command;
-
 use super::failures::{Frozen, answers_again};
 use super::{note_on, with_notes};
 use crate::support::{Cluster, Config, Postgres, Router, Sql, eventually, program};
 
 const PORT: &str = "SELECT inet_server_port()";
 
-/// A streaming standby, made with `pg_basebackup`.
-fn standby_of(primary: &Postgres) -> Postgres {
-    let standby = Postgres::stopped(&[]);
-    let data = standby.folder().join("data");
-    let own_settings = std::fs::read_to_string(data.join("postgresql.conf")).unwrap();
-    std::fs::remove_dir_all(&data).unwrap();
-    let mut backup = Command::new(program("pg_basebackup").unwrap());
-    backup.args(["--write-recovery-conf", "--no-sync", "--checkpoint=fast", "--dbname", &primary.url("postgres")]);
-    assert!(backup.arg("--pgdata").arg(&data).status().unwrap().success());
-    let owner = std::os::unix::fs::MetadataExt::uid(&standby.folder().metadata().unwrap());
-    assert!(Command::new("chown").arg("-R").arg(owner.to_string()).arg(&data).status().unwrap().success());
-    standby.write_file("postgresql.conf", &own_settings);
-    standby.start();
-    standby
-}
-
 /// One shard, whose URL lists the primary first.
 async fn with_standby(primary: &Postgres) -> (Cluster, Postgres, Config) {
     let cluster = with_notes(Cluster::on(&[primary]).await).await;
     drop(Router::start(Config::new(&cluster)).await);
-    let standby = standby_of(primary);
-    let hosts = format!("127.0.0.1:{},127.0.0.1:{}", primary.port(), standby.port());
-    let config = Config::new(&cluster).shards(&[format!("postgres://postgres@{hosts}/{}", cluster.name(0))]);
+    let standby = primary.standby(&[]);
+    let config = Config::new(&cluster).shards(&[primary.url_with(&standby, cluster.name(0))]);
     (cluster, standby, config)
 }
 
@@ -39,7 +20,7 @@ async fn the_router_finds_a_promoted_standby() {
     let (steady, primary) = (Postgres::new(&[]), Postgres::new(&[]));
     let cluster = with_notes(Cluster::on(&[&steady, &primary]).await).await;
     drop(Router::start(Config::new(&cluster)).await);
-    let standby = standby_of(&primary);
+    let standby = primary.standby(&[]);
     let hosts = format!("127.0.0.1:{},127.0.0.1:{}", standby.port(), primary.port());
     let urls = [cluster.url(0), format!("postgres://postgres@{hosts}/{}", cluster.name(1))];
     let router = Router::start(Config::new(&cluster).shards(&urls)).await;
