@@ -13,8 +13,6 @@ use crate::shard::database::{Shard, Topology};
 use crate::shard::{load_catalog, verify};
 use crate::txn::fail_point;
 
-const OLDEST_POSTGRES: i32 = 14;
-
 /// The cluster that a first start would make. Changes nothing.
 pub fn preview(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topology> {
     let document = Document {
@@ -110,21 +108,16 @@ impl Topology {
 /// Shards have to compare and sort text alike, or a merge of their rows would be out of order.
 pub async fn check_servers<'a>(shards: impl Iterator<Item = &'a Shard>) -> Result<()> {
     // The names of the locale columns differ between versions of Postgres.
-    let sql = "SELECT current_setting('server_version_num')::int / 10000,
-                   format('encoding %s and locale %s', pg_encoding_to_char(encoding), concat_ws('/',
+    let sql = "SELECT format('encoding %s and locale %s', pg_encoding_to_char(encoding), concat_ws('/',
                        coalesce(to_jsonb(d) ->> 'datlocale', to_jsonb(d) ->> 'daticulocale'), datcollate, datctype))
                FROM pg_database d WHERE datname = current_database()";
     let describe = |shard: &'a Shard| async move {
         let row = shard.control().await?.query_typed_one(sql, &[]).await?;
-        Ok::<_, Error>((shard, row.try_get::<_, i32>(0)?, row.try_get::<_, String>(1)?))
+        Ok::<_, Error>((shard, row.try_get::<_, String>(0)?))
     };
     let servers = try_join_all(shards.map(describe).collect::<Vec<_>>()).await?;
-    let Some((first, _, expected)) = servers.first() else { return Ok(()) };
-    for (shard, version, locale) in &servers {
-        if *version < OLDEST_POSTGRES {
-            let hint = format!("Upgrade it to Postgres {OLDEST_POSTGRES} or later.");
-            return Err(mismatch(format!("{shard} runs Postgres {version}"), hint));
-        }
+    let Some((first, expected)) = servers.first() else { return Ok(()) };
+    for (shard, locale) in &servers {
         if locale != expected {
             let message = format!("{shard} has {locale}, but {first} has {expected}");
             return Err(mismatch(message, "Create all the databases with the same ENCODING and locale."));

@@ -29,7 +29,7 @@ pub const SCHEMA_CHANGED: &str = "SELECT shardwire.schema_changed($1::pg_catalog
 /// Routers listen here on the home shard, so as not to wait for their next poll.
 pub const CHANNEL: &str = "shardwire_control";
 
-/// The router's own advisory locks on the home shard.
+/// The router's own advisory locks, on the home shard unless noted.
 #[derive(Clone, Copy)]
 pub enum Lock {
     /// Held by whoever starts the cluster or changes its rules.
@@ -41,6 +41,8 @@ pub enum Lock {
     Reshard,
     /// Shared by the connections over which routers watch the home shard, which a cutover must leave open.
     Present,
+    /// Held, on any shard, by whoever waits for that shard's synchronous standbys to catch up.
+    Standby,
 }
 
 impl Lock {
