@@ -13,12 +13,14 @@ mod status;
 mod target;
 mod verify;
 
+use std::panic::resume_unwind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
 use self::target::ConfigFile;
 use crate::error::{Error, Result};
+use crate::workers::STACK_BYTES;
 
 /// Prints a line of a command's result. A reader that has gone away, as `head` does, is no reason to panic.
 macro_rules! say {
@@ -58,7 +60,12 @@ enum Command {
 
 /// Runs the `shardwire` command with the process's arguments.
 pub fn main() -> ExitCode {
-    match Command::parse().run() {
+    let command = Command::parse();
+    // Commands plan statements too, and the main thread's stack is only as large as `ulimit -s` says.
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(|| command.run());
+    let outcome =
+        thread.map_err(no_threads).and_then(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -96,6 +103,10 @@ impl Command {
 
 fn to_end(command: impl Future<Output = Result<()>>) -> Result<()> {
     logs::for_command();
-    let runtime = tokio::runtime::Runtime::new();
-    runtime.map_err(|error| Error::internal(format!("cannot start threads: {error}")))?.block_on(command)
+    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).enable_all().build();
+    runtime.map_err(no_threads)?.block_on(command)
+}
+
+fn no_threads(error: std::io::Error) -> Error {
+    Error::internal(format!("cannot start threads: {error}"))
 }

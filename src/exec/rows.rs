@@ -9,6 +9,7 @@ use super::write::{self, Written};
 use super::{Execution, ddl};
 use crate::error::{Error, Result};
 use crate::plan::{Node, Plan};
+use crate::txn::fail_point;
 use crate::txn::transaction::Transaction;
 
 pub enum Rows {
@@ -19,7 +20,9 @@ pub enum Rows {
 }
 
 pub async fn open(plan: &Arc<Plan>, execution: &mut Execution<'_>) -> Result<Rows> {
-    open_node(&plan.root, execution).await
+    let rows = open_node(&plan.root, execution).await?;
+    fail_point::reach("plan.opened").await;
+    Ok(rows)
 }
 
 pub(super) async fn open_node(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {

@@ -8,6 +8,9 @@ use crate::wire::Column;
 
 /// A round answers every question that is open, and only deep nesting opens many in turn.
 const MOST_ROUNDS: usize = 100;
+/// The SQL that one round may derive from a statement: this much, and [`MOST_COPIES`] times its longest text.
+const FREE_BYTES: usize = 16 << 20;
+const MOST_COPIES: usize = 64;
 
 /// A query and the types of its parameters.
 pub type Probe = (String, Vec<u32>);
@@ -17,6 +20,9 @@ pub struct Probes {
     answers: HashMap<Probe, Vec<Column>>,
     wanted: Vec<Probe>,
     rounds: usize,
+    /// The SQL that this round has planned or asked about, and the longest piece of it.
+    bytes: usize,
+    longest: usize,
 }
 
 impl Probes {
@@ -27,12 +33,26 @@ impl Probes {
 
     /// For a planner that can go on and find more to ask in the same round.
     pub fn ask(&mut self, sql: &str, parameter_types: &[u32]) -> Option<Vec<Column>> {
+        self.charge(sql).ok()?;
         let probe = (sql.to_owned(), parameter_types.to_vec());
         let columns = self.answers.get(&probe).cloned();
         if columns.is_none() {
             self.wanted.push(probe);
         }
         columns
+    }
+
+    /// Counts SQL that the planner works on. Once this fails, so does the whole round.
+    pub fn charge(&mut self, sql: &str) -> Result<()> {
+        if !self.is_spent() {
+            self.bytes += sql.len();
+            self.longest = self.longest.max(sql.len());
+        }
+        if self.is_spent() { Err(too_complex()) } else { Ok(()) }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.bytes > FREE_BYTES + MOST_COPIES * self.longest
     }
 
     /// How many questions of this round are open.
@@ -48,9 +68,10 @@ impl Probes {
     /// What the last round lacked. Its result counts only if this is empty.
     pub fn take_wanted(&mut self) -> Result<Vec<Probe>> {
         self.rounds += 1;
-        if self.rounds > MOST_ROUNDS {
+        if self.rounds > MOST_ROUNDS || self.is_spent() {
             return Err(too_complex());
         }
+        self.bytes = 0;
         self.wanted.sort_unstable();
         self.wanted.dedup();
         Ok(std::mem::take(&mut self.wanted))

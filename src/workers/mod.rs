@@ -25,8 +25,9 @@ use self::pump::Pump;
 use self::ring::Ring;
 pub use self::tcp::BatchedTcp;
 
-/// Over twice what the deepest statement needs in a debug build. Only the part in use takes memory.
-pub const STACK_BYTES: usize = 8 << 20;
+/// For every thread that plans: over twice what the deepest statement needs in a debug build.
+/// Only the part in use takes memory.
+pub const STACK_BYTES: usize = 16 << 20;
 
 const BALANCE_EVERY: Duration = Duration::from_millis(200);
 /// The share of a core past which a worker is full.

@@ -18,10 +18,12 @@ mod simple;
 mod sql_prepare;
 
 use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{BufMut, Bytes};
+use futures_util::FutureExt;
 use tokio::sync::OwnedSemaphorePermit;
 
 pub use self::hints::Hint;
@@ -178,7 +180,8 @@ impl Session {
                 (b'S', _) | (_, Phase::Ready | Phase::InBatch) => {}
                 (_, Phase::Skipping) => continue,
             }
-            if let Err(error) = self.handle(&frame).await {
+            let handled = AssertUnwindSafe(self.handle(&frame)).catch_unwind().await;
+            if let Err(error) = handled.unwrap_or_else(|_| Err(self.recover_from_panic())) {
                 Box::pin(self.fail(error)).await?;
                 match frame[0] {
                     b'Q' | b'S' | b'F' => self.announce_ready()?,
@@ -222,6 +225,16 @@ impl Session {
                 Err(Error::refused("fast-path function calls are not supported", "Call the function with SELECT."))
             }
         }
+    }
+
+    /// Forgets whatever was in progress, and returns the statement's error. The panic's own message is in the log.
+    #[cold]
+    fn recover_from_panic(&mut self) -> Error {
+        (self.relaying, self.parse_owed) = (None, false);
+        self.txn.abandon().err().unwrap_or_else(|| {
+            Error::internal("the router had an internal error, which its log describes")
+                .with_detail("The transaction was rolled back, unless its commit had begun.")
+        })
     }
 
     async fn answer_batch(&mut self) -> Result<()> {

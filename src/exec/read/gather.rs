@@ -53,11 +53,13 @@ impl Run {
             self.parameters.extend(clock(txn).await?);
             self.types.extend(plan::clock::TYPES);
         }
-        let before = self.clone();
         for subquery in &prelude.subqueries {
             let mut arrays = Arrays::charged_to(self.budget.clone(), &subquery.transport, txn)?;
             let formats = subquery.transport.formats();
-            let mut rows = Box::pin(before.clone().open(&subquery.read, txn, &formats, false)).await?;
+            let mut run = self.clone();
+            run.parameters.truncate(subquery.parameters);
+            run.types.truncate(subquery.parameters);
+            let mut rows = Box::pin(run.open(&subquery.read, txn, &formats, false)).await?;
             while let Some(row) = rows.next(txn).await? {
                 arrays.push(&row)?;
             }

@@ -65,6 +65,8 @@ pub struct Analysis<'a> {
     physical_uses: usize,
     columns: usize,
     secured_tables: usize,
+    /// The heights of the syntax trees of the views that are being bound, added up.
+    view_height: usize,
 }
 
 #[derive(Debug, Default)]

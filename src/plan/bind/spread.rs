@@ -1,5 +1,6 @@
 //! Colocation: whether shards can compute a set of rows without each other. `Apart` is always safe to say.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use foldhash::HashMap;
@@ -26,7 +27,7 @@ pub struct KeyColumn {
 }
 
 /// To run on the shard that owns the value of some columns of an enclosing query, which are all equal.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Need {
     pub vars: Vec<Var>,
     pub colo: ColoId,
@@ -125,7 +126,8 @@ impl Product {
     fn resolve(&self, own: Range<Var>) -> (Spread, Vec<KeyColumn>) {
         let classes = Classes::new(&self.equalities);
         let outer = |vars: &mut dyn Iterator<Item = Var>| -> Vec<Var> {
-            vars.flat_map(|var| classes.members(var)).filter(|var| !own.contains(var)).collect()
+            let members = vars.flat_map(|var| classes.members(var)).filter(|var| !own.contains(var));
+            members.collect::<BTreeSet<_>>().into_iter().collect()
         };
         let (mut needs, mut components) = (Vec::new(), Vec::new());
         for part in &self.parts {
@@ -155,6 +157,9 @@ impl Product {
                 unmet.push(Need { vars: outer(&mut need.vars.iter().copied()), ..need });
             }
         }
+        // Without this, a chain of CTEs that each read the last one twice would double the needs at every link.
+        unmet.sort_unstable();
+        unmet.dedup();
         match free {
             Some(keys) if unmet.is_empty() => (Spread::Split(keys), tied),
             None if unmet.iter().all(|need| !need.vars.is_empty()) => (Spread::Whole(unmet), tied),
@@ -169,10 +174,15 @@ fn join_component(components: &mut Vec<Vec<KeyColumn>>, mut keys: Vec<KeyColumn>
         |a: &[KeyColumn], b: &[KeyColumn]| a.iter().any(|a| b.iter().any(|b| (a.var, a.colo) == (b.var, b.colo)));
     while let Some(at) = components.iter().position(|component| shares(component, &keys)) {
         keys.extend(components.swap_remove(at));
-        keys.sort_unstable_by_key(|key| (key.var, key.colo, !key.is_never_null));
-        keys.dedup_by_key(|key| (key.var, key.colo));
+        keys = distinct(keys);
     }
     components.push(keys);
+}
+
+fn distinct(mut keys: Vec<KeyColumn>) -> Vec<KeyColumn> {
+    keys.sort_unstable_by_key(|key| (key.var, key.colo, !key.is_never_null));
+    keys.dedup_by_key(|key| (key.var, key.colo));
+    keys
 }
 
 /// Sets of columns that are equal, and so not NULL.
@@ -214,6 +224,6 @@ impl Classes {
             let (colo, is_never_null) = (key.colo, key.is_never_null || self.class_of.contains_key(&key.var));
             self.members(key.var).into_iter().map(move |var| KeyColumn { var, colo, is_never_null })
         };
-        keys.iter().flat_map(widen).collect()
+        distinct(keys.iter().flat_map(widen).collect())
     }
 }

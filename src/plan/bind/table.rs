@@ -15,6 +15,8 @@ use crate::sql::lexer::OwnedStatement;
 use crate::sql::parse::{self, Table};
 
 const DEEPEST_VIEW: usize = 24;
+/// Bounds the stack that it takes to bind views within views, each of which may be as tall as a statement.
+const TALLEST_VIEWS: usize = 500;
 
 impl<'a> Binder<'a, '_> {
     pub fn table(&mut self, table: &Table) -> Rows {
@@ -112,14 +114,14 @@ impl<'a> Binder<'a, '_> {
 
     fn view(&mut self, relation: &Relation, definition: &str, fields: &Fields, at: usize) -> Spread {
         let depth = self.view.map_or(0, |(_, depth)| depth) + self.depth() + 1;
-        if depth > DEEPEST_VIEW {
+        if depth > DEEPEST_VIEW || self.found.view_height > TALLEST_VIEWS {
             self.spend(MOST_COLUMNS);
             return Spread::Apart;
         }
         let owned = OwnedStatement::new(definition).ok();
         let statement = owned.as_ref().map(OwnedStatement::statement);
-        let Some((statement, query)) =
-            statement.and_then(|statement| Some((statement, parse::parse(&statement).ok()?)))
+        let Some((statement, (query, height))) =
+            statement.and_then(|statement| Some((statement, parse::parse_with_height(&statement).ok()?)))
         else {
             self.refuse(Error::refused(
                 format!("view \"{}\" uses a sharded table with syntax that the router does not know", relation.name),
@@ -128,10 +130,12 @@ impl<'a> Binder<'a, '_> {
             return Spread::Apart;
         };
         self.spend(statement.tokens.len());
+        self.found.view_height += height;
         let view = Some((self.site(at), depth));
         let context = Context { search_path: &[], ..self.context };
         let mut binder = Binder { view, ..Binder::new(context, &statement, Literals::ByValue, self.found) };
         let note = binder.input(&query, self.level.input_order);
+        self.found.view_height -= height;
         let pairs: Vec<(Var, Var)> = note.fields.vars().zip(fields.vars()).filter(|_| !note.fields.is_open).collect();
         for &(inner, outer) in &pairs {
             self.found.graph.link(inner, outer);

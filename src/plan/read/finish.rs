@@ -68,6 +68,8 @@ pub struct Filter {
 /// What is known of an input while the statement is rewritten.
 pub struct Draft {
     pub input: Input,
+    /// The input's query without copies of the statement's CTEs, whose names could hide the tables that the copies read.
+    pub in_place: String,
     /// The column of the statement whose values each fetched column includes.
     pub provides: Vec<Option<Var>>,
     pub filterable: Option<semi_join::Filterable>,
@@ -209,7 +211,7 @@ impl Finisher<'_, '_, '_> {
 
     /// Adds an input, and returns a query for its rows with its own columns' names, types and collations.
     pub fn add(&mut self, mut draft: Draft) -> String {
-        let Input { sql, transport, .. } = &draft.input;
+        let (sql, transport) = (&draft.in_place, &draft.input.transport);
         let rows = transport.select_as(self.planner.types.len() + self.arrays + 1, true, |_| String::new());
         // The first arm gives no rows, only what the arrays cannot carry.
         let query = format!("SELECT * FROM ({sql}) AS part WHERE false UNION ALL {rows}");
@@ -220,12 +222,12 @@ impl Finisher<'_, '_, '_> {
     }
 
     /// An input for SQL that was made from this part, if it can stand alone and its rows can be carried.
-    pub fn draft(&mut self, part: Span, sql: String, size: Size) -> Option<(Draft, Vec<Column>)> {
-        let (sql, footprint) = self.text.detach(part, sql)?;
+    pub fn draft(&mut self, part: Span, in_place: String, size: Size) -> Option<(Draft, Vec<Column>)> {
+        let (sql, footprint) = self.text.detach(part, in_place.clone())?;
         let columns = self.planner.describe(&sql).filter(|columns| !columns.is_empty())?;
         let transport = Transport::new(&columns, self.planner.context.catalog).ok()?;
         let input = Input::new(sql, footprint, transport, size);
-        Some((Draft { input, provides: Vec::new(), filterable: None }, columns))
+        Some((Draft { input, in_place, provides: Vec::new(), filterable: None }, columns))
     }
 
     /// What the rewritten statement still needs.

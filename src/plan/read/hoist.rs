@@ -12,49 +12,61 @@ use crate::plan::Transport;
 use crate::plan::bind::{Spread, Stage, constant_token};
 use crate::plan::splice::Edits;
 use crate::plan::transport::{holds, lacks_equality};
-use crate::sql::parse::{Body, ExprKind, Query, Span, Sublink};
+use crate::sql::parse::{Body, Cte, ExprKind, Query, Span, Sublink};
 use crate::sql::quote;
 use crate::wire::Column;
 
 const INT8: Oid = 20;
+/// Subqueries that still wait after these passes stay in the statement, which is then finished on one shard.
+const MOST_PASSES: usize = 8;
 
 /// A subquery that is answered first, and whose rows every shard then gets.
 #[derive(Debug)]
 pub struct Subquery {
     pub read: Read,
     pub transport: Transport,
+    /// How many of the statement's parameters it takes: the client's, the clock's and those of earlier passes.
+    pub parameters: usize,
 }
 
-impl Planner<'_, '_> {
-    /// Returns the statement that is left, unless it is the same.
-    pub fn hoist_subqueries(&mut self, text: &Text, hoisted: &mut Vec<Subquery>) -> Result<Option<String>> {
-        let (mut edits, mut known) = (Edits::default(), HashMap::<String, String>::default());
-        let (own_types, open) = (self.types.clone(), self.probes.open());
-        let limits = self.hoist_limits(text, &mut edits, hoisted)?;
-        let mut candidates = candidates(text);
-        candidates.retain(|(query, _)| !limits.iter().any(|limit| limit.contains(query.span)));
-        let scans_in = |span| text.analysis.scans_in(span).len();
-        let inside: usize = candidates.iter().map(|(query, _)| query.span).chain(limits).map(scans_in).sum();
-        // With no table left for the shards, finishing does as well, but only a read of its own locks no more rows
-        // than it returns.
-        let is_useless = scans_in(text.whole()) == inside && text.analysis.notes.locking.is_empty();
-        if is_useless || text.note(&text.query)?.split_through >= Stage::Subqueries {
-            candidates.clear();
-        }
-        for (query, link) in candidates {
-            let mut inner = Planner { types: own_types.clone(), probes: self.probes, ..*self };
-            let sql = inner.needed_rows(text, link, query);
-            let Some((sql, _)) = sql.and_then(|sql| text.detach(query.span, sql)) else { continue };
-            // An expression in `GROUP BY` must still equal its twin in the select list.
-            let twin = known.get(&sql).filter(|_| text.analysis.notes.is_repeatable(query.span)).cloned();
-            let rows = if twin.is_some() { twin } else { self.hoist(text, query, &sql, &own_types, hoisted)? };
-            if let Some(rows) = rows {
-                edits.replace(query.span, &rows);
-                known.insert(sql, rows);
+impl<'a> Planner<'a, '_> {
+    /// Returns the statement that is left.
+    ///
+    /// A subquery that reads a CTE is planned with a copy of that CTE. If the CTE has subqueries to answer first, each
+    /// copy would answer them again. So it waits for a later pass, in which the CTE reads their arrays.
+    pub fn hoist_subqueries(&mut self, mut text: Text<'a>, hoisted: &mut Vec<Subquery>) -> Result<Text<'a>> {
+        for pass in 0..MOST_PASSES {
+            let (mut edits, own_types, open) = (Edits::default(), self.types.clone(), self.probes.open());
+            let limits = if pass == 0 { self.hoist_limits(&text, &mut edits, hoisted)? } else { Vec::new() };
+            let candidates = useful_candidates(&text, &limits)?;
+            let ready: Vec<_> = candidates.iter().filter(|(query, _)| !waits(&text, query, &candidates)).collect();
+            let is_last = ready.len() == candidates.len();
+            let mut known = HashMap::<String, String>::default();
+            for &(query, link) in ready {
+                let sql = self.nested(&own_types).needed_rows(&text, link, query);
+                let Some((sql, _)) = sql.and_then(|sql| text.detach(query.span, sql)) else { continue };
+                // The statement is nothing but this subquery under its CTEs.
+                if sql == text.statement().sql() {
+                    continue;
+                }
+                // An expression in `GROUP BY` must still equal its twin in the select list.
+                let twin = known.get(&sql).filter(|_| text.analysis.notes.is_repeatable(query.span)).cloned();
+                let rows = if twin.is_some() { twin } else { self.hoist(&text, query, &sql, &own_types, hoisted)? };
+                if let Some(rows) = rows {
+                    edits.replace(query.span, &rows);
+                    known.insert(sql, rows);
+                }
+            }
+            self.probes.await_answers(open)?;
+            if edits.is_empty() {
+                break;
+            }
+            text = self.text(&edits.apply(&text.statement()))?;
+            if is_last {
+                break;
             }
         }
-        self.probes.await_answers(open)?;
-        Ok((!edits.is_empty()).then(|| edits.apply(&text.statement())))
+        Ok(text)
     }
 
     /// Computes `LIMIT` and `OFFSET` first where shards would otherwise return, or lock, more rows than those allow.
@@ -67,10 +79,10 @@ impl Planner<'_, '_> {
             let sql = format!("SELECT ({})::pg_catalog.int8", text.slice(expr.span));
             let is_chosen = has_subquery || (is_computed && !query.locks.is_empty());
             let Some((sql, _)) = text.detach(expr.span, sql).filter(|_| is_chosen) else { continue };
-            let read = Planner { types: own_types.clone(), probes: self.probes, ..*self }.read(&sql)?;
+            let read = self.nested(&own_types).read(&sql)?;
             let transport = Transport::new(&[Column { type_oid: INT8, ..Column::text("") }], self.context.catalog)?;
             self.types.extend(transport.array_types());
-            hoisted.push(Subquery { read, transport });
+            hoisted.push(Subquery { read, transport, parameters: own_types.len() });
             edits.replace(expr.span, format!("(${}[1])", self.types.len()));
             gone.push(expr.span);
         }
@@ -113,7 +125,7 @@ impl Planner<'_, '_> {
         hoisted: &mut Vec<Subquery>,
     ) -> Result<Option<String>> {
         let open = self.probes.open();
-        let mut inner = Planner { types: own_types.to_vec(), probes: self.probes, ..*self };
+        let mut inner = self.nested(own_types);
         let (columns, read) = (inner.describe(sql), inner.read(sql));
         let (Some(columns), catalog) = (columns.filter(|_| self.probes.open() == open), self.context.catalog) else {
             return Ok(None);
@@ -135,11 +147,41 @@ impl Planner<'_, '_> {
         let Some(suffixes) = suffixes.filter(|suffixes| !suffixes.is_empty()) else { return Ok(None) };
         let rows = transport.select_as(self.types.len() + 1, false, |at| suffixes[at].clone());
         self.types.extend(transport.array_types());
-        hoisted.push(Subquery { read: read?, transport });
+        hoisted.push(Subquery { read: read?, transport, parameters: own_types.len() });
         // Outside its own query, a `COLLATE` clause is as weak as a column's collation.
         let is_collated = suffixes.iter().any(|suffix| suffix.starts_with("COLLATE"));
         Ok(Some(if is_collated { format!("SELECT * FROM ({rows}) AS part") } else { rows }))
     }
+}
+
+/// The candidates outside `limits`, or none if the shards would gain nothing from them.
+fn useful_candidates<'q>(text: &'q Text, limits: &[Span]) -> Result<Vec<(&'q Query, Sublink)>> {
+    let mut candidates = candidates(text);
+    candidates.retain(|(query, _)| !limits.iter().any(|limit| limit.contains(query.span)));
+    let scans_in = |span| text.analysis.scans_in(span).len();
+    let inside: usize =
+        candidates.iter().map(|(query, _)| query.span).chain(limits.iter().copied()).map(scans_in).sum();
+    // With no table left for the shards, finishing does as well, but only a read of its own locks no more rows than
+    // it returns.
+    let is_useless = scans_in(text.whole()) == inside && text.analysis.notes.locking.is_empty();
+    if is_useless || text.note(&text.query)?.split_through >= Stage::Subqueries {
+        candidates.clear();
+    }
+    Ok(candidates)
+}
+
+/// Whether the query reads a CTE that holds a candidate. In a recursive list, that may be the query itself.
+fn waits(text: &Text, query: &Query, candidates: &[(&Query, Sublink)]) -> bool {
+    let holds_candidate =
+        |(definition, _): &(Span, bool)| candidates.iter().any(|(other, _)| definition.contains(other.span));
+    text.outer_ctes(query.span).is_some_and(|ctes| ctes.iter().any(holds_candidate))
+}
+
+/// Whether Postgres never runs this CTE.
+fn is_unread(text: &Text, cte: &Cte) -> bool {
+    let notes = &text.analysis.notes;
+    let is_recursive = !notes.ctes.iter().any(|note| note.definition == cte.span);
+    !is_recursive && !matches!(cte.query.body, Body::Change(_)) && notes.references(cte.span).is_empty()
 }
 
 /// The outermost subqueries that are worth answering first, each with the way that its rows are read.
@@ -149,6 +191,7 @@ fn candidates<'q>(text: &'q Text) -> Vec<(&'q Query, Sublink)> {
         let Some(query) = part.query() else { return false };
         let is_chosen = match part {
             Part::Sublink(..) => notes.loose_subqueries.contains(&query.span),
+            Part::Cte(cte) if is_unread(text, cte) => return false,
             Part::Cte(cte) => has_few_rows(text, query) && !notes.references(cte.span).is_empty(),
             // A `FOR UPDATE` around it would have to lock its rows.
             Part::Derived(_) => {

@@ -23,11 +23,15 @@ pub use self::merge::{Locking, Merge, Number, Order, Ranking, SortKey};
 pub use self::prepare::Prelude;
 pub use self::semi_join::MOST_FILTER_VALUES;
 use self::{finish::Site, text::Text};
+use super::bind::too_complex;
 use super::{Arguments, Context, Footprint, Probes};
 use crate::error::Result;
 use crate::placement::{ShardId, ShardMap, ShardSet};
 use crate::sql::parse::Body;
 use crate::wire::Column;
+
+/// Bounds the stack that it takes to plan, run, print and drop reads within reads. The parser lets fewer nest.
+const DEEPEST_READ: usize = 80;
 
 #[derive(Debug)]
 pub struct Read {
@@ -74,14 +78,22 @@ struct Planner<'a, 'p> {
     /// Those of the client's parameters, and of the ones that were added so far.
     types: Vec<u32>,
     has_clock: bool,
+    /// How many reads this one is a subquery of.
+    depth: usize,
 }
 
 impl<'a, 'p> Planner<'a, 'p> {
     fn new(context: &Context<'a>, probes: &'p mut Probes) -> Self {
-        Self { context: *context, probes, types: context.parameter_types.to_vec(), has_clock: false }
+        Self { context: *context, probes, types: context.parameter_types.to_vec(), has_clock: false, depth: 0 }
     }
 
-    fn text(&self, sql: &str) -> Result<Text<'a>> {
+    /// A planner for a subquery that takes parameters of these types.
+    fn nested(&mut self, types: &[u32]) -> Planner<'a, '_> {
+        Planner { types: types.to_vec(), probes: self.probes, depth: self.depth + 1, ..*self }
+    }
+
+    fn text(&mut self, sql: &str) -> Result<Text<'a>> {
+        self.probes.charge(sql)?;
         Text::new(sql, &self.context)
     }
 
@@ -90,6 +102,9 @@ impl<'a, 'p> Planner<'a, 'p> {
     }
 
     fn read(&mut self, sql: &str) -> Result<Read> {
+        if self.depth > DEEPEST_READ {
+            return Err(too_complex());
+        }
         let text = self.text(sql)?;
         let (footprint, recalls_sequence) =
             (text.analysis.footprint(text.whole()), text.analysis.findings.recalls_sequence);

@@ -35,9 +35,7 @@ impl<'a> Planner<'a, '_> {
             self.types.extend(clock::TYPES);
             text = self.text(&sql)?;
         }
-        if let Some(sql) = self.hoist_subqueries(&text, &mut prelude.subqueries)? {
-            text = self.text(&sql)?;
-        }
+        let text = self.hoist_subqueries(text, &mut prelude.subqueries)?;
         Ok((text, prelude))
     }
 }

@@ -55,8 +55,9 @@ impl Finisher<'_, '_, '_> {
         let filterable =
             Some(Filterable { around: ("", joiner.into()), columns: columns.iter().filter_map(column).collect() });
         let (size, filterable) = if page.is_some() { (Size::Limited, None) } else { (size, filterable) };
-        let input = Input::new(sql, footprint, transport, size);
-        let rows = self.add(Draft { input, provides: columns.into_iter().map(Some).collect(), filterable });
+        let input = Input::new(sql.clone(), footprint, transport, size);
+        let rows =
+            self.add(Draft { input, in_place: sql, provides: columns.into_iter().map(Some).collect(), filterable });
         text.replace_table(table, note, &rows, &mut self.edits);
         self.moved(table.span);
         Ok(())
@@ -80,8 +81,8 @@ impl Finisher<'_, '_, '_> {
             };
             let (from, most) = (text.slice(table.span), MOST_FILTER_VALUES + 1);
             let sql = format!("SELECT {name} FROM {from} WHERE {name} IS NOT NULL{filters} LIMIT {most}");
-            let input = Input::new(sql, text.analysis.footprint(table.name_span), transport, Size::Sample);
-            self.drafts.push(Draft { input, provides: vec![Some(var)], filterable: None });
+            let input = Input::new(sql.clone(), text.analysis.footprint(table.name_span), transport, Size::Sample);
+            self.drafts.push(Draft { input, in_place: sql, provides: vec![Some(var)], filterable: None });
         }
     }
 

@@ -72,15 +72,36 @@ impl<'a> Text<'a> {
     pub fn detach(&self, part: Span, sql: String) -> Option<(String, Footprint)> {
         let ctes = self.outer_ctes(part)?;
         let mut footprint = self.analysis.footprint(part);
-        let mut standalone = String::new();
-        for &(definition, is_recursive) in &ctes {
-            let keyword = if is_recursive { "" } else { "WITH " };
-            standalone += &format!("{keyword}{} SELECT * FROM (", self.slice(definition));
+        for &(definition, _) in &ctes {
             let more = self.analysis.footprint(definition);
             footprint.scans.extend(more.scans);
             footprint.needs_home |= more.needs_home;
         }
-        Some((standalone + &sql + &") AS part".repeat(ctes.len()), footprint))
+        // A query takes one `WITH` clause, so each further one needs a query around it.
+        let mut clauses = self.with_clauses(&ctes);
+        let innermost = clauses.pop_if(|_| !begins_with_ctes(&sql)).map_or(String::new(), |clause| clause + " ");
+        let opening: String = clauses.iter().map(|clause| format!("{clause} SELECT * FROM (")).collect();
+        Some((opening + &innermost + &sql + &") AS part".repeat(clauses.len()), footprint))
+    }
+
+    /// As few `WITH` clauses as define these CTEs. A recursive list stays by itself, and no list repeats a name.
+    fn with_clauses(&self, ctes: &[(Span, bool)]) -> Vec<String> {
+        let (statement, mut clauses, mut names) = (self.statement(), Vec::<String>::new(), BTreeSet::new());
+        for &(definition, is_recursive) in ctes {
+            let (sql, name) = (self.slice(definition), statement.name(definition.start));
+            match clauses.last_mut() {
+                _ if is_recursive => {
+                    clauses.push(sql.to_owned());
+                    names.clear();
+                }
+                Some(clause) if !names.is_empty() && names.insert(name.clone()) => *clause += &format!(", {sql}"),
+                _ => {
+                    clauses.push(format!("WITH {sql}"));
+                    names = BTreeSet::from([name]);
+                }
+            }
+        }
+        clauses
     }
 
     /// The collation of a text value that is this column or is computed by this part, if it is surely known.
@@ -144,4 +165,13 @@ impl<'a> Text<'a> {
             edits.replace(Span::new(used.span.start, used.span.end - TABLE_AND_COLUMN), "");
         }
     }
+}
+
+fn begins_with_ctes(sql: &str) -> bool {
+    OwnedStatement::new(sql).is_ok_and(|owned| {
+        let statement = owned.statement();
+        (0..statement.tokens.len())
+            .find(|&at| !statement.is_symbol(at, "("))
+            .is_some_and(|at| statement.is_word(at, "with"))
+    })
 }

@@ -63,7 +63,7 @@ impl Dialect for Postgres {
         if self.delegates.take() {
             return None;
         }
-        Some(self.keep(Reader::new(parser, self).infix(level)))
+        Some(self.keep(Reader::new(parser, self).nested(1, |reader| reader.infix(level))))
     }
 
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
@@ -76,10 +76,6 @@ impl Dialect for Postgres {
     }
 
     fn supports_filter_during_aggregation(&self) -> bool {
-        true
-    }
-
-    fn supports_array_typedef_with_brackets(&self) -> bool {
         true
     }
 

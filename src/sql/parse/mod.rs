@@ -43,6 +43,11 @@ pub enum Unreadable {
 
 /// Reads a query, or an `INSERT`, `UPDATE`, `DELETE` or `MERGE`.
 pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
+    parse_with_height(statement).map(|(query, _)| query)
+}
+
+/// Also returns the height of the tree, for a caller that walks one tree from inside another.
+pub fn parse_with_height(statement: &Statement) -> Result<(Query, usize), Unreadable> {
     if is_too_long(statement) {
         return Err(Unreadable::TooDeep);
     }
@@ -51,7 +56,7 @@ pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
     // The dialect counts depth itself, so that clauses count too.
     let mut parser = Parser::new(&dialect).with_recursion_limit(usize::MAX).with_tokens_with_locations(tokens);
     match Reader::new(&mut parser, &dialect).query() {
-        Ok(query) if parser.index() == statement.tokens.len() => Ok(query),
+        Ok(query) if parser.index() == statement.tokens.len() => Ok((query, dialect.tallest.get())),
         Err(ParserError::RecursionLimitExceeded) => Err(Unreadable::TooDeep),
         _ => Err(Unreadable::Syntax(parser.index().min(statement.tokens.len().saturating_sub(1)))),
     }

@@ -39,6 +39,8 @@ fn token(statement: &Statement, at: usize) -> Token {
         Some(Kind::Word) if follows_period => plain(name(), Some('"')),
         // sqlparser would apply it to the nearest operand, behind the dialect's back.
         Some(Kind::Word) if statement.is_word(at, "collate") => plain(name(), None),
+        // sqlparser would read a type after it among a call's arguments, to any depth.
+        Some(Kind::Word) if statement.is_word(at, "returning") => plain(name(), None),
         Some(Kind::Word) => Token::make_word(&name(), None),
         Some(Kind::String | Kind::BitString) => Token::SingleQuotedString(String::new()),
         Some(Kind::Integer | Kind::Decimal) => Token::Number("1".into(), false),

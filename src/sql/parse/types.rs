@@ -12,19 +12,26 @@ impl Reader<'_, '_> {
         let start = self.at();
         if self.is_standard_type() {
             self.parser.parse_data_type()?;
+            self.array_suffix()?;
             return Ok(self.standard_type(start));
         }
         // sqlparser would take a name such as `map` or `struct` for another database's syntax.
         let name = self.qualified_name()?;
         let has_modifier = self.parenthesis(0).is_some();
         self.skip_parentheses();
+        let is_array = self.array_suffix()?;
+        Ok(Type { name, has_modifier, length: self.length(start), is_array })
+    }
+
+    /// Read here, because sqlparser would nest a type for each `[]` and overflow the stack when it drops them.
+    fn array_suffix(&mut self) -> Read<bool> {
         let mut is_array = self.eat("array");
         while self.take(Token::LBracket) {
             self.take(Token::Number("1".into(), false));
             self.require(Token::RBracket)?;
             is_array = true;
         }
-        Ok(Type { name, has_modifier, length: self.length(start), is_array })
+        Ok(is_array)
     }
 
     fn length(&self, start: usize) -> Option<NonZeroU32> {

@@ -6,7 +6,7 @@ use super::{Transaction, View};
 use crate::error::{Error, Result};
 use crate::shard::connection::Fate;
 use crate::sql::quote;
-use crate::txn::link::Link;
+use crate::txn::link::{Link, Tenure};
 use crate::wire::backend::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,6 +157,16 @@ impl Transaction {
 
     pub fn chain(&mut self, modes: Modes) {
         (self.prologue, self.isolation, self.block) = (modes.0, modes.1, Block::Explicit);
+    }
+
+    /// Closes the connections, whose state is unknown after a panic. Shards then roll back all that is not prepared, so
+    /// no savepoint is left. Fails if one of them held something that outlives the transaction.
+    pub fn abandon(&mut self) -> Result<()> {
+        let was_pinned = self.links.iter().any(|link| link.tenure >= Tenure::Pinned);
+        self.watch = None;
+        self.links.drain(..).for_each(|mut link| link.spoil());
+        self.prologue.truncate(self.first_savepoint());
+        if was_pinned { Err(super::pins::lost("the router had an internal error")) } else { Ok(()) }
     }
 
     pub fn has_savepoint(&self) -> bool {

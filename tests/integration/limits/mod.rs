@@ -2,6 +2,8 @@
 
 mod clients;
 mod frames;
+#[cfg(feature = "fail-points")]
+mod panics;
 mod statements;
 
 use tokio_postgres::Client;

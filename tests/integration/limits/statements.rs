@@ -64,6 +64,10 @@ async fn absurd_chains_are_an_error() {
         format!("SELECT {} FROM notes", nested("", "id", "::int")),
         format!("SELECT {} FROM notes", nested("", "id", " + 1")),
         nested("", "SELECT id FROM notes", " UNION SELECT id FROM notes"),
+        format!("SELECT {} FROM notes", nested("", "now()", " AT TIME ZONE 'UTC'")),
+        format!("SELECT {} FROM notes", nested("", "id", " IS DISTINCT FROM 1")),
+        format!("SELECT abs(id RETURNING {}) FROM notes", nested("TABLE(a ", "int", ")")),
+        format!("SELECT {} + FROM notes", nested("", "NULL::int", "[]")),
     ])
     .await;
 }
@@ -116,4 +120,70 @@ async fn absurd_parameter_numbers_are_an_error() {
         }
     }
     setup.assert_unharmed("parameter numbers").await;
+}
+
+/// `c0` is all of `notes`, and `step` makes each later CTE from the name of the one before.
+fn chain_of_ctes(length: usize, step: impl Fn(&str) -> String) -> String {
+    let links = list(length, ", ", |n| format!("c{} AS ({})", n + 1, step(&format!("c{n}"))));
+    format!("WITH c0 AS (SELECT id FROM notes), {links} SELECT count(*) FROM c{length}")
+}
+
+#[tokio::test]
+async fn ctes_that_each_read_the_last_one_twice_are_planned_once() {
+    let setup = Setup::new(|config| config).await;
+    let client = setup.router.connect().await;
+    let above_least =
+        chain_of_ctes(30, |last| format!("SELECT id FROM {last} WHERE id > (SELECT min(id) FROM {last})"));
+    assert_eq!(client.value(&above_least).await, "70");
+    let pages =
+        chain_of_ctes(30, |last| format!("SELECT id FROM {last} UNION SELECT id FROM {last} ORDER BY 1 LIMIT 9"));
+    assert_eq!(client.value(&pages).await, "9");
+    let joins = list(60, ", ", |n| format!("c{} AS (SELECT a.id FROM c{n} a JOIN c{n} b USING (id))", n + 1));
+    let correlated = format!(
+        "SELECT (WITH c0 AS (SELECT id FROM notes WHERE shard_key = o.shard_key), {joins} SELECT count(*) FROM c60) \
+         FROM notes o WHERE id = 1"
+    );
+    assert_eq!(client.value(&correlated).await, "50");
+    setup.assert_unharmed("chains of CTEs").await;
+}
+
+#[tokio::test]
+async fn views_that_nest_without_end_are_an_error() {
+    let setup = Setup::new(|config| config).await;
+    let tall = ["abs(".repeat(230), "id".into(), ")".repeat(230)].concat();
+    let under = |n| tall.replace("id", &format!("(SELECT min(id) FROM tall{n})"));
+    let views = [
+        "CREATE VIEW tall0 AS TABLE notes; CREATE VIEW wide0 AS TABLE notes".to_owned(),
+        list(14, ";", |n| format!("CREATE VIEW tall{} AS SELECT {} AS id FROM notes LIMIT 1", n + 1, under(n))),
+        list(14, ";", |n| {
+            format!(
+                "CREATE VIEW wide{} AS SELECT a.* FROM {}",
+                n + 1,
+                list(9, ", ", |k| { format!("wide{n} {}", "a".repeat(k + 1)) })
+            )
+        }),
+        "CREATE VIEW long0 AS TABLE notes".to_owned(),
+        list(14, ";", |n| {
+            let joins = list(200, " ", |k| format!("CROSS JOIN (SELECT) t{k}"));
+            format!("CREATE VIEW long{} AS SELECT id FROM long{n} {joins}", n + 1)
+        }),
+        "CREATE VIEW ring AS TABLE notes; CREATE VIEW ring2 AS TABLE ring".to_owned(),
+        "CREATE OR REPLACE VIEW ring AS TABLE notes UNION ALL TABLE ring2".to_owned(),
+    ];
+    let client = setup.router.connect().await;
+    client.run(&views.join(";")).await;
+    assert_eq!(client.value("TABLE tall1").await, "1");
+    for view in ["tall14", "long14", "wide14", "ring"] {
+        let error = client.try_rows(&format!("TABLE {view}")).await.unwrap_err();
+        assert_eq!(error.code().map(|code| code.code()), Some("54001"), "{view}");
+    }
+    setup.assert_unharmed("nested views").await;
+}
+
+#[tokio::test]
+async fn explain_plans_a_subquery_that_reads_a_cte() {
+    let setup = Setup::new(|config| config).await;
+    let sql = "WITH b AS (SELECT id FROM notes) SELECT count(*) FROM notes WHERE id > (SELECT avg(id) FROM b)";
+    let plan = setup.router.config().run(&["explain", sql]).await.success();
+    assert!(plan.contains("sum(id)"), "{plan}");
 }

@@ -48,13 +48,21 @@ impl Generator {
 
     fn source(&mut self) -> (String, Scope) {
         if !self.may_nest(25) {
-            return self.any_table(|_| true);
+            return self.any_cte(|_| true).unwrap_or_else(|| self.any_table(|_| true));
         }
         let (query, alias) = (self.derived_query(), self.alias());
         (format!("({}) {alias}", query.sql), Scope::of_query(&query, &alias))
     }
 
-    fn any_table(&mut self, fits: impl Fn(&Table) -> bool) -> (String, Scope) {
+    /// Half of the time, one of the CTEs in scope whose columns fit.
+    fn any_cte(&mut self, fits: impl Fn(&[Type]) -> bool) -> Option<(String, Scope)> {
+        let fitting: Vec<Query> = self.ctes.iter().filter(|cte| fits(&cte.kinds)).cloned().collect();
+        let cte = (!fitting.is_empty() && self.chance(50)).then(|| self.pick(&fitting))?;
+        let alias = self.alias();
+        Some((format!("{} {alias}", cte.sql), Scope::of_query(&cte, &alias)))
+    }
+
+    pub(super) fn any_table(&mut self, fits: impl Fn(&Table) -> bool) -> (String, Scope) {
         let table = self.pick(&TABLES.iter().filter(|table| fits(table)).collect::<Vec<_>>());
         let alias = self.alias();
         let column = |&(name, kind)| Value { sql: format!("{alias}.{name}"), kind };
@@ -65,6 +73,11 @@ impl Generator {
 
     /// Another table, and a condition that matches few of its rows to each row of the scope.
     fn linked_table(&mut self, scope: &Scope) -> (String, Scope, String) {
+        let has_key = |kinds: &[Type]| kinds.contains(&Type::Key) || kinds.contains(&Type::Shop);
+        if let Some((sql, other)) = self.any_cte(has_key) {
+            let condition = self.equality(scope, &other);
+            return (sql, other, condition);
+        }
         let mut links = Vec::new();
         for (name, alias) in &scope.tables {
             for &(a, b, condition) in LINKS {
@@ -137,7 +150,8 @@ impl Generator {
 
     /// The `FROM` and `WHERE` of a subquery over a table that has a column of this type.
     pub(super) fn filtered_table(&mut self, kind: Type) -> (String, Scope) {
-        let (sql, scope) = self.any_table(|table| table.columns.iter().any(|column| column.1 == kind));
+        let cte = self.any_cte(|kinds| kinds.contains(&kind));
+        let (sql, scope) = cte.unwrap_or_else(|| self.any_table(|table| table.columns.iter().any(|c| c.1 == kind)));
         (self.filtered(&sql, &scope), scope)
     }
 

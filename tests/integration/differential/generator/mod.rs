@@ -1,8 +1,9 @@
-//! Random reads, each decided by its seed alone. `QUERIES=n` runs more of them, and `SEED=n` picks the first.
+//! Random reads and writes, each decided by its seed alone. `QUERIES=n` runs more of them, and `SEED=n` picks the first.
 //!
 //! Every query has one right answer: a limit follows a total order, and equal values look the same.
 
 mod aggregate;
+mod change;
 mod expression;
 mod from;
 mod query;
@@ -12,7 +13,8 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::answer::{Compare, MODES, Statement};
+use self::query::Query;
+use super::answer::{Answer, Compare, MODES, Mode, Session, Statement};
 use super::fixture::{Fixture, STANDARD, Variant};
 
 const THREE_SHARDS: Variant = Variant {
@@ -32,27 +34,41 @@ async fn generated_queries_get_the_answers_of_plain_postgres() {
         let mut fixture = Fixture::new(variant, &[]).await;
         let (mut router, mut plain) = (fixture.router_session().await, fixture.plain_session().await);
         for seed in (first..first + count).filter(|seed| seed % VARIANTS.len() == index) {
-            let (statement, mode) = (Generator::statement(seed), MODES[seed % MODES.len()]);
-            let (answer, expected) = (router.ask(&statement, mode).await, plain.ask(&statement, mode).await);
-            assert_eq!(expected.error_message(), None, "seed {seed} is not valid: {}", statement.inlined());
-            let compare = if statement.is_ordered() { Compare::InOrder } else { Compare::AnyOrder };
-            let Err(problem) = answer.check_against(&expected, compare) else {
+            let (script, mode) = (Generator::script(seed), MODES[seed % MODES.len()]);
+            let Err((answer, problem)) = compare(&script, mode, &mut router, &mut plain).await else {
                 same += 1;
                 continue;
             };
             let (verdict, tally) = if answer.is_refusal() { ("refused", &mut refused) } else { ("wrong", &mut wrong) };
             *tally += 1;
             println!("{verdict}: SEED={seed}, {} shards, {mode:?} mode", variant.shards);
-            println!("{};\n{problem}\n", statement.inlined());
+            script.iter().for_each(|statement| println!("{};", statement.inlined()));
+            println!("{problem}\n");
             if !fixture.router.is_running() {
                 fixture.router.restart().await;
             }
-            router = fixture.router_session().await;
+            (router, plain) = (fixture.router_session().await, fixture.plain_session().await);
         }
     }
     println!("{count} generated queries: {same} same, {refused} refused, {wrong} wrong");
     assert!(wrong == 0, "{wrong} wrong answers");
     assert!(refused * 50 < count, "2% or more were refused");
+}
+
+/// Stops at the first answer that differs.
+async fn compare(
+    script: &[Statement],
+    mode: Mode,
+    router: &mut Session,
+    plain: &mut Session,
+) -> Result<(), (Answer, String)> {
+    for statement in script {
+        let (answer, expected) = (router.ask(statement, mode).await, plain.ask(statement, mode).await);
+        assert_eq!(expected.error_message(), None, "not valid: {}", statement.inlined());
+        let compare = if statement.is_ordered() { Compare::InOrder } else { Compare::AnyOrder };
+        answer.check_against(&expected, compare).map_err(|problem| (answer, problem))?;
+    }
+    Ok(())
 }
 
 struct Generator {
@@ -62,14 +78,25 @@ struct Generator {
     aliases: usize,
     /// How many more subqueries the statement may get.
     subqueries: usize,
+    /// The CTEs in scope, each with its name in the place of its SQL.
+    ctes: Vec<Query>,
 }
 
 impl Generator {
-    fn statement(seed: usize) -> Statement {
+    /// A read, or a write in a transaction that reads the table back and is rolled back.
+    fn script(seed: usize) -> Vec<Statement> {
         let mut random = StdRng::seed_from_u64(seed as u64);
         let subqueries = random.random_range(0..=3);
-        let mut generator = Self { random, parameters: Vec::new(), aliases: 0, subqueries };
-        Statement { sql: generator.top_level(), parameters: generator.parameters, ..Statement::default() }
+        let mut generator = Self { random, parameters: Vec::new(), aliases: 0, subqueries, ctes: Vec::new() };
+        let with = generator.maybe(30, Self::with_clause);
+        if generator.chance(88) {
+            let sql = with + &generator.top_level();
+            return vec![Statement { sql, parameters: generator.parameters, ..Statement::default() }];
+        }
+        let (sql, checks) = generator.change();
+        let write = Statement { sql: with + &sql, parameters: generator.parameters, ..Statement::default() };
+        let after = checks.iter().chain(&["ROLLBACK"]).map(|sql| Statement::new(sql));
+        [Statement::new("BEGIN"), write].into_iter().chain(after).collect()
     }
 
     fn below(&mut self, limit: usize) -> usize {

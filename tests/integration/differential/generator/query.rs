@@ -7,6 +7,7 @@ use super::expression::Value;
 use super::from::Scope;
 use super::tables::Type::{self, Inexact, Int, Key, Text};
 
+#[derive(Clone)]
 pub struct Query {
     pub sql: String,
     pub kinds: Vec<Type>,
@@ -26,8 +27,8 @@ const SET_OPERATIONS: [&str; 7] =
 impl Generator {
     pub(super) fn top_level(&mut self) -> String {
         let query = match self.below(40) {
-            0..=2 => self.common_table(),
-            3 => self.recursive(),
+            0..=2 if self.ctes.is_empty() => self.common_table(),
+            3 if self.ctes.is_empty() => self.recursive(),
             4..=6 => return self.hidden_order(),
             7 | 8 => return self.distinct_on().sql,
             9 => return self.with_ties(),
@@ -41,7 +42,31 @@ impl Generator {
         }
     }
 
+    /// CTEs that any later part of the statement may read, each other included.
+    pub(super) fn with_clause(&mut self) -> String {
+        let define = |g: &mut Self| {
+            g.subqueries += g.below(2);
+            let (Query { sql, kinds }, name) = (g.derived_query(), g.alias());
+            let materialized = g.pick(&["", "", "", "MATERIALIZED ", "NOT MATERIALIZED "]);
+            g.ctes.push(Query { sql: name.clone(), kinds });
+            format!("{name} AS {materialized}({sql})")
+        };
+        let definitions = self.some(3, define);
+        self.subqueries += 1;
+        format!("WITH {} ", definitions.join(", "))
+    }
+
     pub(super) fn derived_query(&mut self) -> Query {
+        if self.may_nest(10) {
+            let outer = self.ctes.len();
+            let (with, query) = (self.with_clause(), self.query_without_ctes());
+            self.ctes.truncate(outer);
+            return Query { sql: with + &query.sql, ..query };
+        }
+        self.query_without_ctes()
+    }
+
+    fn query_without_ctes(&mut self) -> Query {
         if self.chance(10) {
             return self.distinct_on();
         }

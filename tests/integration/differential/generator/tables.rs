@@ -109,6 +109,8 @@ pub const TABLES: &[Table] = &[
     Table { name: "open_tickets", identity: 2, columns: &[("shard_key", Key), ("id", Int), ("title", Text), ("priority", Int)] },
     Table { name: "key_totals", identity: 1, columns: &[("shard_key", Key), ("tickets", Int), ("price", Numeric)] },
     Table { name: "region_totals", identity: 1, columns: &[("region", Int), ("tickets", Int), ("due", Date)] },
+    Table { name: "dear_tickets", identity: 2, columns: &[("shard_key", Key), ("id", Int), ("price", Numeric)] },
+    Table { name: "first_open", identity: 2, columns: &[("shard_key", Key), ("id", Int), ("tickets", Int)] },
 ];
 
 /// Two tables, and a condition in which `{a}` and `{b}` stand for them.
@@ -127,6 +129,8 @@ pub const LINKS: &[(&str, &str, &str)] = &[
     ("tickets", "region_totals", "{a}.region = {b}.region"),
     ("open_tickets", "comments", "{a}.shard_key = {b}.shard_key AND {a}.id = {b}.ticket_id"),
     ("open_tickets", "regions", "{a}.region = {b}.id"),
+    ("dear_tickets", "comments", "{a}.shard_key = {b}.shard_key AND {a}.id = {b}.ticket_id"),
+    ("first_open", "tickets", "{a}.shard_key = {b}.shard_key AND {a}.id = {b}.id"),
     ("shops", "orders", "{a}.id = {b}.shop_id"),
     ("shops", "regions", "{a}.region = {b}.id"),
     ("shops", "key_totals", "{a}.owner_key = {b}.shard_key"),
