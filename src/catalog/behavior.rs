@@ -43,6 +43,12 @@ pub struct Effects {
     /// It may create or use a temporary object.
     pub temporary: bool,
     pub notifies: bool,
+    /// It may call `nextval` or `setval`.
+    pub draws: bool,
+    /// It may call `currval` or `lastval`.
+    pub recalls: bool,
+    /// It leaves state that can be neither read nor undone, such as the seed of `random()`.
+    pub hidden_state: bool,
 }
 
 impl Behavior {
@@ -99,9 +105,18 @@ impl Effects {
         self.transaction_lock |= other.transaction_lock;
         self.temporary |= other.temporary;
         self.notifies |= other.notifies;
+        self.draws |= other.draws;
+        self.recalls |= other.recalls;
+        self.hidden_state |= other.hidden_state;
     }
 
+    /// Without what bears on where a statement runs, or on how its transaction commits.
+    pub fn left_on_connection(self) -> Self {
+        Self { transaction_lock: false, temporary: false, notifies: false, ..self }
+    }
+
+    /// The use of sequences does not count, since any connection can be readied for it.
     pub fn is_empty(&self) -> bool {
-        *self == Self::default()
+        *self == Self { draws: self.draws, recalls: self.recalls, ..Self::default() }
     }
 }

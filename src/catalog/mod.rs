@@ -47,6 +47,11 @@ pub const FIRST_USER_OID: Oid = 16384;
 pub struct Catalog {
     /// Differs between any two catalogs that this process built.
     pub generation: u64,
+    /// What users' casts and the checks of domains may do. Any statement may set one off without naming it.
+    pub conversion_effects: Effects,
+    pub event_trigger_effects: Effects,
+    /// Whether any sequence has a `CACHE` above 1.
+    pub has_cached_sequences: bool,
     /// Shared by all catalogs of a database, since no schema change touches it.
     system: Arc<Objects>,
     user: Objects,

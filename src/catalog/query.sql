@@ -61,6 +61,9 @@ WITH saved AS MATERIALIZED (
   SELECT oid::int8, pg_catalog.format('the cast from %s to %s', castsource::pg_catalog.regtype, casttarget::pg_catalog.regtype),
          castfunc::int8, NULL
   FROM pg_catalog.pg_cast WHERE castfunc >= 16384
+), index_expressions AS (
+  SELECT indrelid::int8 AS relation, pg_catalog.concat(indexprs, ' ', indpred) AS uses
+  FROM pg_catalog.pg_index WHERE indrelid >= 16384 AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
 ), triggers AS (
   SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses
   FROM pg_catalog.pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
@@ -90,7 +93,8 @@ WITH saved AS MATERIALIZED (
                WHERE CASE WHEN option_name LIKE 'security%' THEN option_value::bool END) AS options
   FROM asked, view_versions
 ), sequences AS (
-  SELECT seqrelid::int8 AS relation, seqincrement AS increment, seqstart AS start, seqmin AS min, seqmax AS max
+  SELECT seqrelid::int8 AS relation, seqincrement AS increment, seqstart AS start, seqmin AS min, seqmax AS max,
+         seqcache AS cache
   FROM pg_catalog.pg_sequence
 ), sequence_users AS (
   SELECT d.objid::int8 AS sequence, d.refobjid::int8 AS relation, d.refobjsubid AS "column", true AS owns
@@ -144,7 +148,8 @@ WITH saved AS MATERIALIZED (
     'inheritance', ARRAY(SELECT r FROM inheritance r), 'indexes', ARRAY(SELECT r FROM indexes r),
     'foreign_keys', ARRAY(SELECT r FROM foreign_keys r), 'exclusions', ARRAY(SELECT r FROM exclusions r),
     'checks', ARRAY(SELECT r FROM checks r), 'triggers', ARRAY(SELECT r FROM triggers r),
-    'conversions', ARRAY(SELECT r FROM conversions r),
+    'conversions', ARRAY(SELECT r FROM conversions r), 'index_expressions', ARRAY(SELECT r FROM index_expressions r),
+    'event_triggers', ARRAY(SELECT evtfoid::int8 FROM pg_catalog.pg_event_trigger WHERE evtenabled <> 'D'),
     'policies', ARRAY(SELECT r FROM policies r), 'rules', ARRAY(SELECT r FROM rules r),
     'views', ARRAY(SELECT r FROM views r), 'sequences', ARRAY(SELECT r FROM sequences r),
     'sequence_users', ARRAY(SELECT r FROM sequence_users r), 'functions', ARRAY(SELECT r FROM functions r),

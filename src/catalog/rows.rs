@@ -18,6 +18,9 @@ pub struct Picture {
     pub exclusions: Vec<Exclusion>,
     pub checks: Vec<Check>,
     pub conversions: Vec<Conversion>,
+    pub index_expressions: Vec<IndexExpression>,
+    /// The functions of event triggers.
+    pub event_triggers: Vec<Oid>,
     pub triggers: Vec<Trigger>,
     pub policies: Vec<Policy>,
     pub rules: Vec<Rule>,
@@ -119,6 +122,13 @@ pub struct Check {
     pub uses: Uses,
 }
 
+/// The expressions and the condition of an index.
+#[derive(Deserialize)]
+pub struct IndexExpression {
+    pub relation: Oid,
+    pub uses: Uses,
+}
+
 /// A user's cast, or a check of a domain.
 #[derive(Deserialize)]
 pub struct Conversion {
@@ -170,6 +180,7 @@ pub struct Sequence {
     pub start: i64,
     pub min: i64,
     pub max: i64,
+    pub cache: i64,
 }
 
 /// A column that owns a sequence, or whose default draws from it.

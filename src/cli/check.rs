@@ -2,11 +2,11 @@
 
 use super::say;
 use super::target::Target;
-use crate::config::{DatabaseConfig, ServerConfig};
+use crate::config::{Config, DatabaseConfig};
 use crate::error::{Error, Result};
 use crate::placement::{ColoId, Distribution};
 use crate::shard::database::{Database, Inspection, Shard, Standing};
-use crate::shard::store;
+use crate::shard::{restricted_roles, store};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +23,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut problems = 0;
     for database in args.target.each(&config)?.iter().filter(|_| !args.offline) {
         say!("database {:?}", database.name);
-        for problem in check(database, &config.server).await.unwrap_or_else(|error| vec![error]) {
+        for problem in check(database, &config).await.unwrap_or_else(|error| vec![error]) {
             eprintln!("problem: {problem}");
             problems += 1;
         }
@@ -35,8 +35,8 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-async fn check(config: &DatabaseConfig, server: &ServerConfig) -> Result<Vec<Error>> {
-    let inspection = Database::inspect(config, server).await?;
+async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
+    let inspection = Database::inspect(config, &whole.server).await?;
     let Inspection { topology, catalog, standing } = &inspection;
     let mut problems = Vec::new();
     for shard in &topology.shards {
@@ -51,7 +51,9 @@ async fn check(config: &DatabaseConfig, server: &ServerConfig) -> Result<Vec<Err
     } else {
         store::check_servers(topology.shards.iter().map(|shard| &**shard)).await?;
     }
-    Ok(catalog.faults().cloned().collect())
+    problems.extend(restricted_roles::find(whole, &config.name, &topology.shards).await);
+    problems.extend(catalog.faults().cloned());
+    Ok(problems)
 }
 
 async fn check_shard(shard: &Shard, config: &DatabaseConfig, shard_count: usize) -> Result<()> {

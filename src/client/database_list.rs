@@ -16,7 +16,7 @@ const TABLE: &str = "pg_database";
 /// The text with each `FROM pg_database` replaced by one row for each of `names`, or `None` if there is none.
 #[inline]
 pub fn rewrite(lexed: &Lexed<'_>, names: &[String]) -> Option<String> {
-    if lexed.mentions.databases { replace(lexed, lexed.statements().next()?.text, names) } else { None }
+    if lexed.mentions_pg_database { replace(lexed, lexed.statements().next()?.text, names) } else { None }
 }
 
 #[cold]

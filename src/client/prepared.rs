@@ -14,7 +14,7 @@ use crate::plan::Route;
 use crate::shard::connection::StatementKey;
 use crate::sql::command::Command;
 use crate::sql::digest::Digest;
-use crate::sql::lexer::{Mentions, OwnedStatement, Statement};
+use crate::sql::lexer::{OwnedStatement, Statement};
 use crate::txn::transaction::Transaction;
 use crate::wire::Description;
 
@@ -81,10 +81,6 @@ impl Prepared {
 
     pub fn statement(&self) -> Statement<'_> {
         self.source.statement()
-    }
-
-    pub fn mentions(&self) -> Mentions {
-        self.source.mentions
     }
 
     pub fn is_empty(&self) -> bool {

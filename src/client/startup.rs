@@ -74,7 +74,7 @@ async fn admit<'a>(
         Transaction::new(database, deadlocks, Arc::clone(&service.common.gathered_bytes), user.shard_login.clone());
     let identity = Identity::of(arrival, name, startup.get("application_name"));
     let enrolment = clients.enrol(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
-    txn.log_in(startup).await?;
+    txn.log_in(&user.name, startup).await?;
     let mut databases: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
     databases.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| MAINTENANCE_DATABASE.to_owned()));
     Ok((Box::new(Admitted { service, txn, purpose, databases }), enrolment))

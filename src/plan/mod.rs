@@ -14,6 +14,7 @@ mod outline;
 mod probes;
 pub mod read;
 mod route;
+mod session_effects;
 mod splice;
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use super::bind::{self, Analysis, Literals};
 use super::explain::Options;
 use super::footprint::Footprint;
-use super::{Access, Arguments, Context, Destination, Outline, copy, ddl, unreadable};
+use super::{Access, Arguments, Context, Destination, Outline, copy, ddl, session_effects, unreadable};
 use crate::catalog::Effects;
 use crate::error::{Error, Result};
 use crate::placement::{ColoId, Key, ShardId, ShardMap};
@@ -40,14 +40,9 @@ enum Choice {
 
 pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     let mut route = route_by_kind(statement, context)?;
-    route.effects.unknown_settings |= updates_settings_view(statement);
+    let left = session_effects::of(statement, &route, context);
+    route.effects.merge(&left);
     Ok(route)
-}
-
-/// `UPDATE pg_settings` is a `SET` of any name.
-fn updates_settings_view(statement: &Statement) -> bool {
-    let names_view = |at| statement.name(at).is_some_and(|name| name == "pg_settings");
-    (0..statement.tokens.len()).any(|at| statement.is_word(at, "update") && (at + 1..=at + 4).any(names_view))
 }
 
 fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {

@@ -8,6 +8,7 @@ use crate::client::service::Service;
 use crate::config::{Config, ServerConfig};
 use crate::error::{Error, Result};
 use crate::shard::database::Database;
+use crate::shard::restricted_roles;
 
 /// What a running process cannot change. `keep_fixed` has the same list.
 pub const FIXED: [&str; 7] =
@@ -48,6 +49,7 @@ async fn apply(router: &Router) -> Result<Vec<&'static str>> {
             Some(service) => service,
             None => Service::start(Database::open(database, &config.server).await?, &router.common),
         };
+        restricted_roles::check(&config, &database.name, &service.database.topology().shards).await?;
         services.insert(database.name.clone(), service);
     }
     if let Err(error) = reconfigure(router, &config).await {

@@ -8,5 +8,6 @@ pub mod dial;
 pub mod listen;
 pub mod load_catalog;
 pub mod pool;
+pub mod restricted_roles;
 pub mod store;
 pub mod verify;

@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::connection::{Connection, Remote};
+use super::connection::{Connection, Drawn, Remote};
 use super::database::Shard;
 use crate::config::{DatabaseConfig, Login};
 use crate::error::Result;
@@ -24,6 +24,7 @@ pub struct Pools {
     others: Mutex<HashMap<Login, RolePools>>,
     /// For a connection, when none was idle.
     pub waits: Histogram,
+    has_recalls: AtomicBool,
 }
 
 #[derive(Default)]
@@ -54,6 +55,15 @@ impl Pools {
             Some(pools) => pools.lane(lane),
             None => others.entry(login.clone()).or_default().lane(lane),
         }
+    }
+
+    pub fn note_recall(&self) {
+        self.has_recalls.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether any client has called `currval` or `lastval`.
+    pub fn has_recalls(&self) -> bool {
+        self.has_recalls.load(Ordering::Relaxed)
     }
 
     /// Closes the idle connections now, and the lent ones when they come back.
@@ -140,7 +150,7 @@ impl Pool {
             let suits = |at: &usize| state.idle[*at].settings == Some(settings);
             let mut suiting = (0..state.idle.len()).rev().filter(suits);
             let here = suiting.clone().find(|&at| state.idle[at].seat() == Seat::current());
-            let drawn = draw.and_then(|_| state.idle.iter().position(|connection| connection.draw == draw));
+            let drawn = draw.and_then(|mark| state.idle.iter().rposition(|idle| idle.drawn == Drawn::By(mark)));
             let at = drawn.or(here).or_else(|| suiting.next()).unwrap_or(0);
             let connection = (at < state.idle.len()).then(|| state.idle.remove(at))?;
             let slot = self.slot(&state, Some(connection));

@@ -20,8 +20,10 @@ const FAIL: &str = "SELECT 'the transaction failed on another shard'::pg_catalog
 pub struct Link {
     pub shard: ShardId,
     pub may_have_written: bool,
-    /// It ran a statement that calls `nextval` or `setval` by name.
-    pub drew: bool,
+    /// It ran a statement that may call `nextval` or `setval`.
+    pub(super) drew: bool,
+    /// It holds state that Postgres does not show, such as a seed, so it stays pinned until the client discards that.
+    pub(super) has_hidden_state: bool,
     /// It notified, touched a temporary object or holds a cursor, so Postgres cannot prepare it.
     pub unpreparable: bool,
     pub(super) tenure: Tenure,
@@ -50,6 +52,7 @@ impl Link {
             shard: lease.shard(),
             may_have_written: false,
             drew: false,
+            has_hidden_state: false,
             unpreparable: false,
             tenure: Tenure::Incidental,
             applied: lease.settings,

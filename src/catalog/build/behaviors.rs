@@ -23,6 +23,7 @@ pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'
     describe_functions(catalog, picture);
     describe_defaults(catalog, picture);
     describe_relations(catalog, picture);
+    describe_implicit_code(catalog, picture);
     bodies
 }
 
@@ -97,8 +98,14 @@ impl Links<'_> {
                 self.add_uses(Node::Open(policy.relation), &policy.uses);
             }
         }
-        for column in picture.columns.iter().filter(|column| column.default.is_some()) {
-            self.add_uses(Node::Write(column.relation, Command::Insert), &column.uses);
+        let domain_defaults = domain_defaults(picture);
+        for column in &picture.columns {
+            let insert = Node::Write(column.relation, Command::Insert);
+            if let Some(uses) = default_uses(column, &domain_defaults) {
+                self.add_uses(insert, uses);
+            } else if !column.identity.is_empty() {
+                self.add(insert, Needs::default()).own.behavior.effects.draws = true;
+            }
         }
     }
 
@@ -114,9 +121,12 @@ impl Links<'_> {
         for rule in &picture.rules {
             self.add_uses(Node::Fire(rule.relation, rule.command()), &rule.uses).own.fires_triggers = true;
         }
-        for check in &picture.checks {
+        let checks = picture.checks.iter().map(|check| (check.relation, &check.uses));
+        let indexes = picture.index_expressions.iter().map(|index| (index.relation, &index.uses));
+        let computed = picture.columns.iter().filter(|column| column.is_computed);
+        for (relation, uses) in checks.chain(indexes).chain(computed.map(|column| (column.relation, &column.uses))) {
             for command in [Command::Insert, Command::Update] {
-                self.add_uses(Node::Fire(check.relation, command), &check.uses);
+                self.add_uses(Node::Fire(relation, command), uses);
             }
         }
         for key in &picture.foreign_keys {
@@ -150,13 +160,32 @@ fn describe_functions(catalog: &mut Catalog, picture: &rows::Picture) {
     }
 }
 
+/// Describes the code that no statement names, and the sequences' caches.
+fn describe_implicit_code(catalog: &mut Catalog, picture: &rows::Picture) {
+    let resolver = Resolver(catalog);
+    let (mut conversions, mut event_triggers) = (Needs::default(), Needs::default());
+    for conversion in &picture.conversions {
+        conversions.add(resolver.uses(&conversion.uses));
+        resolver.call(conversion.function, &mut conversions);
+    }
+    picture.event_triggers.iter().for_each(|&function| resolver.call(function, &mut event_triggers));
+    catalog.conversion_effects = catalog.graph.total(conversions).behavior.effects;
+    catalog.event_trigger_effects = catalog.graph.total(event_triggers).behavior.effects;
+    catalog.has_cached_sequences = picture.sequences.iter().any(|sequence| sequence.cache > 1);
+}
+
+fn domain_defaults(picture: &rows::Picture) -> HashMap<Oid, &Uses> {
+    picture.types.iter().filter(|of| of.default.is_some()).map(|of| (of.oid, &of.uses)).collect()
+}
+
+fn default_uses<'a>(column: &'a rows::Column, domains: &HashMap<Oid, &'a Uses>) -> Option<&'a Uses> {
+    column.default.as_ref().map(|_| &column.uses).or(domains.get(&column.type_oid).copied())
+}
+
 fn describe_defaults(catalog: &mut Catalog, picture: &rows::Picture) {
-    let domains: HashMap<_, _> =
-        picture.types.iter().filter(|of| of.default.is_some()).map(|of| (of.oid, &of.uses)).collect();
+    let domains = domain_defaults(picture);
     for row in &picture.columns {
-        let Some(uses) = row.default.as_ref().map(|_| &row.uses).or(domains.get(&row.type_oid).copied()) else {
-            continue;
-        };
+        let Some(uses) = default_uses(row, &domains) else { continue };
         let behavior = catalog.graph.total(Resolver(catalog).uses(uses)).behavior;
         if let Some(table) = catalog.user.relations.by_oid_mut(row.relation)
             && let Some(position) = table.position_of_number(row.number)

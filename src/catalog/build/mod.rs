@@ -16,7 +16,7 @@ pub use constraints::{foreign_key_fault, unique_fault};
 
 use super::code::{self, Graph, Uses};
 use super::oids::Layout;
-use super::{Catalog, Command, FIRST_USER_OID, Objects, Oid, OidMap, Tables, Type, TypeKind, rows};
+use super::{Catalog, Command, Effects, FIRST_USER_OID, Objects, Oid, OidMap, Tables, Type, TypeKind, rows};
 use crate::error::{Error, Result};
 use crate::placement::{Rules, ShardMap};
 
@@ -104,6 +104,9 @@ impl Catalog {
     pub(super) fn new(system: Arc<Objects>, user: Objects) -> Self {
         Self {
             generation: rand::random(),
+            conversion_effects: Effects::default(),
+            event_trigger_effects: Effects::default(),
+            has_cached_sequences: false,
             system,
             user,
             oids: Vec::new(),

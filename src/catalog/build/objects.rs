@@ -99,7 +99,7 @@ fn add_links(objects: &mut Objects, picture: &rows::Picture) {
 fn add_sequences(objects: &mut Objects, picture: &rows::Picture) {
     let owners = picture.sequence_users.iter().filter(|user| user.owns);
     let owners: HashMap<_, _> = owners.map(|user| (user.sequence, (user.relation, user.column))).collect();
-    for &rows::Sequence { relation, increment, start, min, max } in &picture.sequences {
+    for &rows::Sequence { relation, increment, start, min, max, .. } in &picture.sequences {
         let Some(relation) = objects.relations.by_oid_mut(relation) else { continue };
         let owner = owners.get(&relation.oid).copied();
         relation.sequence = Some(Sequence { increment, start, min, max, owner });
@@ -110,6 +110,7 @@ fn add_sequences(objects: &mut Objects, picture: &rows::Picture) {
             if matches!(column.generated, Generated::IdentityAlways | Generated::IdentityByDefault) {
                 column.default = Some(next.clone());
                 column.default_behavior.volatility = Volatility::Volatile;
+                column.default_behavior.effects.draws = true;
             }
         }
     }

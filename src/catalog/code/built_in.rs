@@ -1,6 +1,6 @@
 //! What is known of code that cannot be read: Postgres's own functions, and those of common extensions.
 
-use crate::catalog::{Function, Tables, Volatility};
+use crate::catalog::{Effects, Function, Tables, Volatility};
 
 /// Libraries whose functions run no SQL and read no user's table.
 const TABLE_FREE_LIBRARIES: &[&str] = &[
@@ -60,6 +60,21 @@ pub fn depends_on_schema(name: &str) -> bool {
     name.contains("_to_xml") || matches!(name, "ts_stat" | "ts_rewrite" | "setval")
 }
 
+/// What compiled code does to the session, by its name in SQL or in C.
+pub fn effects_of_symbol(symbol: &str) -> Effects {
+    let hidden_state = matches!(symbol, "setseed" | "dblink_connect" | "accept_weak_input");
+    Effects {
+        settings: Vec::from_iter((symbol == "set_limit").then(|| "pg_trgm.similarity_threshold".into())),
+        unknown_settings: matches!(symbol, "set_config" | "set_config_by_name"),
+        draws: matches!(symbol, "nextval" | "nextval_oid" | "setval" | "setval_oid" | "setval3_oid"),
+        recalls: matches!(symbol, "currval" | "currval_oid" | "lastval"),
+        hidden_state,
+        // Like an advisory lock, such state is kept on the home shard unless a key says otherwise.
+        session_lock: hidden_state,
+        ..Effects::default()
+    }
+}
+
 /// Fills in the reach and effects of a built-in function. `everything` is the distributions that have tables.
 pub fn describe_built_in(function: &mut Function, everything: Tables, has_spread_sequences: bool) {
     let name = function.name.as_str();
@@ -67,6 +82,7 @@ pub fn describe_built_in(function: &mut Function, everything: Tables, has_spread
     function.effects.transaction_lock = advisory.is_some_and(|rest| rest.starts_with("xact_"));
     function.effects.session_lock = advisory.is_some_and(|rest| !rest.starts_with("xact_"));
     function.effects.notifies = name == "pg_notify";
+    function.effects.merge(&effects_of_symbol(name));
     if name == "setval" {
         function.reach.writes = Tables { sharded: has_spread_sequences, reference: false, unsharded: true };
     } else if depends_on_schema(name) && function.volatility != Volatility::Immutable {
@@ -81,7 +97,7 @@ pub fn describe_built_in(function: &mut Function, everything: Tables, has_spread
 /// How far a built-in function's result may differ between shards that have the same settings.
 pub fn variability(function: &Function) -> Volatility {
     let name = function.name.as_str();
-    let gives_nothing_new = !function.effects.is_empty() || name == "set_config" || name.starts_with("pg_sleep");
+    let gives_nothing_new = !function.effects.is_empty() || name.starts_with("pg_sleep");
     match function.volatility {
         Volatility::Volatile if !gives_nothing_new => Volatility::Volatile,
         Volatility::Stable if depends_on_server(name) => Volatility::Stable,

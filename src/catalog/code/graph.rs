@@ -133,6 +133,9 @@ impl<'a> Resolver<'a> {
             "c" => declared == Volatility::Immutable || row.library.as_deref().is_some_and(built_in::is_table_free),
             _ => false,
         };
+        if let ("internal" | "c", Some(symbol)) = (row.language.as_str(), &row.source) {
+            needs.own.behavior.effects.merge(&built_in::effects_of_symbol(symbol));
+        }
         match body {
             Some(body) => needs.add(self.body(body)),
             None if is_table_free => needs.own.varies(declared),
@@ -199,7 +202,6 @@ impl<'a> Resolver<'a> {
         };
         if function.is_built_in() {
             needs.own.behavior.merge(&Behavior { volatility: built_in::variability(function), ..function.behavior() });
-            needs.own.behavior.effects.unknown_settings |= function.name == "set_config";
         } else {
             needs.nodes.push(Node::Call(oid));
         }
@@ -219,6 +221,7 @@ impl<'a> Resolver<'a> {
                         !kinds.is_empty() && !kinds.contains(&&RelationKind::Sequence { is_spread: true })
                     });
                     needs.own.varies(Volatility::Volatile);
+                    needs.own.behavior.effects.merge(&function.effects);
                     needs.own.prefers_home |= literal.is_none();
                     needs.own.behavior.reach.writes.unsharded |= is_at_home;
                     if name == "setval" && !is_at_home {
@@ -237,12 +240,13 @@ impl<'a> Resolver<'a> {
         if volatility == Volatility::Volatile {
             behavior.reach.writes = self.0.everything;
             behavior.effects = Effects {
-                settings: Vec::new(),
                 unknown_settings: true,
                 session_lock: true,
                 transaction_lock: true,
                 temporary: true,
                 notifies: true,
+                draws: true,
+                ..Effects::default()
             };
         }
         Potential { behavior, is_opaque: true, ..Potential::default() }

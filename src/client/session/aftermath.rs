@@ -6,7 +6,7 @@ use super::Session;
 use crate::catalog::Effects;
 use crate::client::portal::Aftermath;
 use crate::error::Result;
-use crate::placement::ShardId;
+use crate::placement::{ShardId, ShardSet};
 use crate::plan::{Arguments, Route};
 use crate::txn::transaction::{Deferred, Scope};
 
@@ -16,6 +16,21 @@ const MOST_GUESSED_NAMES: usize = 200;
 impl Session {
     /// Learns what a statement that has run on `shard` did to the session.
     pub(super) async fn follow(&mut self, shard: ShardId, aftermath: &Aftermath) -> Result<()> {
+        self.follow_on(shard, &ShardSet::one(shard), aftermath).await
+    }
+
+    /// The same for a statement that may have run on any of the transaction's shards.
+    pub(super) async fn follow_distributed(&mut self, aftermath: &Aftermath) -> Result<()> {
+        let Some(first) = self.txn.links().first().map(|link| link.shard) else { return Ok(()) };
+        let mut shards = self.txn.shards_in_step();
+        if shards.is_empty() {
+            shards = ShardSet::one(first);
+        }
+        self.txn.links_mut().for_each(|link| link.forget_settings());
+        self.follow_on(first, &shards, aftermath).await
+    }
+
+    async fn follow_on(&mut self, first: ShardId, shards: &ShardSet, aftermath: &Aftermath) -> Result<()> {
         let (route, calls) = (&aftermath.route, &aftermath.calls);
         if route.effects.temporary && !route.describable {
             self.txn.temporary_objects_changed();
@@ -23,18 +38,22 @@ impl Session {
         if route.alters_defaults {
             self.txn.defer(Deferred::Reconnect);
         }
+        // No rollback takes a seed back, and it must not reach the next client.
+        if calls.iter().any(|(name, _)| name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("seed"))) {
+            self.txn.links_mut().for_each(|link| link.spoil());
+        }
         let known: Option<Vec<_>> = calls.iter().map(|(name, local)| name.as_ref().zip(*local)).collect();
         match known.filter(|_| route.only_settings) {
             Some(known) => {
                 for (scope, wanted) in [(Scope::Lasting, false), (Scope::Local, true)] {
                     let in_scope = known.iter().filter(|(_, local)| *local == wanted);
                     let names: Vec<_> = in_scope.map(|(name, _)| name.to_ascii_lowercase()).collect();
-                    self.txn.follow_settings(shard, &names, scope).await?;
+                    self.txn.follow_settings(first, &names, scope).await?;
                 }
             }
             None if changes_settings(&route.effects) => {
                 let named = calls.iter().filter_map(|(name, _)| name.as_ref()).chain(&route.effects.settings);
-                self.txn.follow_any_settings(shard, &named.cloned().collect::<Vec<_>>()).await?;
+                self.txn.follow_any_settings(shards, &named.cloned().collect::<Vec<_>>()).await?;
             }
             None => {}
         }
@@ -52,7 +71,8 @@ impl Aftermath {
         let needed = changes_settings(&route.effects) || (route.effects.temporary && !route.describable);
         (needed || route.alters_defaults).then(|| {
             let mut calls = route.set_config_calls(arguments);
-            if calls.iter().any(|(name, _)| name.is_none()) {
+            let has_unread_calls = route.effects.unknown_settings && route.footprint().is_none();
+            if has_unread_calls || calls.iter().any(|(name, _)| name.is_none()) {
                 calls.extend(dotted_words(arguments).into_iter().map(|name| (Some(name), None)));
             }
             Box::new(Self { route: Arc::clone(route), calls })

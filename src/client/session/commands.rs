@@ -147,7 +147,7 @@ impl Session {
             Discard::Plans => "DISCARD PLANS",
             Discard::Sequences => {
                 self.txn.forget_draws();
-                self.txn.links_mut().for_each(|link| link.run("DISCARD SEQUENCES"));
+                self.txn.links_mut().for_each(|link| link.discard_sequences());
                 "DISCARD SEQUENCES"
             }
             Discard::Temporary => self.txn.clear_pinned("DISCARD TEMP").await.map(|()| "DISCARD TEMP")?,
@@ -156,6 +156,7 @@ impl Session {
             }
             Discard::All => {
                 self.portals.retain(|portal| portal.life == Life::Transaction);
+                self.txn.discard_hidden_state();
                 for sql in ["CLOSE ALL", "SELECT pg_catalog.pg_advisory_unlock_all()", "DISCARD TEMP"] {
                     self.txn.clear_pinned(sql).await?;
                 }

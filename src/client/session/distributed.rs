@@ -85,9 +85,15 @@ impl Session {
     pub(super) async fn execute_run(&mut self, run: &mut Run, max_rows: u32) -> Result<Option<String>> {
         self.relaying = None;
         if matches!(run.progress, Progress::Pending) {
-            if let Some(tag) = Box::pin(self.copy(run)).await? {
+            self.txn.expect_draws(&run.route.effects, run.route.colos > 0);
+            let copied = Box::pin(self.copy(run)).await;
+            if !matches!(copied, Ok(None)) {
+                self.expect_of_utility(&run.route);
+            }
+            if let Some(tag) = copied? {
                 run.progress = Progress::Done;
                 self.pass_notices();
+                self.follow_run(run).await?;
                 return Ok(Some(tag));
             }
             self.start_run(run, max_rows > 0).await?;
@@ -118,6 +124,7 @@ impl Session {
     }
 
     pub(super) async fn start_run(&mut self, run: &mut Run, paced: bool) -> Result<()> {
+        self.txn.expect_draws(&run.route.effects, run.route.colos > 0);
         let is_read = run.route.describable && run.route.access == Access::Read;
         if is_read && self.txn.wants_consistent_reads() && self.shard_count(run) > 1 {
             self.socket.unless_gone(self.txn.join_consistently()).await?;
@@ -130,14 +137,23 @@ impl Session {
             for link in self.txn.links_mut() {
                 let was_unpreparable = link.unpreparable;
                 link.expect(effects);
-                link.drew |= run.bound.prepared.mentions().draws;
                 // The client's temporary tables are on the home shard, which can then still decide the commit.
                 link.unpreparable &= was_unpreparable || effects.notifies || link.shard == ShardId::HOME;
             }
+        } else {
+            self.expect_of_utility(&run.route);
         }
         run.progress = Progress::Open(Box::new(opened.map_err(|error| run.unplace(error))?));
         self.pass_notices();
         Ok(())
+    }
+
+    /// Notes on every link what a COPY or a schema change may have left there.
+    fn expect_of_utility(&mut self, route: &Route) {
+        let effects = route.effects.clone().left_on_connection();
+        if !effects.is_empty() {
+            self.txn.links_mut().for_each(|link| link.expect(&effects));
+        }
     }
 
     /// A portal sees the data as of its Bind, so it starts before any other statement runs.
@@ -213,12 +229,14 @@ impl Session {
         self.drain().await?;
         let tag = self.socket.unless_gone(rows.finish(&mut self.txn)).await.map_err(|error| run.unplace(error))?;
         self.pass_notices();
-        let aftermath = run.with_arguments(|arguments| Aftermath::of(&run.route, arguments));
-        if let Some((aftermath, shard)) = aftermath.zip(self.txn.links().first().map(|link| link.shard)) {
-            self.txn.links_mut().for_each(|link| link.forget_settings());
-            self.follow(shard, &aftermath).await?;
+        self.follow_run(run).await.map(|()| tag)
+    }
+
+    async fn follow_run(&mut self, run: &mut Run) -> Result<()> {
+        match run.with_arguments(|arguments| Aftermath::of(&run.route, arguments)) {
+            Some(aftermath) => Box::pin(self.follow_distributed(&aftermath)).await,
+            None => Ok(()),
         }
-        Ok(tag)
     }
 
     /// Runs every open plan to its end: a write must be whole even if the client read only some of what it returned.

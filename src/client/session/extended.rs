@@ -170,7 +170,7 @@ impl Session {
         let route = &routed.route;
         let arguments = Arguments { statement: &statement, parameters: &bound.parameters, types };
         let destination = self.hinted_destination(route, &arguments)?;
-        if prepared.mentions().recalls {
+        if route.effects.recalls {
             Box::pin(self.recall_draws(destination, route)).await?;
         }
         let shard = match destination {
@@ -182,7 +182,6 @@ impl Session {
         };
         let link = self.relay_to(shard, route.access).await?;
         relay::expect(link, route);
-        link.drew |= prepared.mentions().draws;
         let shard = link.shard;
         let relayed = self.relay_bind(shard, name, &bound, routed.key, fate).await?;
         Ok(State::Relayed(Relayed {

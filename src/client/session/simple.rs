@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::Fate;
 use crate::sql::command::Command;
-use crate::sql::lexer::{Lexed, Mentions, OwnedStatement, Statement};
+use crate::sql::lexer::{Lexed, OwnedStatement, Statement};
 use crate::txn::transaction::Block;
 use crate::wire::frontend::Formats;
 use crate::wire::{Format, backend};
@@ -41,10 +41,7 @@ impl Session {
                 self.txn.begin_implicit();
             }
             let sql = if count == 1 { statement.text } else { statement.sql() };
-            last_tag = self
-                .run_statement(&statement, sql, lexed.mentions)
-                .await
-                .map_err(|error| place(error, &statement, sql))?;
+            last_tag = self.run_statement(&statement, sql).await.map_err(|error| place(error, &statement, sql))?;
         }
         if count == 0 {
             self.socket.out().put_slice(backend::EMPTY_QUERY);
@@ -57,12 +54,7 @@ impl Session {
 
     /// Returns the command tag, unless a shard has sent its own.
     #[inline]
-    async fn run_statement(
-        &mut self,
-        statement: &Statement<'_>,
-        sql: &str,
-        mentions: Mentions,
-    ) -> Result<Option<String>> {
+    async fn run_statement(&mut self, statement: &Statement<'_>, sql: &str) -> Result<Option<String>> {
         self.meter.statement(statement);
         let command = Command::parse(statement);
         self.check_not_failed(command.as_ref())?;
@@ -78,7 +70,7 @@ impl Session {
         let route = self.route(statement, &[]).await?;
         let arguments = Arguments { statement, parameters: &[], types: &[] };
         let destination = self.hinted_destination(&route, &arguments)?;
-        if mentions.recalls {
+        if route.effects.recalls {
             Box::pin(self.recall_draws(destination, &route)).await?;
         }
         let shard = match destination {
@@ -88,7 +80,6 @@ impl Session {
         };
         let link = self.relay_to(shard, route.access).await?;
         relay::expect(link, &route);
-        link.drew |= mentions.draws;
         let shard = link.shard;
         self.relay_query(shard, sql).await?;
         if let Some(aftermath) = Aftermath::of(&route, &arguments) {

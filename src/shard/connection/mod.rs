@@ -32,10 +32,11 @@ use crate::wire::backend::Status;
 use crate::workers::Seat;
 
 /// What the lexer, the planner and the key hash assume of every connection, and an end to the lock waits of a dead router.
-const STARTUP: [(&str, &str); 7] = [
+const STARTUP: [(&str, &str); 8] = [
     ("client_encoding", "UTF8"),
     ("standard_conforming_strings", "on"),
     ("transform_null_equals", "off"),
+    ("array_nulls", "on"),
     ("client_connection_check_interval", "1s"),
     // So that `SHOW` knows the router's own settings before a client has set them.
     ("shardwire.consistent_reads", "off"),
@@ -63,8 +64,18 @@ pub struct Connection {
     notices: Vec<Bytes>,
     /// The fingerprint of the settings in force between transactions, if they are known.
     pub settings: Option<u128>,
-    /// Marks the last transaction that may have drawn from a sequence here.
-    pub draw: Option<u64>,
+    pub drawn: Drawn,
+    /// A `DISCARD SEQUENCES` is on its way, so `drawn` holds only if that succeeds.
+    is_discarding: bool,
+}
+
+/// Whose values `currval` and `lastval` would give on a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Drawn {
+    Nothing,
+    /// Those of the client that has this mark.
+    By(u64),
+    Unknown,
 }
 
 /// A request that the shard has yet to answer in full.
@@ -81,6 +92,8 @@ enum Sent {
     Describe,
     Execute,
     Query,
+    /// A simple query between transactions that nobody waits for. Neither its error nor its status is passed on.
+    Preface,
     Sync,
     /// Nothing: the router makes up this reply, in its turn.
     Nothing(&'static [u8]),
@@ -138,7 +151,8 @@ impl Connection {
             translation: Translation::default(),
             notices: Vec::new(),
             settings: Some(0),
-            draw: None,
+            drawn: Drawn::Nothing,
+            is_discarding: false,
         })
     }
 

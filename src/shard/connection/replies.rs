@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{Awaited, Batch, Connection, CopyState, Fate, Sent};
+use super::{Awaited, Batch, Connection, CopyState, Drawn, Fate, Sent};
 use crate::error::{Error, Result};
 use crate::wire::backend::{self, Status};
 use crate::wire::{Column, Description, HEADER_BYTES, Reader, frame_length, frontend, utf8};
@@ -222,7 +222,15 @@ impl Connection {
     fn examine(&mut self, awaited: Awaited, length: usize) -> Result<Fate> {
         let frame = &mut self.channel.inbox[..length];
         let tag = frame[0];
+        if self.is_discarding && (tag == b'E' || (tag == b'C' && frame[HEADER_BYTES..] == *b"DISCARD SEQUENCES\0")) {
+            self.is_discarding = false;
+            if tag == b'E' {
+                self.drawn = Drawn::Unknown;
+            }
+        }
         match tag {
+            b'Z' if awaited.sent == Sent::Preface => _ = self.awaited.pop_front(),
+            b'E' if awaited.sent == Sent::Preface && !Error::from_body(&frame[HEADER_BYTES..]).is_fatal() => {}
             b'D' if !self.translation.rewrites_rows() => {}
             b'D' | b'T' | b't' => _ = self.translation.rewrite(frame),
             b'C' | b's' | b'n' | b'2' => self.translation.forget_columns(),

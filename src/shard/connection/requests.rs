@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Awaited, Batch, Connection, CopyState, Fate, Sent, StatementKey};
+use super::{Awaited, Batch, Connection, CopyState, Drawn, Fate, Sent, StatementKey};
 use crate::error::Result;
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Subject};
@@ -79,6 +79,20 @@ impl Connection {
         self.prepared.unnamed = None;
         self.awaited.push_back(Awaited { sent: Sent::Query, fate });
         self.batch = Batch::Synced;
+    }
+
+    /// Queues what makes the connection forget the values of `currval` and `lastval`.
+    pub fn discard_sequences(&mut self) {
+        const SQL: &str = "DISCARD SEQUENCES";
+        if self.is_idle() {
+            // In a transaction of its own, so that the client's statement is still alone in its one.
+            frontend::query(&mut self.channel.outbox, SQL);
+            self.prepared.unnamed = None;
+            self.awaited.push_back(Awaited { sent: Sent::Preface, fate: Fate::Swallow });
+        } else {
+            self.run(SQL);
+        }
+        (self.drawn, self.is_discarding) = (Drawn::Nothing, true);
     }
 
     pub fn sync(&mut self) {

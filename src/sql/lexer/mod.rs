@@ -57,33 +57,13 @@ impl Token {
     }
 }
 
-/// Words in a message that make it depend on which connection runs it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Mentions {
-    /// `pg_database`
-    pub databases: bool,
-    /// `nextval` or `setval`
-    pub draws: bool,
-    /// `currval` or `lastval`
-    pub recalls: bool,
-}
-
-impl Mentions {
-    fn note(&mut self, word: &[u8]) {
-        let is = |known: &str| word.eq_ignore_ascii_case(known.as_bytes());
-        self.databases |= is("pg_database");
-        self.draws |= is("nextval") || is("setval");
-        self.recalls |= is("currval") || is("lastval");
-    }
-}
-
 /// The tokens of one message, grouped into its non-empty statements.
 pub struct Lexed<'a> {
     text: &'a str,
     tokens: Vec<Token>,
     statements: SmallVec<[(Range<usize>, u128); 1]>,
     comments: Vec<Range<usize>>,
-    pub mentions: Mentions,
+    pub mentions_pg_database: bool,
 }
 
 impl<'a> Lexed<'a> {
@@ -93,7 +73,7 @@ impl<'a> Lexed<'a> {
         }
         let tokens = Vec::with_capacity((text.len() / 3).min(1024) + 4);
         let mut lexed =
-            Self { text, tokens, statements: SmallVec::new(), comments: Vec::new(), mentions: Mentions::default() };
+            Self { text, tokens, statements: SmallVec::new(), comments: Vec::new(), mentions_pg_database: false };
         let mut at = 0;
         while at < text.len() {
             at = lexed.read_statement(at)?;
@@ -149,8 +129,9 @@ impl<'a> Lexed<'a> {
                                 shape: 0,
                             });
                         }
-                        (Kind::Word, 6 | 7, _) if bytes[end - 1] | 0x20 == b'l' => self.mentions.note(&bytes[at..end]),
-                        (Kind::Word, 11, b'p' | b'P') => self.mentions.note(&bytes[at..end]),
+                        (Kind::Word, 11, b'p' | b'P') => {
+                            self.mentions_pg_database |= bytes[at..end].eq_ignore_ascii_case(b"pg_database");
+                        }
                         _ => {}
                     }
                 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Kind, Lexed, Mentions, Token, unescape};
+use super::{Kind, Lexed, Token, unescape};
 use crate::error::{Error, Result};
 
 /// Postgres cuts longer names to this many bytes.
@@ -99,7 +99,6 @@ pub struct OwnedStatement {
     text: Box<str>,
     tokens: Vec<Token>,
     shape: u128,
-    pub mentions: Mentions,
 }
 
 impl OwnedStatement {
@@ -113,7 +112,7 @@ impl OwnedStatement {
             [(_, shape)] => shape,
             _ => return Err(Error::new("42601", "cannot insert multiple commands into a prepared statement")),
         };
-        Ok(Self { text: lexed.text.into(), tokens: lexed.tokens, shape, mentions: lexed.mentions })
+        Ok(Self { text: lexed.text.into(), tokens: lexed.tokens, shape })
     }
 
     pub fn statement(&self) -> Statement<'_> {

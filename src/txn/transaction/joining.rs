@@ -73,6 +73,7 @@ impl Transaction {
         let link = &mut self.links[at];
         link.translate_by(catalog);
         link.catch_up(&self.view.effective);
+        self.draws.prepare(link);
         link.may_have_written |= access == Access::Write;
         Ok(link)
     }

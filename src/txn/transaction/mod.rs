@@ -246,6 +246,7 @@ impl Transaction {
     /// Starts a statement: waits while the database is held, and takes up the current map and catalog.
     #[inline]
     pub async fn enter(&mut self) -> Result<()> {
+        self.draws.end_statement();
         let begins = self.permit.is_none();
         if begins {
             self.permit = Some(match self.database.try_admit() {

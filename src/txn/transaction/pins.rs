@@ -24,6 +24,14 @@ const IMMOVABLE_STATE: &str = "SELECT EXISTS (SELECT FROM pg_catalog.pg_depend \
     EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()) \
       OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable)";
 
+/// Whether the session has state that no `RESET` undoes, and that would show to the next client. Trying to change
+/// `temp_buffers` fails if a temporary table was ever used, even in a transaction that was rolled back.
+const LEFTOVER_STATE: &str = "SELECT CASE WHEN pg_catalog.pg_my_temp_schema() <> 0 \
+      OR EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql) \
+      OR EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) THEN true \
+    ELSE pg_catalog.set_config('temp_buffers', \
+      CASE pg_catalog.current_setting('temp_buffers') WHEN '800kB' THEN '101' ELSE '100' END, true) IS NULL END";
+
 /// The client cannot go on as if it still had its locks and tables, so this ends its connection.
 pub(super) fn lost(cause: &str) -> Error {
     let message = "the connection that held this session's temporary tables, advisory locks or cursors is gone";
@@ -33,12 +41,24 @@ pub(super) fn lost(cause: &str) -> Error {
 impl Link {
     /// Takes note of what a statement on this link may leave behind.
     pub fn expect(&mut self, effects: &Effects) {
-        let pins = effects.session_lock || effects.temporary;
+        let pins = effects.session_lock || effects.temporary || effects.hidden_state;
+        self.has_hidden_state |= effects.hidden_state;
         self.tenure = self.tenure.max(if pins { Tenure::MaybePinned } else { Tenure::Transaction });
         self.unpreparable |= effects.temporary || effects.notifies;
         self.may_have_written |= effects.notifies;
         if effects.unknown_settings || !effects.settings.is_empty() {
             self.settings = None;
+        }
+    }
+
+    /// Lets the connection go back to its pool, or has it closed if the next client could tell what this one did.
+    async fn unpin(&mut self) {
+        self.tenure = Tenure::Transaction;
+        // Dynamic SQL may have set a seed, which cannot be asked for.
+        self.query(&format!("{LEFTOVER_STATE}, pg_catalog.setseed({})", rand::random::<f64>()), Fate::Keep);
+        let answer = self.answer().await;
+        if self.settle().await.is_err() || !answer.is_ok_and(|answer| answer.value() == Some("f")) {
+            self.spoil();
         }
     }
 
@@ -74,8 +94,8 @@ impl Transaction {
                     let told = answer.as_ref().ok().and_then(|answer| answer.rows.first()?.get(at)?.as_deref());
                     told != Some("f")
                 };
-                if !has(0) && !has(1) {
-                    link.tenure = Tenure::Transaction;
+                if !has(0) && !has(1) && !link.has_hidden_state {
+                    link.unpin().await;
                 }
                 if link.shard == ShardId::HOME && !has(0) {
                     self.view.private_catalog = None;
@@ -87,6 +107,14 @@ impl Transaction {
             self.put_away(link)?;
         }
         Ok(())
+    }
+
+    /// For `DISCARD ALL`. Only closing a connection ends such state.
+    pub fn discard_hidden_state(&mut self) {
+        for link in self.pinned.iter_mut().chain(&mut self.links).filter(|link| link.has_hidden_state) {
+            link.has_hidden_state = false;
+            link.spoil();
+        }
     }
 
     /// Runs `sql` on each pinned connection, for `DISCARD` and `CLOSE ALL`.

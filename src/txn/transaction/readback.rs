@@ -6,6 +6,7 @@ use super::{Isolation, Transaction};
 use crate::error::Result;
 use crate::placement::{ShardId, ShardSet};
 use crate::shard::connection::{Connection, Fate, Reply, Request};
+use crate::shard::restricted_roles;
 use crate::sql::quote;
 use crate::txn::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, Settings, Values};
 
@@ -35,11 +36,18 @@ fn show(connection: &mut Connection, names: &[&str]) {
 
 impl Transaction {
     /// Tries a new client's startup settings on a shard, and learns what the server reports under them.
-    pub async fn log_in(&mut self, startup: Values) -> Result<()> {
+    pub async fn log_in(&mut self, user: &str, startup: Values) -> Result<()> {
         startup.iter().try_for_each(|(name, value)| settings::check(name, value))?;
         self.start_with(Baseline { startup: startup.clone(), ..Baseline::default() });
         let replay = self.settings().replay();
+        let is_url_role = self.topology.shards.iter().all(|shard| shard.url().login.role == user);
+        let role_check = (self.login.is_none() && !is_url_role).then(|| restricted_roles::query(&[user]));
         let replies = self.try_on_any_settings(|connection| {
+            // The role may have been created since the config was loaded.
+            if let Some(sql) = &role_check {
+                connection.run("RESET SESSION AUTHORIZATION");
+                connection.send(&Request::new(sql));
+            }
             replay.iter().for_each(|sql| connection.run(sql));
             let names = connection.reported().iter().map(|name| quote::literal(name)).collect::<Vec<_>>().join(", ");
             let reported = format!(
@@ -48,7 +56,12 @@ impl Transaction {
             connection.send(&Request::new("SELECT pg_catalog.current_setting('search_path'), SESSION_USER"));
             connection.send(&Request::new(&reported));
         });
-        let rows = Reply::text_rows(&replies.await?)?.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
+        let rows = Reply::text_rows(&replies.await?)?;
+        // Only the check of the role gives rows with one column.
+        if rows.first().is_some_and(|row| row.len() == 1) {
+            return Err(restricted_roles::refusal(user));
+        }
+        let rows = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
         let (search_path, login_role) = pairs.next().unwrap_or_default();
         self.start_with(Baseline {
@@ -126,18 +139,39 @@ impl Transaction {
         Ok(())
     }
 
+    /// The shards whose connections have the client's settings, so that any difference there is a statement's doing.
+    pub fn shards_in_step(&self) -> ShardSet {
+        let in_step = self.links.iter().filter(|link| link.applied == Some(self.view.effective.fingerprint));
+        in_step.map(|link| link.shard).collect()
+    }
+
     /// Follows a statement that may have changed any setting, or these custom ones, in either scope.
-    pub async fn follow_any_settings(&mut self, shard: ShardId, custom: &[String]) -> Result<()> {
+    ///
+    /// If shards changed one setting to different values, the first shard's holds.
+    pub async fn follow_any_settings(&mut self, shards: &ShardSet, custom: &[String]) -> Result<()> {
         let sql = self.changed_settings_query(custom.iter());
-        let rows = self.query(shard, &sql, &[]).await?.rows;
-        let found = self.changed_among(rows);
-        found.iter().try_for_each(|(name, value)| settings::check(name, value))?;
-        self.define(found.keys().map(String::as_str));
-        let before = self.view.effective.changed();
-        let differing = found.keys().chain(before.keys()).filter(|name| found.get(*name) != before.get(*name));
-        self.unsure_settings.extend(differing.map(|name| (shard, name.clone())));
-        self.edit_settings(Scope::Local, |values| values.clone_from(&found));
-        self.link(shard)?.applied = Some(self.view.effective.fingerprint);
+        let before = self.view.effective.changed().clone();
+        let (mut merged, mut found_by_shard) = (before.clone(), Vec::new());
+        for shard in shards.iter() {
+            let rows = self.query(shard, &sql, &[]).await?.rows;
+            let found = self.changed_among(rows);
+            found.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+            for name in found.keys().chain(before.keys()) {
+                if found.get(name) != before.get(name) && merged.get(name) == before.get(name) {
+                    match found.get(name) {
+                        Some(value) => merged.insert(name.clone(), value.clone()),
+                        None => merged.remove(name),
+                    };
+                    self.unsure_settings.push((shard, name.clone()));
+                }
+            }
+            found_by_shard.push((shard, found));
+        }
+        self.define(merged.keys().map(String::as_str));
+        self.edit_settings(Scope::Local, |values| values.clone_from(&merged));
+        for (shard, found) in found_by_shard {
+            self.link(shard)?.applied = (found == merged).then_some(self.view.effective.fingerprint);
+        }
         Ok(())
     }
 

@@ -61,6 +61,7 @@ impl Session {
     pub(super) fn hinted_destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
         let destination = self.destination(route, arguments)?;
         let destination = self.follow_hint(route, destination, arguments)?;
+        self.txn.expect_draws(&route.effects, route.colos > 0);
         // A distributed statement may come here twice, so it is judged when its run is planned.
         if destination != Destination::Distributed {
             self.guard_colos(route.colos)?;
