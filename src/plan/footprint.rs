@@ -161,18 +161,14 @@ impl Footprint {
 }
 
 impl Confinement {
-    pub(super) fn each_key(&self, keys: &Keys, arguments: &Arguments, visit: &mut dyn FnMut(ColoId, &Key)) {
-        match keys {
-            Keys::All => {}
-            Keys::AnyOf(parts) | Keys::AllOf(parts) => {
-                parts.iter().for_each(|part| self.each_key(part, arguments, visit))
-            }
-            Keys::Value(value) => value.each(self.key_type, arguments, |found| {
+    pub(super) fn each_key(&self, arguments: &Arguments, visit: &mut dyn FnMut(ColoId, &Key)) {
+        self.keys.each_value(&mut |value| {
+            value.each(self.key_type, arguments, |found| {
                 if let Found::Key(key) = found {
                     visit(self.colo, &key);
                 }
-            }),
-        }
+            });
+        });
     }
 
     fn evaluate<S: Shards>(&self, keys: &Keys, arguments: &Arguments, map: &ShardMap) -> S {
@@ -199,6 +195,14 @@ impl Confinement {
 }
 
 impl Keys {
+    pub(super) fn each_value(&self, visit: &mut dyn FnMut(&Value)) {
+        match self {
+            Self::All => {}
+            Self::Value(value) => visit(value),
+            Self::AnyOf(parts) | Self::AllOf(parts) => parts.iter().for_each(|part| part.each_value(visit)),
+        }
+    }
+
     fn weight(&self) -> usize {
         size_of::<Self>()
             + match self {

@@ -1,12 +1,15 @@
 //! The first level of planning: from a statement's shape to the rule that picks its shard from its values.
 
+use foldhash::HashMap;
+
 use super::bind::{self, Analysis, Literals};
 use super::explain::Options;
 use super::footprint::Footprint;
+use super::value::{Form, Source, declared_type};
 use super::{Access, Arguments, Context, Destination, Outline, copy, ddl, session_effects, unreadable};
 use crate::catalog::Effects;
 use crate::error::{Error, Result};
-use crate::placement::{ColoId, Key, ShardId, ShardMap};
+use crate::placement::{ColoId, Key, KeyType, ShardId, ShardMap};
 use crate::sql::lexer::{Kind, Statement};
 use crate::sql::parse::{self, Body, ExprKind, Query, Span};
 use crate::wire::Format;
@@ -27,7 +30,17 @@ pub struct Route {
     pub alters_defaults: bool,
     pub colos: usize,
     choice: Choice,
+    assumed_types: Vec<AssumedType>,
     set_config_calls: Vec<[Option<usize>; 2]>,
+}
+
+/// A parameter without a declared type that holds a key and is also used elsewhere. Postgres may take its type from
+/// the other use: in `VALUES ($1::int, $1::text)`, the text `007` becomes the key `7`.
+#[derive(Clone, Debug)]
+struct AssumedType {
+    parameter: usize,
+    form: Form,
+    key_type: KeyType,
 }
 
 #[derive(Clone, Debug)]
@@ -84,6 +97,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     effects.unknown_settings |= !set_config_calls.is_empty();
     let colos = footprint.colos();
     let needs_plan = refusal.is_some() || findings.writes_reference || (findings.recalls_sequence && colos == 0);
+    let assumed_types = assumed_types(statement, &footprint, context);
     let choice = if needs_plan && context.map.shard_count() > 1 {
         Choice::Fixed(Destination::Distributed)
     } else {
@@ -99,8 +113,29 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         alters_defaults: false,
         colos,
         choice,
+        assumed_types,
         set_config_calls: set_config_calls.iter().map(|call| call.map(|at| Some(at? + offset))).collect(),
     })
+}
+
+fn assumed_types(statement: &Statement, footprint: &Footprint, context: &Context) -> Vec<AssumedType> {
+    let mut uses = HashMap::<usize, usize>::default();
+    for number in (0..statement.tokens.len()).filter_map(|at| statement.parameter(at)) {
+        *uses.entry(number).or_default() += 1;
+    }
+    let mut assumed = Vec::new();
+    for scan in footprint.scans.iter().filter(|_| context.map.shard_count() > 1) {
+        scan.keys.each_value(&mut |value| {
+            if let Source::Parameter(parameter) = value.source
+                && !matches!(value.form, Form::Guard(_))
+                && declared_type(context.parameter_types, parameter).is_none()
+                && uses.get(&(parameter + 1)).is_some_and(|&count| count > 1)
+            {
+                assumed.push(AssumedType { parameter, form: value.form, key_type: scan.key_type });
+            }
+        });
+    }
+    assumed
 }
 
 fn only_sets(query: &Query) -> bool {
@@ -126,12 +161,28 @@ impl Route {
             alters_defaults: false,
             colos: 0,
             choice: Choice::Fixed(destination),
+            assumed_types: Vec::new(),
             set_config_calls: Vec::new(),
         }
     }
 
     pub fn home(access: Access) -> Self {
         Self::fixed(Destination::Shard(ShardId::HOME), access)
+    }
+
+    /// Whether it must not be used before [`Self::confirm_types`] has been called.
+    pub fn assumes_types(&self) -> bool {
+        !self.assumed_types.is_empty()
+    }
+
+    /// Takes the parameter types that Postgres infers. If one is not its key's, the values as sent pick no shard.
+    pub fn confirm_types(&mut self, inferred: &[u32]) {
+        let holds = |assumed: AssumedType| {
+            inferred.get(assumed.parameter).and_then(|&oid| assumed.form.key_type(oid)) == Some(assumed.key_type)
+        };
+        if !std::mem::take(&mut self.assumed_types).into_iter().all(holds) {
+            self.choice = Choice::Fixed(Destination::Distributed);
+        }
     }
 
     pub fn destination(&self, arguments: &Arguments, map: &ShardMap) -> Destination {
@@ -152,7 +203,7 @@ impl Route {
 
     pub fn each_key(&self, arguments: &Arguments, visit: &mut dyn FnMut(ColoId, &Key)) {
         if let Choice::ByKeys(footprint) = &self.choice {
-            footprint.scans.iter().for_each(|scan| scan.each_key(&scan.keys, arguments, visit));
+            footprint.scans.iter().for_each(|scan| scan.each_key(arguments, visit));
         }
     }
 

@@ -92,11 +92,8 @@ impl Value {
     fn each_bound(&self, at: usize, key_type: KeyType, arguments: &Arguments, mut visit: impl FnMut(Found)) {
         let Some(parameter) = arguments.parameters.get(at) else { return visit(Found::Unknown) };
         let Some(bytes) = &parameter.value else { return visit(Found::Null) };
-        let declared = match (arguments.types.get(at).copied().unwrap_or(0), self.form) {
-            (0 | UNKNOWN_OID, _) => Some(key_type),
-            (oid, Form::Array) => element_key_type(oid),
-            (oid, _) => KeyType::from_oid(oid),
-        };
+        // The route has made sure that Postgres infers the key's type for a parameter that has none.
+        let declared = declared_type(arguments.types, at).map_or(Some(key_type), |oid| self.form.key_type(oid));
         // A parameter of a text type reaches another key type only through that type's input function.
         let is_text = declared == Some(KeyType::Text) && self.form != Form::Array;
         if declared != Some(key_type) && !is_text {
@@ -125,6 +122,18 @@ impl Value {
             }
         }
     }
+}
+
+impl Form {
+    /// The type of the keys that a parameter of this type holds.
+    pub fn key_type(self, oid: u32) -> Option<KeyType> {
+        if self == Self::Array { element_key_type(oid) } else { KeyType::from_oid(oid) }
+    }
+}
+
+/// `None` if the client left the parameter's type to Postgres.
+pub fn declared_type(types: &[u32], parameter: usize) -> Option<u32> {
+    types.get(parameter).copied().filter(|&oid| !matches!(oid, 0 | UNKNOWN_OID))
 }
 
 fn found(key: Option<Key>) -> Found {

@@ -280,3 +280,62 @@ ROLLBACK;
 
 -- test: no shard draws its own value in FROM [refused]
 UPDATE tickets SET token = batch FROM gen_random_uuid() AS batch;
+
+-- test: a key that is copied from a longer column drops the spaces that do not fit [schema]
+CREATE TABLE long (shard_key varchar(9), n int);
+CREATE TABLE short (shard_key varchar(2), n int);
+INSERT INTO long SELECT 'k' || n || '  ', n FROM generate_series(1, 9) n;
+INSERT INTO short SELECT * FROM long;
+INSERT INTO short SELECT shard_key::text, n FROM long WHERE shard_key = 'k4  ';
+MERGE INTO short USING long ON short.shard_key = long.shard_key WHEN NOT MATCHED THEN INSERT VALUES (long.shard_key, 0);
+SELECT n FROM short WHERE shard_key = 'k1';
+
+-- test: MERGE does not turn a function's value into a record [refused]
+MERGE INTO shops USING generate_series(1, 9) AS wanted (number) ON id = number
+WHEN MATCHED THEN UPDATE SET name = wanted::text
+WHEN NOT MATCHED THEN INSERT VALUES (number, 'new');
+
+-- test: MERGE takes a function's value by the name of its source [writes]
+MERGE INTO shops USING generate_series(1, 60, 7) AS wanted ON id = wanted
+WHEN MATCHED THEN UPDATE SET name = wanted::text
+WHEN NOT MATCHED THEN INSERT VALUES (wanted, wanted.wanted::text);
+
+-- test: a default cannot recall the key, which another connection drew [refused, schema]
+CREATE TABLE bills (shop_id serial, label text DEFAULT 'B-' || currval('bills_shop_id_seq'), n int);
+INSERT INTO bills (n) VALUES (1);
+
+-- test: nor can a default of COPY [refused, schema]
+CREATE TABLE bills (shop_id serial, label text DEFAULT 'B-' || lastval(), n int);
+COPY bills (n) FROM STDIN;
+1
+\.
+
+-- test: a default recalls what the same row drew on its shard [schema]
+CREATE TABLE bills (shop_id bigint, id serial, label text DEFAULT 'B-' || currval('bills_id_seq'));
+INSERT INTO bills (shop_id) VALUES (1), (2), (3), (4), (5), (6) RETURNING label = 'B-' || id;
+DELETE FROM bills;
+
+-- test: a system catalog is not written on one shard alone [refused]
+UPDATE pg_enum SET enumlabel = 'quiet' WHERE enumlabel = 'calm';
+
+-- test: checking the key does not bring in SELECT policies [refused, schema]
+CREATE TABLE cards (shard_key varchar, hidden boolean);
+INSERT INTO cards VALUES ('k1', false), ('k1', true);
+GRANT SELECT, UPDATE ON cards TO pg_monitor;
+ALTER TABLE cards ENABLE ROW LEVEL SECURITY;
+CREATE POLICY reading ON cards FOR SELECT USING (NOT hidden);
+CREATE POLICY editing ON cards FOR UPDATE USING (true);
+UPDATE cards SET shard_key = 'k1';
+SET ROLE pg_monitor;
+UPDATE cards SET shard_key = 'k1' WHERE hidden IS NOT NULL;
+UPDATE cards SET shard_key = 'k1', hidden = false;
+
+-- test: nor does comparing the copies of a reference table [refused, schema]
+CREATE TABLE labels (id int PRIMARY KEY, hidden boolean);
+INSERT INTO labels VALUES (1, false), (2, true);
+GRANT SELECT, DELETE ON labels TO pg_monitor;
+ALTER TABLE labels ENABLE ROW LEVEL SECURITY;
+CREATE POLICY reading ON labels FOR SELECT USING (NOT hidden);
+CREATE POLICY deleting ON labels FOR DELETE USING (true);
+SET ROLE pg_monitor;
+DELETE FROM labels;

@@ -39,10 +39,15 @@ impl Session {
             self.socket.unless_gone(self.txn.reload_catalog()).await?;
             planned = self.ask_planner(statement, types);
         }
-        let route = match planned {
-            Ok(route) => Arc::new(route),
+        let mut route = match planned {
+            Ok(route) => route,
             Err(refusal) => return Err(self.blame(statement.sql(), types, refusal).await),
         };
+        if route.assumes_types() {
+            let description = self.socket.unless_gone(self.txn.describe(statement.text, types)).await?;
+            route.confirm_types(&description.parameter_types);
+        }
+        let route = Arc::new(route);
         if !route.unknown_names {
             self.service.common.plans.keep_route(statement, types, Scope::of(&self.txn), &route);
         }

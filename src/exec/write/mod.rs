@@ -19,7 +19,7 @@ use super::read::{self, Arrays, Binding, ReadRows};
 use crate::error::{Error, Result};
 use crate::plan::write::{Anchored, Step, Write};
 use crate::plan::{Access, Arguments, clock};
-use crate::shard::connection::Request;
+use crate::shard::connection::{Reply, Request};
 use crate::sql::lexer::Statement;
 use crate::txn::transaction::Transaction;
 use crate::wire::{Format, Parameter};
@@ -54,6 +54,12 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
     let mut values = Values::new(write, execution);
     write.check(&values.arguments())?;
     let txn = &mut *execution.txn;
+    for blind in &write.blind_writes {
+        let (_, replies) = txn.ask(|connection| connection.send(&Request::new(&blind.is_restricted))).await?;
+        if Reply::text_rows(&replies)?.into_iter().flatten().flatten().any(|value| value == "t") {
+            return Err(blind.refusal.clone());
+        }
+    }
     // Only a lone split learns its shards before it needs any. All else takes them now, so that it does so in order.
     if !(write.stages.is_empty() && matches!(write.last, Step::Split(_))) {
         txn.join(&write.shards(&values.arguments(), &txn.topology().map), Access::Read).await?;

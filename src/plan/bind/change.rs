@@ -13,7 +13,11 @@ use crate::catalog::{Command, Generated, Relation, RelationKind};
 use crate::error::Error;
 use crate::placement::{ColoId, Distribution, KeyType};
 use crate::plan::footprint::Purpose;
+use crate::plan::write::{KeyLength, catalog_write_refusal, recall_refusal};
 use crate::sql::parse::*;
+
+/// Keeps planning linear. With more tables, the router checks each key that a write stores.
+const MOST_COMPARED_TABLES: usize = 256;
 
 /// The table or view that is written.
 struct Target<'a> {
@@ -93,6 +97,9 @@ impl<'a> Binder<'a, '_> {
             Target { at: table.name_span.start, relation, key: None, vars: start..self.found.graph.next() };
         let Some(relation) = relation else { return (rows, target) };
         self.found.findings.writes_reference |= relation.distribution == Distribution::Reference;
+        if let Some(refusal) = catalog_write_refusal(relation) {
+            self.refuse(refusal);
+        }
         if let [scan] = &self.found.scans[first_scan..] {
             let spread = rows.product.spread(target.vars.clone());
             let fields = &rows.namespace.fields;
@@ -126,6 +133,16 @@ impl<'a> Binder<'a, '_> {
 
     /// Takes account of the defaults of the columns for which `is_defaulted` holds.
     fn defaults(&mut self, target: &Target, is_defaulted: impl Fn(usize, &str) -> bool) {
+        // A view may rename or hide the columns of its table, so any of their defaults may be used.
+        let under_view =
+            target.key.map(|key| key.table).filter(|table| target.relation.is_some_and(|own| own.oid != table.oid));
+        let refusal = match under_view {
+            Some(table) => recall_refusal(table, |_, _| true),
+            None => target.relation.and_then(|table| recall_refusal(table, &is_defaulted)),
+        };
+        if let Some(refusal) = refusal {
+            self.refuse(refusal);
+        }
         let columns = target.relation.iter().flat_map(|relation| relation.columns.iter().enumerate());
         for (_, column) in columns.filter(|(at, column)| is_defaulted(*at, &column.name)) {
             self.run(&column.default_behavior, target.at, || format!("the default of column \"{}\"", column.name));
@@ -200,7 +217,17 @@ impl<'a> Binder<'a, '_> {
         let found = column.and_then(|column| spread.key(column));
         found.is_some_and(|found| {
             found.colo == key.colo && found.is_never_null && self.found.graph.are_comparable(found.var, key.var)
-        })
+        }) && self.holds_keys_unchanged(key)
+    }
+
+    /// Whether the target's key column has room for the keys of every table of its colo that was bound so far.
+    fn holds_keys_unchanged(&self, key: TargetKey) -> bool {
+        let Some((_, own)) = key.table.key() else { return false };
+        let (catalog, scans) = (self.context.catalog, &self.found.scans);
+        let room = KeyLength::of(own, catalog);
+        let fits = |(colo, other)| colo != key.colo || room.holds(KeyLength::of(other, catalog));
+        room == KeyLength::Unlimited
+            || scans.len() <= MOST_COMPARED_TABLES && scans.iter().filter_map(|scan| scan.relation.key()).all(fits)
     }
 
     fn upsert(&mut self, target: &Target<'a>, upsert: &Upsert) {

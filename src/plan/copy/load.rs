@@ -5,7 +5,9 @@ use super::{Format, Options, check_is_on_client, data_columns};
 use crate::catalog::{Column, Command, Effects, Generated, Oid, Relation, RelationKind, Volatility};
 use crate::error::{Error, Result};
 use crate::placement::{Distribution, ShardId, ShardMap, ShardSet};
-use crate::plan::write::{Copies, KeyColumn, base_type_sql, needs_home, reads_clock};
+use crate::plan::write::{
+    Copies, KeyColumn, base_type_sql, catalog_write_refusal, needs_home, reads_clock, recall_refusal,
+};
 use crate::plan::{Context, Outline, shard_list};
 use crate::sql::lexer::Statement;
 use crate::sql::quote;
@@ -72,6 +74,9 @@ pub(super) fn plan(
         fill: Fill::default(),
         effects: table.map(effects).unwrap_or_default(),
     };
+    if let Some(refusal) = table.and_then(catalog_write_refusal).filter(|_| context.map.shard_count() > 1) {
+        return Err(refusal);
+    }
     let Some(table) = table.filter(|table| table.distribution != Distribution::Unsharded) else {
         return table.map_or(Ok(()), check_view).map(|()| plan);
     };
@@ -84,6 +89,11 @@ pub(super) fn plan(
     }
     let given = data_columns(table, listed)?;
     let is_omitted = |column: &&Column| given.iter().all(|other| other.name != column.name);
+    if let Some(refusal) = recall_refusal(table, |_, name| given.iter().all(|column| column.name != name))
+        && context.map.shard_count() > 1
+    {
+        return Err(refusal);
+    }
     let filled: Vec<&Column> =
         table.columns.iter().filter(is_omitted).filter(|column| needs_filling(table, column)).collect();
     let columns = [&filled[..], &given].concat();

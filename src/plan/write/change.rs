@@ -5,6 +5,7 @@ use super::returning::{Order, Returning};
 use super::subject::Subject;
 use super::text::{Parsed, list};
 use super::{KeyColumn, Planner, Scene, Step, row_ids};
+use crate::catalog::{Relation, RelationKind};
 use crate::error::{Error, Result};
 use crate::placement::Distribution;
 use crate::plan::bind::{Analysis, Var};
@@ -25,6 +26,16 @@ pub enum Anchored {
     Local { sql: String, footprint: Footprint },
     /// What lies on other shards is gathered first.
     Gathering(Finish),
+}
+
+/// Each shard has its own system catalogs, with its own OIDs. An update of `pg_settings` is only a `SET`.
+pub fn catalog_write_refusal(target: &Relation) -> Option<Error> {
+    (target.kind == RelationKind::System && target.name != "pg_settings").then(|| {
+        Error::refused(
+            format!("a write to system catalog \"{}\" would reach only one shard", target.name),
+            "Use the matching ALTER command, or make the change on each shard directly.",
+        )
+    })
 }
 
 impl<'a> Planner<'a, '_> {
@@ -84,6 +95,9 @@ impl<'a> Planner<'a, '_> {
 
     fn choose(&mut self, subject: &Subject) -> Result<Step> {
         let Subject { parsed, change, analysis, target } = *subject;
+        if target.distribution == Distribution::Reference || analysis.findings.moves_key {
+            self.note_blind_write(subject)?;
+        }
         if target.distribution == Distribution::Reference {
             return self.reference(subject).map(Step::Reference);
         }

@@ -4,7 +4,7 @@
 use super::Planner;
 use super::subject::Subject;
 use super::text;
-use crate::catalog::{Column, Generated};
+use crate::catalog::{Column, Generated, Relation};
 use crate::error::{Error, Result};
 use crate::placement::Distribution;
 use crate::plan::clock;
@@ -20,6 +20,40 @@ pub fn reads_clock(column: &Column) -> bool {
 
 pub fn needs_home(column: &Column) -> bool {
     column.default_behavior.reach.touches().unsharded
+}
+
+/// Refuses a default that calls `currval` or `lastval`, which answer for the connection that stores the row. That is
+/// the one that drew the value only if the shard itself calls `nextval` in an earlier default of the same row.
+pub fn recall_refusal(table: &Relation, is_defaulted: impl Fn(usize, &str) -> bool) -> Option<Error> {
+    if table.distribution == Distribution::Unsharded {
+        return None;
+    }
+    let mut drawn = Vec::new();
+    for (_, column) in table.columns.iter().enumerate().filter(|(at, column)| is_defaulted(*at, &column.name)) {
+        let Some(default) = column.default.as_deref().and_then(|sql| OwnedStatement::new(sql).ok()) else { continue };
+        let default = default.statement();
+        let is_key = table.key().is_some_and(|(_, key)| key.name == column.name);
+        let runs_on_shard = !is_key && !needs_home(column);
+        for at in (0..default.tokens.len()).filter(|&at| default.is_symbol(at + 1, "(")) {
+            let sequence = default.string(at + 2).map(Vec::from);
+            if default.is_word(at, "nextval") && runs_on_shard {
+                drawn.extend(sequence);
+            } else if default.is_any(at, "currval lastval")
+                && !(runs_on_shard && sequence.is_some_and(|sequence| drawn.contains(&sequence)))
+            {
+                return Some(Error::refused(
+                    format!(
+                        "the default of column \"{}\" of {table} calls {}, which cannot see a value that another \
+                         connection drew",
+                        column.name,
+                        default.spelling(at)
+                    ),
+                    "Give the column's value in the statement, or compute it in a generated column or a trigger.",
+                ));
+            }
+        }
+    }
+    None
 }
 
 pub(super) fn default_sql(column: &Column) -> String {

@@ -15,27 +15,41 @@ pub struct KeyColumn {
     pub key_type: KeyType,
     /// SQL for its type, without domain or length.
     pub type_sql: String,
-    length: Length,
+    length: KeyLength,
 }
 
 /// A `varchar(n)` drops the trailing spaces that do not fit.
-#[derive(Clone, Copy, Debug)]
-enum Length {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyLength {
     Unlimited,
     Characters(usize),
-    /// A domain hides it.
-    Unknown,
+    /// The domain with this OID hides it.
+    Unknown(u32),
+}
+
+impl KeyLength {
+    /// Whether a column of this length stores every value of the other as it is.
+    pub fn holds(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Characters(room), Self::Characters(longest)) => longest <= room,
+            _ => self == Self::Unlimited || self == other,
+        }
+    }
+
+    pub fn of(column: &Column, catalog: &Catalog) -> Self {
+        match usize::try_from(column.typmod.saturating_sub(4)) {
+            _ if catalog.base_type(column.type_oid) != VARCHAR => Self::Unlimited,
+            _ if column.type_oid != VARCHAR => Self::Unknown(column.type_oid),
+            Ok(characters) => Self::Characters(characters),
+            Err(_) => Self::Unlimited,
+        }
+    }
 }
 
 impl KeyColumn {
     pub fn of(table: &Relation, catalog: &Catalog) -> Option<Self> {
         let (colo, column) = table.key()?;
-        let length = match usize::try_from(column.typmod.saturating_sub(4)) {
-            _ if catalog.base_type(column.type_oid) != VARCHAR => Length::Unlimited,
-            _ if column.type_oid != VARCHAR => Length::Unknown,
-            Ok(characters) => Length::Characters(characters),
-            Err(_) => Length::Unlimited,
-        };
+        let length = KeyLength::of(column, catalog);
         let (name, type_sql) = (column.name.clone(), base_type_sql(column, catalog));
         Some(Self { table: table.name.clone(), name, colo, key_type: table.key_type?, type_sql, length })
     }
@@ -48,9 +62,9 @@ impl KeyColumn {
             _ => return Some(map.shard_of(self.colo, key)),
         };
         let cut = match self.length {
-            Length::Unlimited => None,
-            Length::Characters(count) => str::from_utf8(text).ok()?.char_indices().nth(count).map(|(at, _)| at),
-            Length::Unknown => return None,
+            KeyLength::Unlimited => None,
+            KeyLength::Characters(count) => str::from_utf8(text).ok()?.char_indices().nth(count).map(|(at, _)| at),
+            KeyLength::Unknown(_) => return None,
         };
         Some(map.shard_of(self.colo, &Key::Text(text.get(..cut.unwrap_or(text.len()))?.into())))
     }

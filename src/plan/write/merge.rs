@@ -16,11 +16,14 @@ use crate::sql::quote;
 impl Planner<'_, '_> {
     pub(super) fn merge(&mut self, subject: &Subject, key: KeyColumn) -> Result<Deal> {
         let (parsed, change) = (subject.parsed, subject.change);
-        let Action::Merge { source, on, arms } = &change.action else { return Err(Error::internal("not a MERGE")) };
+        let Action::Merge { source: source_item, on, arms } = &change.action else {
+            return Err(Error::internal("not a MERGE"));
+        };
         let refusal = |problem: &str, hint: &str| Error::refused(format!("MERGE over several shards {problem}"), hint);
-        let alias = source_name(source).map(quote::name).ok_or_else(|| {
+        let name = source_name(source_item).ok_or_else(|| {
             refusal("has a source that is a join or has no name", "Write the source as a subquery with an alias.")
         })?;
+        let alias = quote::name(name);
         let value = matched_key(subject, &key, on, arms).ok_or_else(|| {
             let hint = format!("Write ON target.{0} = source.x, and insert source.x as {0}.", key.name);
             refusal("does not insert the shard key that it matches on", &hint)
@@ -33,6 +36,13 @@ impl Planner<'_, '_> {
         let source = format!("{with} SELECT {alias}.*, ({value})::{} FROM {}", key.type_sql, parsed.text(from));
         let columns = self.columns(&source)?;
         let key_position = columns.len().saturating_sub(1);
+        if let (From::Functions { .. }, [column, _key]) = (source_item, &columns[..])
+            && uses_whole_row(subject, name, &column.name, Span::new(on.span.start, parsed.end()))
+        {
+            // Postgres reads that as the function's value, but the subquery that takes its place would give a record.
+            let hint = format!("Name its column instead: {alias}.{}.", quote::name(&column.name));
+            return Err(refusal(&format!("uses the whole row of function source {alias}"), &hint));
+        }
         let transport = Transport::new(&columns, self.context.catalog)?;
         let items = list(
             (1..)
@@ -57,6 +67,18 @@ impl Planner<'_, '_> {
             locks_rows: true,
         })
     }
+}
+
+/// Whether this part of the text may use `source`, which has one column, as a whole row.
+fn uses_whole_row(subject: &Subject, source: &str, column: &str, span: Span) -> bool {
+    let statement = subject.parsed.statement();
+    let is_named = |at: usize, wanted: &str| statement.name(at).is_some_and(|name| name == wanted);
+    subject
+        .analysis
+        .notes
+        .uses_in(span)
+        .iter()
+        .any(|used| is_named(used.span.start, source) && !is_named(used.span.end.saturating_sub(1), column))
 }
 
 /// The fields of a row, or else the value itself.

@@ -14,6 +14,7 @@ mod merge;
 mod reference;
 mod returning;
 mod row_ids;
+mod row_security;
 mod split;
 mod stages;
 mod subject;
@@ -21,13 +22,14 @@ mod text;
 
 use std::sync::Arc;
 
-pub use self::change::{Anchored, Spread};
+pub use self::change::{Anchored, Spread, catalog_write_refusal};
 use self::changed::Apart;
 pub use self::deal::{Deal, Pace};
-pub use self::defaults::{needs_home, reads_clock};
-pub use self::key::{KeyColumn, base_type_sql};
+pub use self::defaults::{needs_home, reads_clock, recall_refusal};
+pub use self::key::{KeyColumn, KeyLength, base_type_sql};
 pub use self::reference::{Copies, Reference};
 pub use self::returning::{Order, Returning};
+pub use self::row_security::BlindWrite;
 pub use self::split::{Dealt, Split, Text};
 use self::text::Parsed;
 use super::{Arguments, Context, Footprint, Outline, Probes, Read, Transport, clock};
@@ -44,6 +46,7 @@ pub struct Write {
     /// The command tag without its count; `None` for a `SELECT` whose `WITH` writes.
     pub verb: Option<&'static str>,
     pub uses_clock: bool,
+    pub blind_writes: Vec<BlindWrite>,
     apart: Vec<Apart>,
     /// `None` for every shard.
     footprint: Option<Footprint>,
@@ -75,13 +78,15 @@ struct Planner<'a, 'p> {
     probes: &'p mut Probes,
     types: Vec<u32>,
     uses_clock: bool,
+    blind_writes: Vec<BlindWrite>,
     apart: Vec<Apart>,
 }
 
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Write> {
     let parsed = Parsed::new(statement.sql())?;
     let types = [context.parameter_types, &clock::TYPES].concat();
-    let mut planner = Planner { context: *context, probes, types, uses_clock: false, apart: Vec::new() };
+    let mut planner =
+        Planner { context: *context, probes, types, uses_clock: false, blind_writes: Vec::new(), apart: Vec::new() };
     let analysis = parsed.analyze(context)?;
     if analysis.findings.recalls_sequence {
         return Err(Error::refused(
@@ -96,6 +101,7 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
         last,
         verb: verb(&parsed.query.body),
         uses_clock: planner.uses_clock,
+        blind_writes: planner.blind_writes,
         apart: planner.apart,
         footprint,
     })

@@ -1,6 +1,7 @@
 //! Writes and `COPY` over several shards, where a case file cannot tell: which shard holds a row, races, raw bytes.
 
 mod copy;
+mod inferred_types;
 mod inserts;
 mod pgbench;
 mod reference;
