@@ -339,3 +339,18 @@ CREATE POLICY reading ON labels FOR SELECT USING (NOT hidden);
 CREATE POLICY deleting ON labels FOR DELETE USING (true);
 SET ROLE pg_monitor;
 DELETE FROM labels;
+
+-- test: an insert through a view must give the key [refused, schema]
+CREATE TABLE bills (shop_id serial, n int);
+CREATE VIEW all_bills AS SELECT * FROM bills;
+INSERT INTO all_bills DEFAULT VALUES;
+
+-- test: an identity key may be assigned its default [schema]
+CREATE TABLE bills (shop_id int GENERATED ALWAYS AS IDENTITY, n int);
+UPDATE bills SET shop_id = DEFAULT;
+
+-- test: an insert trigger cannot recall the key [refused, schema]
+CREATE TABLE bills (shop_id serial, n int);
+CREATE FUNCTION numbered() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n := lastval(); RETURN NEW; END';
+CREATE TRIGGER numbered BEFORE INSERT ON bills FOR EACH ROW EXECUTE FUNCTION numbered();
+INSERT INTO bills DEFAULT VALUES;

@@ -1,6 +1,9 @@
 //! `INSERT .. VALUES` under many keys.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio_postgres::SimpleQueryMessage;
 
 use super::shares::{Share, Shares, Timing};
 use super::{Source, Values};
@@ -58,7 +61,30 @@ async fn computed_keys(split: &Split, txn: &mut Transaction, values: &mut Values
     let used = used_by(&text, values);
     let request = used.request(&text.sql, &[])?;
     let (_, replies) = txn.ask(|connection| connection.send(&request)).await?;
-    Ok(Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect())
+    let mut keys: Vec<_> =
+        Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect();
+    draw_identities(split, txn, &mut keys).await?;
+    Ok(keys)
+}
+
+/// Draws, as the router's own role, the identity keys that the client's role may not draw by itself.
+async fn draw_identities(split: &Split, txn: &mut Transaction, keys: &mut [Option<String>]) -> Result<()> {
+    let undrawn = split.undrawn(keys);
+    let Some(identity) = split.identity.as_ref().filter(|_| !undrawn.is_empty()) else { return Ok(()) };
+    // The client's own transaction may hold a lock on the sequence, and then this would wait for ever.
+    let sql = format!(
+        "SET LOCAL lock_timeout = '5s'; SELECT {} FROM generate_series(1, {})",
+        identity.default,
+        undrawn.len()
+    );
+    let shard = Arc::clone(txn.topology().shard(txn.any_shard())?);
+    let replies = shard.control().await?.simple_query(&sql).await?;
+    let drawn = replies.iter().filter_map(|reply| match reply {
+        SimpleQueryMessage::Row(row) => row.get(0),
+        _ => None,
+    });
+    undrawn.into_iter().zip(drawn).for_each(|(key, value)| *key = Some(value.to_owned()));
+    Ok(())
 }
 
 fn used_by(text: &Text, values: &Values) -> Values {

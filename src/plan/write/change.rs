@@ -133,7 +133,9 @@ impl<'a> Planner<'a, '_> {
 
     fn insert(&mut self, subject: &Subject, key: KeyColumn, returning: Returning) -> Result<Step> {
         let Subject { parsed, .. } = *subject;
-        let position = subject.inserted().position(|name| name == key.name).ok_or_else(|| key.unplaced())?;
+        // `DEFAULT VALUES` is left only if the target is a view, whose defaults are not spelled out.
+        let position = subject.source().and_then(|_| subject.inserted().position(|name| name == key.name));
+        let position = position.ok_or_else(|| key.unplaced())?;
         if !subject.is_self_contained(Span::new(subject.source_span().end, parsed.end())) {
             return Err(Error::refused(
                 "ON CONFLICT or RETURNING of an INSERT over several shards reads a WITH query or a table that is not a \

@@ -4,7 +4,7 @@
 use super::Planner;
 use super::subject::Subject;
 use super::text;
-use crate::catalog::{Column, Generated, Relation};
+use crate::catalog::{Column, Command, Generated, Relation};
 use crate::error::{Error, Result};
 use crate::placement::Distribution;
 use crate::plan::clock;
@@ -28,12 +28,17 @@ pub fn recall_refusal(table: &Relation, is_defaulted: impl Fn(usize, &str) -> bo
     if table.distribution == Distribution::Unsharded {
         return None;
     }
-    let mut drawn = Vec::new();
+    let (mut drawn, mut draws_elsewhere) = (Vec::new(), false);
+    let mut recalls_in_code = table.on_write(Command::Insert).effects.recalls;
     for (_, column) in table.columns.iter().enumerate().filter(|(at, column)| is_defaulted(*at, &column.name)) {
         let Some(default) = column.default.as_deref().and_then(|sql| OwnedStatement::new(sql).ok()) else { continue };
         let default = default.statement();
         let is_key = table.key().is_some_and(|(_, key)| key.name == column.name);
         let runs_on_shard = !is_key && !needs_home(column);
+        let effects = &column.default_behavior.effects;
+        draws_elsewhere |= effects.draws && !runs_on_shard && table.key().is_some();
+        recalls_in_code |=
+            effects.recalls && !(0..default.tokens.len()).any(|at| default.is_any(at, "currval lastval"));
         for at in (0..default.tokens.len()).filter(|&at| default.is_symbol(at + 1, "(")) {
             let sequence = default.string(at + 2).map(Vec::from);
             if default.is_word(at, "nextval") && runs_on_shard {
@@ -53,7 +58,15 @@ pub fn recall_refusal(table: &Relation, is_defaulted: impl Fn(usize, &str) -> bo
             }
         }
     }
-    None
+    (draws_elsewhere && recalls_in_code).then(|| {
+        Error::refused(
+            format!(
+                "a trigger or function of {table} calls currval or lastval, which cannot see a value that another \
+                 connection drew"
+            ),
+            "In a trigger, read the value from NEW.",
+        )
+    })
 }
 
 pub(super) fn default_sql(column: &Column) -> String {
@@ -126,6 +139,8 @@ impl<'a> Speller<'_, 'a> {
     fn assignments(&mut self, set: &[Assignment]) {
         for Assignment { columns, value } in set {
             if let (ExprKind::Default, Some(column)) = (&value.kind, columns.first().and_then(|name| self.wanted(name)))
+                // Postgres lets nothing but the word `DEFAULT` be assigned to such a column.
+                && column.generated != Generated::IdentityAlways
             {
                 self.edits.replace(value.span, default_sql(column));
             }

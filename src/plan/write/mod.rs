@@ -9,6 +9,7 @@ mod changed;
 mod collations;
 mod deal;
 mod defaults;
+mod identity;
 mod key;
 mod merge;
 mod reference;

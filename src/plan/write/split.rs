@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::identity::Identity;
 use super::subject::Subject;
 use super::text::Parsed;
 use super::{KeyColumn, Planner, Returning};
@@ -19,6 +20,7 @@ pub struct Split {
     pub returning: Returning,
     /// It may wait for rows that others have locked.
     pub locks_rows: bool,
+    pub identity: Option<Identity>,
     head: Piece,
     rows: Vec<Row>,
     tail: Piece,
@@ -31,6 +33,8 @@ struct Row {
     after_key: Piece,
     /// `None` if Postgres must compute the key.
     constant: Option<Value>,
+    /// The key is the default of an identity column.
+    draws_identity: bool,
 }
 
 /// Text in which parameters can be given new numbers.
@@ -63,6 +67,7 @@ impl Planner<'_, '_> {
         returning: Returning,
     ) -> Result<Split> {
         let (parsed, source) = (subject.parsed, subject.source_span());
+        let identity = Identity::of(subject.target);
         let row = |items: &Vec<Expr>| {
             let (first, value, last) = (items.first()?, items.get(position)?, items.last()?);
             Some(Row {
@@ -70,6 +75,7 @@ impl Planner<'_, '_> {
                 key: Piece::new(parsed, value.span.start, value.span.end, ""),
                 after_key: Piece::new(parsed, value.span.end, last.span.end, ""),
                 constant: self.constant(parsed, value, key.key_type),
+                draws_identity: identity.as_ref().is_some_and(|identity| identity.default == parsed.text(value.span)),
             })
         };
         let has_key =
@@ -80,6 +86,7 @@ impl Planner<'_, '_> {
             rows: rows.ok_or_else(|| key.unplaced())?,
             tail: Piece::new(parsed, source.end, parsed.end(), &returning.sql(subject.change)),
             locks_rows: subject.has_conflict_clause(),
+            identity,
             key,
             returning,
         })
@@ -118,10 +125,19 @@ impl Split {
         let mut text = Text::default();
         for row in self.rows.iter().filter(|row| row.constant.is_none()) {
             text.sql += if text.sql.is_empty() { "VALUES ((" } else { ", ((" };
-            text.push(&row.key);
+            match self.identity.as_ref().filter(|_| row.draws_identity) {
+                Some(identity) => text.sql += &identity.if_allowed,
+                None => text.push(&row.key),
+            }
             text.sql.extend([")::", &self.key.type_sql, ")"]);
         }
         (!text.sql.is_empty()).then_some(text)
+    }
+
+    /// The identity keys that [`Self::keys_query`] left for the router to draw.
+    pub fn undrawn<'k>(&self, computed: &'k mut [Option<String>]) -> Vec<&'k mut Option<String>> {
+        let pairs = self.rows.iter().filter(|row| row.constant.is_none()).zip(computed);
+        pairs.filter(|(row, key)| row.draws_identity && key.is_none()).map(|(_, key)| key).collect()
     }
 
     /// Each row with its shard, which is `None` if it has no usable key. `computed` answers [`Self::keys_query`].

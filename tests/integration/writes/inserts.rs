@@ -36,6 +36,19 @@ async fn a_default_key_is_drawn_once_and_picks_the_shard() {
 }
 
 #[tokio::test]
+async fn an_identity_key_takes_no_privilege_on_its_sequence() {
+    let setup = Setup::new("CREATE TABLE seats (account int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, n int)").await;
+    let insert = "INSERT INTO seats (n) VALUES (1), (2), (3), (4), (5), (6)";
+    setup.client.run("SET ROLE pg_monitor").await;
+    assert_eq!(setup.client.code(insert).await, "42501");
+    for sql in ["RESET ROLE", "GRANT INSERT ON seats TO pg_monitor", "SET ROLE pg_monitor", insert, insert] {
+        setup.client.run(sql).await;
+    }
+    assert_eq!(setup.client.code("SELECT nextval('seats_account_seq')").await, "42501");
+    assert_eq!(setup.placed_rows("seats", INTEGER_KEY).await, 12);
+}
+
+#[tokio::test]
 async fn currval_never_gives_the_key_that_another_client_drew() {
     let schema = "CREATE TABLE serials (account bigserial PRIMARY KEY)";
     let setup = Setup::with(schema, |config| config.database("pool_size = 1")).await;
