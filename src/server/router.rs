@@ -18,6 +18,7 @@ use crate::client::service::{Common, LONG_STATEMENT_TOKENS_AT_ONCE, Service};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::shard::database::Database;
+use crate::shard::restricted_roles;
 use crate::workers::Workers;
 
 /// By the name of their database.
@@ -53,6 +54,7 @@ impl Router {
         let mut services = Services::default();
         for database in &config.databases {
             let opened = Database::open(database, &config.server).await?;
+            restricted_roles::check(&config, &database.name, &opened.topology().shards).await?;
             services.insert(database.name.clone(), Service::start(opened, &common));
         }
         Ok(Arc::new(Self {

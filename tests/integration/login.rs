@@ -86,6 +86,25 @@ async fn libpq_verifies_the_certificate_and_binds_its_login_to_it() {
 }
 
 #[tokio::test]
+async fn libpq_logs_in_whatever_signed_the_certificate() {
+    let cluster = Cluster::new(1).await;
+    for (options, can_bind) in [
+        ("-newkey rsa:2048 -sigopt rsa_padding_mode:pss -sha256", true),
+        ("-newkey rsa:2048 -sigopt rsa_padding_mode:pss -sha384", true),
+        ("-newkey rsa:2048 -sigopt rsa_padding_mode:pss -sha512", true),
+        ("-newkey ec -pkeyopt ec_paramgen_curve:P-384 -sha384", true),
+        ("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -sha224", false),
+        ("-newkey ed25519", false),
+    ] {
+        let certificate = Certificate::by_openssl(options);
+        let router = Router::start(Config::new(&cluster).server(&certificate.settings())).await;
+        assert_eq!(psql(&router, "sslmode=require").await, "1", "{options}");
+        assert_eq!(psql(&router, "sslmode=require channel_binding=require").await == "1", can_bind, "{options}");
+        assert!(psql(&router, "sslmode=require password=wrong").await.contains("password authentication failed"));
+    }
+}
+
+#[tokio::test]
 async fn tls_can_be_required_and_is_declined_without_a_certificate() {
     let (cluster, certificate) = (Cluster::new(1).await, Certificate::new());
     let strict =
@@ -122,6 +141,11 @@ async fn a_bad_opening_is_told_why_and_closed() {
     let after_startup = |bytes: &[u8]| [&startup(PROTOCOL_3, &["user", "postgres"]), bytes].concat();
     for (bytes, code) in [
         (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".to_vec(), "08P01"),
+        (b"\0\0\0\0".to_vec(), "08P01"),
+        (b"\0\0\0\x04".to_vec(), "08P01"),
+        (b"\0\0\0\x07\0\x03\0".to_vec(), "08P01"),
+        (b"\0\0\0\x08\0\x03\0\0".to_vec(), "08P01"),
+        (b"\0\0\0\x08\x04\xd2\x16\x2e".to_vec(), "08P01"),
         (b"\0\0\0\0\0\x03\0\0".to_vec(), "08P01"),
         (b"\0\0\0\x0c\x04\xd2\x16\x2e\0\0\0\0".to_vec(), "08P01"),
         (startup(2 << 16, &["user", "postgres"]), "0A000"),

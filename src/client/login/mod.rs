@@ -3,26 +3,24 @@
 //! A wrong password and an unknown user look the same. Nothing here has a time limit: the caller sets one.
 
 mod handshake;
+mod scram;
 mod verifiers;
 
 use std::io;
 use std::net::SocketAddr;
 
 use bytes::BytesMut;
-use pgwire::api::auth::sasl::scram::ScramServerAuth;
-use pgwire::error::PgWireError;
 use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, Startup};
-use pgwire::tokio::server::{MaybeTls, negotiate_tls};
+use pgwire::tokio::server::MaybeTls;
 use tokio::net::TcpStream;
 
 use self::handshake::{Handshake, Opening, Stop};
+use self::scram::Exchange;
 use self::verifiers::Verifiers;
 use super::tls::Tls;
 use crate::config::Config;
 use crate::error::{Error, Result};
 
-const SCRAM: &str = "SCRAM-SHA-256";
-const SCRAM_WITH_CHANNEL_BINDING: &str = "SCRAM-SHA-256-PLUS";
 const NEWEST_MINOR_VERSION: u16 = 2;
 const PROTOCOL_OPTION_PREFIX: &str = "_pq_.";
 
@@ -67,12 +65,7 @@ impl Authenticator {
 
     pub async fn greet(&self, socket: TcpStream) -> io::Result<Greeting> {
         let address = socket.peer_addr()?;
-        let acceptor = self.tls.as_ref().map(|tls| tls.acceptor.clone());
-        let Some(negotiated) = negotiate_tls::<()>(socket, acceptor).await? else {
-            return Ok(Greeting::Gone);
-        };
-        let parts = negotiated.into_parts();
-        let mut handshake = Handshake::new(parts.io, parts.read_buf);
+        let mut handshake = Handshake::negotiate(socket, self.tls.as_ref().map(|tls| &tls.acceptor)).await?;
 
         let admitted = match handshake.opening().await {
             // Older drivers cancel without TLS even when their connection has it.
@@ -125,29 +118,20 @@ impl Authenticator {
     }
 
     async fn check_password(&self, handshake: &mut Handshake, user: &str, tls: Option<&Tls>) -> Result<(), Stop> {
-        let (scram, offered) = match tls {
-            Some(tls) => (tls.bound_scram.clone(), &[SCRAM_WITH_CHANNEL_BINDING, SCRAM][..]),
-            None => (ScramServerAuth::new(), &[SCRAM][..]),
-        };
-        handshake.queue(&Authentication::SASL(offered.iter().map(|&name| name.to_owned()).collect()))?;
+        let certificate_hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
+        handshake.queue(&Authentication::SASL(scram::mechanisms(certificate_hash)))?;
 
         let first = handshake.response().await?.into_sasl_initial_response()?;
         let message = first.data.unwrap_or_default();
-        let binds_channel = message.starts_with(b"p=");
-        if first.auth_method != if binds_channel { SCRAM_WITH_CHANNEL_BINDING } else { SCRAM } {
-            return Err(Stop::Rejected(Error::protocol("client selected an invalid SASL authentication mechanism")));
-        }
-        let (challenge, awaiting_proof) =
-            scram.on_client_first_message_with_secret(&message, self.verifiers.secret(user))?;
-        handshake.queue(&Authentication::SASLContinue(challenge.into()))?;
+        let exchange = Exchange::start(&first.auth_method, &message, certificate_hash, self.verifiers.of(user))
+            .map_err(Stop::Rejected)?;
+        handshake.queue(&Authentication::SASLContinue(exchange.challenge.clone().into()))?;
 
         let proof = handshake.response().await?.into_sasl_response()?;
-        let signature = awaiting_proof.on_client_final_message(&proof.data).map_err(|error| match error {
-            PgWireError::InvalidPassword(_) => {
-                Stop::Rejected(Error::new("28P01", format!("password authentication failed for user \"{user}\"")))
-            }
-            malformed => malformed.into(),
-        })?;
+        let Some(signature) = exchange.finish(&proof.data).map_err(Stop::Rejected)? else {
+            let message = format!("password authentication failed for user \"{user}\"");
+            return Err(Stop::Rejected(Error::new("28P01", message)));
+        };
         Ok(handshake.queue(&Authentication::SASLFinal(signature.into()))?)
     }
 }

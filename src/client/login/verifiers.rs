@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramSecret, gen_salted_password};
+use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, gen_salted_password};
 use ring::{digest, hmac};
 
 use crate::error::{Error, Result};
@@ -24,11 +24,11 @@ pub struct Verifiers {
 }
 
 #[derive(Clone)]
-struct Verifier {
-    salt: Vec<u8>,
-    iterations: usize,
-    stored_key: Key,
-    server_key: Key,
+pub struct Verifier {
+    pub salt: Vec<u8>,
+    pub iterations: usize,
+    pub stored_key: Key,
+    pub server_key: Key,
 }
 
 impl Verifiers {
@@ -40,12 +40,11 @@ impl Verifiers {
         Ok(Self { by_user: by_user.collect::<Result<_>>()?, iterations })
     }
 
-    pub fn secret(&self, user: &str) -> ScramSecret {
+    pub fn of(&self, user: &str) -> Verifier {
         // Made for known users too, so that both take the same time. No password hashes to these keys.
         let decoy =
             Verifier { salt: salt_of(user), iterations: self.iterations, stored_key: [0; _], server_key: [0; _] };
-        let Verifier { salt, iterations, stored_key, server_key } = self.by_user.get(user).unwrap_or(&decoy).clone();
-        ScramSecret::Verifier { salt, iterations, stored_key: stored_key.to_vec(), server_key: server_key.to_vec() }
+        self.by_user.get(user).unwrap_or(&decoy).clone()
     }
 }
 
@@ -100,10 +99,8 @@ mod tests {
     use super::*;
 
     fn challenge(verifiers: &Verifiers, user: &str) -> (Vec<u8>, usize) {
-        match verifiers.secret(user) {
-            ScramSecret::Verifier { salt, iterations, .. } => (salt, iterations),
-            other => panic!("{other:?}"),
-        }
+        let Verifier { salt, iterations, .. } = verifiers.of(user);
+        (salt, iterations)
     }
 
     #[test]

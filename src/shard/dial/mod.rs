@@ -154,8 +154,8 @@ impl Endpoint {
                 Ok(stream) => (start(stream, first).await, second),
                 Err(error) => return Err(error),
             },
-            (Err(_), Some(second)) => return start(second.open().await?, second).await,
-            (Err(error), None) => return Err(error),
+            // libpq would go on in plain text here, which would hide that the server's TLS cannot be used.
+            (Err(error), _) => return Err(error),
         };
         match (outcome, second) {
             (Err(error), Some(second)) if error.code() == NOT_ALLOWED => {

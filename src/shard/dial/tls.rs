@@ -13,6 +13,9 @@ use tokio_rustls::{TlsConnector, rustls};
 
 use crate::config::{ShardUrl, SslMode};
 
+/// Keys that ring cannot verify: P-521, Ed448, and RSA keys that are restricted to PSS.
+const UNVERIFIABLE_SCHEMES: [u16; 5] = [0x0603, 0x0808, 0x0809, 0x080a, 0x080b];
+
 pub fn connector(url: &ShardUrl) -> Result<TlsConnector, String> {
     #[expect(deprecated, reason = "ring is the one cryptography library that the crate builds")]
     let provider = Arc::new(crypto::ring::default_provider());
@@ -65,7 +68,8 @@ impl Trust {
 
 #[derive(Debug)]
 struct Verifier {
-    /// `None` encrypts without asking who the server is.
+    /// `None` encrypts without asking who the server is. Any certificate will do then, so a signature by its key
+    /// would prove nothing and is not checked either, which lets every kind of key and certificate through.
     trust: Option<Trust>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
@@ -99,6 +103,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.trust.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
@@ -108,10 +115,17 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.trust.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        let mut schemes = self.algorithms.supported_schemes();
+        if self.trust.is_none() {
+            schemes.extend(UNVERIFIABLE_SCHEMES.map(SignatureScheme::from));
+        }
+        schemes
     }
 }

@@ -3,7 +3,7 @@
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 
 use super::{assert_finds_every_note, assert_says, with_notes};
-use crate::support::{Cluster, Config, Postgres, Router, Sql, connect};
+use crate::support::{Certificate, Cluster, Config, Postgres, Router, Sql, connect};
 
 const IS_ENCRYPTED: &str = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
 
@@ -119,6 +119,26 @@ async fn each_sslmode_checks_what_it_does_in_libpq() {
         match expected {
             Ok(ssl) => assert_eq!(Router::start(config).await.connect().await.value(IS_ENCRYPTED).await, ssl, "{rest}"),
             Err(message) => assert_says(&config.run(&["serve"]).await.failure(), message),
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_offers_tls_is_never_reached_in_plain_text() {
+    const P521: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-521";
+    for (key, setting, is_reached) in
+        [(P521, "ssl = on", true), ("-newkey rsa-pss", "ssl = on", true), (P521, "ssl_ecdh_curve = 'secp521r1'", false)]
+    {
+        let (server, certificate) = (Postgres::stopped(&["ssl = on", setting]), Certificate::by_openssl(key));
+        for (from, to) in [("cert.pem", "server.crt"), ("key.pem", "server.key")] {
+            server.write_file(to, &std::fs::read_to_string(certificate.path(from)).unwrap());
+        }
+        server.start();
+        let config = config_of(server.url("postgres"));
+        if is_reached {
+            assert_eq!(Router::start(config).await.connect().await.value(IS_ENCRYPTED).await, "t", "{key}");
+        } else {
+            assert_says(&config.run(&["serve"]).await.failure(), "TLS failed");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A client's state follows it, and reaches no other client. With one connection a shard, they all share it.
 
 use super::start;
-use crate::support::{Cluster, Config, Router, Sql, Wire, connect, eventually, frame};
+use crate::support::{Cluster, Config, Router, Sql, Wire, connect, eventually, frame, try_connect};
 
 const ON_EVERY_SHARD: &str =
     "SELECT DISTINCT current_setting('work_mem'), coalesce(current_setting('app.who', true), '') FROM items";
@@ -110,6 +110,30 @@ async fn a_user_with_a_role_of_their_own_gains_no_rights() {
         let error = reader.batch_execute(sql).await.unwrap_err();
         assert!(["42501", "0A000"].contains(&error.code().unwrap().code()), "{sql}: {error:?}");
     }
+}
+
+#[tokio::test]
+async fn a_user_named_after_a_restricted_role_needs_a_shard_user() {
+    let cluster = Cluster::new(1).await;
+    let role = format!("clerk_{}", cluster.name(0));
+    let config = || Config::new(&cluster).append(&format!("[[users]]\nname = '{role}'\npassword = 'c'"));
+    let mut router = Router::start(config()).await;
+    let (url, admin) = (router.url_as(&role, "c", "app"), router.connect().await);
+    connect(&url).await;
+
+    admin.run(&format!("CREATE ROLE {role}")).await;
+    let told = try_connect(&url).await.unwrap_err();
+    assert!(told.as_db_error().unwrap().message().contains("has no shard_user"), "{told:?}");
+    for command in ["serve", "check"] {
+        assert!(config().run(&[command]).await.failure().contains("has no shard_user"), "{command}");
+    }
+    let console = connect(&router.url_as("postgres", "secret", "shardwire")).await;
+    assert!(console.error("RELOAD").await.message().contains("has no shard_user"));
+
+    router.reconfigure(config().append("shard_user = 'postgres'"));
+    console.run("RELOAD").await;
+    assert_eq!(connect(&url).await.value("SELECT current_user").await, "postgres");
+    admin.run(&format!("DROP ROLE {role}")).await;
 }
 
 #[tokio::test]
