@@ -1,9 +1,9 @@
 //! How rows travel from shards into another statement without loss: as one array parameter for each column.
 //!
-//! Built-in scalars go in binary. `unnest` would flatten an array and expand a composite, so those, and users' types,
-//! go as text and are cast back.
+//! Built-in scalars go in binary, and so does whatever else has a text that depends on settings. The rest goes as text
+//! and is cast back. So does every array, because `unnest` would flatten an array of arrays.
 
-use std::ops::RangeInclusive;
+use foldhash::HashSet;
 
 use crate::catalog::{Catalog, Oid, Type, TypeKind};
 use crate::error::{Error, Result};
@@ -14,8 +14,9 @@ const TEXT_ARRAY: Oid = 1009;
 const VOID: Oid = 2278;
 /// Types with a lower OID are written into Postgres's source, and are the same in every version that has them.
 const FIRST_GENERATED_OID: Oid = 10_000;
-/// The text of these depends on `DateStyle` or `extra_float_digits`: the floats, the geometric types, the times.
-const STYLED: [RangeInclusive<Oid>; 3] = [600..=718, 1114..=1114, 1184..=1184];
+const XML: Oid = 142;
+const XML_ARRAY: Oid = 143;
+const FLOAT_ARRAYS: [Oid; 2] = [1021, 1022];
 
 #[derive(Clone, Debug)]
 pub struct Transport {
@@ -24,24 +25,89 @@ pub struct Transport {
 
 #[derive(Clone, Debug)]
 struct Carried {
-    format: Format,
+    form: Form,
     element: Oid,
     array: Oid,
     element_sql: String,
     /// The column's own type, and its modifier such as `(10,2)`.
     sql: String,
     modifier: String,
-    is_styled: bool,
+    /// `unnest` in `FROM` would turn its fields into columns.
+    is_row: bool,
+    styles: Styles,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Form {
+    Binary,
+    Text,
+    /// Fetched in binary, and written as text by the router with all its digits.
+    FloatArray,
+    /// Cast to text by the query, since both output formats of `xml` rewrite its declaration.
+    Xml,
+    XmlArray,
+}
+
+/// Which settings decide whether a text reads back as the same value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Styles {
+    /// `DateStyle`.
+    pub dates: bool,
+    /// `extra_float_digits` and `lc_monetary`.
+    pub numbers: bool,
 }
 
 impl Transport {
+    /// For the columns of a statement that is sent as it is.
     pub fn new(columns: &[Column], catalog: &Catalog) -> Result<Self> {
+        let this = Self::with_casts(columns, catalog)?;
+        let xml = this.forms().position(|form| matches!(form, Form::Xml | Form::XmlArray));
+        xml.map_or(Ok(this), |at| Err(xml_refusal(&columns[at])))
+    }
+
+    /// For columns that are fetched through [`Self::source`] or [`Self::output`].
+    pub fn with_casts(columns: &[Column], catalog: &Catalog) -> Result<Self> {
         Ok(Self { columns: columns.iter().map(|column| carry(column, catalog)).collect::<Result<_>>()? })
+    }
+
+    /// The format in which one value of this type reads back the same under any settings, as far as there is one.
+    pub fn exact_format(oid: Oid, catalog: &Catalog) -> Format {
+        let needs_binary = catalog.type_by_oid(oid).is_some_and(|found| needs_binary(found, catalog));
+        if needs_binary { Format::Binary } else { Format::Text }
+    }
+
+    /// The query that fetches the rows of this one.
+    pub fn source(&self, sql: &str) -> String {
+        let names: Vec<String> = (1..=self.columns.len()).map(|number| format!("c{number}")).collect();
+        let outputs: Vec<String> = names.iter().enumerate().map(|(at, name)| self.output(at, name)).collect();
+        if outputs == names {
+            return sql.to_owned();
+        }
+        format!("SELECT {} FROM ({sql}) AS part({})", outputs.join(", "), names.join(", "))
+    }
+
+    /// The expression that fetches a column, given its name.
+    pub fn output(&self, at: usize, name: &str) -> String {
+        match self.columns[at].form {
+            Form::Xml => format!("{name}::pg_catalog.text"),
+            Form::XmlArray => format!("{name}::pg_catalog.text[]"),
+            _ => name.to_owned(),
+        }
+    }
+
+    /// For each column, whether the router must write its binary values as text.
+    pub fn float_arrays(&self) -> Vec<bool> {
+        self.forms().map(|form| form == Form::FloatArray).collect()
+    }
+
+    fn forms(&self) -> impl Iterator<Item = Form> {
+        self.columns.iter().map(|column| column.form)
     }
 
     /// The formats to fetch the columns in.
     pub fn formats(&self) -> Vec<Format> {
-        self.columns.iter().map(|column| column.format).collect()
+        let format = |form| if matches!(form, Form::Binary | Form::FloatArray) { Format::Binary } else { Format::Text };
+        self.forms().map(format).collect()
     }
 
     pub fn element_types(&self) -> Vec<Oid> {
@@ -52,9 +118,10 @@ impl Transport {
         self.columns.iter().map(|column| column.array).collect()
     }
 
-    /// Whether some text is exact only under the default `DateStyle` and `extra_float_digits`.
-    pub fn has_styled_text(&self) -> bool {
-        self.columns.iter().any(|column| column.is_styled)
+    /// Those of the columns that go as the shards' own text.
+    pub fn styles(&self) -> Styles {
+        let any = |test: fn(&Carried) -> bool| self.columns.iter().any(test);
+        Styles { dates: any(|column| column.styles.dates), numbers: any(|column| column.styles.numbers) }
     }
 
     /// A query for the rows, as columns `c1`, `c2` and so on, from the arrays in `$first` and the parameters after it.
@@ -69,12 +136,21 @@ impl Transport {
         };
         let values = list(&|at, column| {
             let modifier = if with_modifiers { &*column.modifier } else { "" };
-            let is_as_sent = column.format == Format::Binary && modifier.is_empty();
+            let is_as_sent = column.form == Form::Binary && modifier.is_empty();
             let cast = if is_as_sent { String::new() } else { format!("::{}{modifier}", column.sql) };
-            format!("c{}{cast} {}", at + 1, suffix(at)).trim_end().to_owned()
+            let value = match column.form {
+                // A cast would obey `xmloption`.
+                Form::Xml => format!("XMLPARSE(CONTENT c{})", at + 1),
+                _ => format!("c{}", at + 1),
+            };
+            format!("{value}{cast} {}", suffix(at)).trim_end().to_owned()
         });
-        let arrays = list(&|at, column| format!("${}::{}[]", first + at, column.element_sql));
-        format!("SELECT {values} FROM unnest({arrays}) AS u({})", list(&|at, _| format!("c{}", at + 1)))
+        let array = |at: usize, column: &Carried| format!("${}::{}[]", first + at, column.element_sql);
+        let rows = match self.columns.iter().any(|column| column.is_row) {
+            true => format!("(SELECT {})", list(&|at, column| format!("pg_catalog.unnest({})", array(at, column)))),
+            false => format!("unnest({})", list(&array)),
+        };
+        format!("SELECT {values} FROM {rows} AS u({})", list(&|at, _| format!("c{}", at + 1)))
     }
 }
 
@@ -88,19 +164,62 @@ fn carry(column: &Column, catalog: &Catalog) -> Result<Carried> {
         )
     })?;
     let (sql, modifier) = (type_sql(found), modifier(column));
-    // The value of a `regclass` is an OID, which only its text makes the same on every shard.
-    let is_scalar = found.oid < FIRST_GENERATED_OID && found.kind == TypeKind::Base && !found.name.starts_with("reg");
-    Ok(match found.array.filter(|_| is_scalar && found.has_binary_format && !found.name.ends_with("vector")) {
+    let base = catalog.type_by_oid(catalog.base_type(found.oid)).unwrap_or(found);
+    let form = match base.oid {
+        XML => Form::Xml,
+        XML_ARRAY => Form::XmlArray,
+        oid if FLOAT_ARRAYS.contains(&oid) => Form::FloatArray,
+        _ if holds(found, catalog, &|inner| inner.oid == XML) => return Err(xml_refusal(column)),
+        _ => Form::Text,
+    };
+    let is_scalar = found.oid < FIRST_GENERATED_OID && found.kind == TypeKind::Base && !found.name.ends_with("vector");
+    let is_binary = form == Form::Text
+        && !matches!(base.kind, TypeKind::Array { .. })
+        && if is_scalar { has_portable_binary(found) } else { needs_binary(found, catalog) };
+    Ok(match found.array.filter(|_| is_binary) {
         Some(array) => {
-            let element_sql = sql.clone();
-            Carried { format: Format::Binary, element: found.oid, array, element_sql, sql, modifier, is_styled: false }
+            let (element_sql, is_row) = (sql.clone(), matches!(base.kind, TypeKind::Composite { .. }));
+            let (form, element, styles) = (Form::Binary, found.oid, Styles::default());
+            Carried { form, element, array, element_sql, sql, modifier, is_row, styles }
         }
         None => {
-            let is_styled = holds(found, catalog, &|inner| STYLED.iter().any(|oids| oids.contains(&inner.oid)));
+            let styles = if form == Form::Text { styles(found, catalog) } else { Styles::default() };
             let element_sql = "pg_catalog.text".into();
-            Carried { format: Format::Text, element: TEXT, array: TEXT_ARRAY, element_sql, sql, modifier, is_styled }
+            Carried { form, element: TEXT, array: TEXT_ARRAY, element_sql, sql, modifier, is_row: false, styles }
         }
     })
+}
+
+fn xml_refusal(column: &Column) -> Error {
+    Error::refused(
+        format!("the xml in column \"{}\" cannot be moved between shards unchanged", column.name),
+        "Cast it to text, and back to xml where it is used.",
+    )
+}
+
+/// The value of a `regclass` is an OID, which only its text makes the same on every shard.
+fn has_portable_binary(found: &Type) -> bool {
+    found.has_binary_format && !(found.is_built_in() && found.name.starts_with("reg"))
+}
+
+/// Whether the type's text depends on settings, and its binary format can take the place of that.
+fn needs_binary(found: &Type, catalog: &Catalog) -> bool {
+    let lacks_binary = |inner: &Type| !has_portable_binary(inner) || has_unknown_fields(inner, catalog);
+    styles(found, catalog) != Styles::default() && !holds(found, catalog, &lacks_binary)
+}
+
+fn styles(found: &Type, catalog: &Catalog) -> Styles {
+    // An extension's type may print floats, as `cube` does, unless it is a kind of string.
+    let is_opaque = |inner: &Type| inner.kind == TypeKind::Base && !inner.is_built_in() && inner.collation.is_none();
+    let is_number = |inner: &Type| matches!(inner.oid, 600..=604 | 628 | 700 | 701 | 718 | 790) || is_opaque(inner);
+    let is_date = |inner: &Type| matches!(inner.oid, 1082 | 1114 | 1184);
+    let any = holds(found, catalog, &|inner| has_unknown_fields(inner, catalog));
+    Styles { dates: any || holds(found, catalog, &is_date), numbers: any || holds(found, catalog, &is_number) }
+}
+
+/// The catalog has the fields of row types only.
+fn has_unknown_fields(found: &Type, catalog: &Catalog) -> bool {
+    matches!(found.kind, TypeKind::Composite { relation } if catalog.relation_by_oid(relation).is_none())
 }
 
 fn type_sql(found: &Type) -> String {
@@ -110,16 +229,24 @@ fn type_sql(found: &Type) -> String {
 
 /// Whether the test holds for a type, or for one that it is made of.
 pub fn holds(found: &Type, catalog: &Catalog, test: &dyn Fn(&Type) -> bool) -> bool {
-    let inside = |oid: Oid| catalog.type_by_oid(oid).is_some_and(|inner| holds(inner, catalog, test));
-    test(found)
-        || match found.kind {
-            TypeKind::Array { element: oid } | TypeKind::Range { element: oid } => inside(oid),
-            TypeKind::Domain { base: oid } | TypeKind::Multirange { range: oid } => inside(oid),
-            TypeKind::Composite { relation } => catalog
-                .relation_by_oid(relation)
-                .is_some_and(|relation| relation.columns.iter().any(|column| inside(column.type_oid))),
-            _ => false,
+    // Types nest without limit and share their parts, so each is visited once and not by recursion.
+    let (mut pending, mut seen) = (vec![found], HashSet::default());
+    while let Some(next) = pending.pop() {
+        if test(next) {
+            return true;
         }
+        let mut visit = |oid: Oid| pending.extend(catalog.type_by_oid(oid).filter(|_| seen.insert(oid)));
+        match next.kind {
+            TypeKind::Array { element: oid } | TypeKind::Range { element: oid } => visit(oid),
+            TypeKind::Domain { base: oid } | TypeKind::Multirange { range: oid } => visit(oid),
+            TypeKind::Composite { relation } => {
+                let columns = catalog.relation_by_oid(relation).into_iter().flat_map(|relation| &relation.columns);
+                columns.for_each(|column| visit(column.type_oid));
+            }
+            _ => {}
+        }
+    }
+    false
 }
 
 /// Whether Postgres cannot group by a type: `json`, `xml`, `jsonpath`, the geometric ones, and what is made of them.

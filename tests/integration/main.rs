@@ -8,6 +8,7 @@ mod differential;
 mod limits;
 mod listen;
 mod login;
+mod moved_values;
 mod operations;
 mod protocol;
 mod reads;

@@ -6,14 +6,13 @@ use super::Session;
 use crate::client::portal::Bound;
 use crate::client::prepared::{Naming, Prepared};
 use crate::error::{Error, Result};
-use crate::plan::{Access, Arguments, Destination};
+use crate::plan::{Access, Arguments, Destination, Transport};
 use crate::shard::connection::{Reply, Request};
 use crate::sql::command::Command;
 use crate::sql::lexer::OwnedStatement;
-use crate::wire::{Format, Parameter, backend};
+use crate::wire::{Parameter, backend};
 
-/// Floats, `timestamptz` and their arrays, whose text can lose something under `extra_float_digits` or `DateStyle`.
-const LOSSY_AS_TEXT: [u32; 6] = [700, 701, 1184, 1021, 1022, 1185];
+const XML: u32 = 142;
 
 impl Session {
     /// `types` is the parenthesised list as written, or empty.
@@ -75,9 +74,11 @@ impl Session {
         self.enter().await?;
         self.check_tableless(arguments).await?;
         let probe = "sw_arguments";
-        let columns: Vec<_> = (1..=prepared.types().len()).map(|number| format!("${number}")).collect();
+        // The output of `xml` rewrites its declaration, and a cast to text does not.
+        let column = |(number, &oid)| format!("${number}{}", if oid == XML { "::pg_catalog.text" } else { "" });
+        let columns: Vec<_> = (1_usize..).zip(prepared.types()).map(column).collect();
         let (select, execute) = (format!("SELECT {}", columns.join(", ")), format!("EXECUTE {probe} {arguments}"));
-        let format = |oid| if LOSSY_AS_TEXT.contains(oid) { Format::Binary } else { Format::Text };
+        let format = |&oid| Transport::exact_format(oid, self.txn.catalog());
         let formats: Vec<_> = prepared.types().iter().map(format).collect();
         let request = Request { result_formats: &formats, ..Request::new(&execute) };
         let asking = self.txn.ask(|connection| connection.send_with_probe(probe, &select, prepared.types(), &request));

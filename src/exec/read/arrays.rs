@@ -3,6 +3,7 @@
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::budget::Budget;
+use super::exact_text::{check_settings, float_array};
 use crate::error::{Error, Result};
 use crate::plan::Transport;
 use crate::txn::transaction::Transaction;
@@ -14,6 +15,7 @@ const LENGTH_AT: usize = 12;
 
 pub struct Arrays {
     elements: Vec<u32>,
+    holds_float_arrays: Vec<bool>,
     columns: Vec<BytesMut>,
     rows: u32,
     budget: Budget,
@@ -21,21 +23,24 @@ pub struct Arrays {
 
 impl Arrays {
     /// With a budget of its own, which it holds until it is dropped.
-    pub fn new(transport: &Transport, txn: &Transaction) -> Result<Self> {
-        Self::charged_to(Budget::new(txn), transport, txn)
+    pub async fn new(transport: &Transport, txn: &mut Transaction) -> Result<Self> {
+        Self::charged_to(Budget::new(txn), transport, txn).await
     }
 
-    pub(super) fn charged_to(budget: Budget, transport: &Transport, txn: &Transaction) -> Result<Self> {
-        let has_iso_dates = txn.setting("DateStyle").is_none_or(|style| style.to_ascii_lowercase().contains("iso"));
-        let digits = txn.setting("extra_float_digits").and_then(|digits| digits.parse::<i32>().ok());
-        if transport.has_styled_text() && (!has_iso_dates || digits.is_some_and(|digits| digits < 1)) {
-            return Err(Error::refused(
-                "arrays, ranges and rows of timestamps or floats cannot be moved between shards under these settings",
-                "SET DateStyle = ISO and extra_float_digits = 1.",
-            ));
-        }
-        let elements = transport.element_types();
-        Ok(Self { columns: elements.iter().map(|&element| header(element)).collect(), elements, rows: 0, budget })
+    /// The transaction must hold the shards that give the rows and take them, with no reply in flight.
+    pub(super) async fn charged_to(budget: Budget, transport: &Transport, txn: &mut Transaction) -> Result<Self> {
+        check_settings(transport, txn).await?;
+        Ok(Self::empty(transport.element_types(), transport.float_arrays(), budget))
+    }
+
+    /// Empty arrays for the same columns, with a budget of their own.
+    pub fn another(&self, txn: &Transaction) -> Self {
+        Self::empty(self.elements.clone(), self.holds_float_arrays.clone(), Budget::new(txn))
+    }
+
+    fn empty(elements: Vec<u32>, holds_float_arrays: Vec<bool>, budget: Budget) -> Self {
+        let columns = elements.iter().map(|&element| header(element)).collect();
+        Self { elements, holds_float_arrays, columns, rows: 0, budget }
     }
 
     /// Adds a whole `DataRow` frame in the transport's formats.
@@ -45,8 +50,15 @@ impl Arrays {
             return Err(Error::new("40001", "a table changed while the statement was planned").with_hint("Try again."));
         }
         self.budget.charge(frame.len())?;
-        for (column, value) in self.columns.iter_mut().zip(values) {
-            put_element(column, value?);
+        for ((column, &is_float_array), value) in self.columns.iter_mut().zip(&self.holds_float_arrays).zip(values) {
+            match value? {
+                Some(binary) if is_float_array => {
+                    let text = float_array(binary)?;
+                    self.budget.charge(text.len().saturating_sub(binary.len()))?;
+                    put_element(column, Some(text.as_bytes()));
+                }
+                value => put_element(column, value),
+            }
         }
         self.rows += 1;
         Ok(())

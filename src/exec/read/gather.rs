@@ -54,7 +54,7 @@ impl Run {
             self.types.extend(plan::clock::TYPES);
         }
         for subquery in &prelude.subqueries {
-            let mut arrays = Arrays::charged_to(self.budget.clone(), &subquery.transport, txn)?;
+            let mut arrays = Arrays::charged_to(self.budget.clone(), &subquery.transport, txn).await?;
             let formats = subquery.transport.formats();
             let mut run = self.clone();
             run.parameters.truncate(subquery.parameters);

@@ -75,7 +75,7 @@ impl Fetcher<'_> {
     }
 
     async fn fetch(&self, input: &Input, txn: &mut Transaction) -> Result<Vec<Parameter>> {
-        let mut arrays = Arrays::charged_to(self.run.budget.clone(), &input.transport, txn)?;
+        let mut arrays = Arrays::charged_to(self.run.budget.clone(), &input.transport, txn).await?;
         let (mut streams, mut rows) = (self.open(input, &input.sql, &input.transport.formats(), txn).await?, 0);
         while let Some(row) = streams.next(txn).await? {
             arrays.push(&row)?;

@@ -97,7 +97,8 @@ impl Locker<'_> {
             rows.sort_by(|a, b| a.0.cmp(&b.0));
             return Ok(rows);
         };
-        let (mut arrays, mut run) = (Arrays::charged_to(self.run.budget.clone(), transport, txn)?, self.run.clone());
+        let mut arrays = Arrays::charged_to(self.run.budget.clone(), transport, txn).await?;
+        let mut run = self.run.clone();
         rows.iter().try_for_each(|row| arrays.push(&row.0))?;
         run.parameters.extend(arrays.take());
         run.types.extend(transport.array_types());

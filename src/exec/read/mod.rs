@@ -2,6 +2,7 @@
 
 mod arrays;
 mod budget;
+mod exact_text;
 mod explain;
 mod fan_out;
 mod gather;
@@ -17,9 +18,10 @@ use bytes::Bytes;
 use rand::seq::IteratorRandom;
 
 pub use self::arrays::Arrays;
+pub use self::budget::Budget;
 pub use self::explain::explain;
 pub use self::gather::{Gathered, clock, gather};
-use self::{budget::Budget, explain::Trace, fan_out::FanOut, merge::Merger};
+use self::{explain::Trace, fan_out::FanOut, merge::Merger};
 use super::Execution;
 use crate::error::{Error, Result};
 use crate::placement::{ShardId, ShardSet};

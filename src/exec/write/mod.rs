@@ -15,7 +15,7 @@ pub use self::reference::compare_copies;
 use self::returned::Returned;
 use self::spread::InTurn;
 use super::Execution;
-use super::read::{self, Arrays, Binding, ReadRows};
+use super::read::{self, Arrays, Binding, Budget, ReadRows};
 use crate::error::{Error, Result};
 use crate::plan::write::{Anchored, Step, Write};
 use crate::plan::{Access, Arguments, clock};
@@ -36,7 +36,7 @@ pub struct Written {
 enum Source {
     Read(ReadRows),
     InTurn(Box<InTurn>),
-    Done { rows: VecDeque<Bytes>, count: u64 },
+    Done { rows: VecDeque<Bytes>, count: u64, _budget: Budget },
 }
 
 /// The parameters that a write's SQL takes.
@@ -67,7 +67,10 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
     }
     let mut kept = Vec::new();
     for stage in &write.stages {
-        let mut arrays = stage.kept.as_ref().map(|transport| Arrays::new(transport, txn)).transpose()?;
+        let mut arrays = match &stage.kept {
+            Some(transport) => Some(Arrays::new(transport, txn).await?),
+            None => None,
+        };
         let formats = stage.kept.as_ref().map(|transport| transport.formats());
         let mut source =
             Source::open(&stage.step, txn, &mut values, formats.unwrap_or(vec![Format::Text; stage.width])).await?;

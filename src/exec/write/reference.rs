@@ -27,7 +27,10 @@ pub(super) async fn run(
     let shards = txn.topology().map.all_shards().clone();
     txn.join(&shards, Access::Write).await?;
     txn.query(ShardId::HOME, &reference.copies.lock, &[]).await?;
-    let mut carried = reference.carried.as_ref().map(|transport| Arrays::new(transport, txn)).transpose()?;
+    let mut carried = match &reference.carried {
+        Some(transport) => Some(Arrays::new(transport, txn).await?),
+        None => None,
+    };
     let (returned, home) = write_home(reference, txn, values, formats, carried.as_mut()).await?;
     let values = match carried.as_mut().zip(reference.carried.as_ref()) {
         Some((arrays, transport)) => {

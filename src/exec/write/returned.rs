@@ -4,6 +4,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::Source;
 use crate::error::{Error, Result};
+use crate::exec::read::Budget;
 use crate::placement::{ShardId, ShardMap};
 use crate::plan::write::{Order, Returning};
 use crate::txn::transaction::Transaction;
@@ -23,11 +24,10 @@ pub struct Row {
     pub position: Option<usize>,
 }
 
-/// Rows that are held until the write is over, within a limit.
+/// Rows that are held until the write is over, within the budget.
 pub struct Returned {
     rows: Vec<(usize, Bytes)>,
-    bytes: usize,
-    limit: usize,
+    budget: Budget,
 }
 
 impl Reader {
@@ -60,23 +60,20 @@ impl Reader {
 
 impl Returned {
     pub fn new(txn: &Transaction) -> Self {
-        Self { rows: Vec::new(), bytes: 0, limit: txn.database().server().gather_bytes_per_statement }
+        Self { rows: Vec::new(), budget: Budget::new(txn) }
     }
 
     /// Rows are given back by `rank`, and as they were kept where that is equal.
     pub fn keep(&mut self, rank: usize, row: Bytes) -> Result<()> {
-        self.bytes += row.len();
-        if self.bytes > self.limit {
-            let message = format!("RETURNING gives more than gather_bytes_per_statement ({} bytes) allows", self.limit);
-            return Err(Error::new("54000", message).with_hint("Return fewer columns, or write fewer rows at a time."));
-        }
+        let hint = "Return fewer columns, write fewer rows at a time, or raise the setting under [server].";
+        self.budget.charge(row.len()).map_err(|error| error.with_hint(hint))?;
         self.rows.push((rank, row));
         Ok(())
     }
 
     pub(super) fn done(mut self, count: u64) -> Source {
         self.rows.sort_by_key(|&(rank, _)| rank);
-        Source::Done { rows: self.rows.into_iter().map(|(_, row)| row).collect(), count }
+        Source::Done { rows: self.rows.into_iter().map(|(_, row)| row).collect(), count, _budget: self.budget }
     }
 }
 

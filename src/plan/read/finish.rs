@@ -122,7 +122,8 @@ impl<'a> Planner<'a, '_> {
         if finisher.planner.types.len() + finisher.arrays > usize::from(u16::MAX) {
             return Err(too_complex());
         }
-        let inputs = semi_join::add_filters(finisher.drafts, text, finisher.planner.types.len());
+        let mut inputs = semi_join::add_filters(finisher.drafts, text, finisher.planner.types.len());
+        inputs.iter_mut().for_each(|input| input.sql = input.transport.source(&input.sql));
         Ok(Final { sql: finisher.edits.apply(&text.statement()), footprint, inputs })
     }
 }
@@ -225,7 +226,7 @@ impl Finisher<'_, '_, '_> {
     pub fn draft(&mut self, part: Span, in_place: String, size: Size) -> Option<(Draft, Vec<Column>)> {
         let (sql, footprint) = self.text.detach(part, in_place.clone())?;
         let columns = self.planner.describe(&sql).filter(|columns| !columns.is_empty())?;
-        let transport = Transport::new(&columns, self.planner.context.catalog).ok()?;
+        let transport = Transport::with_casts(&columns, self.planner.context.catalog).ok()?;
         let input = Input::new(sql, footprint, transport, size);
         Some((Draft { input, in_place, provides: Vec::new(), filterable: None }, columns))
     }

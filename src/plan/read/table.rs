@@ -49,7 +49,7 @@ impl Finisher<'_, '_, '_> {
         page.iter().for_each(|clauses| append(&mut sql, clauses));
         note.filters.iter().for_each(|&filter| self.replace(filter, "true".into()));
         let Some(described) = self.planner.describe(&sql) else { return Ok(()) };
-        let transport = Transport::new(&described, self.planner.context.catalog)?;
+        let transport = Transport::with_casts(&described, self.planner.context.catalog)?;
         let (size, joiner) = if conditions.is_empty() { (Size::Whole, " WHERE") } else { (Size::Filtered, " AND") };
         let column = |var: &Var| Some((*var, name(var)?, note.spread.key(*var).map(|key| key.colo)));
         let filterable =

@@ -69,7 +69,7 @@ impl Planner<'_, '_> {
             _ => format!("c{}", at + 1),
         };
         let items = list(columns.iter().take(width).enumerate().map(item));
-        let transport = Transport::new(&columns, self.context.catalog)?;
+        let transport = Transport::with_casts(&columns, self.context.catalog)?;
         let mut rows = format!("({}) AS dealt", transport.select(self.types.len() + 1));
         if returning.order == Order::Marked {
             rows = format!("(SELECT *, pg_catalog.row_number() OVER () AS position FROM {rows}) AS dealt");
@@ -80,7 +80,7 @@ impl Planner<'_, '_> {
         let updates = matches!(subject.change.action, Action::Insert { upsert: Some(_), .. });
         let pace = if updates { Pace::AllAtOnce } else { Pace::Batches };
         Ok(Deal {
-            source: self.read(&source)?,
+            source: self.read(&transport.source(&source))?,
             transport,
             key,
             key_position,

@@ -43,7 +43,7 @@ impl Planner<'_, '_> {
             let hint = format!("Name its column instead: {alias}.{}.", quote::name(&column.name));
             return Err(refusal(&format!("uses the whole row of function source {alias}"), &hint));
         }
-        let transport = Transport::new(&columns, self.context.catalog)?;
+        let transport = Transport::with_casts(&columns, self.context.catalog)?;
         let items = list(
             (1..)
                 .zip(columns.iter().take(key_position))
@@ -57,7 +57,7 @@ impl Planner<'_, '_> {
         );
         let pace = if arms.iter().any(|arm| arm.by_source) { Pace::AllAtOnceEverywhere } else { Pace::AllAtOnce };
         Ok(Deal {
-            source: self.read(&source)?,
+            source: self.read(&transport.source(&source))?,
             transport,
             key,
             key_position,

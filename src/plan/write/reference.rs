@@ -66,12 +66,17 @@ impl Planner<'_, '_> {
             (Vec::new(), format!("{}{returning}", parsed.between(0, parsed.returning(change))), None)
         } else {
             let columns = carried_columns(subject)?;
-            let transport =
-                Transport::new(&columns.iter().copied().map(described).collect::<Vec<_>>(), self.context.catalog)?;
+            let transport = Transport::with_casts(
+                &columns.iter().copied().map(described).collect::<Vec<_>>(),
+                self.context.catalog,
+            )?;
             let follower = by_value(subject, &columns, &transport.select(1));
             (columns, follower, Some(transport))
         };
-        let hidden = columns.iter().map(|column| format!("{alias}.{}", quote::name(&column.name))).chain(hash);
+        let output = |(at, column): (usize, &&Column)| {
+            Some(carried.as_ref()?.output(at, &format!("{alias}.{}", quote::name(&column.name))))
+        };
+        let hidden = columns.iter().enumerate().filter_map(output).chain(hash);
         Ok(Reference {
             copies: Copies::of(target),
             home: self.anchor(&format!("{}{}", parsed.sql(), appended(change, hidden)))?,
