@@ -10,5 +10,6 @@ pub mod presence;
 pub mod service;
 mod session;
 pub mod socket;
+pub mod spool;
 pub mod startup;
 pub mod tls;

@@ -7,7 +7,9 @@ use foldhash::HashMap;
 
 use super::plan_cache::Distribution;
 use super::prepared::Prepared;
+use super::spool::Spool;
 use crate::error::{Error, Result};
+use crate::exec::read::Budget;
 use crate::exec::rows::Rows;
 use crate::placement::ShardId;
 use crate::plan::Route;
@@ -78,7 +80,7 @@ pub enum History {
     Forbidden,
     Kept {
         rows: Vec<Bytes>,
-        bytes: usize,
+        budget: Budget,
         is_past_end: bool,
     },
     TooLong,
@@ -89,12 +91,14 @@ impl History {
 
     /// `None` is the end of the rows.
     pub fn note(&mut self, row: Option<&Bytes>) {
-        let Self::Kept { rows, bytes, is_past_end } = self else { return };
+        let Self::Kept { rows, budget, is_past_end } = self else { return };
         *is_past_end = row.is_none();
-        *bytes += row.map_or(0, |row| row.len() + size_of::<Bytes>());
-        match *bytes > Self::MOST_BYTES {
-            true => *self = Self::TooLong,
-            false => rows.extend(row.map(|row| Bytes::copy_from_slice(row))),
+        match row {
+            Some(row) if budget.charge_if_spare(row.len() + size_of::<Bytes>(), Self::MOST_BYTES) => {
+                rows.push(Bytes::copy_from_slice(row));
+            }
+            Some(_) => *self = Self::TooLong,
+            None => {}
         }
     }
 }
@@ -103,7 +107,7 @@ pub enum Progress {
     Pending,
     Open(Box<Rows>),
     /// All rows of a cursor that can scroll, or that outlives its transaction.
-    Stored(Vec<Bytes>),
+    Stored(Box<Spool>),
     Done,
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use tokio::sync::Semaphore;
 
 use super::plan_cache::PlanCache;
+use super::spool::TempFileUsage;
 use crate::meter::stats::{Stats, Totals};
 use crate::shard::database::Database;
 use crate::shard::listen::Listeners;
@@ -21,6 +22,7 @@ pub struct Common {
     /// Catalog generations keep the databases' entries apart.
     pub plans: Arc<PlanCache>,
     pub gathered_bytes: Arc<AtomicUsize>,
+    pub temp_files: Arc<TempFileUsage>,
     /// What clients hold of large messages.
     pub message_bytes: Arc<AtomicUsize>,
     /// A permit for each token.

@@ -62,6 +62,8 @@ pub struct ServerConfig {
     pub gather_bytes_per_statement: usize,
     #[serde(deserialize_with = "count::<_, { 1 << 40 }>")]
     pub gather_bytes_per_router: usize,
+    #[serde(deserialize_with = "count::<_, { 1 << 50 }>")]
+    pub temp_file_bytes: usize,
 }
 
 impl Default for ServerConfig {
@@ -90,6 +92,7 @@ impl Default for ServerConfig {
             plan_cache_bytes: 64 << 20,
             gather_bytes_per_statement: 64 << 20,
             gather_bytes_per_router: 256 << 20,
+            temp_file_bytes: 16 << 30,
         }
     }
 }

@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 
+use super::read::Budget;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::connection::{Connection, Fate, Reply, Request};
@@ -16,14 +17,20 @@ use crate::txn::transaction::Transaction;
 use crate::wire::Format;
 use crate::wire::frontend::Subject;
 
-/// The most rows that a paused stream holds.
-const BATCH_ROWS: u32 = 256;
+/// A paused stream holds one batch. The first is small, since the size of the rows is not known yet.
+const FIRST_BATCH_ROWS: usize = 16;
+const BATCH_ROWS: usize = 256;
+const BATCH_BYTES: usize = 1 << 20;
 
 pub struct ShardRows {
     shard: ShardId,
     /// Set if the stream is paced: it then fetches in batches, and the connection is free between them.
     portal: Option<(String, Vec<Format>)>,
     buffered: VecDeque<Bytes>,
+    /// Pays for `buffered` until that is empty.
+    budget: Option<Budget>,
+    batch_bytes: usize,
+    widest_row: usize,
     state: State,
 }
 
@@ -37,8 +44,10 @@ impl ShardRows {
     /// Sends the request to a shard that the transaction has joined. The tag of a paced stream counts its last batch.
     pub async fn open(txn: &mut Transaction, shard: ShardId, request: &Request<'_>, paced: bool) -> Result<Self> {
         let portal = paced.then(|| (txn.new_portal_name(), request.result_formats.to_vec()));
-        let connection = txn.connection(shard)?;
-        let mut rows = Self { shard, portal, buffered: VecDeque::new(), state: State::Fetching };
+        let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4);
+        let (connection, buffered) = (txn.connection(shard)?, VecDeque::new());
+        let mut rows =
+            Self { shard, portal, buffered, budget: None, batch_bytes, widest_row: 0, state: State::Fetching };
         match &rows.portal {
             Some((name, _)) => connection.open_portal(name.as_bytes(), request),
             None => connection.send(request),
@@ -57,6 +66,7 @@ impl ShardRows {
         if let Some(row) = self.buffered.pop_front() {
             return Poll::Ready(Ok(Some(row)));
         }
+        self.budget = None;
         loop {
             match self.state {
                 State::Complete(_) => return Poll::Ready(Ok(None)),
@@ -73,8 +83,10 @@ impl ShardRows {
     /// Leaves no reply in flight, so that the connection can serve another statement.
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         while matches!(self.state, State::Fetching) {
-            let row = self.note(txn.connection(self.shard)?.reply().await?)?;
-            self.buffered.extend(row);
+            if let Some(row) = self.note(txn.connection(self.shard)?.reply().await?)? {
+                self.budget.get_or_insert_with(|| Budget::new(txn)).charge(row.len())?;
+                self.buffered.push_back(row);
+            }
         }
         Ok(())
     }
@@ -93,14 +105,18 @@ impl ShardRows {
 
     fn fetch(&mut self, connection: &mut Connection) {
         if let Some((name, formats)) = &self.portal {
-            connection.execute(name.as_bytes(), BATCH_ROWS, formats, Fate::Keep);
+            let rows = self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS).clamp(1, BATCH_ROWS);
+            connection.execute(name.as_bytes(), rows as u32, formats, Fate::Keep);
         }
         self.state = State::Fetching;
     }
 
     fn note(&mut self, reply: Reply) -> Result<Option<Bytes>> {
         match reply {
-            Reply::Row(row) => return Ok(Some(row)),
+            Reply::Row(row) => {
+                self.widest_row = self.widest_row.max(row.len());
+                return Ok(Some(row));
+            }
             Reply::Suspended => self.state = State::Suspended,
             Reply::Complete(tag) => self.state = State::Complete(tag),
             _ => return Err(Error::protocol(format!("shard {} sent something other than rows", self.shard))),

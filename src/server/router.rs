@@ -47,6 +47,7 @@ impl Router {
         let common = Common {
             plans: Arc::new(PlanCache::new(config.server.plan_cache_bytes)),
             gathered_bytes: Arc::default(),
+            temp_files: Arc::default(),
             message_bytes: Arc::default(),
             long_statements: Arc::new(Semaphore::new(LONG_STATEMENT_TOKENS_AT_ONCE)),
             workers,

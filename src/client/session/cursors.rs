@@ -1,11 +1,16 @@
 //! SQL cursors. One over a single shard is that shard's own; one over several is a paused plan in the router.
 
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
 use bytes::{BufMut, Bytes};
 
 use super::{Session, relay};
 use crate::client::portal::{self, Bound, History, Life, Portal, Progress, Relayed, Run, State};
 use crate::client::prepared::{Naming, Prepared};
+use crate::client::spool::Spool;
 use crate::error::{Error, Result};
+use crate::exec::read::Budget;
 use crate::placement::ShardId;
 use crate::plan::{Access, Arguments, Destination};
 use crate::shard::connection::{Fate, Request};
@@ -73,10 +78,10 @@ impl Session {
         let store = declare.hold || declare.scroll == Some(true);
         self.start_run(run, !store).await?;
         if store {
-            return self.store_rest(run, Vec::new(), 0).await;
+            return self.store_rest(run, &[]).await;
         }
         if declare.scroll.is_none() {
-            run.history = History::Kept { rows: Vec::new(), bytes: 0, is_past_end: false };
+            run.history = History::Kept { rows: Vec::new(), budget: Budget::new(&self.txn), is_past_end: false };
         }
         self.pause_run(run).await
     }
@@ -84,9 +89,9 @@ impl Session {
     /// Readies a cursor that has only gone forward to go anywhere.
     async fn rewind(&mut self, run: &mut Run) -> Result<()> {
         match std::mem::replace(&mut run.history, History::TooLong) {
-            History::Kept { rows, bytes, is_past_end } => {
+            History::Kept { rows, is_past_end, .. } => {
                 let position = run.position + i64::from(is_past_end);
-                self.store_rest(run, rows, bytes).await.map(|()| run.position = position)
+                self.store_rest(run, &rows).await.map(|()| run.position = position)
             }
             History::Forbidden => Err(Error::new("55000", "cursor can only scan forward")
                 .with_hint("Declare it with SCROLL option to enable backward scan.")),
@@ -96,17 +101,16 @@ impl Session {
         }
     }
 
-    /// `rows` are those passed so far, and `bytes` their size.
-    async fn store_rest(&mut self, run: &mut Run, mut rows: Vec<Bytes>, mut bytes: usize) -> Result<()> {
-        let limit = self.txn.database().server().gather_bytes_per_statement;
-        while let Some(row) = self.next_row(run).await? {
-            bytes += row.len() + size_of::<Bytes>();
-            if bytes > limit {
-                let message = format!("the cursor's rows exceed gather_bytes_per_statement ({limit})");
-                return Err(Error::new("54000", message).with_hint("Declare it without SCROLL and WITH HOLD."));
-            }
-            rows.push(Bytes::copy_from_slice(&row));
+    async fn store_rest(&mut self, run: &mut Run, passed: &[Bytes]) -> Result<()> {
+        let (usage, limit) = (&self.service.common.temp_files, self.txn.database().server().temp_file_bytes);
+        let mut rows = Box::new(Spool::new(Budget::new(&self.txn), Arc::clone(usage), limit));
+        for row in passed {
+            rows.push(row).await?;
         }
+        while let Some(row) = self.next_row(run).await? {
+            rows.push(&row).await?;
+        }
+        rows.seal().await?;
         self.finish_run(run).await?;
         (run.progress, run.position) = (Progress::Stored(rows), 0);
         Ok(())
@@ -172,13 +176,17 @@ impl Session {
             }
             self.rewind(run).await?;
         }
-        let Progress::Stored(rows) = &run.progress else { return Err(Error::internal("a cursor lost its rows")) };
-        let visited = scroll(&mut run.position, rows.len() as i64, direction);
-        for position in visited.iter().filter(|_| formats.is_some()) {
-            self.socket.out().put_slice(&rows[position - 1]);
+        let Progress::Stored(rows) = &mut run.progress else { return Err(Error::internal("a cursor lost its rows")) };
+        let from = run.position;
+        let mut visited = scroll(&mut run.position, rows.len() as i64, direction);
+        let count = (visited.end() - visited.start() + 1).max(0);
+        while formats.is_some()
+            && let Some(position) = if run.position < from { visited.next_back() } else { visited.next() }
+        {
+            self.socket.out().put_slice(&rows.get(position as usize - 1).await?.unwrap_or_default());
             self.socket.flush_if_full().await?;
         }
-        Ok(visited.len() as i64)
+        Ok(count)
     }
 
     /// Shards have been asked for rows in one format. Another is possible only by starting again, unnoticed.
@@ -243,8 +251,8 @@ fn forward(position: i64, direction: Direction) -> Option<(i64, i64)> {
 }
 
 /// Moves a cursor over `count` rows, where 0 is before the first and `count + 1` after the last. Returns the
-/// positions of the rows that it yields.
-fn scroll(position: &mut i64, count: i64, direction: Direction) -> Vec<usize> {
+/// positions of the rows that it yields, lowest first.
+fn scroll(position: &mut i64, count: i64, direction: Direction) -> RangeInclusive<i64> {
     let from = *position;
     let target = match direction {
         Direction::Count(step) | Direction::Relative(step) => from.saturating_add(step),
@@ -253,10 +261,10 @@ fn scroll(position: &mut i64, count: i64, direction: Direction) -> Vec<usize> {
     };
     let to = target.clamp(0, count + 1);
     *position = to;
-    let passed: Vec<_> = match direction {
-        Direction::Count(1..) => (from + 1..=to).collect(),
-        Direction::Count(..=-1) => (to..from).rev().collect(),
-        _ => vec![to],
+    let (first, last) = match direction {
+        Direction::Count(1..) => (from + 1, to),
+        Direction::Count(..=-1) => (to, from - 1),
+        _ => (to, to),
     };
-    passed.into_iter().filter(|at| (1..=count).contains(at)).map(|at| at as usize).collect()
+    first.max(1)..=last.min(count)
 }

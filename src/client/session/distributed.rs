@@ -177,7 +177,7 @@ impl Session {
     pub(super) async fn next_row(&mut self, run: &mut Run) -> Result<Option<Bytes>> {
         let row = match &mut run.progress {
             Progress::Open(rows) => self.socket.unless_gone(rows.next(&mut self.txn)).await,
-            Progress::Stored(rows) => Ok(rows.get(run.position as usize).cloned()),
+            Progress::Stored(rows) => rows.get(run.position as usize).await,
             Progress::Pending | Progress::Done => Ok(None),
         };
         let row = row.map_err(|error| run.unplace(error))?;

@@ -41,6 +41,19 @@ impl Budget {
                 "Filter or join on the shard key, select fewer columns, or raise {setting} under [server]."
             )))
     }
+
+    /// For rows that have somewhere else to go. It keeps this budget within `most` bytes, and leaves half of the
+    /// router's to statements that cannot run without it.
+    pub fn charge_if_spare(&self, bytes: usize, most: usize) -> bool {
+        let Account { statement, router, statement_limit, router_limit } = &*self.0;
+        let add = |all: usize| Some(all + bytes).filter(|&all| all <= router_limit / 2);
+        let is_spare = statement.load(Relaxed) + bytes <= most.min(*statement_limit)
+            && router.fetch_update(Relaxed, Relaxed, add).is_ok();
+        if is_spare {
+            statement.fetch_add(bytes, Relaxed);
+        }
+        is_spare
+    }
 }
 
 impl Drop for Account {

@@ -1,6 +1,7 @@
 //! Absurd and malformed input. Each gets an answer or a closed connection, and other clients are served as before.
 
 mod clients;
+mod cursors;
 mod frames;
 #[cfg(feature = "fail-points")]
 mod panics;

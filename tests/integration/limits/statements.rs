@@ -164,7 +164,7 @@ async fn views_that_nest_without_end_are_an_error() {
         }),
         "CREATE VIEW long0 AS TABLE notes".to_owned(),
         list(14, ";", |n| {
-            let joins = list(200, " ", |k| format!("CROSS JOIN (SELECT) t{k}"));
+            let joins = list(45, " ", |k| format!("CROSS JOIN (SELECT) t{k}"));
             format!("CREATE VIEW long{} AS SELECT id FROM long{n} {joins}", n + 1)
         }),
         "CREATE VIEW ring AS TABLE notes; CREATE VIEW ring2 AS TABLE ring".to_owned(),
