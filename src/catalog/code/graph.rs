@@ -153,6 +153,7 @@ impl<'a> Resolver<'a> {
                 needs.nodes.extend(commands(&WriteKind::Any).iter().map(|&command| Node::Write(relation.oid, command)));
             }
         }
+        needs.own.behavior.effects.merge(&Effects { settings: uses.settings.clone(), ..Effects::default() });
         if uses.reads_clock {
             needs.own.varies(Volatility::Stable);
         }

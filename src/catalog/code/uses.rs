@@ -4,6 +4,9 @@ use serde::Deserialize;
 
 use crate::catalog::Oid;
 
+/// How a node tree begins a call of `set_config`.
+const SET_CONFIG_CALL: &str = ":funcid 2078 ";
+
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(from = "Option<String>")]
 pub struct Uses {
@@ -13,6 +16,8 @@ pub struct Uses {
     pub writes: bool,
     /// Whether it holds `CURRENT_TIMESTAMP` or one of its kin.
     pub reads_clock: bool,
+    /// The names that it gives to `set_config`. A computed name is missed.
+    pub settings: Vec<String>,
 }
 
 impl From<Option<String>> for Uses {
@@ -34,10 +39,19 @@ impl From<Option<String>> for Uses {
                 previous = "";
             }
         }
+        let calls = tree.iter().flat_map(|tree| tree.split(SET_CONFIG_CALL).skip(1));
+        uses.settings = calls.filter_map(first_name).collect();
         for oids in [&mut uses.functions, &mut uses.relations] {
             oids.sort_unstable();
             oids.dedup();
         }
         uses
     }
+}
+
+/// The first constant in a node tree, if it could be a name. Its bytes are printed as numbers, after four of a header.
+fn first_name(tree: &str) -> Option<String> {
+    let bytes = tree.split_once(":constvalue ")?.1.split_once('[')?.1.split_once(']')?.0.split_whitespace().skip(4);
+    let bytes = bytes.map(|byte| byte.parse::<u8>().ok().filter(u8::is_ascii_graphic)).collect::<Option<Vec<_>>>()?;
+    String::from_utf8(bytes).ok().map(|name| name.to_ascii_lowercase())
 }

@@ -202,7 +202,10 @@ fn is_unseen(statement: &Statement) -> bool {
     let sets_owner = statement.is_word(0, "alter")
         && statement.after(end.saturating_sub(3), "owner to").is_some()
         && statement.find_outer(0..end, does_more) == end;
-    sets_owner || PHRASES.iter().any(|phrase| statement.after(0, phrase).is_some())
+    // The catalog holds what the expressions and the condition of an index call.
+    let indexes_code = statement.after(0, "create index").is_some()
+        && (0..end).filter(|&at| statement.is_symbol(at, "(") || statement.is_word(at, "where")).count() > 1;
+    sets_owner || (!indexes_code && PHRASES.iter().any(|phrase| statement.after(0, phrase).is_some()))
 }
 
 /// Large objects live on the home shard.

@@ -4,6 +4,7 @@ mod conversations;
 mod faults;
 mod framing;
 mod isolation;
+mod leaks;
 mod round_trips;
 mod scripts;
 mod user_types;
