@@ -58,9 +58,9 @@ async fn serve(args: &Args) -> Result<()> {
     TcpListener::bind(address).map_err(|error| {
         failed(format!("cannot listen on port {}: {error}", args.port)).with_hint("Choose another with --port.")
     })?;
-    let mut shards = Vec::new();
+    let (template, mut shards) = (ScratchServer::template().map_err(failed)?, Vec::new());
     for shard in 0..args.shards {
-        let server = ScratchServer::create(&[]).map_err(failed)?;
+        let server = template.copy(&[]).map_err(failed)?;
         server.start().map_err(failed)?;
         say!("Shard {shard}: {}", server.url("postgres"));
         shards.push(server);

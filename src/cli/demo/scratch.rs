@@ -31,19 +31,31 @@ pub struct ScratchServer {
 }
 
 impl ScratchServer {
-    /// Makes a server without starting it. `settings` are lines of `postgresql.conf` that win over the defaults.
-    pub fn create(settings: &[&str]) -> io::Result<Self> {
+    /// Makes a server to take copies of. It is never started itself.
+    pub fn template() -> io::Result<Self> {
+        let server = Self::empty()?;
+        server.run("initdb", &["--no-sync", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"])?;
+        Ok(server)
+    }
+
+    /// Makes a server from this template without starting it, which is much quicker than another `initdb`.
+    /// `settings` are lines of `postgresql.conf` that win over the defaults.
+    pub fn copy(&self, settings: &[&str]) -> io::Result<Self> {
+        let server = Self::empty()?;
+        finish("cp", as_server_user("cp", &server.folder).arg("-Rp").arg(self.folder.join("data")).arg("data"))?;
+        let mut file = fs::OpenOptions::new().append(true).open(server.folder.join("data/postgresql.conf"))?;
+        writeln!(file, "{SETTINGS}port = {}\n{}", server.port, settings.join("\n"))?;
+        Ok(server)
+    }
+
+    fn empty() -> io::Result<Self> {
         let pg_ctl = program("pg_ctl")?;
         let port = free_port()?;
         let folder = tempfile::Builder::new().prefix("shardwire-").tempdir()?.keep();
         let script = r#""$1" stop -D "$2/data" -m immediate; rm -rf "$2""#;
         hand_over(&folder)?;
         let cleanup = Cleanup::arm(as_server_user("sh", &folder), script, &[pg_ctl.as_ref(), folder.as_ref()])?;
-        let server = Self { folder, port, _cleanup: cleanup };
-        server.run("initdb", &["--no-sync", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"])?;
-        let mut file = fs::OpenOptions::new().append(true).open(server.folder.join("data/postgresql.conf"))?;
-        writeln!(file, "{SETTINGS}port = {port}\n{}", settings.join("\n"))?;
-        Ok(server)
+        Ok(Self { folder, port, _cleanup: cleanup })
     }
 
     /// Returns once the server accepts connections.
@@ -57,11 +69,7 @@ impl ScratchServer {
     /// Runs one of Postgres's programs on this server's data folder.
     pub fn run(&self, name: &str, arguments: &[&str]) -> io::Result<()> {
         let mut command = as_server_user(program(name)?, &self.folder);
-        let output = command.arg("-D").arg(self.folder.join("data")).args(arguments).output()?;
-        if output.status.success() {
-            return Ok(());
-        }
-        Err(io::Error::other(format!("{name} failed: {}", String::from_utf8_lossy(&output.stderr))))
+        finish(name, command.arg("-D").arg(self.folder.join("data")).args(arguments))
     }
 
     /// Holds `data` and `postgres.log`, and is deleted with the server.
@@ -72,6 +80,14 @@ impl ScratchServer {
     pub fn url(&self, database: &str) -> String {
         format!("postgres://postgres@127.0.0.1:{}/{database}", self.port)
     }
+}
+
+fn finish(name: &str, command: &mut Command) -> io::Result<()> {
+    let output = command.output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("{name} failed: {}", String::from_utf8_lossy(&output.stderr))))
 }
 
 /// A shell script that runs when this value is dropped or this process dies, whichever is first.

@@ -3,9 +3,14 @@
 use std::fs;
 use std::path::Path;
 
+use futures_util::{StreamExt, stream};
+
 use super::answer::{Compare, MODES, Mode, Statement};
 use super::case_file::{Case, CaseFile, Flag};
 use super::fixture::{Fixture, STANDARD};
+
+/// Each file has its own databases and router.
+const FILES_AT_ONCE: usize = 3;
 
 #[tokio::test]
 async fn case_files_get_the_answers_of_plain_postgres() {
@@ -15,24 +20,30 @@ async fn case_files_get_the_answers_of_plain_postgres() {
     let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
     paths.retain(|path| stem.is_empty() || path.file_stem().is_some_and(|name| name == stem));
     paths.sort();
-    let (mut count, mut failed) = (0, 0);
-    for path in paths {
-        let file = CaseFile::parse(&fs::read_to_string(&path).unwrap());
-        let mut fixture = Fixture::new(&STANDARD, &file.setup).await;
-        for case in file.cases.iter().filter(|case| case.name.contains(words)) {
-            count += 1;
-            if let Err(problem) = run_in_each_mode(case, &file.setup, &fixture).await {
-                failed += 1;
-                println!("{}:{}: {}\n{problem}\n", path.file_name().unwrap().display(), case.line, case.name);
-            }
-            if !fixture.router.is_running() {
-                println!("the router exited:\n{}", fixture.router.log());
-                fixture.router.restart().await;
-            }
+    let files = stream::iter(&paths).map(|path| run_file(path, words)).buffer_unordered(FILES_AT_ONCE);
+    let passed: Vec<bool> = files.concat().await;
+    let failed = passed.iter().filter(|&&passed| !passed).count();
+    assert!(!passed.is_empty(), "no case matches CASES={filter}");
+    assert!(failed == 0, "{failed} of {} cases failed", passed.len());
+}
+
+/// Returns whether each case whose name has these words passed.
+async fn run_file(path: &Path, words: &str) -> Vec<bool> {
+    let file = CaseFile::parse(&fs::read_to_string(path).unwrap());
+    let mut fixture = Fixture::new(&STANDARD, &file.setup).await;
+    let mut passed = Vec::new();
+    for case in file.cases.iter().filter(|case| case.name.contains(words)) {
+        let outcome = run_in_each_mode(case, &file.setup, &fixture).await;
+        passed.push(outcome.is_ok());
+        if let Err(problem) = outcome {
+            println!("{}:{}: {}\n{problem}\n", path.file_name().unwrap().display(), case.line, case.name);
+        }
+        if !fixture.router.is_running() {
+            println!("the router exited:\n{}", fixture.router.log());
+            fixture.router.restart().await;
         }
     }
-    assert!(count > 0, "no case matches CASES={filter}");
-    assert!(failed == 0, "{failed} of {count} cases failed");
+    passed
 }
 
 async fn run_in_each_mode(case: &Case, setup: &[Statement], shared: &Fixture) -> Result<(), String> {

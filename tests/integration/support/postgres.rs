@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use tokio_postgres::Client;
 
@@ -16,6 +17,8 @@ const SETTINGS: [&str; 3] = [
     "pg_stat_statements.max = 50000",
 ];
 
+static TEMPLATE: LazyLock<ScratchServer> = LazyLock::new(|| ScratchServer::template().unwrap());
+
 pub struct Postgres(ScratchServer);
 
 impl Postgres {
@@ -28,7 +31,7 @@ impl Postgres {
 
     /// A server that has not started yet, so that files can be put in place first.
     pub fn stopped(settings: &[&str]) -> Self {
-        Self(ScratchServer::create(&[&SETTINGS, settings].concat()).unwrap())
+        Self(TEMPLATE.copy(&[&SETTINGS, settings].concat()).unwrap())
     }
 
     pub fn start(&self) {
