@@ -64,6 +64,7 @@ pub struct Catalog {
     views: HashMap<String, Arc<build::PrintedView>>,
     temporary_indexes: Vec<String>,
     faults: Vec<(Oid, Error)>,
+    restrictions: build::Restrictions,
 }
 
 #[derive(Debug, Default)]
@@ -135,6 +136,16 @@ impl Catalog {
     /// Each way in which the schema breaks the sharding rules, or needs what shards cannot enforce.
     pub fn faults(&self) -> impl Iterator<Item = &Error> {
         self.faults.iter().map(|(_, error)| error)
+    }
+
+    /// The faults, and the policies and defaults that would have statements on their tables refused.
+    pub fn problems(&self) -> impl Iterator<Item = &Error> {
+        self.faults().chain(&self.restrictions.tables)
+    }
+
+    /// Why statements cannot call some functions. An application that never does is not affected.
+    pub fn refused_functions(&self) -> &[Error] {
+        &self.restrictions.functions
     }
 
     /// A fault that an earlier catalog lacks. Renaming a table that has one makes no new fault.

@@ -65,10 +65,12 @@ WITH saved AS MATERIALIZED (
   SELECT indrelid::int8 AS relation, pg_catalog.concat(indexprs, ' ', indpred) AS uses
   FROM pg_catalog.pg_index WHERE indrelid >= 16384 AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
 ), triggers AS (
-  SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses
+  SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses,
+         ARRAY[tgoldtable, tgnewtable] AS transition_tables
   FROM pg_catalog.pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
 ), policies AS (
-  SELECT polrelid::int8 AS relation, pg_catalog.concat(polqual, ' ', polwithcheck) AS uses FROM pg_catalog.pg_policy
+  SELECT polrelid::int8 AS relation, polname AS name, pg_catalog.concat(polqual, ' ', polwithcheck) AS uses
+  FROM pg_catalog.pg_policy
 ), rules AS (
   SELECT ev_class::int8 AS relation, rulename AS name, ev_type AS event,
          pg_catalog.concat(ev_qual, ' ', ev_action) AS uses
@@ -94,7 +96,7 @@ WITH saved AS MATERIALIZED (
   FROM asked, view_versions
 ), sequences AS (
   SELECT seqrelid::int8 AS relation, seqincrement AS increment, seqstart AS start, seqmin AS min, seqmax AS max,
-         seqcache AS cache
+         seqcache AS cache, seqcycle AS cycles
   FROM pg_catalog.pg_sequence
 ), sequence_users AS (
   SELECT d.objid::int8 AS sequence, d.refobjid::int8 AS relation, d.refobjsubid AS "column", true AS owns
@@ -110,6 +112,8 @@ WITH saved AS MATERIALIZED (
          p.proargtypes::pg_catalog.oid[]::int8[] AS argument_types,
          p.pronargdefaults AS defaults, p.provariadic <> 0 AS is_variadic, p.provolatile AS volatility,
          p.proretset AS returns_set,
+         p.prorettype IN ('pg_catalog.trigger'::pg_catalog.regtype, 'pg_catalog.event_trigger'::pg_catalog.regtype)
+           AS is_trigger,
          p.proargnames AS argument_names, p.proargmodes AS argument_modes, l.lanname AS language,
          CASE WHEN p.oid >= 16384 THEN p.prosrc END AS source,
          CASE WHEN p.oid >= 16384 THEN p.probin END AS library,

@@ -144,6 +144,8 @@ pub struct Trigger {
     pub relation: Oid,
     pub name: String,
     pub flags: i16,
+    /// The names in its `REFERENCING` clause.
+    pub transition_tables: [Option<String>; 2],
     pub function: Oid,
     pub uses: Uses,
 }
@@ -151,6 +153,7 @@ pub struct Trigger {
 #[derive(Deserialize)]
 pub struct Policy {
     pub relation: Oid,
+    pub name: String,
     pub uses: Uses,
 }
 
@@ -181,6 +184,7 @@ pub struct Sequence {
     pub min: i64,
     pub max: i64,
     pub cache: i64,
+    pub cycles: bool,
 }
 
 /// A column that owns a sequence, or whose default draws from it.
@@ -202,6 +206,7 @@ pub struct Function {
     pub defaults: usize,
     pub is_variadic: bool,
     pub returns_set: bool,
+    pub is_trigger: bool,
     pub volatility: char,
     pub argument_names: Option<Vec<String>>,
     pub argument_modes: Option<Vec<char>>,
@@ -259,9 +264,13 @@ impl Trigger {
         self.flags & flag != 0
     }
 
+    pub fn is_for_each_row(&self) -> bool {
+        self.flags & 1 != 0
+    }
+
     /// Whether it is `BEFORE ... FOR EACH ROW`, and so decides which row is stored.
-    pub fn may_change_row(&self) -> bool {
-        self.flags & 3 == 3
+    pub fn stores_row(&self) -> bool {
+        self.flags & 3 == 3 && (self.fires_on(super::Command::Insert) || self.fires_on(super::Command::Update))
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! A *spread* sequence with step `i` on `N` shards has the increment `N * i`, and shard `s` starts `s * i` after the
 //! home shard. Any other is *parked*: it counts as usual on the home shard, and is used up on the rest.
+//!
+//! Every shard would wrap to the same value, so a sequence with `CYCLE` is parked, and cycles on the home shard only.
 
 use super::{Relation, RelationKind, Sequence};
 use crate::error::{Error, Result};
@@ -14,6 +16,7 @@ pub struct Position {
     start: i128,
     last: i128,
     is_called: bool,
+    cycles: bool,
 }
 
 /// How a sequence was laid out until now.
@@ -38,7 +41,7 @@ impl Position {
     /// A query for the text that `parse` reads.
     pub fn query(sequence: &Relation) -> String {
         format!(
-            "SELECT pg_catalog.concat_ws(' ', seqincrement, seqstart, last_value, is_called::int4) \
+            "SELECT pg_catalog.concat_ws(' ', seqincrement, seqstart, last_value, is_called::int4, seqcycle::int4) \
              FROM {}, pg_catalog.pg_sequence WHERE seqrelid = {}::pg_catalog.regclass",
             sequence.sql(),
             quote::literal(&sequence.sql())
@@ -52,7 +55,9 @@ impl Position {
 
     pub fn parse(text: &str) -> Result<Self> {
         match text.split(' ').flat_map(str::parse).collect::<Vec<i128>>()[..] {
-            [increment, start, last, called] => Ok(Self { increment, start, last, is_called: called == 1 }),
+            [increment, start, last, called, cycles] => {
+                Ok(Self { increment, start, last, is_called: called == 1, cycles: cycles == 1 })
+            }
             _ => Err(Error::internal(format!("unexpected position of a sequence: {text}"))),
         }
     }
@@ -102,7 +107,8 @@ impl<'a> Layout<'a> {
         match past {
             Past::Spread => self.relation.is_spread() && positions.iter().enumerate().all(is_in_step),
             Past::Parked => {
-                !self.relation.is_spread() && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit())
+                !self.relation.is_spread()
+                    && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit() && !at.cycles)
             }
             Past::Independent => self.shards == 1,
         }
@@ -126,8 +132,8 @@ impl<'a> Layout<'a> {
             _ => (self.offset(shard, self.options.start.into()), self.offset(shard, next)),
         };
         let (increment, start, restart) = (self.increment(), self.clamp(start), self.clamp(next));
-        let alter =
-            format!("ALTER SEQUENCE {} INCREMENT {increment} START {start} RESTART {restart}", self.relation.sql());
+        let (name, cycle) = (self.relation.sql(), if shard > 0 { " NO CYCLE" } else { "" });
+        let alter = format!("ALTER SEQUENCE {name} INCREMENT {increment} START {start} RESTART {restart}{cycle}");
         std::iter::once(alter).chain((restart != next).then(|| self.set_next(next))).collect()
     }
 

@@ -1,8 +1,10 @@
 //! `shardwire check`: succeeds only if `serve` would start and reach every shard. It changes nothing.
 
+use futures_util::future::join_all;
+
 use super::say;
 use super::target::Target;
-use crate::config::{Config, DatabaseConfig};
+use crate::config::{Config, DatabaseConfig, ServerConfig};
 use crate::error::{Error, Result};
 use crate::placement::{ColoId, Distribution};
 use crate::shard::database::{Database, Inspection, Shard, Standing};
@@ -36,23 +38,44 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
-    let inspection = Database::inspect(config, &whole.server).await?;
+    let inspection = match Database::inspect(config, &whole.server).await {
+        Ok(inspection) => inspection,
+        Err(error) => return unusable_shards(config, &whole.server, error).await,
+    };
     let Inspection { topology, catalog, standing } = &inspection;
     let mut problems = Vec::new();
     for shard in &topology.shards {
         problems.extend(check_shard(shard, config, topology.shards.len()).await.err());
     }
     describe(&inspection);
-    if !problems.is_empty() {
-        return Ok(problems);
+    if problems.is_empty() {
+        let together = match standing {
+            Standing::NeverStarted => topology.check_first_start().await.map(drop),
+            _ => store::check_servers(topology.shards.iter().map(|shard| &**shard)).await,
+        };
+        // A first start stops at the schema's first fault, and all of those are listed below.
+        problems.extend(together.err().filter(|error| !catalog.faults().any(|fault| fault == error)));
+        problems.extend(restricted_roles::find(whole, &config.name, &topology.shards).await);
     }
-    if *standing == Standing::NeverStarted {
-        topology.check_first_start().await?;
-    } else {
-        store::check_servers(topology.shards.iter().map(|shard| &**shard)).await?;
+    // A lone shard runs any policy or default, so there they matter only to a later reshard.
+    let (found, foreseen): (Vec<_>, Vec<_>) = catalog
+        .problems()
+        .partition(|&problem| topology.shards.len() > 1 || catalog.faults().any(|fault| fault == problem));
+    for warning in foreseen.into_iter().chain(catalog.refused_functions()) {
+        say!("  warning: with several shards, {}", warning.message());
     }
-    problems.extend(restricted_roles::find(whole, &config.name, &topology.shards).await);
-    problems.extend(catalog.faults().cloned());
+    problems.extend(found.into_iter().cloned());
+    Ok(problems)
+}
+
+/// Reading the cluster stops at the first shard that fails with `first`, so this asks each of them.
+async fn unusable_shards(config: &DatabaseConfig, server: &ServerConfig, first: Error) -> Result<Vec<Error>> {
+    let shards = Shard::unclaimed(&config.shards, server)?;
+    let sessions = join_all(shards.iter().map(|shard| shard.session())).await;
+    let mut problems: Vec<_> = sessions.into_iter().filter_map(Result::err).collect();
+    if !problems.iter().any(|problem| problem.message() == first.message()) {
+        problems.insert(0, first);
+    }
     Ok(problems)
 }
 

@@ -16,7 +16,12 @@ use crate::shard::verify;
 pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) -> Result<()> {
     let all = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets());
     store::check_servers(all).await?;
-    let mut problems: Vec<Error> = plan.catalog.faults().cloned().collect();
+    let is_sharded = plan.to.shards.len() > 1;
+    for function in plan.catalog.refused_functions().iter().filter(|_| is_sharded) {
+        tracing::warn!("after the cutover, {}", function.message());
+    }
+    let mut problems: Vec<Error> =
+        if is_sharded { plan.catalog.problems().cloned().collect() } else { plan.catalog.faults().cloned().collect() };
     problems.extend(dump::check_program(&request.pg_dump, plan.first_source()?).await.err());
     for source in &plan.sources {
         problems.extend(obstacles(&source.shard).await?);

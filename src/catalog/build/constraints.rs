@@ -1,5 +1,9 @@
 //! Finds the constraints that no shard can enforce alone, because the rows that they compare may lie elsewhere.
 
+use std::collections::BTreeSet;
+
+use foldhash::HashSet;
+
 use super::WriteFault;
 use crate::catalog::rows::{self, Action};
 use crate::catalog::{Catalog, Command, Relation};
@@ -35,12 +39,26 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFau
         let error = foreign_key_fault(&what, (table, &columns.0), (target, &columns.1));
         Some((table, error.or_else(|| action_fault(&what, table, target, key))?))
     });
+    let cyclic: HashSet<_> = picture.sequences.iter().filter(|row| row.cycles).map(|row| row.relation).collect();
+    let users: BTreeSet<_> = picture
+        .sequence_users
+        .iter()
+        .filter(|user| cyclic.contains(&user.sequence))
+        .map(|user| (user.sequence, user.relation))
+        .collect();
+    let cycles = users.into_iter().filter_map(|(sequence, table)| {
+        let sequence = catalog.relation_by_oid(sequence).filter(|sequence| sequence.is_spread())?;
+        let table = catalog.relation_by_oid(table).filter(|table| table.key().is_some())?;
+        let message = format!("{sequence} of sharded {table} has CYCLE, so every shard would wrap to the same values");
+        let hint = "Use NO CYCLE, or take the sequence out of the column's default and call nextval in the statement.";
+        Some((table, Error::refused(message, hint)))
+    });
     let fault = |(table, error): (&Relation, Error)| WriteFault {
         relation: table.oid,
         commands: vec![Command::Insert, Command::Update],
         error,
     };
-    unique.chain(exclusions).chain(foreign).map(fault).collect()
+    unique.chain(exclusions).chain(foreign).chain(cycles).map(fault).collect()
 }
 
 /// The refusal of a constraint on a sharded table that leaves the key out.

@@ -89,7 +89,7 @@ fn key_type(catalog: &Catalog, table: &Relation, distribution: Distribution, rul
     Ok(Some(key_type))
 }
 
-/// A sequence stays on the home shard only if it has users, and none of them is sharded.
+/// A sequence stays on the home shard only if no sharded table uses it, and another table does or it has `CYCLE`.
 fn spread_sequences(catalog: &mut Catalog, picture: &rows::Picture) {
     let mut has_sharded_user: HashMap<Oid, bool> = HashMap::default();
     for user in &picture.sequence_users {
@@ -100,7 +100,7 @@ fn spread_sequences(catalog: &mut Catalog, picture: &rows::Picture) {
         if let Some(Relation { kind: RelationKind::Sequence { is_spread }, .. }) =
             catalog.user.relations.by_oid_mut(row.relation)
         {
-            *is_spread = has_sharded_user.get(&row.relation).copied().unwrap_or(true);
+            *is_spread = has_sharded_user.get(&row.relation).copied().unwrap_or(!row.cycles);
         }
     }
 }

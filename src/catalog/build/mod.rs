@@ -4,6 +4,7 @@ mod behaviors;
 mod constraints;
 mod distribution;
 mod objects;
+mod restrictions;
 mod triggers;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 pub use constraints::{foreign_key_fault, unique_fault};
+pub use restrictions::Restrictions;
 
 use super::code::{self, Graph, Uses};
 use super::oids::Layout;
@@ -72,9 +74,11 @@ impl Catalog {
         }
         let bodies = behaviors::assign(&mut catalog, &picture);
         let mut faults = constraints::faults(&catalog, &picture);
-        faults.extend(triggers::faults(&catalog, &picture, &bodies));
+        faults.extend(triggers::faults(&catalog, &picture));
+        catalog.restrictions = restrictions::find(&catalog, &picture);
         let conversions = triggers::conversion_faults(&catalog, &picture, &bodies);
-        catalog.faults.extend(conversions);
+        let events = triggers::event_faults(&catalog, &picture);
+        catalog.faults.extend(conversions.into_iter().chain(events));
         faults.into_iter().for_each(|fault| catalog.note_write_fault(fault));
         catalog.with_oids(oids)
     }
@@ -115,6 +119,7 @@ impl Catalog {
             views: HashMap::default(),
             temporary_indexes: Vec::new(),
             faults: Vec::new(),
+            restrictions: Restrictions::default(),
         }
     }
 
@@ -148,13 +153,13 @@ impl Catalog {
         self.faults.push((oid, error));
     }
 
-    fn note_write_fault(&mut self, WriteFault { relation, commands, error }: WriteFault) {
-        self.for_self_and_ancestors(relation, |relation| {
-            for &command in &commands {
-                relation.on_write[command as usize].fault.get_or_insert_with(|| error.clone());
+    fn note_write_fault(&mut self, fault: WriteFault) {
+        for (oid, command) in triggers::causes(self, &fault) {
+            if let Some(relation) = self.user.relations.by_oid_mut(oid) {
+                relation.on_write[command as usize].fault.get_or_insert_with(|| fault.error.clone());
             }
-        });
-        self.faults.push((relation, error));
+        }
+        self.faults.push((fault.relation, fault.error));
     }
 
     /// A statement on a parent also reaches its children's rows.

@@ -9,7 +9,7 @@ use crate::catalog::*;
 use crate::sql::quote;
 
 /// Holds the router's own tables, which no sharding rule applies to.
-const ROUTER_SCHEMA: &str = "shardwire";
+pub const ROUTER_SCHEMA: &str = "shardwire";
 
 pub fn collect(picture: &rows::Picture, views: &HashMap<String, Arc<PrintedView>>) -> Objects {
     let mut objects = Objects {

@@ -2,16 +2,18 @@
 
 use std::ops::Range;
 
-use super::row_writes::{self, Source, Write, WriteKind};
-use crate::catalog::Effects;
 use crate::catalog::phrases::{Name, Phrases};
+use crate::catalog::{Command, Effects};
 use crate::sql::lexer::{Kind, Lexed, Statement};
 
 /// Code with deeper brackets is not read, which bounds the work on any input.
 const MAX_BRACKETS: usize = 100;
 /// How deep SQL may lie in the strings of other SQL.
 const MAX_QUOTING: usize = 3;
+/// Code that creates more views is not read.
+const MAX_VIEWS: usize = 1000;
 const CLOCK_WORDS: &str = "current_timestamp current_date current_time localtimestamp localtime";
+const ANY_CHANGE: &[Command] = &[Command::Insert, Command::Update, Command::Delete];
 const FROM_ENDS: &str = "select where group having order limit union intersect except returning";
 
 #[derive(Debug, Clone, Default)]
@@ -20,8 +22,6 @@ pub struct Body {
     pub writes: Vec<Write>,
     pub calls: Vec<Call>,
     pub operators: Vec<String>,
-    /// Names that it assigns to. Those of a trigger's `NEW` are `new.column`, and the whole row is `new`.
-    pub assigned: Vec<String>,
     /// The temporary tables that it creates.
     pub temporary_tables: Vec<String>,
     pub effects: Effects,
@@ -34,12 +34,21 @@ pub struct Body {
     pub catches_errors: bool,
     /// It runs SQL that could not be read.
     pub is_opaque: bool,
+    /// One of its strings has the word `setval`.
+    pub quotes_setval: bool,
+    /// The permanent views that it creates, each with its query. That runs only if the view is used.
+    pub views: Vec<(String, Body)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Write {
+    pub table: Name,
+    pub commands: &'static [Command],
 }
 
 #[derive(Debug, Clone)]
 pub struct Call {
     pub function: Name,
-    pub arguments: Vec<Source>,
     /// The first argument, if it is a string constant.
     pub literal: Option<Vec<u8>>,
 }
@@ -48,6 +57,12 @@ impl Body {
     pub fn of_text(text: &str) -> Self {
         let mut body = Self::default();
         body.read_text(text, 0);
+        for (view, query) in std::mem::take(&mut body.views).into_iter().rev() {
+            if body.reads.iter().chain(body.writes.iter().map(|write| &write.table)).any(|used| used.name == view) {
+                body.reads.extend(query.reads);
+                body.calls.extend(query.calls);
+            }
+        }
         body
     }
 
@@ -77,6 +92,8 @@ impl Body {
             self.is_opaque = true;
             return;
         }
+        let mut strings = (0..code.tokens.len()).filter_map(|at| code.string(at));
+        self.quotes_setval |= strings.any(|text| text.windows(6).any(|word| word.eq_ignore_ascii_case(b"setval")));
         // Whether each open bracket is within a FROM list.
         let mut in_from = vec![false];
         let (mut at, mut is_in_command) = (0, false);
@@ -111,10 +128,11 @@ impl Body {
         if is_schema_change(code, at) {
             return Some(self.read_schema_change(code, at));
         }
-        let (name, next) = code.qualified_name(at)?;
+        let (_, next) = code.qualified_name(at)?;
         if matches!(code.spelling(next), ":=" | "=" | "[") {
-            self.assigned.push(dotted(name));
-        } else if code.is_any(at, "set reset") {
+            return None;
+        }
+        if code.is_any(at, "set reset") {
             self.read_setting(code, at + 1);
         } else if code.is_word(at, "notify") {
             self.effects.notifies = true;
@@ -122,14 +140,12 @@ impl Body {
             self.is_opaque = true;
         } else if code.is_word(at, "truncate") {
             let list = code.items(code.skip(at + 1, "table")..code.tokens.len());
-            list.into_iter().for_each(|item| self.note_write(code, item.start, |_| WriteKind::Truncate));
+            list.into_iter().for_each(|item| self.note_write(code, item.start, &[Command::Truncate]));
             return Some(code.tokens.len());
         } else if let Some(view) = code.after(at, "refresh materialized view") {
-            self.note_write(code, code.skip(view, "concurrently"), |_| WriteKind::Any);
+            self.note_write(code, code.skip(view, "concurrently"), ANY_CHANGE);
         } else if code.is_word(at, "copy") {
-            self.note_write(code, at + 1, |_| WriteKind::Any);
-        } else if code.is_word(at, "return") && !returns_trigger_row(code, at + 1) {
-            self.assigned.push("new".into());
+            self.note_write(code, at + 1, ANY_CHANGE);
         }
         None
     }
@@ -138,17 +154,34 @@ impl Body {
         let end = code.tokens.len();
         let is_own_temporary =
             |at| code.name(at).is_some_and(|name| self.temporary_tables.iter().any(|own| *own == name));
-        if created_temporary(code, start).is_some() || (start..end).any(is_own_temporary) {
+        let as_at = code.find_outer(start..end, |at| code.is_word(at, "as"));
+        let creates =
+            |kinds| code.is_word(start, "create") && (start..as_at.min(start + 7)).any(|at| code.is_any(at, kinds));
+        let subjects = subjects(code, start);
+        // A view of a temporary table is temporary itself.
+        let is_temporary = created_temporary(code, start).is_some()
+            || creates("view") && (start..end).any(is_own_temporary)
+            || !subjects.is_empty() && subjects.into_iter().all(is_own_temporary);
+        if is_temporary {
             self.effects.temporary = true;
         } else {
             self.changes_schema = true;
         }
         self.converts_columns |=
             (start..end).any(|at| code.is_word(at, "type")) && (start..end).any(|at| code.is_word(at, "using"));
-        let as_at = code.find_outer(start..end, |at| code.is_word(at, "as"));
-        let is_filled = code.is_word(start, "create")
-            && (start..as_at.min(start + 5)).any(|at| code.is_any(at, "table materialized"));
-        if is_filled { as_at } else { end }
+        if creates("table materialized") || is_temporary && creates("view") {
+            return as_at;
+        }
+        let view = (start..as_at).find(|&at| code.is_word(at, "view")).filter(|_| creates("view"));
+        if let Some((name, _)) = view.and_then(|at| code.qualified_name(at + 1)) {
+            // No valid query has this word, and reading one that has could recurse without a bound.
+            let has_more = (as_at..end).any(|at| code.is_word(at, "create"));
+            self.is_opaque |= has_more || self.views.len() >= MAX_VIEWS;
+            if !self.is_opaque {
+                self.views.push((name.name, Self::of_tokens(code, as_at..end)));
+            }
+        }
+        end
     }
 
     fn read_setting(&mut self, code: &Statement, at: usize) {
@@ -177,37 +210,24 @@ impl Body {
             let is_constant =
                 matches!(code.spelling(list.start + 1), "," | ")") || code.after(list.start + 2, "regclass").is_some();
             let literal = code.string(list.start).filter(|_| is_constant).map(Into::into);
-            let arguments = code.items(list).into_iter().map(|item| Source::of(code, item)).collect();
-            self.calls.push(Call { function: name, arguments, literal });
+            self.calls.push(Call { function: name, literal });
         }
     }
 
     fn read_keyword(&mut self, code: &Statement, at: usize, quoting: usize) {
         let before = at.wrapping_sub(1);
         if let Some(table) = code.after(at, "insert into") {
-            self.note_write(code, table, |next| row_writes::insert(code, next));
+            self.note_write(code, table, &[Command::Insert]);
         } else if let Some(table) = code.after(at, "delete from") {
-            self.note_write(code, table, |_| WriteKind::Delete);
+            self.note_write(code, table, &[Command::Delete]);
         } else if let Some(table) = code.after(at, "merge into") {
-            self.note_write(code, table, |_| WriteKind::Any);
-        } else if let Some(list) = code.after(at, "update set") {
-            let upsert = self.writes.last().map(|insert| Write {
-                table: insert.table.clone(),
-                kind: row_writes::update(code, list),
-                conditions: Vec::new(),
-            });
+            self.note_write(code, table, ANY_CHANGE);
+        } else if code.after(at, "update set").is_some() {
+            let upsert =
+                self.writes.last().map(|insert| Write { table: insert.table.clone(), commands: &[Command::Update] });
             self.writes.extend(upsert);
         } else if code.is_word(at, "update") && !code.is_any(before, "for key") {
-            self.note_write(code, at + 1, |next| match (next..next + 4).find(|&at| code.is_word(at, "set")) {
-                Some(set) => row_writes::update(code, set + 1),
-                None => WriteKind::Any,
-            });
-        } else if code.is_any(at, "into for foreach") && !code.is_any(before, "insert merge") {
-            let mut next = code.skip(at + 1, "strict");
-            while let Some((name, end)) = code.qualified_name(next) {
-                self.assigned.push(dotted(name));
-                next = if code.is_symbol(end, ",") { end + 1 } else { usize::MAX };
-            }
+            self.note_write(code, at + 1, &[Command::Update]);
         } else if code.is_word(at, "execute") {
             self.read_dynamic(code, at + 1, quoting);
         } else if code.after(at, "exception when").is_some() {
@@ -217,13 +237,8 @@ impl Body {
         }
     }
 
-    fn note_write(&mut self, code: &Statement, at: usize, kind: impl FnOnce(usize) -> WriteKind) {
-        if let Some((table, next)) = code.qualified_name(code.skip(at, "only")) {
-            let kind = kind(next);
-            let has_filter = matches!(kind, WriteKind::Update { .. } | WriteKind::Delete);
-            let conditions = if has_filter { row_writes::conditions(code, next) } else { Vec::new() };
-            self.writes.push(Write { table, kind, conditions });
-        }
+    fn note_write(&mut self, code: &Statement, at: usize, commands: &'static [Command]) {
+        self.writes.extend(code.qualified_name(code.skip(at, "only")).map(|(table, _)| Write { table, commands }));
     }
 
     /// Reads the expression after `EXECUTE`. A constant is read as code. Of a template, only a schema change is known.
@@ -264,16 +279,30 @@ fn is_schema_change(code: &Statement, at: usize) -> bool {
 fn created_temporary(code: &Statement, at: usize) -> Option<String> {
     let at = code.skip(code.after(at, "create")?, "or replace");
     let at = code.skip(code.skip(at, "local"), "global");
-    let (name, _) =
-        code.is_any(at, "temp temporary").then(|| code.qualified_name(code.skip(at + 2, "if not exists")))??;
+    let (name, _) = code
+        .is_any(at, "temp temporary")
+        .then(|| code.qualified_name(code.skip(code.skip(at + 1, "recursive") + 1, "if not exists")))??;
     Some(name.name)
 }
 
-/// Whether `RETURN` gives nothing but a trigger's own `NEW`, `OLD` or NULL.
-fn returns_trigger_row(code: &Statement, start: usize) -> bool {
-    let allowed = "new old null coalesce case when then else end tg_op in";
-    let is_allowed = |at| code.name(at).is_none() || code.is_any(at, allowed);
-    (start..code.tokens.len()).all(is_allowed)
+/// The positions of the names of the existing relations that a schema change acts on.
+fn subjects(code: &Statement, start: usize) -> Vec<usize> {
+    let end = code.tokens.len();
+    let kind = code.skip(code.skip(code.skip(start + 1, "or replace"), "unique"), "constraint");
+    let first = if code.is_any(kind, "index trigger policy") || code.is_any(start, "grant revoke comment") {
+        code.skip(code.find_outer(start..end, |at| code.is_word(at, "on")) + 1, "table")
+    } else if code.is_any(start, "alter drop") && code.is_any(kind, "table view sequence") {
+        kind + 1
+    } else {
+        return Vec::new();
+    };
+    let first = code.skip(code.skip(first, "if exists"), "only");
+    let starts = if code.is_word(start, "drop") {
+        code.items(first..end).iter().map(|item| item.start).collect()
+    } else {
+        vec![first]
+    };
+    starts.into_iter().map(|at| code.qualified_name(at).map_or(at, |(_, next)| next - 1)).collect()
 }
 
 fn bracket_depth(code: &Statement) -> usize {

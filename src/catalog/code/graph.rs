@@ -1,11 +1,12 @@
 //! Follows code through all that it calls and fires, to a fixed point, so that recursion is no special case.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
-use super::{Body, Uses, WriteKind, body::Call, built_in};
+use super::{Body, Uses, body::Call, built_in};
 use crate::catalog::phrases::Name;
 use crate::catalog::{
-    Behavior, Catalog, Command, Effects, Function, Oid, Relation, RelationKind, Tables, Volatility, rows,
+    Behavior, Catalog, Command, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables, Volatility,
+    rows,
 };
 use crate::placement::ColoId;
 
@@ -45,6 +46,8 @@ pub struct Needs {
 #[derive(Debug, Default)]
 pub struct Graph {
     potentials: HashMap<Node, Potential>,
+    /// For each node, those that set it off.
+    dependents: HashMap<Node, Vec<Node>>,
 }
 
 /// Turns names and OIDs into needs. Code runs under its caller's `search_path`, so a bare name means every match.
@@ -102,7 +105,18 @@ impl Graph {
                 }
             }
         }
-        Self { potentials }
+        Self { potentials, dependents }
+    }
+
+    /// These nodes, and all that set one of them off, directly or not.
+    pub fn dependents(&self, nodes: impl Iterator<Item = Node>) -> HashSet<Node> {
+        let (mut found, mut pending) = (HashSet::default(), Vec::from_iter(nodes));
+        while let Some(node) = pending.pop() {
+            if found.insert(node) {
+                pending.extend(self.dependents.get(&node).into_iter().flatten());
+            }
+        }
+        found
     }
 
     pub fn total(&self, needs: impl Into<Needs>) -> Potential {
@@ -118,8 +132,7 @@ impl<'a> Resolver<'a> {
         candidates.filter(|relation| name.schema.as_ref().is_none_or(|schema| *schema == relation.schema))
     }
 
-    pub fn functions(self, call: &Call) -> impl Iterator<Item = &'a Function> {
-        let name = &call.function;
+    pub fn functions(self, name: &Name) -> impl Iterator<Item = &'a Function> {
         let candidates = self.0.system.functions.named(&name.name).chain(self.0.user.functions.named(&name.name));
         candidates.filter(|function| name.schema.as_ref().is_none_or(|schema| *schema == function.schema))
     }
@@ -150,7 +163,10 @@ impl<'a> Resolver<'a> {
         for relation in uses.relations.iter().filter_map(|&oid| self.0.relation_by_oid(oid)) {
             read(relation, &mut needs);
             if uses.writes {
-                needs.nodes.extend(commands(&WriteKind::Any).iter().map(|&command| Node::Write(relation.oid, command)));
+                needs.nodes.extend(
+                    [Command::Insert, Command::Update, Command::Delete]
+                        .map(|command| Node::Write(relation.oid, command)),
+                );
             }
         }
         needs.own.behavior.effects.merge(&Effects { settings: uses.settings.clone(), ..Effects::default() });
@@ -180,7 +196,10 @@ impl<'a> Resolver<'a> {
         for write in &body.writes {
             let known = needs.nodes.len();
             for relation in self.relations(&write.table) {
-                needs.nodes.extend(commands(&write.kind).iter().map(|&command| Node::Write(relation.oid, command)));
+                needs.nodes.extend(write.commands.iter().map(|&command| Node::Write(relation.oid, command)));
+                // Large objects live on the home shard, but every other system catalog describes its own shard.
+                needs.own.behavior.reach.changes_schema |=
+                    relation.oid < FIRST_USER_OID && !relation.name.starts_with("pg_largeobject");
             }
             if body.temporary_tables.contains(&write.table.name) {
                 needs.own.prefers_home = true;
@@ -209,7 +228,7 @@ impl<'a> Resolver<'a> {
     }
 
     fn named_call(self, call: &Call, needs: &mut Needs) {
-        for function in self.functions(call) {
+        for function in self.functions(&call.function) {
             match (function.is_built_in().then_some(function.name.as_str()), &call.literal) {
                 (Some("set_config"), Some(name)) => {
                     let settings = vec![String::from_utf8_lossy(name).to_lowercase()];
@@ -266,15 +285,5 @@ fn read(relation: &Relation, needs: &mut Needs) {
     match relation.kind {
         RelationKind::System => needs.own.prefers_home = true,
         _ => needs.nodes.push(Node::Read(relation.oid)),
-    }
-}
-
-fn commands(kind: &WriteKind) -> &'static [Command] {
-    match kind {
-        WriteKind::Insert { .. } => &[Command::Insert],
-        WriteKind::Update { .. } => &[Command::Update],
-        WriteKind::Delete => &[Command::Delete],
-        WriteKind::Truncate => &[Command::Truncate],
-        WriteKind::Any => &[Command::Insert, Command::Update, Command::Delete],
     }
 }

@@ -3,11 +3,11 @@
 mod body;
 mod built_in;
 mod graph;
-mod row_writes;
+mod proof;
 mod uses;
 
 pub use body::Body;
 pub use built_in::{depends_on_schema, depends_on_server, describe_built_in};
 pub use graph::{Graph, Needs, Node, Potential, Resolver};
-pub use row_writes::{Source, Write, WriteKind};
+pub use proof::{Proofs, Unproved};
 pub use uses::Uses;

@@ -10,6 +10,7 @@ use super::source::Source;
 use super::spread::ColoSpread;
 use crate::catalog::RelationKind;
 use crate::cli::figures::{bar, share};
+use crate::error::Error;
 use crate::placement::Distribution;
 
 const COSTS: [(Cost, &str); 7] = [
@@ -31,6 +32,7 @@ pub struct Report {
     costs: Vec<Share>,
     worst: Vec<Finding>,
     broken_constraints: Vec<Fault>,
+    refused_functions: Vec<Fault>,
     colos: Vec<ColoSpread>,
     unsharded_tables: Vec<String>,
 }
@@ -59,10 +61,10 @@ impl Report {
             let share_of_calls = share(tally.calls as f64, total.calls as f64);
             Share { cost, tally, share_of_calls, share_of_time: share(tally.millis, total.millis) }
         });
-        let faults = source
-            .catalog
-            .faults()
-            .map(|fault| Fault { problem: fault.message().into(), hint: fault.field(b'H').unwrap_or_default().into() });
+        let fault = |error: &Error| Fault {
+            problem: error.message().into(),
+            hint: error.field(b'H').unwrap_or_default().into(),
+        };
         let tables =
             source.catalog.relations().filter(|table| table.kind == RelationKind::Table && table.parents.is_empty());
         let unsharded = tables.filter(|table| table.distribution == Distribution::Unsharded && table.fault.is_none());
@@ -74,7 +76,8 @@ impl Report {
             housekeeping: workload.housekeeping,
             costs: costs.collect(),
             worst: worst(workload.findings.into_values().collect(), top),
-            broken_constraints: faults.collect(),
+            broken_constraints: source.catalog.problems().map(fault).collect(),
+            refused_functions: source.catalog.refused_functions().iter().map(fault).collect(),
             colos,
             unsharded_tables,
         }
@@ -97,12 +100,11 @@ impl Report {
         }
         Ok(())
     }
+}
 
-    fn write_constraints(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let faults = &self.broken_constraints;
-        writeln!(f, "\nConstraints that would break:{}", if faults.is_empty() { " none" } else { "" })?;
-        faults.iter().try_for_each(|Fault { problem, hint }| writeln!(f, "  {problem}\n    {hint}"))
-    }
+fn write_faults(f: &mut fmt::Formatter<'_>, heading: &str, faults: &[Fault]) -> fmt::Result {
+    writeln!(f, "\n{heading}:{}", if faults.is_empty() { " none" } else { "" })?;
+    faults.iter().try_for_each(|Fault { problem, hint }| writeln!(f, "  {problem}\n    {hint}"))
 }
 
 /// Refusals first, since they stop an application; then whatever takes the most time.
@@ -128,7 +130,8 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_costs(f)?;
         self.write_worst(f)?;
-        self.write_constraints(f)?;
+        write_faults(f, "Constraints that would break", &self.broken_constraints)?;
+        write_faults(f, "Functions that could not be called", &self.refused_functions)?;
         self.colos.iter().try_for_each(|colo| colo.fmt(f))?;
         let tables = if self.unsharded_tables.is_empty() { "none".into() } else { self.unsharded_tables.join(", ") };
         write!(f, "\nUnsharded tables, all on shard 0: {tables}")

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::exec::Execution;
 use crate::placement::{Distribution, ShardId, ShardSet};
 use crate::plan::ddl::Text;
+use crate::shard::connection::Request;
 use crate::txn::transaction::Transaction;
 
 const COUNTERS: &str = include_str!("observe.sql");
@@ -103,7 +104,8 @@ async fn traced(shard: ShardId, text: &Text, digests: bool, execution: &mut Exec
 }
 
 async fn digest(txn: &mut Transaction, shard: ShardId) -> Result<i64> {
-    value(txn, shard, DIGEST, &[]).await?.parse().map_err(|_| Error::internal("unexpected digest of a schema"))
+    let answer = txn.connection(shard)?.read_catalog(&Request::new(DIGEST)).await?;
+    answer.value().and_then(|text| text.parse().ok()).ok_or_else(|| Error::internal("unexpected digest of a schema"))
 }
 
 async fn counts(txn: &mut Transaction, shard: ShardId) -> Result<HashMap<Oid, Counts>> {
@@ -114,7 +116,7 @@ async fn counts(txn: &mut Transaction, shard: ShardId) -> Result<HashMap<Oid, Co
             Counts { owner: owner?, written: written?.parse().ok()?, scans: scans?.parse().ok()? },
         ))
     };
-    let rows = txn.query(shard, COUNTERS, &[]).await?.rows;
+    let rows = txn.connection(shard)?.read_catalog(&Request::new(COUNTERS)).await?.rows;
     rows.into_iter().map(parse).collect::<Option<_>>().ok_or_else(|| Error::internal("unexpected table counters"))
 }
 

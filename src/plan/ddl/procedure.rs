@@ -4,8 +4,8 @@
 //! shard's rows, and on every shard if it changes the schema and touches no rows that differ between them.
 
 use super::{Action, Change, Ddl, Scope, Text};
-use crate::catalog::Body;
 use crate::catalog::phrases::Phrases;
+use crate::catalog::{Body, Relation};
 use crate::error::{Error, Result};
 use crate::plan::{Access, Context};
 use crate::sql::lexer::Statement;
@@ -32,6 +32,11 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
     };
     let potential = context.catalog.potential(&body);
     let (reach, mut effects) = (potential.behavior.reach, potential.behavior.effects);
+    if body.is_opaque && body.quotes_setval && context.catalog.relations().any(Relation::is_spread) {
+        let message =
+            format!("this {what} calls setval from dynamic SQL, which would move a sequence on one shard only");
+        return Err(Error::refused(message, "Send SELECT setval('sequence', value) by itself, for each sequence."));
+    }
     if reach.touches().sharded || reach.writes.reference {
         let problem = match potential.is_opaque {
             true => "runs dynamic SQL or code in another language, which may use rows of any shard",

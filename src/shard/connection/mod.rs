@@ -4,6 +4,7 @@
 //! whether it is idle. OIDs are translated here: everything above this module sees the home shard's.
 
 mod oids;
+mod planner_settings;
 mod prepared;
 mod remote;
 mod replies;

@@ -159,17 +159,18 @@ impl Transaction {
         let home = if self.links.is_empty() {
             // Between transactions, so that the coming statement is still alone in its own.
             let mut link = self.take_link(ShardId::HOME, Lane::Main, Outfit::Current).await?;
-            link.send(&request);
+            let answer = link.read_catalog(&request).await;
             link.sync();
-            let answer = link.answer().await;
             link.roll_back().await;
             self.put_away(link).and(answer)?
         } else {
-            self.join_one(ShardId::HOME, Access::Read).await?.send(&request);
+            self.join_one(ShardId::HOME, Access::Read).await?;
             let asked = if self.view.changed_schema { self.links.len() } else { 1 };
-            let links = &mut self.links[..asked];
-            links[1..].iter_mut().for_each(|link| link.send(&Request::new(catalog::OIDS_QUERY)));
-            let mut answers = try_join_all(links.iter_mut().map(|link| link.answer())).await?;
+            let (links, oids_request) = (&mut self.links[..asked], Request::new(catalog::OIDS_QUERY));
+            let requests = std::iter::once(&request).chain(std::iter::repeat(&oids_request));
+            let reads: Vec<_> =
+                links.iter_mut().zip(requests).map(|(link, request)| link.read_catalog(request)).collect();
+            let mut answers = try_join_all(reads).await?;
             for (link, answer) in links.iter().zip(&answers).skip(1) {
                 oids[link.shard.index()] = answer.value().map(str::to_owned);
             }

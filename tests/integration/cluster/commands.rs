@@ -102,3 +102,23 @@ async fn completions_cover_the_commands_and_their_options() {
     let script = shardwire(&["completions", "bash"]).await.success();
     assert!(script.contains("locate") && script.contains("--colo"), "{script}");
 }
+
+#[tokio::test]
+async fn shards_that_are_not_utf8_are_named_and_refused() {
+    let latin = Cluster::with_options(2, "ENCODING LATIN1 LOCALE 'C'").await;
+    let reason = "its database has encoding LATIN1, and shardwire needs UTF8";
+    assert_says(&Config::new(&latin).run(&["serve"]).await.failure(), reason);
+    let report = Config::new(&latin).run(&["check"]).await.failure();
+    assert_eq!(report.matches(reason).count(), 2, "{report}");
+
+    let cluster = Cluster::new(1).await;
+    let mut router = Router::start(Config::new(&cluster)).await;
+    let added = format!("[[databases]]\nname = 'latin'\nshards = {:?}", latin.urls());
+    for config in [Config::new(&cluster).append(&added), Config::new(&latin)] {
+        router.reconfigure(config);
+        let console = crate::support::connect(&router.url_as("postgres", "secret", "shardwire")).await;
+        assert_says(console.error("RELOAD").await.message(), reason);
+    }
+    let output = Config::new(&cluster).run(&["reshard", "--yes", "--to", &latin.url(0)]).await.failure();
+    assert_says(&output, reason);
+}

@@ -21,7 +21,11 @@ async fn all_obstacles_are_named_with_their_fixes() {
     let server = Postgres::new(&["wal_level = replica", "max_replication_slots = 1"]);
     let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
     let schema = "CREATE UNLOGGED TABLE cache (n int); SELECT lo_create(0);
-                  CREATE TABLE users (shard_key varchar, email text UNIQUE)";
+                  CREATE TABLE users (shard_key varchar, email text UNIQUE);
+                  CREATE FUNCTION headcount() RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM users';
+                  CREATE FUNCTION cap() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN ASSERT headcount() < 9; RETURN NEW; END';
+                  CREATE TRIGGER capped AFTER INSERT ON users FOR EACH ROW EXECUTE FUNCTION cap();
+                  ALTER TABLE users ENABLE ROW LEVEL SECURITY; CREATE POLICY few ON users USING (headcount() < 9)";
     old.on_each(schema).await;
     new.connect(1).await.run("CREATE TABLE precious AS SELECT 1").await;
     let config = Config::new(&old);
@@ -32,7 +36,10 @@ async fn all_obstacles_are_named_with_their_fixes() {
         "Raise max_replication_slots",
         "ALTER TABLE public.cache SET LOGGED",
         "large objects",
-        "users",
+        "users_email_key",
+        "trigger \"capped\"",
+        "policy \"few\"",
+        "public.headcount",
         "not empty: it has the table public.precious",
     ] {
         assert_says(&output, expected);

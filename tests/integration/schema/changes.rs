@@ -136,3 +136,22 @@ async fn a_table_made_behind_the_routers_back_is_refused_alone() {
     setup.client.run("ALTER TABLE both_keys DROP COLUMN org_id").await;
     assert_eq!(setup.client.value("SELECT count(*) FROM both_keys").await, "0");
 }
+
+#[tokio::test]
+async fn the_catalog_is_read_without_the_clients_planner_settings() {
+    let server = Postgres::new(&["session_preload_libraries = auto_explain", "auto_explain.log_min_duration = 0"]);
+    let setup = Setup::empty(Cluster::on(&[&server, &server]).await).await;
+    let change = "BEGIN; SET LOCAL enable_nestloop = off; SET LOCAL jit = on; SET LOCAL auto_explain.log_settings = on;
+        CREATE TABLE t (shard_key text)";
+    setup.client.run(change).await;
+    let settings =
+        "SELECT current_setting('enable_nestloop') || current_setting('jit') FROM t RIGHT JOIN (SELECT) one ON true";
+    assert_eq!(setup.client.value(settings).await, "offon");
+    let log = server.log();
+    let plans: Vec<_> = log
+        .split("Query Text:")
+        .filter(|plan| plan.contains("json_build_object") && plan.contains("Settings:"))
+        .collect();
+    assert!(plans.len() >= 2, "both shards' catalogs are read");
+    assert!(plans.iter().all(|plan| plan.contains("jit = 'off'") && !plan.contains("enable_nestloop = 'off'")));
+}

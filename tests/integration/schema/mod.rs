@@ -5,6 +5,7 @@ mod dumps;
 mod procedures;
 mod refusals;
 mod sequences;
+mod triggers;
 
 use tokio_postgres::Client;
 

@@ -5,6 +5,7 @@ use crate::support::{Cluster, Sql};
 async fn code_that_needs_several_shards_rows_is_refused() {
     let setup = Setup::new().await;
     setup.client.run("CREATE PROCEDURE clear() LANGUAGE sql BEGIN ATOMIC DELETE FROM jobs; END").await;
+    setup.client.run("CREATE SEQUENCE counter").await;
     let cases = [
         ("DO $$ BEGIN INSERT INTO jobs VALUES ('a', 9); END $$", "sharded table"),
         ("DO $$ BEGIN IF NOT EXISTS (SELECT FROM jobs) THEN DROP TABLE jobs; END IF; END $$", "sharded table"),
@@ -15,6 +16,11 @@ async fn code_that_needs_several_shards_rows_is_refused() {
         ("DO $$ BEGIN EXECUTE 'SELECT count(*) FROM ' || 'jobs'; END $$", "dynamic SQL used table \"jobs\""),
         ("DO $$ DECLARE q text := 'CREATE TABLE t AS SELECT 1'; BEGIN EXECUTE q; END $$", "cannot also use rows"),
         ("CALL clear()", "sharded table"),
+        ("DO $$ BEGIN CREATE TEMP VIEW v AS SELECT * FROM jobs; PERFORM FROM v; END $$", "sharded table"),
+        ("DO $$ BEGIN CREATE VIEW v AS SELECT * FROM jobs; PERFORM FROM v; END $$", "sharded table"),
+        ("DO $$ BEGIN CREATE TEMP TABLE d (n int); CREATE TABLE t (LIKE d); END $$", "only the home shard has"),
+        ("DO $$ BEGIN CREATE TEMP TABLE d (n int); ALTER TABLE jobs ADD d int; END $$", "only the home shard has"),
+        ("DO $$ BEGIN EXECUTE format('SELECT setval(%L, 9)', 'counter'); END $$", "setval"),
     ];
     setup.refuses(&cases).await;
     assert_eq!([setup.counts("jobs").await, setup.counts("plans").await], [["1", "1", "1"]; 2]);
@@ -89,4 +95,12 @@ async fn code_that_catches_one_shards_error_changes_no_shard() {
     }
     setup.client.run(&check("unused")).await;
     assert_eq!(setup.counts("pg_constraint WHERE conname = 'jobs_shard_key_check'").await, ["1", "1", "1"]);
+}
+
+#[tokio::test]
+async fn code_that_writes_a_system_catalog_reaches_every_shard() {
+    let setup = Setup::new().await;
+    setup.client.run("CREATE TYPE hue AS ENUM ('red')").await;
+    setup.client.run("DO $$ BEGIN UPDATE pg_enum SET enumlabel = 'crimson' WHERE enumlabel = 'red'; END $$").await;
+    assert_eq!(setup.counts("pg_enum WHERE enumlabel = 'crimson'").await, ["1", "1", "1"]);
 }

@@ -75,69 +75,6 @@ async fn changes_that_would_strand_rows_are_refused() {
     assert_eq!(setup.for_each_key("SELECT id FROM jobs WHERE shard_key = 'KEY'").await, ["1", "1", "1"]);
 }
 
-fn trigger(table: &str, body: &str) -> String {
-    format!(
-        "CREATE OR REPLACE FUNCTION react() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NEW; END $$;
-         CREATE OR REPLACE TRIGGER react BEFORE INSERT ON {table} FOR EACH ROW EXECUTE FUNCTION react()"
-    )
-}
-
-const LOG: &str = "CREATE TABLE log (id int, shard_key varchar); CREATE TABLE seats (org_id bigint, n int);
-    CREATE FUNCTION note(number int, key varchar) RETURNS void LANGUAGE sql AS 'INSERT INTO log VALUES (number, key)'";
-
-#[tokio::test]
-async fn triggers_that_would_misplace_rows_are_refused() {
-    let setup = Setup::new().await;
-    setup.client.run(LOG).await;
-    let cases = [
-        (trigger("jobs", "NEW.shard_key := lower(NEW.shard_key)"), "may change the shard key"),
-        (trigger("jobs", "SELECT 'other' INTO NEW.shard_key"), "may change the shard key"),
-        (trigger("jobs", "NEW := jsonb_populate_record(NEW, '{}')"), "may change the shard key"),
-        (trigger("jobs", "INSERT INTO log VALUES (1, NEW.note)"), "another shard"),
-        (trigger("jobs", "PERFORM note(1, NEW.note)"), "another shard"),
-        (trigger("jobs", "UPDATE log SET shard_key = 'other'"), "another shard"),
-        (trigger("jobs", "UPDATE log SET id = id + 1 WHERE shard_key = 'total'"), "another shard"),
-        (trigger("jobs", "DELETE FROM log l WHERE id = 1 AND l.shard_key = NEW.note"), "another shard"),
-        (trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM (SELECT 'z' AS shard_key) s"), "another shard"),
-        (trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM plans"), "another shard"),
-        (
-            trigger("jobs", "INSERT INTO log VALUES (1, CASE WHEN true THEN NEW.shard_key ELSE 'z' END)"),
-            "another shard",
-        ),
-        (
-            trigger("jobs", "NEW := NULL; INSERT INTO log VALUES (1, NEW.shard_key)").replace("BEFORE", "AFTER"),
-            "another shard",
-        ),
-        (trigger("jobs", "UPDATE seats SET n = n + 1 WHERE org_id = NEW.id + 1"), "another colo"),
-        (trigger("jobs", "UPDATE plans SET label = 'used'"), "reference table"),
-        (trigger("jobs", "INSERT INTO settings VALUES (NEW.id)"), "unsharded table"),
-        (trigger("jobs", "PERFORM FROM plans, settings"), "unsharded table"),
-        (trigger("jobs", "EXECUTE NEW.note"), "dynamic SQL"),
-        (trigger("settings", "INSERT INTO log VALUES (1, NEW.value)"), "uses a sharded table"),
-        (trigger("plans", "INSERT INTO log VALUES (1, NEW.label)"), "another shard"),
-        (trigger("plans", "NEW.label := now()"), "would differ"),
-    ];
-    setup.refuses(&cases.iter().map(|(sql, words)| (sql.as_str(), *words)).collect::<Vec<_>>()).await;
-}
-
-#[tokio::test]
-async fn triggers_that_keep_to_their_key_work() {
-    let setup = Setup::new().await;
-    setup.client.run(LOG).await;
-    let bodies = [
-        "INSERT INTO log (shard_key) VALUES (coalesce(NEW.shard_key, OLD.shard_key))",
-        "PERFORM note(NEW.id, NEW.shard_key)",
-        "INSERT INTO log VALUES (1, CASE WHEN TG_OP = 'DELETE' THEN OLD.shard_key ELSE NEW.shard_key::text END);
-         UPDATE log SET id = 2 WHERE shard_key = NEW.shard_key AND id = 1",
-        "INSERT INTO log SELECT j.id, j.shard_key FROM jobs j, plans WHERE j.shard_key = NEW.shard_key AND j.id = 1",
-    ];
-    for (body, id) in bodies.iter().zip(2..) {
-        setup.client.run(&trigger("jobs", &format!("NEW.note := now(); {body}"))).await;
-        setup.for_each_key(&format!("INSERT INTO jobs VALUES ('KEY', {id})")).await;
-    }
-    assert_eq!(setup.for_each_key("SELECT count(*) FROM log WHERE shard_key = 'KEY'").await, ["4", "4", "4"]);
-}
-
 #[tokio::test]
 async fn casts_and_domains_that_need_other_shards_are_refused() {
     let setup = Setup::new().await;

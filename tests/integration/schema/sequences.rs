@@ -71,3 +71,23 @@ async fn the_first_start_spreads_existing_sequences_above_their_values() {
     setup.client = setup.router.connect().await;
     draws_from(&setup, 50).await;
 }
+
+#[tokio::test]
+async fn a_sequence_that_cycles_counts_on_the_home_shard_or_is_refused() {
+    let setup = Setup::new().await;
+    setup.client.run("CREATE SEQUENCE turn MAXVALUE 4 CYCLE; CREATE TABLE tickets (shard_key text, id serial)").await;
+    let mut drawn = Vec::new();
+    for _ in 0..2 {
+        drawn.extend(setup.for_each_key("INSERT INTO tickets VALUES ('KEY', nextval('turn')) RETURNING id").await);
+    }
+    assert_eq!(drawn, ["1", "2", "3", "4", "1", "2"]);
+    assert_eq!(setup.counts("pg_sequence WHERE seqcycle").await, ["1", "0", "0"]);
+    let cases = [
+        "ALTER SEQUENCE tickets_id_seq CYCLE",
+        "ALTER TABLE tickets ALTER id SET DEFAULT nextval('turn')",
+        "ALTER SEQUENCE turn OWNED BY tickets.id",
+        "CREATE TABLE t (shard_key text, id int GENERATED ALWAYS AS IDENTITY (CYCLE))",
+        "DO $$ BEGIN ALTER SEQUENCE tickets_id_seq CYCLE; END $$",
+    ];
+    setup.refuses(&cases.map(|sql| (sql, "has CYCLE"))).await;
+}
