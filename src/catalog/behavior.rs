@@ -43,6 +43,7 @@ pub struct Effects {
     /// It may create or use a temporary object.
     pub temporary: bool,
     pub notifies: bool,
+    pub exports_snapshot: bool,
     /// It may call `nextval` or `setval`.
     pub draws: bool,
     /// It may call `currval` or `lastval`.
@@ -105,6 +106,7 @@ impl Effects {
         self.transaction_lock |= other.transaction_lock;
         self.temporary |= other.temporary;
         self.notifies |= other.notifies;
+        self.exports_snapshot |= other.exports_snapshot;
         self.draws |= other.draws;
         self.recalls |= other.recalls;
         self.hidden_state |= other.hidden_state;

@@ -12,6 +12,7 @@ pub const ROLE: &str = "role";
 pub const AUTHORIZATION: &str = "session_authorization";
 /// Follows from the role. It is kept to be reported, and cannot be set.
 pub const SUPERUSER: &str = "is_superuser";
+const DEFAULT_ISOLATION: &str = "default_transaction_isolation";
 pub const CONSISTENT_READS: &str = "shardwire.consistent_reads";
 pub const MULTI_SHARD: &str = "shardwire.multi_shard";
 pub const MULTI_COLO: &str = "shardwire.multi_colo";
@@ -20,7 +21,7 @@ pub const MULTI_COLO: &str = "shardwire.multi_colo";
 pub const MODES: [&str; 3] = ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];
 
 /// Held at their values at login, since a connection opened later, or to another shard, may have other defaults.
-const HELD_FROM_LOGIN: [&str; 3] = ["datestyle", "intervalstyle", "timezone"];
+const HELD_FROM_LOGIN: [&str; 4] = ["datestyle", "intervalstyle", "timezone", DEFAULT_ISOLATION];
 
 pub type Values = BTreeMap<String, String>;
 
@@ -33,12 +34,17 @@ pub struct Baseline {
     pub reported: Vec<(String, String)>,
     pub search_path: String,
     pub login_role: String,
+    /// It may come from the database or the role, and decides whether a consistent read takes one snapshot.
+    pub default_isolation: Option<String>,
     /// Custom settings that the client has ever set. Postgres knows them from then on, if only as `''`.
     pub defined: BTreeSet<String>,
 }
 
 impl Baseline {
     fn value_at_login(&self, name: &str) -> Option<&str> {
+        if name == DEFAULT_ISOLATION {
+            return self.default_isolation.as_deref();
+        }
         if name == "search_path" {
             return (!self.reported.is_empty()).then_some(&self.search_path);
         }
@@ -77,6 +83,11 @@ impl Settings {
         self.changed.get(name).or_else(|| self.baseline.startup.get(name)).map(String::as_str)
     }
 
+    /// The isolation level of a transaction that names none.
+    pub fn default_isolation(&self) -> &str {
+        self.get(DEFAULT_ISOLATION).or(self.baseline.default_isolation.as_deref()).unwrap_or("read committed")
+    }
+
     /// What was set since login.
     pub fn changed(&self) -> &Values {
         &self.changed
@@ -91,7 +102,7 @@ impl Settings {
 
     /// Whether a transaction begins in the same modes under both.
     pub fn begins_like(&self, other: &Self) -> bool {
-        ["default_transaction_isolation", "default_transaction_read_only", "default_transaction_deferrable"]
+        [DEFAULT_ISOLATION, "default_transaction_read_only", "default_transaction_deferrable"]
             .iter()
             .all(|name| self.get(name) == other.get(name))
     }

@@ -7,7 +7,7 @@ use deadpool_postgres::{ClientWrapper, Object};
 use futures_util::future::try_join_all;
 
 use super::commit::decision::{Outcome, SILENCE_LIMIT};
-use super::recovery::Prepared;
+use super::recovery::{Prepared, replicated};
 use crate::config::Login;
 use crate::error::{Error, Result};
 use crate::shard::database::{Database, Shard, Topology};
@@ -28,6 +28,12 @@ pub fn needs_repeatable_read() -> Error {
     )
 }
 
+pub fn timed_out() -> Error {
+    Error::new("55P03", "a consistent read timed out waiting for transactions in progress").with_hint(
+        "A shard or another router has stopped answering, or a DEFERRABLE read found no safe snapshot. Try again.",
+    )
+}
+
 impl Gate {
     pub async fn close(database: &Database) -> Result<Self> {
         let topology = database.topology();
@@ -38,10 +44,7 @@ impl Gate {
             }
             gate.finish_decided(&topology, &database.config().logins).await
         };
-        tokio::time::timeout(SILENCE_LIMIT, closing).await.map_err(|_| {
-            Error::new("55P03", "a consistent read timed out waiting for commits in progress")
-                .with_hint("A shard or another router has stopped answering. Try again.")
-        })??;
+        tokio::time::timeout(SILENCE_LIMIT, closing).await.map_err(|_| timed_out())??;
         Ok(gate)
     }
 
@@ -72,7 +75,7 @@ impl Gate {
         let on_one_shard = async |shard: &Shard| {
             let post = self.post(shard.id.index())?;
             let found = Prepared::scan(post, topology, shard.id).await?;
-            let decided = try_join_all(found.iter().map(|prepared| self.is_decided(prepared))).await?;
+            let decided = try_join_all(found.iter().map(|prepared| self.is_decided(topology, prepared))).await?;
             for (prepared, _) in found.iter().zip(decided).filter(|&(_, decided)| decided) {
                 prepared.finish(Outcome::Commit, post, shard, logins).await?;
             }
@@ -81,10 +84,12 @@ impl Gate {
         try_join_all(topology.shards.iter().map(|shard| on_one_shard(shard))).await.map(drop)
     }
 
-    async fn is_decided(&self, prepared: &Prepared) -> Result<bool> {
+    async fn is_decided(&self, topology: &Topology, prepared: &Prepared) -> Result<bool> {
         let decider = self.post(prepared.name.decider.index())?;
         let lookup = decider.prepare_cached("SELECT FROM shardwire.decisions WHERE id = $1").await?;
-        Ok(decider.query_opt(&lookup, &[&prepared.name.id]).await?.is_some())
+        let name = &prepared.name;
+        Ok(decider.query_opt(&lookup, &[&name.id]).await?.is_some()
+            && replicated::is_decided(topology.shard(name.decider)?, decider, &name.id).await?)
     }
 
     fn post(&self, position: usize) -> Result<&ClientWrapper> {

@@ -82,6 +82,7 @@ pub fn describe_built_in(function: &mut Function, everything: Tables, has_spread
     function.effects.transaction_lock = advisory.is_some_and(|rest| rest.starts_with("xact_"));
     function.effects.session_lock = advisory.is_some_and(|rest| !rest.starts_with("xact_"));
     function.effects.notifies = name == "pg_notify";
+    function.effects.exports_snapshot = name == "pg_export_snapshot";
     function.effects.merge(&effects_of_symbol(name));
     if name == "setval" {
         function.reach.writes = Tables { sharded: has_spread_sequences, reference: false, unsharded: true };
@@ -99,7 +100,7 @@ pub fn variability(function: &Function) -> Volatility {
     let name = function.name.as_str();
     let gives_nothing_new = !function.effects.is_empty() || name.starts_with("pg_sleep");
     match function.volatility {
-        Volatility::Volatile if !gives_nothing_new => Volatility::Volatile,
+        Volatility::Volatile if !gives_nothing_new || function.effects.exports_snapshot => Volatility::Volatile,
         Volatility::Stable if depends_on_server(name) => Volatility::Stable,
         _ => Volatility::Immutable,
     }

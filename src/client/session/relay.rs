@@ -88,7 +88,7 @@ impl Session {
     /// Relays a simple query to the shard that the relay is turned to.
     #[inline]
     pub(super) async fn relay_query(&mut self, shard: ShardId, sql: &str) -> Result<()> {
-        self.txn.link(shard)?.query(sql, Fate::Keep);
+        self.txn.link(shard)?.autocommit(sql);
         self.drain().await.map_err(|error| if self.txn.in_block() { error } else { self.doubt(error) })
     }
 

@@ -27,10 +27,12 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
         execution.txn.reload_catalog().await?;
         return execution.txn.catalog().fault_beyond(&before).cloned().map_or(Ok(outcome), Err);
     }
-    if change.is_unseen && commits_atomically(execution.txn).await? {
+    if change.is_unseen {
         // Reading the catalog again costs far more than the statement, and a dump has several of these for each table.
+        let all = all_shards(execution.txn);
+        execution.txn.join(&all, Access::Write).await?;
         announce(execution.txn).await?;
-        return on_each(execution, &all_shards(execution.txn), &change.text).await;
+        return on_each(execution, &all, &change.text).await;
     }
     let mut outcome = attempt(change, &before, execution).await?;
     let txn = &mut *execution.txn;
@@ -77,18 +79,6 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
     };
     execution.txn.schema_changed().await?;
     review::check(change, before, execution.txn).await.map(|()| outcome)
-}
-
-/// Joins every shard. Without prepared transactions, only one that is known to change the schema can commit on them all.
-async fn commits_atomically(txn: &mut Transaction) -> Result<bool> {
-    let all = all_shards(txn);
-    txn.join(&all, Access::Write).await?;
-    for shard in all.iter() {
-        if value(txn, shard, "SHOW max_prepared_transactions", &[]).await? == "0" {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }
 
 /// Bumps the version that routers watch, once the transaction commits. It fails during a reshard.

@@ -13,7 +13,7 @@ use crate::exec::Execution;
 use crate::placement::ShardId;
 use crate::plan::Access;
 use crate::plan::ddl::{Concurrent, Text};
-use crate::shard::connection::{Fate, Reply};
+use crate::shard::connection::Reply;
 use crate::shard::store::SCHEMA_CHANGED;
 use crate::sql::quote;
 use crate::txn::transaction::Transaction;
@@ -153,7 +153,7 @@ async fn indexes(txn: &mut Transaction, shard: ShardId, table: &str) -> Result<V
 /// Runs a statement in a transaction of its own. Only the home shard's notices reach the client.
 async fn alone(txn: &mut Transaction, shard: ShardId, sql: &str) -> Result<Vec<Reply>> {
     let connection = txn.connection(shard)?;
-    connection.query(sql, Fate::Keep);
+    connection.autocommit(sql);
     let replies = connection.replies().await;
     connection.settle().await?;
     if shard != ShardId::HOME {

@@ -93,11 +93,21 @@ enum Sent {
     Describe,
     Execute,
     Query,
+    /// A simple query of one statement that commits by itself. Its tag turns it into `Committed`.
+    Autocommit,
+    /// Only `ReadyForQuery` is still to come, perhaps behind the error of a cancel that came too late.
+    Committed,
     /// A simple query between transactions that nobody waits for. Neither its error nor its status is passed on.
     Preface,
     Sync,
     /// Nothing: the router makes up this reply, in its turn.
     Nothing(&'static [u8]),
+}
+
+impl Sent {
+    fn ends_with_ready(self) -> bool {
+        matches!(self, Self::Query | Self::Autocommit | Self::Committed | Self::Sync)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -96,6 +96,16 @@ impl Connection {
         }
     }
 
+    /// How many kept notices have not been taken yet.
+    pub fn notice_count(&self) -> usize {
+        self.notices.len()
+    }
+
+    /// Whether a kept notice may have come since [`Self::notice_count`] gave `count`.
+    pub fn has_notices_beyond(&self, count: usize) -> bool {
+        self.notices.len() > count || count == MOST_NOTICES
+    }
+
     /// Every kept reply that is awaited.
     pub async fn replies(&mut self) -> Result<Vec<Reply>> {
         let mut replies = Vec::new();
@@ -237,6 +247,9 @@ impl Connection {
             b'G' => self.copy = CopyState::In,
             b'E' => {
                 let error = Error::from_body(&frame[HEADER_BYTES..]);
+                if awaited.sent == Sent::Committed && !error.is_fatal() {
+                    return Ok(Fate::Swallow);
+                }
                 self.channel.inbox.advance(length);
                 return Err(self.fail(awaited, error));
             }
@@ -261,12 +274,14 @@ impl Connection {
             (awaited.sent, tag)
         {
             self.awaited.pop_front();
+        } else if let (Sent::Autocommit, b'C', Some(front)) = (awaited.sent, tag, self.awaited.front_mut()) {
+            front.sent = Sent::Committed;
         }
         Ok(awaited.fate)
     }
 
     fn finish_sync(&mut self, awaited: Awaited) -> Result<()> {
-        if !matches!(awaited.sent, Sent::Sync | Sent::Query) {
+        if !awaited.sent.ends_with_ready() {
             return Err(self.lose("it was ready before it had answered"));
         }
         self.awaited.pop_front();
@@ -291,7 +306,7 @@ impl Connection {
         self.prepared.unnamed = None;
         self.own_portal_open = true;
         self.translation.forget_columns();
-        if !matches!(awaited.sent, Sent::Query | Sent::Sync) {
+        if !awaited.sent.ends_with_ready() {
             // Postgres now skips every message up to a Sync.
             let skipped = self.awaited.iter().take_while(|later| later.sent != Sent::Sync).count();
             self.awaited.drain(..skipped);

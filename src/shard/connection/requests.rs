@@ -95,6 +95,15 @@ impl Connection {
         (self.drawn, self.is_discarding) = (Drawn::Nothing, true);
     }
 
+    /// Queues a simple query of one statement. If no transaction is open, its tag means that it has committed.
+    pub fn autocommit(&mut self, sql: &str) {
+        let is_alone = self.status == Status::Idle && !self.is_unsynced();
+        self.query(sql, Fate::Keep);
+        if let Some(query) = self.awaited.back_mut().filter(|_| is_alone) {
+            query.sent = Sent::Autocommit;
+        }
+    }
+
     pub fn sync(&mut self) {
         self.channel.outbox.put_slice(frontend::SYNC);
         self.awaited.push_back(Awaited { sent: Sent::Sync, fate: Fate::Keep });

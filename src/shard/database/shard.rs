@@ -17,8 +17,12 @@ use crate::shard::dial::{self, CANNOT_CONNECT, Dialed, Endpoint, Route, Stream};
 use crate::shard::pool::Pools;
 use crate::shard::store::Identity;
 
-const IDENTIFY: &str = "SELECT pg_catalog.pg_is_in_recovery(), pg_catalog.current_setting('transaction_read_only'), \
-                        token, retired_by FROM shardwire.identify()";
+/// A read-only default that is set on the database or on a role does not mean that the server was demoted.
+const IDENTIFY: &str = "SELECT pg_catalog.pg_is_in_recovery(),
+        CASE WHEN pg_catalog.current_setting('default_transaction_read_only') = 'on' THEN (
+            SELECT setting FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'
+                AND source NOT IN ('database', 'user', 'database user', 'global', 'client')) END,
+        token, retired_by FROM shardwire.identify()";
 
 /// What the router's probes last saw.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

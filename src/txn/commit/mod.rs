@@ -1,142 +1,154 @@
 //! Commits a transaction that may have written several shards, on all of them or on none.
 //!
-//! This file finds out who really wrote and picks the cheapest way that is atomic. Shards that did not write are left
+//! This file picks the cheapest way that is atomic. Shards whose commit can neither fail nor change anything are left
 //! open for the caller to end afterwards, so their locks last until the writes are visible.
 
 pub mod decision;
 mod two_phase;
+mod vote;
 
 use futures_util::future::try_join_all;
 
 pub use self::decision::SCHEMA;
 use self::two_phase::TwoPhase;
-use super::link::{Link, Tenure};
+use self::vote::Vote;
+use super::link::Link;
 use super::settings::{AUTHORIZATION, ROLE};
 use super::transaction::Transaction;
 use crate::error::{Error, Result};
-use crate::placement::ShardId;
-use crate::shard::connection::Fate;
+use crate::shard::connection::{Fate, Reply};
 use crate::wire::backend::Status;
-
-const CANVASS: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, \
-    pg_catalog.current_setting('max_prepared_transactions'), pg_catalog.current_setting('synchronous_commit'), \
-    CURRENT_USER, SESSION_USER";
 
 /// A client's settings that would stand in the way of `COMMIT PREPARED`, which runs outside the transaction.
 const INTERFERING_SETTINGS: [&str; 4] = [ROLE, AUTHORIZATION, "statement_timeout", "synchronous_commit"];
 
-/// What a shard that wrote says of itself.
-struct Report {
-    allows_prepared: bool,
-    /// Whether its commits wait for the disk and for a synchronous standby, as a decision must.
-    durable: bool,
-    plays_a_role: bool,
-}
-
 struct Writer<'a> {
     link: &'a mut Link,
-    report: Report,
+    vote: Vote,
 }
 
-impl Writer<'_> {
-    /// The decider alone is never prepared, so it is the writer that is least likely to allow that. The router can only
-    /// guess who notified or touched a temporary table; if two did, Postgres says so and nothing is committed.
-    fn claim_to_decide(&self) -> impl Ord + use<> {
-        let Link { unpreparable, tenure, shard, .. } = *self.link;
-        let is_pinned = tenure >= Tenure::Pinned;
-        // A statement over several shards marks them all, but temporary tables are on the home shard.
-        (!self.report.allows_prepared, unpreparable, is_pinned, is_pinned && shard == ShardId::HOME, shard)
-    }
+/// Whether this shard's commit may change something, or fail.
+pub fn has_vote(link: &Link) -> bool {
+    link.may_have_written || link.unpreparable
 }
 
 pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
-    let reports = try_join_all(txn.links_mut().filter(|link| link.may_have_written).map(canvass)).await?;
+    let votes = try_join_all(txn.links_mut().filter(|link| has_vote(link)).map(Vote::collect)).await?;
     txn.stop_cancels().await;
+
+    let (mut writers, mut readers): (Vec<_>, Vec<_>) = votes.into_iter().partition(|vote| vote.wrote);
+    // The commit of a reader with a held cursor can fail. It is the commit point if it can be, and else precedes it.
+    readers.retain(|vote| vote.close_cursors.is_some());
+    if !writers.is_empty()
+        && writers.iter().all(Vote::can_prepare)
+        && readers.first().is_some_and(|reader| !reader.is_read_only)
+    {
+        writers.push(readers.remove(0));
+    }
+    let outcome = async {
+        for reader in &readers {
+            end_with(txn.link(reader.shard)?, "COMMIT", "COMMIT").await?;
+        }
+        commit_writers(txn, writers).await
+    };
+    let outcome = outcome.await;
+    if outcome.is_err() {
+        close_committed_cursors(txn, &readers).await;
+    }
+    outcome
+}
+
+async fn commit_writers(txn: &mut Transaction, mut votes: Vec<Vote>) -> Result<()> {
+    votes.sort_by_key(Vote::claim_to_decide);
+    let Some(deciding) = votes.pop() else { return Ok(()) };
+    if votes.is_empty() {
+        return commit_one(txn.link(deciding.shard)?).await;
+    }
+    // A transaction that has turned read-only cannot store the decision, so another connection to its shard does.
+    if deciding.is_read_only {
+        votes.push(deciding.clone());
+    }
+    if let Some(vote) = votes.iter().find(|vote| !vote.allows_prepared) {
+        return Err(prepared_transactions_are_off(txn.link(vote.shard)?.shard_name()));
+    }
+    let mut spare = if deciding.is_read_only { Some(txn.spare_link(deciding.shard).await?) } else { None };
+    if let Some(spare) = &mut spare {
+        spare.begin("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
+    }
 
     let (topology, config) = (txn.topology().clone(), txn.database().config());
     let changed_schema = txn.changed_schema();
     let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| txn.settings().get(name).is_some());
-    let links = txn.links_mut().filter(|link| link.may_have_written);
-    let mut writers: Vec<_> =
-        links.zip(reports).filter_map(|(link, report)| Some(Writer { link, report: report? })).collect();
-
-    let claims = writers.iter().map(Writer::claim_to_decide).enumerate();
-    let strongest = claims.max_by(|(_, one), (_, other)| one.cmp(other));
-    let Some((decider, _)) = strongest.filter(|_| writers.len() > 1) else { return commit_in_turn(writers).await };
-    match writers.iter().filter(|writer| !writer.report.allows_prepared).nth(1) {
-        None => {
-            let decider = writers.remove(decider);
-            TwoPhase::new(&topology, &config.logins, decider, writers).run(settings_interfere, changed_schema).await
+    let (mut decider, mut others) = (spare.as_mut(), Vec::new());
+    for link in txn.links_mut() {
+        match votes.iter().position(|vote| vote.shard == link.shard) {
+            Some(at) => others.push(Writer { link, vote: votes.swap_remove(at) }),
+            None if link.shard == deciding.shard => decider = Some(link),
+            None => {}
         }
-        Some(_) if changed_schema => commit_in_turn(writers).await,
-        Some(writer) => Err(prepared_transactions_are_off(writer.link.shard_name())),
     }
+    let link = decider.ok_or_else(|| Error::internal("the decider has left the transaction"))?;
+    let decider = Writer { link, vote: deciding };
+    TwoPhase::new(&topology, &config.logins, decider, others).run(settings_interfere, changed_schema).await
+}
+
+/// A transaction that fails leaves no cursor behind.
+async fn close_committed_cursors(txn: &mut Transaction, readers: &[Vote]) {
+    for reader in readers {
+        if let (Ok(link), Some(sql)) = (txn.link(reader.shard), &reader.close_cursors)
+            && link.is_idle()
+        {
+            link.query(sql, Fate::Swallow);
+            // Where the commit itself failed, the cursors are gone already.
+            _ = link.settle().await;
+        }
+    }
+}
+
+/// Commits what is open on one shard. A lost connection leaves the outcome unknown; any other error is a rollback.
+pub async fn commit_one(link: &mut Link) -> Result<()> {
+    let outcome = if link.status() == Status::Idle {
+        link.send_commit();
+        link.settle().await
+    } else {
+        end_with(link, "COMMIT", "COMMIT").await
+    };
+    outcome.map_err(|error| match link.loss() {
+        Some(cause) => unknown_outcome(link.shard_name(), cause),
+        None => error,
+    })
+}
+
+/// Sends a statement that ends a transaction, and goes by its tag alone. After the tag, Postgres may still report a
+/// cancel that came too late, or close the connection.
+async fn end_with(link: &mut Link, sql: &str, tag: &str) -> Result<()> {
+    link.query(sql, Fate::Keep);
+    let outcome = loop {
+        match link.reply().await {
+            Ok(Reply::Complete(given)) if given == tag => break Ok(()),
+            // This is how a transaction that had failed already answers, with no error.
+            Ok(Reply::Complete(given)) if given == "ROLLBACK" => {
+                break Err(Error::new("40000", format!("{} rolled back", link.shard_name())));
+            }
+            Ok(_) => {}
+            Err(error) => break Err(error),
+        }
+    };
+    _ = link.settle().await;
+    outcome
 }
 
 /// The error for a `COMMIT` that was sent and never answered.
 pub fn unknown_outcome(shard_name: &str, cause: &Error) -> Error {
-    Error::new("08007", format!("the outcome of the commit is unknown, because {shard_name} did not answer it"))
+    Error::new("08007", format!("the outcome of the commit is unknown, because {shard_name} did not confirm it"))
         .with_detail(cause.message())
         .with_hint("The transaction takes effect wholly or not at all. Look for its rows before running it again.")
-}
-
-/// Runs the deferred checks and triggers, which may write too. Returns nothing if the shard has not written.
-async fn canvass(link: &mut Link) -> Result<Option<Report>> {
-    if link.status() == Status::Idle {
-        link.begin("BEGIN");
-    }
-    link.query(&format!("SET CONSTRAINTS ALL IMMEDIATE; {CANVASS}"), Fate::Keep);
-    link.answer().await?;
-    let answer = link.answer().await?;
-    link.settle().await?;
-    let values: Vec<&str> = answer.rows.iter().flatten().flatten().map(String::as_str).collect();
-    let [wrote, max_prepared, synchronous_commit, current_user, session_user] = values[..] else {
-        return Err(Error::internal(format!("{} did not say whether it wrote", link.shard_name())));
-    };
-    Ok((wrote == "t").then(|| Report {
-        allows_prepared: max_prepared != "0",
-        durable: matches!(synchronous_commit, "on" | "remote_apply"),
-        plays_a_role: current_user != session_user,
-    }))
 }
 
 fn prepared_transactions_are_off(shard_name: &str) -> Error {
     Error::refused(
         format!("cannot commit writes to several shards, because max_prepared_transactions is 0 on {shard_name}"),
-        "Set max_prepared_transactions to max_connections on every shard and restart it, \
-         or write one key in each transaction.",
+        "Set max_prepared_transactions to max_connections on every shard and restart it.",
     )
-    .with_detail("The transaction was rolled back.")
-}
-
-/// Plain commits, which are atomic only for one writer. The home shard is last, since its commit announces a schema.
-async fn commit_in_turn(writers: Vec<Writer<'_>>) -> Result<()> {
-    let mut committed: Vec<ShardId> = Vec::new();
-    for Writer { link, .. } in writers.into_iter().rev() {
-        match end_with(link, "COMMIT").await {
-            Ok(()) => committed.push(link.shard),
-            Err(error) if committed.is_empty() => return Err(error),
-            Err(error) => return Err(partly_committed(&committed, link, &error)),
-        }
-    }
-    Ok(())
-}
-
-fn partly_committed(committed: &[ShardId], failed: &Link, cause: &Error) -> Error {
-    let shards: Vec<String> = committed.iter().rev().map(ShardId::to_string).collect();
-    let message =
-        format!("the schema change is committed on shards {} but failed on {}", shards.join(", "), failed.shard_name());
-    tracing::error!(cause = %cause.message(), "{message}");
-    Error::new("08007", message).with_detail(cause.message()).with_hint(
-        "`shardwire verify` shows what differs. Schema changes are atomic once max_prepared_transactions is above 0.",
-    )
-}
-
-/// Sends the statement that commits. A lost connection leaves the outcome unknown; any other error is a rollback.
-async fn end_with(link: &mut Link, sql: &str) -> Result<()> {
-    link.query(sql, Fate::Keep);
-    link.settle().await.map_err(|error| match link.loss() {
-        Some(cause) => unknown_outcome(link.shard_name(), cause),
-        None => error,
-    })
+    .with_detail("The transaction was rolled back. A schema change writes every shard.")
 }

@@ -4,13 +4,16 @@
 //! 2. The others prepare.
 //! 3. The decider passes the gate of consistent reads and commits. This is the commit point.
 //! 4. The others commit, and the decider leaves the gate.
+//!
+//! If an administrator cancels the wait for a synchronous standby in step 2 or 3, Postgres warns and reports success.
+//! So after any warning there, the next step waits until the standbys are known to have caught up.
 
 use std::pin::pin;
 
 use futures_util::future::join_all;
 
 use super::decision::{Outcome, PreparedName, SILENCE_LIMIT};
-use super::{Writer, end_with};
+use super::{Writer, commit_one, end_with, unknown_outcome};
 use crate::config::Login;
 use crate::error::{Error, REFUSED, Result};
 use crate::placement::ShardId;
@@ -18,6 +21,7 @@ use crate::shard::connection::{Fate, Request};
 use crate::shard::database::Topology;
 use crate::sql::quote;
 use crate::txn::link::Link;
+use crate::txn::recovery::replicated;
 use crate::txn::snapshot::GATE;
 use crate::txn::{fail_point, recovery};
 use crate::wire::Parameter;
@@ -29,6 +33,8 @@ pub struct TwoPhase<'a> {
     id: String,
     decider: Writer<'a>,
     others: Vec<Participant<'a>>,
+    /// The decider was told to commit, and only recovery can find out whether that holds.
+    is_in_doubt: bool,
 }
 
 struct Participant<'a> {
@@ -45,7 +51,7 @@ impl<'a> TwoPhase<'a> {
             Participant { writer, name, prepared: false }
         };
         let others = others.into_iter().map(participant).collect();
-        Self { topology, logins, id, decider, others }
+        Self { topology, logins, id, decider, others, is_in_doubt: false }
     }
 
     pub async fn run(mut self, settings_interfere: bool, changed_schema: bool) -> Result<()> {
@@ -53,7 +59,7 @@ impl<'a> TwoPhase<'a> {
         self.announce().await?;
         fail_point::reach("commit.announced").await;
 
-        let prepares = join_all(self.others.iter_mut().map(|other| other.prepare(settings_interfere)));
+        let prepares = join_all(self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere)));
         if let Err(error) = with_heartbeat(self.decider.link, prepares).await.into_iter().collect::<Result<()>>() {
             self.finish(Outcome::Rollback, |_| true).await;
             return Err(error);
@@ -71,7 +77,7 @@ impl<'a> TwoPhase<'a> {
                 self.finish(Outcome::Commit, is_last).await;
                 fail_point::reach("commit.finished").await;
             }
-            Err(_) if self.decider.link.loss().is_none() => self.finish(Outcome::Rollback, |_| true).await,
+            Err(_) if !self.is_in_doubt => self.finish(Outcome::Rollback, |_| true).await,
             Err(error) => tracing::warn!(id = self.id, %error, "left a commit in doubt to recovery"),
         }
         self.leave_gate().await;
@@ -96,9 +102,25 @@ impl<'a> TwoPhase<'a> {
 
     async fn decide(&mut self) -> Result<()> {
         let limit = SILENCE_LIMIT.as_millis();
-        let sql =
-            format!("SET idle_session_timeout = {limit}; SELECT pg_catalog.pg_advisory_lock_shared({GATE}); COMMIT");
-        end_with(self.decider.link, &sql).await
+        let link = &mut *self.decider.link;
+        let sql = format!(
+            "SET idle_session_timeout = {limit}; SET LOCAL client_min_messages = warning; \
+             SELECT pg_catalog.pg_advisory_lock_shared({GATE})"
+        );
+        link.query(&sql, Fate::Swallow);
+        let notices = link.notice_count();
+        commit_one(link).await.inspect_err(|_| self.is_in_doubt = link.loss().is_some())?;
+        if !link.has_notices_beyond(notices) {
+            return Ok(());
+        }
+        let confirmed = async {
+            let shard = self.topology.shard(link.shard)?;
+            let is_decided = replicated::is_decided(shard, &*shard.control().await?, &self.id).await?;
+            if is_decided { Ok(()) } else { Err(not_replicated(link.shard_name())) }
+        };
+        let confirmed = confirmed.await;
+        self.is_in_doubt = confirmed.is_err();
+        confirmed.map_err(|cause| unknown_outcome(link.shard_name(), &cause))
     }
 
     /// Never fails: what is not finished here is finished by recovery, the same way.
@@ -122,9 +144,9 @@ impl<'a> TwoPhase<'a> {
 }
 
 impl Participant<'_> {
-    async fn prepare(&mut self, settings_interfere: bool) -> Result<()> {
-        let report = &self.writer.report;
-        let outlast_transaction = settings_interfere || report.plays_a_role || !report.durable;
+    async fn prepare(&mut self, topology: &Topology, settings_interfere: bool) -> Result<()> {
+        let vote = &self.writer.vote;
+        let outlast_transaction = settings_interfere || vote.plays_a_role || !vote.is_durable;
         let scope = if outlast_transaction { "SESSION" } else { "LOCAL" };
         let overrides = overrides(&self.writer, scope);
         let link = &mut *self.writer.link;
@@ -133,15 +155,17 @@ impl Participant<'_> {
         }
         // The role that prepares is the one that may finish, so it must be a login that recovery knows.
         let as_login = format!("SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; {overrides}");
-        link.query(&as_login, Fate::Swallow);
-        link.query(&format!("PREPARE TRANSACTION {}", quote::literal(&self.name.to_string())), Fate::Keep);
-        let answer = link.answer().await;
-        // In a failed transaction the tag is ROLLBACK, with no error.
-        self.prepared = answer.as_ref().is_ok_and(|answer| answer.tag == "PREPARE TRANSACTION");
-        let settled = link.settle().await;
-        answer.map_err(explain_refusal)?;
-        settled?;
-        if self.prepared { Ok(()) } else { Err(Error::new("40000", format!("{} rolled back", link.shard_name()))) }
+        link.query(&format!("{as_login} SET LOCAL client_min_messages = warning"), Fate::Swallow);
+        let (name, notices) = (self.name.to_string(), link.notice_count());
+        let prepare = format!("PREPARE TRANSACTION {}", quote::literal(&name));
+        end_with(link, &prepare, "PREPARE TRANSACTION").await.map_err(explain_refusal)?;
+        self.prepared = true;
+        if !link.has_notices_beyond(notices) {
+            return Ok(());
+        }
+        let shard = topology.shard(link.shard)?;
+        let names = replicated::prepared_names(shard, &*shard.control().await?).await?;
+        if names.contains(&name) { Ok(()) } else { Err(not_replicated(link.shard_name())) }
     }
 
     async fn finish(&mut self, outcome: Outcome, topology: &Topology, logins: &[Login]) {
@@ -158,11 +182,15 @@ impl Participant<'_> {
 
 /// Keeps the client's settings from cutting a step short, or from making it less than durable.
 fn overrides(writer: &Writer<'_>, scope: &str) -> String {
-    let timeout = format!("SET {scope} statement_timeout = 0;");
-    if writer.report.durable { timeout } else { format!("{timeout} SET {scope} synchronous_commit = on;") }
+    format!("SET {scope} statement_timeout = 0; SET {scope} synchronous_commit = {};", writer.vote.durable_level)
 }
 
-/// Postgres does not prepare a transaction that notified, touched a temporary object or holds a cursor.
+fn not_replicated(shard_name: &str) -> Error {
+    Error::new("40000", format!("the synchronous standby of {shard_name} may lack the transaction"))
+}
+
+/// Postgres does not prepare a transaction that notified, touched a temporary object or a foreign table, exported a
+/// snapshot or holds a cursor.
 fn explain_refusal(error: Error) -> Error {
     if error.code() != REFUSED {
         return error;

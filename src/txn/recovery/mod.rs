@@ -3,13 +3,15 @@
 //! Nothing is guessed from age: a transaction is rolled back only once its decider can no longer commit it.
 
 mod prepared;
+pub mod replicated;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use deadpool_postgres::Object;
+use futures_util::future::{join_all, try_join_all};
 use tokio_postgres::IsolationLevel;
 use tokio_postgres::error::SqlState;
 
@@ -27,11 +29,13 @@ const OVERDUE_AFTER: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(3);
 const DECISIONS_AT_ONCE: usize = 20_000;
 
-/// What one shard held prepared when it was scanned.
-struct Scan {
-    found: Vec<Prepared>,
-    /// How many of those were overdue and could not be finished.
-    in_doubt: usize,
+/// Closes its connection if it is dropped in the middle of a statement, which may wait long for a standby.
+struct Busy(Option<Object>);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
 }
 
 /// Runs for as long as the database is in use. Returns a gauge of the prepared transactions that are in doubt.
@@ -68,9 +72,8 @@ pub async fn finish_by_name(
 ) -> Result<()> {
     let shard = topology.shard(name.shard)?;
     in_time(async {
-        let control = shard.control().await?;
-        match Prepared::scan(&control, topology, shard.id).await?.iter().find(|found| found.name == *name) {
-            Some(prepared) => prepared.finish(outcome, &control, shard, logins).await,
+        match scan(topology, shard).await?.iter().find(|found| found.name == *name) {
+            Some(prepared) => finish(prepared, outcome, shard, logins).await,
             None => Ok(()),
         }
     })
@@ -79,13 +82,19 @@ pub async fn finish_by_name(
 
 /// Returns whether more decisions wait to be forgotten than one round takes.
 async fn round(topology: &Topology, logins: &[Login], in_doubt: &AtomicUsize) -> bool {
-    // Read before the scan: a transaction decided by now was prepared by now, so the scan sees all that is left of it.
+    // Read before the names: a transaction decided by now was prepared by now, so they show all that is left of it.
     let decisions = join_all(topology.shards.iter().map(|shard| in_time(decisions_on(shard)))).await;
-    let scans = join_all(topology.shards.iter().map(|shard| recover(topology, logins, shard))).await;
-    in_doubt.store(scans.iter().flatten().map(|scan| scan.in_doubt).sum(), Ordering::Relaxed);
-    let Ok(scans) = scans.into_iter().collect::<Result<Vec<_>>>() else { return false };
-    let needed: HashSet<&str> =
-        scans.iter().flat_map(|scan| &scan.found).map(|prepared| prepared.name.id.as_str()).collect();
+    let counts = join_all(topology.shards.iter().map(|shard| recover(topology, logins, shard))).await;
+    in_doubt.store(counts.iter().flatten().sum(), Ordering::Relaxed);
+    if decisions.iter().flatten().all(Vec::is_empty) {
+        return false;
+    }
+    // A part that is finished on its primary alone would be prepared again after a failover, and need its decision.
+    let Ok(names) = try_join_all(topology.shards.iter().map(|shard| in_time(names_on(shard)))).await else {
+        return false;
+    };
+    let needed: HashSet<String> =
+        names.iter().flatten().filter_map(|name| Some(PreparedName::parse(name)?.id)).collect();
 
     let forgettings = topology.shards.iter().zip(decisions).map(|(shard, ids)| {
         let mut ids = ids.unwrap_or_default();
@@ -95,7 +104,8 @@ async fn round(topology: &Topology, logins: &[Login], in_doubt: &AtomicUsize) ->
     join_all(forgettings).await.into_iter().flatten().any(|count| count > DECISIONS_AT_ONCE as u64 / 2)
 }
 
-async fn recover(topology: &Topology, logins: &[Login], shard: &Shard) -> Result<Scan> {
+/// Returns how many of the shard's prepared transactions were overdue and could not be finished.
+async fn recover(topology: &Topology, logins: &[Login], shard: &Shard) -> Result<usize> {
     let found = in_time(scan(topology, shard)).await?;
     let overdue = found.iter().filter(|prepared| prepared.age >= OVERDUE_AFTER);
     let finished = join_all(overdue.map(|prepared| async {
@@ -104,8 +114,7 @@ async fn recover(topology: &Topology, logins: &[Login], shard: &Shard) -> Result
             false
         })
     }));
-    let in_doubt = finished.await.into_iter().filter(|finished| !finished).count();
-    Ok(Scan { found, in_doubt })
+    Ok(finished.await.into_iter().filter(|finished| !finished).count())
 }
 
 async fn scan(topology: &Topology, shard: &Shard) -> Result<Vec<Prepared>> {
@@ -118,11 +127,21 @@ async fn resolve(topology: &Topology, logins: &[Login], prepared: &Prepared) -> 
     fail_point::reach("recovery.found").await;
     let Some(outcome) = ask(topology.shard(name.decider)?, &name.id).await? else { return Ok(false) };
     fail_point::reach("recovery.asked").await;
-    let shard = topology.shard(name.shard)?;
-    prepared.finish(outcome, &*shard.control().await?, shard, logins).await?;
+    finish(prepared, outcome, topology.shard(name.shard)?, logins).await?;
     tracing::info!(%name, ?outcome, "recovered a prepared transaction");
     fail_point::reach("recovery.finished").await;
     Ok(true)
+}
+
+async fn names_on(shard: &Shard) -> Result<Vec<String>> {
+    replicated::prepared_names(shard, &*shard.control().await?).await
+}
+
+async fn finish(prepared: &Prepared, outcome: Outcome, shard: &Shard, logins: &[Login]) -> Result<()> {
+    let mut busy = Busy(None);
+    let finished = prepared.finish(outcome, busy.0.insert(shard.control().await?), shard, logins).await;
+    busy.0 = None;
+    finished
 }
 
 /// Tries the owner's own insert. A conflict means that it committed, success that it never can, and a wait that it is
@@ -134,8 +153,10 @@ async fn ask(decider: &Shard, id: &str) -> Result<Option<Outcome>> {
     let limit = SILENCE_LIMIT.as_millis();
     let limits = format!("SET LOCAL lock_timeout = 50; SET LOCAL idle_in_transaction_session_timeout = {limit}");
     trial.batch_execute(&limits).await?;
-    match trial.execute("INSERT INTO shardwire.decisions VALUES ($1) ON CONFLICT DO NOTHING", &[&id]).await {
-        Ok(0) => Ok(Some(Outcome::Commit)),
+    let inserted = trial.execute("INSERT INTO shardwire.decisions VALUES ($1) ON CONFLICT DO NOTHING", &[&id]).await;
+    drop(trial);
+    match inserted {
+        Ok(0) => Ok(replicated::is_decided(decider, &control, id).await?.then_some(Outcome::Commit)),
         Ok(_) => Ok(Some(Outcome::Rollback)),
         Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => Ok(None),
         Err(error) => Err(error.into()),
@@ -153,9 +174,10 @@ async fn forget(shard: &Shard, ids: Vec<String>) -> Result<u64> {
         return Ok(0);
     }
     fail_point::reach("recovery.forgetting").await;
-    // Other routers delete the same rows at the same time.
+    // Other routers delete the same rows at the same time. Losing a deletion is harmless, so it waits for no standby.
     let delete = "DELETE FROM shardwire.decisions WHERE id IN \
-        (SELECT id FROM shardwire.decisions WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED)";
+        (SELECT id FROM shardwire.decisions WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED) \
+        AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL";
     Ok(shard.control().await?.execute(delete, &[&ids]).await?)
 }
 

@@ -8,6 +8,7 @@ use crate::config::Login;
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::connection::{Connection, Fate};
+use crate::shard::control::SETTINGS;
 use crate::shard::database::{Shard, Topology};
 use crate::txn::commit::decision::{Outcome, PreparedName};
 
@@ -72,6 +73,7 @@ impl Prepared {
 /// Outside any pool, because every pooled connection may be waiting for this transaction's locks.
 async fn run_as(shard: &Shard, login: Option<&Login>, statement: &str) -> Result<()> {
     let mut connection = Connection::open(shard, login).await?;
+    connection.query(SETTINGS, Fate::Swallow);
     connection.query("SET ROLE NONE", Fate::Swallow);
     connection.query(statement, Fate::Swallow);
     connection.settle().await

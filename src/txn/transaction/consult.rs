@@ -7,6 +7,7 @@ use crate::placement::ShardId;
 use crate::plan::Access;
 use crate::shard::connection::{Connection, Fate, Reply};
 use crate::shard::pool::Lane;
+use crate::txn::link::Link;
 use crate::wire::Description;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +43,11 @@ impl Transaction {
     /// The replies to what `ask` queues, which must change nothing, and the shard that gave them.
     pub async fn ask(&mut self, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
         self.consult(Question::Harmless, ask).await
+    }
+
+    /// A second connection to a shard that the transaction holds. It is no part of the transaction.
+    pub async fn spare_link(&mut self, shard: ShardId) -> Result<Link> {
+        self.take_link(shard, Lane::Spare, Outfit::Current).await
     }
 
     async fn consult(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {

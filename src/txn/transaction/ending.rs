@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use super::{Block, Deferred, Transaction};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::plan::Access;
-use crate::txn::commit::{commit_several, unknown_outcome};
+use crate::txn::commit::{commit_one, commit_several, has_vote};
 use crate::txn::link::{Link, Tenure};
 use crate::wire::HEADER_BYTES;
 use crate::wire::backend::Status;
@@ -47,8 +47,11 @@ impl Transaction {
     }
 
     async fn commit_links(&mut self) -> Result<()> {
-        if self.links.iter().filter(|link| link.may_have_written).count() > 1 {
-            return Box::pin(self.commit_writers()).await;
+        if self.links.len() > 1 {
+            Box::pin(self.check_readers()).await?;
+            if self.links.iter().filter(|link| has_vote(link)).count() > 1 {
+                return Box::pin(self.commit_writers()).await;
+            }
         }
         if !self.deferred.is_empty() {
             Box::pin(self.queue_notifications()).await?;
@@ -56,16 +59,24 @@ impl Transaction {
         if let Some(writer) = self.links.iter_mut().find(|link| link.may_have_written && !link.is_idle()) {
             // Deferred triggers run now, and must see the latest settings.
             writer.catch_up(&self.view.effective);
-            writer.send_commit();
-            writer.settle().await.map_err(|error| match writer.loss() {
-                Some(_) => unknown_outcome(writer.shard_name(), &error),
-                None => error,
-            })?;
+            commit_one(writer).await?;
             self.release_readers().await;
             return Ok(());
         }
         self.links.iter_mut().for_each(Link::send_commit);
         self.settle_all().await
+    }
+
+    /// A shard that has ended its session has let go of locks which the writes may count on.
+    async fn check_readers(&mut self) -> Result<()> {
+        let readers = self.links.iter_mut().filter(|link| !link.may_have_written);
+        let checks = readers.map(|link| {
+            if !link.is_busy() && !link.is_silent() {
+                link.run("");
+            }
+            link.settle()
+        });
+        try_join_all(checks).await.map(drop)
     }
 
     async fn commit_writers(&mut self) -> Result<()> {
@@ -81,7 +92,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// The writes are safe by now, so a failure here changes nothing for the client.
+    /// The writes are safe by now, and these shards have nothing to commit, so a failure here changes nothing.
     async fn release_readers(&mut self) {
         if self.links.iter().any(|link| !link.is_idle()) {
             self.links.iter_mut().for_each(Link::send_commit);

@@ -1,9 +1,10 @@
 //! Takes connections for a transaction: in shard order, and with a limit on every wait.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
-use tokio::time::timeout;
+use futures_util::future::{join_all, try_join_all};
+use tokio::time::{sleep, timeout};
 
 use super::block::Step;
 use super::{Block, Isolation, Transaction, pins};
@@ -12,10 +13,14 @@ use crate::placement::{ShardId, ShardSet};
 use crate::plan::Access;
 use crate::shard::database::Shard;
 use crate::shard::pool::{Lane, Lease, Pool};
+use crate::txn::commit::decision::SILENCE_LIMIT;
 use crate::txn::link::{Link, Tenure};
 use crate::txn::settings::{self, CONSISTENT_READS, Settings};
 use crate::txn::{deadlock, snapshot};
 use crate::wire::backend::Status;
+
+/// How long commits are held up for snapshots that do not come, before they are let through for as long.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Which settings a connection is given when it is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +62,7 @@ impl Transaction {
     #[inline]
     pub async fn join_one(&mut self, shard: ShardId, access: Access) -> Result<&mut Link> {
         self.cancel.check()?;
-        if self.links.is_empty() && self.block == Block::Explicit && self.wants_snapshot() {
+        if self.links.is_empty() && matches!(self.block, Block::Explicit | Block::Implicit) && self.wants_snapshot() {
             Box::pin(self.join_with_snapshot()).await?;
         }
         let at = match self.position(shard) {
@@ -193,8 +198,8 @@ impl Transaction {
     }
 
     fn wants_snapshot(&self) -> bool {
-        let by_default = || self.committed.effective.get("default_transaction_isolation").map(Isolation::named);
-        self.wants_consistent_reads() && self.isolation.or_else(by_default) == Some(Isolation::PerTransaction)
+        let by_default = || Isolation::named(self.committed.effective.default_isolation());
+        self.wants_consistent_reads() && self.isolation.unwrap_or_else(by_default) == Isolation::PerTransaction
     }
 
     /// Readies a read over several shards that must see each transaction wholly or not at all.
@@ -214,16 +219,33 @@ impl Transaction {
             let link = self.take_link(shard, Lane::Main, Outfit::ToBegin).await?;
             self.links.push(link);
         }
-        let gate = snapshot::Gate::close(&self.database).await?;
-        for mut link in std::mem::take(&mut self.links) {
-            self.introduce(&mut link, Some("BEGIN ISOLATION LEVEL REPEATABLE READ"));
-            link.tenure = link.tenure.max(Tenure::Transaction);
-            link.run("SELECT 1");
-            self.links.push(link);
+        let begin = match Isolation::named(self.committed.effective.default_isolation()) {
+            Isolation::PerStatement => "BEGIN ISOLATION LEVEL REPEATABLE READ",
+            Isolation::PerTransaction => "BEGIN",
+        };
+        let deadline = Instant::now() + SILENCE_LIMIT;
+        loop {
+            let gate = snapshot::Gate::close(&self.database).await?;
+            for mut link in std::mem::take(&mut self.links) {
+                self.introduce(&mut link, Some(begin));
+                link.tenure = link.tenure.max(Tenure::Transaction);
+                link.run("SELECT 1");
+                self.links.push(link);
+            }
+            let snapshots = try_join_all(self.links.iter_mut().map(|link| link.settle()));
+            if let Ok(taken) = timeout(SNAPSHOT_PATIENCE, snapshots).await {
+                taken?;
+                self.has_snapshot = true;
+                return gate.open().await;
+            }
+            // A DEFERRABLE snapshot waits for serializable writers to end, and their commits may wait at the gate.
+            gate.open().await?;
+            join_all(self.links.iter_mut().map(Link::roll_back)).await;
+            if Instant::now() >= deadline {
+                return Err(snapshot::timed_out());
+            }
+            self.cancel.unless_cancelled(sleep(SNAPSHOT_PATIENCE)).await?;
         }
-        try_join_all(self.links.iter_mut().map(|link| link.settle())).await?;
-        self.has_snapshot = true;
-        gate.open().await
     }
 }
 

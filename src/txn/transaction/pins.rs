@@ -44,7 +44,7 @@ impl Link {
         let pins = effects.session_lock || effects.temporary || effects.hidden_state;
         self.has_hidden_state |= effects.hidden_state;
         self.tenure = self.tenure.max(if pins { Tenure::MaybePinned } else { Tenure::Transaction });
-        self.unpreparable |= effects.temporary || effects.notifies;
+        self.unpreparable |= effects.temporary || effects.notifies || effects.exports_snapshot;
         self.may_have_written |= effects.notifies;
         if effects.unknown_settings || !effects.settings.is_empty() {
             self.settings = None;

@@ -54,6 +54,7 @@ impl Transaction {
                 "SELECT n, pg_catalog.current_setting(n, true) FROM pg_catalog.unnest(ARRAY[{names}]::text[]) n"
             );
             connection.send(&Request::new("SELECT pg_catalog.current_setting('search_path'), SESSION_USER"));
+            connection.send(&Request::new("SELECT '', pg_catalog.current_setting('default_transaction_isolation')"));
             connection.send(&Request::new(&reported));
         });
         let rows = Reply::text_rows(&replies.await?)?;
@@ -64,8 +65,10 @@ impl Transaction {
         let rows = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
         let (search_path, login_role) = pairs.next().unwrap_or_default();
+        let default_isolation = pairs.next().map(|(_, level)| level);
         self.start_with(Baseline {
             startup,
+            default_isolation,
             reported: pairs.collect(),
             search_path,
             login_role,

@@ -110,8 +110,9 @@ async fn without_prepared_transactions_only_writes_to_several_shards_are_refused
     client.run("UPDATE accounts SET balance = 7 WHERE balance = 101").await;
     assert_eq!(bank.balances().await, [100, 7, 100]);
 
-    client.run("ALTER TABLE accounts ADD note text").await;
-    assert_eq!(bank.cluster.on_each("SELECT count(note) FROM accounts").await, [["0"]; 3]);
+    // Without a two-phase commit, a crash in the middle would leave the shards different.
+    assert_eq!(client.code("ALTER TABLE accounts ADD note text").await, "0A000");
+    assert_eq!(bank.cluster.on_each("SELECT FROM pg_attribute WHERE attname = 'note'").await.concat(), [""; 0]);
 }
 
 #[tokio::test]

@@ -3,9 +3,11 @@
 mod atomic;
 mod consistent;
 mod deadlocks;
+mod endings;
 #[cfg(feature = "fail-points")]
 mod fail_points;
 mod kills;
+mod standbys;
 
 use tokio_postgres::Client;
 
