@@ -9,7 +9,7 @@ use super::target::Target;
 use crate::config::{DatabaseConfig, ShardUrl};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
-use crate::reshard::{self, Outcome, Request};
+use crate::reshard::{self, Outcome, Request, ending_abandoned_transactions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,13 +44,16 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let config = args.target.file.load()?;
     let database = args.target.one(&config)?;
+    let server = &config.server;
     if args.abort {
-        let undone = reshard::abort(database, &config.server).await?;
+        let undone = ending_abandoned_transactions(database, server, reshard::abort(database, server)).await?;
         say!("{}", if undone { "The reshard is undone." } else { "There is no reshard to undo." });
         return Ok(());
     }
     let request = args.request()?;
-    if let Some(plan) = reshard::check(database, &config.server, &request).await? {
+    let check = reshard::check(database, server, &request);
+    let plan = if args.dry_run { check.await } else { ending_abandoned_transactions(database, server, check).await };
+    if let Some(plan) = plan? {
         say!("{plan}");
         if args.dry_run {
             return Ok(());
@@ -62,7 +65,8 @@ pub async fn run(args: Args) -> Result<()> {
         say!("The database is already on these shards.");
         return Ok(());
     }
-    report(&reshard::run(database, &config.server, &request).await?, database);
+    let outcome = ending_abandoned_transactions(database, server, reshard::run(database, server, &request)).await?;
+    report(&outcome, database);
     Ok(())
 }
 

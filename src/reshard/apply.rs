@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use futures_util::TryFutureExt;
 use futures_util::future::try_join_all;
 use tokio_postgres::SimpleQueryMessage;
 
@@ -24,6 +25,8 @@ const BATCH_BYTES: usize = 256 << 10;
 const MAX_PREPARED: usize = 1000;
 /// A crash of a target ends the run anyway. Plans made while a table is small must still use its indexes later.
 const SETTINGS: &str = "SET synchronous_commit = off; SET enable_seqscan = off";
+/// For the rest of a batch, whose values are read back. The database's own settings may round them.
+const EXACT_OUTPUT: [&str; 2] = ["SET LOCAL extra_float_digits = 3", "SET LOCAL DateStyle = ISO"];
 
 pub struct Applier<'a> {
     plan: &'a Plan,
@@ -110,6 +113,7 @@ impl<'a> Applier<'a> {
     ) -> Result<()> {
         let must_change = self.must_change(table);
         let batch = self.batch(from)?;
+        EXACT_OUTPUT.into_iter().for_each(|setting| batch.add(setting, None));
         batch.push(&Statement::delete_returning(table, old), must_change);
         let answers = batch.flush().await?;
         let row = answers.iter().find_map(|answer| match answer {
@@ -165,11 +169,13 @@ impl<'a> Applier<'a> {
 
     /// Commits synchronously, which makes all that these connections wrote before durable too.
     pub async fn flush_durably(&mut self) -> Result<()> {
-        for batch in self.batches.values_mut() {
-            batch.add("SET LOCAL synchronous_commit = on", None);
-            batch.add("UPDATE shardwire.identity SET format = format", None);
-        }
-        self.flush().await
+        self.flush().await?;
+        let sql = "SET LOCAL synchronous_commit = on; UPDATE shardwire.identity SET format = format";
+        let commits = self
+            .batches
+            .values()
+            .map(|batch| batch.session.commit_replicated(sql).map_err(|error| batch.shard.blame(error)));
+        try_join_all(commits.collect::<Vec<_>>()).await.map(drop)
     }
 
     fn batch(&mut self, id: ShardId) -> Result<&mut Batch<'a>> {

@@ -1,18 +1,27 @@
 //! Gets the schema from `pg_dump`, the only complete account of one. The password stays off its command line.
 
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::Stdio;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use tempfile::NamedTempFile;
 use tokio::process::Command;
 
 use super::Plan;
 use super::preflight::version;
+use crate::config::SslMode;
 use crate::error::{Error, Result};
 use crate::shard::database::Shard;
 use crate::shard::store::mismatch;
 
 const HINT: &str = "Install Postgres's client programs in the shards' version or later, or give --pg-dump FILE.";
 const CONNECT_SECONDS: &str = "60";
+/// No time limit of the database or role applies, and constants are printed as the targets' sessions read them.
+const OPTIONS: &str = "-c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 \
+    -c idle_in_transaction_session_timeout=0 -c lc_monetary=C -c array_nulls=on -c standard_conforming_strings=on \
+    -c quote_all_identifiers=off";
+const PEM_LINE_BYTES: usize = 48;
 
 pub async fn check_program(program: &Path, source: &Shard) -> Result<()> {
     let output = run(Command::new(program).arg("--version")).await?;
@@ -26,7 +35,16 @@ pub async fn check_program(program: &Path, source: &Shard) -> Result<()> {
 
 /// A script that a server can run as one query.
 pub async fn schema(program: &Path, plan: &Plan) -> Result<String> {
-    let url = plan.first_source()?.url_of_primary().await?;
+    let source = plan.first_source()?;
+    let mut url = source.url_of_primary().await?;
+    let newer = if version(source).await? >= 17 { "-c transaction_timeout=0" } else { "" };
+    url.options = Some(format!("{} {OPTIONS} {newer}", url.options.unwrap_or_default()));
+    let roots = (url.ssl_mode >= SslMode::VerifyCa && url.ssl_root_cert.is_none()).then(system_roots).transpose();
+    let roots =
+        roots.map_err(|error| Error::new("58030", format!("cannot write certificates for pg_dump: {error}")))?;
+    if let Some(file) = &roots {
+        url.ssl_root_cert = Some(file.path().into());
+    }
     let mut command = Command::new(program);
     command.args(["--schema-only", "--exclude-schema=shardwire", "--encoding=UTF8", "--no-password"]);
     command.args(["--no-publications", "--no-subscriptions", "--no-tablespaces", "--dbname", &url.without_password()]);
@@ -35,6 +53,17 @@ pub async fn schema(program: &Path, plan: &Plan) -> Result<String> {
         command.env("PGPASSWORD", password.expose());
     }
     Ok(for_server(run(&mut command).await?))
+}
+
+/// libpq would look in the user's home folder instead, and knows `sslrootcert=system` only from version 16 on.
+fn system_roots() -> io::Result<NamedTempFile> {
+    let mut file = NamedTempFile::new()?;
+    for certificate in rustls_native_certs::load_native_certs().certs {
+        writeln!(file, "-----BEGIN CERTIFICATE-----")?;
+        certificate.chunks(PEM_LINE_BYTES).try_for_each(|line| writeln!(file, "{}", BASE64_STANDARD.encode(line)))?;
+        writeln!(file, "-----END CERTIFICATE-----")?;
+    }
+    Ok(file)
 }
 
 async fn run(command: &mut Command) -> Result<String> {

@@ -10,6 +10,7 @@ use futures_util::future::try_join_all;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
+use tokio_postgres::SimpleQueryMessage;
 
 use super::Plan;
 use super::apply::Applier;
@@ -135,7 +136,6 @@ impl<'a> Feed<'a> {
         monitor: &'a Monitor,
     ) -> Result<Self> {
         let (session, applier) = (source.shard.session().await?, Applier::connect(plan, source, emptied).await?);
-        session.batch_execute("SET synchronous_commit = local").await?;
         let by_name =
             source.tables.iter().map(|table| ((&*table.relation.schema, &*table.relation.name), table)).collect();
         Ok(Self { source, session, changes, applier, monitor, by_name, layouts: HashMap::new(), next_commit: None })
@@ -143,9 +143,14 @@ impl<'a> Feed<'a> {
 
     async fn reach(&mut self, goal: Goal) -> Result<()> {
         // The marker's own transaction is sure to come, so the stream gets past the goal even on an idle source.
+        // Its commit waits for the synchronous standbys, so they have every position that is confirmed below.
         let mark = "SELECT pg_logical_emit_message(true, 'shardwire', '')::text";
-        let marker = self.session.query_typed_one(mark, &[]).await.map_err(|error| self.source.shard.blame(error))?;
-        let limit = if let Goal::Exactly(position) = goal { position } else { Lsn::parse(marker.try_get(0)?)? };
+        let answers = self.session.commit_replicated(mark).await.map_err(|error| self.source.shard.blame(error))?;
+        let marker = answers.iter().find_map(|answer| match answer {
+            SimpleQueryMessage::Row(row) => row.get(0),
+            _ => None,
+        });
+        let limit = if let Goal::Exactly(position) = goal { position } else { Lsn::parse(marker.unwrap_or_default())? };
         while self.next_commit.is_none_or(|commit| commit < limit) {
             let message = self.changes.next().await.map_err(|error| self.source.shard.blame(error))?;
             self.take(Message::decode(&message)?).await?;

@@ -3,6 +3,7 @@
 //! One row on the old home shard decides which shards are in service. Until it is written the targets are scratch, so
 //! a run that fails or is killed is undone and started afresh. After it, only tidying is left. Old data is never deleted.
 
+mod abandoned;
 mod apply;
 mod compare;
 mod copy;
@@ -32,9 +33,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{select_all, try_join_all};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub use self::abandoned::ending_abandoned_transactions;
 use self::feed::Feeds;
 use self::job::{Job, Lease};
 use self::monitor::Monitor;
@@ -45,7 +47,7 @@ pub use self::status::{Status, progress};
 use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
-use crate::shard::database::{self, Database, Inspection, Topology};
+use crate::shard::database::{self, Database, Inspection, Topology, failover_monitor};
 use crate::shard::store::{self, Found, mismatch};
 use crate::txn::fail_point;
 
@@ -181,7 +183,16 @@ async fn attempt(
     tokio::select! {
         outcome = transfer(lease, &plan, &monitor, request) => outcome,
         error = monitor.run(lease, &plan, request.max_wal_bytes, server.shard_timeout) => Err(error),
+        error = failover(&plan) => Err(error),
     }
+}
+
+/// A former primary may go on answering this command, while the routers use its successor.
+async fn failover(plan: &Plan) -> Error {
+    let shards: Vec<_> = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets()).collect();
+    let (_, position, _) =
+        select_all(shards.iter().map(|shard| Box::pin(failover_monitor::next_failover(shard)))).await;
+    shards[position].blame(mismatch("a standby was promoted during the reshard", "Run the command again."))
 }
 
 async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, request: &Request) -> Result<()> {
@@ -190,7 +201,10 @@ async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, reque
     let deferred = try_join_all(plan.targets().map(|shard| target::prepare(plan, shard, &script))).await?;
     fail_point::reach("reshard.schema").await;
     for source in &plan.sources {
-        source::publish(source).await?;
+        tokio::select! {
+            published = source::publish(source) => published?,
+            never = slot::clear_the_way(plan, &source.shard, monitor) => match never {},
+        }
     }
     fail_point::reach("reshard.published_tables").await;
 

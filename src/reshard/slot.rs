@@ -88,7 +88,7 @@ impl Slot {
         writer.write_all(&request).await.map_err(broken)?;
 
         let (sender, messages) = mpsc::channel(BACKLOG);
-        let confirmed = Arc::new(AtomicU64::new(self.start.0));
+        let confirmed = Arc::new(AtomicU64::new(0));
         let position = Arc::clone(&confirmed);
         let mut pump = JoinSet::new();
         pump.spawn(async move {
@@ -102,8 +102,8 @@ impl Slot {
     }
 }
 
-/// A new slot waits for every transaction that is open on its server, and no router may be there to finish one in doubt.
-async fn clear_the_way(plan: &Plan, source: &Shard, monitor: &Monitor) -> Infallible {
+/// New slots and table locks wait for open transactions, and no router may be there to finish one that is in doubt.
+pub async fn clear_the_way(plan: &Plan, source: &Shard, monitor: &Monitor) -> Infallible {
     let mut seconds = 0u64;
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -120,7 +120,7 @@ impl Changes {
         self.messages.recv().await.unwrap_or_else(|| Err(broken("it has ended"))).map(|(message, _)| message)
     }
 
-    /// Lets the source recycle the WAL before this position.
+    /// Lets the source recycle the WAL before this position, which its synchronous standbys must have already.
     pub fn confirm(&self, position: Lsn) {
         self.confirmed.fetch_max(position.0, Ordering::Relaxed);
     }
@@ -150,17 +150,29 @@ async fn receive(mut reader: impl AsyncRead + Unpin, sender: &mpsc::Sender<Waiti
 }
 
 /// Goes on while nothing is read, as during the copy, so that the server knows that this process is alive.
+///
+/// Under `synchronous_standby_names = '*'`, any stream that reports a flushed position counts as a standby. Yet only such
+/// a report advances the slot. So it names a position for which no commit waits any more, and is withdrawn at once.
 async fn give_feedback(mut writer: impl AsyncWrite + Unpin, confirmed: &AtomicU64) -> Result<Infallible> {
+    let mut reported = 0;
     loop {
         writer.flush().await.map_err(broken)?;
         tokio::time::sleep(FEEDBACK_EVERY).await;
-        let mut frame = BytesMut::new();
-        put_frame(&mut frame, b'd', |out| {
-            out.put_u8(b'r');
-            // Written, flushed and applied; then the time, and whether to reply.
-            [confirmed.load(Ordering::Relaxed); 3].into_iter().for_each(|position| out.put_u64(position));
-            out.put_bytes(0, 9);
-        });
-        writer.write_all(&frame).await.map_err(broken)?;
+        let (mut frames, position) = (BytesMut::new(), confirmed.load(Ordering::Relaxed));
+        if std::mem::replace(&mut reported, position) != position {
+            put_status(&mut frames, position);
+        }
+        put_status(&mut frames, 0);
+        writer.write_all(&frames).await.map_err(broken)?;
     }
+}
+
+/// A standby status update. Position 0 means none.
+fn put_status(frames: &mut BytesMut, flushed: u64) {
+    put_frame(frames, b'd', |out| {
+        out.put_u8(b'r');
+        // Written, flushed and applied; then the time, and whether to reply.
+        [0, flushed, 0].into_iter().for_each(|position| out.put_u64(position));
+        out.put_bytes(0, 9);
+    });
 }

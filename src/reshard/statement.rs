@@ -83,7 +83,7 @@ impl<'a> Statement<'a> {
 
     /// A condition that holds for one row: this one, or in a table without a key, one that is identical to it.
     fn finding(&mut self, table: &'a Table, old: &[Cell<'a>]) -> String {
-        let mut conditions = Vec::new();
+        let (mut conditions, mut unhashed) = (Vec::new(), Vec::new());
         for (position, (column, cell)) in table.columns.iter().zip(old).enumerate() {
             let name = quote::name(&column.name);
             if table.unique_key.contains(&position) {
@@ -94,6 +94,9 @@ impl<'a> Statement<'a> {
                 // As text, because many types have no `=`, and for others it is not identity: 1.0 = 1.00.
                 let value = self.parameter(column, *cell);
                 conditions.push(format!("{name}::text COLLATE \"C\" = {value}::text COLLATE \"C\""));
+                if !table.hashable.contains(&position) {
+                    unhashed.push(format!("pg_catalog.record_image_eq(ROW({name}), ROW({value}))"));
+                }
             }
         }
         let wanted = lookup::hash(table, |position| self.parameter(&table.columns[position], old[position]));
@@ -101,7 +104,13 @@ impl<'a> Statement<'a> {
             .extend(lookup::hash_of_columns(table).zip(wanted).map(|(found, wanted)| format!("{found} = {wanted}")));
         let condition = if conditions.is_empty() { "true".into() } else { conditions.join(" AND ") };
         if table.unique_key.is_empty() {
-            return format!("ctid = (SELECT ctid FROM ONLY {} WHERE {condition} LIMIT 1)", table.relation.sql());
+            // The database's settings may print two values alike, such as two points under `extra_float_digits = 0`.
+            let order =
+                if unhashed.is_empty() { String::new() } else { format!("ORDER BY ({}) DESC", unhashed.join(", ")) };
+            return format!(
+                "ctid = (SELECT ctid FROM ONLY {} WHERE {condition} {order} LIMIT 1)",
+                table.relation.sql()
+            );
         }
         condition
     }

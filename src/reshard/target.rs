@@ -17,9 +17,12 @@ use crate::shard::store::{Identity, State, Stored, mismatch};
 use crate::sql::lexer::Lexed;
 use crate::sql::quote;
 
-/// Triggers and foreign keys stay off. Users' checks and index expressions get the search path that they expect, and
-/// the operators of extension types are found.
-const WRITER_SETTINGS: &str = "SET session_replication_role = replica; SET row_security = off; RESET search_path;
+/// Triggers and foreign keys stay off. Checks, generated columns and index expressions are evaluated under the
+/// database's settings, and the operators of extension types are found. Rows arrive in forms that read back the same
+/// under any time zone and style, but `lc_monetary`, `xmloption` and `array_nulls` would change them, and so stay fixed.
+const WRITER_SETTINGS: &str = "SET session_replication_role = replica; SET row_security = off;
+    RESET TimeZone; RESET DateStyle; RESET IntervalStyle; RESET extra_float_digits; RESET bytea_output;
+    RESET quote_all_identifiers; RESET search_path;
     SELECT pg_catalog.set_config('search_path', pg_catalog.concat_ws(', ', nullif(pg_catalog.current_setting('search_path'), ''),
         pg_catalog.string_agg(DISTINCT extnamespace::pg_catalog.regnamespace::pg_catalog.text, ', ')), false)
     FROM pg_catalog.pg_extension WHERE extnamespace <> 'pg_catalog'::pg_catalog.regnamespace";

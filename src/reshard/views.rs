@@ -11,6 +11,10 @@ const VERSION: &str = "SELECT coalesce(string_agg(concat_ws(' ', relfilenode, pg
         pg_stat_get_tuples_deleted(oid)), ',' ORDER BY oid), '')
     FROM pg_class WHERE relkind = 'm'";
 
+/// A refresh reads no value as text, so it runs under the rest of the database's settings too.
+const SETTINGS: &str = "RESET lc_monetary; RESET xmloption; RESET array_nulls; RESET standard_conforming_strings;
+    RESET backslash_quote; RESET transform_null_equals; RESET row_security";
+
 #[derive(Default)]
 pub struct MaterializedViews {
     /// Of the old home shard's views, when the new one's were last refreshed. Empty if there are none.
@@ -46,6 +50,7 @@ async fn refresh(plan: &Plan) -> Result<()> {
     let rows = plan.from.home()?.control().await?.query_typed(populated, &[]).await?;
     let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
     let (home, mut failure) = (writer(plan.to.home()?).await?, None);
+    home.batch_execute(SETTINGS).await?;
     // One that reads another fails until that one has rows.
     while !views.is_empty() {
         let mut waiting = Vec::new();

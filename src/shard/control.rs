@@ -10,7 +10,7 @@ use deadpool_postgres::{Connect, Manager, ManagerConfig, Pool};
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
-use tokio_postgres::{AsyncMessage, Client, NoTls};
+use tokio_postgres::{AsyncMessage, Client, NoTls, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::database::Shard;
@@ -100,6 +100,17 @@ impl Session {
     /// How many warnings the server has sent. One that a statement raised is counted before that statement returns.
     pub fn warnings(&self) -> usize {
         self.warnings.load(Ordering::SeqCst)
+    }
+
+    /// Runs statements that commit and raise no warning of their own. Fails if the wait for a synchronous standby was
+    /// canceled, which Postgres reports as a success with a warning.
+    pub async fn commit_replicated(&self, sql: &str) -> Result<Vec<SimpleQueryMessage>> {
+        let warnings = self.warnings();
+        let answers = self.simple_query(sql).await?;
+        if self.warnings() > warnings {
+            return Err(Error::new("57014", "the wait for a synchronous standby was canceled"));
+        }
+        Ok(answers)
     }
 
     /// Has the server end this session, and free its locks, if it stays idle for so long.

@@ -1,11 +1,12 @@
 //! A sharded database as this router sees it. The topology and the catalog change only together with the stored ones.
 
 mod catalogs;
+pub mod failover_monitor;
 mod gate;
 mod hold;
+mod live_backends;
 mod probe;
 pub mod rehearsal;
-mod scout;
 mod shard;
 mod topology;
 mod watch;
@@ -19,7 +20,8 @@ use tokio::sync::Notify;
 use self::catalogs::Basis;
 pub use self::gate::Permit;
 use self::gate::{Gate, Reason};
-pub use self::hold::Hold;
+pub use self::hold::{Hold, SILENCE_LIMIT};
+pub use self::live_backends::{BACKEND_LOCK_CLASS, ask_for_live_backends};
 use self::rehearsal::Rehearsal;
 pub use self::shard::{Health, Shard};
 pub use self::topology::Topology;

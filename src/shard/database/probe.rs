@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
+use super::live_backends::LiveBackends;
 use super::shard::retired;
-use super::{Database, Health, Shard, scout};
+use super::{Database, Health, Shard, failover_monitor};
 use crate::config::Host;
 use crate::error::{Error, Result};
 use crate::shard::control::{Session, not_writable};
@@ -47,7 +48,7 @@ pub async fn schema_fingerprint(shard: &Shard) -> Result<String> {
 
 struct Probe {
     shard: Arc<Shard>,
-    session: Option<Session>,
+    session: Option<(Session, LiveBackends)>,
     host: Option<Host>,
     last_answer: Instant,
     next_schema_check: Instant,
@@ -59,7 +60,7 @@ pub async fn run(database: Weak<Database>, shard: Arc<Shard>) {
     let probe = Probe { shard: Arc::clone(&shard), session: None, host, last_answer: now, next_schema_check: now };
     tokio::select! {
         () = probe.run(database) => {}
-        never = scout::run(&shard) => never,
+        never = failover_monitor::run(&shard) => never,
     }
 }
 
@@ -116,10 +117,14 @@ impl Probe {
 
     async fn ask(&mut self, database: &Database, limit: Duration) -> Result<()> {
         let is_on_current_host = self.host.as_ref() == self.shard.endpoint().current_host();
-        if let Some(session) = self.session.take().filter(|_| is_on_current_host) {
-            match within(limit, standing(&session)).await {
+        if let Some((session, mut backends)) = self.session.take().filter(|_| is_on_current_host) {
+            let ask = async {
+                standing(&session).await?;
+                backends.announce(&session, &self.shard).await
+            };
+            match within(limit, ask).await {
                 Some(Ok(())) => {
-                    self.session = Some(session);
+                    self.session = Some((session, backends));
                     return Ok(());
                 }
                 // What ended this connection has most likely ended the pooled ones, or made them useless.
@@ -141,7 +146,7 @@ impl Probe {
             database.saw_retirement.notify_one();
             return Err(retired());
         }
-        self.session = Some(session);
+        self.session = Some((session, LiveBackends::default()));
         Ok(())
     }
 

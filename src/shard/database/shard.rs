@@ -13,7 +13,7 @@ use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
 use crate::shard::control::{self, Session};
-use crate::shard::dial::{self, CANNOT_CONNECT, Dialed, Endpoint, Route, Stream};
+use crate::shard::dial::{self, CANNOT_CONNECT, Dialed, Endpoint};
 use crate::shard::pool::Pools;
 use crate::shard::store::Identity;
 
@@ -50,6 +50,8 @@ pub struct Shard {
     last_failure: Mutex<Option<Error>>,
     /// Closes the router's own connections; replaced after each use.
     severed: Mutex<CancellationToken>,
+    /// Of the primary that the open connections lead to.
+    timeline: Mutex<Option<u32>>,
     /// Brings the next probe forward.
     pub(super) suspect: Notify,
 }
@@ -76,6 +78,7 @@ impl Shard {
             doubtful: AtomicBool::new(false),
             last_failure: Mutex::default(),
             severed: Mutex::default(),
+            timeline: Mutex::default(),
             suspect: Notify::new(),
         })
     }
@@ -111,27 +114,59 @@ impl Shard {
     /// A logged-in, idle connection for relaying. `None` logs in as the URL says.
     pub async fn dial(&self, login: Option<&Login>, startup: &[(String, String)]) -> Result<Dialed> {
         self.fail_if_hung()?;
-        let endpoint = &*self.endpoint.load_full();
-        let start = |stream, route| self.log_in((stream, route), endpoint, login, startup);
-        endpoint.connect(start).await.map_err(|error| self.unreachable(&error))
+        let open = |endpoint: Arc<Endpoint>| async move {
+            let endpoint = &*endpoint;
+            let start = |stream, route| async move {
+                let role = login.unwrap_or(&endpoint.url.login);
+                let mut dialed = dial::log_in(stream, route, endpoint, role, startup).await?;
+                if self.identify(&mut dialed, login).await? { Err(retired()) } else { Ok(dialed) }
+            };
+            endpoint.connect(start).await
+        };
+        self.open_on_primary(open).await
     }
 
-    /// Returns whether another of its hosts turned out to be this shard, and promoted since.
-    pub(super) async fn move_to_successor(&self) -> bool {
-        let endpoint = &*self.endpoint.load_full();
-        endpoint.move_to_successor(|stream, route| self.log_in((stream, route), endpoint, None, &[])).await
+    /// Starts again if a failover comes in between, since the former primary may never answer.
+    async fn open_on_primary<T, F>(&self, open: impl Fn(Arc<Endpoint>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        loop {
+            let (timeline, endpoint) = (self.leave_former_primary(), self.endpoint());
+            tokio::select! {
+                outcome = open(Arc::clone(&endpoint)) => if endpoint.timeline() == timeline {
+                    return outcome.map_err(|error| self.unreachable(&error));
+                },
+                () = endpoint.leaves_timeline(timeline) => {}
+            }
+        }
     }
 
-    async fn log_in(
-        &self,
-        (stream, route): (Stream, Route),
-        endpoint: &Endpoint,
-        login: Option<&Login>,
-        startup: &[(String, String)],
-    ) -> Result<Dialed> {
-        let mut dialed = dial::log_in(stream, route, endpoint, login.unwrap_or(&endpoint.url.login), startup).await?;
+    /// Severs every connection if there has been a failover since the last call. Returns the primary's timeline.
+    ///
+    /// Each new connection comes after such a call, so none to the new primary is severed.
+    pub(super) fn leave_former_primary(&self) -> Option<u32> {
+        let mut timeline = self.timeline.lock();
+        let present = self.endpoint.load().timeline();
+        if std::mem::replace(&mut *timeline, present).is_some_and(|former| Some(former) != present) {
+            self.sever();
+            self.set_health(Health::Up);
+            self.suspect.notify_one();
+        }
+        present
+    }
+
+    /// Resolves once a connection that is opened after this call may lead to a former primary.
+    pub fn failover(&self) -> impl Future<Output = ()> + use<> {
+        let endpoint = self.endpoint();
+        let timeline = endpoint.timeline();
+        async move { endpoint.leaves_timeline(timeline).await }
+    }
+
+    /// Checks that the connection reaches this shard, and may write. Returns whether the shard is retired.
+    pub(super) async fn identify(&self, dialed: &mut Dialed, login: Option<&Login>) -> Result<bool> {
         if self.token.is_none() {
-            return Ok(dialed);
+            return Ok(false);
         }
         let row = dialed.ask(IDENTIFY).await?;
         let column = |position: usize| row.get(position).and_then(Option::as_deref);
@@ -140,7 +175,7 @@ impl Shard {
             return Err(control::not_writable());
         }
         self.check_token(column(2))?;
-        column(3).map_or(Ok(dialed), |_| Err(retired()))
+        Ok(column(3).is_some())
     }
 
     /// A pooled connection for the router's own queries. Leave no state on it.
@@ -160,10 +195,8 @@ impl Shard {
 
     /// Also says which cutover retired the shard, if one has.
     pub async fn session_even_if_retired(&self) -> Result<(Session, Option<String>)> {
-        let severed = self.severed.lock().clone();
-        let endpoint = self.endpoint.load_full();
-        let open = async {
-            let session = Session::open(&endpoint, &severed).await?;
+        let open = |endpoint: Arc<Endpoint>| async move {
+            let session = Session::open(&endpoint, &self.severed()).await?;
             if self.token.is_none() {
                 return Ok((session, None));
             }
@@ -172,7 +205,7 @@ impl Shard {
             self.check_token(identity.as_ref().map(|identity| identity.token.as_str()))?;
             Ok((session, identity.and_then(|identity| identity.retired_by)))
         };
-        open.await.map_err(|error| self.unreachable(&error))
+        self.open_on_primary(open).await
     }
 
     /// What the database says that it is.
@@ -205,7 +238,9 @@ impl Shard {
 
     /// Takes over another's address and certificates. Transactions under way finish where they are.
     pub(super) fn readdress(&self, other: &Self) {
+        let mut timeline = self.timeline.lock();
         if self.endpoint.swap(other.endpoint()).url != other.url() {
+            *timeline = None;
             self.pools.discard_all();
             self.sever_control();
             self.set_health(Health::Up);
@@ -222,6 +257,11 @@ impl Shard {
     pub(super) fn sever(&self) {
         self.pools.sever_all();
         self.sever_control();
+    }
+
+    /// Is cancelled when the router's own connections are next severed.
+    pub(super) fn severed(&self) -> CancellationToken {
+        self.severed.lock().clone()
     }
 
     pub(super) fn sever_control(&self) {

@@ -115,6 +115,7 @@ impl Presence {
         if stored.revision <= topology.stored.revision {
             return Ok(None);
         }
+        self.in_time(Stored::await_standbys(&self.session)).await??;
         let stored = store::follow(stored, self.home.token().unwrap_or_default(), &self.home.url(), server).await?;
         topology.succeeded_by(stored, server).map(Some)
     }

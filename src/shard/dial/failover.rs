@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Weak};
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
-use super::failed;
+use super::{Endpoint, Route, Stream, failed};
 use crate::config::{Host, ShardUrl};
 use crate::error::Result;
 
@@ -19,7 +20,7 @@ pub trait Opened {
     fn text(&mut self, sql: &str) -> impl Future<Output = Result<String>> + Send;
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Primary {
     /// In the URL's list of hosts.
     pub position: usize,
@@ -35,7 +36,7 @@ impl Primary {
 
 /// The host that last took a connection.
 #[derive(Default)]
-pub struct Current(Mutex<Option<Primary>>);
+pub struct Current(watch::Sender<Option<Primary>>);
 
 /// A database's hosts and name.
 type Address = (Vec<Host>, String);
@@ -53,26 +54,58 @@ impl Current {
     }
 
     pub fn get(&self) -> Option<Primary> {
-        *self.0.lock()
-    }
-
-    /// Moves to the host if it was promoted after the current one. Returns whether it did.
-    pub fn supersede(&self, found: Primary) -> bool {
-        let mut current = self.0.lock();
-        current.as_mut().filter(|current| current.timeline < found.timeline).map(|current| *current = found).is_some()
+        *self.0.borrow()
     }
 
     /// The same host may go back to a lower timeline, as after `pg_upgrade`.
     pub fn accept(&self, found: Primary) -> Result<()> {
-        let mut current = self.0.lock();
-        match *current {
+        let mut outcome = Ok(());
+        self.0.send_if_modified(|current| match *current {
             Some(Primary { position, timeline }) if position != found.position && timeline > found.timeline => {
-                Err(failed(format!("it is a former primary, on timeline {} and not {timeline}", found.timeline)))
+                let message = format!("it is a former primary, on timeline {} and not {timeline}", found.timeline);
+                outcome = Err(failed(message));
+                false
             }
-            _ => {
-                *current = Some(found);
-                Ok(())
-            }
-        }
+            _ => current.replace(found) != Some(found),
+        });
+        outcome
+    }
+}
+
+impl Endpoint {
+    /// The primary's. It is known only for a list of hosts, and only once one of them has taken a connection.
+    pub fn timeline(&self) -> Option<u32> {
+        self.current.get().map(|primary| primary.timeline)
+    }
+
+    /// Returns once the primary is not on this timeline.
+    pub async fn leaves_timeline(&self, timeline: Option<u32>) {
+        _ = self.current.0.subscribe().wait_for(|now| now.map(|primary| primary.timeline) != timeline).await;
+    }
+
+    /// The host at this position of the list, if another one is known to be the primary.
+    pub fn other_host(&self, position: usize) -> Option<&Host> {
+        self.current.get().filter(|primary| primary.position != position).and(self.url.hosts.get(position))
+    }
+
+    /// Connects to this host, whether or not it is the primary.
+    pub async fn connect_to_host<T, F>(&self, host: &Host, start: impl Fn(Stream, Route) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        self.in_time(self.connect_to(host, &start)).await
+    }
+
+    /// Makes a writable host the primary, if it was promoted after the present one.
+    pub async fn adopt_if_promoted(&self, position: usize, connection: &mut impl Opened) -> Result<()> {
+        let found = Primary::at(position, connection).await?;
+        self.current.0.send_if_modified(|current| {
+            current
+                .as_mut()
+                .filter(|current| current.timeline < found.timeline)
+                .map(|current| *current = found)
+                .is_some()
+        });
+        Ok(())
     }
 }

@@ -11,9 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::join_all;
-use futures_util::stream::FuturesUnordered;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
@@ -96,22 +94,6 @@ impl Endpoint {
             }
         };
         connection.ok_or_else(|| failed(causes.join("; ")))
-    }
-
-    /// Asks the other hosts whether one has been promoted, and makes it the current one. Returns whether it did.
-    pub async fn move_to_successor<T: Opened, F>(&self, start: impl Fn(Stream, Route) -> F) -> bool
-    where
-        F: Future<Output = Result<T>>,
-    {
-        let Some(current) = self.current.get() else { return false };
-        let others = (0..self.url.hosts.len()).filter(|&position| position != current.position);
-        let mut answers: FuturesUnordered<_> = others.map(|position| self.hear(position, &start)).collect();
-        while let Some(answer) = answers.next().await {
-            if answer.is_ok_and(|(found, _)| self.current.supersede(found)) {
-                return true;
-            }
-        }
-        false
     }
 
     async fn hear<T: Opened, F>(&self, position: usize, start: &impl Fn(Stream, Route) -> F) -> Result<(Primary, T)>

@@ -88,10 +88,13 @@ impl Worker {
         let startup = [("client_encoding", "UTF8"), ("idle_session_timeout", "0")]
             .map(|(name, value)| (name.to_owned(), value.to_owned()));
         loop {
-            let address = self.shard.url();
+            let (address, failover) = (self.shard.url(), self.shard.failover());
             match self.shard.dial(None, &startup).await {
                 Ok(dialed) => {
-                    let Err(error) = self.serve(Channel::new(dialed.stream, &[]), &address).await;
+                    let Err(error) = tokio::select! {
+                        lost = self.serve(Channel::new(dialed.stream, &[]), &address) => lost,
+                        () = failover => continue,
+                    };
                     tracing::warn!(shard = %self.shard, %error, "lost the connection for notifications");
                     // The shard may be back already, so only a failed dial answers those who wait.
                     tokio::time::sleep(RETRY_AFTER).await;

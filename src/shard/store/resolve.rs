@@ -8,6 +8,7 @@ use super::{Document, Identity, Member, State, Stored, mismatch};
 use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
 use crate::error::{Error, Result};
 use crate::placement::ShardId;
+use crate::shard::control::Session;
 use crate::shard::database::{Shard, Topology};
 
 const RESTORE: &str = "Restore the list of shards. To add, remove or replace shards, run \"shardwire reshard\".";
@@ -40,7 +41,8 @@ pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<F
     if identity.shard != ShardId::HOME {
         return Err(misplaced(home, &identity));
     }
-    let stored = Stored::read(&*home.session().await?).await?;
+    let session = home.session().await?;
+    let stored = Stored::read(&session).await?;
     match stored.state {
         State::Pending => return Ok(Found::Nothing),
         State::Incoming => {
@@ -49,6 +51,7 @@ pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<F
         }
         State::Ready | State::Resharding => {}
     }
+    Stored::await_standbys(&session).await?;
     let home_url = home.url();
     let stored = follow(stored, &identity.token, &home_url, server).await?;
     let members = listed_members(&stored.document, &listed, &answers)?;
@@ -63,6 +66,19 @@ pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<F
 
 pub(super) const START_AFRESH: &str =
     "To use a database in a new cluster, run DROP SCHEMA shardwire CASCADE in it first.";
+
+impl Stored {
+    /// Waits until the synchronous standbys have a cutover that was read from this home shard. Call it before acting on one.
+    ///
+    /// After a restart or a cancel, Postgres shows a commit that no standby has yet. A failover would then bring the old
+    /// shards back, without what the new ones took. A later commit vouches for all before it, and is needed only until the
+    /// reshard has tidied up, which is such a commit too.
+    pub async fn await_standbys(home: &Session) -> Result<()> {
+        let sql = "SELECT pg_logical_emit_message(true, 'shardwire', '') FROM shardwire.reshard, shardwire.cluster
+               WHERE state = 'ready'";
+        home.commit_replicated(sql).await.map(drop)
+    }
+}
 
 /// Follows the pointers on retired home shards. `token` is that of the shard that `stored` was read from.
 pub async fn follow(mut stored: Stored, token: &str, home: &ShardUrl, server: &ServerConfig) -> Result<Stored> {

@@ -2,7 +2,7 @@
 
 use super::failures::{Frozen, answers_again};
 use super::{note_on, with_notes};
-use crate::support::{Cluster, Config, Postgres, Router, Sql, eventually, program};
+use crate::support::{Cluster, Config, Postgres, Router, Sql, eventually, patiently, program};
 
 const PORT: &str = "SELECT inet_server_port()";
 
@@ -77,10 +77,24 @@ async fn a_primary_that_still_answers_or_hangs_is_left_for_a_promoted_standby() 
         let (client, straggler) = (router.connect().await, router.connect().await);
         straggler.run(&format!("BEGIN; DELETE FROM notes WHERE shard_key = '{}'", cluster.key_on(0))).await;
         assert_eq!(client.value(PORT).await, primary.port().to_string());
+        let mut listener = router.wire().await;
+        listener.query("LISTEN news").await;
+        let successor = standby.connect(cluster.name(0)).await;
+        let monitor = "SELECT FROM pg_stat_activity WHERE application_name ~ 'failover monitor'";
+        eventually("the standby is watched", async || successor.rows(monitor).await.len() == 1).await;
 
         let frozen = if hangs { Some(Frozen::new(&primary).await) } else { None };
         standby.pg_ctl(&["promote"]);
         eventually("the router moves", async || router.log().contains("moved from")).await;
+        let announce = async {
+            loop {
+                successor.run("NOTIFY news; SELECT pg_sleep(0.02)").await;
+            }
+        };
+        tokio::select! {
+            heard = patiently("a notification", listener.receive()) => assert_eq!(heard.unwrap().tag, b'A'),
+            () = announce => {}
+        }
         drop(frozen);
         assert_eq!(client.value(PORT).await, standby.port().to_string());
         assert!(straggler.try_rows("COMMIT").await.is_err());

@@ -25,7 +25,7 @@ async fn kill_at(step: &str, config: &Config, to: &Cluster, options: &[&str]) {
 }
 
 /// Stops a reshard at a step, does the work, and lets it go on.
-async fn pause_at(
+pub async fn pause_at(
     step: &str,
     config: &Config,
     to: &Cluster,

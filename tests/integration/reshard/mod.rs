@@ -3,8 +3,12 @@
 mod bank;
 mod contents;
 #[cfg(feature = "fail-points")]
+mod failover;
+#[cfg(feature = "fail-points")]
 mod faults;
 mod refusals;
+#[cfg(feature = "fail-points")]
+mod settings;
 mod under_load;
 
 use crate::support::{Cluster, Config, Finished, Postgres, Sql, program};

@@ -215,3 +215,46 @@ async fn a_frozen_router_is_left_behind_and_cannot_write_to_a_retired_shard() {
     assert_eq!(old.on_each(balance).await.concat(), ["1"]);
     assert_eq!(new.on_each(balance).await.concat(), ["2"]);
 }
+
+#[tokio::test]
+async fn the_open_writes_of_a_frozen_router_are_ended_and_nobody_elses() {
+    let server = server();
+    let (old, new) = (databases(&server, 2).await, databases(&server, 2).await);
+    let (frozen, running) = (Router::start(Config::new(&old)).await, Router::start(Config::new(&old)).await);
+    bank::open(&running).await;
+    let deposit =
+        |key: &str, amount| format!("UPDATE accounts SET balance = balance + {amount} WHERE shard_key = '{key}'");
+    let (abandoned, slow, blocked) = (frozen.connect().await, running.connect().await, running.connect().await);
+    slow.run(&format!("BEGIN; {}", deposit("a2", 1))).await;
+    let entry = format!("INSERT INTO ledger VALUES ('{}')", old.key_on(1));
+    abandoned.run(&format!("BEGIN; {}; {entry}", deposit("a1", 100))).await;
+
+    frozen.signal(libc::SIGSTOP);
+    let meanwhile = async {
+        blocked.run(&deposit("a1", 10)).await;
+        let stuck = "SELECT FROM pg_stat_activity WHERE state = 'idle in transaction' AND query ~ 'INTO ledger'";
+        let direct = server.connect("postgres").await;
+        eventually("both shards are free", async || direct.rows(stuck).await.is_empty()).await;
+        slow.run("COMMIT").await;
+    };
+    let (config, urls) = (running.config(), new.urls());
+    let (finished, ()) = tokio::join!(reshard(&config, &urls, &["--yes"]), meanwhile);
+    frozen.signal(libc::SIGCONT);
+    assert_says(&finished.stderr, "a silent router left open");
+    finished.success();
+    assert!(abandoned.try_rows("COMMIT").await.is_err());
+    assert_eq!(slow.value("SELECT sum(balance), (SELECT count(*) FROM ledger) FROM accounts").await, "11|0");
+}
+
+#[tokio::test]
+async fn a_table_lock_of_a_frozen_router_does_not_stall_the_checks() {
+    let server = server();
+    let (old, new) = (databases(&server, 1).await, databases(&server, 2).await);
+    let frozen = Router::start(Config::new(&old)).await;
+    bank::open(&frozen).await;
+    let client = frozen.connect().await;
+    client.run("BEGIN; TRUNCATE accounts").await;
+    frozen.signal(libc::SIGSTOP);
+    reshard(&frozen.config(), &new.urls(), &["--yes"]).await.success();
+    assert_eq!(new.on_each("TABLE accounts").await.concat().len(), 200);
+}
