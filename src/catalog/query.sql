@@ -138,6 +138,9 @@ WITH saved AS MATERIALIZED (
             WHEN 'r' THEN (SELECT rngsubtype FROM pg_catalog.pg_range WHERE rngtypid = t.oid)
             WHEN 'm' THEN (SELECT rngtypid FROM pg_catalog.pg_range WHERE rngmultitypid = t.oid)
             ELSE t.typelem END)::int8 AS "inner",
+         CASE WHEN t.typtype = 'c' THEN ARRAY(
+           SELECT a.atttypid::int8 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid
+           WHERE c.oid = t.typrelid AND c.relkind = 'c' AND NOT a.attisdropped) ELSE '{}' END AS fields,
          pg_catalog.pg_get_expr(t.typdefaultbin, 0) AS "default", t.typdefaultbin AS uses
   FROM asked, pg_catalog.pg_type t JOIN schemas s ON s.oid = t.typnamespace WHERE t.oid BETWEEN first AND last
 ), collations AS (

@@ -239,6 +239,8 @@ pub struct Type {
     pub is_array: bool,
     /// The element, base type, range or relation that it is made of.
     pub inner: Oid,
+    /// The types of the fields of a composite type that is no relation's row type.
+    pub fields: Vec<Oid>,
     pub default: Option<String>,
     pub uses: Uses,
 }

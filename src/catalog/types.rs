@@ -32,6 +32,8 @@ pub enum TypeKind {
     /// A composite type, or the row type of a relation.
     Composite {
         relation: Oid,
+        /// The types of its fields. Empty for a row type, whose relation has them.
+        fields: Vec<Oid>,
     },
     Range {
         element: Oid,

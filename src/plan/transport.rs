@@ -204,8 +204,7 @@ fn has_portable_binary(found: &Type) -> bool {
 
 /// Whether the type's text depends on settings, and its binary format can take the place of that.
 fn needs_binary(found: &Type, catalog: &Catalog) -> bool {
-    let lacks_binary = |inner: &Type| !has_portable_binary(inner) || has_unknown_fields(inner, catalog);
-    styles(found, catalog) != Styles::default() && !holds(found, catalog, &lacks_binary)
+    styles(found, catalog) != Styles::default() && !holds(found, catalog, &|inner| !has_portable_binary(inner))
 }
 
 fn styles(found: &Type, catalog: &Catalog) -> Styles {
@@ -213,13 +212,7 @@ fn styles(found: &Type, catalog: &Catalog) -> Styles {
     let is_opaque = |inner: &Type| inner.kind == TypeKind::Base && !inner.is_built_in() && inner.collation.is_none();
     let is_number = |inner: &Type| matches!(inner.oid, 600..=604 | 628 | 700 | 701 | 718 | 790) || is_opaque(inner);
     let is_date = |inner: &Type| matches!(inner.oid, 1082 | 1114 | 1184);
-    let any = holds(found, catalog, &|inner| has_unknown_fields(inner, catalog));
-    Styles { dates: any || holds(found, catalog, &is_date), numbers: any || holds(found, catalog, &is_number) }
-}
-
-/// The catalog has the fields of row types only.
-fn has_unknown_fields(found: &Type, catalog: &Catalog) -> bool {
-    matches!(found.kind, TypeKind::Composite { relation } if catalog.relation_by_oid(relation).is_none())
+    Styles { dates: holds(found, catalog, &is_date), numbers: holds(found, catalog, &is_number) }
 }
 
 fn type_sql(found: &Type) -> String {
@@ -239,9 +232,9 @@ pub fn holds(found: &Type, catalog: &Catalog, test: &dyn Fn(&Type) -> bool) -> b
         match next.kind {
             TypeKind::Array { element: oid } | TypeKind::Range { element: oid } => visit(oid),
             TypeKind::Domain { base: oid } | TypeKind::Multirange { range: oid } => visit(oid),
-            TypeKind::Composite { relation } => {
+            TypeKind::Composite { relation, ref fields } => {
                 let columns = catalog.relation_by_oid(relation).into_iter().flat_map(|relation| &relation.columns);
-                columns.for_each(|column| visit(column.type_oid));
+                columns.map(|column| column.type_oid).chain(fields.iter().copied()).for_each(visit);
             }
             _ => {}
         }

@@ -37,7 +37,7 @@ async fn values_move_exactly_or_not_at_all() {
     let texts = names.replace(',', "::text,") + "::text";
     cluster
         .on_each(&format!(
-            "CREATE EXTENSION cube; CREATE TABLE reading (level float8, day date, history float8[]);
+            "CREATE EXTENSION cube; CREATE TYPE reading AS (level float8, day date, history float8[]);
              CREATE DOMAIN ratio AS float8; CREATE TABLE samples (shard_key varchar {columns});
              CREATE TABLE copies (id serial PRIMARY KEY {columns});
              CREATE TABLE lists (shard_key varchar, places point[], days date[])"

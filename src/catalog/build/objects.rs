@@ -168,7 +168,7 @@ fn type_of(row: &rows::Type) -> Type {
             _ if row.is_array => TypeKind::Array { element: row.inner },
             'e' => TypeKind::Enum,
             'p' => TypeKind::Pseudo,
-            'c' => TypeKind::Composite { relation: row.inner },
+            'c' => TypeKind::Composite { relation: row.inner, fields: row.fields.clone() },
             'r' => TypeKind::Range { element: row.inner },
             'm' => TypeKind::Multirange { range: row.inner },
             _ => TypeKind::Base,
