@@ -76,14 +76,15 @@ pub struct Run {
 
 /// What lets a cursor go back although it was not declared `SCROLL`.
 pub enum History {
-    /// It is a portal, or was declared `NO SCROLL`.
+    /// It is a portal, was declared `NO SCROLL`, or locks its rows.
     Forbidden,
     Kept {
         rows: Vec<Bytes>,
         budget: Budget,
         is_past_end: bool,
     },
-    TooLong,
+    /// The rows that were passed are too many to keep, or are stored with all the others.
+    NotKept,
 }
 
 impl History {
@@ -97,7 +98,7 @@ impl History {
             Some(row) if budget.charge_if_spare(row.len() + size_of::<Bytes>(), Self::MOST_BYTES) => {
                 rows.push(Bytes::copy_from_slice(row));
             }
-            Some(_) => *self = Self::TooLong,
+            Some(_) => *self = Self::NotKept,
             None => {}
         }
     }

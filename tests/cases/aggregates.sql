@@ -87,3 +87,8 @@ CREATE TABLE pages (shard_key varchar, id int, body json, PRIMARY KEY (shard_key
 INSERT INTO pages SELECT 'k' || n, n, json_build_object('n', n) FROM generate_series(1, 6) n;
 SELECT p.*, body ->> 'n', count(s.id) FROM pages p LEFT JOIN shops s ON s.region = p.id GROUP BY p.shard_key, p.id;
 SELECT body, sum(count(*)) OVER () FROM pages p JOIN tickets USING (shard_key) GROUP BY p.shard_key, p.id;
+
+-- test: a primary key in every grouping set makes its other columns legal
+SELECT id, name, grouping(region, owner_key), count(*) FROM shops GROUP BY GROUPING SETS ((id, region), (id, owner_key));
+SELECT s.id, s.name, t.state, sum(t.priority) FROM shops s JOIN tickets t ON t.shop = s.id
+GROUP BY GROUPING SETS ((s.id, t.state), s.id);

@@ -127,3 +127,16 @@ CREATE TABLE dealt (shard_key varchar);
 CREATE TEMP TABLE staged AS SELECT 'k' || n AS key FROM generate_series(1, 9) n;
 INSERT INTO dealt SELECT key FROM staged;
 SELECT shard_key FROM dealt;
+
+-- test: backward: not for a held NO SCROLL cursor [fails]
+DECLARE c NO SCROLL CURSOR WITH HOLD FOR SELECT id FROM tickets ORDER BY id;
+FETCH ABSOLUTE 4 FROM c;
+FETCH ABSOLUTE 4 FROM c;
+CLOSE c;
+
+-- test: backward: not for a cursor that locks rows [fails]
+BEGIN;
+DECLARE c CURSOR FOR SELECT id FROM tickets ORDER BY id FOR UPDATE;
+FETCH c;
+FETCH RELATIVE 0 FROM c;
+ROLLBACK;

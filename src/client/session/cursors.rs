@@ -77,10 +77,17 @@ impl Session {
     async fn start_cursor(&mut self, run: &mut Run, declare: &Declare) -> Result<()> {
         let store = declare.hold || declare.scroll == Some(true);
         self.start_run(run, !store).await?;
+        let query = run.bound.prepared.statement();
+        let locks_rows =
+            (0..query.tokens.len()).any(|at| query.is_word(at, "for") && query.is_any(at + 1, "update share no key"));
+        let may_go_back = declare.scroll.unwrap_or(!locks_rows);
         if store {
+            if may_go_back {
+                run.history = History::NotKept;
+            }
             return self.store_rest(run, &[]).await;
         }
-        if declare.scroll.is_none() {
+        if may_go_back {
             run.history = History::Kept { rows: Vec::new(), budget: Budget::new(&self.txn), is_past_end: false };
         }
         self.pause_run(run).await
@@ -88,14 +95,13 @@ impl Session {
 
     /// Readies a cursor that has only gone forward to go anywhere.
     async fn rewind(&mut self, run: &mut Run) -> Result<()> {
-        match std::mem::replace(&mut run.history, History::TooLong) {
+        match std::mem::replace(&mut run.history, History::NotKept) {
             History::Kept { rows, is_past_end, .. } => {
                 let position = run.position + i64::from(is_past_end);
                 self.store_rest(run, &rows).await.map(|()| run.position = position)
             }
-            History::Forbidden => Err(Error::new("55000", "cursor can only scan forward")
-                .with_hint("Declare it with SCROLL option to enable backward scan.")),
-            History::TooLong => {
+            History::Forbidden => Err(only_forward()),
+            History::NotKept => {
                 Err(Error::refused("a cursor over several shards cannot go back this late", "Declare it with SCROLL."))
             }
         }
@@ -175,6 +181,8 @@ impl Session {
                 return self.pause_run(run).await.map(|()| passed);
             }
             self.rewind(run).await?;
+        } else if matches!(run.history, History::Forbidden) && forward(run.position, direction).is_none() {
+            return Err(only_forward());
         }
         let Progress::Stored(rows) = &mut run.progress else { return Err(Error::internal("a cursor lost its rows")) };
         let from = run.position;
@@ -248,6 +256,11 @@ fn forward(position: i64, direction: Direction) -> Option<(i64, i64)> {
         Direction::Count(0) | Direction::Absolute(0) if position == 0 => Some((0, 0)),
         _ => None,
     }
+}
+
+fn only_forward() -> Error {
+    Error::new("55000", "cursor can only scan forward")
+        .with_hint("Declare it with SCROLL option to enable backward scan.")
 }
 
 /// Moves a cursor over `count` rows, where 0 is before the first and `count + 1` after the last. Returns the

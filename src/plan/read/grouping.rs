@@ -42,7 +42,10 @@ impl Text<'_> {
             (None, ExprKind::Column(_, name)) => notes.columns.get(&name.start).copied(),
             _ => None,
         };
-        let grouped: Vec<Var> = select.group.iter().flat_map(|group| &group.always).filter_map(grouped_var).collect();
+        let mut grouped: Vec<Var> =
+            select.group.iter().flat_map(|group| &group.always).filter_map(grouped_var).collect();
+        let common = select.group.iter().flat_map(|group| &group.common_columns);
+        grouped.extend(common.filter_map(|at| notes.columns.get(at).copied()));
         let in_sets: Vec<Var> = select.group.iter().flat_map(|group| &group.in_sets).filter_map(grouped_var).collect();
         let mut used: Vec<Var> = Vec::new();
         for expr in exprs {

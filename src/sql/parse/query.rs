@@ -1,5 +1,6 @@
 //! The clauses of a query.
 
+use foldhash::HashMap;
 use sqlparser::tokenizer::Token;
 
 use super::QUERY_DEPTH;
@@ -162,25 +163,37 @@ impl Reader<'_, '_> {
     fn group_by(&mut self) -> Read<Group> {
         self.eat_any(&["all", "distinct"]);
         let mut group = Group::default();
-        self.list(|reader| reader.grouping_element(&mut group, false))?;
+        let elements = self.list(|reader| reader.grouping_element(&mut group, false))?;
+        group.common_columns = elements.into_iter().flat_map(HashMap::into_values).collect();
         group.end = self.at();
         Ok(group)
     }
 
-    fn grouping_element(&mut self, group: &mut Group, in_set: bool) -> Read<()> {
+    /// Returns the plain columns that all of the element's sets hold, each with its first token.
+    fn grouping_element(&mut self, group: &mut Group, in_set: bool) -> Read<HashMap<Vec<String>, usize>> {
+        let (mut common, lists_sets) = (HashMap::default(), self.word(0) == "grouping");
         if (self.peek(0), self.peek(1)) == (&Token::LParen, &Token::RParen) {
             self.skip(2);
         } else if self.eat("grouping sets") || (*self.peek(1) == Token::LParen && self.eat_any(&["rollup", "cube"])) {
             let elements = |reader: &mut Self| reader.list(|reader| reader.grouping_element(group, true));
-            self.nested(QUERY_DEPTH, |reader| reader.parenthesized(elements))?;
+            let sets = self.nested(QUERY_DEPTH, |reader| reader.parenthesized(elements))?;
+            // `ROLLUP` and `CUBE` include the empty set.
+            if let Some((first, others)) = sets.split_first().filter(|_| lists_sets) {
+                common.clone_from(first);
+                common.retain(|name, _| others.iter().all(|set| set.contains_key(name)));
+            }
         } else {
             let is_bracketed = *self.peek(0) == Token::LParen;
             let expr = self.expr()?;
             // Here `(a, b)` is a list and not a row.
             let exprs = if is_bracketed && matches!(expr.kind, ExprKind::Row) { expr.args } else { vec![expr] };
+            common.extend(exprs.iter().filter_map(|expr| match &expr.kind {
+                ExprKind::Column(name, span) => Some((name.clone(), span.start)),
+                _ => None,
+            }));
             if in_set { &mut group.in_sets } else { &mut group.always }.extend(exprs);
         }
-        Ok(())
+        Ok(common)
     }
 
     fn sort(&mut self) -> Read<Sort> {

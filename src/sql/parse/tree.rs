@@ -110,6 +110,8 @@ pub struct Group {
     pub always: Vec<Expr>,
     /// Those under `ROLLUP`, `CUBE` or `GROUPING SETS`.
     pub in_sets: Vec<Expr>,
+    /// The first token of each plain column that every grouping set holds, even if it is among `in_sets`.
+    pub common_columns: Vec<usize>,
     pub end: usize,
 }
 
