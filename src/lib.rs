@@ -1,27 +1,11 @@
-//! A sharding router that speaks the Postgres wire protocol.
+//! The `shardwire` program: its commands, the listening server, the admin console and metrics.
 //!
-//! The product is the `shardwire` binary; `docs/architecture.md` follows a statement through these modules.
+//! The work on statements is in the crates under `crates/`. `docs/architecture.md` follows a statement through them.
 
 mod admin;
-#[cfg(feature = "benchmarks")]
-pub mod benchmarks;
-mod catalog;
 mod cli;
-mod client;
-mod config;
-mod error;
-mod exec;
-#[cfg(fuzzing)]
-pub mod fuzzing;
-mod meter;
-mod placement;
-mod plan;
-mod reshard;
+mod ports;
+mod router;
 mod server;
-mod shard;
-mod sql;
-mod txn;
-mod wire;
-mod workers;
 
 pub use cli::main;

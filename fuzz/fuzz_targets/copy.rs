@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| shardwire::fuzzing::copy(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| shardwire_fuzz::copy(data));

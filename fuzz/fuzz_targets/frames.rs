@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| shardwire::fuzzing::frames(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| shardwire_fuzz::frames(data));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|text: &str| shardwire::fuzzing::lexer(text));
+libfuzzer_sys::fuzz_target!(|text: &str| shardwire_fuzz::lexer(text));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|texts: &str| shardwire::fuzzing::print_tokens(texts));
+libfuzzer_sys::fuzz_target!(|texts: &str| shardwire_fuzz::print_tokens(texts));

@@ -9,9 +9,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, spawn};
 
 use super::metrics;
-use crate::server::ports::PAUSE_AFTER_FAILURE;
-use crate::server::router::Router;
-use crate::shard::database::Health;
+use crate::ports::PAUSE_AFTER_FAILURE;
+use crate::router::Router;
+use shardwire_cluster::database::Health;
 
 const LONGEST_HEAD: u64 = 16 << 10;
 const TIME_LIMIT: Duration = Duration::from_secs(10);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::UNIX_EPOCH;
 
-use crate::client::presence::State;
-use crate::client::service::Service;
-use crate::meter::histogram::{BOUNDS, Counter, Histogram};
-use crate::meter::stats::Counters;
-use crate::server::router::Router;
-use crate::shard::database::{Health, Shard};
+use crate::router::Router;
+use shardwire_base::counters::{BOUNDS, Counter, Histogram};
+use shardwire_cluster::database::{Health, Shard};
+use shardwire_session::meter::stats::Counters;
+use shardwire_session::presence::State;
+use shardwire_session::service::Service;
 
 type Field = fn(&Counters) -> &Counter;
 

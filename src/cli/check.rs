@@ -4,11 +4,11 @@ use futures_util::future::join_all;
 
 use super::say;
 use super::target::Target;
-use crate::config::{Config, DatabaseConfig, ServerConfig};
-use crate::error::{Error, Result};
-use crate::placement::{ColoId, Distribution};
-use crate::shard::database::{Database, Inspection, Shard, Standing};
-use crate::shard::{restricted_roles, store};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ColoId, Distribution};
+use shardwire_cluster::config::{Config, DatabaseConfig, ServerConfig};
+use shardwire_cluster::database::{Database, Inspection, Shard, Standing};
+use shardwire_cluster::{restricted_roles, store};
 
 #[derive(clap::Args)]
 pub struct Args {

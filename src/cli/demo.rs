@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::scratch::{Cleanup, ScratchServer};
 use super::say;
-use crate::error::{Error, Result};
+use shardwire_base::error::{Error, Result};
 
 const EXAMPLE: [&str; 2] =
     [include_str!("../../examples/workflow/schema.sql"), include_str!("../../examples/workflow/sample.sql")];

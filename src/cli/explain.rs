@@ -5,12 +5,12 @@ use tokio_postgres::types::{Kind, Type};
 
 use super::say;
 use super::target::Target;
-use crate::error::{Error, Result};
-use crate::placement::ShardId;
-use crate::plan::{self, Arguments, Context, Destination, Plan, Probes};
-use crate::sql::lexer::{Lexed, Statement};
-use crate::sql::quote;
-use crate::wire::{Column, Description, Parameter};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::{Column, Description, Parameter};
+use shardwire_planner::{self as planner, Arguments, Context, Destination, Plan, Probes};
+use shardwire_sql::lexer::{Lexed, Statement};
+use shardwire_sql::quote;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,7 +40,7 @@ pub async fn run(args: Args) -> Result<()> {
     for statement in lexed.statements() {
         let context =
             Context { catalog: &inspection.catalog, map, search_path: &args.search_path, parameter_types: &[] };
-        let route = plan::route(&statement, &context)?;
+        let route = planner::route(&statement, &context)?;
         let types =
             if route.describable { describe(statement.sql(), &[], &client).await?.parameter_types } else { vec![] };
         let arguments = Arguments { statement: &statement, parameters: &parameters, types: &types };
@@ -60,7 +60,7 @@ pub async fn run(args: Args) -> Result<()> {
 pub async fn plan_by(statement: &Statement<'_>, context: &Context<'_>, client: &Client) -> Result<Plan> {
     let mut probes = Probes::default();
     loop {
-        let planned = plan::plan(statement, context, &mut probes);
+        let planned = planner::plan(statement, context, &mut probes);
         let wanted = probes.take_wanted()?;
         if wanted.is_empty() {
             return planned;

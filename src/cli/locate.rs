@@ -4,11 +4,11 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::say;
 use super::target::Target;
-use crate::catalog::Catalog;
-use crate::error::{Error, Result};
-use crate::placement::{ColoId, KeyType};
-use crate::shard::database::Topology;
-use crate::shard::store;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ColoId, KeyType};
+use shardwire_catalog::Catalog;
+use shardwire_cluster::database::Topology;
+use shardwire_cluster::store;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,7 +6,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::config::{LogFormat, ServerConfig};
+use shardwire_cluster::config::{LogFormat, ServerConfig};
 
 /// Libraries log statements and their parameters at lower levels, and those may hold secrets.
 fn filter(level: Level) -> Targets {

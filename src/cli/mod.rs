@@ -19,8 +19,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use self::target::ConfigFile;
-use crate::error::{Error, Result};
-use crate::workers::STACK_BYTES;
+use shardwire_base::error::{Error, Result};
+use shardwire_sql::STACK_BYTES;
 
 /// Prints a line of a command's result. A reader that has gone away, as `head` does, is no reason to panic.
 macro_rules! say {

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::say;
 use super::target::Target;
-use crate::config::{DatabaseConfig, ShardUrl};
-use crate::error::{Error, Result};
-use crate::placement::ShardId;
-use crate::reshard::{self, Outcome, Request, ending_abandoned_transactions};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_cluster::config::{DatabaseConfig, ShardUrl};
+use shardwire_reshard::{self as reshard, Outcome, Request, ending_abandoned_transactions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -122,6 +122,6 @@ fn report(Outcome { topology, retired }: &Outcome, config: &DatabaseConfig) {
     say!("\nThe old databases still hold their rows. Once every router has the new config, drop them:\n");
     for url in retired {
         let hosts: Vec<_> = url.hosts.iter().map(ToString::to_string).collect();
-        say!("DROP DATABASE {}; -- on {}", crate::sql::quote::name(&url.database), hosts.join(","));
+        say!("DROP DATABASE {}; -- on {}", shardwire_sql::quote::name(&url.database), hosts.join(","));
     }
 }

@@ -12,11 +12,11 @@ use tokio_postgres::types::Type;
 use super::figures::{bar, share, skew};
 use super::say;
 use super::target::Target;
-use crate::config::{DatabaseConfig, ServerConfig};
-use crate::error::{Error, Result};
-use crate::placement::{ColoId, ShardId};
-use crate::reshard;
-use crate::shard::database::{Database, Inspection, Shard, Standing};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ColoId, ShardId};
+use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
+use shardwire_cluster::database::{Database, Inspection, Shard, Standing};
+use shardwire_reshard::{self as reshard};
 
 const SERVER: &str = "SELECT split_part(current_setting('server_version'), ' ', 1),
     pg_database_size(current_database()),

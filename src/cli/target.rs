@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::config::{Config, DatabaseConfig};
-use crate::error::{Error, Result};
-use crate::shard::database::{Database, Inspection};
+use shardwire_base::error::{Error, Result};
+use shardwire_cluster::config::{Config, DatabaseConfig};
+use shardwire_cluster::database::{Database, Inspection};
 
 #[derive(clap::Args)]
 pub struct ConfigFile {

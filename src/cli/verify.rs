@@ -4,9 +4,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::say;
 use super::target::Target;
-use crate::error::{Error, Result};
-use crate::shard::database::{Database, Inspection};
-use crate::shard::verify::{self, Extent};
+use shardwire_base::error::{Error, Result};
+use shardwire_cluster::database::{Database, Inspection};
+use shardwire_cluster::verify::{self, Extent};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,21 +1,16 @@
 //! Takes connections and sees them through login. Clients that never finish logging in cannot keep others out.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 
-use super::ports::PAUSE_AFTER_FAILURE;
-use super::router::Router;
 use crate::admin::console;
-use crate::client::login::{Arrival, Greeting};
-use crate::client::startup;
-
-/// The logins in progress, oldest first. Dropping a sender ends its login.
-pub type Logins = Mutex<BTreeMap<u64, oneshot::Sender<()>>>;
+use crate::ports::PAUSE_AFTER_FAILURE;
+use crate::router::{Logins, Router};
+use shardwire_session::login::{Arrival, Greeting};
+use shardwire_session::startup;
 
 pub async fn run(listener: TcpListener, router: Arc<Router>) {
     for number in 0u64.. {

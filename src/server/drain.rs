@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::router::Router;
 use crate::admin::console;
-use crate::client::presence::Presence;
+use crate::router::Router;
+use shardwire_session::presence::Presence;
 
 const TICK: Duration = Duration::from_millis(20);
 /// A client that was accepted just before the drain still gets to run what it came for.

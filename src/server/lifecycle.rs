@@ -9,12 +9,13 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinHandle;
 
-use super::ports::{self, Offer};
-use super::router::Router;
-use super::{accept, drain, reload, sweep};
+use super::{accept, drain};
 use crate::admin::http;
-use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::ports::{self, Offer};
+use crate::router::Router;
+use crate::router::{reload, sweep};
+use shardwire_base::error::{Error, Result};
+use shardwire_cluster::config::Config;
 
 pub async fn run(config_path: &Path, config: Config) -> Result<()> {
     // First, since a signal with no handler would kill the process.

@@ -3,21 +3,17 @@
 mod accept;
 mod drain;
 mod lifecycle;
-pub mod ports;
-pub mod reload;
-pub mod router;
-pub mod sweep;
 
 use std::path::Path;
 
-use crate::config::Config;
-use crate::error::{Error, Result};
+use shardwire_base::error::{Error, Result};
+use shardwire_cluster::config::Config;
 
 /// Runs the router until it is told to stop.
 pub fn serve(config_path: &Path, config: Config) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(config.server.threads)
-        .thread_stack_size(crate::workers::STACK_BYTES)
+        .thread_stack_size(shardwire_sql::STACK_BYTES)
         .enable_all()
         .build();
     runtime

@@ -6,12 +6,12 @@ use futures_util::future::join_all;
 
 use super::table::Table;
 use super::{connections, settings, traffic};
-use crate::client::presence::Presence;
-use crate::client::service::Service;
-use crate::error::{Error, Result};
-use crate::server::reload::reload;
-use crate::server::router::Router;
-use crate::sql::lexer::Statement;
+use crate::router::Router;
+use crate::router::reload::reload;
+use shardwire_base::error::{Error, Result};
+use shardwire_session::presence::Presence;
+use shardwire_session::service::Service;
+use shardwire_sql::lexer::Statement;
 
 type View = fn(&Router) -> Table;
 

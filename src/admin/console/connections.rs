@@ -7,12 +7,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use foldhash::HashMap;
 
 use super::table::Table;
-use crate::client::presence::{Presence, State};
-use crate::client::service::Service;
-use crate::server::router::Router;
-use crate::shard::connection::Remote;
-use crate::shard::database::Shard;
-use crate::shard::pool::{Census, Pool};
+use crate::router::Router;
+use shardwire_cluster::connection::Remote;
+use shardwire_cluster::database::Shard;
+use shardwire_cluster::pool::{Census, Pool};
+use shardwire_session::presence::{Presence, State};
+use shardwire_session::service::Service;
 
 /// The connections to one shard as one role.
 struct RolePool {
@@ -93,7 +93,7 @@ pub fn clients(router: &Router) -> Table {
         .text("tls", |client| if client.identity.encrypted { "yes" } else { "no" }.to_owned())
         .text("application_name", |client| client.identity.application.clone())
         .number("id", |client| client.pid)
-        .number("state_seconds", |client| (crate::server::sweep::TICK * client.ticks()).as_secs())
+        .number("state_seconds", |client| (crate::router::sweep::TICK * client.ticks()).as_secs())
         .done()
 }
 

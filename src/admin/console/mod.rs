@@ -14,18 +14,18 @@ use foldhash::HashMap;
 
 use self::command::Command;
 use self::table::Table;
-use crate::client::intake::Intake;
-use crate::client::login::Arrival;
-use crate::client::presence::{Activity, Enrolment, Identity, Presence};
-use crate::client::socket::Socket;
-use crate::client::startup::turn_away;
-use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::server::router::Router;
-use crate::sql::lexer::{Lexed, OwnedStatement};
-use crate::txn::cancel::CancelHandle;
-use crate::wire::backend::{self, Status};
-use crate::wire::frontend::{Formats, Message, Subject};
+use crate::router::Router;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::backend::{self, Status};
+use shardwire_base::wire::frontend::{Formats, Message, Subject};
+use shardwire_cluster::config::Config;
+use shardwire_session::intake::Intake;
+use shardwire_session::login::Arrival;
+use shardwire_session::presence::{Activity, Enrolment, Identity, Presence};
+use shardwire_session::socket::Socket;
+use shardwire_session::startup::turn_away;
+use shardwire_sql::lexer::{Lexed, OwnedStatement};
+use shardwire_txn::cancel::CancelHandle;
 
 const NAMES: [&str; 2] = ["shardwire", "pgbouncer"];
 /// Admins get in even when `max_clients` is reached, which is when they are needed.

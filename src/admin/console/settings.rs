@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::table::Table;
-use crate::config::ServerConfig;
-use crate::server::reload::FIXED;
-use crate::server::router::Router;
-use crate::shard::database::{Health, Shard};
+use crate::router::Router;
+use crate::router::reload::FIXED;
+use shardwire_cluster::config::ServerConfig;
+use shardwire_cluster::database::{Health, Shard};
 
 type Setting = (&'static str, fn(&ServerConfig) -> String);
 

@@ -2,7 +2,7 @@
 
 use bytes::BytesMut;
 
-use crate::wire::{Column, Format, backend};
+use shardwire_base::wire::{Column, Format, backend};
 
 const BIGINT: u32 = 20;
 

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use super::table::Table;
-use crate::meter::histogram::micros;
-use crate::meter::stats::Totals;
-use crate::server::router::Router;
+use crate::router::Router;
+use shardwire_base::counters::micros;
+use shardwire_session::meter::stats::Totals;
 
 const MOST_ROWS: usize = 100;
 

@@ -8,14 +8,14 @@ use serde::Serialize;
 
 use super::Sample;
 use super::source::Source;
-use crate::catalog::RelationKind;
 use crate::cli::explain::{describe, plan_by};
-use crate::error::{Error, REFUSED, Result};
-use crate::meter::redact::without_values;
-use crate::plan::{self, Arguments, Context, Destination, Kind, Route};
-use crate::sql::command::Command;
-use crate::sql::lexer::{Lexed, OwnedStatement, Statement};
-use crate::wire::{Format, Parameter};
+use shardwire_base::error::{Error, REFUSED, Result};
+use shardwire_base::wire::{Format, Parameter};
+use shardwire_catalog::RelationKind;
+use shardwire_planner::{self as planner, Arguments, Context, Destination, Kind, Route};
+use shardwire_sql::command::Command;
+use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
+use shardwire_sql::redact::without_values;
 
 /// Two keys share a shard at most half the time, so they are unlikely to in every one of so many trials.
 const TRIALS: usize = 24;
@@ -123,7 +123,7 @@ impl<'s> Judge<'s> {
         let context = self.source.context();
         let known =
             self.routes.remove(&statement.shape).filter(|known| !known.as_ref().is_ok_and(|r| r.reads_literals));
-        let routed = known.unwrap_or_else(|| plan::route(statement, &context));
+        let routed = known.unwrap_or_else(|| planner::route(statement, &context));
         match &routed {
             Ok(route) if route.describable && route.unknown_names => {
                 self.note(statement, Cost::NotPlanned, tally, vec!["it names something that the source lacks".into()]);
@@ -198,10 +198,10 @@ fn reasons(route: &Route, cost: Cost) -> Vec<String> {
             (cost == Cost::DistributedWrite).then(|| "it is a COPY, or writes a reference table".into()),
         );
     };
-    let unkeyed = footprint.scans.iter().filter(|scan| scan.keys == plan::Keys::All);
+    let unkeyed = footprint.scans.iter().filter(|scan| scan.keys == planner::Keys::All);
     let mut reasons = Vec::from_iter(unkeyed.map(|scan| match scan.purpose {
-        plan::Purpose::Find => format!("{} has no condition on its key", scan.table),
-        plan::Purpose::Store => format!("{} is given computed keys", scan.table),
+        planner::Purpose::Find => format!("{} has no condition on its key", scan.table),
+        planner::Purpose::Store => format!("{} is given computed keys", scan.table),
     }));
     reasons.dedup();
     reasons.extend(footprint.needs_home.then(|| "it also uses something that only shard 0 has".into()));

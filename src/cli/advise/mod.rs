@@ -15,7 +15,7 @@ use self::report::Report;
 use self::source::Source;
 use super::say;
 use super::target::Target;
-use crate::error::Result;
+use shardwire_base::error::Result;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::judge::{Cost, Finding, Tally, Workload};
 use super::source::Source;
 use super::spread::ColoSpread;
-use crate::catalog::RelationKind;
 use crate::cli::figures::{bar, share};
-use crate::error::Error;
-use crate::placement::Distribution;
+use shardwire_base::error::Error;
+use shardwire_base::placement::Distribution;
+use shardwire_catalog::RelationKind;
 
 const COSTS: [(Cost, &str); 7] = [
     (Cost::SingleShard, "single-shard"),

@@ -5,14 +5,14 @@ use std::path::Path;
 use tokio_postgres::types::Type;
 
 use super::Args;
-use crate::catalog::Catalog;
-use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
-use crate::error::{Error, Result};
-use crate::placement::ShardMap;
-use crate::plan::Context;
-use crate::shard::control::Session;
-use crate::shard::database::Shard;
-use crate::shard::{load_catalog, store};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardMap;
+use shardwire_catalog::Catalog;
+use shardwire_cluster::config::{DatabaseConfig, ServerConfig, ShardUrl};
+use shardwire_cluster::control::Session;
+use shardwire_cluster::database::Shard;
+use shardwire_cluster::{load_catalog, store};
+use shardwire_planner::Context;
 
 /// Row security would hide rows from the count in silence, and a lock would hang it.
 const SETTINGS: &str = "SET default_transaction_read_only = on; SET row_security = off; SET lock_timeout = '10s';

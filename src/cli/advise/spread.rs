@@ -7,10 +7,10 @@ use serde::Serialize;
 use tokio_postgres::types::Type;
 
 use super::source::Source;
-use crate::catalog::Relation;
 use crate::cli::figures::{share, skew};
-use crate::error::Result;
-use crate::sql::quote;
+use shardwire_base::error::Result;
+use shardwire_catalog::Relation;
+use shardwire_sql::quote;
 
 /// At most about this much of a table is read.
 const SAMPLE_BYTES: f64 = (256 << 20) as f64;

@@ -4,8 +4,8 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::Sample;
-use crate::error::{Error, Result};
-use crate::sql::lexer::{Kind, OwnedStatement};
+use shardwire_base::error::{Error, Result};
+use shardwire_sql::lexer::{Kind, OwnedStatement};
 
 const SCHEMA: &str = "SELECT extnamespace::pg_catalog.regnamespace::pg_catalog.text FROM pg_catalog.pg_extension
     WHERE extname = 'pg_stat_statements'";

@@ -7,8 +7,8 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
 use super::section::{Notes, Section, invalid};
-use crate::config::{Host, Login, Secret, ShardUrl, SslMode};
-use crate::error::Result;
+use shardwire_base::error::Result;
+use shardwire_cluster::config::{Host, Login, Secret, ShardUrl, SslMode};
 
 #[derive(Serialize)]
 pub struct Entry {

@@ -17,8 +17,8 @@ use serde::Serialize;
 
 use self::section::{Notes, Section, invalid};
 use super::say;
-use crate::config::Config;
-use crate::error::Result;
+use shardwire_base::error::Result;
+use shardwire_cluster::config::Config;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
-use crate::error::{Error, Result};
+use shardwire_base::error::{Error, Result};
 
 pub fn invalid(message: impl Into<String>) -> Error {
     Error::new("F0000", message)

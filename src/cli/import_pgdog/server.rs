@@ -6,7 +6,7 @@ use std::path::Path;
 use toml::{Table, Value};
 
 use super::section::{Notes, Section, invalid};
-use crate::error::Result;
+use shardwire_base::error::Result;
 
 /// PgDog's name, ours, and the least value that means the same in both.
 const TIMEOUTS: [(&str, &str, u64); 5] = [

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::databases::Database;
 use super::section::{Notes, Section};
-use crate::error::Result;
+use shardwire_base::error::Result;
 
 #[derive(Serialize)]
 pub struct Rule {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::placement::HashFunction;
+use shardwire_base::placement::HashFunction;
 
 const SHARDS: &str = r#"
     [[databases]]
@@ -56,8 +56,8 @@ fn general_settings_keep_their_meaning() {
     let (Config { server, databases, .. }, _) = import(general, ALICE);
     assert_eq!((server.listen.to_string(), server.threads), ("[::1]:6432".into(), 1));
     assert_eq!((server.pool_timeout.as_millis(), server.tls_key), (1500, Some("/etc/pgdog/k.pem".into())));
-    assert_eq!(databases[0].shards[1].ssl_mode, crate::config::SslMode::VerifyFull);
-    assert_eq!((databases[0].pool_size, databases[0].multi_shard), (10, crate::config::Guard::Refuse));
+    assert_eq!(databases[0].shards[1].ssl_mode, shardwire_cluster::config::SslMode::VerifyFull);
+    assert_eq!((databases[0].pool_size, databases[0].multi_shard), (10, shardwire_cluster::config::Guard::Refuse));
 }
 
 #[test]

@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use super::databases::Database;
 use super::section::{Notes, Section};
-use crate::config::{Login, Secret};
-use crate::error::Result;
-use crate::shard::store::random_token;
+use shardwire_base::error::Result;
+use shardwire_cluster::config::{Login, Secret};
+use shardwire_cluster::store::random_token;
 
 #[derive(Default, Serialize)]
 pub struct Entry {

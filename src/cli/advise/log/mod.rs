@@ -11,8 +11,8 @@ use std::path::Path;
 
 use self::entries::{Entries, Entry};
 use super::Sample;
-use crate::error::{Error, Result};
-use crate::sql::lexer::OwnedStatement;
+use shardwire_base::error::{Error, Result};
+use shardwire_sql::lexer::OwnedStatement;
 
 /// Backends that have ended never say more, so their last statements are let go in batches.
 const MOST_WAITING: usize = 10_000;

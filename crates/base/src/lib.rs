@@ -1,0 +1,8 @@
+//! What every other crate shares: errors, identifiers, row placement, wire frames and counters.
+
+pub mod access;
+pub mod counters;
+pub mod error;
+pub mod fail_point;
+pub mod placement;
+pub mod wire;

@@ -1,0 +1,124 @@
+//! What running a piece of user code may do. Every value is an upper bound, and merging only widens it.
+
+use super::Volatility;
+use shardwire_base::placement::Distribution;
+
+/// All that a function, or the triggers or policies of a table, may do, through everything that they call.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Behavior {
+    pub reach: Reach,
+    pub effects: Effects,
+    /// Anything but `Immutable` may give different results on different shards.
+    pub volatility: Volatility,
+}
+
+/// Which tables code may touch. System and temporary tables count as unsharded, since they are read on the home shard.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Reach {
+    pub reads: Tables,
+    pub writes: Tables,
+    /// It may run a schema change, which would reach only the shard that runs it.
+    pub changes_schema: bool,
+}
+
+/// A set of distributions.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Tables {
+    pub sharded: bool,
+    pub reference: bool,
+    pub unsharded: bool,
+}
+
+/// What a statement may do to the session or transaction that runs it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Effects {
+    /// The names of the settings that it may set.
+    pub settings: Vec<String>,
+    /// It may set settings whose names are not known.
+    pub unknown_settings: bool,
+    /// It may take or release an advisory lock that outlives the transaction.
+    pub session_lock: bool,
+    /// It may take an advisory lock that ends with the transaction.
+    pub transaction_lock: bool,
+    /// It may create or use a temporary object.
+    pub temporary: bool,
+    pub notifies: bool,
+    pub exports_snapshot: bool,
+    /// It may call `nextval` or `setval`.
+    pub draws: bool,
+    /// It may call `currval` or `lastval`.
+    pub recalls: bool,
+    /// It leaves state that can be neither read nor undone, such as the seed of `random()`.
+    pub hidden_state: bool,
+}
+
+impl Behavior {
+    pub fn merge(&mut self, other: &Self) {
+        self.reach.merge(other.reach);
+        self.effects.merge(&other.effects);
+        self.volatility = self.volatility.max(other.volatility);
+    }
+}
+
+impl Reach {
+    pub fn merge(&mut self, other: Self) {
+        self.reads.merge(other.reads);
+        self.writes.merge(other.writes);
+        self.changes_schema |= other.changes_schema;
+    }
+
+    /// The tables that are read or written.
+    pub fn touches(mut self) -> Tables {
+        self.reads.merge(self.writes);
+        self.reads
+    }
+}
+
+impl Tables {
+    pub fn of(distribution: &Distribution) -> Self {
+        Self {
+            sharded: matches!(distribution, Distribution::Sharded { .. }),
+            reference: matches!(distribution, Distribution::Reference),
+            unsharded: matches!(distribution, Distribution::Unsharded),
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.sharded |= other.sharded;
+        self.reference |= other.reference;
+        self.unsharded |= other.unsharded;
+    }
+
+    pub fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+}
+
+impl Effects {
+    pub fn merge(&mut self, other: &Self) {
+        if !other.settings.is_empty() {
+            self.settings.extend_from_slice(&other.settings);
+            self.settings.sort_unstable();
+            self.settings.dedup();
+        }
+        self.unknown_settings |= other.unknown_settings;
+        self.session_lock |= other.session_lock;
+        self.transaction_lock |= other.transaction_lock;
+        self.temporary |= other.temporary;
+        self.notifies |= other.notifies;
+        self.exports_snapshot |= other.exports_snapshot;
+        self.draws |= other.draws;
+        self.recalls |= other.recalls;
+        self.hidden_state |= other.hidden_state;
+    }
+
+    /// Without what bears on where a statement runs, or on how its transaction commits.
+    pub fn left_on_connection(self) -> Self {
+        Self { transaction_lock: false, temporary: false, notifies: false, ..self }
+    }
+
+    /// The use of sequences does not count, since any connection can be readied for it.
+    pub fn is_empty(&self) -> bool {
+        *self == Self { draws: self.draws, recalls: self.recalls, ..Self::default() }
+    }
+}

@@ -1,0 +1,51 @@
+//! Finds the policies, defaults and functions that a schema may have, but that the router refuses to run.
+//!
+//! Nothing goes wrong until a statement needs one, so these are listed for people to see before they shard a database.
+
+use crate::code::{Resolver, Uses};
+use crate::{Catalog, Reach, rows};
+use shardwire_base::error::Error;
+
+#[derive(Debug, Default)]
+pub struct Restrictions {
+    /// Policies and defaults, which stop ordinary statements on their tables.
+    pub tables: Vec<Error>,
+    /// Functions that a statement cannot call. A trigger still may.
+    pub functions: Vec<Error>,
+}
+
+pub fn find(catalog: &Catalog, picture: &rows::Picture) -> Restrictions {
+    let reach = |uses: &Uses| catalog.graph.total(Resolver(catalog).uses(uses)).behavior.reach;
+    let policies = picture.policies.iter().filter_map(|policy| {
+        let table = catalog.relation_by_oid(policy.relation).filter(|table| table.has_row_security)?;
+        let reach = reach(&policy.uses);
+        let needs_home = table.key().is_some() && reach.touches().unsharded;
+        let problem = problem(reach).or(needs_home.then_some("uses an unsharded table"))?;
+        let message =
+            format!("policy \"{}\" on {table} {problem}, so statements on the table are refused", policy.name);
+        Some(Error::refused(message, "Have it use only the row's own columns, settings and reference tables."))
+    });
+    let defaults = catalog.relations().flat_map(|table| {
+        table.columns.iter().filter_map(move |column| {
+            let (name, problem) = (&column.name, problem(column.default_behavior.reach)?);
+            let message = format!(
+                "the default of column \"{name}\" of {table} {problem}, so statements that need it are refused"
+            );
+            Some(Error::refused(message, "Compute the value in the statement itself."))
+        })
+    });
+    let is_callable = |row: &&rows::Function| !row.is_trigger && !matches!(row.language.as_str(), "c" | "internal");
+    let functions = picture.functions.iter().filter(is_callable).filter_map(|row| {
+        let problem = problem(catalog.user.functions.by_oid(row.oid)?.reach)
+            .filter(|_| row.schema != super::objects::ROUTER_SCHEMA)?;
+        let message =
+            format!("function \"{}.{}\" {problem}, so statements that call it are refused", row.schema, row.name);
+        Some(Error::refused(message, "Send its statements to the router one by one, or write its query as a view."))
+    });
+    Restrictions { tables: policies.chain(defaults).collect(), functions: functions.collect() }
+}
+
+fn problem(reach: Reach) -> Option<&'static str> {
+    let writes_reference = reach.writes.reference.then_some("may write a reference table");
+    reach.touches().sharded.then_some("may use a sharded table").or(writes_reference)
+}

@@ -1,0 +1,155 @@
+//! Finds the triggers, rules and checks that would put a row on the wrong shard, or use rows that their shard lacks.
+//!
+//! Such code runs on the shard of the row that fired it. It is sound there if it stays within that row's key.
+
+use super::WriteFault;
+use super::behaviors::Bodies;
+use crate::code::{Node, Potential, Proofs, Resolver, Unproved, Uses};
+use crate::{Catalog, Command, Oid, Relation, Volatility, rows};
+use shardwire_base::error::Error;
+use shardwire_base::placement::Distribution;
+
+const TIE_THE_KEY: &str = "In each query of the trigger, require the table's shard key to equal NEW's or OLD's, if only \
+    that key's rows are meant. Otherwise do that work in the application, in the same transaction.";
+
+/// What is wrong, and what to do instead.
+type Problem = (String, &'static str);
+
+pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFault> {
+    let resolver = Resolver(catalog);
+    let fault = |table: &Relation, what: &str, name: &str, commands, (problem, hint): Problem| WriteFault {
+        relation: table.oid,
+        commands,
+        error: Error::refused(format!("{what} \"{name}\" on {table} {problem}"), hint),
+    };
+    let mut proofs = Proofs::new(catalog, &picture.functions);
+    let triggers = picture.triggers.iter().filter_map(|trigger| {
+        let table = catalog.relation_by_oid(trigger.relation)?;
+        let mut needs = resolver.uses(&trigger.uses);
+        resolver.call(trigger.function, &mut needs);
+        let problem = misplaced_use(table, &catalog.graph.total(needs))
+            .or_else(|| misplaced_expression(catalog, table, &trigger.uses))
+            .or_else(|| {
+                (table.distribution != Distribution::Unsharded)
+                    .then(|| proofs.prove(trigger, table).err())?
+                    .map(explain)
+            })?;
+        let commands = Command::ALL.into_iter().filter(|&command| trigger.fires_on(command)).collect();
+        Some(fault(table, "trigger", &trigger.name, commands, problem))
+    });
+    let rules = picture.rules.iter().filter_map(|rule| {
+        let table = catalog.relation_by_oid(rule.relation)?;
+        let problem = match table.distribution {
+            Distribution::Unsharded => misplaced_use(table, &catalog.graph.total(resolver.uses(&rule.uses)))?,
+            _ => ("would rewrite statements after the router has routed them".into(), "Use a row trigger."),
+        };
+        Some(fault(table, "rule", &rule.name, vec![rule.command()], problem))
+    });
+    let checks = picture.checks.iter().map(|check| (check.relation, "constraint", &check.name, &check.uses));
+    let computed = picture.columns.iter().filter(|column| column.is_computed);
+    let computed = computed.map(|column| (column.relation, "generated column", &column.name, &column.uses));
+    let expressions = checks.chain(computed).filter_map(|(relation, what, name, uses)| {
+        let table = catalog.relation_by_oid(relation)?;
+        let problem = misplaced_expression(catalog, table, uses)?;
+        Some(fault(table, what, name, vec![Command::Insert, Command::Update], problem))
+    });
+    triggers.chain(rules).chain(expressions).collect()
+}
+
+/// The writes that set off a faulty one, through a cascade or another trigger, and so share its fault.
+pub(super) fn causes(catalog: &Catalog, fault: &WriteFault) -> Vec<(Oid, Command)> {
+    let faulty = fault.commands.iter().map(|&command| Node::Fire(fault.relation, command));
+    let write = |node| if let Node::Fire(relation, command) = node { Some((relation, command)) } else { None };
+    catalog.graph.dependents(faulty).into_iter().filter_map(write).collect()
+}
+
+fn explain(unproved: Unproved) -> Problem {
+    let hint = match unproved {
+        Unproved::ChangesKey(_) => "Compute the key in the statement or in the column's default, and RETURN NEW.",
+        Unproved::Untied(_) => TIE_THE_KEY,
+        Unproved::Misplaced(_) => "Give NEW's or OLD's shard key as the key, and do not update keys.",
+        Unproved::Unreadable(_) => {
+            "Use plain statements on tables, in PL/pgSQL or in SQL with a quoted body, or do that work in the application."
+        }
+    };
+    (unproved.to_string(), hint)
+}
+
+/// For a check, a generated column or a trigger's `WHEN`. No key is followed into the functions that these call.
+fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Option<Problem> {
+    let mut potential = catalog.graph.total(Resolver(catalog).uses(uses));
+    // A check stores nothing, so it may read the clock.
+    potential.behavior.volatility = Volatility::Immutable;
+    misplaced_use(table, &potential).or_else(|| {
+        let problem = "calls a function that uses a sharded table, and would see only one shard's rows";
+        potential.behavior.reach.touches().sharded.then(|| (problem.into(), "Do that in the body of a row trigger."))
+    })
+}
+
+/// Casts and domains are applied wherever a value happens to be, mostly without being named.
+pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodies: &Bodies) -> Vec<(Oid, Error)> {
+    let resolver = Resolver(catalog);
+    let is_legible = |row: &&rows::Conversion| row.function == 0 || bodies.contains_key(&row.function);
+    let fault = |row: &rows::Conversion| {
+        let mut needs = resolver.uses(&row.uses);
+        resolver.call(row.function, &mut needs);
+        let reach = catalog.graph.total(needs).behavior.reach;
+        let has_other_shards = catalog.everything.sharded || catalog.everything.reference;
+        let needs_others = reach.touches().sharded || reach.writes.reference || reach.changes_schema;
+        (needs_others || reach.touches().unsharded && has_other_shards).then(|| {
+            let message = format!("{} uses a table whose rows are not on every shard, or writes one", row.description);
+            (row.oid, Error::refused(message, "Have it read only reference tables, or call a function explicitly."))
+        })
+    };
+    picture.conversions.iter().filter(is_legible).filter_map(fault).collect()
+}
+
+/// Every shard fires an event trigger, so it would see only that shard's rows, and store its own on each.
+pub(super) fn event_faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<(Oid, Error)> {
+    let fault = |&oid: &Oid| {
+        let potential = catalog.graph.total(Node::Call(oid));
+        let is_unsound = potential.behavior.reach.touches().sharded && !potential.is_opaque;
+        let function = catalog.user.functions.by_oid(oid).filter(|_| is_unsound)?;
+        let message =
+            format!("event trigger function \"{}\" uses a sharded table, but runs on every shard", function.name);
+        Some((oid, Error::refused(message, "Do that work in the migration itself.")))
+    };
+    picture.event_triggers.iter().filter_map(fault).collect()
+}
+
+/// Whether code that runs where `table`'s rows are uses tables that are not wholly there.
+fn misplaced_use(table: &Relation, potential: &Potential) -> Option<Problem> {
+    const IN_THE_APPLICATION: &str = "Do that work in the application, in the same transaction.";
+    let reach = potential.behavior.reach;
+    let (problem, hint) = match table.distribution {
+        _ if reach.changes_schema => ("would change the schema on some shards only", IN_THE_APPLICATION),
+        Distribution::Unsharded if !reach.touches().sharded && !reach.writes.reference => return None,
+        _ if potential.is_opaque => (
+            "runs dynamic SQL or code in another language, which may use rows of other shards",
+            "Write it in PL/pgSQL or SQL, without EXECUTE.",
+        ),
+        Distribution::Unsharded if reach.touches().sharded => {
+            ("runs on the home shard only, but uses a sharded table", "Shard both tables by the same key.")
+        }
+        Distribution::Unsharded | Distribution::Sharded { .. } if reach.writes.reference => {
+            ("would write only one shard's copy of a reference table", IN_THE_APPLICATION)
+        }
+        _ if reach.touches().unsharded => (
+            "uses an unsharded table, whose rows lie on the home shard only",
+            "Give that table the shard key, or list it in `reference_tables` if it is only read.",
+        ),
+        Distribution::Sharded { colo, .. } if potential.colos.iter().any(|&used| used != colo) => (
+            "uses a table of another colo, whose rows may lie on other shards",
+            "Put both tables in one colo, or do that work in the application.",
+        ),
+        Distribution::Reference if reach.reads.sharded => {
+            ("reads a sharded table, so the copies of the reference table would differ", IN_THE_APPLICATION)
+        }
+        Distribution::Reference if potential.behavior.volatility != Volatility::Immutable => (
+            "uses the clock, a sequence or a random value, so the copies of the reference table would differ",
+            "Set the value in the statement itself, or by the column's default.",
+        ),
+        _ => return None,
+    };
+    Some((problem.into(), hint))
+}

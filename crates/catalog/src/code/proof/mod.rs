@@ -1,0 +1,292 @@
+//! Proves that a trigger, and all that it calls, uses only rows that lie on the shard where it fires.
+//!
+//! A use of a sharded table is *tied* if its conditions make its key equal to the key of the row that fired the
+//! trigger, directly or through joins, variables and arguments. What cannot be read or proved is not tied.
+
+mod changes;
+mod queries;
+mod routine;
+mod scope;
+mod sources;
+mod variables;
+
+use std::fmt;
+use std::rc::Rc;
+
+use foldhash::{HashMap, HashSet};
+
+use self::queries::{Prover, Rows};
+use self::routine::{RESULT, Routine, Step, StepKind};
+use self::scope::{Field, Scope, Tie, Value};
+use self::variables::{Conflict, Shape, Variables};
+use super::{Body, Node, Resolver};
+use crate::{Catalog, Command, Oid, Relation, rows};
+use shardwire_sql::lexer::OwnedStatement;
+use shardwire_sql::parse::{self, Query};
+
+/// How many passes over a function, its own or a called one, the proof of one trigger may take.
+const MOST_PASSES: usize = 500;
+
+/// Why a trigger is not known to stay on its shard.
+#[derive(Debug, Clone)]
+pub enum Unproved {
+    ChangesKey(String),
+    /// It reads, updates or deletes rows of this table under any key.
+    Untied(String),
+    /// It stores a row of this table under any key.
+    Misplaced(String),
+    /// What uses a sharded table in a way that cannot be followed.
+    Unreadable(String),
+}
+
+/// A call of a function, with what is known of each of its arguments.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Invocation {
+    function: Oid,
+    arguments: Vec<Argument>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Argument {
+    name: Option<String>,
+    value: Value,
+}
+
+/// What only the trigger's own function has.
+#[derive(Clone, Copy)]
+struct Firing<'a> {
+    trigger: &'a rows::Trigger,
+    table: &'a Relation,
+}
+
+/// A function's steps, each parsed if the proof needs that.
+struct Parsed {
+    routine: Routine,
+    steps: Vec<ParsedStep>,
+    catches_errors: bool,
+}
+
+struct ParsedStep {
+    body: Body,
+    uses_sharded: bool,
+    query: Option<(OwnedStatement, Query)>,
+}
+
+/// Reads each function once, however many triggers call it.
+pub struct Proofs<'a> {
+    catalog: &'a Catalog,
+    functions: HashMap<Oid, &'a rows::Function>,
+    parsed: HashMap<Oid, Option<Rc<Parsed>>>,
+    passes: usize,
+}
+
+impl<'a> Proofs<'a> {
+    pub fn new(catalog: &'a Catalog, functions: &'a [rows::Function]) -> Self {
+        let functions = functions.iter().map(|row| (row.oid, row)).collect();
+        Self { catalog, functions, parsed: HashMap::default(), passes: 0 }
+    }
+
+    /// `table` is a sharded or a reference table.
+    pub fn prove(&mut self, trigger: &'a rows::Trigger, table: &'a Relation) -> Result<(), Unproved> {
+        self.passes = 0;
+        let first = Invocation { function: trigger.function, arguments: Vec::new() };
+        let mut pending = self.function(&first, Some(Firing { trigger, table }))?;
+        let mut seen = HashSet::default();
+        while let Some(call) = pending.pop() {
+            if seen.insert(call.clone()) {
+                pending.extend(self.function(&call, None)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Proves a function's own statements, and returns the calls that are left to prove.
+    fn function(&mut self, call: &Invocation, firing: Option<Firing<'a>>) -> Result<Vec<Invocation>, Unproved> {
+        let catalog = self.catalog;
+        let uses_sharded = catalog.graph.total(Node::Call(call.function)).behavior.reach.touches().sharded;
+        let Some(&row) = self.functions.get(&call.function) else { return Ok(Vec::new()) };
+        let unreadable = || Unproved::Unreadable(format!("function \"{}\"", row.name));
+        let is_compiled = catalog.graph.total(Resolver(catalog).uses(&row.uses)).behavior.reach.touches().sharded;
+        let Some(parsed) = self.parse(row).filter(|_| !is_compiled) else {
+            return if uses_sharded { Err(unreadable()) } else { Ok(Vec::new()) };
+        };
+        let mut variables = self.variables(row, &parsed.routine, call, firing);
+        // Each pass can only lose knowledge, and one that loses none holds for any order of the steps.
+        let outcome = loop {
+            self.passes += 1;
+            if self.passes > MOST_PASSES {
+                return Err(unreadable());
+            }
+            variables.has_changed = false;
+            let outcome = self.pass(&parsed, &mut variables, firing);
+            if !variables.has_changed {
+                break outcome;
+            }
+        };
+        if let Some(Firing { trigger, table }) = firing
+            && let Some((_, key)) = table.key().filter(|_| trigger.stores_row())
+            && !["new", "old", RESULT].iter().all(|row| variables.holds_key(row, &key.name))
+        {
+            return Err(Unproved::ChangesKey(key.name.clone()));
+        }
+        outcome
+    }
+
+    fn parse(&mut self, row: &rows::Function) -> Option<Rc<Parsed>> {
+        let catalog = self.catalog;
+        let read = || {
+            let text = row.source.as_deref().filter(|_| matches!(row.language.as_str(), "sql" | "plpgsql"))?;
+            let names: Vec<_> = numbered_parameters(row).map(|(name, _)| name.to_owned()).collect();
+            let routine = Routine::read(text, row.language == "plpgsql", &names)?;
+            let parse = |step: &Step| {
+                let body = Body::of_text(&step.sql);
+                let uses_sharded = catalog.graph.total(Resolver(catalog).body(&body)).behavior.reach.touches().sharded;
+                let is_needed = uses_sharded || !step.targets.is_empty() || !body.reads.is_empty();
+                let mut operators = body.operators.iter().flat_map(|symbol| catalog.user.operators.named(symbol));
+                let is_needed = is_needed && !operators.any(|operator| operator.behavior.reach.touches().sharded);
+                let owned = is_needed.then(|| OwnedStatement::new(&step.sql).ok()).flatten();
+                let query = owned.and_then(|owned| parse::parse(&owned.statement()).ok().map(|query| (owned, query)));
+                ParsedStep { body, uses_sharded, query }
+            };
+            let steps = routine.steps.iter().map(parse).collect();
+            Some(Rc::new(Parsed { routine, steps, catches_errors: Body::of_text(text).catches_errors }))
+        };
+        self.parsed.entry(row.oid).or_insert_with(read).clone()
+    }
+
+    fn variables(
+        &self,
+        row: &rows::Function,
+        routine: &Routine,
+        call: &Invocation,
+        firing: Option<Firing<'a>>,
+    ) -> Variables<'a> {
+        let catalog = self.catalog;
+        let mut variables = Variables::default();
+        variables.conflict = match routine.conflict_rule.as_deref() {
+            _ if row.language == "sql" => Conflict::Column,
+            Some("use_column") => Conflict::Column,
+            Some("use_variable") => Conflict::Variable,
+            _ => Conflict::Either,
+        };
+        let mut given = Vec::new();
+        if let Some(Firing { trigger, table }) = firing {
+            let mut fields = Field::all_of(catalog, table);
+            let key = table.key().filter(|_| trigger.is_for_each_row()).map(|(_, key)| &key.name);
+            fields.iter_mut().filter(|field| field.name.as_ref() == key).for_each(|key| key.tie = Some(Tie::Row));
+            given.extend(
+                ["new", "old", RESULT].map(|name| (name.to_owned(), Shape::Row(table), Value::Row(fields.clone()))),
+            );
+        }
+        let mut inputs = row.argument_types.iter().enumerate();
+        for ((name, is_input), number) in numbered_parameters(row).zip(1..) {
+            let (shape, value) = match is_input.then(|| inputs.next()).flatten() {
+                Some((input, &oid)) => {
+                    // A procedure's caller passes its output parameters too.
+                    let position = if row.kind == 'p' { number - 1 } else { input };
+                    let by_name = call.arguments.iter().find(|argument| argument.name.as_deref() == Some(name));
+                    let argument = by_name.or(call.arguments.get(position).filter(|argument| argument.name.is_none()));
+                    (Shape::of_type(catalog, oid), argument.map(|argument| argument.value.clone()).unwrap_or_default())
+                }
+                None => (Shape::Other, Value::Unknown),
+            };
+            given.extend([name.to_owned(), format!("${number}")].map(|name| (name, shape, value.clone())));
+        }
+        given.iter().for_each(|(name, shape, _)| variables.declare(name, *shape));
+        variables.declare_all(catalog, routine);
+        given.into_iter().for_each(|(name, _, value)| variables.assign(catalog, &[name], value));
+        variables.labels = routine.labels.iter().chain([&row.name]).cloned().collect();
+        variables
+    }
+
+    fn pass(
+        &self,
+        parsed: &Parsed,
+        variables: &mut Variables<'a>,
+        firing: Option<Firing<'a>>,
+    ) -> Result<Vec<Invocation>, Unproved> {
+        let catalog = self.catalog;
+        let (mut calls, mut problem) = (Vec::new(), None);
+        // Each shard would count, or undo, only its own part of a statement that several shards share.
+        let may_share = !parsed.routine.counts_rows && !parsed.catches_errors;
+        for (step, ParsedStep { body, uses_sharded, query }) in parsed.routine.steps.iter().zip(&parsed.steps) {
+            let is_transition = |name: &str| firing.is_some_and(|firing| firing.is_transition_table(name));
+            let matters = *uses_sharded || body.reads.iter().any(|table| is_transition(&table.name));
+            let outcome = match query {
+                Some((owned, query)) => {
+                    let scope = Scope { catalog, variables, code: owned.statement(), levels: Vec::new() };
+                    let mut prover = Prover::new(scope, firing);
+                    let outcome = prover.statement(query, may_share && step.kind == StepKind::Command);
+                    calls.append(&mut prover.calls);
+                    outcome
+                }
+                None if may_share && firing.is_some_and(Firing::is_on_every_shard) && is_truncate(&step.sql) => {
+                    continue;
+                }
+                None => Err(Unproved::Unreadable(format!("\"{}\"", excerpt(&step.sql)))),
+            };
+            let rows = outcome.unwrap_or_else(|unproved| {
+                problem = problem.take().or(matters.then_some(unproved));
+                Rows::unknown()
+            });
+            match step.kind {
+                StepKind::Assignment => {
+                    step.targets.iter().for_each(|target| variables.assign(catalog, target, rows.first.clone()));
+                }
+                StepKind::Call if !self.has_outputs(body) => {}
+                StepKind::Call => variables.assign_row(catalog, &step.targets, &Value::Unknown),
+                _ => variables.assign_row(catalog, &step.targets, &rows.source.row()),
+            }
+        }
+        problem.map_or(Ok(calls), Err)
+    }
+
+    fn has_outputs(&self, call: &Body) -> bool {
+        let procedures = call.calls.iter().flat_map(|call| Resolver(self.catalog).functions(&call.function));
+        let mut rows = procedures.filter_map(|procedure| self.functions.get(&procedure.oid));
+        rows.any(|row| row.argument_modes.iter().flatten().any(|mode| matches!(mode, 'o' | 'b')))
+    }
+}
+
+impl Firing<'_> {
+    /// Whether the name is that of `REFERENCING NEW TABLE` or `OLD TABLE`, and that holds one shard's rows only.
+    fn is_transition_table(self, name: &str) -> bool {
+        self.table.key().is_some() && self.trigger.transition_tables.iter().flatten().any(|own| own == name)
+    }
+
+    /// Whether every shard fires the trigger whenever one does.
+    fn is_on_every_shard(self) -> bool {
+        let fires_on_rows = [Command::Insert, Command::Update, Command::Delete].map(|on| self.trigger.fires_on(on));
+        self.table.key().is_none() || !fires_on_rows.contains(&true)
+    }
+}
+
+/// The name of each parameter that has a number, and whether it is an input. SQL numbers only the inputs.
+fn numbered_parameters(row: &rows::Function) -> impl Iterator<Item = (&str, bool)> {
+    let count = row.argument_modes.as_ref().map_or(row.argument_types.len(), Vec::len);
+    let parameters = (0..count).map(|at| {
+        let name = row.argument_names.as_ref().and_then(|names| names.get(at));
+        let mode = row.argument_modes.as_ref().and_then(|modes| modes.get(at));
+        (name.map_or("", String::as_str), !matches!(mode, Some('o' | 't')))
+    });
+    parameters.filter(|&(_, is_input)| is_input || row.language != "sql")
+}
+
+fn is_truncate(sql: &str) -> bool {
+    OwnedStatement::new(sql).is_ok_and(|owned| owned.statement().is_word(0, "truncate"))
+}
+
+fn excerpt(sql: &str) -> String {
+    sql.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1).take(60).collect()
+}
+
+impl fmt::Display for Unproved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ChangesKey(key) => write!(f, "may change the shard key \"{key}\" after the row was routed"),
+            Self::Untied(table) => write!(f, "may need rows of \"{table}\" that lie on another shard"),
+            Self::Misplaced(table) => write!(f, "may write a row of \"{table}\" whose key belongs to another shard"),
+            Self::Unreadable(what) => write!(f, "uses a sharded table in {what}, which the router cannot follow"),
+        }
+    }
+}

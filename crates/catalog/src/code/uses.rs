@@ -1,0 +1,57 @@
+//! The functions and relations that a stored expression or query names, read from Postgres's node tree.
+
+use serde::Deserialize;
+
+use crate::Oid;
+
+/// How a node tree begins a call of `set_config`.
+const SET_CONFIG_CALL: &str = ":funcid 2078 ";
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(from = "Option<String>")]
+pub struct Uses {
+    pub functions: Vec<Oid>,
+    pub relations: Vec<Oid>,
+    /// Whether any of `relations` may be written.
+    pub writes: bool,
+    /// Whether it holds `CURRENT_TIMESTAMP` or one of its kin.
+    pub reads_clock: bool,
+    /// The names that it gives to `set_config`. A computed name is missed.
+    pub settings: Vec<String>,
+}
+
+impl From<Option<String>> for Uses {
+    fn from(tree: Option<String>) -> Self {
+        let mut uses = Self::default();
+        let mut previous = "";
+        for word in tree.iter().flat_map(|tree| tree.split(' ')) {
+            match previous {
+                ":funcid" | ":opfuncid" | ":aggfnoid" | ":winfnoid" => uses.functions.extend(word.parse::<Oid>()),
+                ":relid" => uses.relations.extend(word.parse::<Oid>()),
+                ":commandType" => uses.writes |= matches!(word, "2" | "3" | "4" | "5"),
+                // The higher codes are CURRENT_USER and its kin.
+                ":op" => uses.reads_clock |= word.parse::<u8>().is_ok_and(|code| code <= 8),
+                _ => {}
+            }
+            if word != ":op" || previous.ends_with("{SQLVALUEFUNCTION") {
+                previous = word;
+            } else {
+                previous = "";
+            }
+        }
+        let calls = tree.iter().flat_map(|tree| tree.split(SET_CONFIG_CALL).skip(1));
+        uses.settings = calls.filter_map(first_name).collect();
+        for oids in [&mut uses.functions, &mut uses.relations] {
+            oids.sort_unstable();
+            oids.dedup();
+        }
+        uses
+    }
+}
+
+/// The first constant in a node tree, if it could be a name. Its bytes are printed as numbers, after four of a header.
+fn first_name(tree: &str) -> Option<String> {
+    let bytes = tree.split_once(":constvalue ")?.1.split_once('[')?.1.split_once(']')?.0.split_whitespace().skip(4);
+    let bytes = bytes.map(|byte| byte.parse::<u8>().ok().filter(u8::is_ascii_graphic)).collect::<Option<Vec<_>>>()?;
+    String::from_utf8(bytes).ok().map(|name| name.to_ascii_lowercase())
+}

@@ -1,0 +1,172 @@
+//! An immutable picture of a database's relations, functions and types. No I/O.
+//!
+//! Every OID here is the home shard's. What the catalog says a piece of user code may do is an upper bound: it may
+//! claim too much, never too little.
+
+mod behavior;
+mod build;
+mod code;
+mod function;
+mod names;
+mod oids;
+pub mod phrases;
+mod relation;
+mod rows;
+pub mod sequences;
+pub mod testing;
+mod types;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub use behavior::{Behavior, Effects, Reach, Tables};
+pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
+pub use code::{Body, Potential, depends_on_server};
+pub use function::{Function, FunctionKind, Operator, Volatility};
+pub use oids::OidMap;
+pub use relation::{Column, Command, Generated, Relation, RelationKind, Sequence};
+pub use types::{Collation, Type, TypeKind};
+
+use names::Names;
+use shardwire_base::error::Error;
+use shardwire_base::placement::ShardId;
+
+pub type Oid = u32;
+
+/// The schema of the objects that come with Postgres.
+pub const SYSTEM_SCHEMA: &str = "pg_catalog";
+/// What the catalog calls the schema of the session's own temporary objects.
+pub const TEMPORARY_SCHEMA: &str = "pg_temp";
+/// Objects below this OID come with Postgres, and are the same on every shard.
+pub const FIRST_USER_OID: Oid = 16384;
+
+#[derive(Debug)]
+pub struct Catalog {
+    /// Differs between any two catalogs that this process built.
+    pub generation: u64,
+    /// What users' casts and the checks of domains may do. Any statement may set one off without naming it.
+    pub conversion_effects: Effects,
+    pub event_trigger_effects: Effects,
+    /// Whether any sequence has a `CACHE` above 1.
+    pub has_cached_sequences: bool,
+    /// Shared by all catalogs of a database, since no schema change touches it.
+    system: Arc<Objects>,
+    user: Objects,
+    /// By shard.
+    oids: Vec<Option<OidMap>>,
+    /// The distributions that have tables.
+    everything: Tables,
+    graph: code::Graph,
+    /// By version.
+    views: HashMap<String, Arc<build::PrintedView>>,
+    temporary_indexes: Vec<String>,
+    faults: Vec<(Oid, Error)>,
+    restrictions: build::Restrictions,
+}
+
+#[derive(Debug, Default)]
+struct Objects {
+    relations: Names<Relation>,
+    functions: Names<Function>,
+    operators: Names<Operator>,
+    types: Names<Type>,
+    collations: HashMap<Oid, Collation>,
+    /// Built-in functions that can reach any table. Each catalog has its own copies, among its users' functions.
+    schema_dependent: Vec<Function>,
+}
+
+impl Catalog {
+    /// Resolves a name as Postgres does. Indexes are not found here.
+    pub fn relation(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Option<&Relation> {
+        names::first(self.system.relations.named(name).chain(self.user.relations.named(name)), schema, search_path)
+    }
+
+    pub fn relation_by_oid(&self, oid: Oid) -> Option<&Relation> {
+        self.holder_of(oid).relations.by_oid(oid)
+    }
+
+    /// The relations that users made.
+    pub fn relations(&self) -> impl Iterator<Item = &Relation> {
+        self.user.relations.iter()
+    }
+
+    /// Every overload that a call by this name could mean, built-in ones too.
+    pub fn functions(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Vec<&Function> {
+        names::visible(self.system.functions.named(name).chain(self.user.functions.named(name)), schema, search_path)
+    }
+
+    /// Every user-defined operator that this symbol could mean. Built-in ones read no table, and are left out.
+    pub fn operators(&self, schema: Option<&str>, symbol: &str, search_path: &[String]) -> Vec<&Operator> {
+        names::visible(self.user.operators.named(symbol), schema, search_path)
+    }
+
+    /// Resolves a type's own name, such as `int4`; keywords such as `integer` are the grammar's.
+    pub fn type_named(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Option<&Type> {
+        names::first(self.system.types.named(name).chain(self.user.types.named(name)), schema, search_path)
+    }
+
+    pub fn type_by_oid(&self, oid: Oid) -> Option<&Type> {
+        self.holder_of(oid).types.by_oid(oid)
+    }
+
+    /// The type under any domains.
+    pub fn base_type(&self, mut oid: Oid) -> Oid {
+        while let Some(Type { kind: TypeKind::Domain { base }, .. }) = self.type_by_oid(oid) {
+            oid = *base;
+        }
+        oid
+    }
+
+    pub fn collation(&self, oid: Oid) -> Option<&Collation> {
+        self.holder_of(oid).collations.get(&oid)
+    }
+
+    /// How this shard's OIDs relate to the home shard's; `None` when nothing differs.
+    pub fn oids(&self, shard: ShardId) -> Option<&OidMap> {
+        self.oids.get(shard.index())?.as_ref()
+    }
+
+    pub fn is_temporary_index(&self, name: &str) -> bool {
+        self.temporary_indexes.iter().any(|index| index == name)
+    }
+
+    /// Each way in which the schema breaks the sharding rules, or needs what shards cannot enforce.
+    pub fn faults(&self) -> impl Iterator<Item = &Error> {
+        self.faults.iter().map(|(_, error)| error)
+    }
+
+    /// The faults, and the policies and defaults that would have statements on their tables refused.
+    pub fn problems(&self) -> impl Iterator<Item = &Error> {
+        self.faults().chain(&self.restrictions.tables)
+    }
+
+    /// Why statements cannot call some functions. An application that never does is not affected.
+    pub fn refused_functions(&self) -> &[Error] {
+        &self.restrictions.functions
+    }
+
+    /// A fault that an earlier catalog lacks. Renaming a table that has one makes no new fault.
+    pub fn fault_beyond(&self, earlier: &Self) -> Option<&Error> {
+        let mut surplus: HashMap<Oid, isize> = HashMap::default();
+        for (catalog, weight) in [(self, 1), (earlier, -1)] {
+            catalog.faults.iter().for_each(|(oid, _)| *surplus.entry(*oid).or_default() += weight);
+        }
+        let mut new =
+            self.faults.iter().filter(|fault| surplus.get(&fault.0) > Some(&0) && !earlier.faults.contains(fault));
+        new.next().map(|(_, error)| error)
+    }
+
+    /// What a piece of code may do, apart from any dynamic SQL of its own.
+    pub fn potential(&self, body: &Body) -> Potential {
+        self.graph.total(code::Resolver(self).legible_part(body))
+    }
+
+    fn is_deterministic(&self, collation: Option<Oid>) -> bool {
+        collation.and_then(|oid| self.collation(oid)).is_none_or(|collation| collation.is_deterministic)
+    }
+
+    fn holder_of(&self, oid: Oid) -> &Objects {
+        if oid < FIRST_USER_OID { &self.system } else { &self.user }
+    }
+}

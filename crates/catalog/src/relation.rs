@@ -1,0 +1,208 @@
+//! Tables, views and sequences. A partition or an inheritance child always has its parent's distribution.
+
+use std::fmt;
+
+use super::{Behavior, Oid, names};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ColoId, Distribution, KeyType, Rules};
+
+#[derive(Debug, Clone)]
+pub struct Relation {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    pub kind: RelationKind,
+    /// Only a `Table` is ever anything but `Unsharded`. A view is routed as its definition is.
+    pub distribution: Distribution,
+    /// Set exactly when the table is sharded.
+    pub key_type: Option<KeyType>,
+    /// In order, without dropped ones. `Distribution::Sharded::column` is a position here.
+    pub columns: Vec<Column>,
+    /// Positions in `columns`; empty if there is none.
+    pub primary_key: Vec<usize>,
+    /// The tables that this one is a partition of, or inherits from.
+    pub parents: Vec<Oid>,
+    /// Its direct partitions and inheritance children.
+    pub children: Vec<Oid>,
+    /// Whether row security is on.
+    pub has_row_security: bool,
+    /// What its row security policies may do, whenever it is read or written. For a view: all that its definition may.
+    pub on_read: Behavior,
+    /// By `Command`.
+    pub(super) on_write: [OnWrite; 4],
+    /// Why no statement may read or write it, for a table that was made behind the router's back.
+    pub fault: Option<Error>,
+    /// Changes whenever Postgres writes a table anew, or restarts a sequence.
+    pub file: Oid,
+    pub sequence: Option<Sequence>,
+}
+
+/// A sequence's options, as the home shard has them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Sequence {
+    pub increment: i64,
+    pub start: i64,
+    pub min: i64,
+    pub max: i64,
+    /// The table and the number of the column that own it.
+    pub owner: Option<(Oid, i16)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum RelationKind {
+    /// Plain, partitioned or a partition.
+    Table,
+    View {
+        /// A `SELECT` without a semicolon, in which every name outside `pg_catalog` is qualified.
+        definition: String,
+        /// Whether its tables are read with the caller's rights, and not the owner's.
+        security_invoker: bool,
+        security_barrier: bool,
+    },
+    MaterializedView,
+    Sequence {
+        /// Whether every shard draws from it. If not, it belongs to an unsharded or reference table, and only the home
+        /// shard does.
+        is_spread: bool,
+    },
+    Foreign,
+    /// A table or view of `pg_catalog` or `information_schema`.
+    System,
+    /// A table, view or sequence of the session's own, on the home shard.
+    Temporary,
+}
+
+#[derive(Debug, Clone)]
+pub struct Column {
+    pub name: String,
+    /// Postgres's `attnum`, which stays the same when the column is renamed or others are dropped.
+    pub number: i16,
+    pub type_oid: Oid,
+    pub typmod: i32,
+    /// SQL for the type with its modifier, such as `character varying(10)` or `wf.urgency`.
+    pub type_name: String,
+    /// Set if the type is collatable; see `Catalog::collation`.
+    pub collation: Option<Oid>,
+    pub not_null: bool,
+    /// SQL for the value that the column gets when none is given: its default, its domain's, or the `nextval` of its
+    /// identity. Every name outside `pg_catalog` is qualified.
+    pub default: Option<String>,
+    /// What evaluating `default` may do.
+    pub default_behavior: Behavior,
+    pub generated: Generated,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Generated {
+    Never,
+    IdentityByDefault,
+    IdentityAlways,
+    /// Computed from the row's other columns.
+    Expression,
+}
+
+/// A way to write a table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Command {
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct OnWrite {
+    pub behavior: Behavior,
+    pub has_triggers: bool,
+    pub fault: Option<Error>,
+}
+
+impl Command {
+    pub const ALL: [Self; 4] = [Self::Insert, Self::Update, Self::Delete, Self::Truncate];
+}
+
+impl Relation {
+    pub(super) fn new(oid: Oid, schema: String, name: String, kind: RelationKind, columns: Vec<Column>) -> Self {
+        Self {
+            oid,
+            schema,
+            name,
+            kind,
+            distribution: Distribution::Unsharded,
+            key_type: None,
+            columns,
+            primary_key: Vec::new(),
+            parents: Vec::new(),
+            children: Vec::new(),
+            has_row_security: false,
+            on_read: Behavior::default(),
+            on_write: Default::default(),
+            fault: None,
+            file: 0,
+            sequence: None,
+        }
+    }
+
+    pub fn column_position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    pub fn position_of_number(&self, number: i16) -> Option<usize> {
+        self.columns.binary_search_by_key(&number, |column| column.number).ok()
+    }
+
+    /// Whether it is a sequence that every shard draws from.
+    pub fn is_spread(&self) -> bool {
+        self.kind == RelationKind::Sequence { is_spread: true }
+    }
+
+    /// Its name, quoted and qualified.
+    pub fn sql(&self) -> String {
+        names::qualified(&self.schema, &self.name)
+    }
+
+    /// The distribution that the rules would give it, if it had no parent.
+    pub fn classify(&self, rules: &Rules) -> Result<Distribution> {
+        let columns = self.columns.iter().map(|column| &column.name);
+        rules
+            .classify(&self.schema, &self.name, columns)
+            .map_err(|conflict| Error::refused(conflict.to_string(), conflict.hint()))
+    }
+
+    /// The colo and the key column of a sharded table.
+    pub fn key(&self) -> Option<(ColoId, &Column)> {
+        match self.distribution {
+            Distribution::Sharded { colo, column } => Some((colo, self.columns.get(column)?)),
+            _ => None,
+        }
+    }
+
+    /// What the triggers, rules, checks and cascades of this table and its children may do when it is written.
+    /// Defaults are left to `Column::default_behavior`.
+    pub fn on_write(&self, command: Command) -> &Behavior {
+        &self.on_write[command as usize].behavior
+    }
+
+    /// Whether the command fires a user's trigger or rule, or a foreign key's action.
+    pub fn has_triggers(&self, command: Command) -> bool {
+        self.on_write[command as usize].has_triggers
+    }
+
+    /// Why the command must be refused, such as a trigger that would put a row on the wrong shard.
+    pub fn write_fault(&self, command: Command) -> Option<&Error> {
+        self.fault.as_ref().or(self.on_write[command as usize].fault.as_ref())
+    }
+}
+
+impl fmt::Display for Relation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let noun = match self.kind {
+            RelationKind::View { .. } => "view",
+            RelationKind::MaterializedView => "materialized view",
+            RelationKind::Sequence { .. } => "sequence",
+            RelationKind::Temporary => "temporary relation",
+            _ => "table",
+        };
+        write!(f, "{noun} \"{}\"", self.name)
+    }
+}

@@ -1,0 +1,183 @@
+//! Lays a sequence out over the shards so that no two of them ever draw the same value.
+//!
+//! A *spread* sequence with step `i` on `N` shards has the increment `N * i`, and shard `s` starts `s * i` after the
+//! home shard. Any other is *parked*: it counts as usual on the home shard, and is used up on the rest.
+//!
+//! Every shard would wrap to the same value, so a sequence with `CYCLE` is parked, and cycles on the home shard only.
+
+use super::{Relation, RelationKind, Sequence};
+use shardwire_base::error::{Error, Result};
+use shardwire_sql::quote;
+
+/// Where a sequence stands on one shard.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Position {
+    increment: i128,
+    start: i128,
+    last: i128,
+    is_called: bool,
+    cycles: bool,
+}
+
+/// How a sequence was laid out until now.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Past {
+    /// Each shard counted by itself.
+    Independent,
+    Spread,
+    Parked,
+}
+
+/// How a sequence is to be laid out.
+pub struct Layout<'a> {
+    relation: &'a Relation,
+    options: Sequence,
+    /// The increment that the user asked for.
+    step: i128,
+    shards: usize,
+}
+
+impl Position {
+    /// A query for the text that `parse` reads.
+    pub fn query(sequence: &Relation) -> String {
+        format!(
+            "SELECT pg_catalog.concat_ws(' ', seqincrement, seqstart, last_value, is_called::int4, seqcycle::int4) \
+             FROM {}, pg_catalog.pg_sequence WHERE seqrelid = {}::pg_catalog.regclass",
+            sequence.sql(),
+            quote::literal(&sequence.sql())
+        )
+    }
+
+    /// Keeps others from drawing until the transaction ends, by setting an option to what it is.
+    pub fn lock(sequence: &Relation) -> Option<String> {
+        Some(format!("ALTER SEQUENCE {} MINVALUE {}", sequence.sql(), sequence.sequence?.min))
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        match text.split(' ').flat_map(str::parse).collect::<Vec<i128>>()[..] {
+            [increment, start, last, called, cycles] => {
+                Ok(Self { increment, start, last, is_called: called == 1, cycles: cycles == 1 })
+            }
+            _ => Err(Error::internal(format!("unexpected position of a sequence: {text}"))),
+        }
+    }
+
+    /// The `last_value` and `is_called` of a spread sequence, had one server drawn all its values. `positions` is by shard.
+    pub fn furthest(positions: &[Self]) -> Option<(i128, bool)> {
+        // A shard that has not drawn is ahead of the home shard only by its offset.
+        let drawn = positions.iter().take(1).chain(positions.iter().filter(|at| at.is_called));
+        drawn.max_by_key(|at| at.last * at.increment.signum()).map(|at| (at.last, at.is_called))
+    }
+
+    pub fn is_called(self) -> bool {
+        self.is_called
+    }
+}
+
+impl<'a> Layout<'a> {
+    /// `spread_over` is the number of shards that the sequence's present increment was multiplied by.
+    pub fn new(relation: &'a Relation, spread_over: usize, shards: usize) -> Option<Self> {
+        let options = relation.sequence.filter(|_| relation.kind != RelationKind::Temporary)?;
+        let (increment, factor) = (i128::from(options.increment), spread_over.max(1) as i128);
+        let step = if increment % factor == 0 { increment / factor } else { increment };
+        Some(Self { relation, options, step, shards })
+    }
+
+    /// Tells the past and the step from the positions alone, by shard, even if the last change reached only some.
+    pub fn found(relation: &'a Relation, positions: &[Position], shards: usize) -> Option<(Self, Past)> {
+        let mut layout = Self::new(relation, 1, shards)?;
+        let (home, count) = (positions.first()?, positions.len() as i128);
+        let Some(second) = positions.get(1) else { return Some((layout, Past::Independent)) };
+        layout.step = home.increment;
+        if second.start != home.start && second.increment == (second.start - home.start) * count {
+            layout.step = second.start - home.start;
+            return Some((layout, Past::Spread));
+        }
+        let is_parked = positions.iter().skip(1).all(|position| position.start == layout.limit());
+        Some((layout, if is_parked { Past::Parked } else { Past::Independent }))
+    }
+
+    /// Whether the positions, by shard, are already as they should be.
+    pub fn is_settled(&self, past: Past, positions: &[Position]) -> bool {
+        let home = positions.first().map_or(0, |home| home.last);
+        let is_in_step = |(shard, at): (usize, &Position)| {
+            at.increment == self.increment()
+                && (at.last - self.offset(shard, home)).checked_rem(at.increment) == Some(0)
+        };
+        match past {
+            Past::Spread => self.relation.is_spread() && positions.iter().enumerate().all(is_in_step),
+            Past::Parked => {
+                !self.relation.is_spread()
+                    && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit() && !at.cycles)
+            }
+            Past::Independent => self.shards == 1,
+        }
+    }
+
+    /// The first value beyond all that were drawn. `positions` is by shard.
+    pub fn next(&self, past: Past, positions: &[Position]) -> i128 {
+        let drawn_from = if past == Past::Parked { 1 } else { positions.len() };
+        let candidates = positions.iter().take(drawn_from).zip(0..).map(|(position, shard)| match past {
+            _ if position.is_called => position.last + self.step,
+            Past::Spread => position.last - shard * self.step,
+            _ => position.last,
+        });
+        candidates.max_by_key(|value| value * self.step.signum()).unwrap_or(self.options.start.into())
+    }
+
+    /// Makes a shard go on from `next`, which is the home shard's next value.
+    pub fn settle(&self, shard: usize, next: i128) -> Vec<String> {
+        let (start, next) = match shard {
+            1.. if !self.relation.is_spread() => (self.limit(), self.limit() + self.step),
+            _ => (self.offset(shard, self.options.start.into()), self.offset(shard, next)),
+        };
+        let (increment, start, restart) = (self.increment(), self.clamp(start), self.clamp(next));
+        let (name, cycle) = (self.relation.sql(), if shard > 0 { " NO CYCLE" } else { "" });
+        let alter = format!("ALTER SEQUENCE {name} INCREMENT {increment} START {start} RESTART {restart}{cycle}");
+        std::iter::once(alter).chain((restart != next).then(|| self.set_next(next))).collect()
+    }
+
+    /// What another shard does after `setval` gave the home shard this value.
+    pub fn follow(&self, shard: usize, value: i64) -> String {
+        self.set_next(self.offset(shard, value.into()))
+    }
+
+    /// Takes a parked sequence back to a value that its limits can be narrowed around.
+    pub fn unpark(&self) -> String {
+        format!("ALTER SEQUENCE {} START {} RESTART", self.relation.sql(), self.options.start)
+    }
+
+    /// For values that a shard drew before the sequence was spread: SQL for what `column` would have been.
+    pub fn renumbered(&self, shard: usize, column: &str) -> String {
+        let (start, first) = (self.options.start, self.offset(shard, self.options.start.into()));
+        format!("({column}::pg_catalog.numeric - ({start})) * {} + ({first})", self.shards)
+    }
+
+    /// The first value beyond those that `renumbered` gave, if `next` is the first beyond the old ones.
+    pub fn next_after_renumbering(&self, next: i128) -> i128 {
+        let start = i128::from(self.options.start);
+        start + (next - start) * self.shards as i128
+    }
+
+    fn increment(&self) -> i128 {
+        if self.relation.is_spread() { self.step * self.shards as i128 } else { self.step }
+    }
+
+    fn offset(&self, shard: usize, value: i128) -> i128 {
+        value + shard as i128 * self.step
+    }
+
+    fn limit(&self) -> i128 {
+        if self.step > 0 { self.options.max } else { self.options.min }.into()
+    }
+
+    fn clamp(&self, value: i128) -> i128 {
+        value.min(self.options.max.into()).max(self.options.min.into())
+    }
+
+    /// Past the limit, the sequence is used up.
+    fn set_next(&self, next: i128) -> String {
+        let (name, value) = (quote::literal(&self.relation.sql()), self.clamp(next));
+        format!("SELECT pg_catalog.setval({name}, {value}, {})", value != next)
+    }
+}

@@ -1,0 +1,266 @@
+//! One connection to a shard, which relays frames undecoded.
+//!
+//! Every frame sent adds an entry to `awaited` that says what becomes of its reply, so the connection always knows
+//! whether it is idle. OIDs are translated here: everything above this module sees the home shard's.
+
+mod oids;
+mod planner_settings;
+mod prepared;
+mod remote;
+mod replies;
+mod requests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use bytes::Bytes;
+
+use self::oids::Translation;
+use self::prepared::PreparedStatements;
+pub use self::prepared::StatementKey;
+pub use self::remote::Remote;
+pub use self::replies::{Answer, Reply};
+pub use self::requests::{Request, Source};
+use super::channel::Channel;
+use super::database::Shard;
+use super::dial::Stream;
+use crate::config::Login;
+use crate::workers::Reseat;
+use crate::workers::Seat;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::backend::Status;
+use shardwire_catalog::Catalog;
+
+/// What the lexer, the planner and the key hash assume of every connection, and an end to the lock waits of a dead router.
+const STARTUP: [(&str, &str); 8] = [
+    ("client_encoding", "UTF8"),
+    ("standard_conforming_strings", "on"),
+    ("transform_null_equals", "off"),
+    ("array_nulls", "on"),
+    ("client_connection_check_interval", "1s"),
+    // So that `SHOW` knows the router's own settings before a client has set them.
+    ("shardwire.consistent_reads", "off"),
+    ("shardwire.multi_shard", "default"),
+    ("shardwire.multi_colo", "default"),
+];
+
+pub struct Connection {
+    shard: ShardId,
+    shard_name: String,
+    channel: Channel<Stream>,
+    remote: Arc<Remote>,
+    pid: i32,
+    reported: Vec<String>,
+    awaited: VecDeque<Awaited>,
+    status: Status,
+    batch: Batch,
+    copy: CopyState,
+    fitness: Fitness,
+    prepared: PreparedStatements,
+    /// Whether the portal of the router's own requests may exist.
+    own_portal_open: bool,
+    unnamed_portal_abandoned: bool,
+    translation: Translation,
+    notices: Vec<Bytes>,
+    /// The fingerprint of the settings in force between transactions, if they are known.
+    pub settings: Option<u128>,
+    pub drawn: Drawn,
+    /// A `DISCARD SEQUENCES` is on its way, so `drawn` holds only if that succeeds.
+    is_discarding: bool,
+}
+
+/// Whose values `currval` and `lastval` would give on a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Drawn {
+    Nothing,
+    /// Those of the client that has this mark.
+    By(u64),
+    Unknown,
+}
+
+/// A request that the shard has yet to answer in full.
+#[derive(Clone, Copy, Debug)]
+struct Awaited {
+    sent: Sent,
+    fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sent {
+    /// Parse, Bind or Close: one frame answers it.
+    Step,
+    Describe,
+    Execute,
+    Query,
+    /// A simple query of one statement that commits by itself. Its tag turns it into `Committed`.
+    Autocommit,
+    /// Only `ReadyForQuery` is still to come, perhaps behind the error of a cancel that came too late.
+    Committed,
+    /// A simple query between transactions that nobody waits for. Neither its error nor its status is passed on.
+    Preface,
+    Sync,
+    /// Nothing: the router makes up this reply, in its turn.
+    Nothing(&'static [u8]),
+}
+
+impl Sent {
+    fn ends_with_ready(self) -> bool {
+        matches!(self, Self::Query | Self::Autocommit | Self::Committed | Self::Sync)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Keep,
+    Swallow,
+}
+
+/// How far the extended-protocol frames since the last Sync have been pushed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Batch {
+    Synced,
+    /// The shard may be holding replies back.
+    Unflushed,
+    Flushed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum CopyState {
+    Off,
+    /// The shard waits for data, and ignores Sync and Flush.
+    In,
+}
+
+#[derive(Clone, Debug)]
+enum Fitness {
+    Reusable,
+    /// Works, but must not serve another transaction.
+    Spoiled,
+    Lost(Error),
+}
+
+impl Connection {
+    pub async fn open(shard: &Shard, login: Option<&Login>) -> Result<Self> {
+        let startup = STARTUP.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let dialed = shard.dial(login, &startup).await?;
+        Ok(Self {
+            shard: shard.id,
+            shard_name: shard.to_string(),
+            remote: Arc::new(Remote::new(shard.id, &dialed)),
+            channel: Channel::new(dialed.stream, &[]),
+            pid: dialed.pid,
+            reported: dialed.parameters.into_iter().map(|(name, _)| name).collect(),
+            awaited: VecDeque::new(),
+            status: Status::Idle,
+            batch: Batch::Synced,
+            copy: CopyState::Off,
+            fitness: Fitness::Reusable,
+            prepared: PreparedStatements::default(),
+            own_portal_open: false,
+            unnamed_portal_abandoned: false,
+            translation: Translation::default(),
+            notices: Vec::new(),
+            settings: Some(0),
+            drawn: Drawn::Nothing,
+            is_discarding: false,
+        })
+    }
+
+    pub fn shard(&self) -> ShardId {
+        self.shard
+    }
+
+    pub fn shard_name(&self) -> &str {
+        &self.shard_name
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    pub fn remote(&self) -> &Arc<Remote> {
+        &self.remote
+    }
+
+    /// The names of the settings that this server reports to its clients.
+    pub fn reported(&self) -> &[String] {
+        &self.reported
+    }
+
+    /// As of the last `ReadyForQuery`, or of a `begin` since.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// Whether replies are still to come.
+    pub fn is_busy(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    /// Whether a Sync is owed. Outside a block, that means an implicit transaction is open.
+    pub fn is_unsynced(&self) -> bool {
+        self.batch != Batch::Synced
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.is_busy() && !self.is_unsynced() && self.status == Status::Idle
+    }
+
+    /// Why the connection ended, if it has.
+    pub fn loss(&self) -> Option<&Error> {
+        match &self.fitness {
+            Fitness::Lost(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Has the pool close this connection instead of lending it again.
+    pub fn spoil(&mut self) {
+        if matches!(self.fitness, Fitness::Reusable) {
+            self.fitness = Fitness::Spoiled;
+        }
+    }
+
+    pub fn is_reusable(&self) -> bool {
+        self.is_idle() && matches!(self.fitness, Fitness::Reusable) && self.remote.is_undisturbed()
+    }
+
+    /// An idle connection has nothing to say unless its server is going away. This costs no system call.
+    pub fn is_silent(&mut self) -> bool {
+        self.channel.inbox.is_empty() && self.channel.poll_read(&mut Context::from_waker(Waker::noop())).is_pending()
+    }
+
+    pub fn seat(&self) -> Seat {
+        self.channel.seat
+    }
+
+    pub fn reseat(&mut self) {
+        self.channel.reseat(Reseat::reseat);
+    }
+
+    /// Names the catalog whose OIDs the callers use.
+    pub fn translate_by(&mut self, catalog: &Arc<Catalog>) {
+        self.translation.follow(catalog, self.shard);
+    }
+
+    /// The `NoticeResponse` frames that arrived with replies that the router read itself.
+    pub fn take_notices(&mut self) -> Vec<Bytes> {
+        std::mem::take(&mut self.notices)
+    }
+
+    /// Leaves nothing of the last borrower behind.
+    pub fn rest(&mut self) {
+        self.notices.clear();
+        self.prepared.unnamed = None;
+        self.channel.rest();
+    }
+
+    fn lose(&mut self, cause: impl std::fmt::Display) -> Error {
+        let error = Error::new("08006", format!("lost the connection to {}: {cause}", self.shard_name));
+        self.awaited.clear();
+        self.fitness = Fitness::Lost(error.clone());
+        error
+    }
+}

@@ -1,0 +1,71 @@
+//! What other tasks may do to a connection that they do not hold.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::task::Context;
+use std::time::SystemTime;
+
+use futures_util::task::AtomicWaker;
+
+use crate::dial::{Canceller, Dialed, Stream};
+use shardwire_base::placement::ShardId;
+
+pub struct Remote {
+    pub shard: ShardId,
+    pub pid: i32,
+    /// `None` for a Unix socket.
+    pub address: Option<SocketAddr>,
+    pub connected: SystemTime,
+    canceller: Canceller,
+    /// Cancels that may still reach the server. While there is one, no other client gets the connection.
+    cancels: AtomicUsize,
+    severed: AtomicBool,
+    waiter: AtomicWaker,
+}
+
+impl Remote {
+    pub(super) fn new(shard: ShardId, dialed: &Dialed) -> Self {
+        let address = match &dialed.stream {
+            Stream::Unix(_) => None,
+            Stream::Tcp(stream) => stream.peer_addr().ok(),
+            Stream::Tls(stream) => stream.get_ref().0.peer_addr().ok(),
+        };
+        Self {
+            shard,
+            pid: dialed.pid,
+            address,
+            connected: SystemTime::now(),
+            canceller: dialed.canceller.clone(),
+            cancels: AtomicUsize::new(0),
+            severed: AtomicBool::new(false),
+            waiter: AtomicWaker::new(),
+        }
+    }
+
+    /// The cancel counts as in flight from this call on, and for ever if the server does not confirm it.
+    pub fn cancel(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        self.cancels.fetch_add(1, Ordering::SeqCst);
+        let this = Arc::clone(self);
+        async move {
+            if this.canceller.cancel().await.is_ok() {
+                this.cancels.fetch_sub(1, Ordering::SeqCst);
+            }
+        }
+    }
+
+    /// Fails whoever waits on the connection, for a server that has stopped answering.
+    pub fn sever(&self) {
+        self.severed.store(true, Ordering::SeqCst);
+        self.waiter.wake();
+    }
+
+    pub(super) fn is_undisturbed(&self) -> bool {
+        self.cancels.load(Ordering::SeqCst) == 0 && !self.severed.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn poll_severed(&self, cx: &Context<'_>) -> bool {
+        self.waiter.register(cx.waker());
+        self.severed.load(Ordering::SeqCst)
+    }
+}

@@ -1,0 +1,254 @@
+//! Queues frames for a shard. Nothing is written until the connection is flushed or a reply is awaited.
+
+use bytes::BufMut;
+
+use super::{Awaited, Batch, Connection, CopyState, Drawn, Fate, Sent, StatementKey};
+use shardwire_base::error::Result;
+use shardwire_base::wire::backend::Status;
+use shardwire_base::wire::frontend::{self, Subject};
+use shardwire_base::wire::{Description, Format, Parameters, put_frame};
+
+/// The router's own statements use a named portal, since a client's unnamed one may be open beside them.
+const OWN_PORTAL: &[u8] = b"shardwire.own";
+
+/// A statement with its values.
+#[derive(Clone, Copy, Default)]
+pub struct Request<'a> {
+    pub sql: &'a str,
+    /// Parameter types; missing ones and zeros are inferred.
+    pub types: &'a [u32],
+    pub parameters: &'a Parameters,
+    pub result_formats: &'a [Format],
+}
+
+impl<'a> Request<'a> {
+    pub fn new(sql: &'a str) -> Self {
+        Self { sql, ..Self::default() }
+    }
+}
+
+/// Which statement a Bind names.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Unnamed,
+    Shared(StatementKey),
+}
+
+impl Connection {
+    /// Queues a statement. Its replies are its rows, then `Complete`.
+    pub fn send(&mut self, request: &Request<'_>) {
+        self.send_own(request, Fate::Keep);
+    }
+
+    /// Queues a statement whose replies are dropped, but for an error.
+    pub fn run(&mut self, sql: &str) {
+        self.send_own(&Request::new(sql), Fate::Swallow);
+    }
+
+    /// Queues a `BEGIN`. Statements since the last Sync become part of its block.
+    pub fn begin(&mut self, sql: &str) {
+        self.run(sql);
+        self.status = Status::InBlock;
+    }
+
+    fn send_own(&mut self, request: &Request<'_>, fate: Fate) {
+        self.open_portal(OWN_PORTAL, request);
+        self.execute(OWN_PORTAL, 0, request.result_formats, fate);
+        // Closed later: a Close right behind a COPY would arrive in the middle of it.
+        self.own_portal_open = true;
+    }
+
+    /// Queues a check that these are values of these types.
+    pub fn check_values(&mut self, types: &[u32], parameters: &Parameters) {
+        self.send_own(&Request { sql: "SELECT", types, parameters, result_formats: &[] }, Fate::Swallow);
+    }
+
+    /// Queues a statement into a portal that is not run yet.
+    pub fn open_portal(&mut self, portal: &[u8], request: &Request<'_>) {
+        self.parse_unnamed(request.sql, request.types, None, Fate::Swallow);
+        self.bind(portal, Source::Unnamed, request, Fate::Swallow);
+    }
+
+    /// Queues a simple query, which also acts as a Sync.
+    pub fn query(&mut self, sql: &str, fate: Fate) {
+        self.unnamed_portal_abandoned = false;
+        if self.status != Status::Idle {
+            self.close_own_portal();
+        }
+        frontend::query(&mut self.channel.outbox, sql);
+        self.prepared.unnamed = None;
+        self.awaited.push_back(Awaited { sent: Sent::Query, fate });
+        self.batch = Batch::Synced;
+    }
+
+    /// Queues what makes the connection forget the values of `currval` and `lastval`.
+    pub fn discard_sequences(&mut self) {
+        const SQL: &str = "DISCARD SEQUENCES";
+        if self.is_idle() {
+            // In a transaction of its own, so that the client's statement is still alone in its one.
+            frontend::query(&mut self.channel.outbox, SQL);
+            self.prepared.unnamed = None;
+            self.awaited.push_back(Awaited { sent: Sent::Preface, fate: Fate::Swallow });
+        } else {
+            self.run(SQL);
+        }
+        (self.drawn, self.is_discarding) = (Drawn::Nothing, true);
+    }
+
+    /// Queues a simple query of one statement. If no transaction is open, its tag means that it has committed.
+    pub fn autocommit(&mut self, sql: &str) {
+        let is_alone = self.status == Status::Idle && !self.is_unsynced();
+        self.query(sql, Fate::Keep);
+        if let Some(query) = self.awaited.back_mut().filter(|_| is_alone) {
+            query.sent = Sent::Autocommit;
+        }
+    }
+
+    pub fn sync(&mut self) {
+        self.channel.outbox.put_slice(frontend::SYNC);
+        self.awaited.push_back(Awaited { sent: Sent::Sync, fate: Fate::Keep });
+        self.batch = Batch::Synced;
+    }
+
+    /// `serial` lets [`Self::has_unnamed`] recognise the statement later.
+    pub fn parse_unnamed(&mut self, sql: &str, types: &[u32], serial: Option<u64>, fate: Fate) {
+        self.parse(b"", sql, types, fate);
+        self.prepared.unnamed = serial;
+    }
+
+    pub fn has_unnamed(&self, serial: u64) -> bool {
+        self.prepared.unnamed == Some(serial)
+    }
+
+    fn parse(&mut self, name: &[u8], sql: &str, types: &[u32], fate: Fate) {
+        let oids = self.translation.map();
+        let types = types.iter().map(|&oid| oids.map_or(oid, |oids| oids.type_to_shard(oid)));
+        frontend::parse(&mut self.channel.outbox, name, sql, types);
+        self.expect(Sent::Step, fate);
+    }
+
+    /// Queues a request for what [`Self::description`] reads.
+    pub fn ask_description(&mut self, sql: &str, types: &[u32]) {
+        self.parse_unnamed(sql, types, None, Fate::Swallow);
+        self.describe(Subject::Statement, b"", Fate::Keep);
+    }
+
+    /// Queues `request`, which may refer by `name` to a statement that exists only while it runs.
+    pub fn send_with_probe(&mut self, name: &str, probe: &str, types: &[u32], request: &Request<'_>) {
+        // After an error the probe is left behind, until the next one replaces it.
+        self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
+        self.parse(name.as_bytes(), probe, types, Fate::Swallow);
+        self.send(request);
+        self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
+    }
+
+    pub fn has_prepared(&mut self, key: StatementKey) -> bool {
+        self.prepared.touch(key)
+    }
+
+    /// Prepares a statement for [`Source::Shared`], if `accept` is content with its description.
+    pub async fn prepare(
+        &mut self,
+        key: StatementKey,
+        request: &Request<'_>,
+        accept: impl FnOnce(&Description) -> Result<()>,
+    ) -> Result<()> {
+        while let Some(evicted) = self.prepared.evict() {
+            self.close(Subject::Statement, &evicted.name(), Fate::Swallow);
+        }
+        // An earlier attempt may have failed after its Parse.
+        self.close(Subject::Statement, &key.name(), Fate::Swallow);
+        self.parse(&key.name(), request.sql, request.types, Fate::Swallow);
+        self.describe(Subject::Statement, &key.name(), Fate::Keep);
+        let accepted = self.description().await.and_then(|description| accept(&description));
+        match accepted {
+            Ok(()) => self.prepared.insert(key, request.sql.len()),
+            Err(_) => self.close(Subject::Statement, &key.name(), Fate::Swallow),
+        }
+        accepted
+    }
+
+    pub fn bind(&mut self, portal: &[u8], source: Source, request: &Request<'_>, fate: Fate) {
+        self.unnamed_portal_abandoned &= !portal.is_empty();
+        self.close_own_portal();
+        let name = match source {
+            Source::Unnamed => None,
+            Source::Shared(key) => Some(key.name()),
+        };
+        let name = name.as_ref().map_or(&[][..], |name| name);
+        let oids = self.translation.map();
+        let translate = |at: usize, value: &mut [u8]| {
+            if let Some((oids, &type_oid)) = oids.zip(request.types.get(at)) {
+                oids.value_to_shard(type_oid, value);
+            }
+        };
+        frontend::bind(&mut self.channel.outbox, portal, name, request.parameters, request.result_formats, translate);
+        self.expect(Sent::Step, fate);
+    }
+
+    pub fn describe(&mut self, subject: Subject, name: &[u8], fate: Fate) {
+        frontend::describe(&mut self.channel.outbox, subject, name);
+        self.expect(Sent::Describe, fate);
+    }
+
+    /// `formats` may be left empty if no column is known to hold OIDs.
+    pub fn execute(&mut self, portal: &[u8], max_rows: u32, formats: &[Format], fate: Fate) {
+        if formats.contains(&Format::Binary) && self.translation.map().is_some() {
+            self.describe(Subject::Portal, portal, Fate::Swallow);
+        }
+        frontend::execute(&mut self.channel.outbox, portal, max_rows);
+        self.expect(Sent::Execute, fate);
+    }
+
+    pub fn close(&mut self, subject: Subject, name: &[u8], fate: Fate) {
+        frontend::close(&mut self.channel.outbox, subject, name);
+        self.expect(Sent::Step, fate);
+    }
+
+    /// Has the client's unnamed portal closed before the next statement, unless that replaces it anyway.
+    pub fn abandon_unnamed_portal(&mut self) {
+        self.unnamed_portal_abandoned = true;
+    }
+
+    /// An open portal keeps its tables in use, and its name taken.
+    fn close_own_portal(&mut self) {
+        if std::mem::take(&mut self.own_portal_open) {
+            self.close(Subject::Portal, OWN_PORTAL, Fate::Swallow);
+        }
+        if std::mem::take(&mut self.unnamed_portal_abandoned) {
+            self.close(Subject::Portal, b"", Fate::Swallow);
+        }
+    }
+
+    /// Has `reply` relayed after the replies that are still awaited, unless one of them is an error.
+    pub fn make_up(&mut self, reply: &'static [u8]) {
+        self.awaited.push_back(Awaited { sent: Sent::Nothing(reply), fate: Fate::Keep });
+    }
+
+    /// Queues COPY data, after a [`Reply::CopyIn`](super::Reply::CopyIn).
+    pub fn copy_data(&mut self, data: &[u8]) {
+        put_frame(&mut self.channel.outbox, b'd', |out| out.put_slice(data));
+    }
+
+    pub fn copy_done(&mut self) {
+        self.channel.outbox.put_slice(frontend::COPY_DONE);
+        self.leave_copy();
+    }
+
+    pub fn copy_fail(&mut self, reason: &str) {
+        frontend::copy_fail(&mut self.channel.outbox, reason);
+        self.leave_copy();
+    }
+
+    fn leave_copy(&mut self) {
+        self.copy = CopyState::Off;
+        if self.is_unsynced() {
+            self.batch = Batch::Unflushed;
+        }
+    }
+
+    fn expect(&mut self, sent: Sent, fate: Fate) {
+        self.awaited.push_back(Awaited { sent, fate });
+        self.batch = Batch::Unflushed;
+    }
+}

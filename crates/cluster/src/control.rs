@@ -1,0 +1,195 @@
+//! Connections for the router's own queries. Their settings are fixed, whatever the role or the server prefers.
+
+use std::future::poll_fn;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Weak};
+use std::time::Duration;
+
+use deadpool_postgres::{Connect, Manager, ManagerConfig, Pool};
+use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio_postgres::{AsyncMessage, Client, NoTls, SimpleQueryMessage};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::database::Shard;
+use super::dial::{CANNOT_CONNECT, Endpoint, Opened, Stream};
+use shardwire_base::error::{Error, Result};
+
+const POOL_SIZE: usize = 12;
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// Tells this process's own connections from those of every other.
+pub static APPLICATION_NAME: LazyLock<String> = LazyLock::new(|| format!("shardwire {:08x}", rand::random::<u32>()));
+
+/// Values as text must read back exactly, and be the same on every shard. Writes must survive a failover.
+///
+/// A server that is read-only by its own configuration counts as demoted, but a database's or role's default does not.
+pub const SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    SET search_path = pg_catalog, pg_temp; SET standard_conforming_strings = on;
+    SET default_transaction_isolation = 'read committed'; SET statement_timeout = 0; SET lock_timeout = 0;
+    SET idle_in_transaction_session_timeout = 0; SET idle_session_timeout = 0; SET jit = off;
+    SET client_min_messages = warning; SET DateStyle = 'ISO, YMD'; SET IntervalStyle = postgres; SET TimeZone = 'UTC';
+    SET extra_float_digits = 3; SET bytea_output = hex; SET xmloption = content; SET array_nulls = on;
+    SET lc_monetary = 'C'; SET client_connection_check_interval = '1s';
+    SET default_transaction_deferrable = off; SET quote_all_identifiers = off;
+    SET exit_on_error = off; SET transform_null_equals = off; SET backslash_quote = safe_encoding;
+    SET enable_nestloop = on; SET enable_hashjoin = on; SET enable_mergejoin = on; SET enable_seqscan = on;
+    SET enable_indexscan = on; SET enable_sort = on; SET enable_material = on; SET max_parallel_workers_per_gather = 0;
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply';
+    SELECT set_config('transaction_timeout', '0', false) WHERE current_setting('transaction_timeout', true) IS NOT NULL;
+    SELECT set_config(name, 'off', false) FROM pg_settings
+    WHERE current_setting('default_transaction_read_only') = 'on' AND name = 'default_transaction_read_only'
+        AND source IN ('database', 'user', 'database user', 'global', 'client')";
+
+/// A connection of its own, for work that leaves state on it. Dropping it closes it, and so frees its locks.
+pub struct Session {
+    client: Client,
+    notified: Arc<Notify>,
+    warnings: Arc<AtomicUsize>,
+    task: JoinHandle<()>,
+    closes: DropGuard,
+}
+
+impl Session {
+    /// Connects to the shard's writable host. Cancelling `severed` closes the connection.
+    pub(super) async fn open(endpoint: &Endpoint, severed: &CancellationToken) -> Result<Self> {
+        let url = &endpoint.url;
+        let mut config = tokio_postgres::Config::new();
+        config.user(&url.login.role).dbname(&url.database).application_name(&*APPLICATION_NAME);
+        // The stream that it is given is encrypted already, if it should be.
+        config.ssl_mode(tokio_postgres::config::SslMode::Disable);
+        if let Some(password) = &url.login.password {
+            config.password(password.expose());
+        }
+        if let Some(options) = &url.options {
+            config.options(options);
+        }
+        endpoint.connect(|stream, _| Self::start(&config, stream, severed.child_token())).await
+    }
+
+    async fn start(config: &tokio_postgres::Config, stream: Stream, closed: CancellationToken) -> Result<Self> {
+        let (client, mut connection) = config.connect_raw(stream, NoTls).await?;
+        check_server(connection.parameter("server_version"), connection.parameter("server_encoding"))?;
+        let (notified, warnings) = (Arc::new(Notify::new()), Arc::<AtomicUsize>::default());
+        let (notify, warned) = (Arc::clone(&notified), Arc::clone(&warnings));
+        let drive = async move {
+            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+                match message {
+                    AsyncMessage::Notification(_) => notify.notify_one(),
+                    AsyncMessage::Notice(_) => _ = warned.fetch_add(1, Ordering::SeqCst),
+                    _ => {}
+                }
+            }
+            notify.notify_one();
+        };
+        let closes = closed.clone().drop_guard();
+        let task = tokio::spawn(async move { closed.run_until_cancelled(drive).await.unwrap_or_default() });
+        let session = Self { client, notified, warnings, task, closes };
+        session.batch_execute(SETTINGS).await?;
+        let read_only = session.query_typed_one("SELECT current_setting('transaction_read_only') = 'on'", &[]).await?;
+        if read_only.try_get(0)? { Err(not_writable()) } else { Ok(session) }
+    }
+
+    /// Returns when a notification has come since the last call, or the connection has ended.
+    pub async fn notified(&self) {
+        self.notified.notified().await;
+    }
+
+    /// How many warnings the server has sent. One that a statement raised is counted before that statement returns.
+    pub fn warnings(&self) -> usize {
+        self.warnings.load(Ordering::SeqCst)
+    }
+
+    /// Runs statements that commit and raise no warning of their own. Fails if the wait for a synchronous standby was
+    /// canceled, which Postgres reports as a success with a warning.
+    pub async fn commit_replicated(&self, sql: &str) -> Result<Vec<SimpleQueryMessage>> {
+        let warnings = self.warnings();
+        let answers = self.simple_query(sql).await?;
+        if self.warnings() > warnings {
+            return Err(Error::new("57014", "the wait for a synchronous standby was canceled"));
+        }
+        Ok(answers)
+    }
+
+    /// Has the server end this session, and free its locks, if it stays idle for so long.
+    pub async fn expire_after(&self, silence: Duration) -> Result<()> {
+        let millis = silence.as_millis();
+        let sql = format!("SET idle_session_timeout = {millis}; SET idle_in_transaction_session_timeout = {millis}");
+        Ok(self.batch_execute(&sql).await?)
+    }
+
+    /// Keeps the session from expiring for as long as it is in use and this process runs.
+    pub fn kept_alive(self) -> Arc<Self> {
+        let session = Arc::new(self);
+        let weak = Arc::downgrade(&session);
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(HEARTBEAT).await;
+                let Some(session) = weak.upgrade() else { return };
+                if session.batch_execute("").await.is_err() {
+                    return;
+                }
+            }
+        });
+        session
+    }
+}
+
+impl Opened for Session {
+    async fn text(&mut self, sql: &str) -> Result<String> {
+        Ok(self.query_typed_one(sql, &[]).await?.try_get(0)?)
+    }
+}
+
+impl Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl DerefMut for Session {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
+/// The catalog queries need Postgres 15. Keys are hashed, and rows merged, as UTF-8.
+fn check_server(version: Option<&str>, encoding: Option<&str>) -> Result<()> {
+    let major = version.and_then(|text| text.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok());
+    let problem = match (major, encoding) {
+        (Some(major @ ..15), _) => format!("it runs Postgres {major}, and shardwire needs Postgres 15 or later"),
+        (_, Some(other)) if other != "UTF8" => format!("its database has encoding {other}, and shardwire needs UTF8"),
+        _ => return Ok(()),
+    };
+    Err(Error::new("F0000", problem))
+}
+
+pub(super) fn not_writable() -> Error {
+    Error::new(CANNOT_CONNECT, "the server is read-only")
+}
+
+pub(super) fn pool(shard: Weak<Shard>) -> Pool {
+    let manager = Manager::from_connect(tokio_postgres::Config::new(), Connector(shard), ManagerConfig::default());
+    Pool::builder(manager).max_size(POOL_SIZE).build().expect("only timeouts can make a pool invalid")
+}
+
+struct Connector(Weak<Shard>);
+
+impl Connect for Connector {
+    fn connect(
+        &self,
+        _: &tokio_postgres::Config,
+    ) -> BoxFuture<'_, Result<(Client, JoinHandle<()>), tokio_postgres::Error>> {
+        Box::pin(async {
+            // This error type cannot carry a cause of ours, so the shard keeps it for `Shard::control` to report.
+            let shard = self.0.upgrade().ok_or_else(tokio_postgres::Error::__private_api_timeout)?;
+            let session = shard.session().await.map_err(|_| tokio_postgres::Error::__private_api_timeout())?;
+            session.closes.disarm();
+            Ok((session.client, session.task))
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! Notices that a standby was promoted, also while the former primary still answers or hangs.
+//!
+//! Whatever the former primary commits after that is lost. So each of a shard's other hosts is asked many times a
+//! second, over a connection that stays open.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{sleep, timeout};
+
+use super::Shard;
+use crate::control::APPLICATION_NAME;
+use crate::dial::{self, CANNOT_CONNECT, Opened};
+use shardwire_base::error::{Error, Result};
+
+const POLL: Duration = Duration::from_millis(50);
+const RETRY_UNREACHABLE: Duration = Duration::from_millis(150);
+/// A server writes each login that it refuses to its log.
+const RETRY_REFUSED: Duration = Duration::from_secs(1);
+
+/// Takes the shard off each former primary.
+pub(super) async fn run(shard: &Shard) -> ! {
+    loop {
+        // A reload may change the list of hosts, and severs the shard's own connections if it does.
+        let severed = shard.severed();
+        shard.leave_former_primary();
+        severed.run_until_cancelled(next_failover(shard)).await;
+    }
+}
+
+/// Returns once the shard's primary is on another timeline than now.
+pub async fn next_failover(shard: &Shard) {
+    let endpoint = shard.endpoint();
+    let mut hosts: FuturesUnordered<_> = (0..endpoint.url.hosts.len()).map(|host| watch(shard, host)).collect();
+    tokio::select! {
+        () = endpoint.leaves_timeline(endpoint.timeline()) => {}
+        Some(never) = hosts.next(), if endpoint.url.hosts.len() > 1 => match never {},
+    }
+}
+
+async fn watch(shard: &Shard, position: usize) -> Infallible {
+    loop {
+        let pause = match poll_until_primary(shard, position).await {
+            Err(error) if error.code() != CANNOT_CONNECT => RETRY_REFUSED,
+            _ => RETRY_UNREACHABLE,
+        };
+        sleep(pause).await;
+    }
+}
+
+async fn poll_until_primary(shard: &Shard, position: usize) -> Result<()> {
+    let endpoint = &*shard.endpoint();
+    let Some(host) = endpoint.other_host(position) else { return Ok(()) };
+    let startup = [("application_name".to_owned(), format!("{} failover monitor", *APPLICATION_NAME))];
+    let log_in = |stream, route| dial::log_in(stream, route, endpoint, &endpoint.url.login, &startup);
+    let mut connection = endpoint.connect_to_host(host, log_in).await?;
+    while endpoint.other_host(position).is_some() {
+        let ask = async {
+            if connection.text("SELECT pg_catalog.pg_is_in_recovery()").await? == "f" {
+                shard.identify(&mut connection, None).await?;
+                endpoint.adopt_if_promoted(position, &mut connection).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        timeout(endpoint.connect_timeout, ask).await.map_err(|_| Error::new(CANNOT_CONNECT, "no answer"))??;
+        sleep(POLL).await;
+    }
+    Ok(())
+}

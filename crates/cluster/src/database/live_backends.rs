@@ -1,0 +1,47 @@
+//! Tells a reshard which backends belong to a router that is running, so that it never ends their transactions.
+//!
+//! The reshard asks by holding the advisory lock (`BACKEND_LOCK_CLASS`, 0) on a shard. Meanwhile each router's probe
+//! shares the lock (`BACKEND_LOCK_CLASS`, pid) for each of its pooled connections there.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::{SILENCE_LIMIT, Shard};
+use crate::control::Session;
+use crate::store::Lock;
+use shardwire_base::error::Result;
+
+pub const BACKEND_LOCK_CLASS: i32 = Lock::CLASS + 1;
+
+/// Returns once every router that is not silent has answered. They keep answering for as long as the session lasts.
+pub async fn ask_for_live_backends(shard: &Shard) -> Result<Arc<Session>> {
+    let session = shard.session().await?;
+    session.expire_after(SILENCE_LIMIT).await?;
+    session.batch_execute(&format!("SELECT pg_advisory_lock({BACKEND_LOCK_CLASS}, 0)")).await?;
+    let session = session.kept_alive();
+    tokio::time::sleep(SILENCE_LIMIT).await;
+    Ok(session)
+}
+
+/// The backends whose locks one session holds.
+#[derive(Default)]
+pub struct LiveBackends(HashSet<i32>);
+
+impl LiveBackends {
+    pub async fn announce(&mut self, session: &Session, shard: &Shard) -> Result<()> {
+        let is_asked = format!("SELECT NOT pg_try_advisory_xact_lock_shared({BACKEND_LOCK_CLASS}, 0)");
+        let is_asked: bool = session.query_typed_one(&is_asked, &[]).await?.try_get(0)?;
+        let pools = if is_asked { shard.pools.all() } else { Vec::new() };
+        let now: HashSet<_> = pools.iter().flat_map(|(_, pool)| pool.remotes()).map(|(remote, _)| remote.pid).collect();
+        if now != self.0 {
+            let (new, gone): (Vec<_>, Vec<_>) = (now.difference(&self.0).collect(), self.0.difference(&now).collect());
+            let sql = format!(
+                "SELECT pg_advisory_lock_shared({BACKEND_LOCK_CLASS}, pid) FROM unnest(ARRAY{new:?}::int[]) pid;
+                 SELECT pg_advisory_unlock_shared({BACKEND_LOCK_CLASS}, pid) FROM unnest(ARRAY{gone:?}::int[]) pid"
+            );
+            session.batch_execute(&sql).await?;
+            self.0 = now;
+        }
+        Ok(())
+    }
+}

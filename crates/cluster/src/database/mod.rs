@@ -1,0 +1,273 @@
+//! A sharded database as this router sees it. The topology and the catalog change only together with the stored ones.
+
+mod catalogs;
+pub mod failover_monitor;
+mod gate;
+mod hold;
+mod live_backends;
+mod probe;
+pub mod rehearsal;
+mod shard;
+mod topology;
+mod watch;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use arc_swap::ArcSwap;
+use tokio::sync::Notify;
+
+use self::catalogs::Basis;
+pub use self::gate::Permit;
+use self::gate::{Gate, Reason};
+pub use self::hold::{Hold, SILENCE_LIMIT};
+pub use self::live_backends::{BACKEND_LOCK_CLASS, ask_for_live_backends};
+use self::rehearsal::Rehearsal;
+pub use self::shard::{Health, Shard};
+pub use self::topology::Topology;
+use self::watch::Presence;
+use super::load_catalog;
+use super::store::{self, Found, mismatch};
+use crate::config::{DatabaseConfig, ServerConfig};
+use shardwire_base::error::Result;
+use shardwire_catalog::Catalog;
+
+pub struct Database {
+    name: String,
+    config: ArcSwap<DatabaseConfig>,
+    server: ArcSwap<ServerConfig>,
+    topology: ArcSwap<Topology>,
+    catalog: ArcSwap<Catalog>,
+    /// Raised after either of those two is replaced.
+    edition: AtomicU64,
+    basis: ArcSwap<Basis>,
+    reloads_requested: AtomicU64,
+    /// Locked while the catalog or the topology is replaced.
+    reloads_served: tokio::sync::Mutex<u64>,
+    gate: Arc<Gate>,
+    upcoming: ArcSwap<Vec<Arc<Shard>>>,
+    saw_retirement: Notify,
+    topology_changed: tokio::sync::watch::Sender<()>,
+}
+
+/// What a router would work with, found without changing anything.
+pub struct Inspection {
+    pub topology: Topology,
+    pub catalog: Catalog,
+    pub standing: Standing,
+}
+
+/// How a config relates to what the shards have stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    NeverStarted,
+    Current,
+    /// It has rules that the next start will store.
+    NewRules,
+    /// It lists shards that a reshard has retired.
+    Outdated,
+}
+
+impl Database {
+    /// The home shard has to be up; at the first start, all of them.
+    pub async fn open(config: &DatabaseConfig, server: &ServerConfig) -> Result<Arc<Self>> {
+        let agreed = establish(config, server).await?;
+        let (presence, newer) = Presence::join(&agreed, server).await?;
+        let topology = newer.unwrap_or(agreed);
+        let (catalog, basis) = presence.attend(catalogs::load(&topology, None)).await?;
+        for fault in catalog.faults() {
+            tracing::warn!(database = config.name, "{fault}");
+        }
+        let database = Arc::new(Self {
+            name: config.name.clone(),
+            config: ArcSwap::from_pointee(config.clone()),
+            server: ArcSwap::from_pointee(server.clone()),
+            topology: ArcSwap::from_pointee(topology),
+            catalog: ArcSwap::from_pointee(catalog),
+            edition: AtomicU64::new(0),
+            basis: ArcSwap::from_pointee(basis),
+            reloads_requested: AtomicU64::new(0),
+            reloads_served: tokio::sync::Mutex::new(0),
+            gate: Arc::default(),
+            upcoming: ArcSwap::default(),
+            saw_retirement: Notify::new(),
+            topology_changed: tokio::sync::watch::Sender::new(()),
+        });
+        tokio::spawn(watch::run(Arc::downgrade(&database), presence));
+        database.topology().shards.iter().for_each(|shard| database.probe(shard));
+        Ok(database)
+    }
+
+    /// Reads the map and the catalog that `open` would end up with, and changes nothing.
+    pub async fn inspect(config: &DatabaseConfig, server: &ServerConfig) -> Result<Inspection> {
+        let (topology, standing) = match store::resolve(config, server).await? {
+            Found::Nothing => (store::preview(config, server)?, Standing::NeverStarted),
+            Found::Cluster { topology, config_is_outdated } => {
+                let shards = topology.shards.iter().map(|shard| shard.for_inspection()).collect();
+                let topology = Topology::new(topology.stored, shards);
+                match store::proposed_rules(&topology, config, config_is_outdated).await? {
+                    Some(proposed) => (proposed, Standing::NewRules),
+                    None => (topology, if config_is_outdated { Standing::Outdated } else { Standing::Current }),
+                }
+            }
+        };
+        let catalog = load_catalog::load(&topology, None).await?;
+        Ok(Inspection { topology, catalog, standing })
+    }
+
+    /// Takes a new config without dropping a client. On an error the old one stays in force.
+    pub async fn reconfigure(&self, config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
+        let (old, topology) = (self.config(), self.topology());
+        let addressed = if (&old.shards, &old.rules, &old.colos) == (&config.shards, &config.rules, &config.colos) {
+            // Certificates are read again, and no shard has to be up for that.
+            Topology::at(topology.stored.clone(), topology.shards.iter().map(|shard| shard.url()).collect(), server)?
+        } else {
+            let is_ours = |found: &Found| matches!(found, Found::Cluster { topology: theirs, .. } if theirs.cluster_id == topology.cluster_id);
+            let other = || mismatch("the new list of shards is another cluster", "Restart the router to switch to it.");
+            if !is_ours(&store::resolve(config, server).await?) {
+                return Err(other());
+            }
+            agree(config, server).await?.ok_or_else(other)?
+        };
+        let pairs = topology.shards.iter().zip(&addressed.shards).filter(|(shard, new)| shard.token() == new.token());
+        let pairs: Vec<_> = pairs.collect();
+        for (shard, new) in &pairs {
+            shard.check_readdress(new).await?;
+        }
+        pairs.iter().for_each(|(shard, new)| shard.readdress(new));
+        self.config.store(Arc::new(config.clone()));
+        self.server.store(Arc::new(server.clone()));
+        Ok(())
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn config(&self) -> Arc<DatabaseConfig> {
+        self.config.load_full()
+    }
+
+    pub fn server(&self) -> Arc<ServerConfig> {
+        self.server.load_full()
+    }
+
+    pub fn topology(&self) -> Arc<Topology> {
+        self.topology.load_full()
+    }
+
+    /// While this stays the same, so do the topology and the catalog. Reading it writes to no shared memory.
+    #[inline]
+    pub fn edition(&self) -> u64 {
+        self.edition.load(SeqCst)
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.load_full()
+    }
+
+    /// The shards of the topology that a reshard is about to switch to, so that listeners can be there first.
+    pub fn upcoming_shards(&self) -> Vec<Arc<Shard>> {
+        self.upcoming.load().to_vec()
+    }
+
+    fn expect(&self, shards: Vec<Arc<Shard>>) {
+        if !(shards.is_empty() && self.upcoming.load().is_empty()) {
+            self.upcoming.store(Arc::new(shards));
+            self.topology_changed.send_replace(());
+        }
+    }
+
+    /// Fires after each change of the topology, or of the upcoming shards.
+    pub fn topology_changes(&self) -> tokio::sync::watch::Receiver<()> {
+        self.topology_changed.subscribe()
+    }
+
+    /// `None` while the database is paused or held. Read the topology and the catalog after this.
+    pub fn try_admit(&self) -> Option<Permit> {
+        self.gate.try_admit()
+    }
+
+    pub async fn admit(&self) -> Permit {
+        self.gate.admit().await
+    }
+
+    /// Makes new transactions wait, and returns when the open ones have ended, or on `resume`.
+    pub async fn pause(&self) {
+        self.gate.close(Reason::Paused);
+        self.gate.drained(Reason::Paused).await;
+    }
+
+    pub fn resume(&self) {
+        self.gate.open(Reason::Paused);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.gate.is_closed(Reason::Paused)
+    }
+
+    /// Waits until the caller's transaction, which must have a `Permit`, is the only one open on any router.
+    pub async fn hold_routers(&self) -> Result<Hold> {
+        let excuse = self.gate.excuse();
+        let mut hold = Hold::take_patiently(self.topology().home()?).await?;
+        hold.excuse = Some(excuse);
+        Ok(hold)
+    }
+
+    fn probe(self: &Arc<Self>, shard: &Arc<Shard>) {
+        tokio::spawn(probe::run(Arc::downgrade(self), Arc::clone(shard)));
+    }
+
+    async fn switch_to(self: &Arc<Self>, topology: Topology, rehearsal: Option<Rehearsal>) -> Result<()> {
+        let _no_reload = self.reloads_served.lock().await;
+        let old = self.topology();
+        let (topology, (catalog, basis)) = match rehearsal {
+            Some(rehearsed) if rehearsed.topology.stored.document == topology.stored.document => {
+                (Topology::new(topology.stored, rehearsed.topology.shards), rehearsed.catalog)
+            }
+            _ => {
+                // New servers may have other built-in objects.
+                let previous = (topology.map.epoch == old.map.epoch).then(|| self.catalog());
+                let loaded = catalogs::load(&topology, previous.as_deref()).await?;
+                (topology, loaded)
+            }
+        };
+        let topology = Arc::new(topology);
+        self.catalog.store(Arc::new(catalog));
+        self.basis.store(Arc::new(basis));
+        self.topology.store(Arc::clone(&topology));
+        self.edition.fetch_add(1, SeqCst);
+        old.shards.iter().filter(|shard| !topology.has(shard)).for_each(|shard| shard.sever());
+        topology.shards.iter().filter(|shard| !old.has(shard)).for_each(|shard| self.probe(shard));
+        self.topology_changed.send_replace(());
+        let (epoch, shards) = (topology.map.epoch.0, topology.shards.len());
+        tracing::info!(database = self.name, epoch, shards, "now following the newly stored map and rules");
+        Ok(())
+    }
+}
+
+/// Stores the map at the first start, and the config's new rules at a later one.
+pub async fn establish(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topology> {
+    loop {
+        match agree(config, server).await? {
+            Some(topology) => return Ok(topology),
+            None => store::first_start(config, server).await?,
+        }
+    }
+}
+
+/// The stored topology once it has the config's rules. `None` before the first start.
+async fn agree(config: &DatabaseConfig, server: &ServerConfig) -> Result<Option<Topology>> {
+    loop {
+        let Found::Cluster { topology, config_is_outdated } = store::resolve(config, server).await? else {
+            return Ok(None);
+        };
+        if !store::adopt_rules(&topology, config, config_is_outdated).await? {
+            if config_is_outdated {
+                let shards: Vec<_> = topology.shards.iter().map(|shard| shard.url().without_password()).collect();
+                tracing::warn!(database = config.name, ?shards, "resharded since this config was written; update it");
+            }
+            return Ok(Some(topology));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! A router's part before a cutover: it proves that it reaches the new shards, and gets ready to use them.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use super::catalogs::{self, Basis};
+use super::{Database, Shard, Topology};
+use crate::control::Session;
+use crate::store::{Document, Lock, State, Stored};
+use shardwire_base::error::{Error, Result};
+use shardwire_catalog::Catalog;
+
+/// What a reshard asks of the routers, through the home shard.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Request {
+    /// A router that is ready shares the advisory lock (`Lock::CLASS`, `ticket`). Above every `Lock`.
+    pub ticket: i32,
+    pub document: Document,
+}
+
+/// Done beforehand, so that clients do not wait for it.
+pub struct Rehearsal {
+    ticket: i32,
+    pub topology: Topology,
+    pub catalog: (Catalog, Basis),
+}
+
+pub async fn rehearse(done: &mut Option<Rehearsal>, home: &Session, database: &Database) -> Result<()> {
+    let sql = "SELECT rehearsal::text FROM shardwire.reshard WHERE rehearsal IS NOT NULL";
+    let Some(row) = home.query_typed_opt(sql, &[]).await? else { return Ok(()) };
+    let request: Request = serde_json::from_str(row.try_get(0)?).map_err(|error| Error::internal(error.to_string()))?;
+    if done.as_ref().is_some_and(|done| done.ticket == request.ticket) {
+        return Ok(());
+    }
+    let ticket = request.ticket;
+    match prepare(request, database).await {
+        Ok(rehearsal) => {
+            home.batch_execute(&format!("SELECT pg_advisory_lock_shared({}, {ticket})", Lock::CLASS)).await?;
+            *done = Some(rehearsal);
+        }
+        Err(error) => tracing::warn!(database = database.name(), %error, "this router holds up a reshard"),
+    }
+    Ok(())
+}
+
+async fn prepare(request: Request, database: &Database) -> Result<Rehearsal> {
+    let (current, config) = (database.topology(), database.config());
+    let revision = current.stored.revision + 1;
+    let stored = Stored { state: State::Ready, revision, document: request.document, secret: current.secret.clone() };
+    let topology = current.succeeded_by(stored, &database.server())?;
+    database.expect(topology.shards.clone());
+    let reach = |shard: &Arc<Shard>| {
+        let (shard, config) = (Arc::clone(shard), Arc::clone(&config));
+        async move {
+            shard.dial(None, &[]).await?;
+            for login in &config.logins {
+                shard.dial(Some(login), &[]).await?;
+            }
+            Ok::<_, Error>(())
+        }
+    };
+    try_join_all(topology.shards.iter().filter(|shard| !current.has(shard)).map(reach).collect::<Vec<_>>()).await?;
+    let catalog = catalogs::load(&topology, None).await?;
+    Ok(Rehearsal { ticket: request.ticket, topology, catalog })
+}

@@ -1,0 +1,230 @@
+//! Follows the home shard: holds, new maps and rules, and schema changes.
+//!
+//! After a hold the gate opens only once this router has caught up. While the home shard is out of reach the gate is
+//! open, since the other shards' keys must not notice; a retired shard turns the router away by itself.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+use tokio_postgres::error::SqlState;
+
+use super::catalogs::VERSION;
+use super::gate::Reason;
+use super::hold::SILENCE_LIMIT;
+use super::probe::within;
+use super::{Database, Shard, Topology};
+use crate::config::ServerConfig;
+use crate::control::Session;
+use crate::store::{self, CHANNEL, Lock, State, Stored};
+use shardwire_base::error::{Error, Result};
+
+const POLL: Duration = Duration::from_millis(500);
+const POLL_WHILE_DRAINING: Duration = Duration::from_millis(20);
+const RETRY: Duration = Duration::from_millis(200);
+const KEPT_SCHEMA_CHANGES: i64 = 1000;
+
+/// This router's place among the running ones.
+pub struct Presence {
+    session: Session,
+    home: Arc<Shard>,
+    limit: Duration,
+}
+
+struct Sight {
+    is_held: bool,
+    is_resharding: bool,
+    revision: i64,
+    version: String,
+    schema_changes: i64,
+}
+
+impl Presence {
+    /// Waits out any hold. Returns the newest topology too, if that is not the given one.
+    pub async fn join(topology: &Topology, server: &ServerConfig) -> Result<(Self, Option<Topology>)> {
+        let mut newer = None;
+        loop {
+            let current = newer.as_ref().unwrap_or(topology);
+            let home = Arc::clone(current.home()?);
+            let (session, _) = home.session_even_if_retired().await?;
+            session.expire_after(SILENCE_LIMIT).await?;
+            let enter =
+                format!("SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})", Lock::Present);
+            session.batch_execute(&enter).await?;
+            let presence = Self { session, home, limit: server.shard_timeout };
+            presence.start_running().await?;
+            newer = presence.newer_than(current, server).await?.or(newer);
+            let current = newer.as_ref().unwrap_or(topology);
+            if current.has(&presence.home) {
+                if presence.look().await?.is_resharding {
+                    presence.lift_abandoned_retirement(current).await?;
+                    presence.attend(store::repair_sequences(current)).await?;
+                }
+                return Ok((presence, newer));
+            }
+        }
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let outcome = within(self.limit.max(SILENCE_LIMIT), work).await;
+        outcome.ok_or_else(|| self.home.blame(Error::new("08006", "no answer")))
+    }
+
+    async fn start_running(&self) -> Result<()> {
+        let sql =
+            format!("SELECT pg_advisory_xact_lock_shared({}), pg_advisory_lock_shared({})", Lock::Hold, Lock::Running);
+        loop {
+            match self.in_time(self.session.batch_execute(&sql)).await? {
+                Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {}
+                outcome => return Ok(outcome?),
+            }
+        }
+    }
+
+    async fn look(&self) -> Result<Sight> {
+        let sql = format!(
+            "SELECT NOT pg_try_advisory_xact_lock_shared({}), state = '{}', revision, {VERSION},
+                 (SELECT count(*) FROM shardwire.schema_changes) FROM shardwire.cluster",
+            Lock::Hold,
+            State::Resharding.name()
+        );
+        let row = self.in_time(self.session.query_typed_one(&sql, &[])).await??;
+        Ok(Sight {
+            is_held: row.try_get(0)?,
+            is_resharding: row.try_get(1)?,
+            revision: row.try_get(2)?,
+            version: row.try_get(3)?,
+            schema_changes: row.try_get(4)?,
+        })
+    }
+
+    /// Keeps the session from expiring during slow work.
+    pub async fn attend<T>(&self, work: impl Future<Output = T>) -> T {
+        tokio::pin!(work);
+        loop {
+            if let Ok(value) = timeout(POLL, &mut work).await {
+                return value;
+            }
+            timeout(POLL, self.session.batch_execute("")).await.ok();
+        }
+    }
+
+    async fn newer_than(&self, topology: &Topology, server: &ServerConfig) -> Result<Option<Topology>> {
+        let stored = self.in_time(Stored::read(&self.session)).await??;
+        if stored.revision <= topology.stored.revision {
+            return Ok(None);
+        }
+        self.in_time(Stored::await_standbys(&self.session)).await??;
+        let stored = store::follow(stored, self.home.token().unwrap_or_default(), &self.home.url(), server).await?;
+        topology.succeeded_by(stored, server).map(Some)
+    }
+
+    /// Puts shards back in service that a cutover retired before it died.
+    async fn lift_abandoned_retirement(&self, topology: &Topology) -> Result<()> {
+        let marks = join_all(topology.shards.iter().map(|shard| shard.session_even_if_retired()));
+        for (session, cutover) in self.attend(marks).await.into_iter().flatten() {
+            let Some(cutover) = cutover else { continue };
+            // This session shares `Lock::Running`, so that cutover has lost its hold and can publish no more.
+            if self.look().await?.revision == topology.stored.revision {
+                let sql = "UPDATE shardwire.identity SET retired_by = NULL WHERE retired_by = $1";
+                self.in_time(session.execute(sql, &[&cutover])).await??;
+                tracing::warn!("a cutover was abandoned, so the old shards stay in service");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Runs for as long as the database is in use.
+pub async fn run(database: Weak<Database>, presence: Presence) {
+    let mut watcher = Watcher { presence: Some(presence), rehearsal: None };
+    while let Some(database) = database.upgrade() {
+        if let Err(error) = watcher.round(&database).await {
+            tracing::debug!(database = database.name(), %error, "lost sight of the home shard");
+            // A hold may well outlive one lost connection, so the gate stays as it is for one more try.
+            if watcher.presence.take().is_none() {
+                database.gate.open(Reason::Held);
+                sleep(RETRY).await;
+            }
+        }
+    }
+}
+
+struct Watcher {
+    presence: Option<Presence>,
+    rehearsal: Option<super::rehearsal::Rehearsal>,
+}
+
+impl Watcher {
+    async fn round(&mut self, database: &Arc<Database>) -> Result<()> {
+        let Some(presence) = &self.presence else { return self.rejoin(database).await };
+        let topology = database.topology();
+        let sight = presence.look().await?;
+        if sight.is_held {
+            return self.stand_still(database).await;
+        }
+        if sight.revision != topology.stored.revision {
+            return self.rejoin(database).await;
+        }
+        if sight.version != database.basis.load().version {
+            presence.attend(database.reload_quietly()).await?;
+        }
+        if sight.schema_changes > KEPT_SCHEMA_CHANGES {
+            let sql = "DELETE FROM shardwire.schema_changes WHERE id < (SELECT max(id) FROM shardwire.schema_changes)";
+            presence.in_time(presence.session.batch_execute(sql)).await??;
+        }
+        if sight.is_resharding {
+            presence.attend(super::rehearsal::rehearse(&mut self.rehearsal, &presence.session, database)).await?;
+        } else {
+            self.rehearsal = None;
+            database.expect(Vec::new());
+        }
+        tokio::select! {
+            () = sleep(POLL) => {}
+            () = presence.session.notified() => {}
+            () = database.saw_retirement.notified() => presence.lift_abandoned_retirement(&topology).await?,
+        }
+        Ok(())
+    }
+
+    async fn stand_still(&mut self, database: &Arc<Database>) -> Result<()> {
+        let Some(presence) = &self.presence else { return Ok(()) };
+        database.gate.close(Reason::Held);
+        while timeout(POLL_WHILE_DRAINING, database.gate.drained(Reason::Held)).await.is_err() {
+            if !presence.look().await?.is_held {
+                database.gate.open(Reason::Held);
+                return Ok(());
+            }
+        }
+        let stop = format!("SELECT pg_advisory_unlock_shared({})", Lock::Running);
+        presence.in_time(presence.session.batch_execute(&stop)).await??;
+        presence.start_running().await?;
+        let sight = presence.look().await?;
+        if sight.is_resharding || sight.revision != database.topology().stored.revision {
+            return self.rejoin(database).await;
+        }
+        if sight.version != database.basis.load().version {
+            presence.attend(database.reload_quietly()).await?;
+        }
+        database.gate.open(Reason::Held);
+        Ok(())
+    }
+
+    async fn rejoin(&mut self, database: &Arc<Database>) -> Result<()> {
+        // Were it kept, a holder would wait for the old session while the new one waited for the holder.
+        self.presence = None;
+        let rehearsal = self.rehearsal.take();
+        let (presence, newer) = Presence::join(&database.topology(), &database.server()).await?;
+        match newer {
+            Some(newer) => presence.attend(database.switch_to(newer, rehearsal)).await?,
+            None if presence.look().await?.version != database.basis.load().version => {
+                presence.attend(database.reload_quietly()).await?;
+            }
+            None => {}
+        }
+        database.gate.open(Reason::Held);
+        self.presence = Some(presence);
+        Ok(())
+    }
+}

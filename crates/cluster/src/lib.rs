@@ -1,0 +1,15 @@
+//! Connections, pools, health, and loading the catalog and the map.
+
+pub mod channel;
+pub mod config;
+pub mod connection;
+pub mod control;
+pub mod database;
+pub mod dial;
+pub mod listen;
+pub mod load_catalog;
+pub mod pool;
+pub mod restricted_roles;
+pub mod store;
+pub mod verify;
+pub mod workers;

@@ -1,0 +1,131 @@
+//! `LISTEN` for many clients over one connection to each shard, since a trigger notifies where its row is.
+//!
+//! A notification is raised on one shard and heard by one connection, so each subscriber gets it once.
+
+mod audience;
+mod ear;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use self::audience::{Audience, Inbox};
+use self::ear::Ear;
+use super::database::Database;
+use shardwire_base::error::Result;
+use shardwire_base::placement::ShardSet;
+
+#[derive(Clone)]
+pub struct Listeners(Arc<Hub>);
+
+struct Hub {
+    database: Arc<Database>,
+    audience: Arc<Audience>,
+    /// Empty until the first `LISTEN`.
+    ears: Mutex<Vec<Ear>>,
+}
+
+/// One client's channels, and the notifications that it has yet to be sent.
+pub struct Subscriber {
+    hub: Arc<Hub>,
+    inbox: Arc<Inbox>,
+    channels: BTreeSet<String>,
+}
+
+impl Listeners {
+    pub fn new(database: Arc<Database>) -> Self {
+        let hub = Arc::new(Hub { database, audience: Arc::default(), ears: Mutex::default() });
+        tokio::spawn(follow_topology(Arc::downgrade(&hub), hub.database.topology_changes()));
+        Self(hub)
+    }
+
+    pub fn subscriber(&self) -> Subscriber {
+        Subscriber { hub: Arc::clone(&self.0), inbox: Arc::default(), channels: BTreeSet::new() }
+    }
+}
+
+async fn follow_topology(hub: Weak<Hub>, mut changes: watch::Receiver<()>) {
+    while changes.changed().await.is_ok()
+        && let Some(hub) = hub.upgrade()
+    {
+        if !hub.ears.lock().is_empty() {
+            hub.cover_every_shard();
+        }
+    }
+}
+
+impl Hub {
+    fn cover_every_shard(&self) {
+        let mut ears = self.ears.lock();
+        // A reshard's targets too: another router may use them before this one has switched.
+        let mut shards = self.database.upcoming_shards();
+        shards.extend_from_slice(&self.database.topology().shards);
+        ears.retain(|ear| shards.iter().any(|shard| ear.is_on(shard)));
+        for shard in &shards {
+            if !ears.iter().any(|ear| ear.is_on(shard)) {
+                ears.push(Ear::spawn(shard, &self.audience, self.database.server().shard_timeout));
+            }
+        }
+    }
+}
+
+impl Subscriber {
+    /// On return, every shard that can be reached is listened to. It is an error if there is none.
+    pub async fn listen(&mut self, channel: &str) -> Result<()> {
+        let is_new = self.channels.insert(channel.to_owned());
+        self.hub.audience.add(channel, &self.inbox);
+        self.hub.cover_every_shard();
+        let confirmations: Vec<_> = self.hub.ears.lock().iter().map(|ear| ear.confirm(channel)).collect();
+        let outcome = join_all(confirmations).await.into_iter().reduce(Result::or).unwrap_or(Ok(()));
+        if outcome.is_err() && is_new {
+            self.unlisten(channel);
+        }
+        outcome
+    }
+
+    /// Waits until what these shards have notified so far is queued.
+    pub async fn catch_up(&self, shards: &ShardSet) {
+        let Some(channel) = self.channels.first() else { return };
+        let is_asked = |ear: &&Ear| shards.iter().any(|shard| shard == ear.shard());
+        let confirmations: Vec<_> =
+            self.hub.ears.lock().iter().filter(is_asked).map(|ear| ear.confirm(channel)).collect();
+        join_all(confirmations).await;
+    }
+
+    pub fn unlisten(&mut self, channel: &str) {
+        if self.channels.remove(channel) {
+            self.leave(channel);
+        }
+    }
+
+    pub fn unlisten_all(&mut self) {
+        std::mem::take(&mut self.channels).iter().for_each(|channel| self.leave(channel));
+    }
+
+    pub fn channels(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.channels.iter().map(String::as_str)
+    }
+
+    /// The next whole `NotificationResponse` frame. After an error some are lost, so the client must be closed.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
+        self.inbox.poll_pop(cx)
+    }
+
+    fn leave(&self, channel: &str) {
+        self.hub.audience.remove(channel, &self.inbox);
+        if !self.hub.audience.wants(channel) {
+            self.hub.ears.lock().iter().for_each(|ear| ear.reconsider(channel));
+        }
+    }
+}
+
+impl Drop for Subscriber {
+    fn drop(&mut self) {
+        self.unlisten_all();
+    }
+}

@@ -1,0 +1,97 @@
+//! Reads the catalog from the shards over the router's own connections. Only the home shard has to be up.
+
+use std::time::Duration;
+
+use futures_util::future::{join, join_all};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::Type;
+
+use super::database::{Health, Shard, Topology};
+use shardwire_base::error::Result;
+use shardwire_catalog::sequences::{Layout, Position};
+use shardwire_catalog::{Catalog, OIDS_QUERY, QUERY, Relation};
+
+/// A shard that takes longer keeps its last known OIDs, until a later load finds it well.
+const OIDS_TIMEOUT: Duration = Duration::from_secs(5);
+const ATTEMPTS: usize = 3;
+
+/// With `previous`, what cannot have changed is not read again.
+pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<Catalog> {
+    let home = topology.home()?;
+    let system;
+    let previous = match previous {
+        Some(previous) => previous,
+        None => {
+            system = Catalog::of_system(&picture(home, &Catalog::system_argument()).await?)?;
+            &system
+        }
+    };
+    let others = join_all(topology.shards.iter().skip(1).map(|shard| oids(shard)));
+    let (picture, others) = join(picture(home, &previous.query_argument()), others).await;
+    let oids: Vec<_> = std::iter::once(None).chain(others).collect();
+    previous.rebuild(&picture?, &oids, &topology.rules, &topology.map)
+}
+
+async fn picture(home: &Shard, argument: &str) -> Result<String> {
+    let client = home.control().await?;
+    let mut attempt = 1;
+    loop {
+        match client.query_typed_one(QUERY, &[(&argument, Type::TEXT)]).await {
+            // "cache lookup failed": an object was dropped between being listed and being printed.
+            Err(error) if error.code() == Some(&SqlState::INTERNAL_ERROR) && attempt < ATTEMPTS => attempt += 1,
+            answer => return answer.and_then(|row| row.try_get(0)).map_err(|error| home.blame(error)),
+        }
+    }
+}
+
+async fn oids(shard: &Shard) -> Option<String> {
+    if shard.health() != Health::Up {
+        return None;
+    }
+    let answer = async { shard.control().await.ok()?.query_typed_one(OIDS_QUERY, &[]).await.ok()?.try_get(0).ok() };
+    tokio::time::timeout(OIDS_TIMEOUT, answer).await.ok()?
+}
+
+/// Makes the sequences that the shards already have collision-free. It can be repeated, also after a crash, but no
+/// client may be drawing from a sequence that is not laid out yet.
+pub async fn spread_sequences(topology: &Topology, catalog: &Catalog) -> Result<()> {
+    for sequence in catalog.relations().filter(|relation| relation.sequence.is_some()) {
+        let positions = positions(topology, sequence).await?;
+        if let Some((layout, past)) = Layout::found(sequence, &positions, topology.shards.len())
+            && !layout.is_settled(past, &positions)
+        {
+            settle(topology, &layout, layout.next(past, &positions)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes the sequences of `to` go on above all that the shards of `from` drew. `catalog` is that of `to`.
+pub async fn carry_sequences(from: &Topology, to: &Topology, catalog: &Catalog) -> Result<()> {
+    for sequence in catalog.relations().filter(|relation| relation.sequence.is_some()) {
+        let positions = positions(from, sequence).await?;
+        if let Some((layout, past)) = Layout::found(sequence, &positions, to.shards.len()) {
+            settle(to, &layout, layout.next(past, &positions)).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn positions(topology: &Topology, sequence: &Relation) -> Result<Vec<Position>> {
+    let query = Position::query(sequence);
+    let mut positions = Vec::new();
+    for shard in &topology.shards {
+        let row = shard.control().await?.query_typed_one(&query, &[]).await.map_err(|error| shard.blame(error))?;
+        positions.push(Position::parse(row.try_get(0)?)?);
+    }
+    Ok(positions)
+}
+
+/// In shard order but for the home shard, which is last: `Layout::found` can then tell how far a crashed run got.
+async fn settle(topology: &Topology, layout: &Layout<'_>, next: i128) -> Result<()> {
+    for shard in topology.shards.iter().skip(1).chain(topology.shards.first()) {
+        let script = layout.settle(shard.id.index(), next).join("; ");
+        shard.control().await?.batch_execute(&script).await.map_err(|error| shard.blame(error))?;
+    }
+    Ok(())
+}

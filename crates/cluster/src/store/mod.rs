@@ -1,0 +1,222 @@
+//! The `shardwire` schema on the shards. What is stored there is the truth, and the config is checked against it.
+
+mod first_start;
+mod repair;
+mod resolve;
+mod rule_change;
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, GenericClient};
+
+pub use self::first_start::{check_servers, first_start, preview};
+pub use self::repair::repair_sequences;
+pub use self::resolve::{Found, follow, resolve};
+pub use self::rule_change::{adopt_rules, proposed_rules};
+use crate::config::{Secret, ShardUrl};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{Epoch, Layout, Rules, ShardId, ShardMap};
+
+/// The version of everything stored: the tables, the document and the hashes.
+const FORMAT: i32 = 1;
+
+/// Tells every router that the schema changed, once the transaction commits. Runs on the home shard with the secret.
+pub const SCHEMA_CHANGED: &str = "SELECT shardwire.schema_changed($1::pg_catalog.text)";
+
+/// Routers listen here on the home shard, so as not to wait for their next poll.
+pub const CHANNEL: &str = "shardwire_control";
+
+/// The router's own advisory locks, on the home shard unless noted.
+#[derive(Clone, Copy)]
+pub enum Lock {
+    /// Held by whoever starts the cluster or changes its rules.
+    Setup = 1,
+    /// Held by whoever wants the routers to stand still.
+    Hold,
+    /// Shared by the routers that are letting transactions in.
+    Running,
+    Reshard,
+    /// Shared by the connections over which routers watch the home shard, which a cutover must leave open.
+    Present,
+    /// Held, on any shard, by whoever waits for that shard's synchronous standbys to catch up.
+    Standby,
+}
+
+impl Lock {
+    pub const CLASS: i32 = 0x7377_6374;
+}
+
+/// The arguments of Postgres's advisory lock functions.
+impl std::fmt::Display for Lock {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, {}", Self::CLASS, *self as i32)
+    }
+}
+
+/// 128 random bits, as hex.
+pub fn random_token() -> String {
+    hex::encode(rand::random::<[u8; 16]>())
+}
+
+/// A mismatch between the config and the shards, which only the operator can settle.
+pub fn mismatch(message: impl Into<String>, hint: impl Into<String>) -> Error {
+    Error::new("F0000", message).with_hint(hint)
+}
+
+/// Which shard of which cluster a database is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub cluster: String,
+    pub shard: ShardId,
+    /// Tells this database from the ones that had its position before a reshard.
+    pub token: String,
+    pub retired_by: Option<String>,
+}
+
+impl Identity {
+    /// `None` if no router has claimed the database.
+    pub async fn read(client: &Client) -> Result<Option<Self>> {
+        let sql = "SELECT format, cluster, shard, token, retired_by FROM shardwire.identity";
+        let row = match client.query_typed_opt(sql, &[]).await {
+            Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => None,
+            row => row?,
+        };
+        let Some(row) = row else { return Ok(None) };
+        let format: i32 = row.try_get(0)?;
+        if format != FORMAT {
+            let message = format!("the shardwire schema has format {format}, and this release reads format {FORMAT}");
+            return Err(mismatch(message, "Run the release that wrote it, or a later one."));
+        }
+        let shard = ShardId(u16::try_from(row.try_get::<_, i32>(2)?).unwrap_or(u16::MAX));
+        Ok(Some(Self { cluster: row.try_get(1)?, shard, token: row.try_get(3)?, retired_by: row.try_get(4)? }))
+    }
+
+    /// Creates the schema if need be, and writes this identity into it.
+    pub async fn claim(&self, client: &impl GenericClient, secret: &Secret) -> Result<()> {
+        let schema = [include_str!("schema.sql"), include_str!("decisions.sql"), include_str!("revoke.sql")].concat();
+        client
+            .batch_execute(&format!("SET LOCAL synchronous_commit = on; {schema} DELETE FROM shardwire.identity"))
+            .await?;
+        let sql = "INSERT INTO shardwire.identity (format, cluster, shard, token, secret) VALUES ($1, $2, $3, $4, $5)";
+        client.execute(sql, &[&FORMAT, &self.cluster, &i32::from(self.shard.0), &self.token, &secret.expose()]).await?;
+        Ok(())
+    }
+}
+
+/// One database that is, or was, a shard.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub token: String,
+    /// Its URL when it joined, without the password. A router uses it only if its config does not list the shard.
+    pub address: String,
+}
+
+impl Member {
+    pub fn new(url: &ShardUrl) -> Self {
+        Self { token: random_token(), address: url.without_password() }
+    }
+
+    /// Where to find it, with the credentials of the shard that pointed to it.
+    pub fn url(&self, home: &ShardUrl) -> Result<ShardUrl> {
+        let url = ShardUrl::parse(&self.address, Path::new("/")).map_err(Error::internal)?;
+        Ok(ShardUrl { login: home.login.clone(), ..url })
+    }
+}
+
+/// The map, the rules and the shards. On a retired home shard it is the pointer to the new ones.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Document {
+    pub cluster: String,
+    pub epoch: Epoch,
+    pub members: Vec<Member>,
+    /// The members of earlier epochs, by which an old config is recognised.
+    pub former_members: Vec<Vec<Member>>,
+    /// Only ever appended to, so a colo's id stays what it was.
+    pub colos: Vec<Layout>,
+    pub rules: Rules,
+}
+
+impl Document {
+    pub fn map(&self) -> ShardMap {
+        ShardMap::new(self.epoch, self.members.len(), self.colos.clone())
+    }
+
+    pub fn identities(&self) -> impl Iterator<Item = Identity> {
+        self.members.iter().zip(0..=u16::MAX).map(|(member, position)| Identity {
+            cluster: self.cluster.clone(),
+            shard: ShardId(position),
+            token: member.token.clone(),
+            retired_by: None,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// A first start has not finished.
+    Pending,
+    /// The new home shard of a reshard that is not known to have been published.
+    Incoming,
+    Ready,
+    Resharding,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Incoming => "incoming",
+            Self::Ready => "ready",
+            Self::Resharding => "resharding",
+        }
+    }
+}
+
+/// The home shard's one row.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub state: State,
+    /// Grows with every change to the document.
+    pub revision: i64,
+    pub document: Document,
+    pub secret: Secret,
+}
+
+impl Stored {
+    pub async fn read(home: &Client) -> Result<Self> {
+        let sql = "SELECT state, revision, document::text, secret FROM shardwire.cluster, shardwire.identity";
+        let damaged = |cause: String| {
+            mismatch(format!("the stored shard map is damaged: {cause}"), "Restore the shardwire schema from a backup.")
+        };
+        let row = home.query_typed_opt(sql, &[]).await?.ok_or_else(|| damaged("it is missing".into()))?;
+        let name: &str = row.try_get(0)?;
+        let states = [State::Pending, State::Incoming, State::Ready, State::Resharding];
+        let state = states.into_iter().find(|state| state.name() == name);
+        let document: Document = serde_json::from_str(row.try_get(2)?).map_err(|error| damaged(error.to_string()))?;
+        let mut owners = document.colos.iter().flat_map(|colo| colo.shards().iter()).chain([ShardId::HOME]);
+        if owners.any(|shard| shard.index() >= document.members.len()) {
+            return Err(damaged("it lacks a shard".into()));
+        }
+        Ok(Self {
+            state: state.ok_or_else(|| damaged(format!("unknown state {name:?}")))?,
+            revision: row.try_get(1)?,
+            document,
+            secret: Secret::new(row.try_get::<_, String>(3)?),
+        })
+    }
+
+    pub async fn write(&self, home: &impl GenericClient) -> Result<()> {
+        let document = serde_json::to_string(&self.document).map_err(|error| Error::internal(error.to_string()))?;
+        let sql = format!(
+            "INSERT INTO shardwire.cluster (state, revision, document) VALUES ($1, $2, $3::jsonb)
+             ON CONFLICT (singleton) DO UPDATE SET state = $1, revision = $2, document = $3::jsonb
+             RETURNING set_config('synchronous_commit', 'on', true), pg_notify('{CHANNEL}', '')"
+        );
+        let (state, revision) = (self.state.name(), self.revision);
+        home.query_typed(&sql, &[(&state, Type::TEXT), (&revision, Type::INT8), (&document, Type::TEXT)]).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+//! The threads that serve clients. A client and its shard connections sit on one, so a query wakes no other.
+//!
+//! Clients are packed onto as few workers as can carry the load, because a busy thread takes many events from each
+//! wake-up. More workers are put to use as those fill, up to one for each core.
+
+mod pump;
+mod ring;
+mod tcp;
+#[cfg(test)]
+mod tests;
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::runtime::{Builder, Handle};
+
+use self::pump::Pump;
+use self::ring::Ring;
+pub use self::tcp::BatchedTcp;
+
+/// For every thread that plans: over twice what the deepest statement needs in a debug build.
+/// Only the part in use takes memory.
+pub const STACK_BYTES: usize = 16 << 20;
+
+const BALANCE_EVERY: Duration = Duration::from_millis(200);
+/// The share of a core past which a worker is full.
+const FULL: f64 = 0.7;
+/// Workers are given up when the rest would stay below this share.
+const ROOMY: f64 = 0.45;
+
+thread_local! {
+    static SEAT: Cell<Seat> = const { Cell::new(Seat::Shared) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seat {
+    Worker(u16),
+    /// The work-stealing runtime, where logins, background work and very long statements hold up no client.
+    Shared,
+}
+
+impl Seat {
+    #[inline]
+    pub fn current() -> Self {
+        SEAT.get()
+    }
+}
+
+pub struct Workers {
+    workers: Vec<Handle>,
+    shared: Handle,
+    in_use: AtomicUsize,
+}
+
+impl Workers {
+    /// Call this on the shared runtime. The threads last as long as the process.
+    pub fn start(count: usize, batches: bool) -> io::Result<Arc<Self>> {
+        let start = |number| start_worker(number, if batches { open_ring } else { || None });
+        let workers = (0..u16::MAX).take(count.max(1)).map(start).collect::<io::Result<_>>()?;
+        let this = Arc::new(Self { workers, shared: Handle::current(), in_use: AtomicUsize::new(1) });
+        tokio::spawn(Arc::clone(&this).balance());
+        Ok(this)
+    }
+
+    /// Where the client with this random number belongs for now.
+    #[inline]
+    pub fn seat_of(&self, client: u32) -> Seat {
+        Seat::Worker((client % self.in_use.load(Ordering::Relaxed) as u32) as u16)
+    }
+
+    pub fn runtime(&self, seat: Seat) -> &Handle {
+        match seat {
+            Seat::Worker(number) => &self.workers[usize::from(number)],
+            Seat::Shared => &self.shared,
+        }
+    }
+
+    async fn balance(self: Arc<Self>) {
+        loop {
+            let in_use = self.in_use.load(Ordering::Relaxed);
+            let loads = join_all(self.workers[..in_use].iter().map(measure_load)).await;
+            self.in_use.store(workers_needed(&loads).clamp(1, self.workers.len()), Ordering::Relaxed);
+        }
+    }
+}
+
+fn open_ring() -> Option<Ring> {
+    let unavailable = |error: &_| tracing::info!(%error, "no io_uring, so each read and write is a system call");
+    Ring::open().inspect_err(unavailable).ok()
+}
+
+fn start_worker(number: u16, open_ring: fn() -> Option<Ring>) -> io::Result<Handle> {
+    let pump = Arc::<Pump>::default();
+    let sleeper = Arc::clone(&pump);
+    let runtime = Builder::new_current_thread().enable_all().on_thread_park(move || sleeper.count_sleep()).build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name(format!("worker {number}")).stack_size(shardwire_sql::STACK_BYTES).spawn(
+        move || {
+            SEAT.set(Seat::Worker(number));
+            runtime.block_on(async {
+                if let Some(ring) = open_ring() {
+                    pump.start(ring);
+                }
+                std::future::pending::<()>().await;
+            });
+        },
+    )?;
+    Ok(handle)
+}
+
+/// The share of a core that it uses over the next interval. A timer of its own would make each of its sleeps dearer.
+async fn measure_load(worker: &Handle) -> f64 {
+    let used = async || {
+        let read = worker.spawn(async { Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)) });
+        read.await.ok().and_then(Result::ok).unwrap_or_default()
+    };
+    let (started, before) = (Instant::now(), used().await);
+    tokio::time::sleep(BALANCE_EVERY).await;
+    used().await.saturating_sub(before).div_duration_f64(started.elapsed())
+}
+
+/// Grows fast and shrinks slowly.
+fn workers_needed(loads: &[f64]) -> usize {
+    if loads.iter().any(|&load| load > FULL) {
+        loads.len() * 2
+    } else if loads.iter().sum::<f64>() < ROOMY * (loads.len() as f64 - 1.0) {
+        loads.len() - 1
+    } else {
+        loads.len()
+    }
+}
+
+/// A socket whose events can be moved to the current thread. It works from any thread regardless, only slower.
+pub trait Reseat {
+    fn reseat(&mut self) -> io::Result<()>;
+}
+
+fn register_here(stream: &TcpStream) -> io::Result<TcpStream> {
+    TcpStream::from_std(stream.as_fd().try_clone_to_owned()?.into())
+}
+
+impl Reseat for TcpStream {
+    fn reseat(&mut self) -> io::Result<()> {
+        *self = register_here(self)?;
+        Ok(())
+    }
+}
+
+impl Reseat for UnixStream {
+    fn reseat(&mut self) -> io::Result<()> {
+        *self = Self::from_std(self.as_fd().try_clone_to_owned()?.into())?;
+        Ok(())
+    }
+}

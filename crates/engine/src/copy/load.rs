@@ -1,0 +1,306 @@
+//! `COPY FROM STDIN`: reads the client's data no faster than the slowest shard stores it.
+//!
+//! As a rule each shard runs one `COPY` for the whole load. Where rows need a [`lookup`], it runs one for each batch.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use futures_util::FutureExt;
+
+use super::dealer::{Dealer, Line};
+use super::lines::EndMarker;
+use super::lookup;
+use super::rows::{Row, Splitter, Step};
+use super::sinks::Sinks;
+use super::stream::CopyStream;
+use crate::Execution;
+use crate::write::compare_copies;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{KeyType, ShardId, ShardSet};
+use shardwire_base::wire::{HEADER_BYTES, Reader, put_frame};
+use shardwire_planner::copy::{CopyIn, Format, Placement};
+use shardwire_txn::transaction::Transaction;
+
+/// Data that has already arrived is taken up to this size before the shards are sent any.
+const CHUNK_BYTES: usize = 256 << 10;
+const BATCH_BYTES: usize = 2 << 20;
+const BATCH_ROWS: usize = 50_000;
+
+struct Load<'p, 't> {
+    plan: &'p CopyIn,
+    txn: &'t mut Transaction,
+    sinks: Sinks<'p>,
+    splitter: Splitter,
+    dealer: Dealer<'p>,
+    in_batches: bool,
+    /// The values of the filled columns, if they are the same for all rows.
+    prefix: Vec<u8>,
+    header: Header,
+    data: BytesMut,
+    /// The whole rows at the start of `data` with the line that each ends on, and their bytes.
+    rows: Vec<(Row, u64)>,
+    row_bytes: usize,
+}
+
+enum Header {
+    None,
+    Expected,
+    Read(Vec<u8>, Row, u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    Open,
+    Done,
+}
+
+/// Returns the command tag.
+pub async fn load(plan: &CopyIn, execution: &mut Execution<'_>, client: &mut dyn CopyStream) -> Result<String> {
+    let mut load = Load::new(plan, execution.txn);
+    if let Some(response) = client.unless_gone(load.start()).await? {
+        invite(plan, &response, client.out());
+        if let Err(error) = load.run(client).await {
+            return Err(client.unless_gone(load.sinks.abandon(load.txn, error).map(Ok)).await?);
+        }
+    }
+    if let Placement::Everywhere(copies) = &plan.placement {
+        client.unless_gone(compare_copies(copies, load.txn)).await?;
+    }
+    load.count().map(|count| format!("COPY {count}"))
+}
+
+/// The shards' `CopyInResponse`, without the columns that the router fills.
+fn invite(plan: &CopyIn, response: &[u8], out: &mut BytesMut) {
+    let Some(&[format, high, low]) = response.get(HEADER_BYTES..).and_then(<[u8]>::first_chunk) else { return };
+    let columns = u16::from_be_bytes([high, low]).saturating_sub(plan.fill.names.len() as u16);
+    put_frame(out, b'G', |out| {
+        out.put_u8(format);
+        out.put_u16(columns);
+        (0..columns).for_each(|_| out.put_u16(format.into()));
+    });
+}
+
+impl<'p, 't> Load<'p, 't> {
+    fn new(plan: &'p CopyIn, txn: &'t mut Transaction) -> Self {
+        let options = &plan.options;
+        let major = txn
+            .setting("server_version")
+            .and_then(|version| version.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok());
+        let end_marker = if major >= Some(18) { EndMarker::Since18 } else { EndMarker::Before18 };
+        let columns = plan.types.len() - plan.fill.names.len();
+        let has_header = options.header || options.format == Format::Binary;
+        Self {
+            sinks: Sinks::new(plan, plan.shards(&txn.topology().map)),
+            splitter: Splitter::new(options, columns, end_marker, txn.database().server().max_message_bytes),
+            dealer: Dealer::new(plan, txn),
+            in_batches: plan.fill.is_volatile || foreign_encoding(plan).is_some(),
+            prefix: Vec::new(),
+            header: if has_header { Header::Expected } else { Header::None },
+            data: BytesMut::new(),
+            rows: Vec::new(),
+            row_bytes: 0,
+            plan,
+            txn,
+        }
+    }
+
+    async fn start(&mut self) -> Result<Option<Bytes>> {
+        let (plan, txn) = (self.plan, &mut *self.txn);
+        if !plan.fill.names.is_empty() {
+            txn.join(&ShardSet::one(ShardId::HOME), Access::Write).await?;
+        }
+        txn.join(&self.sinks.shards, Access::Write).await?;
+        for shard in self.sinks.shards.iter() {
+            txn.link(shard)?.expect(&plan.effects);
+            if let Placement::Everywhere(copies) = &plan.placement {
+                txn.query(shard, &copies.lock, &[]).await?;
+            }
+        }
+        if !plan.fill.names.is_empty() && !plan.fill.is_volatile {
+            self.prefix = lookup::prefixes(plan, txn, 1).await?.concat();
+        }
+        self.sinks.open(txn).await
+    }
+
+    async fn run(&mut self, client: &mut dyn CopyStream) -> Result<()> {
+        loop {
+            let input = self.receive(client).await?;
+            let scanned = self.scan(input)?;
+            if scanned == Input::Done && input == Input::Open {
+                self.send(client).await?;
+                // Postgres ignores what follows the end marker, but waits for it.
+                while self.receive(client).await? == Input::Open {
+                    self.data.clear();
+                }
+            } else if scanned == Input::Done
+                || !self.in_batches
+                || self.row_bytes >= BATCH_BYTES
+                || self.rows.len() >= BATCH_ROWS
+            {
+                self.send(client).await?;
+            }
+            if scanned == Input::Done {
+                return client.unless_gone(self.sinks.close(self.txn)).await;
+            }
+        }
+    }
+
+    /// Adds the client's next data, unless a shard objects to the earlier first.
+    async fn receive(&mut self, client: &mut dyn CopyStream) -> Result<Input> {
+        self.pass_notices(client);
+        client.flush().await?;
+        let cancel = self.txn.cancel_handle().clone();
+        let mut frame = tokio::select! {
+            biased;
+            error = self.sinks.rejection(self.txn) => return Err(error),
+            reason = cancel.cancelled() => return Err(reason),
+            frame = client.frame() => frame?,
+        };
+        let enough = self.data.len() + CHUNK_BYTES;
+        loop {
+            let body = frame.get(HEADER_BYTES..).unwrap_or_default();
+            match frame.first().copied().unwrap_or_default() {
+                b'd' => self.data.extend_from_slice(body),
+                b'c' => return Ok(Input::Done),
+                b'H' | b'S' => {}
+                b'f' => {
+                    let reason = String::from_utf8_lossy(Reader(body).cstr()?).into_owned();
+                    return Err(self.stop(Error::new("57014", format!("COPY from stdin failed: {reason}"))));
+                }
+                tag => {
+                    return Err(self
+                        .stop(Error::protocol(format!("unexpected message type 0x{tag:02X} during COPY from stdin"))));
+                }
+            }
+            match (self.data.len() < enough).then(|| client.frame().now_or_never()).flatten() {
+                Some(next) => frame = next?,
+                None => return Ok(Input::Open),
+            }
+        }
+    }
+
+    fn stop(&self, cause: Error) -> Error {
+        match self.plan.placement {
+            Placement::Home => cause,
+            _ => self.sinks.at_line(cause, self.splitter.line() + 1),
+        }
+    }
+
+    /// Finds the whole rows in the data. Returns whether any can follow.
+    fn scan(&mut self, input: Input) -> Result<Input> {
+        if matches!(self.plan.placement, Placement::Home) {
+            self.sinks.push_raw(&self.data.split());
+            return Ok(input);
+        }
+        loop {
+            let unread = self.data.get(self.row_bytes..).unwrap_or_default();
+            let (row, is_last) = match self.splitter.next(unread, input == Input::Done) {
+                Ok(Step::Row(row)) => (row, false),
+                Ok(Step::LastRow(row)) => (row, true),
+                Ok(Step::Incomplete) => return Ok(Input::Open),
+                Ok(Step::End) => return Ok(Input::Done),
+                Err(error) => {
+                    // An earlier row may be bad too, and Postgres would have stopped there.
+                    if !self.in_batches {
+                        self.deal(&[], &[])?;
+                    }
+                    return Err(self.sinks.at_line(error, self.splitter.line()));
+                }
+            };
+            if matches!(self.header, Header::Expected) {
+                self.header = Header::Read(self.data.split_to(row.length).to_vec(), row, self.splitter.line());
+                self.deal_header()?;
+            } else {
+                self.rows.push((row, self.splitter.line()));
+                self.row_bytes += row.length;
+            }
+            if is_last {
+                return Ok(Input::Done);
+            }
+        }
+    }
+
+    async fn send(&mut self, client: &mut dyn CopyStream) -> Result<()> {
+        client
+            .unless_gone(async {
+                let (prefixes, keys) = self.look_up().await?;
+                self.deal(&prefixes, &keys)?;
+                self.sinks.flush(self.txn).await
+            })
+            .await
+    }
+
+    /// The prefix of each row if they differ, and the keys that are not ASCII in UTF-8.
+    async fn look_up(&mut self) -> Result<(Vec<Vec<u8>>, Vec<Vec<u8>>)> {
+        let encoding = foreign_encoding(self.plan);
+        let lines = lines(&self.data, &self.rows).take_while(|_| encoding.is_some());
+        let (foreign, numbers): (Vec<&[u8]>, Vec<u64>) =
+            lines.filter_map(|line| Some((self.dealer.foreign_key(&line)?, line.number))).unzip();
+        let fills = self.plan.fill.is_volatile && !self.rows.is_empty();
+        if !fills && foreign.is_empty() {
+            return Ok(Default::default());
+        }
+        self.sinks.close(self.txn).await?;
+        let prefixes = if fills { lookup::prefixes(self.plan, self.txn, self.rows.len()).await? } else { Vec::new() };
+        let mut keys = Vec::new();
+        if let Some(encoding) = encoding.filter(|_| !foreign.is_empty()) {
+            let converted = lookup::convert(encoding, &foreign, self.txn, &mut keys).await;
+            converted.map_err(|error| self.sinks.at_line(error, numbers.get(keys.len()).copied().unwrap_or(0)))?;
+        }
+        self.sinks.open(self.txn).await?;
+        self.deal_header()?;
+        Ok((prefixes, keys))
+    }
+
+    fn deal_header(&mut self) -> Result<()> {
+        let Header::Read(bytes, row, number) = &self.header else { return Ok(()) };
+        self.dealer.deal_header(Line { bytes, row: *row, number: *number }, &mut self.sinks)
+    }
+
+    fn deal(&mut self, prefixes: &[Vec<u8>], converted: &[Vec<u8>]) -> Result<()> {
+        let (mut prefixes, mut keys) = (prefixes.iter(), converted.iter());
+        for line in lines(&self.data, &self.rows) {
+            let is_foreign = !converted.is_empty() && self.dealer.foreign_key(&line).is_some();
+            let key = is_foreign.then(|| keys.next()).flatten().map(Vec::as_slice);
+            if let Err(refusal) = self.dealer.deal(line, prefixes.next().unwrap_or(&self.prefix), key, &mut self.sinks)
+            {
+                return Err(self.sinks.at_line(refusal, line.number));
+            }
+        }
+        self.data.advance(std::mem::take(&mut self.row_bytes));
+        self.rows.clear();
+        Ok(())
+    }
+
+    fn pass_notices(&mut self, client: &mut dyn CopyStream) {
+        let is_repeated = matches!(self.plan.placement, Placement::Everywhere(_));
+        for link in self.txn.links_mut() {
+            let notices = link.take_notices();
+            if !is_repeated || link.shard == ShardId::HOME {
+                notices.iter().for_each(|notice| client.out().put_slice(notice));
+            }
+        }
+    }
+
+    fn count(&self) -> Result<u64> {
+        let (fewest, most) = (self.sinks.counts().min().unwrap_or(0), self.sinks.counts().max().unwrap_or(0));
+        match self.plan.placement {
+            Placement::Everywhere(_) if fewest == most => Ok(most),
+            Placement::Everywhere(_) => {
+                let message =
+                    format!("the copies of reference table \"{}\" took different numbers of rows", self.plan.table);
+                Err(Error::new("40001", message))
+            }
+            Placement::Home | Placement::ByKey(_) => Ok(self.sinks.counts().sum()),
+        }
+    }
+}
+
+/// The encoding of the data, if that can change the bytes of a key.
+fn foreign_encoding(plan: &CopyIn) -> Option<&str> {
+    let has_text_key = matches!(&plan.placement, Placement::ByKey(key) if key.column.key_type == KeyType::Text);
+    plan.options.encoding.as_deref().filter(|_| has_text_key && plan.options.format != Format::Binary)
+}
+
+fn lines<'d>(mut data: &'d [u8], rows: &'d [(Row, u64)]) -> impl Iterator<Item = Line<'d>> {
+    rows.iter().map_while(move |&(row, number)| Some(Line { bytes: data.split_off(..row.length)?, row, number }))
+}

@@ -1,0 +1,22 @@
+//! `COPY` between a client and several shards: streamed, in bounded memory, and all or nothing.
+
+mod binary;
+mod dealer;
+mod encode;
+mod fields;
+mod line_map;
+mod lines;
+mod load;
+mod lookup;
+mod rows;
+mod sinks;
+mod stream;
+mod unload;
+
+pub use self::encode::put_field;
+pub use self::fields::{Field, FieldReader};
+pub use self::lines::EndMarker;
+pub use self::load::load;
+pub use self::rows::{Splitter, Step};
+pub use self::stream::CopyStream;
+pub use self::unload::unload;

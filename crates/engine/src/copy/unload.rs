@@ -1,0 +1,173 @@
+//! `COPY TO STDOUT`: one stream with one header and one trailer, however many shards give its rows.
+
+use bytes::BufMut;
+
+use super::binary;
+use super::encode::Encoder;
+use super::sinks::unexpected;
+use super::stream::CopyStream;
+use crate::Execution;
+use crate::read::{self, Binding};
+use crate::write::{self, Written};
+use shardwire_base::access::Access;
+use shardwire_base::error::Result;
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::frontend::COPY_DONE;
+use shardwire_base::wire::{self, Column, HEADER_BYTES, put_frame};
+use shardwire_cluster::connection::{Reply, Request};
+use shardwire_planner::Arguments;
+use shardwire_planner::copy::{CopyOut, Format, Producer};
+use shardwire_txn::transaction::Transaction;
+
+/// Writes the stream to the client.
+struct Output<'a> {
+    plan: &'a CopyOut,
+    client: &'a mut dyn CopyStream,
+    /// What goes before the next data: binary's header, which shares a message with it.
+    pending: &'static [u8],
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Unopened,
+    Open,
+}
+
+/// Returns the command tag.
+pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut dyn CopyStream) -> Result<String> {
+    let arguments = Arguments { statement: &execution.statement, parameters: &[], types: &[] };
+    let shards = plan.shards(&arguments, &execution.txn.topology().map);
+    if shards.len() > 1 && plan.access == Access::Read && execution.txn.wants_consistent_reads() {
+        client.unless_gone(execution.txn.join_consistently()).await?;
+    }
+    let is_binary = plan.options.format == Format::Binary;
+    let mut output =
+        Output { plan, client, pending: if is_binary { binary::HEADER } else { &[] }, state: State::Unopened };
+    let count = match &plan.producer {
+        Producer::Shards(shards, types) => output.relay(execution.txn, shards, types).await?,
+        Producer::Read(_, names) | Producer::Write(_, names) => {
+            output.client.unless_gone(execution.txn.join(&shards, Access::Read)).await?;
+            output.relay(execution.txn, &ShardSet::one(execution.txn.any_shard()), &[]).await?;
+            output.encode(execution, names).await?
+        }
+    };
+    execution.txn.links_mut().for_each(|link| link.expect(&plan.effects));
+    output.pass_notices(execution.txn);
+    if output.state == State::Open {
+        if is_binary {
+            output.data(binary::TRAILER);
+        }
+        output.client.out().put_slice(COPY_DONE);
+    }
+    Ok(format!("COPY {count}"))
+}
+
+impl Output<'_> {
+    /// All shards start at once, so that their snapshots are close, and are read one after the other.
+    async fn relay(&mut self, txn: &mut Transaction, shards: &ShardSet, types: &[u32]) -> Result<u64> {
+        let access = if matches!(self.plan.producer, Producer::Shards(..)) { self.plan.access } else { Access::Read };
+        self.client.unless_gone(txn.join(shards, access)).await?;
+        for shard in shards.iter() {
+            let connection = txn.connection(shard)?;
+            connection.send(&Request::new(&self.plan.sql));
+            connection.flush().await?;
+        }
+        let mut count = 0;
+        for shard in shards.iter() {
+            count += self.relay_one(txn, shard, types).await?;
+        }
+        Ok(count)
+    }
+
+    async fn relay_one(&mut self, txn: &mut Transaction, shard: ShardId, types: &[u32]) -> Result<u64> {
+        let is_first = self.state == State::Unopened;
+        let mut skips_row = self.plan.options.header && !is_first;
+        let mut skipped_bytes = binary::HEADER.len();
+        loop {
+            let frame = match self.client.unless_gone(txn.connection(shard)?.reply()).await? {
+                Reply::CopyOut(frame) => frame,
+                Reply::Complete(tag) => return Ok(write::row_count(&tag)),
+                _ => return Err(unexpected(shard)),
+            };
+            match frame.first() {
+                Some(b'H') if is_first => {
+                    self.state = State::Open;
+                    self.client.out().put_slice(&frame);
+                }
+                Some(b'd') if self.plan.options.format == Format::Binary => {
+                    let tuple = frame.get(HEADER_BYTES + std::mem::take(&mut skipped_bytes)..).unwrap_or_default();
+                    self.tuple(tuple, txn, shard, types);
+                }
+                Some(b'd') if !std::mem::take(&mut skips_row) => self.client.out().put_slice(&frame),
+                _ => {}
+            }
+            self.flush_if_full(txn).await?;
+        }
+    }
+
+    fn tuple(&mut self, tuple: &[u8], txn: &Transaction, shard: ShardId, types: &[u32]) {
+        match txn.catalog().oids(shard).filter(|oids| types.iter().any(|&oid| oids.embeds_oids(oid))) {
+            _ if tuple == binary::TRAILER => {}
+            Some(oids) => {
+                let mut tuple = tuple.to_vec();
+                binary::rewrite(&mut tuple, types, |oid, value| oids.value_to_home(oid, value));
+                self.data(&tuple);
+            }
+            None => self.data(tuple),
+        }
+    }
+
+    async fn encode(&mut self, execution: &mut Execution<'_>, names: &[String]) -> Result<u64> {
+        let options = &self.plan.options;
+        let format = if options.format == Format::Binary { wire::Format::Binary } else { wire::Format::Text };
+        let columns: Vec<Column> = names.iter().map(|name| Column::text(name)).collect();
+        let mut inner = Execution {
+            txn: execution.txn,
+            columns: Some(&columns),
+            result_formats: &[format],
+            paced: false,
+            ..*execution
+        };
+        let mut rows = self.client.unless_gone(open(&self.plan.producer, &mut inner)).await?;
+        let (encoder, txn) = (Encoder::new(options, names.iter().map(String::as_str)), inner.txn);
+        let (mut count, mut line) = (0, Vec::new());
+        while let Some(row) = self.client.unless_gone(rows.next(txn)).await? {
+            line.clear();
+            encoder.row(row.get(HEADER_BYTES..).unwrap_or_default(), &mut line);
+            self.data(&line);
+            self.flush_if_full(txn).await?;
+            count += 1;
+        }
+        self.client.unless_gone(rows.finish(txn)).await.map(|_| count)
+    }
+
+    fn data(&mut self, bytes: &[u8]) {
+        let pending = std::mem::take(&mut self.pending);
+        put_frame(self.client.out(), b'd', |out| [pending, bytes].into_iter().for_each(|part| out.put_slice(part)));
+    }
+
+    async fn flush_if_full(&mut self, txn: &mut Transaction) -> Result<()> {
+        if self.client.is_full() {
+            self.pass_notices(txn);
+            self.client.flush().await?;
+            txn.cancel_handle().check()?;
+        }
+        Ok(())
+    }
+
+    fn pass_notices(&mut self, txn: &mut Transaction) {
+        txn.take_notices().for_each(|notice| self.client.out().put_slice(&notice));
+    }
+}
+
+async fn open(producer: &Producer, execution: &mut Execution<'_>) -> Result<Written> {
+    match producer {
+        Producer::Read(plan, _) => {
+            let binding = Binding::of(execution);
+            read::open(plan, execution.txn, binding).await.map(Written::from)
+        }
+        Producer::Write(plan, _) => write::open(plan, execution).await,
+        Producer::Shards(..) => Err(shardwire_base::error::Error::internal("a relayed COPY has no rows to write out")),
+    }
+}

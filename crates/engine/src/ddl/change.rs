@@ -1,0 +1,106 @@
+//! Applies a schema change on all its shards in the client's transaction, then judges it by the catalog that it left.
+//!
+//! A refusal is an error like any other, so the change is rolled back everywhere.
+
+use foldhash::HashSet;
+
+use super::{Outcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, value};
+use crate::Execution;
+use shardwire_base::access::Access;
+use shardwire_base::error::Result;
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_catalog::{Catalog, Effects};
+use shardwire_cluster::store::SCHEMA_CHANGED;
+use shardwire_planner::ddl::{Change, Scope};
+use shardwire_txn::transaction::Transaction;
+
+/// Differs between any two running servers, and needs no privilege.
+const SERVER: &str = "SELECT pg_catalog.concat(EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time()), ' ', \
+    pg_catalog.current_setting('port'))";
+
+pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution<'_>) -> Result<Outcome> {
+    let before = execution.txn.catalog().clone();
+    let home = ShardSet::one(ShardId::HOME);
+    join(execution.txn, &home, Access::Write, effects).await?;
+    if change.scope == Scope::Temporary {
+        let outcome = on_each(execution, &home, &change.text).await?;
+        execution.txn.reload_catalog().await?;
+        return execution.txn.catalog().fault_beyond(&before).cloned().map_or(Ok(outcome), Err);
+    }
+    if change.is_unseen {
+        // Reading the catalog again costs far more than the statement, and a dump has several of these for each table.
+        let all = all_shards(execution.txn);
+        execution.txn.join(&all, Access::Write).await?;
+        announce(execution.txn).await?;
+        return on_each(execution, &all, &change.text).await;
+    }
+    let mut outcome = attempt(change, &before, execution).await?;
+    let txn = &mut *execution.txn;
+    if txn.changed_schema() && !txn.holds_routers() && review::reroutes(&txn.database().catalog(), txn.catalog()) {
+        // The transactions that a hold waits for may themselves be waiting for this statement's locks.
+        if change.is_repeatable {
+            end_savepoint(txn, "ROLLBACK TO shardwire_change").await?;
+            txn.take_notices().for_each(drop);
+        }
+        txn.hold_routers().await?;
+        if change.is_repeatable {
+            end_savepoint(txn, "RELEASE shardwire_change").await?;
+            outcome = attempt(change, &before, execution).await?;
+        }
+    }
+    if change.is_repeatable {
+        end_savepoint(execution.txn, "RELEASE shardwire_change").await?;
+    }
+    copies::align(execution.txn, &before).await?;
+    sequences::follow(execution.txn, &before, &change.unparks).await.map(|()| outcome)
+}
+
+async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_>) -> Result<Outcome> {
+    let all = all_shards(execution.txn);
+    execution.txn.join(&all, Access::Write).await?;
+    for shard in all.iter().filter(|_| change.is_repeatable) {
+        execution.txn.connection(shard)?.run("SAVEPOINT shardwire_change");
+    }
+    let outcome = match change.scope {
+        Scope::Observed { is_opaque, may_diverge, .. } => {
+            match observe::run(&change.text, is_opaque, may_diverge, execution).await? {
+                (outcome, observe::Changed::Nothing) => return Ok(outcome),
+                (outcome, observe::Changed::Schema) => outcome,
+            }
+        }
+        scope => {
+            announce(execution.txn).await?;
+            sequences::unpark(execution.txn, &change.unparks)?;
+            let shards = if scope == Scope::EveryServer { one_shard_per_server(execution.txn).await? } else { all };
+            let cut_keys = review::cut_keys(change, execution.txn).await?;
+            let outcome = on_each(execution, &shards, &change.text).await?;
+            cut_keys.map_or(Ok(outcome), Err)?
+        }
+    };
+    execution.txn.schema_changed().await?;
+    review::check(change, before, execution.txn).await.map(|()| outcome)
+}
+
+/// Bumps the version that routers watch, once the transaction commits. It fails during a reshard.
+pub async fn announce(txn: &mut Transaction) -> Result<()> {
+    let topology = txn.topology().clone();
+    txn.query(ShardId::HOME, SCHEMA_CHANGED, &[topology.secret.expose()]).await.map(drop)
+}
+
+pub async fn one_shard_per_server(txn: &mut Transaction) -> Result<ShardSet> {
+    let (mut servers, mut shards) = (HashSet::default(), ShardSet::one(ShardId::HOME));
+    servers.insert(value(txn, ShardId::HOME, SERVER, &[]).await?);
+    for shard in other_shards(txn).iter() {
+        if servers.insert(value(txn, shard, SERVER, &[]).await?) {
+            shards.insert(shard);
+        }
+    }
+    Ok(shards)
+}
+
+async fn end_savepoint(txn: &mut Transaction, sql: &str) -> Result<()> {
+    for shard in all_shards(txn).iter() {
+        txn.query(shard, sql, &[]).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! Statements that run outside a transaction, one shard after another.
+//!
+//! Clients see the home shard's catalog, so an index appears there last and disappears there first: the home shard
+//! never shows an index that another shard lacks.
+
+use tokio_postgres::types::Type;
+
+use super::{Outcome, all_shards, on_each, other_shards, texts_by_shard};
+use crate::Execution;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_catalog::phrases::Name;
+use shardwire_catalog::{Oid, unique_fault};
+use shardwire_cluster::connection::Reply;
+use shardwire_cluster::store::SCHEMA_CHANGED;
+use shardwire_planner::ddl::{Concurrent, Text};
+use shardwire_sql::quote;
+use shardwire_txn::transaction::Transaction;
+
+struct Index {
+    name: String,
+    sql: String,
+    is_valid: bool,
+}
+
+pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mut Execution<'_>) -> Result<Outcome> {
+    let all = all_shards(execution.txn);
+    if execution.txn.in_block() || execution.txn.links().iter().any(|link| !link.is_idle()) {
+        // Postgres knows which of these statements may run in a transaction.
+        execution.txn.join(&all, Access::Read).await?;
+        return on_each(execution, &all, in_transaction.unwrap_or(text)).await;
+    }
+    execution.txn.join_outside(&all).await?;
+    in_order(execution.txn, text).await
+}
+
+pub async fn apply(change: &Concurrent, execution: &mut Execution<'_>) -> Result<Outcome> {
+    let (txn, sql) = (&mut *execution.txn, execution.statement.sql());
+    if let Concurrent::CreateIndex { table, unique_over: Some(columns), .. } = change {
+        check_unique(txn, table, columns).await?;
+    }
+    txn.join_outside(&all_shards(txn)).await?;
+    announce(txn).await?;
+    let outcome = match change {
+        Concurrent::CreateIndex { table, name, .. } => return create_index(txn, sql, table, name.as_deref()).await,
+        Concurrent::DropIndex(text) => in_order(txn, text).await,
+        Concurrent::Detach { partition } => {
+            check_detach(txn, *partition)?;
+            in_order(txn, &Text::Same(sql.into())).await
+        }
+    };
+    announce(txn).await?;
+    txn.database().reload_catalog().await?;
+    outcome
+}
+
+/// Bumps the version that routers watch. It fails during a reshard.
+async fn announce(txn: &Transaction) -> Result<()> {
+    let topology = txn.topology();
+    let client = topology.home()?.control().await?;
+    client.query_typed(SCHEMA_CHANGED, &[(&topology.secret.expose(), Type::TEXT)]).await?;
+    Ok(())
+}
+
+async fn check_unique(txn: &mut Transaction, table: &str, columns: &[String]) -> Result<()> {
+    txn.reload_catalog().await?;
+    let path = &txn.settings().search_path;
+    let table =
+        Name::parse(table.as_bytes()).and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));
+    match table.filter(|table| table.key().is_some_and(|(_, key)| !columns.contains(&key.name))) {
+        Some(table) => Err(unique_fault(table, "a unique index")),
+        None => Ok(()),
+    }
+}
+
+fn check_detach(txn: &Transaction, partition: Oid) -> Result<()> {
+    let Some(table) = txn.catalog().relation_by_oid(partition) else { return Ok(()) };
+    if table.classify(&txn.topology().rules)? == table.distribution {
+        return Ok(());
+    }
+    let message = format!("by itself, {table} would be distributed in another way than its parent");
+    Err(Error::refused(message, "Drop it instead, or empty it and detach it without CONCURRENTLY."))
+}
+
+async fn in_order(txn: &mut Transaction, text: &Text) -> Result<Outcome> {
+    let mut outcome = Outcome::default();
+    for (shard, sql) in all_shards(txn).iter().zip(texts_by_shard(txn, text).await?) {
+        outcome = Outcome::of(alone(txn, shard, &sql).await?);
+    }
+    Ok(outcome)
+}
+
+/// If a shard fails, the index is dropped from all, since a part of it would seem to be the whole.
+async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Option<&str>) -> Result<Outcome> {
+    let is_this = |index: &Index| Some(index.name.as_str()) == name;
+    let is_new = !indexes(txn, ShardId::HOME, table).await?.iter().any(is_this);
+    let mut tried = Vec::new();
+    let mut outcome = Outcome::default();
+    for shard in other_shards(txn).iter().chain([ShardId::HOME]) {
+        let existing = indexes(txn, shard, table).await?;
+        // IF NOT EXISTS would keep what a router that died here left behind.
+        for leftover in existing.iter().filter(|index| is_new && is_this(index) && !index.is_valid) {
+            drop_index(txn, shard, leftover).await?;
+        }
+        tried.push((shard, existing));
+        match alone(txn, shard, sql).await {
+            Ok(replies) => outcome = Outcome::of(replies),
+            // An index of that name is someone else's.
+            Err(error) if error.code() == "42P07" && tried.len() == 1 => return Err(error),
+            Err(error) => {
+                if let Err(error) = undo(txn, table, name.filter(|_| is_new), &tried).await {
+                    tracing::warn!(%error, "could not drop an index whose concurrent build failed");
+                }
+                return Err(error);
+            }
+        }
+    }
+    Ok(outcome)
+}
+
+async fn undo(txn: &mut Transaction, table: &str, name: Option<&str>, tried: &[(ShardId, Vec<Index>)]) -> Result<()> {
+    for (shard, existing) in tried.iter().rev() {
+        for index in indexes(txn, *shard, table).await? {
+            let is_new =
+                existing.iter().all(|old| old.name != index.name || !old.is_valid && Some(old.name.as_str()) == name);
+            if is_new && name.is_none_or(|name| name == index.name) {
+                drop_index(txn, *shard, &index).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn drop_index(txn: &mut Transaction, shard: ShardId, index: &Index) -> Result<()> {
+    alone(txn, shard, &format!("DROP INDEX CONCURRENTLY IF EXISTS {}", index.sql)).await.map(drop)
+}
+
+async fn indexes(txn: &mut Transaction, shard: ShardId, table: &str) -> Result<Vec<Index>> {
+    let sql = format!(
+        "SELECT relname, indexrelid::pg_catalog.regclass, indisvalid \
+         FROM pg_catalog.pg_index JOIN pg_catalog.pg_class c ON c.oid = indexrelid \
+         WHERE indrelid = pg_catalog.to_regclass({})",
+        quote::literal(table)
+    );
+    let index = |row: Vec<Option<String>>| {
+        let [name, sql, is_valid] = <[_; 3]>::try_from(row).ok()?;
+        Some(Index { name: name?, sql: sql?, is_valid: is_valid? == "t" })
+    };
+    Ok(Reply::text_rows(&alone(txn, shard, &sql).await?)?.into_iter().filter_map(index).collect())
+}
+
+/// Runs a statement in a transaction of its own. Only the home shard's notices reach the client.
+async fn alone(txn: &mut Transaction, shard: ShardId, sql: &str) -> Result<Vec<Reply>> {
+    let connection = txn.connection(shard)?;
+    connection.autocommit(sql);
+    let replies = connection.replies().await;
+    connection.settle().await?;
+    if shard != ShardId::HOME {
+        connection.take_notices();
+    }
+    replies
+}

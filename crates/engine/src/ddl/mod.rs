@@ -1,0 +1,171 @@
+//! Runs schema changes and other utility statements. Shards are visited in order, so that two of them never deadlock.
+
+mod change;
+mod concurrent;
+mod copies;
+mod nested;
+mod observe;
+mod review;
+mod sequences;
+
+use bytes::Bytes;
+
+use super::Execution;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_catalog::{Effects, TEMPORARY_SCHEMA};
+use shardwire_cluster::connection::{Reply, Request};
+use shardwire_planner::ddl::{Action, Ddl, Fill, Scope, Text};
+use shardwire_sql::quote;
+use shardwire_txn::transaction::Transaction;
+
+/// What the client is sent.
+#[derive(Default)]
+pub struct Outcome {
+    /// Whole `DataRow` frames.
+    pub rows: Vec<Bytes>,
+    pub tag: String,
+}
+
+pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<Outcome> {
+    let (home, all) = (ShardSet::one(ShardId::HOME), all_shards(execution.txn));
+    match &ddl.action {
+        Action::AtHome(access) => as_written(execution, &home, *access, &ddl.effects).await,
+        Action::Lock => as_written(execution, &all, Access::Read, &ddl.effects).await,
+        Action::Truncate(restarted) => {
+            let outcome = as_written(execution, &all, Access::Write, &ddl.effects).await?;
+            sequences::park(execution.txn, restarted).await.map(|()| outcome)
+        }
+        Action::Change(change) => change::apply(change, &ddl.effects, execution).await,
+        Action::Fill(fill) => create_and_fill(fill, &ddl.effects, execution).await,
+        Action::Concurrent(change) => concurrent::apply(change, execution).await,
+        Action::Maintain { text, in_transaction } => {
+            concurrent::maintain(text, in_transaction.as_ref(), execution).await
+        }
+        Action::SetSequence(set) => sequences::set(set, execution).await,
+        Action::Dump(query) => sequences::dump(query, execution).await,
+    }
+}
+
+async fn as_written(
+    execution: &mut Execution<'_>,
+    shards: &ShardSet,
+    access: Access,
+    effects: &Effects,
+) -> Result<Outcome> {
+    join(execution.txn, shards, access, effects).await?;
+    on_each(execution, shards, &Text::Same(execution.statement.sql().into())).await
+}
+
+async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Execution<'_>) -> Result<Outcome> {
+    // The diff must not take a table that another router made a moment ago for this statement's.
+    execution.txn.reload_catalog().await?;
+    let before = execution.txn.catalog().clone();
+    let outcome = change::apply(&fill.create, effects, execution).await?;
+    let after = execution.txn.catalog().clone();
+    let is_temporary = fill.create.scope == Scope::Temporary;
+    let mut created =
+        after.relations().filter(|table| table.name == fill.table.name && before.relation_by_oid(table.oid).is_none());
+    // Without a new table, it was IF NOT EXISTS.
+    let Some(table) = created.find(|table| is_temporary == (table.schema == TEMPORARY_SCHEMA)) else {
+        return Ok(outcome);
+    };
+    let inserted = nested::run(&format!("INSERT INTO {} {}", table.sql(), fill.query), execution).await?;
+    Ok(Outcome { rows: Vec::new(), tag: format!("SELECT {}", inserted.tag.rsplit(' ').next().unwrap_or_default()) })
+}
+
+fn all_shards(txn: &Transaction) -> ShardSet {
+    txn.topology().map.all_shards().clone()
+}
+
+fn other_shards(txn: &Transaction) -> ShardSet {
+    all_shards(txn).iter().filter(|&shard| shard != ShardId::HOME).collect()
+}
+
+async fn join(txn: &mut Transaction, shards: &ShardSet, access: Access, effects: &Effects) -> Result<()> {
+    txn.join(shards, access).await?;
+    shards.iter().try_for_each(|shard| txn.link(shard).map(|link| link.expect(effects)))
+}
+
+/// Runs the client's statement on shards that have joined. The client hears the home shard's answer and notices.
+async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) -> Result<Outcome> {
+    let texts = texts_by_shard(execution.txn, text).await?;
+    let mut heard = Outcome::default();
+    for (shard, sql) in all_shards(execution.txn).iter().zip(&texts).filter(|(shard, _)| shards.contains(*shard)) {
+        let request = Request {
+            sql,
+            types: execution.parameter_types,
+            parameters: execution.parameters,
+            result_formats: execution.result_formats,
+        };
+        let outcome = send(execution.txn, shard, &request).await;
+        if shard == ShardId::HOME {
+            heard = outcome?;
+        } else {
+            execution.txn.link(shard)?.take_notices();
+            outcome.map_err(|error| explain_difference(error, shard))?;
+        }
+    }
+    Ok(heard)
+}
+
+async fn send(txn: &mut Transaction, shard: ShardId, request: &Request<'_>) -> Result<Outcome> {
+    let connection = txn.connection(shard)?;
+    connection.send(request);
+    Ok(Outcome::of(connection.replies().await?))
+}
+
+impl Outcome {
+    fn of(replies: Vec<Reply>) -> Self {
+        let mut outcome = Self::default();
+        for reply in replies {
+            match reply {
+                Reply::Row(frame) => outcome.rows.push(frame),
+                Reply::Complete(tag) => outcome.tag = tag,
+                _ => {}
+            }
+        }
+        outcome
+    }
+}
+
+/// For an error that the home shard did not have.
+fn explain_difference(error: Error, shard: ShardId) -> Error {
+    if error.code() == "42P01" {
+        let hint = "Only the home shard has temporary tables: write the columns out. `shardwire verify` shows other differences.";
+        return Error::refused(format!("{} on shard {shard}", error.message()), hint);
+    }
+    if error.code() != "42704" || !error.message().starts_with("role ") {
+        return error;
+    }
+    let hint =
+        "If shards share a server, commit CREATE ROLE before using the role. If not, create it through the router.";
+    Error::refused(format!("{} on shard {shard}", error.message()), hint)
+}
+
+async fn texts_by_shard(txn: &mut Transaction, text: &Text) -> Result<Vec<String>> {
+    let shards = all_shards(txn);
+    let (before, name, after) = match text {
+        Text::Same(sql) => return Ok(vec![sql.clone(); shards.len()]),
+        Text::Differs { home, others } => {
+            return Ok(shards.iter().map(|shard| if shard == ShardId::HOME { home } else { others }.clone()).collect());
+        }
+        Text::NamesDatabase { before, name, after } => (before, name, after),
+    };
+    let mut names = Vec::new();
+    for shard in &txn.topology().shards {
+        let row = shard.control().await?.query_typed_one("SELECT current_database()::text", &[]).await;
+        names.push(row.map_err(|error| shard.blame(error))?.try_get::<_, String>(0)?);
+    }
+    if name != txn.database().name() && names.first() != Some(name) {
+        let message = format!("a statement about another database, \"{name}\", is not supported through the router");
+        return Err(Error::refused(message, "Connect to that database, or run it on each shard's server directly."));
+    }
+    Ok(names.iter().map(|own| format!("{before} {} {after}", quote::name(own))).collect())
+}
+
+/// The value of a query of the router's own, on a shard that has joined.
+async fn value(txn: &mut Transaction, shard: ShardId, sql: &str, values: &[&str]) -> Result<String> {
+    Ok(txn.query(shard, sql, values).await?.value().unwrap_or_default().to_owned())
+}

@@ -1,0 +1,34 @@
+//! Runs a query or an `INSERT` of the router's own making through the planner, as if the client had sent it.
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::Outcome;
+use crate::{Execution, planning, rows};
+use shardwire_base::error::Result;
+use shardwire_planner::Context;
+use shardwire_sql::lexer::OwnedStatement;
+
+/// `sql` has the client's parameters. Its rows come as text. The future is boxed because plans can run this.
+pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Result<Outcome>> {
+    let (txn, parameters, parameter_types) = (&mut *outer.txn, outer.parameters, outer.parameter_types);
+    async move {
+        let owned = OwnedStatement::new(sql)?;
+        let (statement, description) = (owned.statement(), txn.describe(sql, parameter_types).await?);
+        let (catalog, topology, settings) = (txn.catalog().clone(), txn.topology().clone(), txn.settings().clone());
+        let context =
+            Context { catalog: &catalog, map: &topology.map, search_path: &settings.search_path, parameter_types };
+        let columns = description.columns.as_deref();
+        let plan = std::sync::Arc::new(planning::plan(&statement, &context, txn).await?);
+        let mut execution =
+            Execution { txn, statement, parameters, parameter_types, columns, result_formats: &[], paced: false };
+        let mut stream = rows::open(&plan, &mut execution).await?;
+        let mut outcome = Outcome::default();
+        while let Some(row) = stream.next(execution.txn).await? {
+            outcome.rows.push(row);
+        }
+        outcome.tag = stream.finish(execution.txn).await?.unwrap_or_default();
+        Ok(outcome)
+    }
+    .boxed()
+}

@@ -1,0 +1,27 @@
+//! Runs plans, one file per node.
+
+pub mod copy;
+pub mod ddl;
+pub mod planning;
+pub mod read;
+pub mod rows;
+pub mod shard_rows;
+pub mod write;
+
+use shardwire_base::wire::{Column, Format, Parameters};
+use shardwire_sql::lexer::Statement;
+use shardwire_txn::transaction::Transaction;
+
+/// One run of a plan.
+pub struct Execution<'a> {
+    pub txn: &'a mut Transaction,
+    pub statement: Statement<'a>,
+    pub parameters: &'a Parameters,
+    /// As Postgres resolved them.
+    pub parameter_types: &'a [u32],
+    /// What the client was told that the statement returns.
+    pub columns: Option<&'a [Column]>,
+    pub result_formats: &'a [Format],
+    /// The client reads in pieces, and may run other statements in between.
+    pub paced: bool,
+}

@@ -1,0 +1,107 @@
+//! Turns rows into one binary array for each column, as a [`Transport`] says, within the statement's budget.
+
+use bytes::{BufMut, Bytes, BytesMut};
+
+use super::budget::Budget;
+use super::exact_text::{check_settings, float_array};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::{Parameter, Reader, backend};
+use shardwire_planner::Transport;
+use shardwire_txn::transaction::Transaction;
+
+/// Dimensions, flags, element type, length and lower bound.
+const HEADER_BYTES: usize = 20;
+const LENGTH_AT: usize = 12;
+
+pub struct Arrays {
+    elements: Vec<u32>,
+    holds_float_arrays: Vec<bool>,
+    columns: Vec<BytesMut>,
+    rows: u32,
+    budget: Budget,
+}
+
+impl Arrays {
+    /// With a budget of its own, which it holds until it is dropped.
+    pub async fn new(transport: &Transport, txn: &mut Transaction) -> Result<Self> {
+        Self::charged_to(Budget::new(txn), transport, txn).await
+    }
+
+    /// The transaction must hold the shards that give the rows and take them, with no reply in flight.
+    pub(super) async fn charged_to(budget: Budget, transport: &Transport, txn: &mut Transaction) -> Result<Self> {
+        check_settings(transport, txn).await?;
+        Ok(Self::empty(transport.element_types(), transport.float_arrays(), budget))
+    }
+
+    /// Empty arrays for the same columns, with a budget of their own.
+    pub fn another(&self, txn: &Transaction) -> Self {
+        Self::empty(self.elements.clone(), self.holds_float_arrays.clone(), Budget::new(txn))
+    }
+
+    fn empty(elements: Vec<u32>, holds_float_arrays: Vec<bool>, budget: Budget) -> Self {
+        let columns = elements.iter().map(|&element| header(element)).collect();
+        Self { elements, holds_float_arrays, columns, rows: 0, budget }
+    }
+
+    /// Adds a whole `DataRow` frame in the transport's formats.
+    pub fn push(&mut self, frame: &[u8]) -> Result<()> {
+        let values = backend::row_values(frame)?;
+        if values.len() != self.columns.len() {
+            return Err(Error::new("40001", "a table changed while the statement was planned").with_hint("Try again."));
+        }
+        self.budget.charge(frame.len())?;
+        for ((column, &is_float_array), value) in self.columns.iter_mut().zip(&self.holds_float_arrays).zip(values) {
+            match value? {
+                Some(binary) if is_float_array => {
+                    let text = float_array(binary)?;
+                    self.budget.charge(text.len().saturating_sub(binary.len()))?;
+                    put_element(column, Some(text.as_bytes()));
+                }
+                value => put_element(column, value),
+            }
+        }
+        self.rows += 1;
+        Ok(())
+    }
+
+    /// The rows so far, which it then forgets.
+    pub fn take(&mut self) -> Vec<Parameter> {
+        let rows = std::mem::take(&mut self.rows);
+        let columns = self.columns.iter_mut().zip(&self.elements);
+        columns
+            .map(|(column, &element)| Parameter::binary(close(std::mem::replace(column, header(element)), rows)))
+            .collect()
+    }
+}
+
+fn header(element: u32) -> BytesMut {
+    let mut array = BytesMut::new();
+    [1, 0, element, 0, 1].into_iter().for_each(|field| array.put_u32(field));
+    array
+}
+
+fn put_element(array: &mut BytesMut, value: Option<&[u8]>) {
+    array.put_i32(value.map_or(-1, |value| value.len() as i32));
+    array.put_slice(value.unwrap_or_default());
+}
+
+fn close(mut array: BytesMut, length: u32) -> Bytes {
+    array[LENGTH_AT..LENGTH_AT + 4].copy_from_slice(&length.to_be_bytes());
+    array.freeze()
+}
+
+/// The different values in an array that was made here, unless there are more than `most`.
+pub(super) fn distinct_values(array: &[u8], most: usize) -> Option<Vec<&[u8]>> {
+    let mut reader = Reader(array.get(HEADER_BYTES..)?);
+    let mut values = foldhash::HashSet::default();
+    while !reader.0.is_empty() && values.len() <= most {
+        values.extend(reader.value().ok()?);
+    }
+    (values.len() <= most).then(|| values.into_iter().collect())
+}
+
+pub(super) fn array_of(element: u32, values: &[&[u8]]) -> Bytes {
+    let mut array = header(element);
+    values.iter().for_each(|value| put_element(&mut array, Some(value)));
+    close(array, values.len() as u32)
+}

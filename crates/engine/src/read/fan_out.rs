@@ -1,0 +1,107 @@
+//! One statement running on several shards at once. Rows are read only as fast as they are taken.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::Run;
+use super::explain::Trace;
+use crate::shard_rows::ShardRows;
+use shardwire_base::access::Access;
+use shardwire_base::error::Result;
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::Format;
+use shardwire_txn::transaction::Transaction;
+
+pub struct FanOut {
+    streams: Vec<Stream>,
+    /// The stream that gave the last row, which likely has more at hand.
+    current: usize,
+    trace: Option<(Arc<Trace>, String, Instant)>,
+}
+
+struct Stream {
+    shard: ShardId,
+    rows: ShardRows,
+    count: u64,
+    /// Set once its last row is taken, if the statement is traced.
+    took: Option<Duration>,
+}
+
+impl FanOut {
+    pub(super) async fn open(
+        txn: &mut Transaction,
+        shards: &ShardSet,
+        run: &Run,
+        sql: &str,
+        formats: &[Format],
+        paced: bool,
+    ) -> Result<Self> {
+        txn.cancel_handle().check()?;
+        txn.join(shards, Access::Read).await?;
+        let mut this = Self { streams: Vec::with_capacity(shards.len()), current: 0, trace: None };
+        if let Some(trace) = &run.trace {
+            if !trace.note_plan(txn, shards, run.request(sql, &[])).await? {
+                return Ok(this);
+            }
+            this.trace = Some((Arc::clone(trace), sql.to_owned(), Instant::now()));
+        }
+        for shard in shards.iter() {
+            let rows = ShardRows::open(txn, shard, &run.request(sql, formats), paced).await?;
+            this.streams.push(Stream { shard, rows, count: 0, took: None });
+        }
+        Ok(this)
+    }
+
+    pub fn len(&self) -> usize {
+        self.streams.len()
+    }
+
+    /// A row from whichever shard has one.
+    pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
+        poll_fn(|cx| {
+            let mut ended = 0;
+            for _ in 0..self.len() {
+                match self.poll(self.current, cx, txn)? {
+                    Poll::Ready(None) => ended += 1,
+                    Poll::Ready(row) => return Poll::Ready(Ok(row)),
+                    Poll::Pending => {}
+                }
+                self.current = (self.current + 1) % self.len();
+            }
+            if ended == self.len() { Poll::Ready(Ok(None)) } else { Poll::Pending }
+        })
+        .await
+    }
+
+    pub fn poll(&mut self, stream: usize, cx: &mut Context, txn: &mut Transaction) -> Poll<Result<Option<Bytes>>> {
+        let stream = &mut self.streams[stream];
+        let row = ready!(stream.rows.poll_next(cx, txn))?;
+        stream.count += u64::from(row.is_some());
+        if let (None, Some((.., started))) = (&row, &self.trace) {
+            stream.took.get_or_insert_with(|| started.elapsed());
+        }
+        Poll::Ready(Ok(row))
+    }
+
+    pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
+        for stream in &mut self.streams {
+            stream.rows.pause(txn).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn finish(mut self, txn: &mut Transaction) -> Result<()> {
+        while self.trace.is_some() && self.next(txn).await?.is_some() {}
+        for Stream { shard, rows, count, took } in self.streams {
+            rows.finish(txn).await?;
+            if let Some((trace, sql, _)) = &self.trace {
+                trace.note_visit(sql, shard, count, took.unwrap_or_default());
+            }
+        }
+        Ok(())
+    }
+}

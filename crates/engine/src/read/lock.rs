@@ -1,0 +1,142 @@
+//! A limited read that locks its rows, as a queue's worker sends it. Each shard would lock as many rows as the limit
+//! allows, and other workers would skip them; here only the rows that are returned stay locked.
+
+use bytes::{Bytes, BytesMut};
+
+use super::arrays::Arrays;
+use super::fan_out::FanOut;
+use super::{Run, sort_key};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::backend::{self, Status};
+use shardwire_base::wire::{Format, Parameter};
+use shardwire_planner::read::{Locking, Merge, Ranking};
+use shardwire_txn::transaction::Transaction;
+
+const INT8: u32 = 20;
+/// How often the surplus is let go before it is kept, when other transactions take rows in between.
+const ATTEMPTS: usize = 3;
+
+/// A row under its sort key, or under its hidden columns if Postgres ranks it.
+type Keyed = (Vec<u8>, ShardId, Bytes);
+
+struct Locker<'l> {
+    run: &'l Run,
+    merge: &'l Merge,
+    locking: &'l Locking,
+    formats: &'l [Format],
+}
+
+impl Run {
+    pub(super) async fn lock(
+        &self,
+        merge: &Merge,
+        locking: &Locking,
+        wanted: u64,
+        shards: &ShardSet,
+        txn: &mut Transaction,
+        formats: &[Format],
+    ) -> Result<Vec<Bytes>> {
+        let wanted = usize::try_from(wanted.min(i64::MAX as u64)).unwrap_or(usize::MAX);
+        let locker = Locker { run: self, merge, locking, formats };
+        let rows = if merge.hidden == 0 {
+            // A worker that cannot wait may start anywhere, so that no shard's rows are always last.
+            let first = if locking.skips_locked { rand::random_range(0..shards.len()) } else { 0 };
+            let mut rows = Vec::new();
+            for shard in shards.iter().skip(first).chain(shards.iter().take(first)) {
+                if rows.len() < wanted {
+                    rows.extend(locker.take(shard, wanted - rows.len(), txn).await?);
+                }
+            }
+            rows
+        } else {
+            locker.first_in_order(shards, wanted, txn).await?
+        };
+        Ok(rows.into_iter().map(|(.., row)| row).collect())
+    }
+}
+
+impl Locker<'_> {
+    async fn first_in_order(&self, shards: &ShardSet, wanted: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+        // Outside a block, every lock ends with the statement.
+        let keeps_locks = shards.iter().all(|shard| txn.link(shard).is_ok_and(|link| link.status() == Status::InBlock));
+        if !keeps_locks {
+            return self.take_from_all(shards, wanted, txn).await;
+        }
+        queue(shards, "SAVEPOINT shardwire_locks", txn)?;
+        let mut rows = self.take_from_all(shards, wanted, txn).await?;
+        for _ in 0..ATTEMPTS {
+            let surplus: ShardSet = rows.iter().skip(wanted).map(|row| row.1).collect();
+            rows.truncate(wanted);
+            let found = rows.len();
+            for shard in surplus.iter() {
+                let share = rows.extract_if(.., |row| row.1 == shard).count();
+                txn.connection(shard)?.run("ROLLBACK TO shardwire_locks");
+                rows.extend(self.take(shard, share, txn).await?);
+            }
+            if rows.len() == found {
+                break;
+            }
+            rows = self.take_from_all(shards, wanted, txn).await?;
+        }
+        queue(shards, "RELEASE shardwire_locks", txn)?;
+        self.sorted(rows, txn).await
+    }
+
+    /// In shard order, so that two readers that wait for locks do not deadlock.
+    async fn take_from_all(&self, shards: &ShardSet, each: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+        let mut rows = Vec::new();
+        for shard in shards.iter() {
+            rows.extend(self.take(shard, each, txn).await?);
+        }
+        self.sorted(rows, txn).await
+    }
+
+    async fn sorted(&self, mut rows: Vec<Keyed>, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+        let (Some(Ranking { sql, transport }), [(_, shard, _), _, ..]) = (&self.locking.ranking, &rows[..]) else {
+            rows.sort_by(|a, b| a.0.cmp(&b.0));
+            return Ok(rows);
+        };
+        let mut arrays = Arrays::charged_to(self.run.budget.clone(), transport, txn).await?;
+        let mut run = self.run.clone();
+        rows.iter().try_for_each(|row| arrays.push(&row.0))?;
+        run.parameters.extend(arrays.take());
+        run.types.extend(transport.array_types());
+        let mut numbers = FanOut::open(txn, &ShardSet::one(*shard), &run, sql, &[], false).await?;
+        let mut sorted = Vec::with_capacity(rows.len());
+        while let Some(number) = numbers.next(txn).await? {
+            let number = backend::row_text(&number)?.pop().flatten().and_then(|number| number.parse::<usize>().ok());
+            let row = number.and_then(|number| rows.get(number.checked_sub(1)?));
+            sorted.push(row.cloned().ok_or_else(|| Error::protocol("a shard ranked a row that it was not given"))?);
+        }
+        numbers.finish(txn).await.map(|()| sorted)
+    }
+
+    async fn take(&self, shard: ShardId, count: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+        let mut run = self.run.clone();
+        run.parameters.push(Parameter::text(count.to_string()));
+        run.types.push(INT8);
+        let mut stream = FanOut::open(txn, &ShardSet::one(shard), &run, &self.locking.sql, self.formats, false).await?;
+        let (mut rows, mut out) = (Vec::new(), BytesMut::new());
+        while let Some(mut row) = stream.next(txn).await? {
+            self.run.budget.charge(row.len())?;
+            let mut key = Vec::new();
+            if self.locking.ranking.is_some() {
+                let values: Vec<Option<&[u8]>> = backend::row_values(&row)?.collect::<Result<_>>()?;
+                backend::data_row(&mut out, values.iter().copied().skip(self.merge.width));
+                key = out.split().to_vec();
+                backend::data_row(&mut out, values.into_iter().take(self.merge.width));
+                row = out.split().freeze();
+            } else if !self.merge.keys.is_empty() {
+                row = sort_key::split(&row, self.merge.width, &self.merge.keys, &mut key, &mut out)?;
+            }
+            rows.push((key, shard, row));
+        }
+        stream.finish(txn).await?;
+        Ok(rows)
+    }
+}
+
+fn queue(shards: &ShardSet, sql: &str, txn: &mut Transaction) -> Result<()> {
+    shards.iter().try_for_each(|shard| txn.connection(shard).map(|connection| connection.run(sql)))
+}

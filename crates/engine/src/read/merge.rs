@@ -1,0 +1,101 @@
+//! Puts shards' rows together: as they come, or in order by a merge that holds one row of each shard.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use bytes::Bytes;
+
+use super::fan_out::FanOut;
+use super::heads::Heads;
+use super::{ReadRows, Run, Source, arrays};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{Key, KeyType};
+use shardwire_base::wire::Format;
+use shardwire_planner::read::{Merge, Number};
+use shardwire_txn::transaction::Transaction;
+
+pub struct Merger {
+    pub streams: FanOut,
+    heads: Heads,
+    /// The streams whose next row is not in `heads`, each with a buffer for its key.
+    behind: Vec<(usize, Vec<u8>)>,
+}
+
+impl Run {
+    pub(super) async fn merge(
+        self,
+        merge: &Merge,
+        txn: &mut Transaction,
+        formats: &[Format],
+        paced: bool,
+    ) -> Result<ReadRows> {
+        let skip = self.count(merge.offset, "OFFSET", "2201X")?.unwrap_or(0);
+        let limit = self.count(merge.limit, "LIMIT", "2201W")?;
+        let visible = (0..merge.width).map(|at| Format::at(formats, at));
+        let ranking = merge.locking.as_ref().and_then(|locking| locking.ranking.as_ref());
+        let hidden = ranking.map_or_else(|| vec![Format::Binary; merge.hidden], |ranking| ranking.transport.formats());
+        let with_hidden: Vec<Format> = visible.chain(hidden).collect();
+        let formats = if merge.hidden == 0 { formats } else { &with_hidden };
+        let shards = self.shards(&merge.footprint, txn);
+        let source = match (&merge.locking, limit.or(ranking.map(|_| u64::MAX))) {
+            (Some(locking), Some(limit)) if self.trace.is_none() => {
+                let rows = self.lock(merge, locking, limit.saturating_add(skip), &shards, txn, formats).await?;
+                Source::Held(rows.into_iter())
+            }
+            _ => {
+                let streams = FanOut::open(txn, &shards, &self, &merge.sql, formats, paced).await?;
+                if merge.keys.is_empty() {
+                    Source::AsTheyCome(streams)
+                } else {
+                    Source::InOrder(Merger::new(streams, merge))
+                }
+            }
+        };
+        Ok(ReadRows { skip, take: limit.unwrap_or(u64::MAX), ..self.rows(source) })
+    }
+
+    /// `None` for NULL, and for a value that the shards will reject.
+    fn count(&self, number: Option<Number>, clause: &str, code: &str) -> Result<Option<u64>> {
+        let value = number.and_then(|number| match number {
+            Number::Constant(value) => Some(value),
+            Number::Computed(at) => {
+                let values = arrays::distinct_values(self.parameters.get(at)?.value.as_ref()?, 1)?;
+                Some(i64::from_be_bytes((*values.first()?).try_into().ok()?))
+            }
+            Number::Parameter(at) => {
+                let parameter = self.parameters.get(at)?;
+                let key = match (parameter.format, parameter.value.as_ref()?) {
+                    (Format::Text, text) => KeyType::Integer.read_text(text)?,
+                    (Format::Binary, bytes) => KeyType::Integer.read_binary(bytes)?,
+                };
+                if let Key::Integer(value) = key { Some(value) } else { None }
+            }
+        });
+        value.map(u64::try_from).transpose().map_err(|_| Error::new(code, format!("{clause} must not be negative")))
+    }
+}
+
+impl Merger {
+    fn new(streams: FanOut, merge: &Merge) -> Self {
+        let behind = (0..streams.len()).map(|stream| (stream, Vec::new())).collect();
+        Self { streams, heads: Heads::new(merge.keys.clone(), merge.width), behind }
+    }
+
+    pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
+        // All are watched at once, so that one shard's error is not held up by another's work.
+        poll_fn(|cx| {
+            for at in (0..self.behind.len()).rev() {
+                let Poll::Ready(row) = self.streams.poll(self.behind[at].0, cx, txn)? else { continue };
+                let (stream, key) = self.behind.swap_remove(at);
+                if let Some(row) = row {
+                    self.heads.push(stream, &row, key)?;
+                }
+            }
+            if self.behind.is_empty() { Poll::Ready(Ok::<_, Error>(())) } else { Poll::Pending }
+        })
+        .await?;
+        let Some((key, stream, row)) = self.heads.pop() else { return Ok(None) };
+        self.behind.push((stream, key));
+        Ok(Some(row))
+    }
+}

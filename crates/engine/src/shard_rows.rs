@@ -1,0 +1,126 @@
+//! The rows of one statement on one shard, read only as fast as they are taken.
+//!
+//! A connection answers in order, so streams on the same shard must be read, paused or finished in the order in
+//! which they were opened.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+
+use super::read::Budget;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::Format;
+use shardwire_base::wire::frontend::Subject;
+use shardwire_cluster::connection::{Connection, Fate, Reply, Request};
+use shardwire_txn::transaction::Transaction;
+
+/// A paused stream holds one batch. The first is small, since the size of the rows is not known yet.
+const FIRST_BATCH_ROWS: usize = 16;
+const BATCH_ROWS: usize = 256;
+const BATCH_BYTES: usize = 1 << 20;
+
+pub struct ShardRows {
+    shard: ShardId,
+    /// Set if the stream is paced: it then fetches in batches, and the connection is free between them.
+    portal: Option<(String, Vec<Format>)>,
+    buffered: VecDeque<Bytes>,
+    /// Pays for `buffered` until that is empty.
+    budget: Option<Budget>,
+    batch_bytes: usize,
+    widest_row: usize,
+    state: State,
+}
+
+enum State {
+    Fetching,
+    Suspended,
+    Complete(String),
+}
+
+impl ShardRows {
+    /// Sends the request to a shard that the transaction has joined. The tag of a paced stream counts its last batch.
+    pub async fn open(txn: &mut Transaction, shard: ShardId, request: &Request<'_>, paced: bool) -> Result<Self> {
+        let portal = paced.then(|| (txn.new_portal_name(), request.result_formats.to_vec()));
+        let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4);
+        let (connection, buffered) = (txn.connection(shard)?, VecDeque::new());
+        let mut rows =
+            Self { shard, portal, buffered, budget: None, batch_bytes, widest_row: 0, state: State::Fetching };
+        match &rows.portal {
+            Some((name, _)) => connection.open_portal(name.as_bytes(), request),
+            None => connection.send(request),
+        }
+        rows.fetch(connection);
+        connection.flush().await?;
+        Ok(rows)
+    }
+
+    /// The next whole `DataRow` frame.
+    pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
+        poll_fn(|cx| self.poll_next(cx, txn)).await
+    }
+
+    pub fn poll_next(&mut self, cx: &mut Context<'_>, txn: &mut Transaction) -> Poll<Result<Option<Bytes>>> {
+        if let Some(row) = self.buffered.pop_front() {
+            return Poll::Ready(Ok(Some(row)));
+        }
+        self.budget = None;
+        loop {
+            match self.state {
+                State::Complete(_) => return Poll::Ready(Ok(None)),
+                State::Suspended => self.fetch(txn.connection(self.shard)?),
+                State::Fetching => {
+                    if let Some(row) = self.note(ready!(txn.connection(self.shard)?.poll_reply(cx))?)? {
+                        return Poll::Ready(Ok(Some(row)));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Leaves no reply in flight, so that the connection can serve another statement.
+    pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
+        while matches!(self.state, State::Fetching) {
+            if let Some(row) = self.note(txn.connection(self.shard)?.reply().await?)? {
+                self.budget.get_or_insert_with(|| Budget::new(txn)).charge(row.len())?;
+                self.buffered.push_back(row);
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the rows that were not taken. Returns the command tag, which is empty if the statement did not end.
+    pub async fn finish(mut self, txn: &mut Transaction) -> Result<String> {
+        let connection = txn.connection(self.shard)?;
+        while matches!(self.state, State::Fetching) {
+            self.note(connection.reply().await?)?;
+        }
+        if let Some((name, _)) = &self.portal {
+            connection.close(Subject::Portal, name.as_bytes(), Fate::Swallow);
+        }
+        Ok(if let State::Complete(tag) = self.state { tag } else { String::new() })
+    }
+
+    fn fetch(&mut self, connection: &mut Connection) {
+        if let Some((name, formats)) = &self.portal {
+            let rows = self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS).clamp(1, BATCH_ROWS);
+            connection.execute(name.as_bytes(), rows as u32, formats, Fate::Keep);
+        }
+        self.state = State::Fetching;
+    }
+
+    fn note(&mut self, reply: Reply) -> Result<Option<Bytes>> {
+        match reply {
+            Reply::Row(row) => {
+                self.widest_row = self.widest_row.max(row.len());
+                return Ok(Some(row));
+            }
+            Reply::Suspended => self.state = State::Suspended,
+            Reply::Complete(tag) => self.state = State::Complete(tag),
+            _ => return Err(Error::protocol(format!("shard {} sent something other than rows", self.shard))),
+        }
+        Ok(None)
+    }
+}

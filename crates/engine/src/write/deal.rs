@@ -1,0 +1,78 @@
+//! Reads the rows of a query, and hands each to the shard that owns its key.
+
+use std::collections::BTreeMap;
+
+use super::shares::{Share, Shares, Timing};
+use super::{Source, Values};
+use crate::read::{self, Arrays};
+use shardwire_base::error::Result;
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::{Format, backend};
+use shardwire_planner::write::{Deal, Pace};
+use shardwire_txn::transaction::Transaction;
+
+const BATCH_BYTES: usize = 4 << 20;
+
+/// Rows that have yet to be sent.
+struct Batch<'d> {
+    deal: &'d Deal,
+    empty: Arrays,
+    by_shard: BTreeMap<ShardId, (Arrays, Vec<usize>)>,
+    bytes: usize,
+}
+
+pub(super) async fn run(deal: &Deal, txn: &mut Transaction, values: &Values, formats: Vec<Format>) -> Result<Source> {
+    let in_batches = deal.pace == Pace::Batches;
+    let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 2);
+    let timing = if deal.locks_rows { Timing::InTurn } else { Timing::Together };
+    let mut shares = Shares::new(&deal.returning, formats, timing, txn);
+    let source_formats = deal.transport.formats();
+    let key_format = Format::at(&source_formats, deal.key_position);
+    let empty = Arrays::new(&deal.transport, txn).await?;
+    // Each shard's portal has its snapshot from the start, so the source never sees the rows of an earlier batch.
+    let mut source = read::open(&deal.source, txn, values.binding(&source_formats, in_batches)).await?;
+    let mut batch = Batch { deal, empty, by_shard: BTreeMap::new(), bytes: 0 };
+    let (mut rank, mut all_have_keys) = (0, true);
+    while all_have_keys && let Some(row) = source.next(txn).await? {
+        if in_batches && batch.bytes >= batch_bytes {
+            source.pause(txn).await?;
+            shares.run(&batch.take(values), txn).await?;
+        }
+        let (key, map) =
+            (backend::row_values(&row)?.nth(deal.key_position).transpose()?.flatten(), &txn.topology().map);
+        let shard = key.and_then(|key| deal.key.shard_of_value(key, key_format, map));
+        all_have_keys = shard.is_some();
+        let (arrays, ranks) = batch.of(shard.unwrap_or_else(|| deal.key.judge(map)), txn);
+        arrays.push(&row)?;
+        ranks.push(rank);
+        (rank, batch.bytes) = (rank + 1, batch.bytes + row.len());
+    }
+    source.finish(txn).await?;
+    // Without any row, one shard must still check privileges and fire statement triggers.
+    let idle = match deal.pace {
+        Pace::AllAtOnceEverywhere => usize::MAX,
+        Pace::Batches | Pace::AllAtOnce => usize::from(rank == 0),
+    };
+    for shard in txn.topology().map.shards_of(deal.key.colo).iter().take(idle) {
+        batch.of(shard, txn);
+    }
+    shares.run(&batch.take(values), txn).await?;
+    if all_have_keys { Ok(shares.done()) } else { Err(deal.key.unplaced()) }
+}
+
+impl Batch<'_> {
+    fn of(&mut self, shard: ShardId, txn: &Transaction) -> &mut (Arrays, Vec<usize>) {
+        self.by_shard.entry(shard).or_insert_with(|| (self.empty.another(txn), Vec::new()))
+    }
+
+    fn take(&mut self, values: &Values) -> Vec<Share> {
+        self.bytes = 0;
+        let share = |(shard, (mut arrays, ranks)): (ShardId, (Arrays, Vec<usize>))| {
+            let mut values = values.clone();
+            values.parameters.extend(arrays.take());
+            values.types.extend(self.deal.transport.array_types());
+            Share { shard, sql: self.deal.sql.clone(), values, ranks }
+        };
+        std::mem::take(&mut self.by_shard).into_iter().map(share).collect()
+    }
+}

@@ -1,0 +1,128 @@
+//! Writes every copy of a reference table, and fails unless all of them stored the same rows.
+
+use super::returned::{self, Returned};
+use super::{Source, Values, row_count};
+use crate::read::Arrays;
+use crate::shard_rows::ShardRows;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::Format;
+use shardwire_planner::write::{Copies, Reference};
+use shardwire_txn::transaction::Transaction;
+
+/// What one copy wrote. Rows may come in any order, so their hashes are added up.
+#[derive(Default, PartialEq, Eq)]
+struct Digest {
+    count: u64,
+    hash: i64,
+}
+
+pub(super) async fn run(
+    reference: &Reference,
+    txn: &mut Transaction,
+    values: &Values,
+    formats: Vec<Format>,
+) -> Result<Source> {
+    let shards = txn.topology().map.all_shards().clone();
+    txn.join(&shards, Access::Write).await?;
+    txn.query(ShardId::HOME, &reference.copies.lock, &[]).await?;
+    let mut carried = match &reference.carried {
+        Some(transport) => Some(Arrays::new(transport, txn).await?),
+        None => None,
+    };
+    let (returned, home) = write_home(reference, txn, values, formats, carried.as_mut()).await?;
+    let values = match carried.as_mut().zip(reference.carried.as_ref()) {
+        Some((arrays, transport)) => {
+            &Values { parameters: arrays.take(), types: transport.array_types(), unread_clock: None }
+        }
+        None => values,
+    };
+    let hash_format = &[Format::Binary][..usize::from(reference.returns_hash)];
+    // Whoever holds the lock on the home shard is the only one to ask for it elsewhere.
+    let mut followers = Vec::new();
+    for shard in shards.iter().filter(|&shard| shard != ShardId::HOME) {
+        txn.connection(shard)?.run(&reference.copies.lock);
+        followers.push((
+            shard,
+            ShardRows::open(txn, shard, &values.request(&reference.follower, hash_format)?, false).await?,
+        ));
+    }
+    for (shard, mut rows) in followers {
+        let mut digest = Digest::default();
+        while let Some(row) = rows.next(txn).await? {
+            digest.add(&returned::values(&row)?)?;
+        }
+        digest.count = row_count(&rows.finish(txn).await?);
+        // The client has heard them from the home shard.
+        txn.connection(shard)?.take_notices();
+        if digest != home {
+            return Err(diverged(&reference.copies, shard, digest.count == home.count));
+        }
+    }
+    if !reference.returns_hash {
+        compare_copies(&reference.copies, txn).await?;
+    }
+    Ok(returned.done(home.count))
+}
+
+/// Every shard must be joined, with the table locked.
+pub async fn compare_copies(copies: &Copies, txn: &mut Transaction) -> Result<()> {
+    let Some(audit) = &copies.audit else { return Ok(()) };
+    let home = txn.query(ShardId::HOME, audit, &[]).await?;
+    for shard in txn.topology().map.all_shards().clone().iter().filter(|&shard| shard != ShardId::HOME) {
+        if txn.query(shard, audit, &[]).await?.rows != home.rows {
+            return Err(diverged(copies, shard, true));
+        }
+    }
+    Ok(())
+}
+
+async fn write_home(
+    reference: &Reference,
+    txn: &mut Transaction,
+    values: &Values,
+    mut formats: Vec<Format>,
+    mut carried: Option<&mut Arrays>,
+) -> Result<(Returned, Digest)> {
+    let shown = formats.len();
+    formats.extend(reference.carried.iter().flat_map(|transport| transport.formats()));
+    let hash_at = formats.len();
+    formats.extend(reference.returns_hash.then_some(Format::Binary));
+    let (values, _gathered) = values.completed(&reference.home, txn).await?;
+    let mut rows = ShardRows::open(txn, ShardId::HOME, &values.request(reference.home.sql(), &formats)?, false).await?;
+    let (mut returned, mut digest) = (Returned::new(txn), Digest::default());
+    while let Some(row) = rows.next(txn).await? {
+        let row = returned::values(&row)?;
+        if shown > 0 {
+            returned.keep(0, returned::data_row(row.iter().take(shown)))?;
+        }
+        if let Some(arrays) = &mut carried {
+            arrays.push(&returned::data_row(row.iter().take(hash_at).skip(shown)))?;
+        }
+        if reference.returns_hash {
+            digest.add(&row)?;
+        }
+    }
+    digest.count = row_count(&rows.finish(txn).await?);
+    Ok((returned, digest))
+}
+
+impl Digest {
+    fn add(&mut self, row: &[Option<&[u8]>]) -> Result<()> {
+        self.hash = self.hash.wrapping_add(returned::int8(row.last().copied().flatten())?);
+        Ok(())
+    }
+}
+
+fn diverged(copies: &Copies, shard: ShardId, counts_agree: bool) -> Error {
+    let table = &copies.table;
+    if counts_agree && copies.audit.is_some() {
+        return Error::refused(
+            format!("a trigger of reference table \"{table}\" gives its copies different values"),
+            "Each shard runs the trigger for itself. Set values that depend on the server in the statement instead.",
+        );
+    }
+    Error::new("40001", format!("the write would leave reference table \"{table}\" different on shards 0 and {shard}"))
+        .with_hint("Try again. If it fails again, the copies already differ, or the statement depends on its server.")
+}

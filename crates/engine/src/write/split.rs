@@ -1,0 +1,95 @@
+//! `INSERT .. VALUES` under many keys.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio_postgres::SimpleQueryMessage;
+
+use super::shares::{Share, Shares, Timing};
+use super::{Source, Values};
+use shardwire_base::access::Access;
+use shardwire_base::error::Result;
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::Format;
+use shardwire_cluster::connection::Reply;
+use shardwire_planner::write::{Dealt, Split, Text};
+use shardwire_txn::transaction::Transaction;
+
+pub(super) async fn run(
+    split: &Split,
+    txn: &mut Transaction,
+    values: &mut Values,
+    formats: Vec<Format>,
+) -> Result<Source> {
+    let was_unjoined = txn.links().is_empty();
+    let computed = computed_keys(split, txn, values).await?;
+    let map = &txn.topology().map;
+    let placed = split.place(&values.arguments(), &computed, map);
+    let all_have_keys = placed.iter().all(|(shard, _)| shard.is_some());
+    let mut by_shard: BTreeMap<ShardId, Vec<Dealt>> = BTreeMap::new();
+    for (shard, row) in placed {
+        by_shard.entry(shard.unwrap_or_else(|| split.key.judge(map))).or_default().push(row);
+    }
+    txn.join(&by_shard.keys().copied().collect::<ShardSet>(), Access::Write).await?;
+    if was_unjoined && !computed.is_empty() && txn.in_block() {
+        // The keys were drawn on another connection. What `currval` would say on these is some other client's.
+        txn.links_mut().for_each(|link| link.run("DISCARD SEQUENCES"));
+    }
+    values.read_clock(txn).await?;
+    let share = |(shard, rows): (ShardId, Vec<Dealt>)| {
+        let text = split.statement(&rows);
+        Share {
+            shard,
+            values: used_by(&text, values),
+            sql: text.sql,
+            ranks: rows.iter().map(|&(rank, _)| rank).collect(),
+        }
+    };
+    let timing = if split.locks_rows { Timing::InTurn } else { Timing::Together };
+    let mut shares = Shares::new(&split.returning, formats, timing, txn);
+    shares.run(&by_shard.into_iter().map(share).collect::<Vec<_>>(), txn).await?;
+    if all_have_keys { Ok(shares.done()) } else { Err(split.key.unplaced()) }
+}
+
+/// On a connection that is given back at once: to hold it while waiting for the key's own could starve both pools.
+async fn computed_keys(split: &Split, txn: &mut Transaction, values: &mut Values) -> Result<Vec<Option<String>>> {
+    let Some(text) = split.keys_query() else { return Ok(Vec::new()) };
+    if values.unread_clock.is_some_and(|clock| text.parameters.iter().any(|&used| used >= clock)) {
+        txn.join(&txn.topology().map.shards_of(split.key.colo).clone(), Access::Read).await?;
+        values.read_clock(txn).await?;
+    }
+    let used = used_by(&text, values);
+    let request = used.request(&text.sql, &[])?;
+    let (_, replies) = txn.ask(|connection| connection.send(&request)).await?;
+    let mut keys: Vec<_> =
+        Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect();
+    draw_identities(split, txn, &mut keys).await?;
+    Ok(keys)
+}
+
+/// Draws, as the router's own role, the identity keys that the client's role may not draw by itself.
+async fn draw_identities(split: &Split, txn: &mut Transaction, keys: &mut [Option<String>]) -> Result<()> {
+    let undrawn = split.undrawn(keys);
+    let Some(identity) = split.identity.as_ref().filter(|_| !undrawn.is_empty()) else { return Ok(()) };
+    // The client's own transaction may hold a lock on the sequence, and then this would wait for ever.
+    let sql = format!(
+        "SET LOCAL lock_timeout = '5s'; SELECT {} FROM generate_series(1, {})",
+        identity.default,
+        undrawn.len()
+    );
+    let shard = Arc::clone(txn.topology().shard(txn.any_shard())?);
+    let replies = shard.control().await?.simple_query(&sql).await?;
+    let drawn = replies.iter().filter_map(|reply| match reply {
+        SimpleQueryMessage::Row(row) => row.get(0),
+        _ => None,
+    });
+    undrawn.into_iter().zip(drawn).for_each(|(key, value)| *key = Some(value.to_owned()));
+    Ok(())
+}
+
+fn used_by(text: &Text, values: &Values) -> Values {
+    let used =
+        text.parameters.iter().filter_map(|&at| Some((values.parameters.get(at)?.clone(), *values.types.get(at)?)));
+    let (parameters, types) = used.unzip();
+    Values { parameters, types, unread_clock: None }
+}

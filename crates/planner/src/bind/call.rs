@@ -1,0 +1,174 @@
+//! What a call may do, and where it must therefore run. A name with overloads may do what any of them does.
+
+use super::spread::Spread;
+use super::{Access, Binder};
+use shardwire_base::error::Error;
+use shardwire_catalog::{Behavior, Function, FunctionKind, RelationKind, Volatility};
+use shardwire_sql::lexer::{Kind, OwnedStatement};
+use shardwire_sql::parse::{Call, Expr, ExprKind, Name};
+
+impl Binder<'_, '_> {
+    /// `argument_depth` is that of the innermost query that the arguments refer to.
+    pub fn call(&mut self, call: &Call, args: &[Expr], argument_depth: usize) {
+        let Name { schema, name } = &call.name;
+        let (catalog, path) = (self.context.catalog, self.context.search_path);
+        let mut overloads = catalog.functions(schema.as_deref(), name, path);
+        let fits = |function: &&Function| function.argument_counts.contains(&args.len());
+        if call.order.is_empty() && overloads.iter().any(fits) {
+            overloads.retain(fits);
+        }
+        let is_aggregate = overloads.iter().any(|function| function.kind == FunctionKind::Aggregate)
+            || ["grouping", "json_arrayagg", "json_objectagg"].iter().any(|word| call.name.is_built_in(word));
+        if is_aggregate && call.over.is_none() {
+            self.notes.aggregates.push((call.span.start, argument_depth));
+            self.levels.get_mut(argument_depth).unwrap_or(&mut self.level).has_aggregates = true;
+        }
+        if overloads.iter().any(|function| may_return_set(function)) {
+            self.notes.set_returning.push(call.span.start);
+        }
+        if overloads.is_empty() && !is_grammar(name) && catalog.type_named(schema.as_deref(), name, path).is_none() {
+            self.found.findings.unknown_names = true;
+        }
+        if overloads.iter().all(|function| function.is_built_in()) && self.special_call(name, args, call.span.start) {
+            return;
+        }
+        for function in overloads {
+            self.run(&function.behavior(), call.span.start, || format!("function {name}"));
+        }
+    }
+
+    pub fn call_by_name(&mut self, name: &str, at: usize) {
+        for function in self.context.catalog.functions(None, name, self.context.search_path) {
+            self.run(&function.behavior(), at, || format!("function {name}"));
+        }
+    }
+
+    pub fn operator(&mut self, operator: &str, at: usize) {
+        let (schema, symbol) =
+            operator.rsplit_once('.').map_or((None, operator), |(schema, rest)| (Some(schema), rest));
+        for found in self.context.catalog.operators(schema, symbol, self.context.search_path) {
+            self.run(&found.behavior, at, || format!("operator {symbol}"));
+        }
+    }
+
+    /// Takes account of code that runs where its call is evaluated, and sees only that shard.
+    pub fn run(&mut self, behavior: &Behavior, at: usize, what: impl Fn() -> String) {
+        let Behavior { reach, effects, volatility } = behavior;
+        self.found.effects.merge(effects);
+        if let Some(refusal) = reach_refusal(behavior, what) {
+            self.refuse(refusal);
+        }
+        if !reach.writes.is_empty() {
+            self.found.access = Access::Write;
+        }
+        if reach.touches().unsharded || effects.temporary {
+            self.pin_to_home(at);
+        } else if effects.session_lock || effects.transaction_lock {
+            self.found.home_by_default.push(self.site(at));
+            self.level.demands.push(Spread::Apart);
+        }
+        if *volatility == Volatility::Volatile {
+            self.notes.unrepeatable.push(at);
+        }
+    }
+
+    fn pin_to_home(&mut self, at: usize) {
+        self.found.home.push(self.site(at));
+        self.notes.unrepeatable.push(at);
+        self.level.demands.push(Spread::Apart);
+    }
+
+    /// Handles the built-in functions whose arguments matter. Returns whether nothing is left to note.
+    fn special_call(&mut self, name: &str, args: &[Expr], at: usize) -> bool {
+        match (name, args) {
+            ("set_config", [setting, _, is_local]) if self.view.is_none() => {
+                self.found.set_config_calls.push([constant_token(setting), constant_token(is_local)]);
+            }
+            ("nextval" | "currval" | "setval", [sequence, ..]) => {
+                self.sequence_call(name, self.is_spread(sequence), at)
+            }
+            ("lastval", []) => self.sequence_call(name, None, at),
+            _ => {
+                if takes_oids(name) {
+                    self.found.home_by_default.push(self.site(at));
+                }
+                return false;
+            }
+        }
+        self.notes.unrepeatable.push(at);
+        true
+    }
+
+    fn sequence_call(&mut self, name: &str, is_spread: Option<bool>, at: usize) {
+        self.found.findings.reads_literals |= is_spread.is_some();
+        match (name, is_spread) {
+            (_, Some(false)) => self.pin_to_home(at),
+            ("nextval", _) => self.found.home_by_default.push(self.site(at)),
+            ("setval", _) => self.refuse(Error::refused(
+                "setval inside a larger statement would move the sequence on one shard only",
+                "Compute the value first, then run SELECT setval('sequence', value) by itself.",
+            )),
+            _ => self.found.findings.recalls_sequence = true,
+        }
+    }
+
+    /// Whether every shard draws from the sequence that a literal names.
+    fn is_spread(&self, sequence: &Expr) -> Option<bool> {
+        let text = self.statement.string(constant_token(sequence)?)?;
+        let owned = OwnedStatement::new(str::from_utf8(&text).ok()?).ok()?;
+        let words = owned.statement();
+        let last = words.tokens.len().checked_sub(1).filter(|&last| words.kind(last) != Some(Kind::Integer))?;
+        let schema = last.checked_sub(2).and_then(|at| words.name(at));
+        let found = self.context.catalog.relation(schema.as_deref(), &words.name(last)?, self.context.search_path)?;
+        Some(found.kind == RelationKind::Sequence { is_spread: true })
+    }
+}
+
+/// Why code that sees one shard cannot stand for the whole database, if it cannot.
+pub fn reach_refusal(behavior: &Behavior, what: impl Fn() -> String) -> Option<Error> {
+    let reach = behavior.reach;
+    let (problem, hint) = if reach.changes_schema {
+        ("may change the schema", "Call it by itself, as SELECT f(..), so that it runs on every shard.")
+    } else if reach.touches().sharded {
+        ("may use a sharded table", "Write its query in the statement itself or as a view, where the router sees it.")
+    } else if reach.writes.reference {
+        ("may write a reference table", "Send the write as a statement of its own, so that it reaches every copy.")
+    } else {
+        return None;
+    };
+    Some(Error::refused(format!("{} {problem}, and would see only one shard", what()), hint))
+}
+
+/// The token of a literal, a parameter, `true` or `false`, under any casts.
+pub fn constant_token(expr: &Expr) -> Option<usize> {
+    match (&expr.kind, &expr.args[..]) {
+        (ExprKind::Value(at), _) => Some(*at),
+        (ExprKind::Boolean, _) if expr.span.end == expr.span.start + 1 => Some(expr.span.start),
+        (ExprKind::Cast(target), [inner]) if !target.has_modifier => constant_token(inner),
+        _ => None,
+    }
+}
+
+/// Any of a user's functions may.
+fn may_return_set(function: &Function) -> bool {
+    const PREFIXES: [&str; 6] = ["unnest", "generate_", "regexp_matches", "aclexplode", "pg_", "txid_snapshot_xip"];
+    const WORDS: [&str; 6] = ["_to_table", "_array_elements", "_each", "_object_keys", "recordset", "_path_query"];
+    let name = function.name.as_str();
+    let is_listed = PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || WORDS.iter().any(|word| name.contains(word))
+        || matches!(name, "ts_debug" | "ts_parse" | "ts_stat" | "ts_token_type");
+    function.kind == FunctionKind::Plain && (is_listed || !function.is_built_in())
+}
+
+/// Calls that are syntax, and so not in the catalog.
+fn is_grammar(name: &str) -> bool {
+    matches!(name, "coalesce" | "nullif" | "greatest" | "least" | "grouping" | "user" | "xmlconcat")
+        || ["current_", "localtime", "json"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Built-in functions that read the catalog or the server's state, of which clients see the home shard's.
+fn takes_oids(name: &str) -> bool {
+    let is_neutral = name.starts_with("pg_sleep") || matches!(name, "pg_notify" | "pg_typeof" | "pg_backend_pid");
+    let prefixes = ["pg_", "to_reg", "has_", "format_type", "current_database", "current_catalog"];
+    !is_neutral && (name.ends_with("_description") || prefixes.iter().any(|prefix| name.starts_with(prefix)))
+}

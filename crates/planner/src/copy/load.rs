@@ -1,0 +1,207 @@
+//! `COPY FROM`: where its rows go, and which omitted columns the router must fill in before they can.
+
+use super::syntax::Copy;
+use super::{Format, Options, check_is_on_client, data_columns};
+use crate::write::{Copies, KeyColumn, base_type_sql, catalog_write_refusal, needs_home, reads_clock, recall_refusal};
+use crate::{Context, Outline, shard_list};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
+use shardwire_catalog::{Column, Command, Effects, Generated, Oid, Relation, RelationKind, Volatility};
+use shardwire_sql::lexer::Statement;
+use shardwire_sql::quote;
+
+#[derive(Debug)]
+pub struct CopyIn {
+    pub table: String,
+    pub sql: String,
+    pub options: Options,
+    /// Of the columns that the shards get: those of `fill`, then the client's.
+    pub types: Vec<Oid>,
+    pub placement: Placement,
+    pub fill: Fill,
+    pub effects: Effects,
+}
+
+#[derive(Debug)]
+pub enum Placement {
+    Home,
+    Everywhere(Copies),
+    ByKey(KeyField),
+}
+
+#[derive(Debug)]
+pub struct KeyField {
+    pub column: KeyColumn,
+    /// Among the columns that the shards get.
+    pub position: usize,
+    /// A shard skips or rejects a row whose key is NULL, so such a row need not stop the load.
+    pub screens_null: bool,
+}
+
+/// Omitted columns whose defaults the home shard computes. Their values go before the client's in each row.
+#[derive(Debug, Default)]
+pub struct Fill {
+    pub names: Vec<String>,
+    /// Gives `$1` rows of values.
+    pub sql: String,
+    /// Whether each row needs values of its own.
+    pub is_volatile: bool,
+}
+
+pub(super) fn effects(table: &Relation) -> Effects {
+    let mut effects = table.on_write(Command::Insert).effects.clone();
+    table.columns.iter().for_each(|column| effects.merge(&column.default_behavior.effects));
+    effects.temporary |= table.kind == RelationKind::Temporary;
+    effects
+}
+
+pub(super) fn plan(
+    statement: &Statement,
+    copy: &Copy,
+    table: Option<&Relation>,
+    listed: Option<&[String]>,
+    options: Options,
+    context: &Context,
+) -> Result<CopyIn> {
+    let mut plan = CopyIn {
+        table: table.map(|table| table.name.clone()).unwrap_or_default(),
+        sql: statement.sql().to_owned(),
+        options,
+        types: Vec::new(),
+        placement: Placement::Home,
+        fill: Fill::default(),
+        effects: table.map(effects).unwrap_or_default(),
+    };
+    if let Some(refusal) = table.and_then(catalog_write_refusal).filter(|_| context.map.shard_count() > 1) {
+        return Err(refusal);
+    }
+    let Some(table) = table.filter(|table| table.distribution != Distribution::Unsharded) else {
+        return table.map_or(Ok(()), check_view).map(|()| plan);
+    };
+    check_is_on_client(copy)?;
+    if let Some(option) = plan.options.needs_one_server {
+        return Err(Error::refused(
+            format!("COPY with {option} cannot span several shards"),
+            "Leave the option out, and send the data as UTF-8.",
+        ));
+    }
+    let given = data_columns(table, listed)?;
+    let is_omitted = |column: &&Column| given.iter().all(|other| other.name != column.name);
+    if let Some(refusal) = recall_refusal(table, |_, name| given.iter().all(|column| column.name != name))
+        && context.map.shard_count() > 1
+    {
+        return Err(refusal);
+    }
+    let filled: Vec<&Column> =
+        table.columns.iter().filter(is_omitted).filter(|column| needs_filling(table, column)).collect();
+    let columns = [&filled[..], &given].concat();
+    if !filled.is_empty() {
+        let names = columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ");
+        let (schema, name) = (quote::name(&table.schema), quote::name(&table.name));
+        let binary = if statement.is_word(1, "binary") { "BINARY " } else { "" };
+        plan.sql = format!("COPY {binary}{schema}.{name} ({names}) {}", statement.slice(copy.tail.clone()));
+        plan.fill = fill(&filled, context);
+    }
+    plan.types = columns.iter().map(|column| column.type_oid).collect();
+    plan.placement = match KeyColumn::of(table, context.catalog) {
+        Some(column) => {
+            let position =
+                columns.iter().position(|other| other.name == column.name).ok_or_else(|| column.unplaced())?;
+            let may_skip = copy.filter.is_some() || plan.options.skips_bad_rows;
+            let rejects_null =
+                columns.get(position).is_some_and(|key| key.not_null) && !table.has_triggers(Command::Insert);
+            Placement::ByKey(KeyField { column, position, screens_null: may_skip && rejects_null })
+        }
+        None => {
+            check_copies_stay_equal(statement, copy, table, &given, &plan.options, context)?;
+            Placement::Everywhere(Copies::of(table))
+        }
+    };
+    Ok(plan)
+}
+
+fn needs_filling(table: &Relation, column: &Column) -> bool {
+    let varies = match table.key() {
+        Some((_, key)) => key.name == column.name || reads_clock(column) || needs_home(column),
+        None => column.default_behavior.volatility != Volatility::Immutable,
+    };
+    varies && column.generated != Generated::Expression
+}
+
+fn fill(columns: &[&Column], context: &Context) -> Fill {
+    let value = |column: &&Column| {
+        let default = column.default.as_deref().unwrap_or("NULL");
+        format!("({default})::{}", base_type_sql(column, context.catalog))
+    };
+    let values = columns.iter().map(value).collect::<Vec<_>>().join(", ");
+    Fill {
+        names: columns.iter().map(|column| column.name.clone()).collect(),
+        sql: format!("SELECT {values} FROM pg_catalog.generate_series(1, $1::pg_catalog.int8)"),
+        is_volatile: columns.iter().any(|column| column.default_behavior.volatility == Volatility::Volatile),
+    }
+}
+
+/// The trigger of a view would store every row from the home shard.
+fn check_view(table: &Relation) -> Result<()> {
+    let tables = table.on_read.reach.touches();
+    if matches!(table.kind, RelationKind::View { .. })
+        && (tables.sharded || tables.reference)
+        && table.has_triggers(Command::Insert)
+    {
+        return Err(Error::refused(
+            format!("cannot tell which shards a COPY to view \"{}\" belongs on", table.name),
+            "Copy to its table.",
+        ));
+    }
+    Ok(())
+}
+
+/// `COPY` returns no rows to compare, so whatever each shard would compute for itself must be sure to agree.
+fn check_copies_stay_equal(
+    statement: &Statement,
+    copy: &Copy,
+    table: &Relation,
+    given: &[&Column],
+    options: &Options,
+    context: &Context,
+) -> Result<()> {
+    let is_volatile_call = |at: usize| {
+        let name = statement.name(at).filter(|_| statement.is_symbol(at + 1, "("));
+        let schema = statement.name(at.wrapping_sub(2)).filter(|_| statement.is_symbol(at - 1, "."));
+        let functions = name.map(|name| context.catalog.functions(schema.as_deref(), &name, context.search_path));
+        functions.into_iter().flatten().any(|function| function.volatility == Volatility::Volatile)
+    };
+    let varies = |column: &&Column| column.default_behavior.volatility != Volatility::Immutable;
+    let (what, hint) = if copy.filter.clone().into_iter().flatten().any(is_volatile_call) {
+        ("a volatile function in WHERE", "Filter the file first.")
+    } else if options.default.is_some() && options.format != Format::Binary && given.iter().any(varies) {
+        ("the DEFAULT option", "Leave the columns that take their defaults out of the column list.")
+    } else {
+        return Ok(());
+    };
+    Err(Error::refused(
+        format!("COPY with {what} could leave the copies of reference table \"{}\" different", table.name),
+        hint,
+    ))
+}
+
+impl CopyIn {
+    pub fn shards(&self, map: &ShardMap) -> ShardSet {
+        match &self.placement {
+            Placement::Home => ShardSet::one(ShardId::HOME),
+            Placement::Everywhere(_) => map.all_shards().clone(),
+            Placement::ByKey(key) => map.shards_of(key.column.colo).clone(),
+        }
+    }
+
+    pub fn outline(&self, map: &ShardMap) -> Outline {
+        let how = match &self.placement {
+            Placement::Home => "all rows".into(),
+            Placement::Everywhere(_) => "all rows on each".into(),
+            Placement::ByKey(key) => format!("rows by {}", key.column.name),
+        };
+        Outline::new(format!("Copy in to {}, {how}", shard_list(&self.shards(map))))
+            .detail("SQL", &self.sql)
+            .details("Defaults", (!self.fill.names.is_empty()).then(|| self.fill.sql.clone()))
+    }
+}

@@ -1,0 +1,64 @@
+//! Statement and catalog to a tree of plan nodes. No I/O.
+//!
+//! [`route`] decides from a statement's shape how its values pick a shard. Only a statement that needs several is
+//! planned further.
+
+mod bind;
+pub mod clock;
+pub mod copy;
+pub mod ddl;
+pub mod explain;
+mod footprint;
+mod node;
+mod outline;
+mod probes;
+pub mod read;
+mod route;
+mod session_effects;
+mod splice;
+#[cfg(test)]
+mod tests;
+mod transport;
+mod unreadable;
+mod value;
+pub mod write;
+
+pub use self::footprint::{Confinement, Footprint, Keys, Purpose};
+pub use self::node::{Kind, Node, Plan, plan};
+pub use self::outline::{Outline, shard_list};
+pub use self::probes::Probes;
+pub use self::read::{Finish, Locality, Read};
+pub use self::route::{Route, route};
+pub use self::transport::Transport;
+use shardwire_base::placement::{ShardId, ShardMap};
+use shardwire_base::wire::Parameters;
+use shardwire_catalog::Catalog;
+use shardwire_sql::lexer::Statement;
+
+/// All that a plan depends on, besides the statement.
+#[derive(Clone, Copy, Debug)]
+pub struct Context<'a> {
+    pub catalog: &'a Catalog,
+    pub map: &'a ShardMap,
+    /// With `$user` resolved.
+    pub search_path: &'a [String],
+    pub parameter_types: &'a [u32],
+}
+
+/// The values of one execution.
+#[derive(Clone, Copy, Debug)]
+pub struct Arguments<'a> {
+    pub statement: &'a Statement<'a>,
+    pub parameters: &'a Parameters,
+    /// Resolved where known, else 0.
+    pub types: &'a [u32],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// Any one shard gives the answer.
+    Anywhere,
+    Shard(ShardId),
+    /// It needs a plan, or a refusal.
+    Distributed,
+}

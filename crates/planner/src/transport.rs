@@ -1,0 +1,264 @@
+//! How rows travel from shards into another statement without loss: as one array parameter for each column.
+//!
+//! Built-in scalars go in binary, and so does whatever else has a text that depends on settings. The rest goes as text
+//! and is cast back. So does every array, because `unnest` would flatten an array of arrays.
+
+use foldhash::HashSet;
+
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::{Column, Format};
+use shardwire_catalog::{Catalog, Oid, Type, TypeKind};
+
+const TEXT: Oid = 25;
+const TEXT_ARRAY: Oid = 1009;
+const VOID: Oid = 2278;
+/// Types with a lower OID are written into Postgres's source, and are the same in every version that has them.
+const FIRST_GENERATED_OID: Oid = 10_000;
+const XML: Oid = 142;
+const XML_ARRAY: Oid = 143;
+const FLOAT_ARRAYS: [Oid; 2] = [1021, 1022];
+
+#[derive(Clone, Debug)]
+pub struct Transport {
+    columns: Vec<Carried>,
+}
+
+#[derive(Clone, Debug)]
+struct Carried {
+    form: Form,
+    element: Oid,
+    array: Oid,
+    element_sql: String,
+    /// The column's own type, and its modifier such as `(10,2)`.
+    sql: String,
+    modifier: String,
+    /// `unnest` in `FROM` would turn its fields into columns.
+    is_row: bool,
+    styles: Styles,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Form {
+    Binary,
+    Text,
+    /// Fetched in binary, and written as text by the router with all its digits.
+    FloatArray,
+    /// Cast to text by the query, since both output formats of `xml` rewrite its declaration.
+    Xml,
+    XmlArray,
+}
+
+/// Which settings decide whether a text reads back as the same value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Styles {
+    /// `DateStyle`.
+    pub dates: bool,
+    /// `extra_float_digits` and `lc_monetary`.
+    pub numbers: bool,
+}
+
+impl Transport {
+    /// For the columns of a statement that is sent as it is.
+    pub fn new(columns: &[Column], catalog: &Catalog) -> Result<Self> {
+        let this = Self::with_casts(columns, catalog)?;
+        let xml = this.forms().position(|form| matches!(form, Form::Xml | Form::XmlArray));
+        xml.map_or(Ok(this), |at| Err(xml_refusal(&columns[at])))
+    }
+
+    /// For columns that are fetched through [`Self::source`] or [`Self::output`].
+    pub fn with_casts(columns: &[Column], catalog: &Catalog) -> Result<Self> {
+        Ok(Self { columns: columns.iter().map(|column| carry(column, catalog)).collect::<Result<_>>()? })
+    }
+
+    /// The format in which one value of this type reads back the same under any settings, as far as there is one.
+    pub fn exact_format(oid: Oid, catalog: &Catalog) -> Format {
+        let needs_binary = catalog.type_by_oid(oid).is_some_and(|found| needs_binary(found, catalog));
+        if needs_binary { Format::Binary } else { Format::Text }
+    }
+
+    /// The query that fetches the rows of this one.
+    pub fn source(&self, sql: &str) -> String {
+        let names: Vec<String> = (1..=self.columns.len()).map(|number| format!("c{number}")).collect();
+        let outputs: Vec<String> = names.iter().enumerate().map(|(at, name)| self.output(at, name)).collect();
+        if outputs == names {
+            return sql.to_owned();
+        }
+        format!("SELECT {} FROM ({sql}) AS part({})", outputs.join(", "), names.join(", "))
+    }
+
+    /// The expression that fetches a column, given its name.
+    pub fn output(&self, at: usize, name: &str) -> String {
+        match self.columns[at].form {
+            Form::Xml => format!("{name}::pg_catalog.text"),
+            Form::XmlArray => format!("{name}::pg_catalog.text[]"),
+            _ => name.to_owned(),
+        }
+    }
+
+    /// For each column, whether the router must write its binary values as text.
+    pub fn float_arrays(&self) -> Vec<bool> {
+        self.forms().map(|form| form == Form::FloatArray).collect()
+    }
+
+    fn forms(&self) -> impl Iterator<Item = Form> {
+        self.columns.iter().map(|column| column.form)
+    }
+
+    /// The formats to fetch the columns in.
+    pub fn formats(&self) -> Vec<Format> {
+        let format = |form| if matches!(form, Form::Binary | Form::FloatArray) { Format::Binary } else { Format::Text };
+        self.forms().map(format).collect()
+    }
+
+    pub fn element_types(&self) -> Vec<Oid> {
+        self.columns.iter().map(|column| column.element).collect()
+    }
+
+    pub fn array_types(&self) -> Vec<Oid> {
+        self.columns.iter().map(|column| column.array).collect()
+    }
+
+    /// Those of the columns that go as the shards' own text.
+    pub fn styles(&self) -> Styles {
+        let any = |test: fn(&Carried) -> bool| self.columns.iter().any(test);
+        Styles { dates: any(|column| column.styles.dates), numbers: any(|column| column.styles.numbers) }
+    }
+
+    /// A query for the rows, as columns `c1`, `c2` and so on, from the arrays in `$first` and the parameters after it.
+    pub fn select(&self, first: usize) -> String {
+        self.select_as(first, true, |at| format!("AS c{}", at + 1))
+    }
+
+    /// `suffix` gives what follows each value.
+    pub fn select_as(&self, first: usize, with_modifiers: bool, suffix: impl Fn(usize) -> String) -> String {
+        let list = |text: &dyn Fn(usize, &Carried) -> String| {
+            self.columns.iter().enumerate().map(|(at, column)| text(at, column)).collect::<Vec<_>>().join(", ")
+        };
+        let values = list(&|at, column| {
+            let modifier = if with_modifiers { &*column.modifier } else { "" };
+            let is_as_sent = column.form == Form::Binary && modifier.is_empty();
+            let cast = if is_as_sent { String::new() } else { format!("::{}{modifier}", column.sql) };
+            let value = match column.form {
+                // A cast would obey `xmloption`.
+                Form::Xml => format!("XMLPARSE(CONTENT c{})", at + 1),
+                _ => format!("c{}", at + 1),
+            };
+            format!("{value}{cast} {}", suffix(at)).trim_end().to_owned()
+        });
+        let array = |at: usize, column: &Carried| format!("${}::{}[]", first + at, column.element_sql);
+        let rows = match self.columns.iter().any(|column| column.is_row) {
+            true => format!("(SELECT {})", list(&|at, column| format!("pg_catalog.unnest({})", array(at, column)))),
+            false => format!("unnest({})", list(&array)),
+        };
+        format!("SELECT {values} FROM {rows} AS u({})", list(&|at, _| format!("c{}", at + 1)))
+    }
+}
+
+fn carry(column: &Column, catalog: &Catalog) -> Result<Carried> {
+    let is_nameable =
+        |found: &&Type| found.oid == VOID || !holds(found, catalog, &|inner| inner.kind == TypeKind::Pseudo);
+    let found = catalog.type_by_oid(column.type_oid).filter(is_nameable).ok_or_else(|| {
+        Error::refused(
+            format!("column \"{}\" holds an anonymous record, which cannot be moved between shards", column.name),
+            "Select its fields as columns, or cast it to a named type or to jsonb.",
+        )
+    })?;
+    let (sql, modifier) = (type_sql(found), modifier(column));
+    let base = catalog.type_by_oid(catalog.base_type(found.oid)).unwrap_or(found);
+    let form = match base.oid {
+        XML => Form::Xml,
+        XML_ARRAY => Form::XmlArray,
+        oid if FLOAT_ARRAYS.contains(&oid) => Form::FloatArray,
+        _ if holds(found, catalog, &|inner| inner.oid == XML) => return Err(xml_refusal(column)),
+        _ => Form::Text,
+    };
+    let is_scalar = found.oid < FIRST_GENERATED_OID && found.kind == TypeKind::Base && !found.name.ends_with("vector");
+    let is_binary = form == Form::Text
+        && !matches!(base.kind, TypeKind::Array { .. })
+        && if is_scalar { has_portable_binary(found) } else { needs_binary(found, catalog) };
+    Ok(match found.array.filter(|_| is_binary) {
+        Some(array) => {
+            let (element_sql, is_row) = (sql.clone(), matches!(base.kind, TypeKind::Composite { .. }));
+            let (form, element, styles) = (Form::Binary, found.oid, Styles::default());
+            Carried { form, element, array, element_sql, sql, modifier, is_row, styles }
+        }
+        None => {
+            let styles = if form == Form::Text { styles(found, catalog) } else { Styles::default() };
+            let element_sql = "pg_catalog.text".into();
+            Carried { form, element: TEXT, array: TEXT_ARRAY, element_sql, sql, modifier, is_row: false, styles }
+        }
+    })
+}
+
+fn xml_refusal(column: &Column) -> Error {
+    Error::refused(
+        format!("the xml in column \"{}\" cannot be moved between shards unchanged", column.name),
+        "Cast it to text, and back to xml where it is used.",
+    )
+}
+
+/// The value of a `regclass` is an OID, which only its text makes the same on every shard.
+fn has_portable_binary(found: &Type) -> bool {
+    found.has_binary_format && !(found.is_built_in() && found.name.starts_with("reg"))
+}
+
+/// Whether the type's text depends on settings, and its binary format can take the place of that.
+fn needs_binary(found: &Type, catalog: &Catalog) -> bool {
+    styles(found, catalog) != Styles::default() && !holds(found, catalog, &|inner| !has_portable_binary(inner))
+}
+
+fn styles(found: &Type, catalog: &Catalog) -> Styles {
+    // An extension's type may print floats, as `cube` does, unless it is a kind of string.
+    let is_opaque = |inner: &Type| inner.kind == TypeKind::Base && !inner.is_built_in() && inner.collation.is_none();
+    let is_number = |inner: &Type| matches!(inner.oid, 600..=604 | 628 | 700 | 701 | 718 | 790) || is_opaque(inner);
+    let is_date = |inner: &Type| matches!(inner.oid, 1082 | 1114 | 1184);
+    Styles { dates: holds(found, catalog, &is_date), numbers: holds(found, catalog, &is_number) }
+}
+
+fn type_sql(found: &Type) -> String {
+    let is_plain = found.is_built_in() && found.schema == "pg_catalog";
+    if is_plain { format!("pg_catalog.{}", found.name) } else { found.sql.clone() }
+}
+
+/// Whether the test holds for a type, or for one that it is made of.
+pub fn holds(found: &Type, catalog: &Catalog, test: &dyn Fn(&Type) -> bool) -> bool {
+    // Types nest without limit and share their parts, so each is visited once and not by recursion.
+    let (mut pending, mut seen) = (vec![found], HashSet::default());
+    while let Some(next) = pending.pop() {
+        if test(next) {
+            return true;
+        }
+        let mut visit = |oid: Oid| pending.extend(catalog.type_by_oid(oid).filter(|_| seen.insert(oid)));
+        match next.kind {
+            TypeKind::Array { element: oid } | TypeKind::Range { element: oid } => visit(oid),
+            TypeKind::Domain { base: oid } | TypeKind::Multirange { range: oid } => visit(oid),
+            TypeKind::Composite { relation, ref fields } => {
+                let columns = catalog.relation_by_oid(relation).into_iter().flat_map(|relation| &relation.columns);
+                columns.map(|column| column.type_oid).chain(fields.iter().copied()).for_each(visit);
+            }
+            _ => {}
+        }
+    }
+    false
+}
+
+/// Whether Postgres cannot group by a type: `json`, `xml`, `jsonpath`, the geometric ones, and what is made of them.
+pub fn lacks_equality(oid: Oid, catalog: &Catalog) -> bool {
+    let lacks = |inner: &Type| matches!(inner.oid, 114 | 142 | 4072 | 600..=604 | 628 | 718);
+    catalog.type_by_oid(oid).is_some_and(|found| holds(found, catalog, &lacks))
+}
+
+/// The arms of a recursive query must agree on modifiers.
+fn modifier(column: &Column) -> String {
+    const LENGTH_HEADER: i32 = 4;
+    match (column.type_oid, column.type_modifier) {
+        (_, ..0) => String::new(),
+        (1042 | 1043, modifier) => format!("({})", modifier - LENGTH_HEADER),
+        (1700, modifier) => {
+            let packed = modifier - LENGTH_HEADER;
+            format!("({},{})", packed >> 16, ((packed & 0x7ff) ^ 1024) - 1024)
+        }
+        (1083 | 1114 | 1184 | 1266 | 1560 | 1562, modifier) => format!("({modifier})"),
+        _ => String::new(),
+    }
+}

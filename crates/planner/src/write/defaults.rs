@@ -1,0 +1,247 @@
+//! Writes into the statement the defaults that no shard may fill in by itself: the key, since it picks the shard; the
+//! time, since a statement has only one; and what only the home shard can compute.
+
+use super::Planner;
+use super::subject::Subject;
+use super::text;
+use crate::clock;
+use crate::splice::Edits;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::Distribution;
+use shardwire_catalog::{Column, Command, Generated, Relation};
+use shardwire_sql::lexer::OwnedStatement;
+use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction};
+use shardwire_sql::quote;
+
+pub fn reads_clock(column: &Column) -> bool {
+    let default = column.default.as_deref().and_then(|sql| OwnedStatement::new(sql).ok());
+    default.is_some_and(|default| clock::pin(&default.statement(), 1).is_some())
+}
+
+pub fn needs_home(column: &Column) -> bool {
+    column.default_behavior.reach.touches().unsharded
+}
+
+/// Refuses a default that calls `currval` or `lastval`, which answer for the connection that stores the row. That is
+/// the one that drew the value only if the shard itself calls `nextval` in an earlier default of the same row.
+pub fn recall_refusal(table: &Relation, is_defaulted: impl Fn(usize, &str) -> bool) -> Option<Error> {
+    if table.distribution == Distribution::Unsharded {
+        return None;
+    }
+    let (mut drawn, mut draws_elsewhere) = (Vec::new(), false);
+    let mut recalls_in_code = table.on_write(Command::Insert).effects.recalls;
+    for (_, column) in table.columns.iter().enumerate().filter(|(at, column)| is_defaulted(*at, &column.name)) {
+        let Some(default) = column.default.as_deref().and_then(|sql| OwnedStatement::new(sql).ok()) else { continue };
+        let default = default.statement();
+        let is_key = table.key().is_some_and(|(_, key)| key.name == column.name);
+        let runs_on_shard = !is_key && !needs_home(column);
+        let effects = &column.default_behavior.effects;
+        draws_elsewhere |= effects.draws && !runs_on_shard && table.key().is_some();
+        recalls_in_code |=
+            effects.recalls && !(0..default.tokens.len()).any(|at| default.is_any(at, "currval lastval"));
+        for at in (0..default.tokens.len()).filter(|&at| default.is_symbol(at + 1, "(")) {
+            let sequence = default.string(at + 2).map(Vec::from);
+            if default.is_word(at, "nextval") && runs_on_shard {
+                drawn.extend(sequence);
+            } else if default.is_any(at, "currval lastval")
+                && !(runs_on_shard && sequence.is_some_and(|sequence| drawn.contains(&sequence)))
+            {
+                return Some(Error::refused(
+                    format!(
+                        "the default of column \"{}\" of {table} calls {}, which cannot see a value that another \
+                         connection drew",
+                        column.name,
+                        default.spelling(at)
+                    ),
+                    "Give the column's value in the statement, or compute it in a generated column or a trigger.",
+                ));
+            }
+        }
+    }
+    (draws_elsewhere && recalls_in_code).then(|| {
+        Error::refused(
+            format!(
+                "a trigger or function of {table} calls currval or lastval, which cannot see a value that another \
+                 connection drew"
+            ),
+            "In a trigger, read the value from NEW.",
+        )
+    })
+}
+
+pub(super) fn default_sql(column: &Column) -> String {
+    format!("({})", column.default.as_deref().unwrap_or("NULL"))
+}
+
+/// Collects the edits for one statement.
+struct Speller<'s, 'a> {
+    subject: &'s Subject<'s, 'a>,
+    /// The columns whose defaults must be spelled out.
+    wanted: Vec<&'a Column>,
+    edits: Edits,
+}
+
+impl Planner<'_, '_> {
+    pub(super) fn spell_out_defaults(&mut self, subject: &Subject) -> Result<Edits> {
+        let wanted = self.central_columns(subject)?;
+        if wanted.is_empty() {
+            return Ok(Edits::default());
+        }
+        let mut speller = Speller { subject, wanted, edits: Edits::default() };
+        match &subject.change.action {
+            Action::Insert { columns, source, upsert } => {
+                let at = subject.source_span().start;
+                match (subject.rows(), source) {
+                    (Some(rows), _) => speller.values(columns, at, rows),
+                    (None, None) => speller.default_values(),
+                    (None, Some(_)) if !columns.is_empty() => speller.query(columns, columns.len()),
+                    (None, Some(_)) => speller.query(columns, self.columns(&subject.source_sql())?.len()),
+                }
+                upsert.iter().for_each(|upsert| speller.assignments(&upsert.set));
+            }
+            Action::Update { set, .. } => speller.assignments(set),
+            Action::Delete { .. } => {}
+            Action::Merge { arms, .. } => arms.iter().for_each(|arm| speller.merge_action(&arm.action)),
+        }
+        Ok(speller.edits)
+    }
+
+    fn central_columns<'a>(&self, subject: &Subject<'_, 'a>) -> Result<Vec<&'a Column>> {
+        let key = subject.target.key().map(|(_, key)| key);
+        if let Some(key) = key {
+            subject.check_key_can_be_given(key)?;
+        }
+        // One row goes to one shard, whose own time will do unless the statement asks for it too.
+        let has_one_clock = match subject.target.distribution {
+            Distribution::Sharded { .. } => subject.rows().is_some_and(|rows| rows.len() == 1),
+            Distribution::Reference => false,
+            Distribution::Unsharded => true,
+        } && clock::pin(&subject.parsed.statement(), 1).is_none();
+        let is_central = |column: &&Column| {
+            key.is_some_and(|key| key.name == column.name || needs_home(column))
+                || (!has_one_clock && reads_clock(column))
+        };
+        Ok(subject
+            .target
+            .columns
+            .iter()
+            .filter(|column| column.generated != Generated::Expression)
+            .filter(is_central)
+            .collect())
+    }
+}
+
+impl<'a> Speller<'_, 'a> {
+    fn wanted(&self, name: &str) -> Option<&'a Column> {
+        self.wanted.iter().find(|column| column.name == name).copied()
+    }
+
+    fn assignments(&mut self, set: &[Assignment]) {
+        for Assignment { columns, value } in set {
+            if let (ExprKind::Default, Some(column)) = (&value.kind, columns.first().and_then(|name| self.wanted(name)))
+                // Postgres lets nothing but the word `DEFAULT` be assigned to such a column.
+                && column.generated != Generated::IdentityAlways
+            {
+                self.edits.replace(value.span, default_sql(column));
+            }
+        }
+    }
+
+    fn merge_action(&mut self, action: &MergeAction) {
+        match action {
+            MergeAction::Update(set) => self.assignments(set),
+            MergeAction::Insert { columns, values } => {
+                if let Some(first) = values.first() {
+                    self.values(columns, first.span.start.saturating_sub(2), std::slice::from_ref(values));
+                }
+            }
+            MergeAction::Delete | MergeAction::Nothing => {}
+        }
+    }
+
+    /// `at` is where the source starts.
+    fn values(&mut self, listed: &[String], at: usize, rows: &[Vec<Expr>]) {
+        let given = self.given(listed, rows.first().map_or(0, Vec::len));
+        let mut spelled = Vec::new();
+        for (position, column) in
+            given.iter().enumerate().filter_map(|(at, name)| Some((at, self.wanted(name)?))).collect::<Vec<_>>()
+        {
+            let items = rows.iter().filter_map(|row| row.get(position));
+            for item in items.filter(|item| matches!(item.kind, ExprKind::Default)) {
+                self.edits.replace(item.span, default_sql(column));
+            }
+            spelled.push(column);
+        }
+        let more = self.extend_columns(listed, &given, at, spelled);
+        let ends = rows.iter().filter_map(|row| Some(row.last()?.span.end)).filter(|_| !more.is_empty());
+        ends.for_each(|end| self.edits.insert(end, format!(", {more}")));
+    }
+
+    fn default_values(&mut self) {
+        let span = self.subject.source_span();
+        let values = self.extend_columns(&[], &[], span.start, Vec::new());
+        self.edits.replace(span, format!("VALUES ({values})"));
+    }
+
+    fn query(&mut self, listed: &[String], width: usize) {
+        let span = self.subject.source_span();
+        let more = self.extend_columns(listed, &self.given(listed, width), span.start, Vec::new());
+        match self.subject.source().map(|source| &source.body) {
+            _ if more.is_empty() => {}
+            // Only its own select list lets an untyped constant take the type of its column.
+            Some(Body::Select(select)) if matches!(select.distinct, Distinct::No) => {
+                let comma = if select.items.is_empty() { "" } else { ", " };
+                self.edits.insert(select.items_end, format!("{comma}{more}"));
+            }
+            _ => {
+                self.edits.replace(span, format!("SELECT *, {more} FROM ({}) AS given", self.subject.parsed.text(span)))
+            }
+        }
+    }
+
+    fn given(&self, listed: &[String], width: usize) -> Vec<String> {
+        match listed {
+            [] => self.subject.target.columns.iter().take(width).map(|column| column.name.clone()).collect(),
+            _ => listed.to_vec(),
+        }
+    }
+
+    /// Adds the wanted columns that are not given to the list before `source`. Returns SQL for their values.
+    fn extend_columns(&mut self, listed: &[String], given: &[String], source: usize, spelled: Vec<&Column>) -> String {
+        let added: Vec<&Column> = self.wanted.iter().filter(|column| !given.contains(&column.name)).copied().collect();
+        let overrides = self.subject.parsed.statement().is_word(source.wrapping_sub(3), "overriding");
+        let list_end = if overrides { source - 3 } else { source };
+        let names = added.iter().map(|column| quote::name(&column.name));
+        match listed {
+            _ if added.is_empty() => {}
+            [] => {
+                let names = text::list(given.iter().map(|name| quote::name(name)).chain(names));
+                self.edits.insert(list_end, format!("({names})"));
+            }
+            _ => self.edits.insert(list_end - 1, format!(", {}", text::list(names))),
+        }
+        if !overrides && added.iter().chain(&spelled).any(|column| column.generated == Generated::IdentityAlways) {
+            self.edits.insert(source, "OVERRIDING SYSTEM VALUE");
+        }
+        text::list(added.into_iter().map(default_sql))
+    }
+}
+
+impl Subject<'_, '_> {
+    fn check_key_can_be_given(&self, key: &Column) -> Result<()> {
+        let statement = self.parsed.statement();
+        let ignores_values = || {
+            (1..self.parsed.end()).any(|at| statement.is_word(at - 1, "overriding") && statement.is_word(at, "user"))
+        };
+        let (what, hint) = match (key.generated, &self.change.action) {
+            (Generated::Expression, Action::Insert { .. } | Action::Merge { .. }) => {
+                ("is a generated column", "Make the key an ordinary column, and give its value.")
+            }
+            (Generated::IdentityAlways | Generated::IdentityByDefault, _) if ignores_values() => {
+                ("would be replaced under OVERRIDING USER VALUE", "Leave the key out of the inserted columns instead.")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::refused(format!("the shard key \"{}\" of \"{}\" {what}", key.name, self.target.name), hint))
+    }
+}

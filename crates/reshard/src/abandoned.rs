@@ -1,0 +1,122 @@
+//! Ends the transactions that a frozen or cut-off router has left open. New slots and table locks would wait for them
+//! for ever.
+//!
+//! A backend does not say which router it serves. Its transaction counts as abandoned if a router at the same address
+//! has fallen silent, the transaction has begun no statement since, and no running router has announced the backend.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::time::sleep;
+
+use shardwire_base::error::Result;
+use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
+use shardwire_cluster::control::{APPLICATION_NAME, Session};
+use shardwire_cluster::database::{BACKEND_LOCK_CLASS, SILENCE_LIMIT, Shard, Topology, ask_for_live_backends};
+use shardwire_sql::quote;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const SILENCE_SECONDS: u64 = SILENCE_LIMIT.as_secs();
+
+/// The process at the other end of routers' own connections. One that runs probes each shard every second.
+struct Router {
+    /// Empty for a Unix socket.
+    address: String,
+    silent_seconds: f64,
+}
+
+/// Does the work, and meanwhile ends the abandoned transactions on the database's shards.
+pub async fn ending_abandoned_transactions<T>(
+    config: &DatabaseConfig,
+    server: &ServerConfig,
+    work: impl Future<Output = T>,
+) -> T {
+    let keep_watching = async {
+        loop {
+            sleep(SILENCE_LIMIT / 2).await;
+            if let Err(error) = watch(config, server).await {
+                tracing::debug!(%error, "cannot look for abandoned transactions");
+            }
+        }
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        never = keep_watching => never,
+    }
+}
+
+/// Returns when the silent routers that it found are gone.
+async fn watch(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
+    let topology = super::current(config, server).await?;
+    while silent_routers(&topology).await?.is_empty() {
+        sleep(INTERVAL).await;
+    }
+    let sessions = try_join_all(topology.shards.iter().map(|shard| ask_for_live_backends(shard))).await?;
+    loop {
+        let silent = silent_routers(&topology).await?;
+        if silent.is_empty() {
+            return Ok(());
+        }
+        for (shard, session) in topology.shards.iter().zip(&sessions) {
+            let sql = termination(&silent, &live_backends(session).await?);
+            // A role may see and end only its own backends.
+            for login in std::iter::once(None).chain(config.logins.iter().map(Some)) {
+                if let [Some(pids)] = &shard.dial(login, &[]).await?.ask(&sql).await?[..] {
+                    tracing::warn!("ended the transactions that a silent router left open on {shard}: pid {pids}");
+                }
+            }
+        }
+        sleep(INTERVAL).await;
+    }
+}
+
+/// A router that froze as it started may have connections of its own to only some shards.
+async fn silent_routers(topology: &Topology) -> Result<Vec<Router>> {
+    let by_shard = try_join_all(topology.shards.iter().map(|shard| silent_routers_on(shard))).await?;
+    Ok(by_shard.into_iter().flatten().collect())
+}
+
+async fn silent_routers_on(shard: &Shard) -> Result<Vec<Router>> {
+    let sql = format!(
+        "SELECT coalesce(host(client_addr), ''), date_part('epoch', now() - max(state_change)) FROM pg_stat_activity
+         WHERE datname = current_database() AND application_name ~ '^shardwire [0-9a-f]{{8}}$' AND application_name <> $1
+         GROUP BY application_name, 1 HAVING max(state_change) < now() - interval '{SILENCE_SECONDS} s'"
+    );
+    let rows = shard.control().await?.query(&sql, &[&*APPLICATION_NAME]).await?;
+    rows.iter().map(|row| Ok(Router { address: row.try_get(0)?, silent_seconds: row.try_get(1)? })).collect()
+}
+
+/// The pooled connections that running routers have announced, and the own connections of running processes.
+async fn live_backends(session: &Session) -> Result<Vec<i32>> {
+    let sql = format!(
+        "WITH own AS (
+             SELECT pid FROM pg_stat_activity WHERE application_name = $1 OR application_name IN (
+                 SELECT application_name FROM pg_stat_activity
+                 WHERE datname = current_database() AND application_name ~ '^shardwire [0-9a-f]{{8}}$'
+                     AND state_change >= now() - interval '{SILENCE_SECONDS} s')
+         )
+         SELECT ARRAY(SELECT pid FROM own UNION ALL
+             SELECT objid::int FROM pg_locks JOIN own USING (pid)
+             WHERE locktype = 'advisory' AND classid = {BACKEND_LOCK_CLASS})"
+    );
+    Ok(session.query_one(&sql, &[&*APPLICATION_NAME]).await?.try_get(0)?)
+}
+
+/// A query that ends the abandoned transactions of its own role, and returns their pids as one text.
+fn termination(silent: &[Router], live: &[i32]) -> String {
+    // The router's last probe may have come some time before it fell silent.
+    let is_from = |Router { address, silent_seconds }: &Router| {
+        format!(
+            "coalesce(host(client_addr), '') = {} AND date_part('epoch', now() - query_start) > {silent_seconds} - {SILENCE_SECONDS}",
+            quote::literal(address)
+        )
+    };
+    format!(
+        "SET search_path = pg_catalog, pg_temp;
+         SELECT string_agg(pid::text, ', ') FILTER (WHERE pg_terminate_backend(pid)) FROM pg_stat_activity
+         WHERE datname = current_database() AND usename = session_user AND backend_type = 'client backend'
+             AND xact_start IS NOT NULL AND wait_event_type = 'Client' AND pid <> ALL (ARRAY{live:?}::int[])
+             AND query_start < now() - interval '{SILENCE_SECONDS} s' AND ({})",
+        silent.iter().map(is_from).collect::<Vec<_>>().join(" OR ")
+    )
+}

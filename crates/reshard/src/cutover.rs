@@ -1,0 +1,176 @@
+//! Switches the routers to the new shards. The order of the steps is what keeps a write from being lost.
+//!
+//! Until the new map is published, an attempt can be given up at any point: by this command, which then tries again,
+//! or, if it dies, by the routers, which put the old shards back in service.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::try_join_all;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::feed::{Feeds, Goal};
+use super::job::{Lease, to_json};
+use super::monitor::Monitor;
+use super::schemas::Schemas;
+use super::sequences::Sequences;
+use super::views::MaterializedViews;
+use super::{Plan, fence};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::fail_point;
+use shardwire_cluster::database::{Hold, rehearsal};
+use shardwire_cluster::store::{self, CHANNEL, Lock};
+use shardwire_txn::recovery;
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LONGEST_RETRY: Duration = Duration::from_secs(8);
+const POLL: Duration = Duration::from_millis(20);
+/// For the steps that must not be cut short, lest they be left half done.
+const LAST_RESORT: Duration = Duration::from_secs(5);
+
+enum Attempt {
+    /// With how long clients were held.
+    Published(Duration),
+    /// With the reason.
+    GivenUp(String),
+}
+
+/// What the sources looked like before clients were held.
+struct Before<'a> {
+    schemas: &'a Schemas,
+    views: &'a MaterializedViews,
+}
+
+pub async fn run(
+    lease: &Lease,
+    plan: &Plan,
+    feeds: &Feeds,
+    schemas: &Schemas,
+    monitor: &Monitor,
+    max_pause: Duration,
+) -> Result<()> {
+    let request =
+        rehearsal::Request { ticket: rand::random_range(1000..i32::MAX), document: plan.to.stored.document.clone() };
+    lease.session.execute("UPDATE shardwire.reshard SET rehearsal = $1::text::jsonb", &[&to_json(&request)?]).await?;
+    lease.session.batch_execute(&format!("NOTIFY {CHANNEL}")).await?;
+    let (mut retry_after, mut views) = (FIRST_RETRY, MaterializedViews::default());
+    loop {
+        feeds.alongside(routers_are_ready(lease, request.ticket, monitor)).await?;
+        fail_point::reach("reshard.routers_ready").await;
+        views.keep_up(plan, feeds).await?;
+        let before = Before { schemas, views: &views };
+        feeds.alongside(schemas.check_unchanged(plan)).await?;
+        match attempt(plan, feeds, &before, max_pause).await? {
+            Attempt::Published(pause) => {
+                monitor.say(&format!("cut over; routers were held for {} ms", pause.as_millis()));
+                return Ok(());
+            }
+            Attempt::GivenUp(reason) => {
+                monitor.say(&format!("{reason}; clients go on, and the cutover is tried again"))
+            }
+        }
+        feeds.alongside(sleep(retry_after).map(Ok)).await?;
+        retry_after = LONGEST_RETRY.min(retry_after * 2);
+    }
+}
+
+/// Waits until every running router has shown that it reaches the targets.
+async fn routers_are_ready(lease: &Lease, ticket: i32, monitor: &Monitor) -> Result<()> {
+    let sql = format!(
+        "SELECT coalesce(host(client_addr), 'an unknown address') FROM (
+             SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = {} AND mode = 'ShareLock'
+                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+             GROUP BY pid HAVING bool_or(objid = {}) AND NOT bool_or(objid = {ticket})
+         ) AS late LEFT JOIN pg_stat_activity USING (pid)",
+        Lock::CLASS,
+        Lock::Present as i32
+    );
+    for round in 1u64.. {
+        let rows = lease.session.query_typed(&sql, &[]).await?;
+        let late = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
+        if late.is_empty() {
+            break;
+        }
+        if round % 1000 == 150 {
+            monitor.say(&format!(
+                "waiting for the routers at {} to reach the new shards; see their logs",
+                late.join(", ")
+            ));
+        }
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Duration) -> Result<Attempt> {
+    // Whatever can be done before clients wait.
+    let sequences = feeds.alongside(Sequences::lay_out_targets(plan)).await?;
+    let home = plan.from.home()?.session().await?;
+    let fences = try_join_all(plan.sources.iter().map(|source| fence::Fence::new(&source.shard, &plan.logins))).await?;
+    try_join_all(plan.from.shards.iter().chain(&plan.to.shards).map(|shard| shard.control())).await?;
+    feeds.catch_up().await?;
+
+    let started = Instant::now();
+    let Some(hold) = Hold::take(home, max_pause / 2).await? else {
+        return Ok(Attempt::GivenUp("a transaction stayed open, or a router is slow to answer".into()));
+    };
+    fail_point::reach("reshard.held").await;
+    let late = || format!("the cutover needs more than {max_pause:?} (--max-pause-ms)");
+    let obstacle = match timeout_at(started + max_pause, freeze(plan, feeds, &fences, before)).await {
+        Ok(Ok(None)) => timeout(LAST_RESORT, sequences.carry(hold.session())).await.unwrap_or(Ok(Some(late()))),
+        Ok(outcome) => outcome,
+        Err(_) => Ok(Some(late())),
+    };
+    if obstacle != Ok(None) {
+        // Routers would do the same once released, but only after turning some clients away.
+        let resume = async {
+            try_join_all(fences.iter().map(fence::Fence::lift)).await?;
+            store::repair_sequences(&plan.from).await
+        };
+        let resumed =
+            timeout(LAST_RESORT, resume).await.unwrap_or_else(|_| Err(Error::new("08006", "a shard does not answer")));
+        return obstacle.and_then(|reason| resumed.map(|()| Attempt::GivenUp(reason.unwrap_or_default())));
+    }
+    fail_point::reach("reshard.sequences").await;
+    publish(plan, &hold).await?;
+    fail_point::reach("reshard.published").await;
+    Ok(Attempt::Published(started.elapsed()))
+}
+
+/// Stops all writes to the sources, and brings the targets level with them. Returns what stood in the way.
+async fn freeze(
+    plan: &Plan,
+    feeds: &Feeds,
+    fences: &[fence::Fence<'_>],
+    before: &Before<'_>,
+) -> Result<Option<String>> {
+    let cutover = store::random_token();
+    try_join_all(fences.iter().map(|fence| fence.retire(&cutover))).await?;
+    fail_point::reach("reshard.retired").await;
+    if let Some(obstacle) = try_join_all(fences.iter().map(fence::Fence::evict)).await?.into_iter().flatten().next() {
+        return Ok(Some(obstacle));
+    }
+    fail_point::reach("reshard.evicted").await;
+    if recovery::settle(&plan.from, &plan.logins).await? > 0
+        || try_join_all(fences.iter().map(fence::Fence::has_prepared)).await?.contains(&true)
+    {
+        return Ok(Some("a prepared transaction is still undecided".into()));
+    }
+    let applied = feeds.reach(std::iter::repeat(Goal::Durable));
+    let (_, (), views_are_behind) =
+        tokio::try_join!(applied, before.schemas.check_unchanged(plan), before.views.are_behind(plan))?;
+    fail_point::reach("reshard.applied").await;
+    Ok(views_are_behind.then(|| "a materialized view was refreshed".into()))
+}
+
+/// The commit point. It runs on the hold's own session, so it cannot happen once the routers have been released.
+async fn publish(plan: &Plan, hold: &Hold) -> Result<()> {
+    let sql = "WITH settled AS (UPDATE shardwire.reshard SET sequences_unsettled = false, rehearsal = NULL)
+               UPDATE shardwire.cluster SET state = 'ready', revision = $1, document = $2::text::jsonb
+               WHERE state = 'resharding' AND revision = $1::int8 - 1
+               RETURNING set_config('synchronous_commit', 'on', true)";
+    match hold.session().execute(sql, &[&plan.to.stored.revision, &to_json(&plan.to.stored.document)?]).await? {
+        1 => Ok(()),
+        _ => Err(Error::internal("the stored map changed during the reshard")),
+    }
+}

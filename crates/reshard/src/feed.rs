@@ -1,0 +1,191 @@
+//! Follows the sources, each in a task of its own, exactly as far as it is told to.
+//!
+//! Whoever asks may stop waiting at any time: the task finishes the order, and is ready for the next.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tokio_postgres::SimpleQueryMessage;
+
+use super::Plan;
+use super::apply::Applier;
+use super::monitor::Monitor;
+use super::pgoutput::{Cell, Lsn, Message};
+use super::plan::Source;
+use super::slot::Changes;
+use super::table::Table;
+use shardwire_base::error::{Error, Result};
+use shardwire_catalog::Oid;
+use shardwire_cluster::control::Session;
+
+const REST: Duration = Duration::from_millis(50);
+/// A round that is this quick leaves little for the next.
+const CLOSE_ENOUGH: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    /// All that has committed by now.
+    Present,
+    /// The same, and safe from a crash of the targets.
+    Durable,
+    /// All that committed before this position, and nothing else.
+    Exactly(Lsn),
+}
+
+type Order = (Goal, oneshot::Sender<Result<()>>);
+
+pub struct Feeds {
+    orders: Vec<mpsc::Sender<Order>>,
+    _tasks: JoinSet<()>,
+}
+
+impl Feeds {
+    /// `streams` is by source, each with the tables that the copy may have found emptied.
+    pub fn start(
+        plan: &Arc<Plan>,
+        streams: impl Iterator<Item = (Changes, HashSet<Oid>)>,
+        monitor: &Arc<Monitor>,
+    ) -> Self {
+        let (mut orders, mut tasks) = (Vec::new(), JoinSet::new());
+        for (position, (changes, emptied)) in streams.enumerate() {
+            let (plan, monitor) = (Arc::clone(plan), Arc::clone(monitor));
+            let (sender, mut queue) = mpsc::channel::<Order>(1);
+            orders.push(sender);
+            tasks.spawn(async move {
+                let source = &plan.sources[position];
+                let mut feed = Feed::connect(&plan, source, changes, emptied, &monitor).await;
+                while let Some((goal, reply)) = queue.recv().await {
+                    let outcome = match &mut feed {
+                        Ok(feed) => feed.reach(goal).await,
+                        Err(error) => Err(error.clone()),
+                    };
+                    if let Err(error) = &outcome {
+                        feed = Err(error.clone());
+                    }
+                    reply.send(outcome).ok();
+                }
+            });
+        }
+        Self { orders, _tasks: tasks }
+    }
+
+    /// `goals` is by source.
+    pub async fn reach(&self, goals: impl IntoIterator<Item = Goal>) -> Result<()> {
+        let gone = || Error::internal("the task that applies changes has ended");
+        let order = async |(orders, goal): (&mpsc::Sender<Order>, Goal)| {
+            let (reply, outcome) = oneshot::channel();
+            orders.send((goal, reply)).await.map_err(|_| gone())?;
+            outcome.await.map_err(|_| gone())?
+        };
+        try_join_all(self.orders.iter().zip(goals).map(order)).await.map(drop)
+    }
+
+    pub async fn catch_up(&self) -> Result<()> {
+        let mut previous = Duration::MAX;
+        loop {
+            let started = Instant::now();
+            self.reach(std::iter::repeat(Goal::Present)).await?;
+            // Far-away servers are never quick, but their rounds stop getting shorter.
+            let took = started.elapsed();
+            if took < CLOSE_ENOUGH || (previous <= took && took < CLOSE_ENOUGH * 8) {
+                return Ok(());
+            }
+            previous = took;
+        }
+    }
+
+    /// Keeps up with the sources while the work is done.
+    pub async fn alongside<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let follow = async {
+            loop {
+                sleep(REST).await;
+                self.reach(std::iter::repeat(Goal::Present)).await?;
+            }
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            failed = follow => failed,
+        }
+    }
+}
+
+struct Feed<'a> {
+    source: &'a Source,
+    session: Session,
+    changes: Changes,
+    applier: Applier<'a>,
+    monitor: &'a Monitor,
+    by_name: HashMap<(&'a str, &'a str), &'a Table>,
+    /// By OID: the table, and for each of its columns the position in the source's tuples.
+    layouts: HashMap<u32, (&'a Table, Vec<usize>)>,
+    /// Where the transaction that has begun, and of which nothing is applied yet, commits.
+    next_commit: Option<Lsn>,
+}
+
+impl<'a> Feed<'a> {
+    async fn connect(
+        plan: &'a Plan,
+        source: &'a Source,
+        changes: Changes,
+        emptied: HashSet<Oid>,
+        monitor: &'a Monitor,
+    ) -> Result<Self> {
+        let (session, applier) = (source.shard.session().await?, Applier::connect(plan, source, emptied).await?);
+        let by_name =
+            source.tables.iter().map(|table| ((&*table.relation.schema, &*table.relation.name), table)).collect();
+        Ok(Self { source, session, changes, applier, monitor, by_name, layouts: HashMap::new(), next_commit: None })
+    }
+
+    async fn reach(&mut self, goal: Goal) -> Result<()> {
+        // The marker's own transaction is sure to come, so the stream gets past the goal even on an idle source.
+        // Its commit waits for the synchronous standbys, so they have every position that is confirmed below.
+        let mark = "SELECT pg_logical_emit_message(true, 'shardwire', '')::text";
+        let answers = self.session.commit_replicated(mark).await.map_err(|error| self.source.shard.blame(error))?;
+        let marker = answers.iter().find_map(|answer| match answer {
+            SimpleQueryMessage::Row(row) => row.get(0),
+            _ => None,
+        });
+        let limit = if let Goal::Exactly(position) = goal { position } else { Lsn::parse(marker.unwrap_or_default())? };
+        while self.next_commit.is_none_or(|commit| commit < limit) {
+            let message = self.changes.next().await.map_err(|error| self.source.shard.blame(error))?;
+            self.take(Message::decode(&message)?).await?;
+        }
+        if goal == Goal::Durable { self.applier.flush_durably().await } else { self.applier.flush().await }
+    }
+
+    async fn take(&mut self, message: Message<'_>) -> Result<()> {
+        let changed = || super::schemas::changed(&self.source.shard);
+        match message {
+            Message::Begin { commit } => self.next_commit = Some(commit),
+            Message::Commit { end } => self.changes.confirm(end),
+            Message::Relation { oid, schema, name, columns } => {
+                // The parents of partitions are described too, but never changed.
+                let Some(&table) = self.by_name.get(&(schema, name)) else { return Ok(()) };
+                let positions = table.columns.iter().map(|ours| columns.iter().position(|name| *name == ours.name));
+                self.layouts.insert(oid, (table, positions.collect::<Option<_>>().ok_or_else(changed)?));
+            }
+            Message::Change { oid, old, new } => {
+                let (table, positions) = self.layouts.get(&oid).ok_or_else(changed)?;
+                let (old, new) = (old.map(|cells| pick(&cells, positions)), new.map(|cells| pick(&cells, positions)));
+                self.applier.change(table, old.as_deref(), new.as_deref()).await?;
+                self.monitor.applied();
+            }
+            Message::Truncate { oids } => {
+                for oid in oids {
+                    self.applier.truncate(self.layouts.get(&oid).ok_or_else(changed)?.0).await?;
+                }
+            }
+            Message::Other => {}
+        }
+        Ok(())
+    }
+}
+
+fn pick<'a>(cells: &[Cell<'a>], positions: &[usize]) -> Vec<Cell<'a>> {
+    positions.iter().map(|&position| cells.get(position).copied().unwrap_or(Cell::Null)).collect()
+}

@@ -1,0 +1,237 @@
+//! Moves shards to new databases under load.
+//!
+//! One row on the old home shard decides which shards are in service. Until it is written the targets are scratch, so
+//! a run that fails or is killed is undone and started afresh. After it, only tidying is left. Old data is never deleted.
+
+mod abandoned;
+mod apply;
+mod compare;
+mod copy;
+mod cutover;
+mod dump;
+mod feed;
+mod fence;
+mod job;
+mod lookup;
+mod monitor;
+mod pgoutput;
+mod plan;
+mod preflight;
+mod schemas;
+mod sequences;
+mod settings;
+mod slot;
+mod snapshot;
+mod source;
+mod statement;
+mod status;
+mod table;
+mod target;
+mod views;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{select_all, try_join_all};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::abandoned::ending_abandoned_transactions;
+use self::feed::Feeds;
+use self::job::{Job, Lease};
+use self::monitor::Monitor;
+pub use self::plan::Plan;
+use self::slot::Slot;
+use self::status::Step;
+pub use self::status::{Status, progress};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::fail_point;
+use shardwire_base::placement::ShardId;
+use shardwire_cluster::config::{DatabaseConfig, ServerConfig, ShardUrl};
+use shardwire_cluster::database::{self, Database, Inspection, Topology, failover_monitor};
+use shardwire_cluster::store::{self, Found, mismatch};
+
+pub struct Request {
+    pub to: Vec<ShardUrl>,
+    /// `None` moves every shard.
+    pub replace: Option<ShardId>,
+    pub max_pause: Duration,
+    pub max_wal_bytes: u64,
+    pub pg_dump: PathBuf,
+}
+
+pub struct Outcome {
+    pub topology: Topology,
+    pub retired: Vec<ShardUrl>,
+}
+
+/// Changes nothing. `None` if the request has been carried out already.
+pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &Request) -> Result<Option<Plan>> {
+    let Inspection { topology, .. } = Database::inspect(config, server).await?;
+    if progress(&topology).await?.is_some_and(|status| status.step != Step::Interrupted) {
+        return Err(job::already_running());
+    }
+    if is_done(&topology, request) {
+        return Ok(None);
+    }
+    let interrupted = Job::read(&topology).await?.filter(|job| !job.is_published(&topology));
+    let plan = Plan::new(&topology, config, server, request).await?;
+    if interrupted.as_ref().is_some_and(|job| !job.has_targets_of(&plan)) {
+        let hint = "Run that command again, or undo it with \"shardwire reshard --abort\".";
+        return Err(mismatch("a reshard to other databases was interrupted", hint));
+    }
+    preflight::check(&plan, request, interrupted.as_ref()).await?;
+    for shard in preflight::without_two_phase_commit(&plan).await? {
+        tracing::warn!("{shard} has max_prepared_transactions = 0, so writes to several shards will be refused");
+    }
+    Ok(Some(plan))
+}
+
+pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Request) -> Result<Outcome> {
+    let lease = Lease::take(&database::establish(config, server).await?).await?;
+    lease.wrap_up(config, server, job::Targets::MustBeWiped).await?;
+    let before = current(config, server).await?;
+    if !is_done(&before, request) {
+        lease.check_covers(&before)?;
+        let outcome = tokio::select! {
+            outcome = attempt(&lease, &before, config, server, request) => outcome,
+            () = interruption() => Err(Error::new("57014", "interrupted")),
+        };
+        // Whether a failed run was published can only be read from the shards.
+        let tidied = lease.wrap_up(config, server, job::Targets::MustBeWiped).await;
+        match (outcome, tidied) {
+            (Err(error), Ok(Some(job::Ending::Undone) | None)) => {
+                eprintln!("The reshard is undone: the old shards are still in service.");
+                return Err(error);
+            }
+            (Err(error), Err(obstacle)) => {
+                tracing::warn!("cannot tidy up: {obstacle}");
+                return Err(error.with_hint("Run the same command again, or undo it with --abort."));
+            }
+            (_, tidied) => _ = tidied?,
+        }
+    }
+    let topology = current(config, server).await?;
+    let document = &topology.stored.document;
+    let former = document.former_members.last().into_iter().flatten().enumerate();
+    let home = topology.home()?.url();
+    let retired = former.filter(|(_, member)| !document.members.contains(member)).map(|(position, member)| {
+        let known = before.shards.get(position).filter(|shard| shard.token() == Some(&member.token));
+        known.map_or_else(|| member.url(&home), |shard| Ok(shard.url()))
+    });
+    Ok(Outcome { retired: retired.collect::<Result<_>>()?, topology })
+}
+
+/// Returns whether there was anything to undo.
+pub async fn abort(config: &DatabaseConfig, server: &ServerConfig) -> Result<bool> {
+    let Found::Cluster { topology, .. } = store::resolve(config, server).await? else { return Ok(false) };
+    let lease = Lease::take(&topology).await?;
+    match lease.wrap_up(config, server, job::Targets::MayBeGone).await? {
+        Some(job::Ending::Completed) => {
+            let hint = "To go back, reshard again, to empty databases.";
+            Err(mismatch("the cutover has already happened, so the reshard cannot be undone", hint))
+        }
+        ending => Ok(ending.is_some()),
+    }
+}
+
+async fn current(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topology> {
+    match store::resolve(config, server).await? {
+        Found::Cluster { topology, .. } => Ok(topology),
+        Found::Nothing => Err(Error::internal("the shard map has vanished")),
+    }
+}
+
+/// Whether the last reshard brought in exactly these databases.
+fn is_done(topology: &Topology, request: &Request) -> bool {
+    let document = &topology.stored.document;
+    let Some(former) = document.former_members.last() else { return false };
+    let new: Vec<_> = document.members.iter().filter(|member| !former.contains(member)).collect();
+    let is_at = |(member, url): (&&store::Member, &ShardUrl)| member.url(url).is_ok_and(|at| at.same_database(url));
+    new.len() == request.to.len() && new.iter().zip(&request.to).all(is_at)
+}
+
+async fn interruption() {
+    match (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) {
+        (Ok(mut interrupt), Ok(mut terminate)) => tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        },
+        _ => std::future::pending().await,
+    }
+}
+
+async fn attempt(
+    lease: &Lease,
+    current: &Topology,
+    config: &DatabaseConfig,
+    server: &ServerConfig,
+    request: &Request,
+) -> Result<()> {
+    let mut plan = Plan::new(current, config, server, request).await?;
+    preflight::check(&plan, request, None).await?;
+    let mut job = Job::new(&plan);
+    lease.begin(&job, current).await?;
+    fail_point::reach("reshard.begun").await;
+    // Only from here on does the schema stand still.
+    plan.survey().await?;
+    job.note_identities(&plan);
+    lease.save(&job).await?;
+
+    let plan = Arc::new(plan);
+    let monitor = Arc::new(Monitor::new(&plan));
+    tokio::select! {
+        outcome = transfer(lease, &plan, &monitor, request) => outcome,
+        error = monitor.run(lease, &plan, request.max_wal_bytes, server.shard_timeout) => Err(error),
+        error = failover(&plan) => Err(error),
+    }
+}
+
+/// A former primary may go on answering this command, while the routers use its successor.
+async fn failover(plan: &Plan) -> Error {
+    let shards: Vec<_> = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets()).collect();
+    let (_, position, _) =
+        select_all(shards.iter().map(|shard| Box::pin(failover_monitor::next_failover(shard)))).await;
+    shards[position].blame(mismatch("a standby was promoted during the reshard", "Run the command again."))
+}
+
+async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, request: &Request) -> Result<()> {
+    let schemas = schemas::Schemas::read(plan).await?;
+    let script = dump::schema(&request.pg_dump, plan).await?;
+    let deferred = try_join_all(plan.targets().map(|shard| target::prepare(plan, shard, &script))).await?;
+    fail_point::reach("reshard.schema").await;
+    for source in &plan.sources {
+        tokio::select! {
+            published = source::publish(source) => published?,
+            never = slot::clear_the_way(plan, &source.shard, monitor) => match never {},
+        }
+    }
+    fail_point::reach("reshard.published_tables").await;
+
+    // Before any transaction opens on a target: on a shared server, a slot would wait for it for ever.
+    let (mut slots, mut snapshots) = (Vec::new(), Vec::new());
+    for source in &plan.sources {
+        let (slot, snapshot) = Slot::create(plan, &source.shard, monitor).await?;
+        slots.push(slot.stream().await?);
+        snapshots.push(snapshot);
+    }
+    fail_point::reach("reshard.slots").await;
+
+    monitor.enter(Step::Copying);
+    let emptied = copy::all(plan, snapshots, monitor).await?;
+    fail_point::reach("reshard.copied").await;
+    monitor.enter(Step::Indexing);
+    try_join_all(plan.targets().zip(&deferred).map(|(shard, statements)| target::finish(shard, statements))).await?;
+    fail_point::reach("reshard.indexed").await;
+
+    monitor.enter(Step::CatchingUp);
+    let feeds = Feeds::start(plan, slots.into_iter().zip(emptied), monitor);
+    feeds.catch_up().await?;
+    fail_point::reach("reshard.caught_up").await;
+    monitor.enter(Step::Comparing);
+    compare::rows(plan, &feeds, monitor).await?;
+    fail_point::reach("reshard.compared").await;
+
+    monitor.enter(Step::CuttingOver);
+    cutover::run(lease, plan, &feeds, &schemas, monitor, request.max_pause).await
+}

@@ -1,0 +1,42 @@
+//! Finds rows of a table without a key through an index on the targets, which lasts as long as the reshard.
+//!
+//! Without it each update or delete would read the whole table. It is built at the first of them, as most such tables
+//! only ever get inserts.
+
+use super::source::patiently;
+use super::table::Table;
+use shardwire_base::error::Result;
+use shardwire_cluster::control::Session;
+use shardwire_cluster::database::Shard;
+use shardwire_cluster::store::Lock;
+use shardwire_sql::quote;
+
+const PREFIX: &str = "shardwire_reshard_";
+
+/// What the index holds, for a row whose value at each position of `Table::columns` is spelled by `value`.
+pub fn hash(table: &Table, value: impl FnMut(usize) -> String) -> Option<String> {
+    let values: Vec<_> = table.hashable.iter().copied().map(value).collect();
+    (table.unique_key.is_empty() && !values.is_empty())
+        .then(|| format!("pg_catalog.hash_record(ROW({}))", values.join(", ")))
+}
+
+pub fn hash_of_columns(table: &Table) -> Option<String> {
+    hash(table, |position| quote::name(&table.columns[position].name))
+}
+
+/// The session must have no transaction open. The lock is against the feeds of other sources.
+pub async fn build(target: &Session, table: &Table) -> Result<()> {
+    let Some(hash) = hash_of_columns(table) else { return Ok(()) };
+    let (oid, name) = (table.relation.oid, table.relation.sql());
+    let create = format!("CREATE INDEX IF NOT EXISTS {PREFIX}{oid} ON {name} ({hash})");
+    Ok(target.batch_execute(&format!("SELECT pg_catalog.pg_advisory_xact_lock({}); {create}", Lock::Setup)).await?)
+}
+
+pub async fn drop_all(target: &Shard) -> Result<()> {
+    let session = super::target::writer(target).await?;
+    let list = format!("SELECT oid::regclass::text FROM pg_class WHERE relkind = 'i' AND relname ~ '^{PREFIX}[0-9]+$'");
+    for row in session.query_typed(&list, &[]).await? {
+        patiently(&session, &format!("DROP INDEX IF EXISTS {}", row.try_get::<_, &str>(0)?)).await?;
+    }
+    Ok(())
+}

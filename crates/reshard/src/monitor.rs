@@ -1,0 +1,141 @@
+//! Shows and stores a reshard's progress, and ends it if a server goes silent or a source has to keep too much WAL.
+
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::job::{Lease, to_json};
+use super::status::{Status, Step};
+use super::{Plan, slot};
+use shardwire_base::error::{Error, Result};
+use shardwire_cluster::database::Shard;
+
+const TICK: Duration = Duration::from_millis(500);
+const PLAIN_LINE_EVERY: Duration = Duration::from_secs(5);
+const WAL: &str = "SELECT coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::int8,
+        coalesce(max(pg_current_wal_lsn() - confirmed_flush_lsn), 0)::int8
+    FROM pg_replication_slots WHERE starts_with(slot_name, $1) AND database = current_database()";
+
+pub struct Monitor {
+    /// The step, and when it began.
+    step: Mutex<(Step, Instant)>,
+    rows_copied: AtomicU64,
+    rows_expected: u64,
+    changes_applied: AtomicU64,
+    /// Hidden where there is no terminal.
+    bar: ProgressBar,
+}
+
+impl Monitor {
+    pub fn new(plan: &Plan) -> Self {
+        let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+        Self {
+            step: Mutex::new((Step::Preparing, Instant::now())),
+            rows_copied: AtomicU64::new(0),
+            rows_expected: plan.expected_rows(),
+            changes_applied: AtomicU64::new(0),
+            bar: ProgressBar::new(plan.expected_rows()).with_style(style).with_finish(ProgressFinish::AndClear),
+        }
+    }
+
+    pub fn enter(&self, next: Step) {
+        let (step, since) = std::mem::replace(&mut *self.step.lock(), (next, Instant::now()));
+        let rows = HumanCount(self.rows_copied.load(Ordering::Relaxed));
+        let amount = if step == Step::Copying { format!(" {rows} rows") } else { String::new() };
+        self.say(&format!("{step}{amount} took {:.1} s", since.elapsed().as_secs_f64()));
+    }
+
+    pub fn copied(&self, rows: u64) {
+        self.rows_copied.fetch_add(rows, Ordering::Relaxed);
+    }
+
+    pub fn applied(&self) {
+        self.changes_applied.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn say(&self, line: &str) {
+        use std::io::Write as _;
+        self.bar.suspend(|| writeln!(std::io::stderr(), "{line}").ok());
+    }
+
+    /// Returns only with a reason to stop.
+    pub async fn run(&self, lease: &Lease, plan: &Plan, max_wal_bytes: u64, patience: Duration) -> Error {
+        let mut last_line = Instant::now();
+        loop {
+            let status = match self.tick(lease, plan, max_wal_bytes, patience).await {
+                Ok(status) => status,
+                Err(error) => return error,
+            };
+            let line = self.describe(&status);
+            if !std::io::stderr().is_terminal() && last_line.elapsed() >= PLAIN_LINE_EVERY {
+                self.say(&line);
+                last_line = Instant::now();
+            }
+            let is_copied = !matches!(status.step, Step::Preparing | Step::Copying);
+            self.bar.set_position(if is_copied { self.rows_expected } else { status.rows_copied });
+            self.bar.set_message(line);
+            sleep(TICK).await;
+        }
+    }
+
+    async fn tick(&self, lease: &Lease, plan: &Plan, max_wal_bytes: u64, patience: Duration) -> Result<Status> {
+        let mut lag_bytes = 0;
+        for source in &plan.sources {
+            let (held, lag) = wal_of(&source.shard, patience).await?;
+            if held > max_wal_bytes {
+                let message =
+                    format!("it has to keep {} of WAL for the reshard, which is over the limit", HumanBytes(held));
+                let hint = "Raise --max-wal-mb if its disk has room, or reshard when less is written.";
+                return Err(source.shard.blame(Error::new("53100", message).with_hint(hint)));
+            }
+            lag_bytes = lag_bytes.max(lag);
+        }
+        for target in plan.targets() {
+            wal_of(target, patience).await?;
+        }
+        let status = Status {
+            step: self.step.lock().0,
+            targets: plan.targets().map(|shard| shard.url().to_string()).collect(),
+            rows_copied: self.rows_copied.load(Ordering::Relaxed),
+            rows_expected: self.rows_expected,
+            changes_applied: self.changes_applied.load(Ordering::Relaxed),
+            lag_bytes,
+        };
+        let json = to_json(&status)?;
+        let stored = async {
+            Ok(lease.session.execute("UPDATE shardwire.reshard SET progress = $1::text::jsonb", &[&json]).await?)
+        };
+        in_time(plan.from.home()?, patience, stored).await?;
+        Ok(status)
+    }
+
+    fn describe(&self, status: &Status) -> String {
+        let (step, lag) = (status.step, HumanBytes(status.lag_bytes));
+        if step != Step::Copying {
+            return format!("{step}: {} changes applied, lag {lag}", HumanCount(status.changes_applied));
+        }
+        let rate = (status.rows_copied * 1000 / self.step.lock().1.elapsed().as_millis().max(1) as u64).max(1);
+        let left = HumanDuration(Duration::from_secs(status.rows_expected.saturating_sub(status.rows_copied) / rate));
+        let (copied, expected) = (HumanCount(status.rows_copied), HumanCount(status.rows_expected));
+        // Short enough to leave room for the bar in 80 columns.
+        format!("{copied} of ~{expected} rows, {}/s, lag {lag}, {left:#} left", HumanCount(rate))
+    }
+}
+
+/// The bytes of WAL that this process's slots hold, and that are yet to be applied.
+async fn wal_of(shard: &Shard, patience: Duration) -> Result<(u64, u64)> {
+    let ask = async {
+        let row = shard.control().await?.query_one(WAL, &[&slot::prefix()]).await?;
+        Ok((row.try_get::<_, i64>(0)?.max(0).unsigned_abs(), row.try_get::<_, i64>(1)?.max(0).unsigned_abs()))
+    };
+    in_time(shard, patience, ask).await
+}
+
+async fn in_time<T>(shard: &Shard, patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let silent = |_| Err(Error::new("08006", format!("no answer for {patience:?}")));
+    timeout(patience, work).await.unwrap_or_else(silent).map_err(|error| shard.blame(error))
+}

@@ -1,0 +1,223 @@
+//! What moves where. Shards that stay keep their positions; of a split shard's successors, the first takes its position.
+
+use std::fmt;
+use std::sync::Arc;
+
+use indicatif::{HumanBytes, HumanCount};
+
+use super::Request;
+use super::table::{Destination, Table};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ColoId, Layout, ShardId, ShardSet};
+use shardwire_catalog::Catalog;
+use shardwire_cluster::config::{DatabaseConfig, Login, ServerConfig, ShardUrl};
+use shardwire_cluster::database::{Shard, Topology};
+use shardwire_cluster::load_catalog;
+use shardwire_cluster::store::{Member, State, Stored, mismatch};
+
+const MAX_SHARDS: usize = 1024;
+const RANGES_SHOWN: usize = 3;
+
+pub struct Plan {
+    /// The shards of both topologies ask no database what it is, so they still connect once it is retired.
+    pub from: Topology,
+    pub to: Topology,
+    /// Positions in `from`.
+    pub moved: ShardSet,
+    /// Positions in `to`.
+    pub targets: ShardSet,
+    pub sources: Vec<Source>,
+    /// The present schema under the new map.
+    pub catalog: Catalog,
+    pub logins: Vec<Login>,
+}
+
+pub struct Source {
+    pub shard: Arc<Shard>,
+    /// Those whose rows this shard hands on.
+    pub tables: Vec<Table>,
+}
+
+impl Plan {
+    pub(super) async fn new(
+        current: &Topology,
+        config: &DatabaseConfig,
+        server: &ServerConfig,
+        request: &Request,
+    ) -> Result<Self> {
+        let mut urls = Vec::new();
+        for shard in &current.shards {
+            // This checks its identity.
+            shard.session_even_if_retired().await?;
+            urls.push(shard.url());
+        }
+        let from = Topology::new(current.stored.clone(), Shard::unclaimed(&urls, server)?);
+        let mut document = current.stored.document.clone();
+        document.former_members.push(document.members.clone());
+        document.epoch = document.epoch.next();
+
+        let (moved, targets) = positions(urls.len(), request)?;
+        let new_urls = with_home_login(&request.to, &urls)?;
+        if request.replace.is_none() {
+            urls.clear();
+            document.members.clear();
+        }
+        for (position, url) in targets.iter().zip(new_urls) {
+            put(&mut document.members, position, Member::new(&url));
+            put(&mut urls, position, url);
+        }
+        let owners: Vec<_> = targets.iter().collect();
+        document.colos = document.colos.iter().map(|layout| layout.moved(&moved, &owners)).collect();
+        let stored =
+            Stored { state: State::Ready, revision: current.stored.revision + 1, document, ..from.stored.clone() };
+        let to = Topology::new(stored, Shard::unclaimed(&urls, server)?);
+
+        let catalog = catalog_under(&to, &from, None).await?;
+        let mut plan = Self { from, to, moved, targets, sources: Vec::new(), catalog, logins: config.logins.clone() };
+        plan.list_tables().await?;
+        Ok(plan)
+    }
+
+    /// Reads the schema again.
+    pub(super) async fn survey(&mut self) -> Result<()> {
+        self.catalog = catalog_under(&self.to, &self.from, Some(&self.catalog)).await?;
+        self.list_tables().await
+    }
+
+    async fn list_tables(&mut self) -> Result<()> {
+        let mut sources = Vec::new();
+        for id in self.moved.iter() {
+            let shard = Arc::clone(self.from.shard(id)?);
+            let tables = Table::list(self, &shard).await.map_err(|error| shard.blame(error))?;
+            sources.push(Source { shard, tables });
+        }
+        self.sources = sources;
+        Ok(())
+    }
+
+    pub(super) fn targets(&self) -> impl Iterator<Item = &Shard> {
+        self.to.shards.iter().map(|shard| &**shard).filter(|shard| self.targets.contains(shard.id))
+    }
+
+    /// Its schema is the one that is copied, and so are its reference tables.
+    pub(super) fn first_source(&self) -> Result<&Shard> {
+        self.sources.first().map(|source| &*source.shard).ok_or_else(|| Error::internal("no shard moves"))
+    }
+
+    pub(super) fn expected_rows(&self) -> u64 {
+        self.sources.iter().flat_map(|source| &source.tables).map(|table| table.rows).sum()
+    }
+}
+
+/// The positions of the shards that go, and of those that come.
+fn positions(shard_count: usize, request: &Request) -> Result<(ShardSet, ShardSet)> {
+    let new_count = request.to.len() + request.replace.map_or(0, |_| shard_count - 1);
+    if new_count > MAX_SHARDS {
+        return Err(mismatch(format!("a database can have {MAX_SHARDS} shards at most"), "Give fewer --to URLs."));
+    }
+    let Some(replaced) = request.replace else { return Ok((ShardSet::all(shard_count), ShardSet::all(new_count))) };
+    if replaced.index() >= shard_count {
+        let hint = format!("Give --replace a position from 0 to {}.", shard_count - 1);
+        return Err(mismatch(format!("there is no shard {replaced}"), hint));
+    }
+    Ok((ShardSet::one(replaced), ShardSet::all(new_count).iter().skip(shard_count).chain([replaced]).collect()))
+}
+
+fn put<T>(list: &mut Vec<T>, position: ShardId, value: T) {
+    match list.get_mut(position.index()) {
+        Some(place) => *place = value,
+        None => list.push(value),
+    }
+}
+
+/// The stored map holds no password, so routers log in to new shards as they do to the home shard.
+fn with_home_login(to: &[ShardUrl], shards: &[ShardUrl]) -> Result<Vec<ShardUrl>> {
+    let login = &shards.first().ok_or_else(|| Error::internal("a database has no shards"))?.login;
+    let mut urls: Vec<ShardUrl> = Vec::new();
+    for url in to {
+        if url.login.role != login.role || url.login.password.is_some() && url.login.password != login.password {
+            let hint =
+                format!("Create the role {:?} there with the same password, and name it in the URL.", login.role);
+            return Err(mismatch(
+                format!("{url} is given with another login than shard 0's, which routers will use"),
+                hint,
+            ));
+        }
+        if shards.iter().chain(&urls).any(|other| other.same_database(url)) {
+            return Err(mismatch(
+                format!("{url} is a shard already, or is given twice"),
+                "Give each --to an empty database.",
+            ));
+        }
+        urls.push(ShardUrl { login: login.clone(), ..url.clone() });
+    }
+    Ok(urls)
+}
+
+async fn catalog_under(to: &Topology, from: &Topology, previous: Option<&Catalog>) -> Result<Catalog> {
+    load_catalog::load(&Topology::new(to.stored.clone(), vec![Arc::clone(from.home()?)]), previous).await
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan: the number of shards goes from {} to {}.", self.from.shards.len(), self.to.shards.len())?;
+        for target in self.targets() {
+            write!(f, "\nnew {target} gets")?;
+            for source in &self.sources {
+                self.describe(f, source, target.id)?;
+            }
+        }
+        write!(f, "\nRows and sizes are estimates. Schema changes are refused until the reshard ends.")
+    }
+}
+
+impl Plan {
+    fn describe(&self, f: &mut fmt::Formatter<'_>, source: &Source, target: ShardId) -> fmt::Result {
+        let mut line = |what: String, share: f64, is_included: &dyn Fn(&Destination) -> bool| {
+            let tables = source.tables.iter().filter(|table| is_included(&table.destination));
+            let (rows, bytes) = tables.fold((0, 0), |(rows, bytes), table| (rows + table.rows, bytes + table.bytes));
+            let (rows, bytes) = (HumanCount((rows as f64 * share) as u64), HumanBytes((bytes as f64 * share) as u64));
+            write!(f, "\n  from shard {}: {what}: {rows} rows, {bytes}", source.shard.id)
+        };
+        for ((old, new), id) in self.from.map.layouts().iter().zip(self.to.map.layouts()).zip((0..).map(ColoId)) {
+            let moving = partitions_between(old, source.shard.id, new, target);
+            if !moving.is_empty() && self.to.rules.sharded.iter().any(|rule| rule.colo == id) {
+                let share = moving.len() as f64 / old.partitions_on(source.shard.id) as f64;
+                let what = format!("colo {:?}, {} partitions ({})", old.name, moving.len(), ranges(&moving));
+                line(what, share, &|to| matches!(to, Destination::ByKey { colo, .. } if *colo == id))?;
+            }
+        }
+        for (what, kind) in [("reference tables", Destination::Everywhere), ("unsharded tables", Destination::Home)] {
+            let is_for_target = kind == Destination::Everywhere || target == ShardId::HOME;
+            if is_for_target && source.tables.iter().any(|table| table.destination == kind) {
+                line(what.into(), 1.0, &|to| *to == kind)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The targets that this source has rows for.
+    pub(super) fn fed_by(&self, source: &Source) -> ShardSet {
+        if self.moved.iter().next() == Some(source.shard.id) {
+            return self.targets.clone();
+        }
+        let owners = self.from.map.layouts().iter().zip(self.to.map.layouts());
+        let pairs = owners.flat_map(|(old, new)| old.owners().iter().zip(new.owners()));
+        pairs.filter(|(old, _)| **old == source.shard.id).map(|(_, new)| *new).collect()
+    }
+}
+
+fn partitions_between(old: &Layout, source: ShardId, new: &Layout, target: ShardId) -> Vec<usize> {
+    let owners = old.owners().iter().zip(new.owners()).enumerate();
+    owners.filter(|(_, owners)| *owners == (&source, &target)).map(|(partition, _)| partition).collect()
+}
+
+fn ranges(partitions: &[usize]) -> String {
+    let runs = partitions.chunk_by(|a, b| a + 1 == *b).enumerate().take(RANGES_SHOWN + 1);
+    let describe = |(number, run): (usize, &[usize])| match run {
+        [first, .., last] if number < RANGES_SHOWN => format!("{first}-{last}"),
+        [only] if number < RANGES_SHOWN => only.to_string(),
+        _ => "...".into(),
+    };
+    runs.map(describe).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,45 @@
+//! Notices a schema change on a source. Routers refuse those meanwhile, but one can be made directly.
+
+use std::collections::BTreeSet;
+
+use futures_util::future::try_join_all;
+
+use super::{Plan, preflight};
+use shardwire_base::error::{Error, Result};
+use shardwire_catalog::Oid;
+use shardwire_cluster::database::Shard;
+use shardwire_cluster::store::mismatch;
+
+/// Each object's catalog, OID and version.
+type Versions = BTreeSet<(Oid, Oid, i64)>;
+
+/// By source, from before they were copied.
+pub struct Schemas(Vec<Versions>);
+
+impl Schemas {
+    pub async fn read(plan: &Plan) -> Result<Self> {
+        try_join_all(plan.sources.iter().map(|source| versions(&source.shard))).await.map(Self)
+    }
+
+    /// Quick enough for the time in which clients are held.
+    pub async fn check_unchanged(&self, plan: &Plan) -> Result<()> {
+        for ((then, now), source) in self.0.iter().zip(&Self::read(plan).await?.0).zip(&plan.sources) {
+            let Some((catalog, object, _)) = now.symmetric_difference(then).next() else { continue };
+            preflight::obstacles(&source.shard).await?.into_iter().next().map_or(Ok(()), Err)?;
+            let describe = "SELECT coalesce('The ' || pg_describe_object($1, $2, 0) || ' is new or altered.', \
+                            'Something was dropped.')";
+            let row = source.shard.control().await?.query_one(describe, &[catalog, object]).await?;
+            return Err(changed(&source.shard).with_detail(row.try_get::<_, &str>(0)?));
+        }
+        Ok(())
+    }
+}
+
+async fn versions(shard: &Shard) -> Result<Versions> {
+    let rows = shard.control().await?.query_typed(include_str!("versions.sql"), &[]).await?;
+    rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?))).collect()
+}
+
+pub fn changed(source: &Shard) -> Error {
+    source.blame(mismatch("its schema was changed during the reshard", "Run the command again."))
+}

@@ -1,0 +1,50 @@
+//! Reads a database's tables as they were at one moment, and locks each only while it is read.
+
+use tokio_postgres::Client;
+
+use super::table::Table;
+use shardwire_base::error::Result;
+use shardwire_cluster::control::Session;
+use shardwire_cluster::database::Shard;
+use shardwire_sql::quote;
+
+pub struct Snapshot(Session);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    Exact,
+    /// The table has had a new file since the snapshot. If `TRUNCATE` made it, the snapshot's rows were gone.
+    MaybeEmptied,
+}
+
+impl Snapshot {
+    pub async fn import(shard: &Shard, name: &str) -> Result<Self> {
+        Self::begin(shard, &format!("SET TRANSACTION SNAPSHOT {}", quote::literal(name))).await
+    }
+
+    pub async fn now(shard: &Shard) -> Result<Self> {
+        Self::begin(shard, "SELECT").await
+    }
+
+    async fn begin(shard: &Shard, first: &str) -> Result<Self> {
+        let session = shard.session().await?;
+        let sql = format!(
+            "SET row_security = off; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {first}; SAVEPOINT unlocked"
+        );
+        session.batch_execute(&sql).await.map_err(|error| shard.blame(error))?;
+        Ok(Self(session))
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.0
+    }
+
+    /// Call this after reading a table.
+    pub async fn let_go(&self, table: &Table) -> Result<Reading> {
+        // The column is the snapshot's, and the function's value the present one.
+        let sql = "SELECT relfilenode = pg_relation_filenode(oid) FROM pg_class WHERE oid = $1::text::regclass";
+        let is_same = self.0.query_one(sql, &[&table.relation.sql()]).await?.try_get(0)?;
+        self.0.batch_execute("ROLLBACK TO unlocked").await?;
+        Ok(if is_same { Reading::Exact } else { Reading::MaybeEmptied })
+    }
+}

@@ -1,0 +1,118 @@
+//! One table of one source: which columns travel, how a row is found again, and where each row goes.
+
+use std::collections::HashMap;
+
+use tokio_postgres::Row;
+
+use super::Plan;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
+use shardwire_catalog::{Column, Generated, Relation};
+use shardwire_cluster::database::Shard;
+use shardwire_cluster::store::mismatch;
+use shardwire_cluster::verify;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Destination {
+    /// The key is the first of `Table::columns`.
+    ByKey {
+        colo: ColoId,
+        key_type: KeyType,
+    },
+    Everywhere,
+    Home,
+}
+
+pub struct Table {
+    pub relation: Relation,
+    /// Without generated ones, which the target computes.
+    pub columns: Vec<Column>,
+    pub destination: Destination,
+    /// Positions in `columns` that tell rows apart. If there are none, rows are matched by all their values.
+    pub unique_key: Vec<usize>,
+    /// Positions in `columns` whose values Postgres can hash.
+    pub hashable: Vec<usize>,
+    /// What its `REPLICA IDENTITY` was, if that has to be `FULL` for the time being.
+    pub replaced_identity: Option<String>,
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+impl Table {
+    pub async fn list(plan: &Plan, source: &Shard) -> Result<Vec<Self>> {
+        let rows = source.control().await?.query_typed(include_str!("tables.sql"), &[]).await?;
+        let mut facts = HashMap::new();
+        for row in &rows {
+            facts.insert((row.try_get::<_, &str>(0)?, row.try_get::<_, &str>(1)?), row);
+        }
+        let mut tables = Vec::new();
+        for relation in verify::tables(&plan.from, &plan.catalog).await? {
+            let destination = match (relation.distribution, relation.key_type) {
+                (Distribution::Sharded { colo, .. }, Some(key_type)) => Destination::ByKey { colo, key_type },
+                (Distribution::Reference, _) if plan.moved.iter().next() == Some(source.id) => Destination::Everywhere,
+                (Distribution::Unsharded, _) if source.id == ShardId::HOME => Destination::Home,
+                _ => continue,
+            };
+            // A missing table is reported with the other differences between the schemas.
+            if let Some(row) = facts.get(&(relation.schema.as_str(), relation.name.as_str())) {
+                tables.push(Self::new(relation, destination, row)?);
+            }
+        }
+        Ok(tables)
+    }
+
+    fn new(relation: &Relation, destination: Destination, facts: &Row) -> Result<Self> {
+        let key = relation.key().map(|(_, column)| &column.name);
+        let mut columns = relation.columns.clone();
+        columns.retain(|column| column.generated != Generated::Expression);
+        columns.sort_by_key(|column| Some(&column.name) != key);
+        let name = verify::name_of(relation);
+        if key.is_some_and(|key| columns.first().is_none_or(|first| first.name != *key)) {
+            let hint = "Turn it into a plain column with ALTER COLUMN ... DROP EXPRESSION.";
+            return Err(mismatch(format!("the shard key of {name} is a generated column"), hint));
+        }
+        let position = |name: &String| columns.iter().position(|column| column.name == *name);
+        let unique_key: Option<Vec<_>> = facts.try_get::<_, Vec<String>>("unique_key")?.iter().map(position).collect();
+        // Without the shard key among the old values, nothing would say which target has the row.
+        let unique_key = unique_key.filter(|unique| key.is_none() || unique.contains(&0)).unwrap_or_default();
+        let identity: String = facts.try_get("replica_identity")?;
+        let is_enough = identity == "FULL" || identity != "NOTHING" && !unique_key.is_empty();
+        if !is_enough && facts.try_get("has_virtual_column")? {
+            let message =
+                format!("{name} has a virtual generated column and no key, so its changes cannot be followed");
+            return Err(mismatch(message, "Give it a primary key."));
+        }
+        Ok(Self {
+            relation: relation.clone(),
+            destination,
+            unique_key,
+            hashable: facts.try_get::<_, Vec<String>>("hashable")?.iter().filter_map(position).collect(),
+            replaced_identity: (!is_enough).then_some(identity),
+            rows: facts.try_get::<_, i64>("rows")?.unsigned_abs(),
+            bytes: facts.try_get::<_, i64>("bytes")?.unsigned_abs(),
+            columns,
+        })
+    }
+
+    /// `("a", "b")`, or nothing for a table without columns.
+    pub fn column_list(&self) -> String {
+        let names: Vec<_> = self.columns.iter().map(|column| shardwire_sql::quote::name(&column.name)).collect();
+        if names.is_empty() { String::new() } else { format!("({})", names.join(", ")) }
+    }
+
+    /// The target of a row of `source` that has this key, as text. `None` stands for every target.
+    pub fn target_of(&self, plan: &Plan, source: ShardId, key: Option<&[u8]>) -> Result<Option<ShardId>> {
+        let (colo, key_type) = match self.destination {
+            Destination::Everywhere => return Ok(None),
+            Destination::Home => return Ok(Some(ShardId::HOME)),
+            Destination::ByKey { colo, key_type } => (colo, key_type),
+        };
+        let key = key.and_then(|text| key_type.read_text(text));
+        let key = key.filter(|key| plan.from.map.shard_of(colo, key) == source).ok_or_else(|| {
+            let name = verify::name_of(&self.relation);
+            Error::new("XX001", format!("{name} has a row on shard {source} whose key is NULL or belongs elsewhere"))
+                .with_hint("Run \"shardwire verify\", and mend what it finds.")
+        })?;
+        Ok(Some(plan.to.map.shard_of(colo, &key)))
+    }
+}

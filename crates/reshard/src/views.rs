@@ -1,0 +1,69 @@
+//! Materialized views, whose rows can be neither copied nor followed, only computed again on the new home shard.
+
+use super::Plan;
+use super::feed::Feeds;
+use super::target::writer;
+use shardwire_base::error::Result;
+use shardwire_base::placement::ShardId;
+
+/// Changes with each `REFRESH`; after a concurrent one, once its statistics are in.
+const VERSION: &str = "SELECT coalesce(string_agg(concat_ws(' ', relfilenode, pg_stat_get_tuples_inserted(oid),
+        pg_stat_get_tuples_deleted(oid)), ',' ORDER BY oid), '')
+    FROM pg_class WHERE relkind = 'm'";
+
+/// A refresh reads no value as text, so it runs under the rest of the database's settings too.
+const SETTINGS: &str = "RESET lc_monetary; RESET xmloption; RESET array_nulls; RESET standard_conforming_strings;
+    RESET backslash_quote; RESET transform_null_equals; RESET row_security";
+
+#[derive(Default)]
+pub struct MaterializedViews {
+    /// Of the old home shard's views, when the new one's were last refreshed. Empty if there are none.
+    version: String,
+}
+
+impl MaterializedViews {
+    /// A cutover may be put off for long, and must not take a view back to before the application's last `REFRESH`.
+    pub async fn keep_up(&mut self, plan: &Plan, feeds: &Feeds) -> Result<()> {
+        let version = version(plan).await?;
+        if version != self.version {
+            feeds.catch_up().await?;
+            feeds.alongside(refresh(plan)).await?;
+            self.version = version;
+        }
+        Ok(())
+    }
+
+    pub async fn are_behind(&self, plan: &Plan) -> Result<bool> {
+        Ok(version(plan).await? != self.version)
+    }
+}
+
+async fn version(plan: &Plan) -> Result<String> {
+    if !plan.moved.contains(ShardId::HOME) {
+        return Ok(String::new());
+    }
+    Ok(plan.from.home()?.control().await?.query_typed_one(VERSION, &[]).await?.try_get(0)?)
+}
+
+async fn refresh(plan: &Plan) -> Result<()> {
+    let populated = "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND relispopulated ORDER BY oid";
+    let rows = plan.from.home()?.control().await?.query_typed(populated, &[]).await?;
+    let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
+    let (home, mut failure) = (writer(plan.to.home()?).await?, None);
+    home.batch_execute(SETTINGS).await?;
+    // One that reads another fails until that one has rows.
+    while !views.is_empty() {
+        let mut waiting = Vec::new();
+        for &view in &views {
+            if let Err(error) = home.batch_execute(&format!("REFRESH MATERIALIZED VIEW {view}")).await {
+                waiting.push(view);
+                failure = Some(error);
+            }
+        }
+        if let Some(error) = failure.take().filter(|_| waiting.len() == views.len()) {
+            return Err(plan.to.home()?.blame(error));
+        }
+        views = waiting;
+    }
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! Login, per-client state and the protocol state machine.
+
+mod database_list;
+pub mod intake;
+pub mod login;
+pub mod meter;
+pub mod plan_cache;
+mod portal;
+mod prepared;
+pub mod presence;
+pub mod service;
+mod session;
+pub mod socket;
+pub mod spool;
+pub mod startup;
+pub mod tls;

@@ -1,0 +1,130 @@
+//! What a SCRAM proof is checked against. Every name has a verifier, so a login never tells whether a user exists.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, gen_salted_password};
+use ring::{digest, hmac};
+
+use shardwire_base::error::{Error, Result};
+
+const STORED_PREFIX: &str = "SCRAM-SHA-256$";
+const SALT_BYTES: usize = 16;
+type Key = [u8; digest::SHA256_OUTPUT_LEN];
+
+/// Outlives reloads: a salt that changed would set its name apart from one with a stored verifier.
+static SALT_SEED: LazyLock<hmac::Key> = LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<Key>()));
+
+pub struct Verifiers {
+    by_user: HashMap<String, Verifier>,
+    /// Of the verifiers made here. It follows the stored ones, so that they do not stand out.
+    iterations: usize,
+}
+
+#[derive(Clone)]
+pub struct Verifier {
+    pub salt: Vec<u8>,
+    pub iterations: usize,
+    pub stored_key: Key,
+    pub server_key: Key,
+}
+
+impl Verifiers {
+    /// Takes each user's name and password, in plain or as Postgres stores it.
+    pub fn new<'a>(users: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Result<Self> {
+        let first_stored = users.clone().find_map(|(_, password)| Verifier::parse(password));
+        let iterations = first_stored.map_or(SCRAM_ITERATIONS, |stored| stored.iterations);
+        let by_user = users.map(|(name, password)| Ok((name.to_owned(), Verifier::new(name, password, iterations)?)));
+        Ok(Self { by_user: by_user.collect::<Result<_>>()?, iterations })
+    }
+
+    pub fn of(&self, user: &str) -> Verifier {
+        // Made for known users too, so that both take the same time. No password hashes to these keys.
+        let decoy =
+            Verifier { salt: salt_of(user), iterations: self.iterations, stored_key: [0; _], server_key: [0; _] };
+        self.by_user.get(user).unwrap_or(&decoy).clone()
+    }
+}
+
+impl Verifier {
+    fn new(user: &str, password: &str, iterations: usize) -> Result<Self> {
+        let unusable = |what: &str| {
+            Error::new("F0000", format!("the password of user {user:?} is {what}"))
+                .with_hint("Give the password itself, or the whole SCRAM-SHA-256 value of pg_authid.rolpassword.")
+        };
+        if password.starts_with(STORED_PREFIX) {
+            return Self::parse(password).ok_or_else(|| unusable("not a well-formed SCRAM verifier"));
+        }
+        if password.strip_prefix("md5").is_some_and(|hash| hash.len() == 32 && hex::decode(hash).is_ok()) {
+            return Err(unusable("an MD5 hash, which cannot check a SCRAM login"));
+        }
+        Self::derive(password, salt_of(user), iterations).ok_or_else(|| Error::internal("a SCRAM key has a wrong size"))
+    }
+
+    fn derive(password: &str, salt: Vec<u8>, iterations: usize) -> Option<Self> {
+        let salted = hmac::Key::new(hmac::HMAC_SHA256, &gen_salted_password(password, &salt, iterations));
+        let stored_key = digest::digest(&digest::SHA256, hmac::sign(&salted, b"Client Key").as_ref());
+        let server_key = hmac::sign(&salted, b"Server Key");
+        Some(Self {
+            salt,
+            iterations,
+            stored_key: stored_key.as_ref().try_into().ok()?,
+            server_key: server_key.as_ref().try_into().ok()?,
+        })
+    }
+
+    /// Reads `SCRAM-SHA-256$iterations:salt$stored key:server key`.
+    fn parse(stored: &str) -> Option<Self> {
+        let (parameters, keys) = stored.strip_prefix(STORED_PREFIX)?.split_once('$')?;
+        let (iterations, salt) = parameters.split_once(':')?;
+        let (stored_key, server_key) = keys.split_once(':')?;
+        let key = |text| Key::try_from(STANDARD.decode(text).ok()?).ok();
+        Some(Self {
+            salt: STANDARD.decode(salt).ok()?,
+            iterations: iterations.parse::<std::num::NonZeroU32>().ok()?.get() as usize,
+            stored_key: key(stored_key)?,
+            server_key: key(server_key)?,
+        })
+    }
+}
+
+fn salt_of(user: &str) -> Vec<u8> {
+    hmac::sign(&SALT_SEED, user.as_bytes()).as_ref().iter().copied().take(SALT_BYTES).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn challenge(verifiers: &Verifiers, user: &str) -> (Vec<u8>, usize) {
+        let Verifier { salt, iterations, .. } = verifiers.of(user);
+        (salt, iterations)
+    }
+
+    #[test]
+    fn a_name_gets_the_same_challenge_whether_or_not_it_is_a_user() {
+        let with = Verifiers::new([("ada", "secret")].into_iter()).unwrap();
+        let without = Verifiers::new([("bob", "secret")].into_iter()).unwrap();
+        assert_eq!(challenge(&with, "ada"), challenge(&without, "ada"));
+        assert_ne!(challenge(&with, "ada"), challenge(&with, "bob"));
+    }
+
+    #[test]
+    fn unknown_names_take_the_iteration_count_of_stored_verifiers() {
+        let key = STANDARD.encode([7; 32]);
+        let stored = format!("SCRAM-SHA-256$5000:c2FsdA==${key}:{key}");
+        let verifiers = Verifiers::new([("ada", &*stored)].into_iter()).unwrap();
+        assert_eq!(challenge(&verifiers, "ada"), (b"salt".to_vec(), 5000));
+        assert_eq!(challenge(&verifiers, "nobody").1, 5000);
+    }
+
+    #[test]
+    fn a_hash_that_cannot_check_a_login_is_refused_without_being_shown() {
+        for password in ["SCRAM-SHA-256$4096:c2FsdA==$c2hvcnQ=:c2hvcnQ=", "md50123456789abcdef0123456789abcdef"] {
+            let error = Verifiers::new([("ada", password)].into_iter()).err().unwrap().to_string();
+            assert!(error.contains("\"ada\"") && !error.contains(password), "{error}");
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! What the rest of the router can see of a client, and do to it.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::Context;
+use std::time::SystemTime;
+
+use foldhash::HashMap;
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+use pgwire::tokio::server::MaybeTls;
+
+use super::login::Arrival;
+use shardwire_base::error::{Error, Result};
+use shardwire_txn::cancel::CancelHandle;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    Idle,
+    IdleInTransaction,
+    Active,
+    /// It has replies waiting, and does not read them.
+    Stalled,
+}
+
+const ACTIVITIES: [Activity; 4] = [Activity::Idle, Activity::IdleInTransaction, Activity::Active, Activity::Stalled];
+
+/// What operators are told of a client.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum State {
+    Idle,
+    IdleInTransaction,
+    Active,
+    /// It has asked for something, and has no shard connection yet.
+    Waiting,
+    Stalled,
+}
+
+impl State {
+    pub const ALL: [Self; 5] = [Self::Idle, Self::IdleInTransaction, Self::Active, Self::Waiting, Self::Stalled];
+
+    pub fn name(self) -> &'static str {
+        ["idle", "idle in transaction", "active", "waiting", "stalled"][self as usize]
+    }
+}
+
+pub struct Identity {
+    pub user: String,
+    pub database: String,
+    pub application: String,
+    pub address: SocketAddr,
+    pub encrypted: bool,
+}
+
+impl Identity {
+    pub fn of(arrival: &Arrival, database: &str, application: Option<&String>) -> Self {
+        Self {
+            user: arrival.user.clone(),
+            database: database.to_owned(),
+            application: application.cloned().unwrap_or_default(),
+            address: arrival.address,
+            encrypted: matches!(arrival.stream, MaybeTls::Tls(_)),
+        }
+    }
+}
+
+pub struct Presence {
+    pub pid: i32,
+    pub secret: [u8; 4],
+    pub identity: Identity,
+    pub connected: SystemTime,
+    pub cancel: CancelHandle,
+    /// The activity in the low two bits and its age in ticks above, so that one store sets both.
+    activity: AtomicU32,
+    leaves_when_idle: AtomicBool,
+    dismissed: AtomicBool,
+    dismissal: OnceLock<Error>,
+    waker: AtomicWaker,
+}
+
+impl Presence {
+    #[inline]
+    pub fn set_activity(&self, activity: Activity) {
+        self.activity.store(activity as u32, Ordering::Relaxed);
+    }
+
+    pub fn state(&self) -> State {
+        match ACTIVITIES[self.activity.load(Ordering::Relaxed) as usize & 3] {
+            Activity::Idle => State::Idle,
+            Activity::IdleInTransaction => State::IdleInTransaction,
+            Activity::Active if self.cancel.has_targets() => State::Active,
+            Activity::Active => State::Waiting,
+            Activity::Stalled => State::Stalled,
+        }
+    }
+
+    /// How long the activity has lasted.
+    pub fn ticks(&self) -> u32 {
+        self.activity.load(Ordering::Relaxed) >> 2
+    }
+
+    /// Ages the activity by one tick, and returns it with the whole ticks that it has lasted.
+    pub fn tick(&self) -> (Activity, u32) {
+        let packed = self.activity.fetch_add(4, Ordering::Relaxed);
+        (ACTIVITIES[packed as usize & 3], packed >> 2)
+    }
+
+    /// Ends the client's connection with this error, as soon as it waits for anything but a commit.
+    pub fn dismiss(&self, code: &str, reason: &str) {
+        self.dismissal.get_or_init(|| Error::new(code, reason).with_severity("FATAL"));
+        self.dismissed.store(true, Ordering::SeqCst);
+        self.waker.wake();
+    }
+
+    /// Dismisses the client with Postgres's own error for a shutdown or `pg_terminate_backend`.
+    pub fn terminate(&self) {
+        self.dismiss("57P01", "terminating connection due to administrator command");
+    }
+
+    /// Has the client terminate itself when it is next between transactions, which no other task can know for sure.
+    pub fn terminate_when_idle(&self) {
+        if !self.leaves_when_idle.swap(true, Ordering::SeqCst) {
+            self.waker.wake();
+        }
+    }
+
+    #[inline]
+    pub(super) fn leaves_when_idle(&self) -> bool {
+        self.leaves_when_idle.load(Ordering::SeqCst)
+    }
+
+    #[inline]
+    pub(super) fn poll_dismissal(&self, cx: &Context<'_>) -> Result<()> {
+        self.waker.register(cx.waker());
+        match self.dismissed.load(Ordering::SeqCst).then(|| self.dismissal.get()).flatten() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Every client that has logged in, by the process ID that it was given.
+#[derive(Default)]
+pub struct Clients(Mutex<HashMap<i32, Arc<Presence>>>);
+
+/// Keeps a client listed while it lives.
+pub struct Enrolment<'a> {
+    clients: &'a Clients,
+    pub presence: Arc<Presence>,
+}
+
+impl Clients {
+    pub fn enrol(&self, identity: Identity, cancel: CancelHandle, limit: usize) -> Result<Enrolment<'_>> {
+        let mut clients = self.0.lock();
+        if clients.len() >= limit {
+            let error = Error::new("53300", "sorry, too many clients already");
+            return Err(error.with_hint(format!("The router's max_clients is {limit}.")));
+        }
+        // Above any real process ID, so that `pg_cancel_backend` of it can never hit another client's connection.
+        let mut pid = rand::random_range(1 << 23..i32::MAX);
+        while clients.contains_key(&pid) {
+            pid = rand::random_range(1 << 23..i32::MAX);
+        }
+        let presence = Arc::new(Presence {
+            pid,
+            secret: rand::random(),
+            identity,
+            connected: SystemTime::now(),
+            cancel,
+            activity: AtomicU32::new(Activity::Active as u32),
+            leaves_when_idle: AtomicBool::new(false),
+            dismissed: AtomicBool::new(false),
+            dismissal: OnceLock::new(),
+            waker: AtomicWaker::new(),
+        });
+        clients.insert(pid, Arc::clone(&presence));
+        Ok(Enrolment { clients: self, presence })
+    }
+
+    pub fn all(&self) -> Vec<Arc<Presence>> {
+        self.0.lock().values().cloned().collect()
+    }
+
+    pub async fn cancel(&self, pid: i32, secret: &[u8]) {
+        let client = self.0.lock().get(&pid).filter(|client| client.secret == secret).cloned();
+        if let Some(client) = client {
+            client.cancel.cancel().await;
+        }
+    }
+}
+
+impl Drop for Enrolment<'_> {
+    fn drop(&mut self) {
+        self.clients.0.lock().remove(&self.presence.pid);
+    }
+}

@@ -1,0 +1,185 @@
+//! Carries out the statements about the session, with Postgres's own tags, warnings and errors.
+
+use super::Session;
+use crate::portal::{Bound, Life};
+use crate::prepared;
+use shardwire_base::error::{Error, Result};
+use shardwire_sql::command::{Command, Discard};
+use shardwire_sql::lexer::Statement;
+use shardwire_txn::transaction::{Block, Deferred, Isolation, Scope};
+
+/// Postgres takes payloads shorter than this.
+const PAYLOAD_LIMIT: usize = 8000;
+
+impl Session {
+    /// Returns the command tag. `bound` is there if the command came by the extended protocol.
+    #[inline]
+    pub(super) async fn run_command(
+        &mut self,
+        command: &Command,
+        statement: &Statement<'_>,
+        bound: Option<&Bound>,
+    ) -> Result<Option<String>> {
+        self.relaying = None;
+        Ok(Some(match command {
+            Command::Begin { isolation, tag } if self.txn.block() != Block::Explicit => {
+                self.txn.begin(statement.sql(), isolation.as_deref().map(Isolation::named)).await?;
+                (*tag).to_owned()
+            }
+            Command::Commit { chain: false } if self.txn.block() == Block::Explicit => {
+                self.commit().await?;
+                "COMMIT".to_owned()
+            }
+            _ => Box::pin(self.run_rare_command(command, statement, bound)).await?,
+        }))
+    }
+
+    async fn run_rare_command(
+        &mut self,
+        command: &Command,
+        statement: &Statement<'_>,
+        bound: Option<&Bound>,
+    ) -> Result<String> {
+        let sql = statement.sql();
+        if !command.leaves_failure() {
+            self.enter().await?;
+        }
+        let tag = match command {
+            Command::Commit { chain } => self.end_block(true, *chain).await?,
+            Command::Rollback { chain } => self.end_block(false, *chain).await?,
+            Command::Savepoint(name) => self.txn.savepoint(name).await.map(|()| "SAVEPOINT")?,
+            Command::Release(name) => self.txn.release_savepoint(name).await.map(|()| "RELEASE")?,
+            Command::RollbackTo(name) => {
+                let serial = self.txn.roll_back_to(name).await?;
+                self.portals.retain(|portal| portal.serial < serial);
+                "ROLLBACK"
+            }
+            Command::SetMode { isolation } => {
+                self.warn_outside_block("SET TRANSACTION");
+                self.txn.set_mode(sql, isolation.as_deref().map(Isolation::named)).await.map(|()| "SET")?
+            }
+            Command::SetConstraints => {
+                self.warn_outside_block("SET CONSTRAINTS");
+                self.txn.set_constraints(sql).await.map(|()| "SET CONSTRAINTS")?
+            }
+            Command::Set { names, local } if super::hints::is_setting(names) => {
+                let scope = self.scope(*local);
+                self.set_hint(statement, names, scope).await.map(|()| "SET")?
+            }
+            Command::Set { names, local } => {
+                let scope = self.scope(*local);
+                self.txn.set(sql, names, scope).await.map(|()| "SET")?
+            }
+            Command::Reset { name, local, tag } => {
+                let scope = self.scope(*local);
+                self.txn.reset(sql, name.as_ref().map(std::slice::from_ref), scope).await.map(|()| *tag)?
+            }
+            Command::Discard(what) => self.discard(*what).await?,
+            Command::Prepare { name, types, body } => self
+                .sql_prepare(name, statement.slice(types.clone()), statement.slice(body.clone()))
+                .await
+                .map(|()| "PREPARE")?,
+            Command::Deallocate(name) => self.deallocate(name.as_deref())?,
+            Command::Declare(declare) => self.declare(declare, statement, bound).await.map(|()| "DECLARE CURSOR")?,
+            Command::Fetch { cursor, direction, returns_rows } => {
+                return self.fetch(cursor, *direction, *returns_rows, bound.map_or(&[], |bound| &bound.formats)).await;
+            }
+            Command::Close(name) => self.close_cursors(name.as_deref()).await?,
+            Command::Listen(channel) => self.defer(Deferred::Listen(channel.clone()), "LISTEN"),
+            Command::Unlisten(channel) => self.defer(Deferred::Unlisten(channel.clone()), "UNLISTEN"),
+            Command::Notify { payload_bytes: PAYLOAD_LIMIT.. } => {
+                return Err(Error::new("22023", "payload string too long"));
+            }
+            Command::Notify { .. } => self.defer(Deferred::Notify(sql.to_owned()), "NOTIFY"),
+            Command::Begin { isolation, tag } => {
+                self.warn(Error::new("25001", "there is already a transaction in progress"));
+                self.txn.set_mode(sql, isolation.as_deref().map(Isolation::named)).await.map(|()| *tag)?
+            }
+            Command::Execute { name, .. } => return Err(prepared::missing(name.as_bytes())),
+            Command::Show => return Err(Error::internal("a command took the wrong path")),
+            Command::TwoPhase | Command::SetSnapshot | Command::Malformed => {
+                return Err(self.blame(sql, &[], refusal(command)).await);
+            }
+        };
+        Ok(tag.to_owned())
+    }
+
+    fn defer(&mut self, action: Deferred, tag: &'static str) -> &'static str {
+        self.txn.defer(action);
+        tag
+    }
+
+    fn scope(&mut self, local: bool) -> Scope {
+        if !local {
+            return Scope::Lasting;
+        }
+        self.warn_outside_block("SET LOCAL");
+        Scope::Local
+    }
+
+    fn warn_outside_block(&mut self, statement: &str) {
+        if !self.txn.in_block()
+            && let Err(warning) = self.txn.require_block(statement)
+        {
+            self.warn(warning);
+        }
+    }
+
+    async fn end_block(&mut self, commit: bool, chain: bool) -> Result<&'static str> {
+        let commits = commit && self.txn.block() != Block::Failed;
+        if chain {
+            self.txn.require_block(if commit { "COMMIT AND CHAIN" } else { "ROLLBACK AND CHAIN" })?;
+        } else if self.txn.require_block("").is_err() {
+            self.warn(Error::new("25P01", "there is no transaction in progress"));
+        }
+        let modes = chain.then(|| self.txn.modes());
+        if commits {
+            self.commit().await?;
+        } else {
+            self.roll_back().await?;
+        }
+        modes.into_iter().for_each(|modes| self.txn.chain(modes));
+        Ok(if commits { "COMMIT" } else { "ROLLBACK" })
+    }
+
+    async fn discard(&mut self, what: Discard) -> Result<&'static str> {
+        Ok(match what {
+            Discard::Plans => "DISCARD PLANS",
+            Discard::Sequences => {
+                self.txn.forget_draws();
+                self.txn.links_mut().for_each(|link| link.discard_sequences());
+                "DISCARD SEQUENCES"
+            }
+            Discard::Temporary => self.txn.clear_pinned("DISCARD TEMP").await.map(|()| "DISCARD TEMP")?,
+            Discard::All if self.txn.in_block() || !self.txn.links().is_empty() => {
+                return Err(Error::new("25001", "DISCARD ALL cannot run inside a transaction block"));
+            }
+            Discard::All => {
+                self.portals.retain(|portal| portal.life == Life::Transaction);
+                self.txn.discard_hidden_state();
+                for sql in ["CLOSE ALL", "SELECT pg_catalog.pg_advisory_unlock_all()", "DISCARD TEMP"] {
+                    self.txn.clear_pinned(sql).await?;
+                }
+                self.txn.forget_draws();
+                self.txn.discard_settings();
+                self.statements.remove_named();
+                self.subscriber = None;
+                self.commit().await.map(|()| "DISCARD ALL")?
+            }
+        })
+    }
+}
+
+fn refusal(command: &Command) -> Error {
+    match command {
+        Command::TwoPhase => Error::refused(
+            "PREPARE TRANSACTION, COMMIT PREPARED and ROLLBACK PREPARED are not supported",
+            "Use COMMIT: the router itself commits atomically over all shards.",
+        ),
+        Command::SetSnapshot => Error::refused(
+            "SET TRANSACTION SNAPSHOT is not supported: a snapshot belongs to one shard",
+            "Read in one REPEATABLE READ transaction with shardwire.consistent_reads on; run pg_dump without --jobs.",
+        ),
+        _ => Error::refused("this form of the statement is not supported", "Write it with plain names and numbers."),
+    }
+}

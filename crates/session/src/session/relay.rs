@@ -1,0 +1,186 @@
+//! The tuned path: a statement for one shard goes out as the client wrote it, and its replies come back undecoded.
+
+use std::future::poll_fn;
+use std::task::{Poll, ready};
+
+use bytes::BufMut;
+
+use super::Session;
+use crate::portal::{Bound, Relayed, State};
+use crate::prepared::Prepared;
+use crate::socket::FULL_BYTES;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::Format;
+use shardwire_base::wire::frontend::Formats;
+use shardwire_catalog::{Effects, OidMap};
+use shardwire_cluster::connection::{Fate, Request, Source, StatementKey};
+use shardwire_planner::{Destination, Route};
+use shardwire_txn::commit::unknown_outcome;
+use shardwire_txn::link::Link;
+
+impl Session {
+    /// Turns the relay to this shard, or to any.
+    #[inline]
+    pub(super) async fn relay_to(&mut self, shard: Option<ShardId>, access: Access) -> Result<&mut Link> {
+        let shard = shard.or(self.relaying);
+        if shard != self.relaying && self.is_owed_replies() {
+            Box::pin(self.drain()).await?;
+        }
+        let shard = match shard {
+            Some(shard) => self.socket.unless_gone(self.txn.join_one(shard, access)).await?.shard,
+            None => Box::pin(self.socket.unless_gone(self.txn.join_any(access))).await?,
+        };
+        self.relaying = Some(shard);
+        self.meter.relayed(shard);
+        self.txn.link(shard)
+    }
+
+    fn relay_link(&self) -> Option<&Link> {
+        self.txn.links().iter().find(|link| Some(link.shard) == self.relaying)
+    }
+
+    #[inline]
+    pub(super) fn is_owed_replies(&self) -> bool {
+        self.relay_link().is_some_and(|link| link.is_busy())
+    }
+
+    pub(super) fn has_lost_relay(&self) -> bool {
+        self.relay_link().is_some_and(|link| link.loss().is_some())
+    }
+
+    /// Passes on all that the relayed shard owes the client, no faster than the client reads.
+    #[inline]
+    pub(super) async fn drain(&mut self) -> Result<()> {
+        let Some(shard) = self.relaying else { return Ok(()) };
+        let (link, socket) = (self.txn.link(shard)?, &mut self.socket);
+        poll_fn(|cx| {
+            while link.is_busy() {
+                match link.poll_relay(cx, socket.out(), FULL_BYTES)? {
+                    Poll::Pending => return socket.poll_departure(cx).map(Err),
+                    Poll::Ready(()) if link.is_busy() => ready!(socket.poll_flush(cx))?,
+                    Poll::Ready(()) => {}
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+        .await
+    }
+
+    /// Sends a reply of the router's own, in its turn.
+    #[inline]
+    pub(super) fn reply(&mut self, frame: &'static [u8]) -> Result<()> {
+        match self.relaying {
+            Some(shard) if self.is_owed_replies() => self.txn.link(shard)?.make_up(frame),
+            _ => self.socket.out().put_slice(frame),
+        }
+        Ok(())
+    }
+
+    /// Says so if the shard was lost while a write's commit was on its way.
+    pub(super) fn doubt(&self, error: Error) -> Error {
+        match self.relay_link() {
+            Some(link) if link.may_have_written && link.loss().is_some() => unknown_outcome(link.shard_name(), &error),
+            _ => error,
+        }
+    }
+
+    /// Relays a simple query to the shard that the relay is turned to.
+    #[inline]
+    pub(super) async fn relay_query(&mut self, shard: ShardId, sql: &str) -> Result<()> {
+        self.txn.link(shard)?.autocommit(sql);
+        self.drain().await.map_err(|error| if self.txn.in_block() { error } else { self.doubt(error) })
+    }
+
+    /// Relays a Bind, behind a Parse if the connection lacks the statement.
+    #[inline]
+    pub(super) async fn relay_bind(
+        &mut self,
+        shard: ShardId,
+        portal: &[u8],
+        bound: &Bound,
+        key: Option<StatementKey>,
+        fate: Fate,
+    ) -> Result<Relayed> {
+        let prepared = &*bound.prepared;
+        let request = Request {
+            sql: prepared.statement().text,
+            types: prepared.types(),
+            parameters: &bound.parameters,
+            result_formats: &bound.formats,
+        };
+        let source = match key {
+            Some(key) => {
+                if !self.txn.link(shard)?.has_prepared(key) {
+                    Box::pin(self.prepare_on(shard, key, prepared, &request)).await?;
+                }
+                Source::Shared(key)
+            }
+            None => {
+                let link = self.txn.link(shard)?;
+                let owed = std::mem::take(&mut self.parse_owed);
+                if owed || !link.has_unnamed(prepared.serial) {
+                    let fate = if owed { Fate::Keep } else { Fate::Swallow };
+                    link.parse_unnamed(request.sql, request.types, Some(prepared.serial), fate);
+                }
+                Source::Unnamed
+            }
+        };
+        self.txn.link(shard)?.bind(portal, source, &request, fate);
+        Ok(Relayed { shard, formats: self.formats_to_translate(shard, bound), aftermath: None, incidental: false })
+    }
+
+    /// Waits for the description before anything runs: rows of another shape must not reach the client.
+    async fn prepare_on(
+        &mut self,
+        shard: ShardId,
+        key: StatementKey,
+        prepared: &Prepared,
+        request: &Request<'_>,
+    ) -> Result<()> {
+        self.drain().await?;
+        let preparing = self.txn.link(shard)?.prepare(key, request, |now| prepared.check_unchanged(now));
+        self.socket.unless_gone(preparing).await
+    }
+
+    fn formats_to_translate(&self, shard: ShardId, bound: &Bound) -> Formats {
+        let may_embed = |oids: &OidMap| match bound.prepared.description() {
+            Some(description) => description.columns.iter().flatten().any(|column| oids.embeds_oids(column.type_oid)),
+            None => true,
+        };
+        let needed = bound.formats.contains(&Format::Binary) && self.txn.catalog().oids(shard).is_some_and(may_embed);
+        if needed { bound.formats.clone() } else { Formats::new() }
+    }
+
+    /// A portal that has yet to run needs its connection, even if it will leave nothing there.
+    pub(super) fn keep_links_of_portals(&mut self) -> Result<()> {
+        for portal in self.portals.all() {
+            if let State::Relayed(Relayed { shard, incidental: true, .. }) = portal.state {
+                self.txn.link(shard)?.expect(&Effects::default());
+            }
+        }
+        Ok(())
+    }
+
+    /// Readies the connection for a statement that calls `currval` or `lastval`.
+    pub(super) async fn recall_draws(&mut self, destination: Destination, route: &Route) -> Result<()> {
+        let shard = match destination {
+            Destination::Shard(shard) => Some(shard),
+            _ if route.colos == 0 => None,
+            _ => return Ok(()),
+        };
+        self.drain().await?;
+        self.socket.unless_gone(self.txn.recall_draws(shard)).await
+    }
+}
+
+/// Notes on the link what the statement may leave there.
+#[inline]
+pub(super) fn expect(link: &mut Link, route: &Route) {
+    if route.only_settings {
+        link.settings = None;
+    } else {
+        link.expect(&route.effects);
+    }
+}

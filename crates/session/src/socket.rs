@@ -1,0 +1,235 @@
+//! A client's end of the wire. Every error from here is fatal to that client alone.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use pgwire::tokio::server::MaybeTls;
+use tokio_util::either::Either;
+
+use super::intake::Intake;
+use super::presence::{Activity, Presence};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::{frame_length, frontend};
+use shardwire_cluster::channel::Channel;
+use shardwire_cluster::workers::{BatchedTcp, Reseat};
+use shardwire_engine::copy::CopyStream;
+
+/// Replies are gathered up to this size before the client must take them.
+pub const FULL_BYTES: usize = 64 << 10;
+/// How far the router reads ahead of a busy client, to notice that it has left.
+const READ_AHEAD_BYTES: usize = 64 << 10;
+const LONG_STATEMENT_BYTES: usize = 32 << 10;
+/// How long a client that is being closed has to read why.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+const TERMINATE: &[u8] = b"X\0\0\0\x04";
+
+pub struct Socket {
+    channel: Channel<Stream>,
+    intake: Intake,
+    presence: Arc<Presence>,
+    stalled_at: Option<usize>,
+    received: u64,
+    written: u64,
+}
+
+/// The stream under a TLS session cannot be exchanged, so only a plain one is batched.
+type Stream = Either<BatchedTcp, MaybeTls>;
+
+fn reseat_stream(stream: &mut Stream) -> std::io::Result<()> {
+    match stream {
+        Stream::Left(stream) => stream.reseat(),
+        Stream::Right(MaybeTls::Tls(stream)) => stream.get_mut().0.reseat(),
+        Stream::Right(_) => Ok(()),
+    }
+}
+
+#[cold]
+fn gone(cause: std::io::Error) -> Error {
+    Error::new("08006", format!("lost the connection to the client: {cause}")).with_severity("FATAL")
+}
+
+impl Socket {
+    pub fn new(stream: MaybeTls, unread: &[u8], intake: Intake, presence: Arc<Presence>) -> Self {
+        let stream = match stream {
+            MaybeTls::Plain(stream) => Stream::Left(BatchedTcp::new(stream)),
+            other => Stream::Right(other),
+        };
+        Self { channel: Channel::new(stream, unread), intake, presence, stalled_at: None, received: 0, written: 0 }
+    }
+
+    pub fn presence(&self) -> &Presence {
+        &self.presence
+    }
+
+    /// The bytes of all frames taken so far, and of all replies queued.
+    #[inline]
+    pub fn traffic(&self) -> (u64, u64) {
+        (self.received, self.written + self.channel.outbox.len() as u64)
+    }
+
+    /// Where replies are queued.
+    #[inline]
+    pub fn out(&mut self) -> &mut BytesMut {
+        &mut self.channel.outbox
+    }
+
+    /// The next whole frame, if it has arrived.
+    #[inline]
+    pub fn buffered_frame(&mut self) -> Result<Option<Bytes>> {
+        let inbox = &mut self.channel.inbox;
+        // A frame that is taken stays counted while it is handled, until the next call.
+        self.intake.hold(inbox.len())?;
+        if let Some(&tag) = inbox.first().filter(|&&tag| !frontend::is_known_tag(tag)) {
+            return Err(Error::protocol(format!("invalid frontend message type {tag}")).with_severity("FATAL"));
+        }
+        match frame_length(inbox).map_err(|error| error.with_severity("FATAL"))? {
+            Some(length) if length > self.intake.largest_frame => {
+                let limit = self.intake.largest_frame;
+                let message = format!("a message of {length} bytes is longer than max_message_bytes ({limit})");
+                Err(Error::new("54000", message).with_severity("FATAL"))
+            }
+            Some(length) if length <= inbox.len() => {
+                self.received += length as u64;
+                Ok(Some(inbox.split_to(length).freeze()))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The next whole frame. Nothing is lost if the future is dropped.
+    pub async fn frame(&mut self) -> Result<Bytes> {
+        poll_fn(|cx| self.poll_frame(cx)).await
+    }
+
+    pub fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let read = self.channel.poll_read(cx).map_err(gone);
+        if read.is_pending() {
+            self.presence.poll_dismissal(cx)?;
+        }
+        read
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
+    /// Gives the client a moment to take what is queued, before the socket is dropped.
+    pub async fn part(&mut self) {
+        let sent = poll_fn(|cx| match ready!(self.poll_flush(cx)) {
+            Ok(()) => self.poll_sent(cx),
+            Err(_) => Poll::Ready(()),
+        });
+        _ = tokio::time::timeout(LAST_WORDS, sent).await;
+    }
+
+    /// For a client between transactions, once it has polled for its dismissal. It stays until its replies are sent.
+    #[inline]
+    pub fn check_welcome(&self, cx: &Context<'_>) -> Result<()> {
+        if !self.presence.leaves_when_idle() || self.poll_sent(cx).is_pending() {
+            return Ok(());
+        }
+        self.presence.terminate();
+        self.presence.poll_dismissal(cx)
+    }
+
+    fn poll_sent(&self, cx: &Context<'_>) -> Poll<()> {
+        match &self.channel.stream {
+            Stream::Left(stream) => stream.poll_sent(cx).map(drop),
+            Stream::Right(_) => Poll::Ready(()),
+        }
+    }
+
+    pub async fn flush_if_full(&mut self) -> Result<()> {
+        if self.is_full() { self.flush().await } else { Ok(()) }
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let queued = self.channel.outbox.len();
+        let written = self.channel.poll_write(cx).map_err(gone);
+        self.written += (queued - self.channel.outbox.len()) as u64;
+        let left = written.is_pending().then_some(self.channel.outbox.len());
+        // Any progress starts the stall's clock again.
+        if std::mem::replace(&mut self.stalled_at, left) != left {
+            self.presence.set_activity(if left.is_some() { Activity::Stalled } else { Activity::Active });
+        }
+        if left.is_some() {
+            self.presence.poll_dismissal(cx)?;
+        }
+        written
+    }
+
+    /// For while the router waits on shards: sends what is queued, and is ready only if the client is gone.
+    pub fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        if let Poll::Ready(Err(error)) = self.poll_flush(cx) {
+            return Poll::Ready(error);
+        }
+        // What a client sends before a proper goodbye is still run, as by Postgres.
+        while self.channel.inbox.len() < READ_AHEAD_BYTES && !self.channel.inbox.ends_with(TERMINATE) {
+            if let Err(error) = ready!(self.poll_read(cx)) {
+                return Poll::Ready(error);
+            }
+        }
+        self.presence.poll_dismissal(cx).map_or_else(Poll::Ready, |()| Poll::Pending)
+    }
+
+    /// Runs `work`, and drops it if the client leaves.
+    #[inline]
+    pub async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut work = pin!(work);
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending => self.poll_departure(cx).map(Err),
+            done => done,
+        })
+        .await
+    }
+
+    /// Whether the next frame holds SQL that may take long enough to plan to hold up a thread's other clients.
+    #[inline]
+    pub fn has_long_statement(&self) -> bool {
+        let inbox = &self.channel.inbox;
+        inbox.len() > LONG_STATEMENT_BYTES
+            && matches!(inbox[0], b'Q' | b'P')
+            && frame_length(inbox).is_ok_and(|length| length > Some(LONG_STATEMENT_BYTES))
+    }
+
+    pub fn reseat(&mut self) {
+        self.channel.reseat(reseat_stream);
+    }
+
+    pub fn rest(&mut self) {
+        self.channel.rest();
+    }
+}
+
+impl CopyStream for Socket {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
+        loop {
+            if let Some(frame) = self.buffered_frame()? {
+                self.presence.set_activity(Activity::Active);
+                return Poll::Ready(Ok(frame));
+            }
+            self.presence.set_activity(Activity::IdleInTransaction);
+            ready!(self.poll_read(cx))?;
+        }
+    }
+
+    fn out(&mut self) -> &mut BytesMut {
+        Self::out(self)
+    }
+
+    fn is_full(&self) -> bool {
+        self.channel.outbox.len() >= FULL_BYTES
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Self::poll_flush(self, cx)
+    }
+
+    fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        Self::poll_departure(self, cx)
+    }
+}

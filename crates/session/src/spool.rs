@@ -1,0 +1,161 @@
+//! All the rows of a cursor that can scroll or that outlives its transaction. The first are kept in memory, as far as
+//! the router can spare it, and the rest in a temporary file that has no name and so vanishes with the cursor.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytes::Bytes;
+
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::frame_length;
+use shardwire_engine::read::Budget;
+
+/// Rows are stored and read back in blocks of up to this size. A larger row is a block by itself.
+const BLOCK_BYTES: usize = 32 << 10;
+const MOST_MEMORY_BYTES: usize = 4 << 20;
+/// Leaves file descriptors for clients and shards.
+const MOST_FILES: usize = 1000;
+
+/// What the temporary files of all cursors in a router add up to.
+#[derive(Default)]
+pub struct TempFileUsage {
+    files: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+pub struct Spool {
+    blocks: Vec<Block>,
+    /// Whole `DataRow` frames that are not in a block yet.
+    unsealed: Vec<u8>,
+    rows: usize,
+    /// The block that was read last, and the offsets between its rows.
+    recent: Option<(usize, Bytes, Vec<usize>)>,
+    budget: Budget,
+    file: TempFile,
+}
+
+struct Block {
+    /// How many rows this block and the earlier ones hold.
+    rows_through: usize,
+    place: Place,
+}
+
+enum Place {
+    Memory(Bytes),
+    File { offset: usize, length: usize },
+}
+
+/// Made at the first write.
+struct TempFile {
+    file: Option<Arc<File>>,
+    length: usize,
+    usage: Arc<TempFileUsage>,
+    limit: usize,
+}
+
+impl Spool {
+    /// `limit` is on the bytes of `usage`.
+    pub fn new(budget: Budget, usage: Arc<TempFileUsage>, limit: usize) -> Self {
+        let file = TempFile { file: None, length: 0, usage, limit };
+        Self { blocks: Vec::new(), unsealed: Vec::new(), rows: 0, recent: None, budget, file }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows
+    }
+
+    /// Adds a whole `DataRow` frame, which can be read after the next [`Self::seal`].
+    pub async fn push(&mut self, row: &[u8]) -> Result<()> {
+        if self.unsealed.len() + row.len() > BLOCK_BYTES {
+            self.seal().await?;
+        }
+        self.unsealed.extend_from_slice(row);
+        self.rows += 1;
+        Ok(())
+    }
+
+    pub async fn seal(&mut self) -> Result<()> {
+        let block = Bytes::from(std::mem::take(&mut self.unsealed).into_boxed_slice());
+        let place = match block.len() {
+            0 => return Ok(()),
+            length if self.budget.charge_if_spare(length, MOST_MEMORY_BYTES) => Place::Memory(block),
+            length => Place::File { offset: self.file.append(block).await?, length },
+        };
+        self.blocks.push(Block { rows_through: self.rows, place });
+        Ok(())
+    }
+
+    /// Rows are counted from 0.
+    pub async fn get(&mut self, row: usize) -> Result<Option<Bytes>> {
+        let at = self.blocks.partition_point(|block| block.rows_through <= row);
+        let Some(block) = self.blocks.get(at) else { return Ok(None) };
+        let (bytes, ends) = match self.recent.take() {
+            Some((recent, bytes, ends)) if recent == at => (bytes, ends),
+            _ => {
+                let bytes = match block.place {
+                    Place::Memory(ref bytes) => bytes.clone(),
+                    Place::File { offset, length } => self.file.read(offset, length).await?,
+                };
+                let next = |&end: &usize| Some(end + frame_length(bytes.get(end..)?).ok()??);
+                let ends = std::iter::successors(Some(0), next).collect();
+                (bytes, ends)
+            }
+        };
+        let within = row - at.checked_sub(1).map_or(0, |before| self.blocks[before].rows_through);
+        let found = ends.get(within..within + 2).and_then(|ends| bytes.get(ends[0]..ends[1]));
+        let found = bytes.slice_ref(found.ok_or_else(|| Error::internal("a cursor lost its rows"))?);
+        self.recent = (bytes.len() <= BLOCK_BYTES).then_some((at, bytes, ends));
+        Ok(Some(found))
+    }
+}
+
+impl TempFile {
+    /// Returns where the bytes start.
+    async fn append(&mut self, bytes: Bytes) -> Result<usize> {
+        let offset = self.length;
+        self.length += bytes.len();
+        let all_bytes = self.usage.bytes.fetch_add(bytes.len(), Relaxed) + bytes.len();
+        if offset == 0 && self.usage.files.fetch_add(1, Relaxed) >= MOST_FILES {
+            let error = Error::new("53400", format!("{MOST_FILES} cursors already keep rows in temporary files"));
+            return Err(error.with_hint("Close some cursors, or declare them without SCROLL and WITH HOLD."));
+        }
+        if all_bytes > self.limit {
+            let error = Error::new("53400", format!("the rows of cursors exceed temp_file_bytes ({})", self.limit));
+            return Err(error.with_hint("Close some cursors, or raise temp_file_bytes under [server]."));
+        }
+        let file = self.file.clone();
+        let write = move || {
+            let file = file.map_or_else(|| tempfile::tempfile().map(Arc::new), Ok)?;
+            file.write_all_at(&bytes, offset as u64).map(|()| file)
+        };
+        self.file = Some(off_the_worker(write).await?);
+        Ok(offset)
+    }
+
+    async fn read(&self, offset: usize, length: usize) -> Result<Bytes> {
+        let file = self.file.clone();
+        let read = move || {
+            let mut bytes = vec![0; length];
+            file.ok_or(io::ErrorKind::NotFound)?.read_exact_at(&mut bytes, offset as u64).map(|()| bytes.into())
+        };
+        off_the_worker(read).await
+    }
+}
+
+impl Drop for TempFile {
+    fn drop(&mut self) {
+        self.usage.files.fetch_sub(usize::from(self.length > 0), Relaxed);
+        self.usage.bytes.fetch_sub(self.length, Relaxed);
+    }
+}
+
+/// A slow disk must not hold up the other clients of the thread.
+async fn off_the_worker<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
+        Error::new("58030", format!("the router cannot keep a cursor's rows in a temporary file: {error}"))
+            .with_hint("Give the router a TMPDIR that it can write, with enough room.")
+    })
+}

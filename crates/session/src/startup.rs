@@ -1,0 +1,158 @@
+//! From a client that has proved who it is to one that is ready for its first statement.
+
+use std::sync::Arc;
+
+use bytes::BytesMut;
+use tokio::io::AsyncWriteExt;
+
+use super::intake::Intake;
+use super::login::Arrival;
+use super::presence::{Clients, Enrolment, Identity};
+use super::service::Service;
+use super::session::{Purpose, Session};
+use super::socket::Socket;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::backend;
+use shardwire_cluster::config::{Config, User};
+use shardwire_txn::settings::{self, Values};
+use shardwire_txn::transaction::Transaction;
+
+/// Tools connect here to ask whether their own database exists.
+const MAINTENANCE_DATABASE: &str = "postgres";
+
+/// Serves the client until it leaves. `service` finds a database by its name.
+pub async fn serve(
+    mut arrival: Box<Arrival>,
+    config: Arc<Config>,
+    clients: &Clients,
+    service: impl Fn(&str) -> Option<Arc<Service>>,
+) {
+    let (admitted, enrolment) = match Box::pin(admit(&arrival, &config, clients, service)).await {
+        Ok(admitted) => admitted,
+        Err(error) => return Box::pin(turn_away(&mut arrival, error)).await,
+    };
+    admitted.into_session(*arrival, &enrolment, config).run().await;
+}
+
+/// Tells a client that has logged in why it cannot stay.
+pub async fn turn_away(arrival: &mut Arrival, error: Error) {
+    tracing::debug!(user = ?arrival.user, database = ?arrival.database, %error, "turned a client away");
+    let mut out = BytesMut::new();
+    backend::error(&mut out, &error.with_severity("FATAL"));
+    _ = arrival.stream.write_all(&out).await;
+    _ = arrival.stream.shutdown().await;
+}
+
+struct Admitted {
+    service: Arc<Service>,
+    txn: Transaction,
+    purpose: Purpose,
+    databases: Vec<String>,
+}
+
+impl Admitted {
+    fn into_session(self, arrival: Arrival, enrolment: &Enrolment<'_>, config: Arc<Config>) -> Box<Session> {
+        let presence = Arc::clone(&enrolment.presence);
+        let intake = Intake::new(Arc::clone(&self.service.common.message_bytes), config.server.max_message_bytes);
+        let socket = Socket::new(arrival.stream, &arrival.unread, intake, presence);
+        Box::new(Session::new(socket, self.service, self.txn, self.purpose, self.databases))
+    }
+}
+
+async fn admit<'a>(
+    arrival: &Arrival,
+    config: &Config,
+    clients: &'a Clients,
+    service: impl Fn(&str) -> Option<Arc<Service>>,
+) -> Result<(Box<Admitted>, Enrolment<'a>)> {
+    let user = config.user(&arrival.user).ok_or_else(|| Error::new("28000", "the user has just been removed"))?;
+    let (name, purpose) = choose_database(&arrival.database, user, config)?;
+    let service = service(name).ok_or_else(|| Error::new("57P03", format!("database \"{name}\" is starting up")))?;
+    let startup = startup_settings(&arrival.parameters)?;
+    let (database, deadlocks) = (Arc::clone(&service.database), Arc::clone(&service.deadlocks));
+    let mut txn =
+        Transaction::new(database, deadlocks, Arc::clone(&service.common.gathered_bytes), user.shard_login.clone());
+    let identity = Identity::of(arrival, name, startup.get("application_name"));
+    let enrolment = clients.enrol(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
+    txn.log_in(&user.name, startup).await?;
+    let mut databases: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
+    databases.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| MAINTENANCE_DATABASE.to_owned()));
+    Ok((Box::new(Admitted { service, txn, purpose, databases }), enrolment))
+}
+
+fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(&'a str, Purpose)> {
+    let denied = || Error::new("42501", format!("permission denied for database \"{asked}\""));
+    match config.database(asked) {
+        Some(database) if user.may_use(asked) => Ok((&database.name, Purpose::Application)),
+        Some(_) => Err(denied()),
+        None if asked == MAINTENANCE_DATABASE => {
+            let first = config.databases.iter().find(|database| user.may_use(&database.name));
+            Ok((&first.ok_or_else(denied)?.name, Purpose::Maintenance))
+        }
+        None => Err(Error::new("3D000", format!("database \"{asked}\" does not exist"))),
+    }
+}
+
+/// As in Postgres, a parameter of its own wins over one in `options`.
+fn startup_settings(parameters: &[(String, String)]) -> Result<Values> {
+    let mut settings = Values::new();
+    for (name, value) in parameters {
+        match name.as_str() {
+            "options" => read_options(value)?
+                .into_iter()
+                .rev()
+                .for_each(|(name, value)| _ = settings.entry(name).or_insert(value)),
+            "replication" if settings::boolean(value) == Some(false) => {}
+            "replication" => {
+                return Err(Error::refused("replication connections are not supported", "Connect to a shard itself."));
+            }
+            _ => _ = settings.insert(name.to_ascii_lowercase(), value.clone()),
+        }
+    }
+    // Every connection has this already, and asyncpg sends it in quotes.
+    settings.retain(|name, value| {
+        let letters = value.chars().filter(char::is_ascii_alphanumeric).collect::<String>();
+        name != "client_encoding" || !letters.eq_ignore_ascii_case("utf8")
+    });
+    Ok(settings)
+}
+
+/// Reads `-c name=value` and `--name=value`. A backslash keeps the next character, such as a space.
+fn read_options(options: &str) -> Result<Vec<(String, String)>> {
+    let (mut words, mut characters) = (vec![String::new()], options.chars());
+    while let Some(character) = characters.next() {
+        match (character, words.last_mut()) {
+            ('\\', Some(word)) => word.extend(characters.next()),
+            (_, Some(word)) if !character.is_ascii_whitespace() => word.push(character),
+            _ => words.push(String::new()),
+        }
+    }
+    let mut words = words.iter().filter(|word| !word.is_empty());
+    let mut settings = Vec::new();
+    while let Some(word) = words.next() {
+        let assignment = match word.as_str() {
+            "-c" => words.next().map(String::as_str),
+            _ => word.strip_prefix("--").or(word.strip_prefix("-c")),
+        };
+        let (name, value) = assignment.and_then(|assignment| assignment.split_once('=')).ok_or_else(|| {
+            Error::new("42601", format!("invalid command-line argument for server process: {word}"))
+                .with_hint("Write each option as -c name=value.")
+        })?;
+        settings.push((name.replace('-', "_").to_ascii_lowercase(), value.to_owned()));
+    }
+    Ok(settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_are_split_as_postgres_splits_them() {
+        let parameters = [("TimeZone", "UTC"), ("options", r"-c a=1  -cb=x\ y --work-mem=2MB -c a=2 -c timezone=CET")];
+        let settings = startup_settings(&parameters.map(|(name, value)| (name.into(), value.into()))).unwrap();
+        let pairs: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        assert_eq!(pairs, ["a=2", "b=x y", "timezone=UTC", "work_mem=2MB"]);
+        assert_eq!(read_options("-c").unwrap_err().code(), "42601");
+    }
+}

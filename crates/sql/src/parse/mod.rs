@@ -1,0 +1,74 @@
+//! Our lexer's tokens to a syntax tree in which every node knows its tokens.
+//!
+//! sqlparser reads expressions and types, under a dialect that gives it Postgres's precedence and the forms that it
+//! lacks. The clauses around them are walked here on the same parser, because its own spans cannot be trusted. A
+//! statement is read to its last token or not at all, and the tree is never taller than [`TALLEST`].
+
+mod change;
+mod dialect;
+mod from;
+mod infix;
+mod prefix;
+mod query;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod tokens;
+mod tree;
+mod types;
+
+use sqlparser::parser::{Parser, ParserError};
+
+use self::dialect::Postgres;
+use self::reader::Reader;
+pub use self::tree::*;
+use super::lexer::Statement;
+
+/// A token costs about 300 bytes until the statement is routed.
+const MOST_TOKENS: usize = 2_000_000;
+/// Postgres itself gives up on longer chains, or takes minutes.
+const MOST_SET_OPERATORS: usize = 10_000;
+const MOST_CONNECTIVES: usize = 100_000;
+/// Open parentheses, calls and the like; a subquery counts as [`QUERY_DEPTH`] of them.
+const DEEPEST: usize = 1000;
+const QUERY_DEPTH: usize = 20;
+/// Bounds the stack of whatever walks the tree. Chains of `AND`, `OR`, operators and `UNION` are flat.
+const TALLEST: usize = 250;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    /// Not understood from this token on.
+    Syntax(usize),
+    TooDeep,
+}
+
+/// Reads a query, or an `INSERT`, `UPDATE`, `DELETE` or `MERGE`.
+pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
+    parse_with_height(statement).map(|(query, _)| query)
+}
+
+/// Also returns the height of the tree, for a caller that walks one tree from inside another.
+pub fn parse_with_height(statement: &Statement) -> Result<(Query, usize), Unreadable> {
+    if is_too_long(statement) {
+        return Err(Unreadable::TooDeep);
+    }
+    let tokens = tokens::translate(statement);
+    let dialect = Postgres::new(tokens::parentheses(statement));
+    // The dialect counts depth itself, so that clauses count too.
+    let mut parser = Parser::new(&dialect).with_recursion_limit(usize::MAX).with_tokens_with_locations(tokens);
+    match Reader::new(&mut parser, &dialect).query() {
+        Ok(query) if parser.index() == statement.tokens.len() => Ok((query, dialect.tallest.get())),
+        Err(ParserError::RecursionLimitExceeded) => Err(Unreadable::TooDeep),
+        _ => Err(Unreadable::Syntax(parser.index().min(statement.tokens.len().saturating_sub(1)))),
+    }
+}
+
+fn is_too_long(statement: &Statement) -> bool {
+    let length = statement.tokens.len();
+    let has_more = |most: usize, words: &str| {
+        length > most && (0..length).filter(|&at| statement.is_any(at, words)).count() > most
+    };
+    length > MOST_TOKENS
+        || has_more(MOST_SET_OPERATORS, "union intersect except")
+        || has_more(MOST_CONNECTIVES, "and or")
+}

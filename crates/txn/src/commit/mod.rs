@@ -1,0 +1,153 @@
+//! Commits a transaction that may have written several shards, on all of them or on none.
+//!
+//! This file picks the cheapest way that is atomic. Shards whose commit can neither fail nor change anything are left
+//! open for the caller to end afterwards, so their locks last until the writes are visible.
+
+pub mod decision;
+mod two_phase;
+mod vote;
+
+use futures_util::future::try_join_all;
+
+use self::two_phase::TwoPhase;
+use self::vote::Vote;
+use super::link::Link;
+use super::settings::{AUTHORIZATION, ROLE};
+use super::transaction::Transaction;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::backend::Status;
+use shardwire_cluster::connection::{Fate, Reply};
+
+/// A client's settings that would stand in the way of `COMMIT PREPARED`, which runs outside the transaction.
+const INTERFERING_SETTINGS: [&str; 4] = [ROLE, AUTHORIZATION, "statement_timeout", "synchronous_commit"];
+
+struct Writer<'a> {
+    link: &'a mut Link,
+    vote: Vote,
+}
+
+/// Whether this shard's commit may change something, or fail.
+pub fn has_vote(link: &Link) -> bool {
+    link.may_have_written || link.unpreparable
+}
+
+pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
+    let votes = try_join_all(txn.links_mut().filter(|link| has_vote(link)).map(Vote::collect)).await?;
+    txn.stop_cancels().await;
+
+    let (mut writers, mut readers): (Vec<_>, Vec<_>) = votes.into_iter().partition(|vote| vote.wrote);
+    // The commit of a reader with a held cursor can fail. It is the commit point if it can be, and else precedes it.
+    readers.retain(|vote| vote.close_cursors.is_some());
+    if !writers.is_empty()
+        && writers.iter().all(Vote::can_prepare)
+        && readers.first().is_some_and(|reader| !reader.is_read_only)
+    {
+        writers.push(readers.remove(0));
+    }
+    let outcome = async {
+        for reader in &readers {
+            end_with(txn.link(reader.shard)?, "COMMIT", "COMMIT").await?;
+        }
+        commit_writers(txn, writers).await
+    };
+    let outcome = outcome.await;
+    if outcome.is_err() {
+        close_committed_cursors(txn, &readers).await;
+    }
+    outcome
+}
+
+async fn commit_writers(txn: &mut Transaction, mut votes: Vec<Vote>) -> Result<()> {
+    votes.sort_by_key(Vote::claim_to_decide);
+    let Some(deciding) = votes.pop() else { return Ok(()) };
+    if votes.is_empty() {
+        return commit_one(txn.link(deciding.shard)?).await;
+    }
+    // A transaction that has turned read-only cannot store the decision, so another connection to its shard does.
+    if deciding.is_read_only {
+        votes.push(deciding.clone());
+    }
+    if let Some(vote) = votes.iter().find(|vote| !vote.allows_prepared) {
+        return Err(prepared_transactions_are_off(txn.link(vote.shard)?.shard_name()));
+    }
+    let mut spare = if deciding.is_read_only { Some(txn.spare_link(deciding.shard).await?) } else { None };
+    if let Some(spare) = &mut spare {
+        spare.begin("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
+    }
+
+    let (topology, config) = (txn.topology().clone(), txn.database().config());
+    let changed_schema = txn.changed_schema();
+    let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| txn.settings().get(name).is_some());
+    let (mut decider, mut others) = (spare.as_mut(), Vec::new());
+    for link in txn.links_mut() {
+        match votes.iter().position(|vote| vote.shard == link.shard) {
+            Some(at) => others.push(Writer { link, vote: votes.swap_remove(at) }),
+            None if link.shard == deciding.shard => decider = Some(link),
+            None => {}
+        }
+    }
+    let link = decider.ok_or_else(|| Error::internal("the decider has left the transaction"))?;
+    let decider = Writer { link, vote: deciding };
+    TwoPhase::new(&topology, &config.logins, decider, others).run(settings_interfere, changed_schema).await
+}
+
+/// A transaction that fails leaves no cursor behind.
+async fn close_committed_cursors(txn: &mut Transaction, readers: &[Vote]) {
+    for reader in readers {
+        if let (Ok(link), Some(sql)) = (txn.link(reader.shard), &reader.close_cursors)
+            && link.is_idle()
+        {
+            link.query(sql, Fate::Swallow);
+            // Where the commit itself failed, the cursors are gone already.
+            _ = link.settle().await;
+        }
+    }
+}
+
+/// Commits what is open on one shard. A lost connection leaves the outcome unknown; any other error is a rollback.
+pub async fn commit_one(link: &mut Link) -> Result<()> {
+    let outcome = if link.status() == Status::Idle {
+        link.send_commit();
+        link.settle().await
+    } else {
+        end_with(link, "COMMIT", "COMMIT").await
+    };
+    outcome.map_err(|error| match link.loss() {
+        Some(cause) => unknown_outcome(link.shard_name(), cause),
+        None => error,
+    })
+}
+
+/// Sends a statement that ends a transaction, and goes by its tag alone. After the tag, Postgres may still report a
+/// cancel that came too late, or close the connection.
+async fn end_with(link: &mut Link, sql: &str, tag: &str) -> Result<()> {
+    link.query(sql, Fate::Keep);
+    let outcome = loop {
+        match link.reply().await {
+            Ok(Reply::Complete(given)) if given == tag => break Ok(()),
+            // This is how a transaction that had failed already answers, with no error.
+            Ok(Reply::Complete(given)) if given == "ROLLBACK" => {
+                break Err(Error::new("40000", format!("{} rolled back", link.shard_name())));
+            }
+            Ok(_) => {}
+            Err(error) => break Err(error),
+        }
+    };
+    _ = link.settle().await;
+    outcome
+}
+
+/// The error for a `COMMIT` that was sent and never answered.
+pub fn unknown_outcome(shard_name: &str, cause: &Error) -> Error {
+    Error::new("08007", format!("the outcome of the commit is unknown, because {shard_name} did not confirm it"))
+        .with_detail(cause.message())
+        .with_hint("The transaction takes effect wholly or not at all. Look for its rows before running it again.")
+}
+
+fn prepared_transactions_are_off(shard_name: &str) -> Error {
+    Error::refused(
+        format!("cannot commit writes to several shards, because max_prepared_transactions is 0 on {shard_name}"),
+        "Set max_prepared_transactions to max_connections on every shard and restart it.",
+    )
+    .with_detail("The transaction was rolled back. A schema change writes every shard.")
+}

@@ -1,0 +1,215 @@
+//! Two-phase commit with the decision kept on one of the writers. The order of the steps is what makes it safe.
+//!
+//! 1. The decider inserts the transaction's id, uncommitted. From here recovery can tell that the owner is alive.
+//! 2. The others prepare.
+//! 3. The decider passes the gate of consistent reads and commits. This is the commit point.
+//! 4. The others commit, and the decider leaves the gate.
+//!
+//! If an administrator cancels the wait for a synchronous standby in step 2 or 3, Postgres warns and reports success.
+//! So after any warning there, the next step waits until the standbys are known to have caught up.
+
+use std::pin::pin;
+
+use futures_util::future::join_all;
+
+use super::decision::{Outcome, PreparedName, SILENCE_LIMIT};
+use super::{Writer, commit_one, end_with, unknown_outcome};
+use crate::link::Link;
+use crate::recovery;
+use crate::recovery::replicated;
+use crate::snapshot::GATE;
+use shardwire_base::error::{Error, REFUSED, Result};
+use shardwire_base::fail_point;
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::Parameter;
+use shardwire_base::wire::backend::Status;
+use shardwire_cluster::config::Login;
+use shardwire_cluster::connection::{Fate, Request};
+use shardwire_cluster::database::Topology;
+use shardwire_sql::quote;
+
+pub struct TwoPhase<'a> {
+    topology: &'a Topology,
+    logins: &'a [Login],
+    id: String,
+    decider: Writer<'a>,
+    others: Vec<Participant<'a>>,
+    /// The decider was told to commit, and only recovery can find out whether that holds.
+    is_in_doubt: bool,
+}
+
+struct Participant<'a> {
+    writer: Writer<'a>,
+    name: PreparedName,
+    prepared: bool,
+}
+
+impl<'a> TwoPhase<'a> {
+    pub fn new(topology: &'a Topology, logins: &'a [Login], decider: Writer<'a>, others: Vec<Writer<'a>>) -> Self {
+        let id = format!("{:032x}", rand::random::<u128>());
+        let participant = |writer: Writer<'a>| {
+            let name = PreparedName::new(topology, decider.link.shard, writer.link.shard, &id);
+            Participant { writer, name, prepared: false }
+        };
+        let others = others.into_iter().map(participant).collect();
+        Self { topology, logins, id, decider, others, is_in_doubt: false }
+    }
+
+    pub async fn run(mut self, settings_interfere: bool, changed_schema: bool) -> Result<()> {
+        fail_point::reach("commit.checked").await;
+        self.announce().await?;
+        fail_point::reach("commit.announced").await;
+
+        let prepares = join_all(self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere)));
+        if let Err(error) = with_heartbeat(self.decider.link, prepares).await.into_iter().collect::<Result<()>>() {
+            self.finish(Outcome::Rollback, |_| true).await;
+            return Err(error);
+        }
+        fail_point::reach("commit.prepared").await;
+
+        let decided = self.decide().await;
+        match &decided {
+            Ok(()) => {
+                fail_point::reach("commit.decided").await;
+                // The home shard's commit makes other routers read every shard's catalog, so it waits for the rest.
+                let is_last = |shard| changed_schema && shard == ShardId::HOME;
+                self.finish(Outcome::Commit, |shard| !is_last(shard)).await;
+                fail_point::reach("commit.finishing").await;
+                self.finish(Outcome::Commit, is_last).await;
+                fail_point::reach("commit.finished").await;
+            }
+            Err(_) if !self.is_in_doubt => self.finish(Outcome::Rollback, |_| true).await,
+            Err(error) => tracing::warn!(id = self.id, %error, "left a commit in doubt to recovery"),
+        }
+        self.leave_gate().await;
+        decided
+    }
+
+    /// The decider keeps the client's role: its commit runs the query of a held cursor.
+    async fn announce(&mut self) -> Result<()> {
+        let (overrides, limit) = (overrides(&self.decider, "LOCAL"), SILENCE_LIMIT.as_millis());
+        let link = &mut *self.decider.link;
+        // A client can ask for plans and parameters in its notices and errors, and these would hold the secret.
+        let sql = format!(
+            "{overrides} SET LOCAL client_min_messages = error; SET LOCAL lock_timeout = 0; \
+             SET LOCAL idle_in_transaction_session_timeout = {limit}"
+        );
+        link.query(&sql, Fate::Swallow);
+        let parameters = [Parameter::text(self.topology.secret.expose()), Parameter::text(&self.id)];
+        link.send(&Request { parameters: &parameters, ..Request::new("SELECT shardwire.decide($1, $2)") });
+        link.sync();
+        link.settle().await.map_err(|error| error.without_field(b'W'))
+    }
+
+    async fn decide(&mut self) -> Result<()> {
+        let limit = SILENCE_LIMIT.as_millis();
+        let link = &mut *self.decider.link;
+        let sql = format!(
+            "SET idle_session_timeout = {limit}; SET LOCAL client_min_messages = warning; \
+             SELECT pg_catalog.pg_advisory_lock_shared({GATE})"
+        );
+        link.query(&sql, Fate::Swallow);
+        let notices = link.notice_count();
+        commit_one(link).await.inspect_err(|_| self.is_in_doubt = link.loss().is_some())?;
+        if !link.has_notices_beyond(notices) {
+            return Ok(());
+        }
+        let confirmed = async {
+            let shard = self.topology.shard(link.shard)?;
+            let is_decided = replicated::is_decided(shard, &*shard.control().await?, &self.id).await?;
+            if is_decided { Ok(()) } else { Err(not_replicated(link.shard_name())) }
+        };
+        let confirmed = confirmed.await;
+        self.is_in_doubt = confirmed.is_err();
+        confirmed.map_err(|cause| unknown_outcome(link.shard_name(), &cause))
+    }
+
+    /// Never fails: what is not finished here is finished by recovery, the same way.
+    async fn finish(&mut self, outcome: Outcome, chosen: impl Fn(ShardId) -> bool) {
+        let others = self.others.iter_mut().filter(|other| other.prepared && chosen(other.name.shard));
+        let finishes = join_all(others.map(|other| other.finish(outcome, self.topology, self.logins)));
+        with_heartbeat(self.decider.link, finishes).await;
+    }
+
+    async fn leave_gate(&mut self) {
+        let link = &mut *self.decider.link;
+        if link.status() == Status::Idle && link.loss().is_none() {
+            let sql = format!("SELECT pg_catalog.pg_advisory_unlock_shared({GATE}); RESET idle_session_timeout");
+            link.query(&sql, Fate::Swallow);
+            if link.settle().await.is_ok() {
+                return;
+            }
+        }
+        link.spoil();
+    }
+}
+
+impl Participant<'_> {
+    async fn prepare(&mut self, topology: &Topology, settings_interfere: bool) -> Result<()> {
+        let vote = &self.writer.vote;
+        let outlast_transaction = settings_interfere || vote.plays_a_role || !vote.is_durable;
+        let scope = if outlast_transaction { "SESSION" } else { "LOCAL" };
+        let overrides = overrides(&self.writer, scope);
+        let link = &mut *self.writer.link;
+        if outlast_transaction {
+            link.forget_settings();
+        }
+        // The role that prepares is the one that may finish, so it must be a login that recovery knows.
+        let as_login = format!("SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; {overrides}");
+        link.query(&format!("{as_login} SET LOCAL client_min_messages = warning"), Fate::Swallow);
+        let (name, notices) = (self.name.to_string(), link.notice_count());
+        let prepare = format!("PREPARE TRANSACTION {}", quote::literal(&name));
+        end_with(link, &prepare, "PREPARE TRANSACTION").await.map_err(explain_refusal)?;
+        self.prepared = true;
+        if !link.has_notices_beyond(notices) {
+            return Ok(());
+        }
+        let shard = topology.shard(link.shard)?;
+        let names = replicated::prepared_names(shard, &*shard.control().await?).await?;
+        if names.contains(&name) { Ok(()) } else { Err(not_replicated(link.shard_name())) }
+    }
+
+    async fn finish(&mut self, outcome: Outcome, topology: &Topology, logins: &[Login]) {
+        let link = &mut *self.writer.link;
+        link.query(&outcome.statement(&self.name), Fate::Swallow);
+        // Another connection may do, and then the client still reads its own writes.
+        if link.settle().await.is_err()
+            && let Err(error) = recovery::finish_by_name(topology, logins, &self.name, outcome).await
+        {
+            tracing::warn!(name = %self.name, ?outcome, %error, "left a prepared transaction to recovery");
+        }
+    }
+}
+
+/// Keeps the client's settings from cutting a step short, or from making it less than durable.
+fn overrides(writer: &Writer<'_>, scope: &str) -> String {
+    format!("SET {scope} statement_timeout = 0; SET {scope} synchronous_commit = {};", writer.vote.durable_level)
+}
+
+fn not_replicated(shard_name: &str) -> Error {
+    Error::new("40000", format!("the synchronous standby of {shard_name} may lack the transaction"))
+}
+
+/// Postgres does not prepare a transaction that notified, touched a temporary object or a foreign table, exported a
+/// snapshot or holds a cursor.
+fn explain_refusal(error: Error) -> Error {
+    if error.code() != REFUSED {
+        return error;
+    }
+    error
+        .with_detail("A transaction that writes several shards is prepared on all but one of them. It was rolled back.")
+        .with_hint("Write one key in each such transaction, or replace pg_notify() with a NOTIFY statement.")
+}
+
+/// Shows the decider that the router is alive for as long as `work` takes.
+async fn with_heartbeat<T>(decider: &mut Link, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    loop {
+        if let Ok(value) = tokio::time::timeout(SILENCE_LIMIT / 4, &mut work).await {
+            return value;
+        }
+        decider.query("", Fate::Swallow);
+        // A lost connection fails the decider's next step.
+        _ = decider.flush().await;
+    }
+}

@@ -1,0 +1,87 @@
+//! Asks a shard what its part of the transaction holds, since the router can only guess that from the statements.
+
+use crate::link::{Link, Tenure};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::backend::Status;
+use shardwire_cluster::connection::{Fate, Reply};
+
+/// The last column is the statements that close the cursors `WITH HOLD` which this transaction declared.
+const STATE: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, \
+    pg_catalog.current_setting('max_prepared_transactions'), pg_catalog.current_setting('synchronous_commit'), \
+    pg_catalog.current_setting('transaction_read_only'), CURRENT_USER, SESSION_USER, \
+    EXISTS (SELECT FROM pg_catalog.pg_foreign_table), \
+    pg_catalog.array_to_string(ARRAY(SELECT pg_catalog.format('CLOSE %I', name) FROM pg_catalog.pg_cursors \
+        WHERE is_holdable AND creation_time >= pg_catalog.now()), '; ')";
+
+/// NULL if the transaction used no foreign table, or else whether it wrote one. Such a write takes no transaction id.
+const FOREIGN_WRITE: &str = "SELECT pg_catalog.bool_or(mode <> 'AccessShareLock') \
+    FROM pg_catalog.pg_locks JOIN pg_catalog.pg_foreign_table ON ftrelid = relation \
+    WHERE pid = pg_catalog.pg_backend_pid()";
+
+#[derive(Clone)]
+pub struct Vote {
+    pub shard: ShardId,
+    pub wrote: bool,
+    pub allows_prepared: bool,
+    pub is_read_only: bool,
+    /// Whether its commits wait for the disk and for a synchronous standby, as a decision must.
+    pub is_durable: bool,
+    /// The value of `synchronous_commit` that is durable, and no weaker than the client's.
+    pub durable_level: &'static str,
+    pub plays_a_role: bool,
+    /// Present if its commit runs the query of a cursor `WITH HOLD`, which can fail.
+    pub close_cursors: Option<String>,
+    /// It holds a cursor or has used a foreign table.
+    is_unpreparable: bool,
+    /// It may have notified, touched a temporary object or exported a snapshot.
+    may_be_unpreparable: bool,
+    is_pinned: bool,
+}
+
+impl Vote {
+    /// Runs the deferred checks and triggers first, since they may write too.
+    pub async fn collect(link: &mut Link) -> Result<Self> {
+        if link.status() == Status::Idle {
+            link.begin("BEGIN");
+        }
+        let row = ask(link, &format!("SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL jit = off; {STATE}")).await?;
+        let values: Vec<&str> = row.iter().flatten().map(String::as_str).collect();
+        let [has_id, max_prepared, level, read_only, current_user, session_user, has_foreign, cursors] = values[..]
+        else {
+            return Err(Error::internal(format!("{} did not say whether it wrote", link.shard_name())));
+        };
+        let foreign_write = if has_foreign == "t" { ask(link, FOREIGN_WRITE).await?.pop().flatten() } else { None };
+        Ok(Self {
+            shard: link.shard,
+            wrote: has_id == "t" || foreign_write.as_deref() == Some("t"),
+            allows_prepared: max_prepared != "0",
+            is_read_only: read_only == "on",
+            is_durable: matches!(level, "on" | "remote_apply"),
+            durable_level: if level == "remote_apply" { "remote_apply" } else { "on" },
+            plays_a_role: current_user != session_user,
+            close_cursors: (!cursors.is_empty()).then(|| cursors.to_owned()),
+            is_unpreparable: foreign_write.is_some() || !cursors.is_empty(),
+            may_be_unpreparable: link.unpreparable,
+            is_pinned: link.tenure >= Tenure::Pinned,
+        })
+    }
+
+    pub fn can_prepare(&self) -> bool {
+        self.allows_prepared && !self.is_unpreparable && !self.may_be_unpreparable
+    }
+
+    /// The decider alone is never prepared, so it is the writer that is least likely to allow that. If two do not,
+    /// Postgres says so and nothing is committed.
+    pub fn claim_to_decide(&self) -> impl Ord + use<> {
+        let Self { allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, shard, .. } = *self;
+        // A statement over several shards marks them all, but temporary tables are on the home shard.
+        let may_have_temporary_tables = is_pinned && shard == ShardId::HOME;
+        (!allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, may_have_temporary_tables, shard)
+    }
+}
+
+async fn ask(link: &mut Link, sql: &str) -> Result<Vec<Option<String>>> {
+    link.query(sql, Fate::Keep);
+    Ok(Reply::text_rows(&link.replies().await?)?.pop().unwrap_or_default())
+}

@@ -1,0 +1,10 @@
+//! Transactions over shards: commit, recovery, deadlocks, snapshots.
+
+pub mod cancel;
+pub mod commit;
+pub mod deadlock;
+pub mod link;
+pub mod recovery;
+pub mod settings;
+pub mod snapshot;
+pub mod transaction;

@@ -1,0 +1,80 @@
+//! One shard's prepared part of a transaction. Those of other clusters, databases and programs are never touched.
+
+use std::time::Duration;
+
+use deadpool_postgres::ClientWrapper;
+
+use crate::commit::decision::{Outcome, PreparedName};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_cluster::config::Login;
+use shardwire_cluster::connection::{Connection, Fate};
+use shardwire_cluster::control::SETTINGS;
+use shardwire_cluster::database::{Shard, Topology};
+
+const SCAN: &str = "SELECT gid, owner::text, extract(epoch FROM clock_timestamp() - prepared)::float8, \
+        owner = current_user OR current_setting('is_superuser')::bool \
+    FROM pg_catalog.pg_prepared_xacts WHERE database = current_database()";
+
+const ALREADY_FINISHED: &str = "42704";
+const BEING_FINISHED: &str = "55000";
+const RETRY_AFTER: Duration = Duration::from_millis(10);
+const RETRIES: usize = 200;
+
+pub struct Prepared {
+    pub name: PreparedName,
+    pub age: Duration,
+    /// Only a superuser or the role that prepared it may finish it. This is that role, if the router's own is neither.
+    needs_role: Option<String>,
+}
+
+impl Prepared {
+    pub async fn scan(control: &ClientWrapper, topology: &Topology, shard: ShardId) -> Result<Vec<Self>> {
+        let cluster = topology.cluster_id.to_string();
+        let mut found = Vec::new();
+        for row in control.query(&control.prepare_cached(SCAN).await?, &[]).await? {
+            let name = PreparedName::parse(row.try_get(0)?);
+            let Some(name) = name.filter(|name| name.cluster == cluster && name.shard == shard) else { continue };
+            // A clock that was set back must not make it wait.
+            let age = Duration::try_from_secs_f64(row.try_get::<_, f64>(2)?.abs()).unwrap_or_default();
+            let owner: Option<String> = row.try_get(1)?;
+            let within_rights = row.try_get::<_, Option<bool>>(3)? == Some(true);
+            found.push(Self { name, age, needs_role: owner.filter(|_| !within_rights) });
+        }
+        Ok(found)
+    }
+
+    /// On success the transaction is finished, by this call or by somebody else's with the same outcome.
+    pub async fn finish(
+        &self,
+        outcome: Outcome,
+        control: &ClientWrapper,
+        shard: &Shard,
+        logins: &[Login],
+    ) -> Result<()> {
+        let statement = outcome.statement(&self.name);
+        let mut retries = 0..RETRIES;
+        loop {
+            let attempt = match &self.needs_role {
+                None => control.batch_execute(&statement).await.map_err(Error::from),
+                Some(role) => run_as(shard, logins.iter().find(|login| login.role == *role), &statement).await,
+            };
+            match attempt {
+                Err(error) if error.code() == ALREADY_FINISHED => return Ok(()),
+                Err(error) if error.code() == BEING_FINISHED && retries.next().is_some() => {
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
+                other => return other,
+            }
+        }
+    }
+}
+
+/// Outside any pool, because every pooled connection may be waiting for this transaction's locks.
+async fn run_as(shard: &Shard, login: Option<&Login>, statement: &str) -> Result<()> {
+    let mut connection = Connection::open(shard, login).await?;
+    connection.query(SETTINGS, Fate::Swallow);
+    connection.query("SET ROLE NONE", Fate::Swallow);
+    connection.query(statement, Fate::Swallow);
+    connection.settle().await
+}

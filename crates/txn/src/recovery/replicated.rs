@@ -1,0 +1,59 @@
+//! Reads what a failover cannot take back.
+//!
+//! A commit normally shows only once the synchronous standbys have it. It shows earlier if its wait for them is
+//! cancelled, or if the server restarts. Standbys receive the log in order, so a later commit that does wait for them
+//! proves that they have everything before it.
+
+use futures_util::future::BoxFuture;
+use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
+
+use super::in_time;
+use crate::commit::decision::SILENCE_LIMIT;
+use shardwire_base::error::{Error, Result};
+use shardwire_cluster::database::Shard;
+use shardwire_cluster::store::Lock;
+use shardwire_sql::quote;
+
+/// Whether the decider has committed this transaction, and its synchronous standbys know that.
+pub async fn is_decided(decider: &Shard, control: &Client, id: &str) -> Result<bool> {
+    let sql = format!("SELECT id FROM shardwire.decisions WHERE id = {}", quote::literal(id));
+    Ok(!read(decider, control, &sql).await?.is_empty())
+}
+
+/// The names of a shard's prepared transactions. Its synchronous standbys know of these, and of the end of all others.
+pub async fn prepared_names(shard: &Shard, control: &Client) -> Result<Vec<String>> {
+    read(shard, control, "SELECT gid FROM pg_prepared_xacts WHERE database = current_database()").await
+}
+
+/// Returns the one text column of `sql`, once the standbys have all that it saw.
+fn read<'a>(shard: &'a Shard, control: &'a Client, sql: &str) -> BoxFuture<'a, Result<Vec<String>>> {
+    let sql = format!("SELECT ARRAY({sql}), current_setting('synchronous_standby_names') <> ''");
+    // Boxed, because the type of this future would nest too deeply within that of a client's session.
+    Box::pin(async move {
+        let row = control.query_typed_one(&sql, &[]).await?;
+        let has_standbys: bool = row.try_get(1)?;
+        if has_standbys { in_time(read_and_wait(shard, &sql)).await } else { Ok(row.try_get(0)?) }
+    })
+}
+
+/// The read and the wait share a connection, so that no failover can come between them.
+async fn read_and_wait(shard: &Shard, sql: &str) -> Result<Vec<String>> {
+    let session = shard.session().await?;
+    session.expire_after(SILENCE_LIMIT).await?;
+    // A server process goes on waiting for a standby after its client has left. The lock keeps them from piling up.
+    let begin = format!("BEGIN; SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock({})", Lock::Standby);
+    session.batch_execute(&begin).await.map_err(|error| match error.code() {
+        Some(&SqlState::LOCK_NOT_AVAILABLE) => Error::new("55P03", format!("{shard} waits for a synchronous standby")),
+        _ => error.into(),
+    })?;
+    let row = session.query_typed_one(sql, &[]).await?;
+    // Only a transaction that wrote to the log waits, and locking a row does that.
+    session.batch_execute("SELECT FROM shardwire.identity FOR KEY SHARE").await?;
+    let warnings = session.warnings();
+    session.batch_execute("COMMIT").await?;
+    if session.warnings() > warnings {
+        return Err(Error::new("57014", format!("the wait for a synchronous standby of {shard} was canceled")));
+    }
+    Ok(row.try_get(0)?)
+}

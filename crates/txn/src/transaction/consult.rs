@@ -1,0 +1,105 @@
+//! Asks Postgres a question in the client's context, without tying the transaction to a shard for it.
+
+use super::Transaction;
+use super::joining::{Outfit, is_connection_failure};
+use crate::link::Link;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::Description;
+use shardwire_cluster::connection::{Connection, Fate, Reply};
+use shardwire_cluster::pool::Lane;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Question {
+    Harmless,
+    /// It changes the connection, so it is asked in a block that is rolled back.
+    Undone,
+    /// Like `Undone`, and it makes its own settings.
+    Outfitted,
+}
+
+impl Transaction {
+    pub async fn describe(&mut self, sql: &str, types: &[u32]) -> Result<Description> {
+        let (_, replies) = self.ask(|connection| connection.ask_description(sql, types)).await?;
+        match <[Reply; 2]>::try_from(replies) {
+            Ok([Reply::ParameterTypes(parameter_types), Reply::Columns(columns)]) => {
+                Ok(Description { parameter_types, columns })
+            }
+            _ => Err(Error::protocol("a shard sent an unexpected description")),
+        }
+    }
+
+    /// The replies to what `ask` queues. On a connection that the transaction holds, its effects stay.
+    pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+        self.consult(Question::Undone, ask).await.map(|(_, replies)| replies)
+    }
+
+    /// Like [`Self::try_out`] between transactions, but `ask` finds whatever settings the connection had.
+    pub(super) async fn try_on_any_settings(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+        self.consult(Question::Outfitted, ask).await.map(|(_, replies)| replies)
+    }
+
+    /// The replies to what `ask` queues, which must change nothing, and the shard that gave them.
+    pub async fn ask(&mut self, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
+        self.consult(Question::Harmless, ask).await
+    }
+
+    /// A second connection to a shard that the transaction holds. It is no part of the transaction.
+    pub async fn spare_link(&mut self, shard: ShardId) -> Result<Link> {
+        self.take_link(shard, Lane::Spare, Outfit::Current).await
+    }
+
+    async fn consult(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
+        // Only the home shard knows the client's temporary tables.
+        if !self.links.is_empty() && self.view.private_catalog.is_some() {
+            self.join_one(ShardId::HOME, Access::Read).await?;
+        }
+        if let Some(shard) = self.links.first().map(|link| link.shard) {
+            let link = self.join_one(shard, Access::Read).await?;
+            ask(link);
+            return Ok((shard, link.replies().await?));
+        }
+        let mut attempts = self.topology.shards.len();
+        loop {
+            let shard = self.any_shard();
+            attempts = attempts.saturating_sub(1);
+            match self.borrow(shard, question, &ask).await {
+                Err(error) if attempts > 0 && is_connection_failure(&error) => {}
+                // What was installed on the home shard alone, such as an extension, can still be used there.
+                Err(error) if shard != ShardId::HOME && matches!(&*error.code(), "42P01" | "42883" | "42704") => {
+                    let at_home = self.borrow(ShardId::HOME, question, &ask).await;
+                    return at_home.map_err(|other| if is_connection_failure(&other) { error } else { other });
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// One round trip, on a connection that goes straight back.
+    async fn borrow(
+        &mut self,
+        shard: ShardId,
+        question: Question,
+        ask: &impl Fn(&mut Connection),
+    ) -> Result<(ShardId, Vec<Reply>)> {
+        let exhausted = self.pool(shard, Lane::Main)?.1.is_exhausted(self.database.config().pool_size);
+        let (outfit, begin) = match question {
+            Question::Harmless => (Outfit::Current, None),
+            Question::Undone => (Outfit::Current, Some("BEGIN")),
+            Question::Outfitted => (Outfit::Any, Some("BEGIN ISOLATION LEVEL READ COMMITTED")),
+        };
+        let mut link = self.take_link(shard, if exhausted { Lane::Spare } else { Lane::Main }, outfit).await?;
+        if begin.is_some() {
+            self.introduce(&mut link, begin);
+            ask(&mut link);
+            link.query("ROLLBACK", Fate::Swallow);
+        } else {
+            ask(&mut link);
+            link.sync();
+        }
+        let replies = link.replies().await;
+        link.roll_back().await;
+        self.put_away(link).and(replies).map(|replies| (shard, replies))
+    }
+}

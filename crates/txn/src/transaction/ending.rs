@@ -1,0 +1,207 @@
+//! Commit, rollback and failure. Whatever happens, the connections are let go and the client's state is consistent.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::{join_all, try_join_all};
+
+use super::{Block, Deferred, Transaction};
+use crate::commit::{commit_one, commit_several, has_vote};
+use crate::link::{Link, Tenure};
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::HEADER_BYTES;
+use shardwire_base::wire::backend::Status;
+
+/// Postgres 18 leaves a pipeline's transaction open after a simple query, and warns when a `COMMIT` ends it.
+fn is_about_own_commit(notice: &[u8]) -> bool {
+    Error::from_body(&notice[HEADER_BYTES..]).field(b'R').as_deref() == Some("EndTransactionBlock")
+}
+
+impl Transaction {
+    /// Whether the transaction is one connection's implicit one, which the client's own Sync can commit.
+    pub fn commits_by_sync(&self) -> bool {
+        self.block == Block::None && self.links.len() == 1 && self.deferred.is_empty()
+    }
+
+    /// Returns the notices that the commit raised. After an error the transaction is over all the same.
+    pub async fn commit(&mut self) -> Result<Vec<Bytes>> {
+        let reconnects = self.deferred.iter().any(|action| matches!(action, Deferred::Reconnect));
+        if let Err(error) = self.commit_links().await {
+            let error = self.explain(error);
+            Box::pin(self.roll_back()).await?;
+            return Err(error);
+        }
+        let notices = self.take_notices().filter(|notice| !is_about_own_commit(notice)).collect();
+        if reconnects {
+            self.topology.shards.iter().for_each(|shard| shard.pools.discard_all());
+        }
+        if !self.unsure_settings.is_empty() || self.view.changed_schema {
+            Box::pin(self.learn_from_commit()).await;
+        }
+        if !Arc::ptr_eq(&self.view.effective, &self.view.lasting) {
+            self.view.effective = Arc::clone(&self.view.lasting);
+        }
+        self.end().await.map(|()| notices)
+    }
+
+    async fn commit_links(&mut self) -> Result<()> {
+        if self.links.len() > 1 {
+            Box::pin(self.check_readers()).await?;
+            if self.links.iter().filter(|link| has_vote(link)).count() > 1 {
+                return Box::pin(self.commit_writers()).await;
+            }
+        }
+        if !self.deferred.is_empty() {
+            Box::pin(self.queue_notifications()).await?;
+        }
+        if let Some(writer) = self.links.iter_mut().find(|link| link.may_have_written && !link.is_idle()) {
+            // Deferred triggers run now, and must see the latest settings.
+            writer.catch_up(&self.view.effective);
+            commit_one(writer).await?;
+            self.release_readers().await;
+            return Ok(());
+        }
+        self.links.iter_mut().for_each(Link::send_commit);
+        self.settle_all().await
+    }
+
+    /// A shard that has ended its session has let go of locks which the writes may count on.
+    async fn check_readers(&mut self) -> Result<()> {
+        let readers = self.links.iter_mut().filter(|link| !link.may_have_written);
+        let checks = readers.map(|link| {
+            if !link.is_busy() && !link.is_silent() {
+                link.run("");
+            }
+            link.settle()
+        });
+        try_join_all(checks).await.map(drop)
+    }
+
+    async fn commit_writers(&mut self) -> Result<()> {
+        self.open_blocks();
+        self.links.iter_mut().for_each(|link| link.catch_up(&self.view.effective));
+        self.settle_all().await?;
+        commit_several(self).await?;
+        // Only now can a listener that wakes up see every row.
+        if let Err(error) = self.queue_notifications().await {
+            tracing::warn!(%error, "a committed transaction's NOTIFY was not sent");
+        }
+        self.release_readers().await;
+        Ok(())
+    }
+
+    /// The writes are safe by now, and these shards have nothing to commit, so a failure here changes nothing.
+    async fn release_readers(&mut self) {
+        if self.links.iter().any(|link| !link.is_idle()) {
+            self.links.iter_mut().for_each(Link::send_commit);
+            Box::pin(join_all(self.links.iter_mut().map(|link| link.settle()))).await;
+        }
+    }
+
+    /// Without a writer the home shard sends them, so that one client's notifications keep their order.
+    async fn queue_notifications(&mut self) -> Result<()> {
+        for action in std::mem::take(&mut self.deferred) {
+            if let Deferred::Notify(sql) = action {
+                let writer = self.links.iter().find(|link| link.may_have_written && link.loss().is_none());
+                let shard = writer.map_or(ShardId::HOME, |link| link.shard);
+                self.join_one(shard, Access::Write).await?.run(&sql);
+            }
+        }
+        Ok(())
+    }
+
+    async fn learn_from_commit(&mut self) {
+        if let Err(error) = self.keep_lasting_settings().await {
+            tracing::warn!(%error, "could not read back the settings that a function changed");
+        }
+        if std::mem::take(&mut self.view.changed_schema) {
+            self.view.private_catalog = self.committed.private_catalog.clone();
+            if let Err(error) = self.database.reload_catalog().await {
+                tracing::warn!(%error, "could not reload the catalog after a schema change");
+            }
+        }
+    }
+
+    /// Fails only if the client has lost a pinned connection.
+    pub async fn roll_back(&mut self) -> Result<()> {
+        join_all(self.links.iter_mut().map(Link::roll_back)).await;
+        self.view = self.committed.clone();
+        self.end().await
+    }
+
+    /// Reacts to a statement's error as Postgres does: locks are let go at once, back to the last savepoint.
+    pub async fn fail(&mut self) -> Result<()> {
+        let in_block = matches!(self.block, Block::Explicit | Block::Failed);
+        if self.has_savepoint() {
+            join_all(self.links.iter_mut().map(Link::force_failure)).await;
+        }
+        // A shard that was lost, or that failed before its savepoints were replayed, takes the savepoints with it.
+        if !(self.has_savepoint()
+            && self.links.iter().all(|link| link.status() == Status::Failed && link.loss().is_none()))
+        {
+            let modes = self.modes();
+            self.roll_back().await?;
+            if in_block {
+                self.chain(modes);
+            }
+        }
+        if in_block {
+            self.block = Block::Failed;
+        }
+        Ok(())
+    }
+
+    /// A cancel that the router itself sent has a reason of its own, such as a deadlock.
+    pub fn explain(&self, error: Error) -> Error {
+        match self.cancel.take_reason() {
+            Some(reason) if error.code() == "57014" && reason.code() != "57014" => reason,
+            _ => self.draws.explain(error),
+        }
+    }
+
+    /// No cancel reaches a shard from here to the end of the transaction.
+    pub async fn stop_cancels(&mut self) {
+        self.cancel.shield();
+        self.cancel.quiet().await;
+        self.cancel.take_reason();
+    }
+
+    /// Readies an open block for the client's silence: shards stop their statement timers, and spare links go back.
+    pub async fn rest(&mut self) -> Result<()> {
+        if !self.links.is_empty() && self.links.iter().all(|link| link.tenure == Tenure::Incidental) {
+            Box::pin(join_all(self.links.iter_mut().map(Link::roll_back))).await;
+            self.watch = None;
+            self.links.clear();
+        }
+        self.links.iter_mut().filter(|link| link.is_unsynced()).for_each(|link| link.sync());
+        self.settle_all().await
+    }
+
+    /// Lets go of everything that belongs to one transaction.
+    async fn end(&mut self) -> Result<()> {
+        self.watch = None;
+        self.draws.note(&mut self.links);
+        let mut outcome = Ok(());
+        if self.links.iter().any(|link| link.tenure >= Tenure::Pinned) {
+            outcome = Box::pin(self.review_pins()).await;
+        }
+        self.links.clear();
+        (self.hold, self.permit) = (None, None);
+        (self.block, self.isolation, self.has_snapshot) = (Block::None, None, false);
+        self.prologue.clear();
+        self.deferred.clear();
+        self.unsure_settings.clear();
+        if !self.committed.is_same(&self.view) {
+            self.committed = self.view.clone();
+        }
+        outcome
+    }
+}
+
+impl super::View {
+    fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.lasting, &other.lasting) && self.private_catalog.is_none() && other.private_catalog.is_none()
+    }
+}

@@ -1,0 +1,255 @@
+//! Takes connections for a transaction: in shard order, and with a limit on every wait.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join_all, try_join_all};
+use tokio::time::{sleep, timeout};
+
+use super::block::Step;
+use super::{Block, Isolation, Transaction, pins};
+use crate::commit::decision::SILENCE_LIMIT;
+use crate::link::{Link, Tenure};
+use crate::settings::{self, CONSISTENT_READS, Settings};
+use crate::{deadlock, snapshot};
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::backend::Status;
+use shardwire_cluster::database::Shard;
+use shardwire_cluster::pool::{Lane, Lease, Pool};
+
+/// How long commits are held up for snapshots that do not come, before they are let through for as long.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Which settings a connection is given when it is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outfit {
+    Current,
+    /// Those under which it begins in the transaction's modes. It has to catch up afterwards.
+    ToBegin,
+    Any,
+}
+
+impl Transaction {
+    /// Readies these shards for the router's own requests. Writing opens a block, so that all of it commits or none.
+    pub async fn join(&mut self, shards: &ShardSet, access: Access) -> Result<()> {
+        for shard in shards.iter() {
+            let link = self.join_one(shard, access).await?;
+            link.tenure = link.tenure.max(Tenure::Transaction);
+            if access == Access::Write && link.status() == Status::Idle {
+                link.begin("BEGIN");
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes these shards with no transaction open on them, for `VACUUM` and its kin. Use simple queries on them.
+    pub async fn join_outside(&mut self, shards: &ShardSet) -> Result<()> {
+        if self.in_block() || self.links.iter().any(|link| !link.is_idle()) {
+            return Err(Error::new("25001", "this statement cannot run inside a transaction block"));
+        }
+        for shard in shards.iter() {
+            if let Err(at) = self.position(shard) {
+                let link = self.take_link(shard, Lane::Main, Outfit::Current).await?;
+                self.links.insert(at, link);
+            }
+        }
+        Ok(())
+    }
+
+    /// Readies one shard. Outside a block no `BEGIN` is sent, so a lone statement commits with its own Sync.
+    #[inline]
+    pub async fn join_one(&mut self, shard: ShardId, access: Access) -> Result<&mut Link> {
+        self.cancel.check()?;
+        if self.links.is_empty() && matches!(self.block, Block::Explicit | Block::Implicit) && self.wants_snapshot() {
+            Box::pin(self.join_with_snapshot()).await?;
+        }
+        let at = match self.position(shard) {
+            Ok(at) => at,
+            Err(at) => {
+                let mut link = self.take_link(shard, Lane::Main, Outfit::ToBegin).await?;
+                self.introduce(&mut link, None);
+                self.links.insert(at, link);
+                at
+            }
+        };
+        let catalog = self.view.private_catalog.as_ref().map_or(&self.shared_catalog, |(catalog, _)| catalog);
+        let link = &mut self.links[at];
+        link.translate_by(catalog);
+        link.catch_up(&self.view.effective);
+        self.draws.prepare(link);
+        link.may_have_written |= access == Access::Write;
+        Ok(link)
+    }
+
+    /// Readies a shard for a statement that any can answer, passing over those that are down.
+    pub async fn join_any(&mut self, access: Access) -> Result<ShardId> {
+        let mut attempts = self.topology.shards.len();
+        loop {
+            let shard = self.any_shard();
+            attempts = attempts.saturating_sub(1);
+            match self.join_one(shard, access).await.map(|_| shard) {
+                Err(error) if attempts > 0 && self.links.is_empty() && is_connection_failure(&error) => {}
+                joined => return joined,
+            }
+        }
+    }
+
+    /// A shard that is held already, or else a random one among those that can serve soonest.
+    pub fn any_shard(&self) -> ShardId {
+        if let Some(link) = self.pinned.iter().chain(&self.links).min_by_key(|link| (!self.holds(link), link.shard)) {
+            return link.shard;
+        }
+        let (shards, size) = (&self.topology.shards, self.database.config().pool_size);
+        let from_random = shards.iter().cycle().skip(rand::random_range(0..shards.len().max(1))).take(shards.len());
+        let delay = |shard: &&Arc<Shard>| {
+            let pool = shard.pools.get(self.login(), Lane::Main);
+            (shard.is_doubtful() || pool.is_unreachable(), pool.is_exhausted(size))
+        };
+        let mut candidates = from_random.clone();
+        let best = candidates.find(|shard| delay(shard) == (false, false)).or_else(|| from_random.min_by_key(delay));
+        best.map_or(ShardId::HOME, |shard| shard.id)
+    }
+
+    fn holds(&self, link: &Link) -> bool {
+        self.position(link.shard).is_ok()
+    }
+
+    pub(super) fn position(&self, shard: ShardId) -> Result<usize, usize> {
+        self.links.binary_search_by_key(&shard, |link| link.shard)
+    }
+
+    pub(super) fn pool(&self, shard: ShardId, lane: Lane) -> Result<(&Shard, Arc<Pool>)> {
+        let known = self.topology.shards.get(shard.index());
+        let shard = known.ok_or_else(|| Error::internal(format!("there is no shard {shard}")))?;
+        Ok((shard, shard.pools.get(self.login(), lane)))
+    }
+
+    /// A change of the default modes holds only from the next transaction on.
+    fn settings_for(&self, outfit: Outfit) -> &Settings {
+        let (now, before) = (&self.view.effective, &self.committed.effective);
+        let is_current = now.fingerprint == before.fingerprint || outfit != Outfit::ToBegin || now.begins_like(before);
+        if is_current { now } else { before }
+    }
+
+    /// A connection with no transaction.
+    pub(super) async fn take_link(&mut self, shard: ShardId, lane: Lane, outfit: Outfit) -> Result<Link> {
+        let settings = self.settings_for(outfit).fingerprint;
+        let mut link = match self.pinned.iter().position(|link| link.shard == shard) {
+            Some(at) => {
+                let mut link = self.pinned.swap_remove(at);
+                if !link.is_silent() {
+                    return Err(pins::lost(&format!("{} closed it", link.shard_name())));
+                }
+                link
+            }
+            None => {
+                let lease = match self.pool(shard, lane)?.1.take_idle(settings, self.draws.wanted()) {
+                    Some(lease) => lease,
+                    None => Box::pin(self.wait_for_lease(shard, lane)).await?,
+                };
+                Link::new(lease, &self.cancel)
+            }
+        };
+        if link.applied != Some(settings)
+            && outfit != Outfit::Any
+            && let Err(error) = Box::pin(link.adopt(self.settings_for(outfit))).await
+        {
+            self.put_away(link)?;
+            return Err(error);
+        }
+        link.translate_by(self.catalog());
+        Ok(link)
+    }
+
+    async fn wait_for_lease(&self, shard: ShardId, lane: Lane) -> Result<Lease> {
+        let (shard, pool) = self.pool(shard, lane)?;
+        let size = if lane == Lane::Main { self.database.config().pool_size } else { 1 };
+        let limit = self.database.server().pool_timeout;
+        self.cancel.unless_cancelled(timeout(limit, pool.lease(size, shard, self.login()))).await?.map_err(|_| {
+            let message = format!("no connection to {shard} came free within {} ms", limit.as_millis());
+            Error::new("53300", message).with_hint("Shorten transactions, or raise pool_size or pool_timeout_ms.")
+        })?
+    }
+
+    /// Queues what a new link has missed. `begin` stands in for the client's `BEGIN`, where there is none.
+    pub(super) fn introduce(&mut self, link: &mut Link, begin: Option<&str>) {
+        let (opening, savepoints) = self.prologue.split_at(self.first_savepoint());
+        match (opening.first(), begin.or(self.in_block().then_some("BEGIN"))) {
+            (Some(Step::Begin(_)), _) | (_, None) => {}
+            (_, Some(begin)) => link.begin(begin),
+        }
+        opening.iter().for_each(|step| step.replay(link));
+        // A pinned connection holds locks too, so it counts as the first.
+        if let Some(first) = self.pinned.first().or(self.links.first()) {
+            // Before the savepoints, so that no rollback to one of them drops the tag.
+            let (_, tag) = self.watch.get_or_insert_with(|| {
+                let watch = self.deadlocks.watch(first.shard, first.pid(), self.cancel.clone());
+                (watch, deadlock::tag(first.shard, first.pid()))
+            });
+            link.run(tag);
+        }
+        savepoints.iter().for_each(|step| step.replay(link));
+    }
+
+    pub fn wants_consistent_reads(&self) -> bool {
+        self.settings().get(CONSISTENT_READS).and_then(settings::boolean) == Some(true)
+    }
+
+    fn wants_snapshot(&self) -> bool {
+        let by_default = || Isolation::named(self.committed.effective.default_isolation());
+        self.wants_consistent_reads() && self.isolation.unwrap_or_else(by_default) == Isolation::PerTransaction
+    }
+
+    /// Readies a read over several shards that must see each transaction wholly or not at all.
+    pub async fn join_consistently(&mut self) -> Result<()> {
+        if self.has_snapshot {
+            return Ok(());
+        }
+        if !self.links.is_empty() || (self.block == Block::Explicit && !self.wants_snapshot()) {
+            return Err(snapshot::needs_repeatable_read());
+        }
+        self.join_with_snapshot().await
+    }
+
+    /// Every connection is taken before commits are held up, so that they never wait on a pool.
+    async fn join_with_snapshot(&mut self) -> Result<()> {
+        for shard in ShardSet::all(self.topology.shards.len()).iter() {
+            let link = self.take_link(shard, Lane::Main, Outfit::ToBegin).await?;
+            self.links.push(link);
+        }
+        let begin = match Isolation::named(self.committed.effective.default_isolation()) {
+            Isolation::PerStatement => "BEGIN ISOLATION LEVEL REPEATABLE READ",
+            Isolation::PerTransaction => "BEGIN",
+        };
+        let deadline = Instant::now() + SILENCE_LIMIT;
+        loop {
+            let gate = snapshot::Gate::close(&self.database).await?;
+            for mut link in std::mem::take(&mut self.links) {
+                self.introduce(&mut link, Some(begin));
+                link.tenure = link.tenure.max(Tenure::Transaction);
+                link.run("SELECT 1");
+                self.links.push(link);
+            }
+            let snapshots = try_join_all(self.links.iter_mut().map(|link| link.settle()));
+            if let Ok(taken) = timeout(SNAPSHOT_PATIENCE, snapshots).await {
+                taken?;
+                self.has_snapshot = true;
+                return gate.open().await;
+            }
+            // A DEFERRABLE snapshot waits for serializable writers to end, and their commits may wait at the gate.
+            gate.open().await?;
+            join_all(self.links.iter_mut().map(Link::roll_back)).await;
+            if Instant::now() >= deadline {
+                return Err(snapshot::timed_out());
+            }
+            self.cancel.unless_cancelled(sleep(SNAPSHOT_PATIENCE)).await?;
+        }
+    }
+}
+
+/// Whether the shard, not the statement, was at fault.
+pub(super) fn is_connection_failure(error: &Error) -> bool {
+    matches!(&*error.code(), "08001" | "08006" | "57P01" | "57P02" | "57P03") && !error.is_fatal()
+}
