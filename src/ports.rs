@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 
 use super::router::Router;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_session::service::Service;
 
 const BACKLOG: u32 = 4096;
@@ -66,7 +67,8 @@ pub struct Offer {
 }
 
 pub async fn listen(address: SocketAddr, router: &Router) -> Result<(TcpListener, Offer)> {
-    let failed = |cause: io::Error| Error::new("58000", format!("could not listen on {address}: {cause}"));
+    let failed =
+        |cause: io::Error| Error::new(sqlstate::SYSTEM_ERROR, format!("could not listen on {address}: {cause}"));
     match bind(address) {
         Err(taken) if taken.kind() == io::ErrorKind::AddrInUse => {
             let shared = join(address, router).await.map_err(|cause| {

@@ -6,6 +6,7 @@ use super::say;
 use super::target::Target;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::{Config, DatabaseConfig, ServerConfig};
 use shardwire_cluster::database::{Database, Inspection, Shard, Standing};
 use shardwire_cluster::{restricted_roles, store};
@@ -32,8 +33,8 @@ pub async fn run(args: Args) -> Result<()> {
     }
     match problems {
         0 => Ok(()),
-        1 => Err(Error::new("F0000", "found 1 problem")),
-        _ => Err(Error::new("F0000", format!("found {problems} problems"))),
+        1 => Err(Error::new(sqlstate::CONFIG_FILE_ERROR, "found 1 problem")),
+        _ => Err(Error::new(sqlstate::CONFIG_FILE_ERROR, format!("found {problems} problems"))),
     }
 }
 

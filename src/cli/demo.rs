@@ -15,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::scratch::{Cleanup, ScratchServer};
 use super::say;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const EXAMPLE: [&str; 2] =
     [include_str!("../../examples/workflow/schema.sql"), include_str!("../../examples/workflow/sample.sql")];
@@ -125,5 +126,5 @@ async fn load_example(url: &str) -> Result<()> {
 }
 
 fn failed(cause: impl ToString) -> Error {
-    Error::new("58000", cause.to_string())
+    Error::new(sqlstate::SYSTEM_ERROR, cause.to_string())
 }

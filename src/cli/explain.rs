@@ -7,6 +7,7 @@ use super::say;
 use super::target::Target;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{Column, Description, Parameter};
 use shardwire_planner::{self as planner, Arguments, Context, Destination, Plan, Probes};
 use shardwire_sql::lexer::{Lexed, Statement};
@@ -35,7 +36,7 @@ pub async fn run(args: Args) -> Result<()> {
     let parameters: Vec<Parameter> = args.values.iter().map(Parameter::text).collect();
     let (map, lexed) = (&inspection.topology.map, Lexed::new(&args.sql)?);
     if lexed.statements().next().is_none() {
-        return Err(Error::new("42601", "there is no statement to explain"));
+        return Err(Error::new(sqlstate::SYNTAX_ERROR, "there is no statement to explain"));
     }
     for statement in lexed.statements() {
         let context =

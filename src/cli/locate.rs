@@ -6,6 +6,7 @@ use super::say;
 use super::target::Target;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, KeyType};
+use shardwire_base::sqlstate;
 use shardwire_catalog::Catalog;
 use shardwire_cluster::database::Topology;
 use shardwire_cluster::store;
@@ -40,7 +41,7 @@ fn key_type_parser() -> impl TypedValueParser<Value = KeyType> {
 }
 
 fn invalid(message: String) -> Error {
-    Error::new("22023", message)
+    Error::new(sqlstate::INVALID_PARAMETER_VALUE, message)
 }
 
 pub async fn run(args: Args) -> Result<()> {

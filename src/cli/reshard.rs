@@ -8,6 +8,7 @@ use super::say;
 use super::target::Target;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::{DatabaseConfig, ShardUrl};
 use shardwire_reshard::{self as reshard, Outcome, Request, ending_abandoned_transactions};
 
@@ -74,7 +75,7 @@ impl Args {
     fn request(&self) -> Result<Request> {
         let parse = |(url, number): (&String, usize)| {
             ShardUrl::parse(url, Path::new(""))
-                .map_err(|cause| Error::new("F0000", format!("--to number {number}: {cause}")))
+                .map_err(|cause| Error::new(sqlstate::CONFIG_FILE_ERROR, format!("--to number {number}: {cause}")))
         };
         let in_pg_bin = || std::env::var_os("PG_BIN").map(|folder| Path::new(&folder).join("pg_dump"));
         Ok(Request {
@@ -98,7 +99,7 @@ fn confirm() -> Result<()> {
     if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
         return Ok(());
     }
-    let declined = Error::new("57014", "nothing was changed");
+    let declined = Error::new(sqlstate::QUERY_CANCELED, "nothing was changed");
     Err(if std::io::stdin().is_terminal() { declined } else { declined.with_hint("Give --yes to go ahead unasked.") })
 }
 

@@ -14,6 +14,7 @@ use super::say;
 use super::target::Target;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, ShardId};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
 use shardwire_cluster::database::{Database, Inspection, Shard, Standing};
 use shardwire_reshard::{self as reshard};
@@ -98,7 +99,9 @@ pub async fn run(args: Args) -> Result<()> {
         databases.iter().for_each(|status| say!("{status}"));
     }
     match databases.iter().find(|status| !status.is_well()) {
-        Some(status) => Err(Error::new("08006", format!("database {:?} is not healthy", status.name))),
+        Some(status) => {
+            Err(Error::new(sqlstate::CONNECTION_FAILURE, format!("database {:?} is not healthy", status.name)))
+        }
         None => Ok(()),
     }
 }
@@ -173,7 +176,8 @@ impl Status {
 impl ShardStatus {
     async fn read(shard: &Shard, colos: &[Tables], server: &ServerConfig) -> Self {
         let answer = tokio::time::timeout(server.shard_timeout, measure(shard, colos)).await;
-        let answer = answer.unwrap_or_else(|_| Err(Error::new("08006", "no answer within shard_timeout_ms")));
+        let answer = answer
+            .unwrap_or_else(|_| Err(Error::new(sqlstate::CONNECTION_FAILURE, "no answer within shard_timeout_ms")));
         let (health, sizes) =
             answer.unwrap_or_else(|error| (Health::Down { error: error.message().into() }, BTreeMap::new()));
         Self { shard: shard.id, address: shard.url().to_string(), health, partitions: BTreeMap::new(), sizes }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::{Config, DatabaseConfig};
 use shardwire_cluster::database::{Database, Inspection};
 
@@ -53,5 +54,6 @@ impl Target {
 
 fn choose(message: String, config: &Config) -> Error {
     let names: Vec<_> = config.databases.iter().map(|database| database.name.as_str()).collect();
-    Error::new("3D000", message).with_hint(format!("Give --database one of: {}.", names.join(", ")))
+    Error::new(sqlstate::INVALID_CATALOG_NAME, message)
+        .with_hint(format!("Give --database one of: {}.", names.join(", ")))
 }

@@ -5,6 +5,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::say;
 use super::target::Target;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::database::{Database, Inspection};
 use shardwire_cluster::verify::{self, Extent};
 
@@ -23,8 +24,8 @@ pub async fn run(args: Args) -> Result<()> {
     }
     match problems {
         0 => say!("ok: every row is on its key's shard, and schemas and reference tables agree"),
-        1 => return Err(Error::new("XX001", "found 1 problem")),
-        _ => return Err(Error::new("XX001", format!("found {problems} problems"))),
+        1 => return Err(Error::new(sqlstate::DATA_CORRUPTED, "found 1 problem")),
+        _ => return Err(Error::new(sqlstate::DATA_CORRUPTED, format!("found {problems} problems"))),
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::router::Router;
+use shardwire_base::sqlstate;
 use shardwire_session::presence::{Activity, Presence};
 
 pub const TICK: Duration = Duration::from_millis(500);
@@ -21,12 +22,18 @@ pub async fn run(router: Arc<Router>) {
             let over_limit = !limit.is_zero() && TICK * ticks >= limit;
             match activity {
                 Activity::IdleInTransaction if over_limit => {
-                    client.dismiss("25P03", "terminating connection due to idle-in-transaction timeout");
+                    client.dismiss(
+                        sqlstate::IDLE_IN_TRANSACTION_SESSION_TIMEOUT,
+                        "terminating connection due to idle-in-transaction timeout",
+                    );
                 }
                 Activity::Stalled
                     if over_limit || (TICK * ticks >= STALL_UNDER_PRESSURE && holds_others_up(&router, &client)) =>
                 {
-                    client.dismiss("08006", "terminating connection because the client does not read its results");
+                    client.dismiss(
+                        sqlstate::CONNECTION_FAILURE,
+                        "terminating connection because the client does not read its results",
+                    );
                 }
                 _ => {}
             }

@@ -3,10 +3,9 @@
 use std::borrow::Cow;
 use std::fmt;
 
-pub type Result<T, E = Error> = std::result::Result<T, E>;
+use crate::sqlstate;
 
-/// SQLSTATE of a refusal: the statement is valid, but the router cannot answer it exactly.
-pub const REFUSED: &str = "0A000";
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error made by the router, or a shard's own with every field kept.
 #[derive(Clone, PartialEq, Eq)]
@@ -24,17 +23,17 @@ impl Error {
 
     /// A refusal names the construct and says what to write instead.
     pub fn refused(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self::new(REFUSED, message).with_hint(hint)
+        Self::new(sqlstate::FEATURE_NOT_SUPPORTED, message).with_hint(hint)
     }
 
     /// A peer broke the wire protocol.
     pub fn protocol(message: impl Into<String>) -> Self {
-        Self::new("08P01", message)
+        Self::new(sqlstate::PROTOCOL_VIOLATION, message)
     }
 
     /// A broken invariant of the router's own, reported instead of a panic.
     pub fn internal(message: impl Into<String>) -> Self {
-        Self::new("XX000", message)
+        Self::new(sqlstate::INTERNAL_ERROR, message)
     }
 
     /// Reads the body of an `ErrorResponse` or `NoticeResponse`.
@@ -95,7 +94,7 @@ impl Error {
 
     /// Postgres uses the same code, but always names the routine that raised it.
     pub fn is_refusal(&self) -> bool {
-        self.code() == REFUSED && self.field(b'R').is_none()
+        self.code() == sqlstate::FEATURE_NOT_SUPPORTED && self.field(b'R').is_none()
     }
 
     /// Whether the sender closes the connection after this error.
@@ -128,7 +127,7 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         let Some(told) = error.as_db_error() else {
             let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));
-            return Self::new("08006", format!("{error}{}", cause.unwrap_or_default()));
+            return Self::new(sqlstate::CONNECTION_FAILURE, format!("{error}{}", cause.unwrap_or_default()));
         };
         [(b'D', told.detail()), (b'H', told.hint()), (b'R', told.routine())]
             .into_iter()

@@ -5,4 +5,6 @@ pub mod counters;
 pub mod error;
 pub mod fail_point;
 pub mod placement;
+pub mod sqlstate;
+pub mod type_oid;
 pub mod wire;

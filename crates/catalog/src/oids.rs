@@ -7,9 +7,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Oid;
+use shardwire_base::type_oid;
 
-const RECORD: Oid = 2249;
-const RECORD_ARRAY: Oid = 2287;
 /// Deeper values are left alone, so that no input can exhaust the stack.
 const MAX_NESTING: usize = 200;
 
@@ -84,8 +83,8 @@ impl OidMap {
 
     fn layout(&self, home_type: Oid) -> Option<Layout> {
         match home_type {
-            RECORD => Some(Layout::Record),
-            RECORD_ARRAY => Some(Layout::Array),
+            type_oid::RECORD => Some(Layout::Record),
+            type_oid::RECORD_ARRAY => Some(Layout::Array),
             _ => self.layouts.get(&home_type).copied(),
         }
     }
@@ -172,18 +171,18 @@ mod tests {
     #[test]
     fn nested_oids_are_translated_both_ways_and_data_is_not() {
         let mut value = record(MOOD.0, MOODS.0);
-        map().value_to_home(RECORD, &mut value);
+        map().value_to_home(type_oid::RECORD, &mut value);
         assert_eq!(value, record(MOOD.1, MOODS.1));
-        map().value_to_shard(RECORD, &mut value);
+        map().value_to_shard(type_oid::RECORD, &mut value);
         assert_eq!(value, record(MOOD.0, MOODS.0));
     }
 
     #[test]
     fn records_nested_without_end_do_not_exhaust_the_stack() {
-        let levels = (0..1_000_000_u32).rev().flat_map(|below| [1, RECORD, below * 12]);
+        let levels = (0..1_000_000_u32).rev().flat_map(|below| [1, type_oid::RECORD, below * 12]);
         let original: Vec<u8> = levels.flat_map(u32::to_be_bytes).collect();
         let mut value = original.clone();
-        map().value_to_shard(RECORD, &mut value);
+        map().value_to_shard(type_oid::RECORD, &mut value);
         assert!(value == original);
     }
 
@@ -196,8 +195,8 @@ mod tests {
             original[at] = byte;
             original.truncate(length);
             let mut value = original.clone();
-            map().value_to_shard(RECORD, &mut value);
-            map().value_to_home(RECORD, &mut value);
+            map().value_to_shard(type_oid::RECORD, &mut value);
+            map().value_to_home(type_oid::RECORD, &mut value);
             prop_assert_eq!(value, original);
         }
     }

@@ -14,8 +14,9 @@ use tokio_postgres::{AsyncMessage, Client, NoTls, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::database::Shard;
-use super::dial::{CANNOT_CONNECT, Endpoint, Opened, Stream};
+use super::dial::{Endpoint, Opened, Stream};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const POOL_SIZE: usize = 12;
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -108,7 +109,7 @@ impl Session {
         let warnings = self.warnings();
         let answers = self.simple_query(sql).await?;
         if self.warnings() > warnings {
-            return Err(Error::new("57014", "the wait for a synchronous standby was canceled"));
+            return Err(Error::new(sqlstate::QUERY_CANCELED, "the wait for a synchronous standby was canceled"));
         }
         Ok(answers)
     }
@@ -165,11 +166,11 @@ fn check_server(version: Option<&str>, encoding: Option<&str>) -> Result<()> {
         (_, Some(other)) if other != "UTF8" => format!("its database has encoding {other}, and shardwire needs UTF8"),
         _ => return Ok(()),
     };
-    Err(Error::new("F0000", problem))
+    Err(Error::new(sqlstate::CONFIG_FILE_ERROR, problem))
 }
 
 pub(super) fn not_writable() -> Error {
-    Error::new(CANNOT_CONNECT, "the server is read-only")
+    Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "the server is read-only")
 }
 
 pub(super) fn pool(shard: Weak<Shard>) -> Pool {

@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use super::database::Shard;
 use crate::config::Config;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_sql::quote;
 
 /// Gives a row for each of these names that is a role with fewer rights than the session's own.
@@ -30,7 +31,7 @@ pub fn refusal(user: &str) -> Error {
         "Add shard_user = {user:?} and that role's shard_password to the [[users]] entry. \
          To keep the wider rights, name the URLs' role as its shard_user."
     );
-    Error::new("F0000", message).with_hint(hint)
+    Error::new(sqlstate::CONFIG_FILE_ERROR, message).with_hint(hint)
 }
 
 /// A refusal for each such user of the database. Shards that do not answer are passed over: each login asks again.

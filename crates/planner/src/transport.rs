@@ -6,17 +6,14 @@
 use foldhash::HashSet;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::type_oid;
 use shardwire_base::wire::{Column, Format};
 use shardwire_catalog::{Catalog, Oid, Type, TypeKind};
 
-const TEXT: Oid = 25;
-const TEXT_ARRAY: Oid = 1009;
-const VOID: Oid = 2278;
 /// Types with a lower OID are written into Postgres's source, and are the same in every version that has them.
 const FIRST_GENERATED_OID: Oid = 10_000;
-const XML: Oid = 142;
 const XML_ARRAY: Oid = 143;
-const FLOAT_ARRAYS: [Oid; 2] = [1021, 1022];
+const FLOAT_ARRAYS: [Oid; 2] = [type_oid::FLOAT4_ARRAY, type_oid::FLOAT8_ARRAY];
 
 #[derive(Clone, Debug)]
 pub struct Transport {
@@ -156,7 +153,7 @@ impl Transport {
 
 fn carry(column: &Column, catalog: &Catalog) -> Result<Carried> {
     let is_nameable =
-        |found: &&Type| found.oid == VOID || !holds(found, catalog, &|inner| inner.kind == TypeKind::Pseudo);
+        |found: &&Type| found.oid == type_oid::VOID || !holds(found, catalog, &|inner| inner.kind == TypeKind::Pseudo);
     let found = catalog.type_by_oid(column.type_oid).filter(is_nameable).ok_or_else(|| {
         Error::refused(
             format!("column \"{}\" holds an anonymous record, which cannot be moved between shards", column.name),
@@ -166,10 +163,10 @@ fn carry(column: &Column, catalog: &Catalog) -> Result<Carried> {
     let (sql, modifier) = (type_sql(found), modifier(column));
     let base = catalog.type_by_oid(catalog.base_type(found.oid)).unwrap_or(found);
     let form = match base.oid {
-        XML => Form::Xml,
+        type_oid::XML => Form::Xml,
         XML_ARRAY => Form::XmlArray,
         oid if FLOAT_ARRAYS.contains(&oid) => Form::FloatArray,
-        _ if holds(found, catalog, &|inner| inner.oid == XML) => return Err(xml_refusal(column)),
+        _ if holds(found, catalog, &|inner| inner.oid == type_oid::XML) => return Err(xml_refusal(column)),
         _ => Form::Text,
     };
     let is_scalar = found.oid < FIRST_GENERATED_OID && found.kind == TypeKind::Base && !found.name.ends_with("vector");
@@ -185,7 +182,16 @@ fn carry(column: &Column, catalog: &Catalog) -> Result<Carried> {
         None => {
             let styles = if form == Form::Text { styles(found, catalog) } else { Styles::default() };
             let element_sql = "pg_catalog.text".into();
-            Carried { form, element: TEXT, array: TEXT_ARRAY, element_sql, sql, modifier, is_row: false, styles }
+            Carried {
+                form,
+                element: type_oid::TEXT,
+                array: type_oid::TEXT_ARRAY,
+                element_sql,
+                sql,
+                modifier,
+                is_row: false,
+                styles,
+            }
         }
     })
 }
@@ -210,8 +216,12 @@ fn needs_binary(found: &Type, catalog: &Catalog) -> bool {
 fn styles(found: &Type, catalog: &Catalog) -> Styles {
     // An extension's type may print floats, as `cube` does, unless it is a kind of string.
     let is_opaque = |inner: &Type| inner.kind == TypeKind::Base && !inner.is_built_in() && inner.collation.is_none();
-    let is_number = |inner: &Type| matches!(inner.oid, 600..=604 | 628 | 700 | 701 | 718 | 790) || is_opaque(inner);
-    let is_date = |inner: &Type| matches!(inner.oid, 1082 | 1114 | 1184);
+    let is_number = |inner: &Type| {
+        matches!(inner.oid, type_oid::FLOAT4 | type_oid::FLOAT8 | type_oid::MONEY)
+            || type_oid::GEOMETRIC.contains(&inner.oid)
+            || is_opaque(inner)
+    };
+    let is_date = |inner: &Type| matches!(inner.oid, type_oid::DATE | type_oid::TIMESTAMP | type_oid::TIMESTAMPTZ);
     Styles { dates: holds(found, catalog, &is_date), numbers: holds(found, catalog, &is_number) }
 }
 
@@ -244,7 +254,10 @@ pub fn holds(found: &Type, catalog: &Catalog, test: &dyn Fn(&Type) -> bool) -> b
 
 /// Whether Postgres cannot group by a type: `json`, `xml`, `jsonpath`, the geometric ones, and what is made of them.
 pub fn lacks_equality(oid: Oid, catalog: &Catalog) -> bool {
-    let lacks = |inner: &Type| matches!(inner.oid, 114 | 142 | 4072 | 600..=604 | 628 | 718);
+    let lacks = |inner: &Type| {
+        matches!(inner.oid, type_oid::JSON | type_oid::XML | type_oid::JSONPATH)
+            || type_oid::GEOMETRIC.contains(&inner.oid)
+    };
     catalog.type_by_oid(oid).is_some_and(|found| holds(found, catalog, &lacks))
 }
 
@@ -253,12 +266,20 @@ fn modifier(column: &Column) -> String {
     const LENGTH_HEADER: i32 = 4;
     match (column.type_oid, column.type_modifier) {
         (_, ..0) => String::new(),
-        (1042 | 1043, modifier) => format!("({})", modifier - LENGTH_HEADER),
-        (1700, modifier) => {
+        (type_oid::BPCHAR | type_oid::VARCHAR, modifier) => format!("({})", modifier - LENGTH_HEADER),
+        (type_oid::NUMERIC, modifier) => {
             let packed = modifier - LENGTH_HEADER;
             format!("({},{})", packed >> 16, ((packed & 0x7ff) ^ 1024) - 1024)
         }
-        (1083 | 1114 | 1184 | 1266 | 1560 | 1562, modifier) => format!("({modifier})"),
+        (
+            type_oid::TIME
+            | type_oid::TIMESTAMP
+            | type_oid::TIMESTAMPTZ
+            | type_oid::TIMETZ
+            | type_oid::BIT
+            | type_oid::VARBIT,
+            modifier,
+        ) => format!("({modifier})"),
         _ => String::new(),
     }
 }

@@ -6,10 +6,9 @@ use std::borrow::Cow;
 
 use super::Arguments;
 use shardwire_base::placement::{Key, KeyType};
+use shardwire_base::type_oid;
 use shardwire_base::wire::{Format, Reader};
 use shardwire_sql::lexer::Kind;
-
-const UNKNOWN_OID: u32 = 705;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Value {
@@ -133,7 +132,7 @@ impl Form {
 
 /// `None` if the client left the parameter's type to Postgres.
 pub fn declared_type(types: &[u32], parameter: usize) -> Option<u32> {
-    types.get(parameter).copied().filter(|&oid| !matches!(oid, 0 | UNKNOWN_OID))
+    types.get(parameter).copied().filter(|&oid| !matches!(oid, 0 | type_oid::UNKNOWN))
 }
 
 fn found(key: Option<Key>) -> Found {
@@ -142,8 +141,8 @@ fn found(key: Option<Key>) -> Found {
 
 fn element_key_type(array_oid: u32) -> Option<KeyType> {
     match array_oid {
-        1009 | 1015 => Some(KeyType::Text),
-        1005 | 1007 | 1016 => Some(KeyType::Integer),
+        type_oid::TEXT_ARRAY | type_oid::VARCHAR_ARRAY => Some(KeyType::Text),
+        type_oid::INT2_ARRAY | type_oid::INT4_ARRAY | type_oid::INT8_ARRAY => Some(KeyType::Integer),
         2951 => Some(KeyType::Uuid),
         _ => None,
     }

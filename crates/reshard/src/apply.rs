@@ -15,6 +15,7 @@ use super::table::{Destination, Table};
 use super::{Plan, compare, lookup, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_catalog::Oid;
 use shardwire_cluster::control::Session;
 use shardwire_cluster::database::Shard;
@@ -216,7 +217,7 @@ impl Batch<'_> {
         });
         if let Some((oid, rows)) = counts.zip(tables).find_map(|(rows, oid)| oid.zip((rows != 1).then_some(rows))) {
             let name = self.plan.catalog.relation_by_oid(oid).map(verify::name_of).unwrap_or_default();
-            let error = Error::new("XX001", format!("a change of one row of {name} touched {rows}"));
+            let error = Error::new(sqlstate::DATA_CORRUPTED, format!("a change of one row of {name} touched {rows}"));
             return Err(self.shard.blame(error.with_hint(compare::NO_OTHER_WRITERS)));
         }
         Ok(answers)

@@ -12,6 +12,7 @@ use super::snapshot::{Reading, Snapshot};
 use super::table::{Destination, Table};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Column, Generated, Oid};
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::store::mismatch;
@@ -105,7 +106,7 @@ fn check(table: &Table, sources: &[Checksums], targets: &[Checksums]) -> Result<
         true => "If a generated column's function has changed, update the rows that it made before. Then run again.",
         false => NO_OTHER_WRITERS,
     };
-    Err(Error::new("XX001", format!("the copy of {name} differs from the original"))
+    Err(Error::new(sqlstate::DATA_CORRUPTED, format!("the copy of {name} differs from the original"))
         .with_detail(format!("It has {} rows and the original {}; their checksums differ.", found.rows, expected.rows))
         .with_hint(hint))
 }

@@ -18,6 +18,7 @@ use super::views::MaterializedViews;
 use super::{Plan, fence};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
+use shardwire_base::sqlstate;
 use shardwire_cluster::database::{Hold, rehearsal};
 use shardwire_cluster::store::{self, CHANNEL, Lock};
 use shardwire_txn::recovery;
@@ -127,8 +128,9 @@ async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Dur
             try_join_all(fences.iter().map(fence::Fence::lift)).await?;
             store::repair_sequences(&plan.from).await
         };
-        let resumed =
-            timeout(LAST_RESORT, resume).await.unwrap_or_else(|_| Err(Error::new("08006", "a shard does not answer")));
+        let resumed = timeout(LAST_RESORT, resume)
+            .await
+            .unwrap_or_else(|_| Err(Error::new(sqlstate::CONNECTION_FAILURE, "a shard does not answer")));
         return obstacle.and_then(|reason| resumed.map(|()| Attempt::GivenUp(reason.unwrap_or_default())));
     }
     fail_point::reach("reshard.sequences").await;

@@ -11,6 +11,7 @@ use tokio::process::Command;
 use super::Plan;
 use super::preflight::version;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::SslMode;
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::store::mismatch;
@@ -40,8 +41,8 @@ pub async fn schema(program: &Path, plan: &Plan) -> Result<String> {
     let newer = if version(source).await? >= 17 { "-c transaction_timeout=0" } else { "" };
     url.options = Some(format!("{} {OPTIONS} {newer}", url.options.unwrap_or_default()));
     let roots = (url.ssl_mode >= SslMode::VerifyCa && url.ssl_root_cert.is_none()).then(system_roots).transpose();
-    let roots =
-        roots.map_err(|error| Error::new("58030", format!("cannot write certificates for pg_dump: {error}")))?;
+    let roots = roots
+        .map_err(|error| Error::new(sqlstate::IO_ERROR, format!("cannot write certificates for pg_dump: {error}")))?;
     if let Some(file) = &roots {
         url.ssl_root_cert = Some(file.path().into());
     }
@@ -71,9 +72,13 @@ async fn run(command: &mut Command) -> Result<String> {
     let output = command.stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|error| mismatch(format!("cannot run {name}: {error}"), HINT))?;
     if !output.status.success() {
-        return Err(Error::new("58000", format!("{name} failed: {}", String::from_utf8_lossy(&output.stderr).trim())));
+        return Err(Error::new(
+            sqlstate::SYSTEM_ERROR,
+            format!("{name} failed: {}", String::from_utf8_lossy(&output.stderr).trim()),
+        ));
     }
-    String::from_utf8(output.stdout).map_err(|_| Error::new("22021", format!("{name} printed invalid UTF-8")))
+    String::from_utf8(output.stdout)
+        .map_err(|_| Error::new(sqlstate::CHARACTER_NOT_IN_REPERTOIRE, format!("{name} printed invalid UTF-8")))
 }
 
 /// Drops the lines that are meant for psql, and a setting that servers before 17 do not know.

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
 use shardwire_cluster::control::{APPLICATION_NAME, Session};
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::store::Lock;
 
-const NO_RIGHT: &str = "42501";
 /// The last query of a router's connection for notifications. A client's `LISTEN` never reaches a shard.
 const ONLY_LISTENS: &str = r#"^((UN)?LISTEN ("[^"]*")+;)+$"#;
 const POLL: Duration = Duration::from_millis(2);
@@ -55,7 +55,7 @@ impl<'a> Fence<'a> {
         for row in self.session.query(&list, &[&*APPLICATION_NAME, &ONLY_LISTENS]).await? {
             let (role, pids): (&str, Vec<i32>) = (row.try_get(0)?, row.try_get(1)?);
             match self.terminate(role, &pids).await {
-                Err(error) if error.code() == NO_RIGHT => {
+                Err(error) if error.code() == sqlstate::INSUFFICIENT_PRIVILEGE => {
                     return Ok(Some(format!(
                         "{} has a connection of the role {role:?}, which only you can end",
                         self.shard
@@ -77,7 +77,7 @@ impl<'a> Fence<'a> {
         let sql = format!("SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.unnest(ARRAY{pids:?}) pid");
         let outcome = self.session.batch_execute(&sql).await.map_err(Error::from);
         match (outcome, self.logins.iter().find(|login| login.role == role)) {
-            (Err(error), Some(login)) if error.code() == NO_RIGHT => {
+            (Err(error), Some(login)) if error.code() == sqlstate::INSUFFICIENT_PRIVILEGE => {
                 self.shard.dial(Some(login), &[]).await?.ask(&sql).await.map(drop)
             }
             (outcome, _) => outcome,

@@ -47,6 +47,7 @@ pub use self::status::{Status, progress};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig, ShardUrl};
 use shardwire_cluster::database::{self, Database, Inspection, Topology, failover_monitor};
 use shardwire_cluster::store::{self, Found, mismatch};
@@ -95,7 +96,7 @@ pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Reque
         lease.check_covers(&before)?;
         let outcome = tokio::select! {
             outcome = attempt(&lease, &before, config, server, request) => outcome,
-            () = interruption() => Err(Error::new("57014", "interrupted")),
+            () = interruption() => Err(Error::new(sqlstate::QUERY_CANCELED, "interrupted")),
         };
         // Whether a failed run was published can only be read from the shards.
         let tidied = lease.wrap_up(config, server, job::Targets::MustBeWiped).await;

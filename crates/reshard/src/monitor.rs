@@ -12,6 +12,7 @@ use super::job::{Lease, to_json};
 use super::status::{Status, Step};
 use super::{Plan, slot};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::database::Shard;
 
 const TICK: Duration = Duration::from_millis(500);
@@ -90,7 +91,7 @@ impl Monitor {
                 let message =
                     format!("it has to keep {} of WAL for the reshard, which is over the limit", HumanBytes(held));
                 let hint = "Raise --max-wal-mb if its disk has room, or reshard when less is written.";
-                return Err(source.shard.blame(Error::new("53100", message).with_hint(hint)));
+                return Err(source.shard.blame(Error::new(sqlstate::DISK_FULL, message).with_hint(hint)));
             }
             lag_bytes = lag_bytes.max(lag);
         }
@@ -136,6 +137,6 @@ async fn wal_of(shard: &Shard, patience: Duration) -> Result<(u64, u64)> {
 }
 
 async fn in_time<T>(shard: &Shard, patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let silent = |_| Err(Error::new("08006", format!("no answer for {patience:?}")));
+    let silent = |_| Err(Error::new(sqlstate::CONNECTION_FAILURE, format!("no answer for {patience:?}")));
     timeout(patience, work).await.unwrap_or_else(silent).map_err(|error| shard.blame(error))
 }

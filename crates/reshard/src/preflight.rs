@@ -8,6 +8,7 @@ use super::job::Job;
 use super::{Plan, Request, dump, settings, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
+use shardwire_base::sqlstate;
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::store::{self, mismatch};
 use shardwire_cluster::verify;
@@ -44,7 +45,7 @@ pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) ->
         [problem] => Err(problem.clone()),
         _ => {
             let list: Vec<_> = problems.iter().map(|problem| format!("- {problem}").replace('\n', "\n  ")).collect();
-            Err(Error::new("F0000", format!("the reshard cannot start:\n{}", list.join("\n"))))
+            Err(Error::new(sqlstate::CONFIG_FILE_ERROR, format!("the reshard cannot start:\n{}", list.join("\n"))))
         }
     }
 }

@@ -16,6 +16,7 @@ use super::pgoutput::Lsn;
 use super::snapshot::Snapshot;
 use super::source::PUBLICATION;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{frontend, put_frame};
 use shardwire_cluster::control::{APPLICATION_NAME, SETTINGS};
 use shardwire_cluster::database::Shard;
@@ -127,7 +128,7 @@ impl Changes {
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {
-    Error::new("08006", format!("lost the stream of changes: {cause}"))
+    Error::new(sqlstate::CONNECTION_FAILURE, format!("lost the stream of changes: {cause}"))
 }
 
 async fn receive(mut reader: impl AsyncRead + Unpin, sender: &mpsc::Sender<Waiting>) -> Result<Infallible> {

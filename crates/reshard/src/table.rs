@@ -7,6 +7,7 @@ use tokio_postgres::Row;
 use super::Plan;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Column, Generated, Relation};
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::store::mismatch;
@@ -110,8 +111,11 @@ impl Table {
         let key = key.and_then(|text| key_type.read_text(text));
         let key = key.filter(|key| plan.from.map.shard_of(colo, key) == source).ok_or_else(|| {
             let name = verify::name_of(&self.relation);
-            Error::new("XX001", format!("{name} has a row on shard {source} whose key is NULL or belongs elsewhere"))
-                .with_hint("Run \"shardwire verify\", and mend what it finds.")
+            Error::new(
+                sqlstate::DATA_CORRUPTED,
+                format!("{name} has a row on shard {source} whose key is NULL or belongs elsewhere"),
+            )
+            .with_hint("Run \"shardwire verify\", and mend what it finds.")
         })?;
         Ok(Some(plan.to.map.shard_of(colo, &key)))
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 /// Less than this is not counted.
 const LARGE_BYTES: usize = 256 << 10;
@@ -42,9 +43,12 @@ impl Intake {
         }
         // At once, so that no other client is turned away for what this one held.
         self.router.fetch_sub(std::mem::take(&mut self.own), Relaxed);
-        Err(Error::new("53200", format!("clients are sending more than {limit} bytes of large messages at once"))
-            .with_hint("Try again, or raise max_message_bytes.")
-            .with_severity("FATAL"))
+        Err(Error::new(
+            sqlstate::OUT_OF_MEMORY,
+            format!("clients are sending more than {limit} bytes of large messages at once"),
+        )
+        .with_hint("Try again, or raise max_message_bytes.")
+        .with_severity("FATAL"))
     }
 }
 

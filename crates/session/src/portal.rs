@@ -10,6 +10,7 @@ use super::prepared::Prepared;
 use super::spool::Spool;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_base::wire::{Column, Parameter};
 use shardwire_engine::read::Budget;
@@ -170,10 +171,16 @@ impl Portals {
 
     pub fn check_free(&self, name: &[u8], limit: usize) -> Result<()> {
         if self.named.contains_key(name) {
-            return Err(Error::new("42P03", format!("cursor \"{}\" already exists", String::from_utf8_lossy(name))));
+            return Err(Error::new(
+                sqlstate::DUPLICATE_CURSOR,
+                format!("cursor \"{}\" already exists", String::from_utf8_lossy(name)),
+            ));
         }
         if self.named.len() >= limit {
-            let error = Error::new("54000", format!("a client may keep {limit} portals and cursors open"));
+            let error = Error::new(
+                sqlstate::PROGRAM_LIMIT_EXCEEDED,
+                format!("a client may keep {limit} portals and cursors open"),
+            );
             return Err(error.with_hint("Close some, or raise max_prepared_statements."));
         }
         Ok(())
@@ -218,5 +225,5 @@ impl Portals {
 }
 
 pub fn missing(kind: &str, name: &[u8]) -> Error {
-    Error::new("34000", format!("{kind} \"{}\" does not exist", String::from_utf8_lossy(name)))
+    Error::new(sqlstate::INVALID_CURSOR_NAME, format!("{kind} \"{}\" does not exist", String::from_utf8_lossy(name)))
 }

@@ -9,6 +9,7 @@ use super::plan_cache::LONGEST_CACHED_TEXT;
 use super::session::Hint;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Epoch;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Description;
 use shardwire_catalog::FIRST_USER_OID;
 use shardwire_cluster::connection::StatementKey;
@@ -163,13 +164,17 @@ fn without_user_oids(description: &Description) -> (Vec<u32>, Vec<(&str, u32, i3
 
 /// Drivers recognise this by its routine, and prepare the statement again.
 pub fn changed_result() -> Error {
-    Error::new("0A000", "cached plan must not change result type").with_field(b'R', "RevalidateCachedQuery")
+    Error::new(sqlstate::FEATURE_NOT_SUPPORTED, "cached plan must not change result type")
+        .with_field(b'R', "RevalidateCachedQuery")
 }
 
 pub fn missing(name: &[u8]) -> Error {
     match name {
-        [] => Error::new("26000", "unnamed prepared statement does not exist"),
-        _ => Error::new("26000", format!("prepared statement \"{}\" does not exist", String::from_utf8_lossy(name))),
+        [] => Error::new(sqlstate::INVALID_SQL_STATEMENT_NAME, "unnamed prepared statement does not exist"),
+        _ => Error::new(
+            sqlstate::INVALID_SQL_STATEMENT_NAME,
+            format!("prepared statement \"{}\" does not exist", String::from_utf8_lossy(name)),
+        ),
     }
 }
 
@@ -207,12 +212,16 @@ impl Statements {
     pub fn add(&mut self, name: &[u8], prepared: Arc<Prepared>, limit: usize) -> Result<()> {
         if self.named.contains_key(name) {
             let name = String::from_utf8_lossy(name);
-            return Err(Error::new("42P05", format!("prepared statement \"{name}\" already exists")));
+            return Err(Error::new(
+                sqlstate::DUPLICATE_PSTATEMENT,
+                format!("prepared statement \"{name}\" already exists"),
+            ));
         }
         let text_bytes = self.text_bytes + name.len() + prepared.statement().text.len();
         if self.named.len() >= limit || text_bytes > MOST_TEXT_BYTES {
             let message = format!("a client may keep {limit} prepared statements, of {MOST_TEXT_BYTES} bytes in all");
-            return Err(Error::new("54000", message).with_hint("Close some, or raise max_prepared_statements."));
+            return Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message)
+                .with_hint("Close some, or raise max_prepared_statements."));
         }
         self.text_bytes = text_bytes;
         self.too_long_to_cache += usize::from(prepared.is_too_long_to_cache());

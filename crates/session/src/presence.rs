@@ -13,6 +13,7 @@ use pgwire::tokio::server::MaybeTls;
 
 use super::login::Arrival;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_txn::cancel::CancelHandle;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +116,7 @@ impl Presence {
 
     /// Dismisses the client with Postgres's own error for a shutdown or `pg_terminate_backend`.
     pub fn terminate(&self) {
-        self.dismiss("57P01", "terminating connection due to administrator command");
+        self.dismiss(sqlstate::ADMIN_SHUTDOWN, "terminating connection due to administrator command");
     }
 
     /// Has the client terminate itself when it is next between transactions, which no other task can know for sure.
@@ -154,7 +155,7 @@ impl Clients {
     pub fn enrol(&self, identity: Identity, cancel: CancelHandle, limit: usize) -> Result<Enrolment<'_>> {
         let mut clients = self.0.lock();
         if clients.len() >= limit {
-            let error = Error::new("53300", "sorry, too many clients already");
+            let error = Error::new(sqlstate::TOO_MANY_CONNECTIONS, "sorry, too many clients already");
             return Err(error.with_hint(format!("The router's max_clients is {limit}.")));
         }
         // Above any real process ID, so that `pg_cancel_backend` of it can never hit another client's connection.

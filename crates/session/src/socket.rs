@@ -13,6 +13,7 @@ use tokio_util::either::Either;
 use super::intake::Intake;
 use super::presence::{Activity, Presence};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{frame_length, frontend};
 use shardwire_cluster::channel::Channel;
 use shardwire_cluster::workers::{BatchedTcp, Reseat};
@@ -49,7 +50,8 @@ fn reseat_stream(stream: &mut Stream) -> std::io::Result<()> {
 
 #[cold]
 fn gone(cause: std::io::Error) -> Error {
-    Error::new("08006", format!("lost the connection to the client: {cause}")).with_severity("FATAL")
+    Error::new(sqlstate::CONNECTION_FAILURE, format!("lost the connection to the client: {cause}"))
+        .with_severity("FATAL")
 }
 
 impl Socket {
@@ -90,7 +92,7 @@ impl Socket {
             Some(length) if length > self.intake.largest_frame => {
                 let limit = self.intake.largest_frame;
                 let message = format!("a message of {length} bytes is longer than max_message_bytes ({limit})");
-                Err(Error::new("54000", message).with_severity("FATAL"))
+                Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message).with_severity("FATAL"))
             }
             Some(length) if length <= inbox.len() => {
                 self.received += length as u64;

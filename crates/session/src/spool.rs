@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::frame_length;
 use shardwire_engine::read::Budget;
 
@@ -119,11 +120,17 @@ impl TempFile {
         self.length += bytes.len();
         let all_bytes = self.usage.bytes.fetch_add(bytes.len(), Relaxed) + bytes.len();
         if offset == 0 && self.usage.files.fetch_add(1, Relaxed) >= MOST_FILES {
-            let error = Error::new("53400", format!("{MOST_FILES} cursors already keep rows in temporary files"));
+            let error = Error::new(
+                sqlstate::CONFIGURATION_LIMIT_EXCEEDED,
+                format!("{MOST_FILES} cursors already keep rows in temporary files"),
+            );
             return Err(error.with_hint("Close some cursors, or declare them without SCROLL and WITH HOLD."));
         }
         if all_bytes > self.limit {
-            let error = Error::new("53400", format!("the rows of cursors exceed temp_file_bytes ({})", self.limit));
+            let error = Error::new(
+                sqlstate::CONFIGURATION_LIMIT_EXCEEDED,
+                format!("the rows of cursors exceed temp_file_bytes ({})", self.limit),
+            );
             return Err(error.with_hint("Close some cursors, or raise temp_file_bytes under [server]."));
         }
         let file = self.file.clone();
@@ -155,7 +162,7 @@ impl Drop for TempFile {
 /// A slow disk must not hold up the other clients of the thread.
 async fn off_the_worker<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
-        Error::new("58030", format!("the router cannot keep a cursor's rows in a temporary file: {error}"))
+        Error::new(sqlstate::IO_ERROR, format!("the router cannot keep a cursor's rows in a temporary file: {error}"))
             .with_hint("Give the router a TMPDIR that it can write, with enough room.")
     })
 }

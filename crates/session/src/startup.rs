@@ -12,6 +12,7 @@ use super::service::Service;
 use super::session::{Purpose, Session};
 use super::socket::Socket;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend;
 use shardwire_cluster::config::{Config, User};
 use shardwire_txn::settings::{self, Values};
@@ -65,9 +66,12 @@ async fn admit<'a>(
     clients: &'a Clients,
     service: impl Fn(&str) -> Option<Arc<Service>>,
 ) -> Result<(Box<Admitted>, Enrolment<'a>)> {
-    let user = config.user(&arrival.user).ok_or_else(|| Error::new("28000", "the user has just been removed"))?;
+    let user = config
+        .user(&arrival.user)
+        .ok_or_else(|| Error::new(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, "the user has just been removed"))?;
     let (name, purpose) = choose_database(&arrival.database, user, config)?;
-    let service = service(name).ok_or_else(|| Error::new("57P03", format!("database \"{name}\" is starting up")))?;
+    let service = service(name)
+        .ok_or_else(|| Error::new(sqlstate::CANNOT_CONNECT_NOW, format!("database \"{name}\" is starting up")))?;
     let startup = startup_settings(&arrival.parameters)?;
     let (database, deadlocks) = (Arc::clone(&service.database), Arc::clone(&service.deadlocks));
     let mut txn =
@@ -81,7 +85,7 @@ async fn admit<'a>(
 }
 
 fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(&'a str, Purpose)> {
-    let denied = || Error::new("42501", format!("permission denied for database \"{asked}\""));
+    let denied = || Error::new(sqlstate::INSUFFICIENT_PRIVILEGE, format!("permission denied for database \"{asked}\""));
     match config.database(asked) {
         Some(database) if user.may_use(asked) => Ok((&database.name, Purpose::Application)),
         Some(_) => Err(denied()),
@@ -89,7 +93,7 @@ fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(
             let first = config.databases.iter().find(|database| user.may_use(&database.name));
             Ok((&first.ok_or_else(denied)?.name, Purpose::Maintenance))
         }
-        None => Err(Error::new("3D000", format!("database \"{asked}\" does not exist"))),
+        None => Err(Error::new(sqlstate::INVALID_CATALOG_NAME, format!("database \"{asked}\" does not exist"))),
     }
 }
 
@@ -135,7 +139,7 @@ fn read_options(options: &str) -> Result<Vec<(String, String)>> {
             _ => word.strip_prefix("--").or(word.strip_prefix("-c")),
         };
         let (name, value) = assignment.and_then(|assignment| assignment.split_once('=')).ok_or_else(|| {
-            Error::new("42601", format!("invalid command-line argument for server process: {word}"))
+            Error::new(sqlstate::SYNTAX_ERROR, format!("invalid command-line argument for server process: {word}"))
                 .with_hint("Write each option as -c name=value.")
         })?;
         settings.push((name.replace('-', "_").to_ascii_lowercase(), value.to_owned()));

@@ -14,6 +14,7 @@ use x509_cert::der::{AnyRef, Decode, Reader, SliceReader, Tagged};
 use x509_cert::spki::AlgorithmIdentifierRef;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const KEY_HINT: &str = "The key must belong to the first certificate in tls_cert, and be plain RSA of 2048 to 4096 \
@@ -83,7 +84,7 @@ fn read(setting: &str, path: &Path) -> Result<Vec<u8>> {
 }
 
 fn unusable(setting: &str, path: &Path, cause: impl Display) -> Error {
-    Error::new("F0000", format!("cannot use {setting} {}: {cause}", path.display()))
+    Error::new(sqlstate::CONFIG_FILE_ERROR, format!("cannot use {setting} {}: {cause}", path.display()))
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::connection::Remote;
 
 #[derive(Clone, Default)]
@@ -31,7 +32,7 @@ struct State {
 
 impl CancelHandle {
     pub async fn cancel(&self) {
-        self.cancel_as(Error::new("57014", "canceling statement due to user request")).await;
+        self.cancel_as(Error::new(sqlstate::QUERY_CANCELED, "canceling statement due to user request")).await;
     }
 
     /// Like a client's cancel, but the statement fails with `reason`.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_sql::digest::Digest;
 use shardwire_sql::lexer::OwnedStatement;
 use shardwire_sql::quote;
@@ -173,7 +174,10 @@ impl Settings {
 pub fn check(name: &str, value: &str) -> Result<()> {
     let one_of = |allowed: &[&str]| allowed.iter().any(|allowed| value.eq_ignore_ascii_case(allowed));
     let invalid = |allowed: &str| {
-        let error = Error::new("22023", format!("invalid value for parameter \"{name}\": \"{value}\""));
+        let error = Error::new(
+            sqlstate::INVALID_PARAMETER_VALUE,
+            format!("invalid value for parameter \"{name}\": \"{value}\""),
+        );
         Err(error.with_hint(format!("Available values: {allowed}.")))
     };
     match name {
@@ -199,7 +203,7 @@ pub fn check(name: &str, value: &str) -> Result<()> {
         }
         CONSISTENT_READS | MULTI_SHARD | MULTI_COLO | "shardwire.shard" | "shardwire.sharding_key" => Ok(()),
         _ if name.starts_with("shardwire.") => {
-            Err(Error::new("42704", format!("unrecognized configuration parameter \"{name}\"")))
+            Err(Error::new(sqlstate::UNDEFINED_OBJECT, format!("unrecognized configuration parameter \"{name}\"")))
         }
         _ => Ok(()),
     }

@@ -9,6 +9,7 @@ use futures_util::future::try_join_all;
 use super::commit::decision::{Outcome, SILENCE_LIMIT};
 use super::recovery::{Prepared, replicated};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
 use shardwire_cluster::database::{Database, Shard, Topology};
 
@@ -29,9 +30,10 @@ pub fn needs_repeatable_read() -> Error {
 }
 
 pub fn timed_out() -> Error {
-    Error::new("55P03", "a consistent read timed out waiting for transactions in progress").with_hint(
-        "A shard or another router has stopped answering, or a DEFERRABLE read found no safe snapshot. Try again.",
-    )
+    Error::new(sqlstate::LOCK_NOT_AVAILABLE, "a consistent read timed out waiting for transactions in progress")
+        .with_hint(
+            "A shard or another router has stopped answering, or a DEFERRABLE read found no safe snapshot. Try again.",
+        )
 }
 
 impl Gate {

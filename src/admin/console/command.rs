@@ -9,6 +9,7 @@ use super::{connections, settings, traffic};
 use crate::router::Router;
 use crate::router::reload::reload;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_session::presence::Presence;
 use shardwire_session::service::Service;
 use shardwire_sql::lexer::Statement;
@@ -57,7 +58,8 @@ pub enum Command {
 impl Command {
     pub fn parse(statement: &Statement<'_>) -> Result<Self> {
         Self::read(statement).ok_or_else(|| {
-            Error::new("42601", "the admin console has no such command").with_hint("SHOW HELP lists the commands.")
+            Error::new(sqlstate::SYNTAX_ERROR, "the admin console has no such command")
+                .with_hint("SHOW HELP lists the commands.")
         })
     }
 
@@ -108,7 +110,8 @@ impl Command {
             }
             Self::Reload => {
                 let fixed = reload(router).await.map_err(|error| error.with_severity("ERROR"))?;
-                let warning = || Error::new("01000", format!("a restart is needed to change {}", fixed.join(", ")));
+                let warning =
+                    || Error::new(sqlstate::WARNING, format!("a restart is needed to change {}", fixed.join(", ")));
                 return Ok(("RELOAD", (!fixed.is_empty()).then(warning)));
             }
             Self::Reconnect(name) => {
@@ -119,7 +122,9 @@ impl Command {
             }
             Self::KillClient(id) => {
                 let client = router.clients.all().into_iter().find(|client| client.pid == *id);
-                client.ok_or_else(|| Error::new("42704", format!("there is no client {id}")))?.terminate();
+                client
+                    .ok_or_else(|| Error::new(sqlstate::UNDEFINED_OBJECT, format!("there is no client {id}")))?
+                    .terminate();
                 "KILL_CLIENT"
             }
             Self::Shutdown => {
@@ -142,7 +147,7 @@ impl Command {
 
 fn chosen(router: &Router, name: &Option<String>) -> Result<Vec<Arc<Service>>> {
     let Some(name) = name else { return Ok(router.services()) };
-    let missing = || Error::new("3D000", format!("database \"{name}\" does not exist"));
+    let missing = || Error::new(sqlstate::INVALID_CATALOG_NAME, format!("database \"{name}\" does not exist"));
     Ok(vec![router.service(name).ok_or_else(missing)?])
 }
 
@@ -161,7 +166,10 @@ async fn pause(services: Vec<Arc<Service>>, admin: &Presence) -> Result<()> {
     admin.cancel.take_reason();
     admin.cancel.unless_cancelled(join_all(services.iter().map(|service| service.database.pause()))).await?;
     if !services.iter().all(|service| service.database.is_paused()) {
-        return Err(Error::new("57014", "another admin resumed before the open transactions had ended"));
+        return Err(Error::new(
+            sqlstate::QUERY_CANCELED,
+            "another admin resumed before the open transactions had ended",
+        ));
     }
     unconfirmed.0.clear();
     Ok(())

@@ -16,6 +16,7 @@ use self::command::Command;
 use self::table::Table;
 use crate::router::Router;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
 use shardwire_base::wire::frontend::{Formats, Message, Subject};
 use shardwire_cluster::config::Config;
@@ -75,7 +76,8 @@ fn check_admin(user: &str, router: &Router) -> Result<()> {
     if router.config().user(user).is_some_and(|user| user.admin) {
         return Ok(());
     }
-    let error = Error::new("42501", "permission denied for the admin console").with_severity("FATAL");
+    let error =
+        Error::new(sqlstate::INSUFFICIENT_PRIVILEGE, "permission denied for the admin console").with_severity("FATAL");
     Err(error.with_hint("Only users with admin = true may use it."))
 }
 
@@ -201,11 +203,14 @@ impl Console<'_> {
     }
 
     fn statement(&self, name: &[u8]) -> Result<Option<Command>> {
-        self.statements.get(name).cloned().ok_or_else(|| missing("26000", "prepared statement", name))
+        self.statements
+            .get(name)
+            .cloned()
+            .ok_or_else(|| missing(sqlstate::INVALID_SQL_STATEMENT_NAME, "prepared statement", name))
     }
 
     fn take_portal(&mut self, name: &[u8]) -> Result<Portal> {
-        self.portals.remove(name).ok_or_else(|| missing("34000", "portal", name))
+        self.portals.remove(name).ok_or_else(|| missing(sqlstate::INVALID_CURSOR_NAME, "portal", name))
     }
 
     fn open(&self, command: Option<Command>, formats: Formats) -> Portal {
@@ -242,7 +247,10 @@ impl Console<'_> {
 
 fn keep<T>(named: &mut HashMap<Vec<u8>, T>, name: &[u8], value: T) -> Result<()> {
     if named.len() >= MOST_NAMED && !name.is_empty() {
-        return Err(Error::new("54000", format!("the admin console keeps at most {MOST_NAMED} statements or portals")));
+        return Err(Error::new(
+            sqlstate::PROGRAM_LIMIT_EXCEEDED,
+            format!("the admin console keeps at most {MOST_NAMED} statements or portals"),
+        ));
     }
     named.insert(name.to_vec(), value);
     Ok(())

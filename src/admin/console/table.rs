@@ -2,9 +2,8 @@
 
 use bytes::BytesMut;
 
+use shardwire_base::type_oid;
 use shardwire_base::wire::{Column, Format, backend};
-
-const BIGINT: u32 = 20;
 
 enum Cell {
     Null,
@@ -58,7 +57,7 @@ impl<T> Builder<T> {
     }
 
     pub fn number_or_null<N: TryInto<i64>>(self, name: &str, value: impl Fn(&T) -> Option<N>) -> Self {
-        let column = Column { type_oid: BIGINT, type_size: 8, ..Column::text(name) };
+        let column = Column { type_oid: type_oid::INT8, type_size: 8, ..Column::text(name) };
         self.column(column, |item| {
             value(item).and_then(|number| number.try_into().ok()).map_or(Cell::Null, Cell::Number)
         })

@@ -9,8 +9,9 @@ use serde::Serialize;
 use super::Sample;
 use super::source::Source;
 use crate::cli::explain::{describe, plan_by};
-use shardwire_base::error::{Error, REFUSED, Result};
+use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Format, Parameter};
+use shardwire_base::{sqlstate, type_oid};
 use shardwire_catalog::RelationKind;
 use shardwire_planner::{self as planner, Arguments, Context, Destination, Kind, Route};
 use shardwire_sql::command::Command;
@@ -19,7 +20,6 @@ use shardwire_sql::redact::without_values;
 
 /// Two keys share a shard at most half the time, so they are unlikely to in every one of so many trials.
 const TRIALS: usize = 24;
-const TEXT_OID: u32 = 25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -114,7 +114,7 @@ impl<'s> Judge<'s> {
             self.judge(&OwnedStatement::new(statement.slice(body))?.statement(), &parameters, tally).await;
         }
         match self.source.session.is_closed() {
-            true => Err(Error::new("08006", "lost the connection to the source")),
+            true => Err(Error::new(sqlstate::CONNECTION_FAILURE, "lost the connection to the source")),
             false => Ok(()),
         }
     }
@@ -171,8 +171,11 @@ impl<'s> Judge<'s> {
                 Err(error) => error,
             };
             let number = error.message().rsplit_once('$').and_then(|(_, number)| number.parse::<usize>().ok());
-            match number.filter(|_| error.code() == "42P18").and_then(|number| types.get_mut(number.checked_sub(1)?)) {
-                Some(untyped @ 0) => *untyped = TEXT_OID,
+            match number
+                .filter(|_| error.code() == sqlstate::INDETERMINATE_DATATYPE)
+                .and_then(|number| types.get_mut(number.checked_sub(1)?))
+            {
+                Some(untyped @ 0) => *untyped = type_oid::TEXT,
                 _ => return Err(error),
             }
         }
@@ -187,7 +190,7 @@ impl<'s> Judge<'s> {
 
 fn verdict_of(error: &Error) -> (Cost, Vec<String>) {
     // Class 54 is that of the router's limits.
-    let is_refusal = error.code() == REFUSED || error.code().starts_with("54");
+    let is_refusal = error.code() == sqlstate::FEATURE_NOT_SUPPORTED || error.code().starts_with("54");
     let reasons = [b'M', b'H'].iter().filter_map(|&field| Some(error.field(field)?.into_owned()));
     (if is_refusal { Cost::Refused } else { Cost::NotPlanned }, reasons.collect())
 }

@@ -7,6 +7,7 @@ use tokio_postgres::types::Type;
 use super::Args;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardMap;
+use shardwire_base::sqlstate;
 use shardwire_catalog::Catalog;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig, ShardUrl};
 use shardwire_cluster::control::Session;
@@ -28,13 +29,17 @@ pub struct Source {
 impl Source {
     pub async fn open(args: &Args, candidate: &DatabaseConfig, server: &ServerConfig) -> Result<Self> {
         let url = match &args.source {
-            Some(text) => ShardUrl::parse(text, Path::new("")).map_err(|problem| Error::new("F0000", problem))?,
+            Some(text) => ShardUrl::parse(text, Path::new(""))
+                .map_err(|problem| Error::new(sqlstate::CONFIG_FILE_ERROR, problem))?,
             None => candidate.shards.first().cloned().ok_or_else(|| Error::internal("a database has no shards"))?,
         };
         let count = args.shards.map_or(candidate.shards.len(), usize::from);
         let mut placed = candidate.colos.iter().flat_map(|colo| colo.shards.iter().flatten());
         if let Some(shard) = placed.find(|shard| shard.index() >= count) {
-            return Err(Error::new("F0000", format!("a colo lies on shard {shard}, so --shards cannot be {count}")));
+            return Err(Error::new(
+                sqlstate::CONFIG_FILE_ERROR,
+                format!("a colo lies on shard {shard}, so --shards cannot be {count}"),
+            ));
         }
         let mut topology =
             store::preview(&DatabaseConfig { shards: vec![url.clone(); count], ..candidate.clone() }, server)?;

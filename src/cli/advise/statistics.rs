@@ -5,6 +5,7 @@ use tokio_postgres::error::SqlState;
 
 use super::Sample;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_sql::lexer::{Kind, OwnedStatement};
 
 const SCHEMA: &str = "SELECT extnamespace::pg_catalog.regnamespace::pg_catalog.text FROM pg_catalog.pg_extension
@@ -18,7 +19,11 @@ const LITERAL_TYPES: [&str; 9] =
 
 pub async fn read(client: &Client) -> Result<Vec<Sample>> {
     let missing = || {
-        Error::new("55000", "pg_stat_statements is not installed in the source database").with_hint(
+        Error::new(
+            sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "pg_stat_statements is not installed in the source database",
+        )
+        .with_hint(
             "Add it to shared_preload_libraries and run CREATE EXTENSION pg_stat_statements, or give --log a file.",
         )
     };
@@ -34,8 +39,10 @@ pub async fn read(client: &Client) -> Result<Vec<Sample>> {
         _ => error.into(),
     })?;
     let sample = |row: &tokio_postgres::Row| match row.try_get(0)? {
-        HIDDEN => Err(Error::new("42501", "the source's role may not see other roles' statements")
-            .with_hint("GRANT pg_read_all_stats to it.")),
+        HIDDEN => {
+            Err(Error::new(sqlstate::INSUFFICIENT_PRIVILEGE, "the source's role may not see other roles' statements")
+                .with_hint("GRANT pg_read_all_stats to it."))
+        }
         text => {
             let (calls, millis) = (row.try_get::<_, i64>(1)?.unsigned_abs(), row.try_get(2)?);
             Ok(Sample { sql: restore(text), parameters: Vec::new(), calls, millis })

@@ -7,9 +7,10 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 pub fn invalid(message: impl Into<String>) -> Error {
-    Error::new("F0000", message)
+    Error::new(sqlstate::CONFIG_FILE_ERROR, message)
 }
 
 #[derive(Default)]

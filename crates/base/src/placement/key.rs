@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::type_oid;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum KeyType {
@@ -24,9 +26,9 @@ impl KeyType {
     /// The key type for a built-in type's OID, if that type can be a key.
     pub fn from_oid(oid: u32) -> Option<Self> {
         match oid {
-            25 | 1043 => Some(Self::Text),
-            20 | 21 | 23 => Some(Self::Integer),
-            2950 => Some(Self::Uuid),
+            type_oid::TEXT | type_oid::VARCHAR => Some(Self::Text),
+            type_oid::INT8 | type_oid::INT2 | type_oid::INT4 => Some(Self::Integer),
+            type_oid::UUID => Some(Self::Uuid),
             _ => None,
         }
     }

@@ -3,6 +3,7 @@
 use bytes::{BufMut, BytesMut};
 
 use crate::error::{Error, Result};
+use crate::sqlstate;
 
 pub const HEADER_BYTES: usize = 5;
 
@@ -40,7 +41,10 @@ pub(super) fn put_value(out: &mut BytesMut, value: Option<&[u8]>) {
 pub fn utf8(bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(|error| {
         let byte = bytes[error.valid_up_to()];
-        Error::new("22021", format!("invalid byte sequence for encoding \"UTF8\": {byte:#04x}"))
+        Error::new(
+            sqlstate::CHARACTER_NOT_IN_REPERTOIRE,
+            format!("invalid byte sequence for encoding \"UTF8\": {byte:#04x}"),
+        )
     })
 }
 

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::frame::{put_cstr, put_value};
 use super::{Format, HEADER_BYTES, Parameter, Parameters, Reader, put_frame, utf8};
 use crate::error::{Error, Result};
+use crate::sqlstate;
 
 pub const SYNC: &[u8] = b"S\0\0\0\x04";
 pub const FLUSH: &[u8] = b"H\0\0\0\x04";
@@ -92,7 +93,9 @@ fn read_formats(body: &mut Reader<'_>) -> Result<Formats> {
         formats.push(match body.u16()? {
             0 => Format::Text,
             1 => Format::Binary,
-            other => return Err(Error::new("22023", format!("unsupported format code: {other}"))),
+            other => {
+                return Err(Error::new(sqlstate::INVALID_PARAMETER_VALUE, format!("unsupported format code: {other}")));
+            }
         });
     }
     Ok(formats)

@@ -7,6 +7,8 @@ mod plausible;
 
 use bytes::Bytes;
 
+use crate::type_oid;
+
 pub use self::frame::{HEADER_BYTES, Reader, frame_length, put_frame, utf8};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -60,7 +62,14 @@ pub struct Column {
 impl Column {
     /// A column of type `text` that comes from no table.
     pub fn text(name: &str) -> Self {
-        Self { name: name.to_owned(), table: 0, attribute: 0, type_oid: 25, type_size: -1, type_modifier: -1 }
+        Self {
+            name: name.to_owned(),
+            table: 0,
+            attribute: 0,
+            type_oid: type_oid::TEXT,
+            type_size: -1,
+            type_modifier: -1,
+        }
     }
 }
 

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 
+use shardwire_base::sqlstate;
+
 #[derive(Debug)]
 pub struct ConfigError {
     path: PathBuf,
@@ -25,7 +27,7 @@ impl std::error::Error for ConfigError {}
 
 impl From<ConfigError> for shardwire_base::error::Error {
     fn from(error: ConfigError) -> Self {
-        Self::new("F0000", error.to_string())
+        Self::new(sqlstate::CONFIG_FILE_ERROR, error.to_string())
     }
 }
 

@@ -30,6 +30,7 @@ use crate::workers::Reseat;
 use crate::workers::Seat;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_catalog::Catalog;
 
@@ -258,7 +259,8 @@ impl Connection {
     }
 
     fn lose(&mut self, cause: impl std::fmt::Display) -> Error {
-        let error = Error::new("08006", format!("lost the connection to {}: {cause}", self.shard_name));
+        let error =
+            Error::new(sqlstate::CONNECTION_FAILURE, format!("lost the connection to {}: {cause}", self.shard_name));
         self.awaited.clear();
         self.fitness = Fitness::Lost(error.clone());
         error

@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::{Awaited, Batch, Connection, CopyState, Drawn, Fate, Sent};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
 use shardwire_base::wire::{Column, Description, HEADER_BYTES, Reader, frame_length, frontend, utf8};
 
@@ -299,7 +300,9 @@ impl Connection {
         }
         // A demoted server says this too, and only a new connection finds the writable one.
         // A stale shared statement would go on failing for clients that prepare it afresh.
-        if error.code() == "25006" || error.field(b'R').as_deref() == Some("RevalidateCachedQuery") {
+        if error.code() == sqlstate::READ_ONLY_SQL_TRANSACTION
+            || error.field(b'R').as_deref() == Some("RevalidateCachedQuery")
+        {
             self.spoil();
         }
         self.copy = CopyState::Off;

@@ -12,8 +12,9 @@ use tokio::time::{sleep, timeout};
 
 use super::Shard;
 use crate::control::APPLICATION_NAME;
-use crate::dial::{self, CANNOT_CONNECT, Opened};
+use crate::dial::{self, Opened};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const POLL: Duration = Duration::from_millis(50);
 const RETRY_UNREACHABLE: Duration = Duration::from_millis(150);
@@ -43,7 +44,7 @@ pub async fn next_failover(shard: &Shard) {
 async fn watch(shard: &Shard, position: usize) -> Infallible {
     loop {
         let pause = match poll_until_primary(shard, position).await {
-            Err(error) if error.code() != CANNOT_CONNECT => RETRY_REFUSED,
+            Err(error) if error.code() != sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION => RETRY_REFUSED,
             _ => RETRY_UNREACHABLE,
         };
         sleep(pause).await;
@@ -64,7 +65,9 @@ async fn poll_until_primary(shard: &Shard, position: usize) -> Result<()> {
             }
             Ok::<_, Error>(())
         };
-        timeout(endpoint.connect_timeout, ask).await.map_err(|_| Error::new(CANNOT_CONNECT, "no answer"))??;
+        timeout(endpoint.connect_timeout, ask)
+            .await
+            .map_err(|_| Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "no answer"))??;
         sleep(POLL).await;
     }
     Ok(())

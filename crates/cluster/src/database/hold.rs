@@ -15,6 +15,7 @@ use super::gate::Excuse;
 use crate::control::Session;
 use crate::store::{CHANNEL, Lock};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 /// After this long without a word, a router or a holder counts as gone.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(5);
@@ -56,7 +57,7 @@ impl Hold {
             sleep(PATIENCE).await;
         }
         let message = "this changes how a table is routed, and other transactions stayed open for too long";
-        Err(Error::new("55P03", message).with_hint("End the long transactions, and try again."))
+        Err(Error::new(sqlstate::LOCK_NOT_AVAILABLE, message).with_hint("End the long transactions, and try again."))
     }
 
     /// The session that holds the locks. What succeeds on it was done while the routers stood still.

@@ -11,8 +11,8 @@ use super::shard::retired;
 use super::{Database, Health, Shard, failover_monitor};
 use crate::config::Host;
 use crate::control::{Session, not_writable};
-use crate::dial::CANNOT_CONNECT;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const OVERDUE: Duration = Duration::from_millis(500);
@@ -99,7 +99,7 @@ impl Probe {
             Ok(()) => Health::Up,
             Err(_) if self.last_answer.elapsed() >= server.shard_timeout => {
                 let message = format!("{} has not answered for {:?}", self.shard, server.shard_timeout);
-                Health::Hung(Error::new(CANNOT_CONNECT, message))
+                Health::Hung(Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, message))
             }
             Err(error) => Health::Down(self.shard.blame(error)),
         };
@@ -129,7 +129,7 @@ impl Probe {
                 }
                 // What ended this connection has most likely ended the pooled ones, or made them useless.
                 Some(Err(_)) => self.shard.pools.discard_all(),
-                None => return Err(Error::new(CANNOT_CONNECT, "no answer")),
+                None => return Err(Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "no answer")),
             }
         }
         let (session, retired_by) = self.shard.session_even_if_retired().await?;

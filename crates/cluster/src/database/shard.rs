@@ -11,11 +11,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::control::{self, Session};
-use crate::dial::{self, CANNOT_CONNECT, Dialed, Endpoint};
+use crate::dial::{self, Dialed, Endpoint};
 use crate::pool::Pools;
 use crate::store::Identity;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 
 /// A read-only default that is set on the database or on a role does not mean that the server was demoted.
 const IDENTIFY: &str = "SELECT pg_catalog.pg_is_in_recovery(),
@@ -201,7 +202,9 @@ impl Shard {
                 return Ok((session, None));
             }
             let identity = tokio::time::timeout(endpoint.connect_timeout, Identity::read(&session)).await;
-            let identity = identity.map_err(|_| Error::new(CANNOT_CONNECT, "the server stopped answering"))??;
+            let identity = identity.map_err(|_| {
+                Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "the server stopped answering")
+            })??;
             self.check_token(identity.as_ref().map(|identity| identity.token.as_str()))?;
             Ok((session, identity.and_then(|identity| identity.retired_by)))
         };
@@ -273,7 +276,10 @@ impl Shard {
         if found == self.token.as_deref() {
             return Ok(());
         }
-        Err(Error::new(CANNOT_CONNECT, "the database at this address is not that shard"))
+        Err(Error::new(
+            sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION,
+            "the database at this address is not that shard",
+        ))
     }
 
     fn fail_if_hung(&self) -> Result<()> {
@@ -284,7 +290,10 @@ impl Shard {
     }
 
     fn unreachable(&self, cause: &Error) -> Error {
-        let error = Error::new(CANNOT_CONNECT, format!("cannot connect to {self}: {}", cause.message()));
+        let error = Error::new(
+            sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION,
+            format!("cannot connect to {self}: {}", cause.message()),
+        );
         *self.last_failure.lock() = Some(error.clone());
         if *cause == retired() {
             self.suspect.notify_one();
@@ -294,7 +303,7 @@ impl Shard {
 }
 
 pub(super) fn retired() -> Error {
-    Error::new(CANNOT_CONNECT, "a reshard has retired it; try again")
+    Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "a reshard has retired it; try again")
 }
 
 impl fmt::Display for Shard {

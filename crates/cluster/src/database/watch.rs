@@ -19,6 +19,7 @@ use crate::config::ServerConfig;
 use crate::control::Session;
 use crate::store::{self, CHANNEL, Lock, State, Stored};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const POLL: Duration = Duration::from_millis(500);
 const POLL_WHILE_DRAINING: Duration = Duration::from_millis(20);
@@ -68,7 +69,7 @@ impl Presence {
 
     async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let outcome = within(self.limit.max(SILENCE_LIMIT), work).await;
-        outcome.ok_or_else(|| self.home.blame(Error::new("08006", "no answer")))
+        outcome.ok_or_else(|| self.home.blame(Error::new(sqlstate::CONNECTION_FAILURE, "no answer")))
     }
 
     async fn start_running(&self) -> Result<()> {

@@ -24,10 +24,8 @@ pub use self::stream::Stream;
 use crate::config::{Host, ShardUrl, SslMode};
 use crate::workers::BatchedTcp;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
-pub const CANNOT_CONNECT: &str = "08001";
-/// `pg_hba.conf` has no entry for the connection, which may be down to its encryption.
-const NOT_ALLOWED: &str = "28000";
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 
 /// Where a shard is, and how to get there.
@@ -47,12 +45,13 @@ pub enum Route {
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
-    Error::new(CANNOT_CONNECT, cause.to_string())
+    Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, cause.to_string())
 }
 
 impl Endpoint {
     pub fn new(url: ShardUrl, connect_timeout: Duration) -> Result<Self> {
-        let tls = tls::connector(&url).map_err(|cause| Error::new("F0000", format!("{url}: {cause}")))?;
+        let tls =
+            tls::connector(&url).map_err(|cause| Error::new(sqlstate::CONFIG_FILE_ERROR, format!("{url}: {cause}")))?;
         Ok(Self { current: Current::of(&url), url, connect_timeout, tls })
     }
 
@@ -140,7 +139,7 @@ impl Endpoint {
             (Err(error), _) => return Err(error),
         };
         match (outcome, second) {
-            (Err(error), Some(second)) if error.code() == NOT_ALLOWED => {
+            (Err(error), Some(second)) if error.code() == sqlstate::INVALID_AUTHORIZATION_SPECIFICATION => {
                 start(second.open().await.map_err(|_| error)?, second).await
             }
             (outcome, _) => outcome,

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const INBOX_MEGABYTES: usize = 16;
 
@@ -81,7 +82,7 @@ impl Inbox {
         if queue.overflowed {
             let message = format!("more than {INBOX_MEGABYTES} MB of notifications were waiting for this client");
             let hint = "A listener must read its connection, and gets no notifications while it is in a transaction.";
-            return Poll::Ready(Err(Error::new("54000", message).with_hint(hint)));
+            return Poll::Ready(Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message).with_hint(hint)));
         }
         let Some(frame) = queue.frames.pop_front() else {
             queue.frames.shrink_to(16);

@@ -18,6 +18,7 @@ use crate::database::Shard;
 use crate::dial::Stream;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{HEADER_BYTES, Reader, frame_length, frontend, utf8};
 use shardwire_sql::quote;
 
@@ -194,5 +195,6 @@ async fn next_frame(socket: &mut Channel<Stream>) -> Result<Bytes> {
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {
-    Error::new("08006", format!("the connection for notifications failed: {cause}")).with_severity("FATAL")
+    Error::new(sqlstate::CONNECTION_FAILURE, format!("the connection for notifications failed: {cause}"))
+        .with_severity("FATAL")
 }

@@ -19,6 +19,7 @@ pub use self::rule_change::{adopt_rules, proposed_rules};
 use crate::config::{Secret, ShardUrl};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Epoch, Layout, Rules, ShardId, ShardMap};
+use shardwire_base::sqlstate;
 
 /// The version of everything stored: the tables, the document and the hashes.
 const FORMAT: i32 = 1;
@@ -63,7 +64,7 @@ pub fn random_token() -> String {
 
 /// A mismatch between the config and the shards, which only the operator can settle.
 pub fn mismatch(message: impl Into<String>, hint: impl Into<String>) -> Error {
-    Error::new("F0000", message).with_hint(hint)
+    Error::new(sqlstate::CONFIG_FILE_ERROR, message).with_hint(hint)
 }
 
 /// Which shard of which cluster a database is.

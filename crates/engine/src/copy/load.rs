@@ -16,6 +16,7 @@ use crate::write::compare_copies;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{KeyType, ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{HEADER_BYTES, Reader, put_frame};
 use shardwire_planner::copy::{CopyIn, Format, Placement};
 use shardwire_txn::transaction::Transaction;
@@ -164,7 +165,9 @@ impl<'p, 't> Load<'p, 't> {
                 b'H' | b'S' => {}
                 b'f' => {
                     let reason = String::from_utf8_lossy(Reader(body).cstr()?).into_owned();
-                    return Err(self.stop(Error::new("57014", format!("COPY from stdin failed: {reason}"))));
+                    return Err(
+                        self.stop(Error::new(sqlstate::QUERY_CANCELED, format!("COPY from stdin failed: {reason}")))
+                    );
                 }
                 tag => {
                     return Err(self
@@ -288,7 +291,7 @@ impl<'p, 't> Load<'p, 't> {
             Placement::Everywhere(_) => {
                 let message =
                     format!("the copies of reference table \"{}\" took different numbers of rows", self.plan.table);
-                Err(Error::new("40001", message))
+                Err(Error::new(sqlstate::T_R_SERIALIZATION_FAILURE, message))
             }
             Placement::Home | Placement::ByKey(_) => Ok(self.sinks.counts().sum()),
         }

@@ -3,6 +3,7 @@
 use super::binary::Tuples;
 use super::lines::{EndMarker, Lines};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_planner::copy::{Format, Options};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,13 +68,16 @@ impl Splitter {
 
     fn too_long(&mut self) -> Error {
         self.line += 1;
-        Error::new("54000", format!("a row of COPY data is longer than {} bytes", self.max_row_bytes))
-            .with_hint("Look for a quote that is never closed, or raise max_message_bytes.")
+        Error::new(
+            sqlstate::PROGRAM_LIMIT_EXCEEDED,
+            format!("a row of COPY data is longer than {} bytes", self.max_row_bytes),
+        )
+        .with_hint("Look for a quote that is never closed, or raise max_message_bytes.")
     }
 }
 
 pub fn bad_format(message: impl Into<String>) -> Error {
-    Error::new("22P04", message)
+    Error::new(sqlstate::BAD_COPY_FILE_FORMAT, message)
 }
 
 #[cfg(test)]

@@ -9,8 +9,9 @@ use super::line_map::LineMap;
 use super::lines::lines_in_first_row;
 use super::rows::Row;
 use crate::write::row_count;
-use shardwire_base::error::{Error, REFUSED, Result};
+use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_cluster::connection::{Reply, Request};
 use shardwire_planner::copy::{CopyIn, Format};
 use shardwire_txn::transaction::Transaction;
@@ -132,7 +133,7 @@ impl<'p> Sinks<'p> {
         for (shard, _) in each(&self.shards, &mut self.sinks).filter(|(_, sink)| sink.is_open) {
             match txn.connection(shard) {
                 // The row that was refused may lack a line ending, and Postgres reads such a row only at the end.
-                Ok(connection) if cause.code() == REFUSED => connection.copy_done(),
+                Ok(connection) if cause.code() == sqlstate::FEATURE_NOT_SUPPORTED => connection.copy_done(),
                 Ok(connection) => connection.copy_fail(GIVING_UP),
                 Err(error) => return error,
             }

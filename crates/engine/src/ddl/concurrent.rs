@@ -10,6 +10,7 @@ use crate::Execution;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_catalog::phrases::Name;
 use shardwire_catalog::{Oid, unique_fault};
 use shardwire_cluster::connection::Reply;
@@ -107,7 +108,7 @@ async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Optio
         match alone(txn, shard, sql).await {
             Ok(replies) => outcome = Outcome::of(replies),
             // An index of that name is someone else's.
-            Err(error) if error.code() == "42P07" && tried.len() == 1 => return Err(error),
+            Err(error) if error.code() == sqlstate::DUPLICATE_TABLE && tried.len() == 1 => return Err(error),
             Err(error) => {
                 if let Err(error) = undo(txn, table, name.filter(|_| is_new), &tried).await {
                     tracing::warn!(%error, "could not drop an index whose concurrent build failed");

@@ -14,6 +14,7 @@ use super::Execution;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Effects, TEMPORARY_SCHEMA};
 use shardwire_cluster::connection::{Reply, Request};
 use shardwire_planner::ddl::{Action, Ddl, Fill, Scope, Text};
@@ -132,11 +133,11 @@ impl Outcome {
 
 /// For an error that the home shard did not have.
 fn explain_difference(error: Error, shard: ShardId) -> Error {
-    if error.code() == "42P01" {
+    if error.code() == sqlstate::UNDEFINED_TABLE {
         let hint = "Only the home shard has temporary tables: write the columns out. `shardwire verify` shows other differences.";
         return Error::refused(format!("{} on shard {shard}", error.message()), hint);
     }
-    if error.code() != "42704" || !error.message().starts_with("role ") {
+    if error.code() != sqlstate::UNDEFINED_OBJECT || !error.message().starts_with("role ") {
         return error;
     }
     let hint =

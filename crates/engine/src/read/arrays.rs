@@ -5,6 +5,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use super::budget::Budget;
 use super::exact_text::{check_settings, float_array};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{Parameter, Reader, backend};
 use shardwire_planner::Transport;
 use shardwire_txn::transaction::Transaction;
@@ -47,7 +48,11 @@ impl Arrays {
     pub fn push(&mut self, frame: &[u8]) -> Result<()> {
         let values = backend::row_values(frame)?;
         if values.len() != self.columns.len() {
-            return Err(Error::new("40001", "a table changed while the statement was planned").with_hint("Try again."));
+            return Err(Error::new(
+                sqlstate::T_R_SERIALIZATION_FAILURE,
+                "a table changed while the statement was planned",
+            )
+            .with_hint("Try again."));
         }
         self.budget.charge(frame.len())?;
         for ((column, &is_float_array), value) in self.columns.iter_mut().zip(&self.holds_float_arrays).zip(values) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_txn::transaction::Transaction;
 
 /// Clones share one statement's count, and the last one gives it back to the router.
@@ -36,10 +37,13 @@ impl Budget {
             (true, _) => ("the statement gathers", "gather_bytes_per_statement", statement_limit),
             (_, true) => ("the running statements gather", "gather_bytes_per_router", router_limit),
         };
-        Err(Error::new("54000", format!("{who} more rows from the shards than {setting} ({limit} bytes) allows"))
-            .with_hint(format!(
-                "Filter or join on the shard key, select fewer columns, or raise {setting} under [server]."
-            )))
+        Err(Error::new(
+            sqlstate::PROGRAM_LIMIT_EXCEEDED,
+            format!("{who} more rows from the shards than {setting} ({limit} bytes) allows"),
+        )
+        .with_hint(format!(
+            "Filter or join on the shard key, select fewer columns, or raise {setting} under [server]."
+        )))
     }
 
     /// For rows that have somewhere else to go. It keeps this budget within `most` bytes, and leaves half of the

@@ -8,12 +8,12 @@ use super::fan_out::FanOut;
 use super::{Run, sort_key};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::type_oid;
 use shardwire_base::wire::backend::{self, Status};
 use shardwire_base::wire::{Format, Parameter};
 use shardwire_planner::read::{Locking, Merge, Ranking};
 use shardwire_txn::transaction::Transaction;
 
-const INT8: u32 = 20;
 /// How often the surplus is let go before it is kept, when other transactions take rows in between.
 const ATTEMPTS: usize = 3;
 
@@ -115,7 +115,7 @@ impl Locker<'_> {
     async fn take(&self, shard: ShardId, count: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
         let mut run = self.run.clone();
         run.parameters.push(Parameter::text(count.to_string()));
-        run.types.push(INT8);
+        run.types.push(type_oid::INT8);
         let mut stream = FanOut::open(txn, &ShardSet::one(shard), &run, &self.locking.sql, self.formats, false).await?;
         let (mut rows, mut out) = (Vec::new(), BytesMut::new());
         while let Some(mut row) = stream.next(txn).await? {

@@ -10,6 +10,7 @@ use super::heads::Heads;
 use super::{ReadRows, Run, Source, arrays};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Key, KeyType};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
 use shardwire_planner::read::{Merge, Number};
 use shardwire_txn::transaction::Transaction;
@@ -29,8 +30,9 @@ impl Run {
         formats: &[Format],
         paced: bool,
     ) -> Result<ReadRows> {
-        let skip = self.count(merge.offset, "OFFSET", "2201X")?.unwrap_or(0);
-        let limit = self.count(merge.limit, "LIMIT", "2201W")?;
+        let skip =
+            self.count(merge.offset, "OFFSET", sqlstate::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?.unwrap_or(0);
+        let limit = self.count(merge.limit, "LIMIT", sqlstate::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
         let visible = (0..merge.width).map(|at| Format::at(formats, at));
         let ranking = merge.locking.as_ref().and_then(|locking| locking.ranking.as_ref());
         let hidden = ranking.map_or_else(|| vec![Format::Binary; merge.hidden], |ranking| ranking.transport.formats());

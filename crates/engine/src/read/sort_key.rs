@@ -4,6 +4,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use smallvec::SmallVec;
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{HEADER_BYTES, Reader, put_frame};
 use shardwire_planner::read::{Order, SortKey};
 
@@ -26,7 +27,8 @@ pub fn split(frame: &[u8], width: usize, keys: &[SortKey], key: &mut Vec<u8>, ou
         let encoded =
             hidden.get(sort.column).filter(|_| hidden.len() == keys.len()).and_then(|&value| encode(sort, value, key));
         encoded.ok_or_else(|| {
-            Error::new("40001", "a table changed while the statement was planned").with_hint("Try again.")
+            Error::new(sqlstate::T_R_SERIALIZATION_FAILURE, "a table changed while the statement was planned")
+                .with_hint("Try again.")
         })?;
     }
     if out.capacity() < frame.len() {

@@ -18,6 +18,7 @@ use super::Execution;
 use super::read::{self, Arrays, Binding, Budget, ReadRows};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, Parameter};
 use shardwire_cluster::connection::{Reply, Request};
 use shardwire_planner::write::{Anchored, Step, Write};
@@ -178,7 +179,8 @@ impl Values {
     fn request<'a>(&'a self, sql: &'a str, result_formats: &'a [Format]) -> Result<Request<'a>> {
         if self.parameters.len() > MOST_PARAMETERS {
             let message = format!("with those that the router adds, the write has over {MOST_PARAMETERS} parameters");
-            return Err(Error::new("54000", message).with_hint("Pass lists as arrays, or write fewer rows at a time."));
+            return Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message)
+                .with_hint("Pass lists as arrays, or write fewer rows at a time."));
         }
         Ok(Request { sql, types: &self.types, parameters: &self.parameters, result_formats })
     }

@@ -7,6 +7,7 @@ use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
 use shardwire_planner::write::{Copies, Reference};
 use shardwire_txn::transaction::Transaction;
@@ -123,6 +124,9 @@ fn diverged(copies: &Copies, shard: ShardId, counts_agree: bool) -> Error {
             "Each shard runs the trigger for itself. Set values that depend on the server in the statement instead.",
         );
     }
-    Error::new("40001", format!("the write would leave reference table \"{table}\" different on shards 0 and {shard}"))
-        .with_hint("Try again. If it fails again, the copies already differ, or the statement depends on its server.")
+    Error::new(
+        sqlstate::T_R_SERIALIZATION_FAILURE,
+        format!("the write would leave reference table \"{table}\" different on shards 0 and {shard}"),
+    )
+    .with_hint("Try again. If it fails again, the copies already differ, or the statement depends on its server.")
 }

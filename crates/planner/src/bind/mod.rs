@@ -32,6 +32,7 @@ use super::footprint::{Confinement, Footprint, Purpose};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::KeyType;
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Effects, Relation};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Query, Span};
@@ -135,7 +136,7 @@ pub fn analyze<'a>(
 }
 
 pub fn too_complex() -> Error {
-    Error::new("54001", "the statement is too complex to route")
+    Error::new(sqlstate::STATEMENT_TOO_COMPLEX, "the statement is too complex to route")
         .with_hint("Split it, or nest its expressions, subqueries, joins and views less deeply.")
 }
 

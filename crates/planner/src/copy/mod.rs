@@ -14,6 +14,7 @@ pub use self::unload::{CopyOut, Producer};
 use super::{Context, Destination, Probes, Route};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Column, Command, Generated, Relation};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 
@@ -85,8 +86,12 @@ fn check_is_on_client(copy: &Copy) -> Result<()> {
 /// The columns of the data, in its order.
 fn data_columns<'a>(table: &'a Relation, listed: Option<&[String]>) -> Result<Vec<&'a Column>> {
     let named = |name: &String| {
-        let unknown =
-            || Error::new("42703", format!("column \"{name}\" of relation \"{}\" does not exist", table.name));
+        let unknown = || {
+            Error::new(
+                sqlstate::UNDEFINED_COLUMN,
+                format!("column \"{name}\" of relation \"{}\" does not exist", table.name),
+            )
+        };
         table.columns.iter().find(|column| column.name == *name).ok_or_else(unknown)
     };
     match listed {

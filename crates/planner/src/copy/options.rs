@@ -4,6 +4,7 @@
 //! here, but an option that is not known is never ignored.
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -113,7 +114,7 @@ impl Options {
             "log_verbosity" => self.needs_one_server = Some("LOG_VERBOSITY verbose"),
             "reject_limit" => self.needs_one_server = Some("REJECT_LIMIT"),
             "convert_selectively" => self.needs_one_server = Some("CONVERT_SELECTIVELY"),
-            _ => return Err(Error::new("42601", format!("option \"{name}\" not recognized"))),
+            _ => return Err(Error::new(sqlstate::SYNTAX_ERROR, format!("option \"{name}\" not recognized"))),
         }
         Ok(())
     }
@@ -175,8 +176,8 @@ fn format_named(argument: &Argument) -> Result<Format> {
         "text" => Ok(Format::Text),
         "csv" => Ok(Format::Csv),
         "binary" => Ok(Format::Binary),
-        _ if *argument == Argument::Absent => Err(Error::new("42601", "format requires a parameter")),
-        other => Err(Error::new("22023", format!("COPY format \"{other}\" not recognized"))),
+        _ if *argument == Argument::Absent => Err(Error::new(sqlstate::SYNTAX_ERROR, "format requires a parameter")),
+        other => Err(Error::new(sqlstate::INVALID_PARAMETER_VALUE, format!("COPY format \"{other}\" not recognized"))),
     }
 }
 
@@ -184,6 +185,6 @@ fn has_header(argument: &Argument) -> Result<bool> {
     match &*argument.text().to_ascii_lowercase() {
         "" | "1" | "true" | "on" | "match" => Ok(true),
         "0" | "false" | "off" => Ok(false),
-        _ => Err(Error::new("42601", "header requires a Boolean value or \"match\"")),
+        _ => Err(Error::new(sqlstate::SYNTAX_ERROR, "header requires a Boolean value or \"match\"")),
     }
 }

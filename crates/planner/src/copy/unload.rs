@@ -10,6 +10,7 @@ use crate::{Arguments, Context, Destination, Outline, Probes, Read, shard_list};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Effects, Oid, Relation};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 use shardwire_sql::parse::{self, Body};
@@ -126,7 +127,9 @@ fn planned(
         is_change(&query.body) || query.with.iter().flat_map(|with| &with.ctes).any(|cte| is_change(&cte.query.body))
     });
     match writes {
-        true if names.is_empty() => Err(Error::new("0A000", "COPY query must have a RETURNING clause")),
+        true if names.is_empty() => {
+            Err(Error::new(sqlstate::FEATURE_NOT_SUPPORTED, "COPY query must have a RETURNING clause"))
+        }
         true => Ok(Producer::Write(Arc::new(write::plan(query, context, probes)?), names)),
         false => Ok(Producer::Read(Arc::new(Read::plan(query.sql(), context, probes)?), names)),
     }

@@ -1,6 +1,7 @@
 //! How each built-in aggregate splits into steps on the shards and a final one, with the type and, but for floats, the
 //! very digits that one Postgres gives.
 
+use shardwire_base::type_oid;
 use shardwire_catalog::Oid;
 
 pub struct Parts<'p> {
@@ -28,9 +29,9 @@ pub fn is_typed(name: &str) -> bool {
 
 pub fn final_step(name: &str, Parts { value, argument, partial }: Parts) -> Option<String> {
     let number = match argument {
-        21 | 23 => Number::Small,
-        20 | 1700 => Number::Exact,
-        700 | 701 => Number::Float,
+        type_oid::INT2 | type_oid::INT4 => Number::Small,
+        type_oid::INT8 | type_oid::NUMERIC => Number::Exact,
+        type_oid::FLOAT4 | type_oid::FLOAT8 => Number::Float,
         _ => Number::Other,
     };
     let mut total = |function: &str, of: &str| format!("pg_catalog.sum({})", partial(function, of));
@@ -42,7 +43,9 @@ pub fn final_step(name: &str, Parts { value, argument, partial }: Parts) -> Opti
         ("avg", Number::Float) => {
             format!("({} / {}::float8)", total("sum", &format!("({value})::float8")), total("count", value))
         }
-        ("avg", _) if argument == 1186 => format!("({} / {}::float8)", total("sum", value), total("count", value)),
+        ("avg", _) if argument == type_oid::INTERVAL => {
+            format!("({} / {}::float8)", total("sum", value), total("count", value))
+        }
         ("min" | "max" | "bool_and" | "bool_or" | "every" | "bit_and" | "bit_or" | "bit_xor", _) => {
             format!("pg_catalog.{name}({})", partial(name, value))
         }

@@ -11,12 +11,12 @@ use crate::bind::{Spread, Stage, constant_token};
 use crate::splice::Edits;
 use crate::transport::{holds, lacks_equality};
 use shardwire_base::error::Result;
+use shardwire_base::type_oid;
 use shardwire_base::wire::Column;
-use shardwire_catalog::{Collation, Oid, Type, TypeKind};
+use shardwire_catalog::{Collation, Type, TypeKind};
 use shardwire_sql::parse::{Body, Cte, ExprKind, Query, Span, Sublink};
 use shardwire_sql::quote;
 
-const INT8: Oid = 20;
 /// Subqueries that still wait after these passes stay in the statement, which is then finished on one shard.
 const MOST_PASSES: usize = 8;
 
@@ -80,7 +80,8 @@ impl<'a> Planner<'a, '_> {
             let is_chosen = has_subquery || (is_computed && !query.locks.is_empty());
             let Some((sql, _)) = text.detach(expr.span, sql).filter(|_| is_chosen) else { continue };
             let read = self.nested(&own_types).read(&sql)?;
-            let transport = Transport::new(&[Column { type_oid: INT8, ..Column::text("") }], self.context.catalog)?;
+            let transport =
+                Transport::new(&[Column { type_oid: type_oid::INT8, ..Column::text("") }], self.context.catalog)?;
             self.types.extend(transport.array_types());
             hoisted.push(Subquery { read, transport, parameters: own_types.len() });
             edits.replace(expr.span, format!("(${}[1])", self.types.len()));

@@ -6,6 +6,7 @@ use super::text::Text;
 use crate::bind::{Stage, Var, constant_token};
 use crate::{Footprint, Transport};
 use shardwire_base::placement::KeyType;
+use shardwire_base::type_oid;
 use shardwire_catalog::Oid;
 use shardwire_sql::lexer::Kind;
 use shardwire_sql::parse::{Body, Count, Expr, ExprKind, Sort, Span};
@@ -171,13 +172,19 @@ impl Planner<'_, '_> {
 fn order(type_oid: Oid, is_bytewise: impl Fn() -> Option<bool>) -> Option<Order> {
     Some(match type_oid {
         // The integers, `date`, `time`, `timestamp` and `timestamptz`.
-        20 | 21 | 23 | 1082 | 1083 | 1114 | 1184 => Order::Signed,
+        type_oid::INT8
+        | type_oid::INT2
+        | type_oid::INT4
+        | type_oid::DATE
+        | type_oid::TIME
+        | type_oid::TIMESTAMP
+        | type_oid::TIMESTAMPTZ => Order::Signed,
         // `bool`, `bytea`, `oid` and `uuid`.
-        16 | 17 | 26 | 2950 => Order::Bytes,
-        700 | 701 => Order::Float,
-        1700 => Order::Numeric,
-        1186 => Order::Interval,
-        25 | 1043 if is_bytewise()? => Order::Bytes,
+        type_oid::BOOL | type_oid::BYTEA | type_oid::OID | type_oid::UUID => Order::Bytes,
+        type_oid::FLOAT4 | type_oid::FLOAT8 => Order::Float,
+        type_oid::NUMERIC => Order::Numeric,
+        type_oid::INTERVAL => Order::Interval,
+        type_oid::TEXT | type_oid::VARCHAR if is_bytewise()? => Order::Bytes,
         _ => return None,
     })
 }

@@ -9,6 +9,7 @@ use crate::bind::{Analysis, Var};
 use crate::{Context, Finish, Footprint, Locality, Outline, clock, shard_list};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Relation, RelationKind};
 use shardwire_sql::parse::{Action, Expr, ExprKind, MergeAction, Span};
 
@@ -89,7 +90,9 @@ impl<'a> Planner<'a, '_> {
         let change = parsed.change()?;
         let name = &change.target.name;
         let target = self.context.catalog.relation(name.schema.as_deref(), &name.name, self.context.search_path);
-        let target = target.ok_or_else(|| Error::new("42P01", format!("relation \"{}\" does not exist", name.name)))?;
+        let target = target.ok_or_else(|| {
+            Error::new(sqlstate::UNDEFINED_TABLE, format!("relation \"{}\" does not exist", name.name))
+        })?;
         Ok(Subject { parsed, change, analysis, target })
     }
 

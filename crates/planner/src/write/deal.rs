@@ -10,10 +10,9 @@ use super::{KeyColumn, Order, Planner, Returning, Scene};
 use crate::{Outline, Read, Transport};
 use shardwire_base::error::Result;
 use shardwire_base::placement::KeyType;
+use shardwire_base::type_oid;
 use shardwire_catalog::Column;
 use shardwire_sql::parse::{Action, Expr, ExprKind};
-
-const TEXT: u32 = 25;
 
 #[derive(Debug)]
 pub struct Deal {
@@ -63,7 +62,7 @@ impl Planner<'_, '_> {
         let item = |(at, column): (usize, &shardwire_base::wire::Column)| match targets.get(at) {
             _ if at == position => returning.marked(&key, &format!("c{}", key_position + 1), "position"),
             // By itself the query reads an untyped constant as text, and not as its column's type.
-            Some(Some(target)) if column.type_oid == TEXT => {
+            Some(Some(target)) if column.type_oid == type_oid::TEXT => {
                 format!("c{}::{}", at + 1, base_type_sql(target, self.context.catalog))
             }
             _ => format!("c{}", at + 1),

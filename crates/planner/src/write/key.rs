@@ -2,10 +2,9 @@
 
 use shardwire_base::error::Error;
 use shardwire_base::placement::{ColoId, Key, KeyType, ShardId, ShardMap};
+use shardwire_base::type_oid;
 use shardwire_base::wire::Format;
 use shardwire_catalog::{Catalog, Column, Relation};
-
-const VARCHAR: u32 = 1043;
 
 #[derive(Clone, Debug)]
 pub struct KeyColumn {
@@ -38,8 +37,8 @@ impl KeyLength {
 
     pub fn of(column: &Column, catalog: &Catalog) -> Self {
         match usize::try_from(column.typmod.saturating_sub(4)) {
-            _ if catalog.base_type(column.type_oid) != VARCHAR => Self::Unlimited,
-            _ if column.type_oid != VARCHAR => Self::Unknown(column.type_oid),
+            _ if catalog.base_type(column.type_oid) != type_oid::VARCHAR => Self::Unlimited,
+            _ if column.type_oid != type_oid::VARCHAR => Self::Unknown(column.type_oid),
             Ok(characters) => Self::Characters(characters),
             Err(_) => Self::Unlimited,
         }

@@ -19,6 +19,7 @@ use self::scram::Exchange;
 use self::verifiers::Verifiers;
 use super::tls::Tls;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::Config;
 
 const NEWEST_MINOR_VERSION: u16 = 2;
@@ -104,11 +105,17 @@ impl Authenticator {
             handshake.queue(&counter_offer)?;
         }
         let Some(user) = startup.parameters.remove("user").filter(|name| !name.is_empty()) else {
-            return Err(Stop::Rejected(Error::new("28000", "no PostgreSQL user name specified in startup packet")));
+            return Err(Stop::Rejected(Error::new(
+                sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,
+                "no PostgreSQL user name specified in startup packet",
+            )));
         };
         let tls = self.tls.as_ref().filter(|_| matches!(handshake.stream, MaybeTls::Tls(_)));
         if self.tls_required && tls.is_none() {
-            let error = Error::new("28000", "this server accepts only connections that use TLS");
+            let error = Error::new(
+                sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,
+                "this server accepts only connections that use TLS",
+            );
             return Err(Stop::Rejected(error.with_hint("Connect with sslmode=require or stricter.")));
         }
         self.check_password(handshake, &user, tls).await?;
@@ -130,7 +137,7 @@ impl Authenticator {
         let proof = handshake.response().await?.into_sasl_response()?;
         let Some(signature) = exchange.finish(&proof.data).map_err(Stop::Rejected)? else {
             let message = format!("password authentication failed for user \"{user}\"");
-            return Err(Stop::Rejected(Error::new("28P01", message)));
+            return Err(Stop::Rejected(Error::new(sqlstate::INVALID_PASSWORD, message)));
         };
         Ok(handshake.queue(&Authentication::SASLFinal(signature.into()))?)
     }

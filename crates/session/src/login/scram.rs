@@ -8,6 +8,7 @@ use ring::{digest, hmac};
 
 use super::verifiers::Verifier;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const PLAIN: &str = "SCRAM-SHA-256";
 const BOUND: &str = "SCRAM-SHA-256-PLUS";
@@ -35,7 +36,12 @@ impl Exchange {
             (BOUND, "p=tls-server-end-point", Some(hash)) => hash,
             (PLAIN, "n", _) | (PLAIN, "y", None) => &[],
             // The client could have bound its login, so somebody took that offer out on the way.
-            (PLAIN, "y", Some(_)) => return Err(Error::new("28000", "SCRAM channel binding negotiation error")),
+            (PLAIN, "y", Some(_)) => {
+                return Err(Error::new(
+                    sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,
+                    "SCRAM channel binding negotiation error",
+                ));
+            }
             _ => return Err(Error::protocol("client selected an invalid SASL authentication mechanism")),
         };
         // As in Postgres, the user is the one in the startup message, whatever name is given here.
@@ -58,7 +64,10 @@ impl Exchange {
         let message = str::from_utf8(message).map_err(|_| malformed())?;
         let (signed, proof) = message.rsplit_once(",p=").ok_or_else(malformed)?;
         if !signed.strip_prefix(&self.expected).is_some_and(|rest| rest.is_empty() || rest.starts_with(',')) {
-            return Err(Error::new("28000", "SCRAM channel binding check failed, or the nonce does not match"));
+            return Err(Error::new(
+                sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,
+                "SCRAM channel binding check failed, or the nonce does not match",
+            ));
         }
         let proof = STANDARD.decode(proof).ok().filter(|proof| proof.len() == digest::SHA256_OUTPUT_LEN);
         let transcript = format!("{},{},{signed}", self.greeting, self.challenge);

@@ -9,6 +9,7 @@ use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, gen_salted_password};
 use ring::{digest, hmac};
 
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 const STORED_PREFIX: &str = "SCRAM-SHA-256$";
 const SALT_BYTES: usize = 16;
@@ -51,7 +52,7 @@ impl Verifiers {
 impl Verifier {
     fn new(user: &str, password: &str, iterations: usize) -> Result<Self> {
         let unusable = |what: &str| {
-            Error::new("F0000", format!("the password of user {user:?} is {what}"))
+            Error::new(sqlstate::CONFIG_FILE_ERROR, format!("the password of user {user:?} is {what}"))
                 .with_hint("Give the password itself, or the whole SCRAM-SHA-256 value of pg_authid.rolpassword.")
         };
         if password.starts_with(STORED_PREFIX) {

@@ -16,6 +16,7 @@ use crate::socket::Socket;
 use shardwire_base::counters::micros;
 use shardwire_base::error::Error;
 use shardwire_base::placement::{ShardId, ShardMap};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_planner::{self as planner, Arguments, Destination, Plan, Route};
 use shardwire_sql::lexer::{Lexed, Statement};
@@ -188,7 +189,7 @@ impl Meter {
         counters.errors.add(1);
         match &*error.code() {
             _ if error.is_refusal() => counters.refusals.add(1),
-            "08007" => counters.unknown_commits.add(1),
+            sqlstate::TRANSACTION_RESOLUTION_UNKNOWN => counters.unknown_commits.add(1),
             _ => {}
         }
     }

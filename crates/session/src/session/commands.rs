@@ -4,6 +4,7 @@ use super::Session;
 use crate::portal::{Bound, Life};
 use crate::prepared;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_sql::command::{Command, Discard};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::{Block, Deferred, Isolation, Scope};
@@ -88,11 +89,11 @@ impl Session {
             Command::Listen(channel) => self.defer(Deferred::Listen(channel.clone()), "LISTEN"),
             Command::Unlisten(channel) => self.defer(Deferred::Unlisten(channel.clone()), "UNLISTEN"),
             Command::Notify { payload_bytes: PAYLOAD_LIMIT.. } => {
-                return Err(Error::new("22023", "payload string too long"));
+                return Err(Error::new(sqlstate::INVALID_PARAMETER_VALUE, "payload string too long"));
             }
             Command::Notify { .. } => self.defer(Deferred::Notify(sql.to_owned()), "NOTIFY"),
             Command::Begin { isolation, tag } => {
-                self.warn(Error::new("25001", "there is already a transaction in progress"));
+                self.warn(Error::new(sqlstate::ACTIVE_SQL_TRANSACTION, "there is already a transaction in progress"));
                 self.txn.set_mode(sql, isolation.as_deref().map(Isolation::named)).await.map(|()| *tag)?
             }
             Command::Execute { name, .. } => return Err(prepared::missing(name.as_bytes())),
@@ -130,7 +131,7 @@ impl Session {
         if chain {
             self.txn.require_block(if commit { "COMMIT AND CHAIN" } else { "ROLLBACK AND CHAIN" })?;
         } else if self.txn.require_block("").is_err() {
-            self.warn(Error::new("25P01", "there is no transaction in progress"));
+            self.warn(Error::new(sqlstate::NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress"));
         }
         let modes = chain.then(|| self.txn.modes());
         if commits {
@@ -152,7 +153,10 @@ impl Session {
             }
             Discard::Temporary => self.txn.clear_pinned("DISCARD TEMP").await.map(|()| "DISCARD TEMP")?,
             Discard::All if self.txn.in_block() || !self.txn.links().is_empty() => {
-                return Err(Error::new("25001", "DISCARD ALL cannot run inside a transaction block"));
+                return Err(Error::new(
+                    sqlstate::ACTIVE_SQL_TRANSACTION,
+                    "DISCARD ALL cannot run inside a transaction block",
+                ));
             }
             Discard::All => {
                 self.portals.retain(|portal| portal.life == Life::Transaction);

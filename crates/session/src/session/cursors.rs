@@ -12,6 +12,7 @@ use crate::spool::Spool;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::{Formats, Subject};
 use shardwire_base::wire::{Column, Format};
 use shardwire_cluster::connection::{Fate, Request};
@@ -260,7 +261,7 @@ fn forward(position: i64, direction: Direction) -> Option<(i64, i64)> {
 }
 
 fn only_forward() -> Error {
-    Error::new("55000", "cursor can only scan forward")
+    Error::new(sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE, "cursor can only scan forward")
         .with_hint("Declare it with SCROLL option to enable backward scan.")
 }
 

@@ -10,6 +10,7 @@ use crate::portal::{self, Aftermath, Bound, Life, Portal, Progress, Relayed, Sta
 use crate::prepared::{Naming, Prepared, changed_result};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::{Bind, Subject};
 use shardwire_base::wire::{Column, Description, Format, backend};
 use shardwire_catalog::FIRST_USER_OID;
@@ -347,7 +348,12 @@ impl Session {
     async fn run_own_portal(&mut self, name: &[u8], max_rows: u32) -> Result<Option<String>> {
         self.drain().await?;
         let mut portal = self.portals.take(name).ok_or_else(|| portal::missing("portal", name))?;
-        let cannot_run = || Error::new("55000", format!("portal \"{}\" cannot be run", String::from_utf8_lossy(name)));
+        let cannot_run = || {
+            Error::new(
+                sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE,
+                format!("portal \"{}\" cannot be run", String::from_utf8_lossy(name)),
+            )
+        };
         match std::mem::replace(&mut portal.state, State::Spent) {
             State::Command(bound) if bound.prepared.is_empty() => {
                 self.portals.put(name, Portal { state: State::Command(bound), ..portal });

@@ -10,6 +10,7 @@ use crate::portal::{Progress, State};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend;
 use shardwire_sql::command::Command;
 use shardwire_txn::transaction::{Block, Deferred};
@@ -141,7 +142,12 @@ impl Session {
         // Requests before the one that failed are answered first, and an error among them is the one that counts.
         // A shard's error may be the Parse's own, or one from before it. The router's verdict on a Bind comes after it.
         let is_own = error.field(b'R').is_none();
-        self.parse_owed &= error.is_refusal() || (is_own && matches!(&*error.code(), "08P01" | "22023" | "42P03"));
+        self.parse_owed &= error.is_refusal()
+            || (is_own
+                && matches!(
+                    &*error.code(),
+                    sqlstate::PROTOCOL_VIOLATION | sqlstate::INVALID_PARAMETER_VALUE | sqlstate::DUPLICATE_CURSOR
+                ));
         if let Err(earlier) = self.answer_batch().await
             && (earlier.is_fatal() || !self.has_lost_relay())
         {
@@ -175,6 +181,9 @@ impl Session {
         if self.txn.block() != Block::Failed || command.is_some_and(Command::leaves_failure) {
             return Ok(());
         }
-        Err(Error::new("25P02", "current transaction is aborted, commands ignored until end of transaction block"))
+        Err(Error::new(
+            sqlstate::IN_FAILED_SQL_TRANSACTION,
+            "current transaction is aborted, commands ignored until end of transaction block",
+        ))
     }
 }

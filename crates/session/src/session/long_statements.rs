@@ -7,6 +7,7 @@ use tokio::time::timeout;
 use super::Session;
 use crate::service::LONG_STATEMENT_TOKENS_AT_ONCE;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_sql::lexer::Lexed;
 
 /// A shorter statement never waits. A text has at most as many tokens as bytes.
@@ -31,7 +32,8 @@ impl Session {
         let wait = self.txn.cancel_handle().unless_cancelled(timeout(limit, room.acquire_many_owned(tokens as u32)));
         let Ok(Ok(turn)) = self.socket.unless_gone(wait).await? else {
             let message = format!("other clients' very long statements ran for over {} ms", limit.as_millis());
-            return Err(Error::new("53200", message).with_hint("Try again, or send long lists as array parameters."));
+            return Err(Error::new(sqlstate::OUT_OF_MEMORY, message)
+                .with_hint("Try again, or send long lists as array parameters."));
         };
         self.turn = Some(turn);
         Ok(())

@@ -8,6 +8,7 @@ use crate::prepared::Prepared;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::Guard;
 use shardwire_engine::planning;
 use shardwire_planner::{self as planner, Arguments, Context, Destination, Route};
@@ -143,7 +144,7 @@ impl Session {
         let hint = format!("Confine it to one shard key, or SET {setting} = allow.");
         match chosen {
             Guard::Allow => {}
-            Guard::Warn => self.warn(Error::new("01000", message).with_hint(hint)),
+            Guard::Warn => self.warn(Error::new(sqlstate::WARNING, message).with_hint(hint)),
             Guard::Refuse => return Err(Error::refused(format!("{message}, and {setting} is set to refuse"), hint)),
         }
         Ok(())

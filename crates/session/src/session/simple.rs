@@ -11,6 +11,7 @@ use crate::portal::{Aftermath, Bound, State};
 use crate::prepared::{Naming, Prepared};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_base::wire::{Format, backend};
 use shardwire_cluster::connection::Fate;
@@ -134,7 +135,10 @@ impl Session {
         let Ok(control) = shard.control().await else { return Ok(()) };
         // Valid text gets as far as the complaint that it holds several statements.
         match control.prepare(&format!("{}\n;SELECT", first.text)).await.map_err(Error::from) {
-            Err(error) if error.code() == "42601" && error.field(b'R').as_deref() != Some("exec_parse_message") => {
+            Err(error)
+                if error.code() == sqlstate::SYNTAX_ERROR
+                    && error.field(b'R').as_deref() != Some("exec_parse_message") =>
+            {
                 Err(error)
             }
             _ => Ok(()),

@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 pub use self::statement::{OwnedStatement, Statement};
 use crate::digest::Digest;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 /// Tokens take 12 bytes each, so this bounds what one message can cost.
 pub const MAX_TOKENS: usize = 8_000_000;
@@ -147,7 +148,7 @@ impl<'a> Lexed<'a> {
 }
 
 fn too_long() -> Error {
-    Error::new("54000", format!("the statement has more than {MAX_TOKENS} tokens"))
+    Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, format!("the statement has more than {MAX_TOKENS} tokens"))
         .with_hint("Send large data as parameters or with COPY.")
 }
 

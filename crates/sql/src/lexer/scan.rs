@@ -4,6 +4,7 @@ use memchr::{memchr, memchr2, memmem};
 
 use super::Kind;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 /// Postgres rejects operators of 64 characters, so looking further would only make `+-+-…` quadratic.
 const LONGEST_OPERATOR: usize = 128;
@@ -51,7 +52,7 @@ fn skip(text: &[u8], mut at: usize, wanted: impl Fn(u8) -> bool) -> usize {
 }
 
 fn unterminated(what: &str) -> Error {
-    Error::new("42601", format!("unterminated {what}"))
+    Error::new(sqlstate::SYNTAX_ERROR, format!("unterminated {what}"))
 }
 
 /// The kind and end of what starts at `at`, which is not white space. A comment has no kind.
@@ -90,7 +91,10 @@ fn block_comment_end(text: &[u8], mut at: usize) -> Result<usize> {
     while let Some(pair) = text.get(at..at + 2) {
         match pair {
             b"/*" if depth == DEEPEST_COMMENT => {
-                return Err(Error::new("54001", format!("comments are nested more than {DEEPEST_COMMENT} deep")));
+                return Err(Error::new(
+                    sqlstate::STATEMENT_TOO_COMPLEX,
+                    format!("comments are nested more than {DEEPEST_COMMENT} deep"),
+                ));
             }
             b"/*" => (depth, at) = (depth + 1, at + 2),
             b"*/" if depth == 1 => return Ok(at + 2),

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::{Kind, Lexed, Token, unescape};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 
 /// Postgres cuts longer names to this many bytes.
 const LONGEST_NAME: usize = 63;
@@ -110,7 +111,12 @@ impl OwnedStatement {
         let shape = match lexed.statements[..] {
             [] => 0,
             [(_, shape)] => shape,
-            _ => return Err(Error::new("42601", "cannot insert multiple commands into a prepared statement")),
+            _ => {
+                return Err(Error::new(
+                    sqlstate::SYNTAX_ERROR,
+                    "cannot insert multiple commands into a prepared statement",
+                ));
+            }
         };
         Ok(Self { text: lexed.text.into(), tokens: lexed.tokens, shape })
     }

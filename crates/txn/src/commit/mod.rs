@@ -15,6 +15,7 @@ use super::link::Link;
 use super::settings::{AUTHORIZATION, ROLE};
 use super::transaction::Transaction;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::connection::{Fate, Reply};
 
@@ -127,7 +128,7 @@ async fn end_with(link: &mut Link, sql: &str, tag: &str) -> Result<()> {
             Ok(Reply::Complete(given)) if given == tag => break Ok(()),
             // This is how a transaction that had failed already answers, with no error.
             Ok(Reply::Complete(given)) if given == "ROLLBACK" => {
-                break Err(Error::new("40000", format!("{} rolled back", link.shard_name())));
+                break Err(Error::new(sqlstate::TRANSACTION_ROLLBACK, format!("{} rolled back", link.shard_name())));
             }
             Ok(_) => {}
             Err(error) => break Err(error),
@@ -139,9 +140,12 @@ async fn end_with(link: &mut Link, sql: &str, tag: &str) -> Result<()> {
 
 /// The error for a `COMMIT` that was sent and never answered.
 pub fn unknown_outcome(shard_name: &str, cause: &Error) -> Error {
-    Error::new("08007", format!("the outcome of the commit is unknown, because {shard_name} did not confirm it"))
-        .with_detail(cause.message())
-        .with_hint("The transaction takes effect wholly or not at all. Look for its rows before running it again.")
+    Error::new(
+        sqlstate::TRANSACTION_RESOLUTION_UNKNOWN,
+        format!("the outcome of the commit is unknown, because {shard_name} did not confirm it"),
+    )
+    .with_detail(cause.message())
+    .with_hint("The transaction takes effect wholly or not at all. Look for its rows before running it again.")
 }
 
 fn prepared_transactions_are_off(shard_name: &str) -> Error {

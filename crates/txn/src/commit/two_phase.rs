@@ -18,9 +18,10 @@ use crate::link::Link;
 use crate::recovery;
 use crate::recovery::replicated;
 use crate::snapshot::GATE;
-use shardwire_base::error::{Error, REFUSED, Result};
+use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Parameter;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::config::Login;
@@ -187,13 +188,16 @@ fn overrides(writer: &Writer<'_>, scope: &str) -> String {
 }
 
 fn not_replicated(shard_name: &str) -> Error {
-    Error::new("40000", format!("the synchronous standby of {shard_name} may lack the transaction"))
+    Error::new(
+        sqlstate::TRANSACTION_ROLLBACK,
+        format!("the synchronous standby of {shard_name} may lack the transaction"),
+    )
 }
 
 /// Postgres does not prepare a transaction that notified, touched a temporary object or a foreign table, exported a
 /// snapshot or holds a cursor.
 fn explain_refusal(error: Error) -> Error {
-    if error.code() != REFUSED {
+    if error.code() != sqlstate::FEATURE_NOT_SUPPORTED {
         return error;
     }
     error

@@ -18,6 +18,7 @@ use super::cancel::CancelHandle;
 use super::recovery::in_time;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_cluster::database::{Database, Shard, Topology};
 
 /// Also how old a transaction must be for the shards to be asked about it.
@@ -91,7 +92,8 @@ impl Deadlocks {
             let watched = self.watched.lock();
             let cancel = watched.get(&victim.transaction).filter(|watched| watched.since < started)?.cancel.clone();
             tracing::info!(cycle = ?victim.to_string(), "cancelled a transaction to break a deadlock");
-            let reason = Error::new("40P01", "deadlock detected").with_detail(victim.to_string());
+            let reason =
+                Error::new(sqlstate::T_R_DEADLOCK_DETECTED, "deadlock detected").with_detail(victim.to_string());
             Some(async move { cancel.cancel_as(reason).await })
         });
         join_all(cancels).await;

@@ -19,6 +19,7 @@ pub use self::prepared::Prepared;
 use super::commit::decision::{Outcome, PreparedName, SILENCE_LIMIT};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
 use shardwire_cluster::database::{Database, Shard, Topology};
 
@@ -182,6 +183,6 @@ async fn forget(shard: &Shard, ids: Vec<String>) -> Result<u64> {
 }
 
 pub(super) async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(Error::new("08006", "a shard did not answer in time"));
+    let late = |_| Err(Error::new(sqlstate::CONNECTION_FAILURE, "a shard did not answer in time"));
     tokio::time::timeout(PATIENCE, step).await.unwrap_or_else(late)
 }

@@ -7,6 +7,7 @@ use deadpool_postgres::ClientWrapper;
 use crate::commit::decision::{Outcome, PreparedName};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
 use shardwire_cluster::connection::{Connection, Fate};
 use shardwire_cluster::control::SETTINGS;
@@ -16,8 +17,6 @@ const SCAN: &str = "SELECT gid, owner::text, extract(epoch FROM clock_timestamp(
         owner = current_user OR current_setting('is_superuser')::bool \
     FROM pg_catalog.pg_prepared_xacts WHERE database = current_database()";
 
-const ALREADY_FINISHED: &str = "42704";
-const BEING_FINISHED: &str = "55000";
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 const RETRIES: usize = 200;
 
@@ -60,8 +59,10 @@ impl Prepared {
                 Some(role) => run_as(shard, logins.iter().find(|login| login.role == *role), &statement).await,
             };
             match attempt {
-                Err(error) if error.code() == ALREADY_FINISHED => return Ok(()),
-                Err(error) if error.code() == BEING_FINISHED && retries.next().is_some() => {
+                Err(error) if error.code() == sqlstate::UNDEFINED_OBJECT => return Ok(()),
+                Err(error)
+                    if error.code() == sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE && retries.next().is_some() =>
+                {
                     tokio::time::sleep(RETRY_AFTER).await;
                 }
                 other => return other,

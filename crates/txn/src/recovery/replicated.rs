@@ -11,6 +11,7 @@ use tokio_postgres::error::SqlState;
 use super::in_time;
 use crate::commit::decision::SILENCE_LIMIT;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::store::Lock;
 use shardwire_sql::quote;
@@ -44,7 +45,9 @@ async fn read_and_wait(shard: &Shard, sql: &str) -> Result<Vec<String>> {
     // A server process goes on waiting for a standby after its client has left. The lock keeps them from piling up.
     let begin = format!("BEGIN; SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock({})", Lock::Standby);
     session.batch_execute(&begin).await.map_err(|error| match error.code() {
-        Some(&SqlState::LOCK_NOT_AVAILABLE) => Error::new("55P03", format!("{shard} waits for a synchronous standby")),
+        Some(&SqlState::LOCK_NOT_AVAILABLE) => {
+            Error::new(sqlstate::LOCK_NOT_AVAILABLE, format!("{shard} waits for a synchronous standby"))
+        }
         _ => error.into(),
     })?;
     let row = session.query_typed_one(sql, &[]).await?;
@@ -53,7 +56,10 @@ async fn read_and_wait(shard: &Shard, sql: &str) -> Result<Vec<String>> {
     let warnings = session.warnings();
     session.batch_execute("COMMIT").await?;
     if session.warnings() > warnings {
-        return Err(Error::new("57014", format!("the wait for a synchronous standby of {shard} was canceled")));
+        return Err(Error::new(
+            sqlstate::QUERY_CANCELED,
+            format!("the wait for a synchronous standby of {shard} was canceled"),
+        ));
     }
     Ok(row.try_get(0)?)
 }

@@ -5,6 +5,7 @@ use futures_util::future::try_join_all;
 use super::{Transaction, View};
 use crate::link::{Link, Tenure};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::connection::Fate;
 use shardwire_sql::quote;
@@ -180,7 +181,10 @@ impl Transaction {
     pub fn require_block(&self, statement: &str) -> Result<()> {
         match self.block {
             Block::Explicit | Block::Failed => Ok(()),
-            _ => Err(Error::new("25P01", format!("{statement} can only be used in transaction blocks"))),
+            _ => Err(Error::new(
+                sqlstate::NO_ACTIVE_SQL_TRANSACTION,
+                format!("{statement} can only be used in transaction blocks"),
+            )),
         }
     }
 
@@ -189,7 +193,9 @@ impl Transaction {
             Step::Savepoint(savepoint) if savepoint.name == name => Some((at, &**savepoint)),
             _ => None,
         });
-        found.ok_or_else(|| Error::new("3B001", format!("savepoint \"{name}\" does not exist")))
+        found.ok_or_else(|| {
+            Error::new(sqlstate::S_E_INVALID_SPECIFICATION, format!("savepoint \"{name}\" does not exist"))
+        })
     }
 
     async fn broadcast(&mut self, sql: &str) -> Result<()> {

@@ -6,6 +6,7 @@ use crate::link::Link;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Description;
 use shardwire_cluster::connection::{Connection, Fate, Reply};
 use shardwire_cluster::pool::Lane;
@@ -67,7 +68,13 @@ impl Transaction {
             match self.borrow(shard, question, &ask).await {
                 Err(error) if attempts > 0 && is_connection_failure(&error) => {}
                 // What was installed on the home shard alone, such as an extension, can still be used there.
-                Err(error) if shard != ShardId::HOME && matches!(&*error.code(), "42P01" | "42883" | "42704") => {
+                Err(error)
+                    if shard != ShardId::HOME
+                        && matches!(
+                            &*error.code(),
+                            sqlstate::UNDEFINED_TABLE | sqlstate::UNDEFINED_FUNCTION | sqlstate::UNDEFINED_OBJECT
+                        ) =>
+                {
                     let at_home = self.borrow(ShardId::HOME, question, &ask).await;
                     return at_home.map_err(|other| if is_connection_failure(&other) { error } else { other });
                 }

@@ -8,6 +8,7 @@ use crate::link::Link;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_catalog::Effects;
 use shardwire_cluster::connection::Drawn;
 
@@ -104,7 +105,11 @@ impl Draws {
     /// Postgres says that the session has drawn nothing, which may hold only for the connection.
     pub fn explain(&self, error: Error) -> Error {
         let is_of_recall = || matches!(error.field(b'R').as_deref(), Some("currval_oid" | "lastval"));
-        if self.has_lost && error.code() == "55000" && is_of_recall() { out_of_reach() } else { error }
+        if self.has_lost && error.code() == sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE && is_of_recall() {
+            out_of_reach()
+        } else {
+            error
+        }
     }
 }
 

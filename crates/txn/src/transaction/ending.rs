@@ -11,6 +11,7 @@ use crate::link::{Link, Tenure};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_base::wire::HEADER_BYTES;
 use shardwire_base::wire::backend::Status;
 
@@ -156,7 +157,9 @@ impl Transaction {
     /// A cancel that the router itself sent has a reason of its own, such as a deadlock.
     pub fn explain(&self, error: Error) -> Error {
         match self.cancel.take_reason() {
-            Some(reason) if error.code() == "57014" && reason.code() != "57014" => reason,
+            Some(reason) if error.code() == sqlstate::QUERY_CANCELED && reason.code() != sqlstate::QUERY_CANCELED => {
+                reason
+            }
             _ => self.draws.explain(error),
         }
     }

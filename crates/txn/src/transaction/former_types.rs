@@ -2,6 +2,7 @@
 
 use super::Transaction;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Catalog, Oid};
 
 impl Transaction {
@@ -18,6 +19,6 @@ impl Transaction {
             return Ok(first);
         }
         let message = format!("terminating connection because a reshard has given OID {oid} to another type");
-        Err(Error::new("57P01", message).with_hint("Connect again.").with_severity("FATAL"))
+        Err(Error::new(sqlstate::ADMIN_SHUTDOWN, message).with_hint("Connect again.").with_severity("FATAL"))
     }
 }

@@ -15,6 +15,7 @@ use crate::{deadlock, snapshot};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::pool::{Lane, Lease, Pool};
@@ -47,7 +48,10 @@ impl Transaction {
     /// Takes these shards with no transaction open on them, for `VACUUM` and its kin. Use simple queries on them.
     pub async fn join_outside(&mut self, shards: &ShardSet) -> Result<()> {
         if self.in_block() || self.links.iter().any(|link| !link.is_idle()) {
-            return Err(Error::new("25001", "this statement cannot run inside a transaction block"));
+            return Err(Error::new(
+                sqlstate::ACTIVE_SQL_TRANSACTION,
+                "this statement cannot run inside a transaction block",
+            ));
         }
         for shard in shards.iter() {
             if let Err(at) = self.position(shard) {
@@ -169,7 +173,8 @@ impl Transaction {
         let limit = self.database.server().pool_timeout;
         self.cancel.unless_cancelled(timeout(limit, pool.lease(size, shard, self.login()))).await?.map_err(|_| {
             let message = format!("no connection to {shard} came free within {} ms", limit.as_millis());
-            Error::new("53300", message).with_hint("Shorten transactions, or raise pool_size or pool_timeout_ms.")
+            Error::new(sqlstate::TOO_MANY_CONNECTIONS, message)
+                .with_hint("Shorten transactions, or raise pool_size or pool_timeout_ms.")
         })?
     }
 
@@ -251,5 +256,12 @@ impl Transaction {
 
 /// Whether the shard, not the statement, was at fault.
 pub(super) fn is_connection_failure(error: &Error) -> bool {
-    matches!(&*error.code(), "08001" | "08006" | "57P01" | "57P02" | "57P03") && !error.is_fatal()
+    matches!(
+        &*error.code(),
+        sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION
+            | sqlstate::CONNECTION_FAILURE
+            | sqlstate::ADMIN_SHUTDOWN
+            | sqlstate::CRASH_SHUTDOWN
+            | sqlstate::CANNOT_CONNECT_NOW
+    ) && !error.is_fatal()
 }

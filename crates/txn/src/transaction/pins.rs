@@ -13,6 +13,7 @@ use crate::link::{Link, Tenure};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Parameter;
 use shardwire_catalog::{self as catalog, Catalog, Effects};
 use shardwire_cluster::connection::{Fate, Request};
@@ -35,7 +36,7 @@ const LEFTOVER_STATE: &str = "SELECT CASE WHEN pg_catalog.pg_my_temp_schema() <>
 /// The client cannot go on as if it still had its locks and tables, so this ends its connection.
 pub(super) fn lost(cause: &str) -> Error {
     let message = "the connection that held this session's temporary tables, advisory locks or cursors is gone";
-    Error::new("57P01", format!("{message}: {cause}")).with_severity("FATAL")
+    Error::new(sqlstate::ADMIN_SHUTDOWN, format!("{message}: {cause}")).with_severity("FATAL")
 }
 
 impl Link {

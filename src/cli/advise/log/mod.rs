@@ -12,6 +12,7 @@ use std::path::Path;
 use self::entries::{Entries, Entry};
 use super::Sample;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_sql::lexer::OwnedStatement;
 
 /// Backends that have ended never say more, so their last statements are let go in batches.
@@ -48,7 +49,8 @@ impl Log {
         }
         if !self.found_any {
             let hint = "Set log_min_duration_statement = 0 and lc_messages = 'C', and give the file uncompressed.";
-            return Err(Error::new("22023", format!("{} has no statements", self.name)).with_hint(hint));
+            return Err(Error::new(sqlstate::INVALID_PARAMETER_VALUE, format!("{} has no statements", self.name))
+                .with_hint(hint));
         }
         Ok(self.ready.pop())
     }
@@ -73,7 +75,7 @@ impl Log {
 }
 
 fn unreadable(name: &str, error: &std::io::Error) -> Error {
-    Error::new("58030", format!("cannot read {name}: {error}"))
+    Error::new(sqlstate::IO_ERROR, format!("cannot read {name}: {error}"))
 }
 
 /// Planning happens in `bind`, so its time counts, but not as a call.

@@ -2,6 +2,7 @@
 
 use super::Hint;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_sql::lexer::Lexed;
 
 const SHARD_NAMES: [&str; 3] = ["pgdog_shard", "shardwire_shard", "shardwire.shard"];
@@ -55,7 +56,8 @@ fn in_comment(comment: &str) -> Result<Option<Hint>> {
 
 /// Up to a space or a comma, or in quotes that are doubled inside.
 fn value(text: &str) -> Result<String> {
-    let missing = || Error::new("22023", "a routing hint has no value, or lacks its closing quote");
+    let missing =
+        || Error::new(sqlstate::INVALID_PARAMETER_VALUE, "a routing hint has no value, or lacks its closing quote");
     let Some(quote @ ('\'' | '"')) = text.chars().next() else {
         let bare = text.split(|c: char| c.is_whitespace() || c == ',').next().filter(|bare| !bare.is_empty());
         return bare.map(str::to_owned).ok_or_else(missing);

@@ -11,6 +11,7 @@ use super::Session;
 use crate::prepared::Prepared;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_planner::{Arguments, Context, Destination, Route};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::{Block, Scope};
@@ -35,7 +36,12 @@ pub struct Hints {
 
 impl Hint {
     fn shard(number: &str) -> Result<Self> {
-        let invalid = |_| Error::new("22023", format!("a routing hint must name a shard by number, not {number:.40?}"));
+        let invalid = |_| {
+            Error::new(
+                sqlstate::INVALID_PARAMETER_VALUE,
+                format!("a routing hint must name a shard by number, not {number:.40?}"),
+            )
+        };
         number.trim().parse().map(|number| Self::Shard(ShardId(number))).map_err(invalid)
     }
 }
@@ -123,10 +129,11 @@ impl Session {
     fn check_hint(&self, hint: &Hint) -> Result<()> {
         let count = self.txn.topology().map.shard_count();
         match hint {
-            Hint::Shard(shard) if shard.index() >= count => {
-                Err(Error::new("22023", format!("the routing hint names shard {shard}, which does not exist"))
-                    .with_hint(format!("Shards are numbered from 0 to {}.", count - 1)))
-            }
+            Hint::Shard(shard) if shard.index() >= count => Err(Error::new(
+                sqlstate::INVALID_PARAMETER_VALUE,
+                format!("the routing hint names shard {shard}, which does not exist"),
+            )
+            .with_hint(format!("Shards are numbered from 0 to {}.", count - 1))),
             _ => Ok(()),
         }
     }

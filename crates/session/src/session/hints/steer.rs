@@ -5,6 +5,7 @@ use super::Hint;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
+use shardwire_base::sqlstate;
 use shardwire_catalog::{Behavior, Relation, RelationKind};
 use shardwire_planner::{Arguments, Confinement, Context, Destination, Footprint, Keys, Locality, Purpose, Route};
 
@@ -63,8 +64,11 @@ impl Steering<'_> {
             return Ok(self.destination);
         };
         let shard = self.owner(first.colo, first.key_type, key).ok_or_else(|| {
-            Error::new("22P02", format!("the routing hint {key:.80?} is not a key of {}", first.table))
-                .with_detail(format!("Its shard key has the type {}.", first.key_type))
+            Error::new(
+                sqlstate::INVALID_TEXT_REPRESENTATION,
+                format!("the routing hint {key:.80?} is not a key of {}", first.table),
+            )
+            .with_detail(format!("Its shard key has the type {}.", first.key_type))
         })?;
         if unkeyed.iter().any(|scan| self.owner(scan.colo, scan.key_type, key) != Some(shard)) {
             return Err(refusal(shard, "its tables are in colos that keep this key on different shards"));

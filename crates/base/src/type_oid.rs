@@ -1,0 +1,47 @@
+//! The OIDs of built-in types. They are the same on every Postgres server, unlike those of user-defined types.
+
+pub const BOOL: u32 = 16;
+pub const BYTEA: u32 = 17;
+pub const INT8: u32 = 20;
+pub const INT2: u32 = 21;
+pub const INT4: u32 = 23;
+pub const TEXT: u32 = 25;
+pub const OID: u32 = 26;
+pub const JSON: u32 = 114;
+pub const XML: u32 = 142;
+pub const POINT: u32 = 600;
+pub const LSEG: u32 = 601;
+pub const PATH: u32 = 602;
+pub const BOX: u32 = 603;
+pub const POLYGON: u32 = 604;
+pub const LINE: u32 = 628;
+pub const FLOAT4: u32 = 700;
+pub const FLOAT8: u32 = 701;
+pub const UNKNOWN: u32 = 705;
+pub const CIRCLE: u32 = 718;
+pub const MONEY: u32 = 790;
+pub const INT2_ARRAY: u32 = 1005;
+pub const INT4_ARRAY: u32 = 1007;
+pub const TEXT_ARRAY: u32 = 1009;
+pub const VARCHAR_ARRAY: u32 = 1015;
+pub const INT8_ARRAY: u32 = 1016;
+pub const FLOAT4_ARRAY: u32 = 1021;
+pub const FLOAT8_ARRAY: u32 = 1022;
+pub const BPCHAR: u32 = 1042;
+pub const VARCHAR: u32 = 1043;
+pub const DATE: u32 = 1082;
+pub const TIME: u32 = 1083;
+pub const TIMESTAMP: u32 = 1114;
+pub const TIMESTAMPTZ: u32 = 1184;
+pub const INTERVAL: u32 = 1186;
+pub const TIMETZ: u32 = 1266;
+pub const BIT: u32 = 1560;
+pub const VARBIT: u32 = 1562;
+pub const NUMERIC: u32 = 1700;
+pub const RECORD: u32 = 2249;
+pub const VOID: u32 = 2278;
+pub const RECORD_ARRAY: u32 = 2287;
+pub const UUID: u32 = 2950;
+pub const JSONPATH: u32 = 4072;
+
+pub const GEOMETRIC: [u32; 7] = [POINT, LSEG, PATH, BOX, POLYGON, LINE, CIRCLE];
