@@ -8,8 +8,8 @@ use std::time::UNIX_EPOCH;
 use crate::router::Router;
 use shardwire_base::counters::{BOUNDS, Counter, Histogram};
 use shardwire_cluster::database::{Health, Shard};
+use shardwire_session::client_handle::State;
 use shardwire_session::meter::stats::Counters;
-use shardwire_session::presence::State;
 use shardwire_session::service::Service;
 
 type Field = fn(&Counters) -> &Counter;

@@ -19,9 +19,9 @@ use shardwire_cluster::config::Config;
 use shardwire_cluster::database::Database;
 use shardwire_cluster::restricted_roles;
 use shardwire_cluster::workers::Workers;
+use shardwire_session::client_handle::Clients;
 use shardwire_session::login::Authenticator;
 use shardwire_session::plan_cache::PlanCache;
-use shardwire_session::presence::Clients;
 use shardwire_session::service::{Common, LONG_STATEMENT_TOKENS_AT_ONCE, Service};
 
 /// By the name of their database.

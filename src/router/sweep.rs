@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::router::Router;
 use shardwire_base::sqlstate;
-use shardwire_session::presence::{Activity, Presence};
+use shardwire_session::client_handle::{Activity, ClientHandle};
 
 pub const TICK: Duration = Duration::from_millis(500);
 /// Of the averages in `SHOW STATS`, and of the hottest keys.
@@ -48,7 +48,7 @@ pub async fn start_stats_periods(router: Arc<Router>) {
     }
 }
 
-fn holds_others_up(router: &Router, client: &Presence) -> bool {
+fn holds_others_up(router: &Router, client: &ClientHandle) -> bool {
     let Some(service) = router.service(&client.identity.database) else { return false };
     let topology = service.database.topology();
     let mut pools = topology.shards.iter().flat_map(|shard| shard.pools.all());

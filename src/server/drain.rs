@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::admin::console;
 use crate::router::Router;
-use shardwire_session::presence::Presence;
+use shardwire_session::client_handle::ClientHandle;
 
 const TICK: Duration = Duration::from_millis(20);
 /// A client that was accepted just before the drain still gets to run what it came for.
@@ -27,7 +27,7 @@ pub async fn wait_for_clients(router: &Router) {
         if clients.is_empty() && !awaits_logins {
             return;
         }
-        let is_settled = |client: &&Arc<Presence>| !client.connected.elapsed().is_ok_and(|age| age < NEWCOMER);
+        let is_settled = |client: &&Arc<ClientHandle>| !client.connected.elapsed().is_ok_and(|age| age < NEWCOMER);
         clients.iter().filter(is_settled).for_each(|client| client.terminate_when_idle());
     }
 }
@@ -47,7 +47,7 @@ pub async fn dismiss_the_rest(router: &Router) {
 }
 
 /// Admins stay until the end, to watch.
-fn applications(router: &Router) -> Vec<Arc<Presence>> {
+fn applications(router: &Router) -> Vec<Arc<ClientHandle>> {
     let (config, mut clients) = (router.config(), router.clients.all());
     clients.retain(|client| !console::is_named(&client.identity.database, &config));
     clients

@@ -45,7 +45,7 @@ pub struct Effects {
     pub notifies: bool,
     pub exports_snapshot: bool,
     /// It may call `nextval` or `setval`.
-    pub draws: bool,
+    pub sequence_affinity: bool,
     /// It may call `currval` or `lastval`.
     pub recalls: bool,
     /// It leaves state that can be neither read nor undone, such as the seed of `random()`.
@@ -107,7 +107,7 @@ impl Effects {
         self.temporary |= other.temporary;
         self.notifies |= other.notifies;
         self.exports_snapshot |= other.exports_snapshot;
-        self.draws |= other.draws;
+        self.sequence_affinity |= other.sequence_affinity;
         self.recalls |= other.recalls;
         self.hidden_state |= other.hidden_state;
     }
@@ -119,6 +119,6 @@ impl Effects {
 
     /// The use of sequences does not count, since any connection can be readied for it.
     pub fn is_empty(&self) -> bool {
-        *self == Self { draws: self.draws, recalls: self.recalls, ..Self::default() }
+        *self == Self { sequence_affinity: self.sequence_affinity, recalls: self.recalls, ..Self::default() }
     }
 }

@@ -22,7 +22,7 @@ use foldhash::HashMap;
 
 pub use behavior::{Behavior, Effects, Reach, Tables};
 pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
-pub use code::{Body, Potential, depends_on_server};
+pub use code::{Body, EffectSummary, depends_on_server};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use oids::OidMap;
 pub use relation::{Column, Command, Generated, Relation, RelationKind, Sequence};
@@ -158,7 +158,7 @@ impl Catalog {
     }
 
     /// What a piece of code may do, apart from any dynamic SQL of its own.
-    pub fn potential(&self, body: &Body) -> Potential {
+    pub fn summary(&self, body: &Body) -> EffectSummary {
         self.graph.total(code::Resolver(self).legible_part(body))
     }
 

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
-use crate::workers::Seat;
+use crate::workers::WorkerId;
 
 const SMALLEST_READ: usize = 2 << 10;
 const LARGEST_READ: usize = 128 << 10;
@@ -23,7 +23,7 @@ pub struct Channel<S> {
     /// TLS may still hold bytes that it accepted.
     unflushed: bool,
     /// The thread that hears of its events.
-    pub seat: Seat,
+    pub worker_id: WorkerId,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
@@ -36,7 +36,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
             read_size: SMALLEST_READ,
             largest_write: 0,
             unflushed: false,
-            seat: Seat::current(),
+            worker_id: WorkerId::current(),
         }
     }
 
@@ -74,10 +74,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
 
     /// Has the current worker hear of the socket's events. If that fails, the former one passes them on.
     #[inline]
-    pub fn reseat(&mut self, register: impl FnOnce(&mut S) -> io::Result<()>) {
-        let here = Seat::current();
-        if here != self.seat && here != Seat::Shared && register(&mut self.stream).is_ok() {
-            self.seat = here;
+    pub fn migrate(&mut self, register: impl FnOnce(&mut S) -> io::Result<()>) {
+        let here = WorkerId::current();
+        if here != self.worker_id && here != WorkerId::Shared && register(&mut self.stream).is_ok() {
+            self.worker_id = here;
         }
     }
 

@@ -39,7 +39,7 @@ async fn picture(home: &Shard, argument: &str) -> Result<String> {
         match client.query_typed_one(QUERY, &[(&argument, Type::TEXT)]).await {
             // "cache lookup failed": an object was dropped between being listed and being printed.
             Err(error) if error.code() == Some(&SqlState::INTERNAL_ERROR) && attempt < ATTEMPTS => attempt += 1,
-            answer => return answer.and_then(|row| row.try_get(0)).map_err(|error| home.blame(error)),
+            answer => return answer.and_then(|row| row.try_get(0)).map_err(|error| home.tag_error(error)),
         }
     }
 }
@@ -81,7 +81,7 @@ async fn positions(topology: &Topology, sequence: &Relation) -> Result<Vec<Posit
     let query = Position::query(sequence);
     let mut positions = Vec::new();
     for shard in &topology.shards {
-        let row = shard.control().await?.query_typed_one(&query, &[]).await.map_err(|error| shard.blame(error))?;
+        let row = shard.control().await?.query_typed_one(&query, &[]).await.map_err(|error| shard.tag_error(error))?;
         positions.push(Position::parse(row.try_get(0)?)?);
     }
     Ok(positions)
@@ -91,7 +91,7 @@ async fn positions(topology: &Topology, sequence: &Relation) -> Result<Vec<Posit
 async fn settle(topology: &Topology, layout: &Layout<'_>, next: i128) -> Result<()> {
     for shard in topology.shards.iter().skip(1).chain(topology.shards.first()) {
         let script = layout.settle(shard.id.index(), next).join("; ");
-        shard.control().await?.batch_execute(&script).await.map_err(|error| shard.blame(error))?;
+        shard.control().await?.batch_execute(&script).await.map_err(|error| shard.tag_error(error))?;
     }
     Ok(())
 }

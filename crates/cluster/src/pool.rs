@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::connection::{Connection, Drawn, Remote};
 use super::database::Shard;
 use crate::config::{DatabaseConfig, Login};
-use crate::workers::Seat;
+use crate::workers::WorkerId;
 use shardwire_base::counters::Histogram;
 use shardwire_base::error::Result;
 
@@ -149,7 +149,7 @@ impl Pool {
             let mut state = self.state.lock();
             let suits = |at: &usize| state.idle[*at].settings == Some(settings);
             let mut suiting = (0..state.idle.len()).rev().filter(suits);
-            let here = suiting.clone().find(|&at| state.idle[at].seat() == Seat::current());
+            let here = suiting.clone().find(|&at| state.idle[at].worker_id() == WorkerId::current());
             let drawn = draw.and_then(|mark| state.idle.iter().rposition(|idle| idle.drawn == Drawn::By(mark)));
             let at = drawn.or(here).or_else(|| suiting.next()).unwrap_or(0);
             let connection = (at < state.idle.len()).then(|| state.idle.remove(at))?;
@@ -291,7 +291,7 @@ impl Slot {
     fn into_lease(mut self) -> Result<Lease, Self> {
         self.connection.take_if(|connection| !connection.is_silent());
         let Some(connection) = &mut self.connection else { return Err(self) };
-        connection.reseat();
+        connection.migrate();
         Ok(Lease(self))
     }
 }

@@ -14,7 +14,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::Format;
 use shardwire_base::wire::frontend::Subject;
-use shardwire_cluster::connection::{Connection, Fate, Reply, Request};
+use shardwire_cluster::connection::{Connection, Reply, ReplyAction, Request};
 use shardwire_txn::transaction::Transaction;
 
 /// A paused stream holds one batch. The first is small, since the size of the rows is not known yet.
@@ -98,7 +98,7 @@ impl ShardRows {
             self.note(connection.reply().await?)?;
         }
         if let Some((name, _)) = &self.portal {
-            connection.close(Subject::Portal, name.as_bytes(), Fate::Swallow);
+            connection.close(Subject::Portal, name.as_bytes(), ReplyAction::Swallow);
         }
         Ok(if let State::Complete(tag) = self.state { tag } else { String::new() })
     }
@@ -106,7 +106,7 @@ impl ShardRows {
     fn fetch(&mut self, connection: &mut Connection) {
         if let Some((name, formats)) = &self.portal {
             let rows = self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS).clamp(1, BATCH_ROWS);
-            connection.execute(name.as_bytes(), rows as u32, formats, Fate::Keep);
+            connection.execute(name.as_bytes(), rows as u32, formats, ReplyAction::Keep);
         }
         self.state = State::Fetching;
     }

@@ -19,9 +19,9 @@ pub fn of(statement: &Statement, route: &Route, context: &Context) -> Effects {
     }
     if statement.is_any(0, "do call") {
         // Code that could not be read may draw as well.
-        effects.draws |= route.effects.unknown_settings;
+        effects.sequence_affinity |= route.effects.unknown_settings;
     }
-    effects.draws |= statement.is_word(0, "refresh");
+    effects.sequence_affinity |= statement.is_word(0, "refresh");
     if !evaluates_expressions(statement) {
         return effects.left_on_connection();
     }
@@ -33,7 +33,7 @@ pub fn of(statement: &Statement, route: &Route, context: &Context) -> Effects {
             for function in catalog.functions(schema.as_deref(), &name, search_path) {
                 if is_bound {
                     // The binder reads the arguments of `set_config`, and leaves the sequence functions to this.
-                    effects.draws |= function.effects.draws && function.is_built_in();
+                    effects.sequence_affinity |= function.effects.sequence_affinity && function.is_built_in();
                     effects.recalls |= function.effects.recalls && function.is_built_in();
                 } else {
                     effects.merge(&function.effects);
@@ -45,7 +45,7 @@ pub fn of(statement: &Statement, route: &Route, context: &Context) -> Effects {
         {
             effects.merge(&relation.on_read.effects);
         }
-        effects.draws |= statement.is_word(0, "alter") && statement.is_any(at, SERIAL_WORDS);
+        effects.sequence_affinity |= statement.is_word(0, "alter") && statement.is_any(at, SERIAL_WORDS);
         effects.unknown_settings |= statement.is_word(at, "update") && names_settings_view(statement, at + 1);
     }
     effects.left_on_connection()

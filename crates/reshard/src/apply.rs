@@ -74,7 +74,7 @@ impl<'a> Applier<'a> {
     pub async fn change(&mut self, table: &Table, old: Option<&[Cell<'_>]>, new: Option<&[Cell<'_>]>) -> Result<()> {
         if old.is_some() && table.unique_key.is_empty() && self.indexed.insert(table.relation.oid) {
             for Batch { shard, session, .. } in self.batches.values() {
-                lookup::build(session, table).await.map_err(|error| shard.blame(error))?;
+                lookup::build(session, table).await.map_err(|error| shard.tag_error(error))?;
             }
         }
         let target_of = |row: &[Cell]| {
@@ -175,7 +175,7 @@ impl<'a> Applier<'a> {
         let commits = self
             .batches
             .values()
-            .map(|batch| batch.session.commit_replicated(sql).map_err(|error| batch.shard.blame(error)));
+            .map(|batch| batch.session.commit_replicated(sql).map_err(|error| batch.shard.tag_error(error)));
         try_join_all(commits.collect::<Vec<_>>()).await.map(drop)
     }
 
@@ -210,7 +210,7 @@ impl Batch<'_> {
             return Ok(Vec::new());
         }
         let (script, tables) = (std::mem::take(&mut self.script), std::mem::take(&mut self.must_change));
-        let answers = self.session.simple_query(&script).await.map_err(|error| self.shard.blame(error))?;
+        let answers = self.session.simple_query(&script).await.map_err(|error| self.shard.tag_error(error))?;
         let counts = answers.iter().filter_map(|answer| match answer {
             SimpleQueryMessage::CommandComplete(rows) => Some(*rows),
             _ => None,
@@ -218,7 +218,7 @@ impl Batch<'_> {
         if let Some((oid, rows)) = counts.zip(tables).find_map(|(rows, oid)| oid.zip((rows != 1).then_some(rows))) {
             let name = self.plan.catalog.relation_by_oid(oid).map(verify::name_of).unwrap_or_default();
             let error = Error::new(sqlstate::DATA_CORRUPTED, format!("a change of one row of {name} touched {rows}"));
-            return Err(self.shard.blame(error.with_hint(compare::NO_OTHER_WRITERS)));
+            return Err(self.shard.tag_error(error.with_hint(compare::NO_OTHER_WRITERS)));
         }
         Ok(answers)
     }

@@ -79,9 +79,10 @@ async fn round(
 async fn checksums(shard: &Shard, snapshot: Snapshot, tables: Vec<&Table>) -> Result<Checksums> {
     let mut checksums = Checksums::default();
     for table in tables {
-        let checksum = Checksum::of(snapshot.client(), &table.relation).await.map_err(|error| shard.blame(error))?;
+        let checksum =
+            Checksum::of(snapshot.client(), &table.relation).await.map_err(|error| shard.tag_error(error))?;
         checksums.by_table.insert(table.relation.oid, checksum);
-        if snapshot.let_go(table).await.map_err(|error| shard.blame(error))? == Reading::MaybeEmptied {
+        if snapshot.let_go(table).await.map_err(|error| shard.tag_error(error))? == Reading::MaybeEmptied {
             checksums.emptied.insert(table.relation.oid);
         }
     }

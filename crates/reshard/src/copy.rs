@@ -34,7 +34,8 @@ pub async fn all(plan: &Arc<Plan>, snapshots: Vec<Snapshot>, monitor: &Arc<Monit
             let (writers, mut emptied) = (target::writers(&plan, source).await?, HashSet::new());
             for table in &source.tables {
                 copy_table(&plan, table, (&source.shard, snapshot.client()), &writers, &monitor).await?;
-                if snapshot.let_go(table).await.map_err(|error| source.shard.blame(error))? == Reading::MaybeEmptied {
+                if snapshot.let_go(table).await.map_err(|error| source.shard.tag_error(error))? == Reading::MaybeEmptied
+                {
                     emptied.insert(table.relation.oid);
                 }
                 fail_point::reach("reshard.copying").await;
@@ -62,12 +63,12 @@ impl Outlet<'_> {
     }
 
     async fn flush(&mut self) -> Result<()> {
-        self.sink.send(self.chunk.split().freeze()).await.map_err(|error| self.shard.blame(error))
+        self.sink.send(self.chunk.split().freeze()).await.map_err(|error| self.shard.tag_error(error))
     }
 
     async fn finish(mut self) -> Result<u64> {
         self.flush().await?;
-        self.sink.as_mut().finish().await.map_err(|error| self.shard.blame(error))
+        self.sink.as_mut().finish().await.map_err(|error| self.shard.tag_error(error))
     }
 }
 
@@ -82,13 +83,14 @@ async fn copy_table(
     let mut outlets = BTreeMap::new();
     for (&id, writer) in writers {
         let shard = &**plan.to.shard(id)?;
-        let sink = writer.copy_in(&format!("{copy} FROM STDIN")).await.map_err(|error| shard.blame(error))?;
+        let sink = writer.copy_in(&format!("{copy} FROM STDIN")).await.map_err(|error| shard.tag_error(error))?;
         outlets.insert(id, Outlet { shard, sink: Box::pin(sink), chunk: BytesMut::new() });
     }
-    let mut lines = pin!(snapshot.copy_out(&format!("{copy} TO STDOUT")).await.map_err(|error| source.blame(error))?);
+    let mut lines =
+        pin!(snapshot.copy_out(&format!("{copy} TO STDOUT")).await.map_err(|error| source.tag_error(error))?);
     let (mut rows, mut bytes) = (0, 0);
     // Postgres sends each row as one message.
-    while let Some(line) = lines.try_next().await.map_err(|error| source.blame(error))? {
+    while let Some(line) = lines.try_next().await.map_err(|error| source.tag_error(error))? {
         match table.target_of(plan, source.id, first_field(&line).as_deref())? {
             Some(id) => outlets.get_mut(&id).ok_or_else(|| Error::internal("a row has no target"))?.push(&line).await?,
             None => {

@@ -19,7 +19,7 @@ use super::{Plan, fence};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::sqlstate;
-use shardwire_cluster::database::{Hold, rehearsal};
+use shardwire_cluster::database::{Hold, prepared_topology};
 use shardwire_cluster::store::{self, CHANNEL, Lock};
 use shardwire_txn::recovery;
 
@@ -50,8 +50,10 @@ pub async fn run(
     monitor: &Monitor,
     max_pause: Duration,
 ) -> Result<()> {
-    let request =
-        rehearsal::Request { ticket: rand::random_range(1000..i32::MAX), document: plan.to.stored.document.clone() };
+    let request = prepared_topology::Request {
+        ticket: rand::random_range(1000..i32::MAX),
+        document: plan.to.stored.document.clone(),
+    };
     lease.session.execute("UPDATE shardwire.reshard SET rehearsal = $1::text::jsonb", &[&to_json(&request)?]).await?;
     lease.session.batch_execute(&format!("NOTIFY {CHANNEL}")).await?;
     let (mut retry_after, mut views) = (FIRST_RETRY, MaterializedViews::default());

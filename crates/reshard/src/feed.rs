@@ -145,14 +145,14 @@ impl<'a> Feed<'a> {
         // The marker's own transaction is sure to come, so the stream gets past the goal even on an idle source.
         // Its commit waits for the synchronous standbys, so they have every position that is confirmed below.
         let mark = "SELECT pg_logical_emit_message(true, 'shardwire', '')::text";
-        let answers = self.session.commit_replicated(mark).await.map_err(|error| self.source.shard.blame(error))?;
+        let answers = self.session.commit_replicated(mark).await.map_err(|error| self.source.shard.tag_error(error))?;
         let marker = answers.iter().find_map(|answer| match answer {
             SimpleQueryMessage::Row(row) => row.get(0),
             _ => None,
         });
         let limit = if let Goal::Exactly(position) = goal { position } else { Lsn::parse(marker.unwrap_or_default())? };
         while self.next_commit.is_none_or(|commit| commit < limit) {
-            let message = self.changes.next().await.map_err(|error| self.source.shard.blame(error))?;
+            let message = self.changes.next().await.map_err(|error| self.source.shard.tag_error(error))?;
             self.take(Message::decode(&message)?).await?;
         }
         if goal == Goal::Durable { self.applier.flush_durably().await } else { self.applier.flush().await }

@@ -28,12 +28,12 @@ impl<'a> Fence<'a> {
 
     pub async fn retire(&self, cutover: &str) -> Result<()> {
         let retired = self.session.execute("UPDATE shardwire.identity SET retired_by = $1", &[&cutover]).await;
-        retired.map(drop).map_err(|error| self.shard.blame(error))
+        retired.map(drop).map_err(|error| self.shard.tag_error(error))
     }
 
     pub async fn lift(&self) -> Result<()> {
         let lifted = self.session.batch_execute("UPDATE shardwire.identity SET retired_by = NULL").await;
-        lifted.map_err(|error| self.shard.blame(error))
+        lifted.map_err(|error| self.shard.tag_error(error))
     }
 
     /// Ends the other connections, and waits until they are gone. Returns an obstacle, if one cannot be ended.
@@ -61,7 +61,7 @@ impl<'a> Fence<'a> {
                         self.shard
                     )));
                 }
-                outcome => outcome.map_err(|error| self.shard.blame(error))?,
+                outcome => outcome.map_err(|error| self.shard.tag_error(error))?,
             }
             ended.extend(pids);
         }

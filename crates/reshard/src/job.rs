@@ -128,7 +128,7 @@ impl Job {
             let shard = Shard::new(*id, member.url(&home.url())?, None, server)?;
             match target::wipe(&shard, self).await {
                 Err(error) if targets == Targets::MayBeGone => tracing::warn!("{error}; empty it yourself"),
-                outcome => outcome.map_err(|error| shard.blame(error))?,
+                outcome => outcome.map_err(|error| shard.tag_error(error))?,
             }
         }
         Ok(home.control().await?.batch_execute(DELETE).await?)

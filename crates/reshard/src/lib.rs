@@ -193,7 +193,7 @@ async fn failover(plan: &Plan) -> Error {
     let shards: Vec<_> = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets()).collect();
     let (_, position, _) =
         select_all(shards.iter().map(|shard| Box::pin(failover_monitor::next_failover(shard)))).await;
-    shards[position].blame(mismatch("a standby was promoted during the reshard", "Run the command again."))
+    shards[position].tag_error(mismatch("a standby was promoted during the reshard", "Run the command again."))
 }
 
 async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, request: &Request) -> Result<()> {

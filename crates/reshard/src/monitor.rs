@@ -91,7 +91,7 @@ impl Monitor {
                 let message =
                     format!("it has to keep {} of WAL for the reshard, which is over the limit", HumanBytes(held));
                 let hint = "Raise --max-wal-mb if its disk has room, or reshard when less is written.";
-                return Err(source.shard.blame(Error::new(sqlstate::DISK_FULL, message).with_hint(hint)));
+                return Err(source.shard.tag_error(Error::new(sqlstate::DISK_FULL, message).with_hint(hint)));
             }
             lag_bytes = lag_bytes.max(lag);
         }
@@ -138,5 +138,5 @@ async fn wal_of(shard: &Shard, patience: Duration) -> Result<(u64, u64)> {
 
 async fn in_time<T>(shard: &Shard, patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let silent = |_| Err(Error::new(sqlstate::CONNECTION_FAILURE, format!("no answer for {patience:?}")));
-    timeout(patience, work).await.unwrap_or_else(silent).map_err(|error| shard.blame(error))
+    timeout(patience, work).await.unwrap_or_else(silent).map_err(|error| shard.tag_error(error))
 }

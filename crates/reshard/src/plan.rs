@@ -88,7 +88,7 @@ impl Plan {
         let mut sources = Vec::new();
         for id in self.moved.iter() {
             let shard = Arc::clone(self.from.shard(id)?);
-            let tables = Table::list(self, &shard).await.map_err(|error| shard.blame(error))?;
+            let tables = Table::list(self, &shard).await.map_err(|error| shard.tag_error(error))?;
             sources.push(Source { shard, tables });
         }
         self.sources = sources;

@@ -33,12 +33,13 @@ pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) ->
     if can_prepare(plan.first_source()?).await? {
         let message = "max_prepared_transactions is 0, so writes to several shards would start to fail";
         let problem = mismatch(message, "Set it to at least max_connections, and restart the server.");
-        problems.extend(without_two_phase_commit(plan).await?.iter().map(|shard| shard.blame(problem.clone())));
+        problems.extend(without_two_phase_commit(plan).await?.iter().map(|shard| shard.tag_error(problem.clone())));
     }
     let source_version = version(plan.first_source()?).await?;
     for shard in plan.targets() {
-        problems
-            .extend(check_target(plan, shard, source_version, interrupted).await.err().map(|error| shard.blame(error)));
+        problems.extend(
+            check_target(plan, shard, source_version, interrupted).await.err().map(|error| shard.tag_error(error)),
+        );
     }
     match &problems[..] {
         [] => Ok(()),
@@ -53,7 +54,7 @@ pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) ->
 /// What the source holds that cannot be moved.
 pub async fn obstacles(source: &Shard) -> Result<Vec<Error>> {
     let rows = source.control().await?.query_typed(include_str!("obstacles.sql"), &[]).await?;
-    let obstacle = |row: &Row| Ok(source.blame(mismatch(row.try_get::<_, &str>(0)?, row.try_get::<_, &str>(1)?)));
+    let obstacle = |row: &Row| Ok(source.tag_error(mismatch(row.try_get::<_, &str>(0)?, row.try_get::<_, &str>(1)?)));
     rows.iter().map(obstacle).collect()
 }
 
@@ -91,7 +92,7 @@ async fn check_slots(plan: &Plan) -> Result<()> {
         if *count > free {
             let message =
                 format!("its server needs at least {count} free replication slots and senders, and has {free}");
-            return Err(source.shard.blame(mismatch(message, "Raise max_replication_slots and max_wal_senders.")));
+            return Err(source.shard.tag_error(mismatch(message, "Raise max_replication_slots and max_wal_senders.")));
         }
     }
     Ok(())
@@ -139,7 +140,7 @@ async fn check_target(plan: &Plan, shard: &Shard, source_version: i32, interrupt
     }
     check_public_schema(plan.first_source()?, shard).await?;
     check_prerequisites(plan.first_source()?, shard).await?;
-    settings::rehearse(plan, shard).await?;
+    settings::try_out(plan, shard).await?;
     session.batch_execute("SET session_replication_role = replica").await.map_err(|_| {
         let hint = format!("Run GRANT SET ON PARAMETER session_replication_role TO {role}.");
         mismatch("the role may not turn triggers and foreign keys off while rows arrive", hint)

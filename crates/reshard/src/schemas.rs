@@ -41,5 +41,5 @@ async fn versions(shard: &Shard) -> Result<Versions> {
 }
 
 pub fn changed(source: &Shard) -> Error {
-    source.blame(mismatch("its schema was changed during the reshard", "Run the command again."))
+    source.tag_error(mismatch("its schema was changed during the reshard", "Run the command again."))
 }

@@ -73,7 +73,7 @@ impl<'a> Sequences<'a> {
                 Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
                     Ok(Some(format!("a sequence on {shard} is in use")))
                 }
-                outcome => outcome.map(|()| None).map_err(|error| shard.blame(error)),
+                outcome => outcome.map(|()| None).map_err(|error| shard.tag_error(error)),
             }
         };
         Ok(try_join_all(scripts.iter().map(settle)).await?.into_iter().flatten().next())
@@ -82,7 +82,8 @@ impl<'a> Sequences<'a> {
 
 async fn positions(shard: &Shard, sequences: &[&Relation]) -> Result<Vec<Position>> {
     let queries: Vec<_> = sequences.iter().map(|sequence| Position::query(sequence)).collect();
-    let answers = shard.control().await?.simple_query(&queries.join(";")).await.map_err(|error| shard.blame(error))?;
+    let answers =
+        shard.control().await?.simple_query(&queries.join(";")).await.map_err(|error| shard.tag_error(error))?;
     let position = |answer: &SimpleQueryMessage| match answer {
         SimpleQueryMessage::Row(row) => {
             Some(row.try_get(0).map_err(Error::from).and_then(|text| Position::parse(text.unwrap_or_default())))

@@ -22,7 +22,7 @@ pub async fn copy(plan: &Plan, target: &Shard) -> Result<()> {
 }
 
 /// Changes nothing.
-pub async fn rehearse(plan: &Plan, target: &Shard) -> Result<()> {
+pub async fn try_out(plan: &Plan, target: &Shard) -> Result<()> {
     set_missing(plan, target, "ROLLBACK").await
 }
 

@@ -67,7 +67,7 @@ impl Slot {
             connection.ask(&format!("CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT")).await
         };
         let row = tokio::select! {
-            row = create => row.map_err(|error| source.blame(error))?,
+            row = create => row.map_err(|error| source.tag_error(error))?,
             never = clear_the_way(plan, source, monitor) => match never {},
         };
         let [_, Some(start), Some(snapshot), ..] = &row[..] else {

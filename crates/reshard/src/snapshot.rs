@@ -31,7 +31,7 @@ impl Snapshot {
         let sql = format!(
             "SET row_security = off; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {first}; SAVEPOINT unlocked"
         );
-        session.batch_execute(&sql).await.map_err(|error| shard.blame(error))?;
+        session.batch_execute(&sql).await.map_err(|error| shard.tag_error(error))?;
         Ok(Self(session))
     }
 

@@ -24,7 +24,7 @@ pub async fn publish(source: &Source) -> Result<()> {
     let options = if version(&source.shard).await? >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
     let create = format!("CREATE PUBLICATION {PUBLICATION} {tables} {options}");
     // Its locks get in the way of nothing but vacuum, which gives way only to a longer wait than `patiently` allows.
-    session.batch_execute(&create).await.map_err(|error| source.shard.blame(error))
+    session.batch_execute(&create).await.map_err(|error| source.shard.tag_error(error))
 }
 
 pub fn restoring_statements(source: &Source) -> Vec<String> {

@@ -32,7 +32,7 @@ const EXTENSIONS_SINCE_CLAIM: &str = "SELECT extname::text FROM pg_extension
 
 pub async fn writer(shard: &Shard) -> Result<Session> {
     let session = shard.session().await?;
-    session.batch_execute(WRITER_SETTINGS).await.map_err(|error| shard.blame(error))?;
+    session.batch_execute(WRITER_SETTINGS).await.map_err(|error| shard.tag_error(error))?;
     Ok(session)
 }
 
@@ -61,7 +61,7 @@ pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<Str
         }
         Ok::<_, Error>(create)
     };
-    prepare.await.map_err(|error| shard.blame(error))
+    prepare.await.map_err(|error| shard.tag_error(error))
 }
 
 /// Statement by statement, since one transaction cannot hold the locks of a large schema.
@@ -109,7 +109,7 @@ async fn claim(plan: &Plan, shard: &Shard) -> Result<()> {
 pub async fn finish(shard: &Shard, statements: &[String]) -> Result<()> {
     let session = writer(shard).await?;
     for statement in statements.iter().map(String::as_str).chain(["ANALYZE"]) {
-        session.batch_execute(statement).await.map_err(|error| shard.blame(error))?;
+        session.batch_execute(statement).await.map_err(|error| shard.tag_error(error))?;
     }
     Ok(())
 }

@@ -61,7 +61,7 @@ async fn refresh(plan: &Plan) -> Result<()> {
             }
         }
         if let Some(error) = failure.take().filter(|_| waiting.len() == views.len()) {
-            return Err(plan.to.home()?.blame(error));
+            return Err(plan.to.home()?.tag_error(error));
         }
         views = waiting;
     }

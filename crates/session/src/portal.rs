@@ -45,13 +45,13 @@ pub struct Relayed {
     pub shard: ShardId,
     /// Empty unless values in the rows may need their OIDs translated.
     pub formats: Formats,
-    pub aftermath: Option<Box<Aftermath>>,
+    pub session_effects: Option<Box<SessionEffects>>,
     /// Once it has run, the transaction has no need of its connection.
     pub incidental: bool,
 }
 
 /// What the router must learn from Postgres after a statement has run.
-pub struct Aftermath {
+pub struct SessionEffects {
     pub route: Arc<Route>,
     /// The name of each setting that `set_config` is called on, and whether locally, where those are known.
     pub calls: Vec<(Option<String>, Option<bool>)>,

@@ -10,13 +10,13 @@ use bytes::{Bytes, BytesMut};
 use pgwire::tokio::server::MaybeTls;
 use tokio_util::either::Either;
 
-use super::intake::Intake;
-use super::presence::{Activity, Presence};
+use super::client_handle::{Activity, ClientHandle};
+use super::reservation::MemoryReservation;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{frame_length, frontend};
 use shardwire_cluster::channel::Channel;
-use shardwire_cluster::workers::{BatchedTcp, Reseat};
+use shardwire_cluster::workers::{BatchedTcp, Migrate};
 use shardwire_engine::copy::CopyStream;
 
 /// Replies are gathered up to this size before the client must take them.
@@ -30,8 +30,8 @@ const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 pub struct Socket {
     channel: Channel<Stream>,
-    intake: Intake,
-    presence: Arc<Presence>,
+    reservation: MemoryReservation,
+    client_handle: Arc<ClientHandle>,
     stalled_at: Option<usize>,
     received: u64,
     written: u64,
@@ -40,10 +40,10 @@ pub struct Socket {
 /// The stream under a TLS session cannot be exchanged, so only a plain one is batched.
 type Stream = Either<BatchedTcp, MaybeTls>;
 
-fn reseat_stream(stream: &mut Stream) -> std::io::Result<()> {
+fn migrate_stream(stream: &mut Stream) -> std::io::Result<()> {
     match stream {
-        Stream::Left(stream) => stream.reseat(),
-        Stream::Right(MaybeTls::Tls(stream)) => stream.get_mut().0.reseat(),
+        Stream::Left(stream) => stream.migrate(),
+        Stream::Right(MaybeTls::Tls(stream)) => stream.get_mut().0.migrate(),
         Stream::Right(_) => Ok(()),
     }
 }
@@ -55,16 +55,28 @@ fn gone(cause: std::io::Error) -> Error {
 }
 
 impl Socket {
-    pub fn new(stream: MaybeTls, unread: &[u8], intake: Intake, presence: Arc<Presence>) -> Self {
+    pub fn new(
+        stream: MaybeTls,
+        unread: &[u8],
+        reservation: MemoryReservation,
+        client_handle: Arc<ClientHandle>,
+    ) -> Self {
         let stream = match stream {
             MaybeTls::Plain(stream) => Stream::Left(BatchedTcp::new(stream)),
             other => Stream::Right(other),
         };
-        Self { channel: Channel::new(stream, unread), intake, presence, stalled_at: None, received: 0, written: 0 }
+        Self {
+            channel: Channel::new(stream, unread),
+            reservation,
+            client_handle,
+            stalled_at: None,
+            received: 0,
+            written: 0,
+        }
     }
 
-    pub fn presence(&self) -> &Presence {
-        &self.presence
+    pub fn client_handle(&self) -> &ClientHandle {
+        &self.client_handle
     }
 
     /// The bytes of all frames taken so far, and of all replies queued.
@@ -84,13 +96,13 @@ impl Socket {
     pub fn buffered_frame(&mut self) -> Result<Option<Bytes>> {
         let inbox = &mut self.channel.inbox;
         // A frame that is taken stays counted while it is handled, until the next call.
-        self.intake.hold(inbox.len())?;
+        self.reservation.hold(inbox.len())?;
         if let Some(&tag) = inbox.first().filter(|&&tag| !frontend::is_known_tag(tag)) {
             return Err(Error::protocol(format!("invalid frontend message type {tag}")).with_severity("FATAL"));
         }
         match frame_length(inbox).map_err(|error| error.with_severity("FATAL"))? {
-            Some(length) if length > self.intake.largest_frame => {
-                let limit = self.intake.largest_frame;
+            Some(length) if length > self.reservation.largest_frame => {
+                let limit = self.reservation.largest_frame;
                 let message = format!("a message of {length} bytes is longer than max_message_bytes ({limit})");
                 Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message).with_severity("FATAL"))
             }
@@ -110,7 +122,7 @@ impl Socket {
     pub fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let read = self.channel.poll_read(cx).map_err(gone);
         if read.is_pending() {
-            self.presence.poll_dismissal(cx)?;
+            self.client_handle.poll_dismissal(cx)?;
         }
         read
     }
@@ -131,11 +143,11 @@ impl Socket {
     /// For a client between transactions, once it has polled for its dismissal. It stays until its replies are sent.
     #[inline]
     pub fn check_welcome(&self, cx: &Context<'_>) -> Result<()> {
-        if !self.presence.leaves_when_idle() || self.poll_sent(cx).is_pending() {
+        if !self.client_handle.leaves_when_idle() || self.poll_sent(cx).is_pending() {
             return Ok(());
         }
-        self.presence.terminate();
-        self.presence.poll_dismissal(cx)
+        self.client_handle.terminate();
+        self.client_handle.poll_dismissal(cx)
     }
 
     fn poll_sent(&self, cx: &Context<'_>) -> Poll<()> {
@@ -156,10 +168,10 @@ impl Socket {
         let left = written.is_pending().then_some(self.channel.outbox.len());
         // Any progress starts the stall's clock again.
         if std::mem::replace(&mut self.stalled_at, left) != left {
-            self.presence.set_activity(if left.is_some() { Activity::Stalled } else { Activity::Active });
+            self.client_handle.set_activity(if left.is_some() { Activity::Stalled } else { Activity::Active });
         }
         if left.is_some() {
-            self.presence.poll_dismissal(cx)?;
+            self.client_handle.poll_dismissal(cx)?;
         }
         written
     }
@@ -175,7 +187,7 @@ impl Socket {
                 return Poll::Ready(error);
             }
         }
-        self.presence.poll_dismissal(cx).map_or_else(Poll::Ready, |()| Poll::Pending)
+        self.client_handle.poll_dismissal(cx).map_or_else(Poll::Ready, |()| Poll::Pending)
     }
 
     /// Runs `work`, and drops it if the client leaves.
@@ -198,8 +210,8 @@ impl Socket {
             && frame_length(inbox).is_ok_and(|length| length > Some(LONG_STATEMENT_BYTES))
     }
 
-    pub fn reseat(&mut self) {
-        self.channel.reseat(reseat_stream);
+    pub fn migrate(&mut self) {
+        self.channel.migrate(migrate_stream);
     }
 
     pub fn rest(&mut self) {
@@ -211,10 +223,10 @@ impl CopyStream for Socket {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
         loop {
             if let Some(frame) = self.buffered_frame()? {
-                self.presence.set_activity(Activity::Active);
+                self.client_handle.set_activity(Activity::Active);
                 return Poll::Ready(Ok(frame));
             }
-            self.presence.set_activity(Activity::IdleInTransaction);
+            self.client_handle.set_activity(Activity::IdleInTransaction);
             ready!(self.poll_read(cx))?;
         }
     }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use tokio::io::AsyncWriteExt;
 
-use super::intake::Intake;
+use super::client_handle::{Clients, Identity, Registration};
 use super::login::Arrival;
-use super::presence::{Clients, Enrolment, Identity};
+use super::reservation::MemoryReservation;
 use super::service::Service;
 use super::session::{Purpose, Session};
 use super::socket::Socket;
@@ -28,11 +28,11 @@ pub async fn serve(
     clients: &Clients,
     service: impl Fn(&str) -> Option<Arc<Service>>,
 ) {
-    let (admitted, enrolment) = match Box::pin(admit(&arrival, &config, clients, service)).await {
+    let (admitted, registration) = match Box::pin(admit(&arrival, &config, clients, service)).await {
         Ok(admitted) => admitted,
         Err(error) => return Box::pin(turn_away(&mut arrival, error)).await,
     };
-    admitted.into_session(*arrival, &enrolment, config).run().await;
+    admitted.into_session(*arrival, &registration, config).run().await;
 }
 
 /// Tells a client that has logged in why it cannot stay.
@@ -52,10 +52,11 @@ struct Admitted {
 }
 
 impl Admitted {
-    fn into_session(self, arrival: Arrival, enrolment: &Enrolment<'_>, config: Arc<Config>) -> Box<Session> {
-        let presence = Arc::clone(&enrolment.presence);
-        let intake = Intake::new(Arc::clone(&self.service.common.message_bytes), config.server.max_message_bytes);
-        let socket = Socket::new(arrival.stream, &arrival.unread, intake, presence);
+    fn into_session(self, arrival: Arrival, registration: &Registration<'_>, config: Arc<Config>) -> Box<Session> {
+        let client_handle = Arc::clone(&registration.client_handle);
+        let reservation =
+            MemoryReservation::new(Arc::clone(&self.service.common.message_bytes), config.server.max_message_bytes);
+        let socket = Socket::new(arrival.stream, &arrival.unread, reservation, client_handle);
         Box::new(Session::new(socket, self.service, self.txn, self.purpose, self.databases))
     }
 }
@@ -65,7 +66,7 @@ async fn admit<'a>(
     config: &Config,
     clients: &'a Clients,
     service: impl Fn(&str) -> Option<Arc<Service>>,
-) -> Result<(Box<Admitted>, Enrolment<'a>)> {
+) -> Result<(Box<Admitted>, Registration<'a>)> {
     let user = config
         .user(&arrival.user)
         .ok_or_else(|| Error::new(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, "the user has just been removed"))?;
@@ -77,11 +78,11 @@ async fn admit<'a>(
     let mut txn =
         Transaction::new(database, deadlocks, Arc::clone(&service.common.gathered_bytes), user.shard_login.clone());
     let identity = Identity::of(arrival, name, startup.get("application_name"));
-    let enrolment = clients.enrol(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
+    let registration = clients.register(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
     txn.log_in(&user.name, startup).await?;
     let mut databases: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
     databases.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| MAINTENANCE_DATABASE.to_owned()));
-    Ok((Box::new(Admitted { service, txn, purpose, databases }), enrolment))
+    Ok((Box::new(Admitted { service, txn, purpose, databases }), registration))
 }
 
 fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(&'a str, Purpose)> {

@@ -3,7 +3,7 @@
 pub mod cancel;
 pub mod commit;
 pub mod deadlock;
-pub mod link;
+pub mod participant;
 pub mod recovery;
 pub mod settings;
 pub mod snapshot;

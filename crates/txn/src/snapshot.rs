@@ -1,6 +1,6 @@
 //! Consistent reads: snapshots of all shards that see each transaction wholly or not at all.
 //!
-//! A commit over several shards holds the gate, a shared advisory lock on its decider, from its commit point until
+//! A commit over several shards holds the gate, a shared advisory lock on its coordinator, from its commit point until
 //! every shard has followed. While a reader holds all gates exclusively, no commit is in between.
 
 use deadpool_postgres::{ClientWrapper, Object};
@@ -14,10 +14,10 @@ use shardwire_cluster::config::Login;
 use shardwire_cluster::database::{Database, Shard, Topology};
 
 /// The key of the advisory lock.
-pub const GATE: i64 = i64::from_be_bytes(*b"shardwir");
+pub const BARRIER_LOCK: i64 = i64::from_be_bytes(*b"shardwir");
 
 /// While this is held, snapshots taken on any shards agree. That is certain only once `open` has succeeded.
-pub struct Gate {
+pub struct CommitBarrier {
     /// One for each shard, in order.
     posts: Vec<Object>,
 }
@@ -36,7 +36,7 @@ pub fn timed_out() -> Error {
         )
 }
 
-impl Gate {
+impl CommitBarrier {
     pub async fn close(database: &Database) -> Result<Self> {
         let topology = database.topology();
         let mut gate = Self { posts: Vec::new() };
@@ -52,7 +52,7 @@ impl Gate {
 
     /// Fails if a shard has dropped the lock meanwhile, in which case the snapshots may disagree.
     pub async fn open(mut self) -> Result<()> {
-        let sql = format!("SELECT pg_catalog.pg_advisory_unlock({GATE}); SET idle_session_timeout = 0");
+        let sql = format!("SELECT pg_catalog.pg_advisory_unlock({BARRIER_LOCK}); SET idle_session_timeout = 0");
         super::recovery::in_time(async {
             Ok(try_join_all(self.posts.iter().map(|post| post.batch_execute(&sql))).await?)
         })
@@ -67,7 +67,7 @@ impl Gate {
         let limit = SILENCE_LIMIT.as_millis();
         let sql = format!(
             "SET idle_session_timeout = {limit}; SET LOCAL lock_timeout = {limit}; \
-             SELECT pg_catalog.pg_advisory_lock({GATE})"
+             SELECT pg_catalog.pg_advisory_lock({BARRIER_LOCK})"
         );
         Ok(self.post(self.posts.len() - 1)?.batch_execute(&sql).await?)
     }
@@ -87,11 +87,11 @@ impl Gate {
     }
 
     async fn is_decided(&self, topology: &Topology, prepared: &Prepared) -> Result<bool> {
-        let decider = self.post(prepared.name.decider.index())?;
-        let lookup = decider.prepare_cached("SELECT FROM shardwire.decisions WHERE id = $1").await?;
+        let coordinator = self.post(prepared.name.coordinator.index())?;
+        let lookup = coordinator.prepare_cached("SELECT FROM shardwire.decisions WHERE id = $1").await?;
         let name = &prepared.name;
-        Ok(decider.query_opt(&lookup, &[&name.id]).await?.is_some()
-            && replicated::is_decided(topology.shard(name.decider)?, decider, &name.id).await?)
+        Ok(coordinator.query_opt(&lookup, &[&name.id]).await?.is_some()
+            && replicated::is_decided(topology.shard(name.coordinator)?, coordinator, &name.id).await?)
     }
 
     fn post(&self, position: usize) -> Result<&ClientWrapper> {
@@ -100,7 +100,7 @@ impl Gate {
     }
 }
 
-impl Drop for Gate {
+impl Drop for CommitBarrier {
     /// Closing a connection frees its lock; returning it to the pool would not.
     fn drop(&mut self) {
         self.posts.drain(..).for_each(|post| drop(Object::take(post)));

@@ -10,7 +10,7 @@ use crate::router::Router;
 use crate::router::reload::reload;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_session::presence::Presence;
+use shardwire_session::client_handle::ClientHandle;
 use shardwire_session::service::Service;
 use shardwire_sql::lexer::Statement;
 
@@ -99,7 +99,7 @@ impl Command {
     }
 
     /// Returns the command tag, and perhaps a warning.
-    pub async fn run(&self, router: &Arc<Router>, admin: &Presence) -> Result<(&'static str, Option<Error>)> {
+    pub async fn run(&self, router: &Arc<Router>, admin: &ClientHandle) -> Result<(&'static str, Option<Error>)> {
         let tag = match self {
             Self::Show(_) => return Ok(("SHOW", None)),
             Self::Ignored(tag) => return Ok((tag, None)),
@@ -160,7 +160,7 @@ impl Drop for Unconfirmed {
     }
 }
 
-async fn pause(services: Vec<Arc<Service>>, admin: &Presence) -> Result<()> {
+async fn pause(services: Vec<Arc<Service>>, admin: &ClientHandle) -> Result<()> {
     let mut unconfirmed =
         Unconfirmed(services.iter().filter(|service| !service.database.is_paused()).cloned().collect());
     admin.cancel.take_reason();

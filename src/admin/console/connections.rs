@@ -11,7 +11,7 @@ use crate::router::Router;
 use shardwire_cluster::connection::Remote;
 use shardwire_cluster::database::Shard;
 use shardwire_cluster::pool::{Census, Pool};
-use shardwire_session::presence::{Presence, State};
+use shardwire_session::client_handle::{ClientHandle, State};
 use shardwire_session::service::Service;
 
 /// The connections to one shard as one role.
@@ -71,13 +71,13 @@ pub fn pools(router: &Router) -> Table {
 pub fn clients(router: &Router) -> Table {
     let mut clients = router.clients.all();
     clients.sort_by_key(|client| client.connected);
-    let links = |remotes: Vec<Arc<Remote>>| {
+    let participants = |remotes: Vec<Arc<Remote>>| {
         let each: Vec<_> = remotes.iter().map(|remote| format!("{}:{}", remote.shard, remote.pid)).collect();
         (!each.is_empty()).then(|| each.join(","))
     };
     let config = router.config();
     // An admin's command needs no shard connection.
-    let state = |client: &Presence| match client.state() {
+    let state = |client: &ClientHandle| match client.state() {
         State::Waiting if super::is_named(&client.identity.database, &config) => State::Active,
         state => state,
     };
@@ -89,7 +89,7 @@ pub fn clients(router: &Router) -> Table {
         .text("addr", |client| client.identity.address.ip().to_string())
         .number("port", |client| client.identity.address.port())
         .text("connect_time", |client| timestamp(client.connected))
-        .text_or_null("link", |client| links(client.cancel.targets()))
+        .text_or_null("link", |client| participants(client.cancel.targets()))
         .text("tls", |client| if client.identity.encrypted { "yes" } else { "no" }.to_owned())
         .text("application_name", |client| client.identity.application.clone())
         .number("id", |client| client.pid)

@@ -20,9 +20,9 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
 use shardwire_base::wire::frontend::{Formats, Message, Subject};
 use shardwire_cluster::config::Config;
-use shardwire_session::intake::Intake;
+use shardwire_session::client_handle::{Activity, ClientHandle, Identity, Registration};
 use shardwire_session::login::Arrival;
-use shardwire_session::presence::{Activity, Enrolment, Identity, Presence};
+use shardwire_session::reservation::MemoryReservation;
 use shardwire_session::socket::Socket;
 use shardwire_session::startup::turn_away;
 use shardwire_sql::lexer::{Lexed, OwnedStatement};
@@ -51,13 +51,17 @@ pub fn is_named(database: &str, config: &Config) -> bool {
 }
 
 pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
-    let enrolment = match admit(&arrival, router) {
-        Ok(enrolment) => enrolment,
+    let registration = match admit(&arrival, router) {
+        Ok(registration) => registration,
         Err(error) => return turn_away(&mut arrival, error).await,
     };
-    let admin = &enrolment.presence;
-    let socket =
-        Socket::new(arrival.stream, &arrival.unread, Intake::new(Arc::default(), LONGEST_MESSAGE), Arc::clone(admin));
+    let admin = &registration.client_handle;
+    let socket = Socket::new(
+        arrival.stream,
+        &arrival.unread,
+        MemoryReservation::new(Arc::default(), LONGEST_MESSAGE),
+        Arc::clone(admin),
+    );
     let mut console = Console { router, admin, socket, statements: HashMap::default(), portals: HashMap::default() };
     if let Err(error) = console.run().await {
         backend::error(console.socket.out(), &error);
@@ -65,11 +69,11 @@ pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
     console.socket.part().await;
 }
 
-fn admit<'a>(arrival: &Arrival, router: &'a Router) -> Result<Enrolment<'a>> {
+fn admit<'a>(arrival: &Arrival, router: &'a Router) -> Result<Registration<'a>> {
     check_admin(&arrival.user, router)?;
     let application = arrival.parameters.iter().find(|(name, _)| name == "application_name");
     let identity = Identity::of(arrival, &arrival.database, application.map(|(_, value)| value));
-    router.clients.enrol(identity, CancelHandle::default(), router.config().server.max_clients + RESERVED_CLIENTS)
+    router.clients.register(identity, CancelHandle::default(), router.config().server.max_clients + RESERVED_CLIENTS)
 }
 
 fn check_admin(user: &str, router: &Router) -> Result<()> {
@@ -83,7 +87,7 @@ fn check_admin(user: &str, router: &Router) -> Result<()> {
 
 struct Console<'a> {
     router: &'a Arc<Router>,
-    admin: &'a Presence,
+    admin: &'a ClientHandle,
     socket: Socket,
     /// `None` is the empty statement.
     statements: HashMap<Vec<u8>, Option<Command>>,

@@ -3,7 +3,7 @@
 pub mod backend;
 mod frame;
 pub mod frontend;
-mod plausible;
+mod param_check;
 
 use bytes::Bytes;
 

@@ -14,12 +14,12 @@ pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'
     let legible = picture.functions.iter().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql"));
     let bodies =
         legible.map(|row| (row.oid, (row, Body::of_text(row.source.as_deref().unwrap_or_default())))).collect();
-    let mut links = Links { resolver: Resolver(catalog), needs: HashMap::default() };
-    links.add_functions(picture, &bodies);
-    links.add_relations();
-    links.add_definitions(picture);
-    links.add_reactions(picture);
-    catalog.graph = Graph::solve(links.needs);
+    let mut participants = Links { resolver: Resolver(catalog), needs: HashMap::default() };
+    participants.add_functions(picture, &bodies);
+    participants.add_relations();
+    participants.add_definitions(picture);
+    participants.add_reactions(picture);
+    catalog.graph = Graph::solve(participants.needs);
     describe_functions(catalog, picture);
     describe_defaults(catalog, picture);
     describe_relations(catalog, picture);
@@ -104,7 +104,7 @@ impl Links<'_> {
             if let Some(uses) = default_uses(column, &domain_defaults) {
                 self.add_uses(insert, uses);
             } else if !column.identity.is_empty() {
-                self.add(insert, Needs::default()).own.behavior.effects.draws = true;
+                self.add(insert, Needs::default()).own.behavior.effects.sequence_affinity = true;
             }
         }
     }
@@ -145,10 +145,10 @@ impl Links<'_> {
 
 fn describe_functions(catalog: &mut Catalog, picture: &rows::Picture) {
     for row in &picture.functions {
-        let potential = catalog.graph.total(Node::Call(row.oid));
+        let summary = catalog.graph.total(Node::Call(row.oid));
         if let Some(function) = catalog.user.functions.by_oid_mut(row.oid) {
-            Behavior { reach: function.reach, effects: function.effects, .. } = potential.behavior;
-            function.reach.reads.unsharded |= potential.prefers_home;
+            Behavior { reach: function.reach, effects: function.effects, .. } = summary.behavior;
+            function.reach.reads.unsharded |= summary.prefers_home;
         }
     }
     for row in &picture.operators {
@@ -201,8 +201,8 @@ fn describe_relations(catalog: &mut Catalog, picture: &rows::Picture) {
         let Some(relation) = catalog.user.relations.by_oid_mut(row.oid) else { continue };
         relation.on_read = catalog.graph.total(Node::Open(row.oid)).behavior;
         for (command, on_write) in Command::ALL.into_iter().zip(&mut relation.on_write) {
-            let potential = catalog.graph.total(Node::Fire(row.oid, command));
-            (on_write.behavior, on_write.has_triggers) = (potential.behavior, potential.fires_triggers);
+            let summary = catalog.graph.total(Node::Fire(row.oid, command));
+            (on_write.behavior, on_write.has_triggers) = (summary.behavior, summary.fires_triggers);
         }
     }
     // These two run their query on the home shard, without the router.

@@ -4,7 +4,7 @@
 
 use super::WriteFault;
 use super::behaviors::Bodies;
-use crate::code::{Node, Potential, Proofs, Resolver, Unproved, Uses};
+use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved, Uses};
 use crate::{Catalog, Command, Oid, Relation, Volatility, rows};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution;
@@ -77,12 +77,12 @@ fn explain(unproved: Unproved) -> Problem {
 
 /// For a check, a generated column or a trigger's `WHEN`. No key is followed into the functions that these call.
 fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Option<Problem> {
-    let mut potential = catalog.graph.total(Resolver(catalog).uses(uses));
+    let mut summary = catalog.graph.total(Resolver(catalog).uses(uses));
     // A check stores nothing, so it may read the clock.
-    potential.behavior.volatility = Volatility::Immutable;
-    misplaced_use(table, &potential).or_else(|| {
+    summary.behavior.volatility = Volatility::Immutable;
+    misplaced_use(table, &summary).or_else(|| {
         let problem = "calls a function that uses a sharded table, and would see only one shard's rows";
-        potential.behavior.reach.touches().sharded.then(|| (problem.into(), "Do that in the body of a row trigger."))
+        summary.behavior.reach.touches().sharded.then(|| (problem.into(), "Do that in the body of a row trigger."))
     })
 }
 
@@ -107,8 +107,8 @@ pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodi
 /// Every shard fires an event trigger, so it would see only that shard's rows, and store its own on each.
 pub(super) fn event_faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<(Oid, Error)> {
     let fault = |&oid: &Oid| {
-        let potential = catalog.graph.total(Node::Call(oid));
-        let is_unsound = potential.behavior.reach.touches().sharded && !potential.is_opaque;
+        let summary = catalog.graph.total(Node::Call(oid));
+        let is_unsound = summary.behavior.reach.touches().sharded && !summary.is_opaque;
         let function = catalog.user.functions.by_oid(oid).filter(|_| is_unsound)?;
         let message =
             format!("event trigger function \"{}\" uses a sharded table, but runs on every shard", function.name);
@@ -118,13 +118,13 @@ pub(super) fn event_faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<(O
 }
 
 /// Whether code that runs where `table`'s rows are uses tables that are not wholly there.
-fn misplaced_use(table: &Relation, potential: &Potential) -> Option<Problem> {
+fn misplaced_use(table: &Relation, summary: &EffectSummary) -> Option<Problem> {
     const IN_THE_APPLICATION: &str = "Do that work in the application, in the same transaction.";
-    let reach = potential.behavior.reach;
+    let reach = summary.behavior.reach;
     let (problem, hint) = match table.distribution {
         _ if reach.changes_schema => ("would change the schema on some shards only", IN_THE_APPLICATION),
         Distribution::Unsharded if !reach.touches().sharded && !reach.writes.reference => return None,
-        _ if potential.is_opaque => (
+        _ if summary.is_opaque => (
             "runs dynamic SQL or code in another language, which may use rows of other shards",
             "Write it in PL/pgSQL or SQL, without EXECUTE.",
         ),
@@ -138,14 +138,14 @@ fn misplaced_use(table: &Relation, potential: &Potential) -> Option<Problem> {
             "uses an unsharded table, whose rows lie on the home shard only",
             "Give that table the shard key, or list it in `reference_tables` if it is only read.",
         ),
-        Distribution::Sharded { colo, .. } if potential.colos.iter().any(|&used| used != colo) => (
+        Distribution::Sharded { colo, .. } if summary.colos.iter().any(|&used| used != colo) => (
             "uses a table of another colo, whose rows may lie on other shards",
             "Put both tables in one colo, or do that work in the application.",
         ),
         Distribution::Reference if reach.reads.sharded => {
             ("reads a sharded table, so the copies of the reference table would differ", IN_THE_APPLICATION)
         }
-        Distribution::Reference if potential.behavior.volatility != Volatility::Immutable => (
+        Distribution::Reference if summary.behavior.volatility != Volatility::Immutable => (
             "uses the clock, a sequence or a random value, so the copies of the reference table would differ",
             "Set the value in the statement itself, or by the column's default.",
         ),

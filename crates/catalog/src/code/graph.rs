@@ -25,7 +25,7 @@ pub enum Node {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Potential {
+pub struct EffectSummary {
     pub behavior: Behavior,
     /// Every shard has system tables, but clients see the home shard's.
     pub prefers_home: bool,
@@ -39,13 +39,13 @@ pub struct Potential {
 /// What a piece of code does itself, and what it sets off.
 #[derive(Debug, Default)]
 pub struct Needs {
-    pub own: Potential,
+    pub own: EffectSummary,
     pub nodes: Vec<Node>,
 }
 
 #[derive(Debug, Default)]
 pub struct Graph {
-    potentials: HashMap<Node, Potential>,
+    summaries: HashMap<Node, EffectSummary>,
     /// For each node, those that set it off.
     dependents: HashMap<Node, Vec<Node>>,
 }
@@ -54,7 +54,7 @@ pub struct Graph {
 #[derive(Clone, Copy)]
 pub struct Resolver<'a>(pub &'a Catalog);
 
-impl Potential {
+impl EffectSummary {
     fn merge(&mut self, other: &Self) {
         self.behavior.merge(&other.behavior);
         self.prefers_home |= other.prefers_home;
@@ -81,31 +81,31 @@ impl Needs {
 
 impl From<Node> for Needs {
     fn from(node: Node) -> Self {
-        Self { own: Potential::default(), nodes: vec![node] }
+        Self { own: EffectSummary::default(), nodes: vec![node] }
     }
 }
 
 impl Graph {
     pub fn solve(needs: HashMap<Node, Needs>) -> Self {
         let mut dependents: HashMap<Node, Vec<Node>> = HashMap::default();
-        let mut potentials = HashMap::default();
+        let mut summaries = HashMap::default();
         for (node, Needs { own, nodes }) in needs {
             nodes.into_iter().for_each(|needed| dependents.entry(needed).or_default().push(node));
-            potentials.insert(node, own);
+            summaries.insert(node, own);
         }
         let mut changed: Vec<Node> = dependents.keys().copied().collect();
         while let Some(node) = changed.pop() {
-            let Some(potential) = potentials.get(&node).cloned() else { continue };
+            let Some(summary) = summaries.get(&node).cloned() else { continue };
             for dependent in dependents.get(&node).into_iter().flatten() {
-                let widened: &mut Potential = potentials.entry(*dependent).or_default();
+                let widened: &mut EffectSummary = summaries.entry(*dependent).or_default();
                 let before = widened.clone();
-                widened.merge(&potential);
+                widened.merge(&summary);
                 if *widened != before {
                     changed.push(*dependent);
                 }
             }
         }
-        Self { potentials, dependents }
+        Self { summaries, dependents }
     }
 
     /// These nodes, and all that set one of them off, directly or not.
@@ -119,9 +119,9 @@ impl Graph {
         found
     }
 
-    pub fn total(&self, needs: impl Into<Needs>) -> Potential {
+    pub fn total(&self, needs: impl Into<Needs>) -> EffectSummary {
         let Needs { mut own, nodes } = needs.into();
-        nodes.iter().filter_map(|node| self.potentials.get(node)).for_each(|potential| own.merge(potential));
+        nodes.iter().filter_map(|node| self.summaries.get(node)).for_each(|summary| own.merge(summary));
         own
     }
 }
@@ -254,7 +254,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The potential of code that could not be read. Postgres lets only volatile functions write.
-    fn anything(self, volatility: Volatility) -> Potential {
+    fn anything(self, volatility: Volatility) -> EffectSummary {
         let mut behavior = Behavior { volatility, ..Behavior::default() };
         behavior.reach.reads = self.0.everything;
         if volatility == Volatility::Volatile {
@@ -265,11 +265,11 @@ impl<'a> Resolver<'a> {
                 transaction_lock: true,
                 temporary: true,
                 notifies: true,
-                draws: true,
+                sequence_affinity: true,
                 ..Effects::default()
             };
         }
-        Potential { behavior, is_opaque: true, ..Potential::default() }
+        EffectSummary { behavior, is_opaque: true, ..EffectSummary::default() }
     }
 
     /// The tables that hold a relation's own rows.

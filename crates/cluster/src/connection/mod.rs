@@ -26,8 +26,8 @@ use super::channel::Channel;
 use super::database::Shard;
 use super::dial::Stream;
 use crate::config::Login;
-use crate::workers::Reseat;
-use crate::workers::Seat;
+use crate::workers::Migrate;
+use crate::workers::WorkerId;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
@@ -85,7 +85,7 @@ pub enum Drawn {
 #[derive(Clone, Copy, Debug)]
 struct Awaited {
     sent: Sent,
-    fate: Fate,
+    action: ReplyAction,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +113,7 @@ impl Sent {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum ReplyAction {
     Keep,
     Swallow,
 }
@@ -233,12 +233,12 @@ impl Connection {
         self.channel.inbox.is_empty() && self.channel.poll_read(&mut Context::from_waker(Waker::noop())).is_pending()
     }
 
-    pub fn seat(&self) -> Seat {
-        self.channel.seat
+    pub fn worker_id(&self) -> WorkerId {
+        self.channel.worker_id
     }
 
-    pub fn reseat(&mut self) {
-        self.channel.reseat(Reseat::reseat);
+    pub fn migrate(&mut self) {
+        self.channel.migrate(Migrate::migrate);
     }
 
     /// Names the catalog whose OIDs the callers use.

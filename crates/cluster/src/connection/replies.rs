@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{Awaited, Batch, Connection, CopyState, Drawn, Fate, Sent};
+use super::{Awaited, Batch, Connection, CopyState, Drawn, ReplyAction, Sent};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
@@ -223,14 +223,14 @@ impl Connection {
                 Err(error) => return Err(self.lose(error)),
             };
             match self.examine(awaited, length)? {
-                Fate::Keep => return Ok(Next::Frame(length)),
-                Fate::Swallow => self.channel.inbox.advance(length),
+                ReplyAction::Keep => return Ok(Next::Frame(length)),
+                ReplyAction::Swallow => self.channel.inbox.advance(length),
             }
         }
     }
 
     /// Takes note of the frame at the front of the inbox, which belongs to `awaited`.
-    fn examine(&mut self, awaited: Awaited, length: usize) -> Result<Fate> {
+    fn examine(&mut self, awaited: Awaited, length: usize) -> Result<ReplyAction> {
         let frame = &mut self.channel.inbox[..length];
         let tag = frame[0];
         if self.is_discarding && (tag == b'E' || (tag == b'C' && frame[HEADER_BYTES..] == *b"DISCARD SEQUENCES\0")) {
@@ -249,7 +249,7 @@ impl Connection {
             b'E' => {
                 let error = Error::from_body(&frame[HEADER_BYTES..]);
                 if awaited.sent == Sent::Committed && !error.is_fatal() {
-                    return Ok(Fate::Swallow);
+                    return Ok(ReplyAction::Swallow);
                 }
                 self.channel.inbox.advance(length);
                 return Err(self.fail(awaited, error));
@@ -257,17 +257,17 @@ impl Connection {
             b'Z' => {
                 self.status = Status::decode(&frame[HEADER_BYTES..]).map_err(|error| self.lose(error))?;
                 self.finish_sync(awaited)?;
-                return Ok(Fate::Swallow);
+                return Ok(ReplyAction::Swallow);
             }
             // Settings are the router's to report, and this change may be one that it did not expect.
             b'S' => {
                 self.settings = None;
-                return Ok(Fate::Swallow);
+                return Ok(ReplyAction::Swallow);
             }
             // Only a LISTEN inside a function can cause this, and it must not follow the connection.
             b'A' => {
                 self.spoil();
-                return Ok(Fate::Swallow);
+                return Ok(ReplyAction::Swallow);
             }
             _ => {}
         }
@@ -278,7 +278,7 @@ impl Connection {
         } else if let (Sent::Autocommit, b'C', Some(front)) = (awaited.sent, tag, self.awaited.front_mut()) {
             front.sent = Sent::Committed;
         }
-        Ok(awaited.fate)
+        Ok(awaited.action)
     }
 
     fn finish_sync(&mut self, awaited: Awaited) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Awaited, Batch, Connection, CopyState, Drawn, Fate, Sent, StatementKey};
+use super::{Awaited, Batch, Connection, CopyState, Drawn, ReplyAction, Sent, StatementKey};
 use shardwire_base::error::Result;
 use shardwire_base::wire::backend::Status;
 use shardwire_base::wire::frontend::{self, Subject};
@@ -37,12 +37,12 @@ pub enum Source {
 impl Connection {
     /// Queues a statement. Its replies are its rows, then `Complete`.
     pub fn send(&mut self, request: &Request<'_>) {
-        self.send_own(request, Fate::Keep);
+        self.send_own(request, ReplyAction::Keep);
     }
 
     /// Queues a statement whose replies are dropped, but for an error.
     pub fn run(&mut self, sql: &str) {
-        self.send_own(&Request::new(sql), Fate::Swallow);
+        self.send_own(&Request::new(sql), ReplyAction::Swallow);
     }
 
     /// Queues a `BEGIN`. Statements since the last Sync become part of its block.
@@ -51,33 +51,33 @@ impl Connection {
         self.status = Status::InBlock;
     }
 
-    fn send_own(&mut self, request: &Request<'_>, fate: Fate) {
+    fn send_own(&mut self, request: &Request<'_>, action: ReplyAction) {
         self.open_portal(OWN_PORTAL, request);
-        self.execute(OWN_PORTAL, 0, request.result_formats, fate);
+        self.execute(OWN_PORTAL, 0, request.result_formats, action);
         // Closed later: a Close right behind a COPY would arrive in the middle of it.
         self.own_portal_open = true;
     }
 
     /// Queues a check that these are values of these types.
     pub fn check_values(&mut self, types: &[u32], parameters: &Parameters) {
-        self.send_own(&Request { sql: "SELECT", types, parameters, result_formats: &[] }, Fate::Swallow);
+        self.send_own(&Request { sql: "SELECT", types, parameters, result_formats: &[] }, ReplyAction::Swallow);
     }
 
     /// Queues a statement into a portal that is not run yet.
     pub fn open_portal(&mut self, portal: &[u8], request: &Request<'_>) {
-        self.parse_unnamed(request.sql, request.types, None, Fate::Swallow);
-        self.bind(portal, Source::Unnamed, request, Fate::Swallow);
+        self.parse_unnamed(request.sql, request.types, None, ReplyAction::Swallow);
+        self.bind(portal, Source::Unnamed, request, ReplyAction::Swallow);
     }
 
     /// Queues a simple query, which also acts as a Sync.
-    pub fn query(&mut self, sql: &str, fate: Fate) {
+    pub fn query(&mut self, sql: &str, action: ReplyAction) {
         self.unnamed_portal_abandoned = false;
         if self.status != Status::Idle {
             self.close_own_portal();
         }
         frontend::query(&mut self.channel.outbox, sql);
         self.prepared.unnamed = None;
-        self.awaited.push_back(Awaited { sent: Sent::Query, fate });
+        self.awaited.push_back(Awaited { sent: Sent::Query, action });
         self.batch = Batch::Synced;
     }
 
@@ -88,7 +88,7 @@ impl Connection {
             // In a transaction of its own, so that the client's statement is still alone in its one.
             frontend::query(&mut self.channel.outbox, SQL);
             self.prepared.unnamed = None;
-            self.awaited.push_back(Awaited { sent: Sent::Preface, fate: Fate::Swallow });
+            self.awaited.push_back(Awaited { sent: Sent::Preface, action: ReplyAction::Swallow });
         } else {
             self.run(SQL);
         }
@@ -98,7 +98,7 @@ impl Connection {
     /// Queues a simple query of one statement. If no transaction is open, its tag means that it has committed.
     pub fn autocommit(&mut self, sql: &str) {
         let is_alone = self.status == Status::Idle && !self.is_unsynced();
-        self.query(sql, Fate::Keep);
+        self.query(sql, ReplyAction::Keep);
         if let Some(query) = self.awaited.back_mut().filter(|_| is_alone) {
             query.sent = Sent::Autocommit;
         }
@@ -106,13 +106,13 @@ impl Connection {
 
     pub fn sync(&mut self) {
         self.channel.outbox.put_slice(frontend::SYNC);
-        self.awaited.push_back(Awaited { sent: Sent::Sync, fate: Fate::Keep });
+        self.awaited.push_back(Awaited { sent: Sent::Sync, action: ReplyAction::Keep });
         self.batch = Batch::Synced;
     }
 
     /// `serial` lets [`Self::has_unnamed`] recognise the statement later.
-    pub fn parse_unnamed(&mut self, sql: &str, types: &[u32], serial: Option<u64>, fate: Fate) {
-        self.parse(b"", sql, types, fate);
+    pub fn parse_unnamed(&mut self, sql: &str, types: &[u32], serial: Option<u64>, action: ReplyAction) {
+        self.parse(b"", sql, types, action);
         self.prepared.unnamed = serial;
     }
 
@@ -120,26 +120,26 @@ impl Connection {
         self.prepared.unnamed == Some(serial)
     }
 
-    fn parse(&mut self, name: &[u8], sql: &str, types: &[u32], fate: Fate) {
+    fn parse(&mut self, name: &[u8], sql: &str, types: &[u32], action: ReplyAction) {
         let oids = self.translation.map();
         let types = types.iter().map(|&oid| oids.map_or(oid, |oids| oids.type_to_shard(oid)));
         frontend::parse(&mut self.channel.outbox, name, sql, types);
-        self.expect(Sent::Step, fate);
+        self.expect(Sent::Step, action);
     }
 
     /// Queues a request for what [`Self::description`] reads.
     pub fn ask_description(&mut self, sql: &str, types: &[u32]) {
-        self.parse_unnamed(sql, types, None, Fate::Swallow);
-        self.describe(Subject::Statement, b"", Fate::Keep);
+        self.parse_unnamed(sql, types, None, ReplyAction::Swallow);
+        self.describe(Subject::Statement, b"", ReplyAction::Keep);
     }
 
     /// Queues `request`, which may refer by `name` to a statement that exists only while it runs.
     pub fn send_with_probe(&mut self, name: &str, probe: &str, types: &[u32], request: &Request<'_>) {
         // After an error the probe is left behind, until the next one replaces it.
-        self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
-        self.parse(name.as_bytes(), probe, types, Fate::Swallow);
+        self.close(Subject::Statement, name.as_bytes(), ReplyAction::Swallow);
+        self.parse(name.as_bytes(), probe, types, ReplyAction::Swallow);
         self.send(request);
-        self.close(Subject::Statement, name.as_bytes(), Fate::Swallow);
+        self.close(Subject::Statement, name.as_bytes(), ReplyAction::Swallow);
     }
 
     pub fn has_prepared(&mut self, key: StatementKey) -> bool {
@@ -154,21 +154,21 @@ impl Connection {
         accept: impl FnOnce(&Description) -> Result<()>,
     ) -> Result<()> {
         while let Some(evicted) = self.prepared.evict() {
-            self.close(Subject::Statement, &evicted.name(), Fate::Swallow);
+            self.close(Subject::Statement, &evicted.name(), ReplyAction::Swallow);
         }
         // An earlier attempt may have failed after its Parse.
-        self.close(Subject::Statement, &key.name(), Fate::Swallow);
-        self.parse(&key.name(), request.sql, request.types, Fate::Swallow);
-        self.describe(Subject::Statement, &key.name(), Fate::Keep);
+        self.close(Subject::Statement, &key.name(), ReplyAction::Swallow);
+        self.parse(&key.name(), request.sql, request.types, ReplyAction::Swallow);
+        self.describe(Subject::Statement, &key.name(), ReplyAction::Keep);
         let accepted = self.description().await.and_then(|description| accept(&description));
         match accepted {
             Ok(()) => self.prepared.insert(key, request.sql.len()),
-            Err(_) => self.close(Subject::Statement, &key.name(), Fate::Swallow),
+            Err(_) => self.close(Subject::Statement, &key.name(), ReplyAction::Swallow),
         }
         accepted
     }
 
-    pub fn bind(&mut self, portal: &[u8], source: Source, request: &Request<'_>, fate: Fate) {
+    pub fn bind(&mut self, portal: &[u8], source: Source, request: &Request<'_>, action: ReplyAction) {
         self.unnamed_portal_abandoned &= !portal.is_empty();
         self.close_own_portal();
         let name = match source {
@@ -183,26 +183,26 @@ impl Connection {
             }
         };
         frontend::bind(&mut self.channel.outbox, portal, name, request.parameters, request.result_formats, translate);
-        self.expect(Sent::Step, fate);
+        self.expect(Sent::Step, action);
     }
 
-    pub fn describe(&mut self, subject: Subject, name: &[u8], fate: Fate) {
+    pub fn describe(&mut self, subject: Subject, name: &[u8], action: ReplyAction) {
         frontend::describe(&mut self.channel.outbox, subject, name);
-        self.expect(Sent::Describe, fate);
+        self.expect(Sent::Describe, action);
     }
 
     /// `formats` may be left empty if no column is known to hold OIDs.
-    pub fn execute(&mut self, portal: &[u8], max_rows: u32, formats: &[Format], fate: Fate) {
+    pub fn execute(&mut self, portal: &[u8], max_rows: u32, formats: &[Format], action: ReplyAction) {
         if formats.contains(&Format::Binary) && self.translation.map().is_some() {
-            self.describe(Subject::Portal, portal, Fate::Swallow);
+            self.describe(Subject::Portal, portal, ReplyAction::Swallow);
         }
         frontend::execute(&mut self.channel.outbox, portal, max_rows);
-        self.expect(Sent::Execute, fate);
+        self.expect(Sent::Execute, action);
     }
 
-    pub fn close(&mut self, subject: Subject, name: &[u8], fate: Fate) {
+    pub fn close(&mut self, subject: Subject, name: &[u8], action: ReplyAction) {
         frontend::close(&mut self.channel.outbox, subject, name);
-        self.expect(Sent::Step, fate);
+        self.expect(Sent::Step, action);
     }
 
     /// Has the client's unnamed portal closed before the next statement, unless that replaces it anyway.
@@ -213,16 +213,16 @@ impl Connection {
     /// An open portal keeps its tables in use, and its name taken.
     fn close_own_portal(&mut self) {
         if std::mem::take(&mut self.own_portal_open) {
-            self.close(Subject::Portal, OWN_PORTAL, Fate::Swallow);
+            self.close(Subject::Portal, OWN_PORTAL, ReplyAction::Swallow);
         }
         if std::mem::take(&mut self.unnamed_portal_abandoned) {
-            self.close(Subject::Portal, b"", Fate::Swallow);
+            self.close(Subject::Portal, b"", ReplyAction::Swallow);
         }
     }
 
     /// Has `reply` relayed after the replies that are still awaited, unless one of them is an error.
     pub fn make_up(&mut self, reply: &'static [u8]) {
-        self.awaited.push_back(Awaited { sent: Sent::Nothing(reply), fate: Fate::Keep });
+        self.awaited.push_back(Awaited { sent: Sent::Nothing(reply), action: ReplyAction::Keep });
     }
 
     /// Queues COPY data, after a [`Reply::CopyIn`](super::Reply::CopyIn).
@@ -247,8 +247,8 @@ impl Connection {
         }
     }
 
-    fn expect(&mut self, sent: Sent, fate: Fate) {
-        self.awaited.push_back(Awaited { sent, fate });
+    fn expect(&mut self, sent: Sent, action: ReplyAction) {
+        self.awaited.push_back(Awaited { sent, action });
         self.batch = Batch::Unflushed;
     }
 }

@@ -30,7 +30,7 @@ pub struct Basis {
 pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<(Catalog, Basis)> {
     let home = topology.home()?;
     let version = home.control().await?.query_typed_one(&format!("SELECT {VERSION}"), &[]).await;
-    let version = version.map_err(|error| home.blame(error))?.try_get(0)?;
+    let version = version.map_err(|error| home.tag_error(error))?.try_get(0)?;
     let started = Instant::now();
     let fingerprints = join_all(topology.shards.iter().map(|shard| fingerprint_if_up(shard))).await;
     let basis = Basis { version, fingerprints, fingerprint_cost: started.elapsed() };

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::error::SqlState;
 
 use super::Shard;
-use super::gate::Excuse;
+use super::admission::Excuse;
 use crate::control::Session;
 use crate::store::{CHANNEL, Lock};
 use shardwire_base::error::{Error, Result};

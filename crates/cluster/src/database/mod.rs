@@ -1,12 +1,12 @@
 //! A sharded database as this router sees it. The topology and the catalog change only together with the stored ones.
 
+mod admission;
 mod catalogs;
 pub mod failover_monitor;
-mod gate;
 mod hold;
 mod live_backends;
+pub mod prepared_topology;
 mod probe;
-pub mod rehearsal;
 mod shard;
 mod topology;
 mod watch;
@@ -17,15 +17,15 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
+pub use self::admission::Permit;
+use self::admission::{Admission, Reason};
 use self::catalogs::Basis;
-pub use self::gate::Permit;
-use self::gate::{Gate, Reason};
 pub use self::hold::{Hold, SILENCE_LIMIT};
 pub use self::live_backends::{BACKEND_LOCK_CLASS, ask_for_live_backends};
-use self::rehearsal::Rehearsal;
+use self::prepared_topology::PreparedTopology;
 pub use self::shard::{Health, Shard};
 pub use self::topology::Topology;
-use self::watch::Presence;
+use self::watch::RouterRegistration;
 use super::load_catalog;
 use super::store::{self, Found, mismatch};
 use crate::config::{DatabaseConfig, ServerConfig};
@@ -44,7 +44,7 @@ pub struct Database {
     reloads_requested: AtomicU64,
     /// Locked while the catalog or the topology is replaced.
     reloads_served: tokio::sync::Mutex<u64>,
-    gate: Arc<Gate>,
+    admission: Arc<Admission>,
     upcoming: ArcSwap<Vec<Arc<Shard>>>,
     saw_retirement: Notify,
     topology_changed: tokio::sync::watch::Sender<()>,
@@ -72,9 +72,9 @@ impl Database {
     /// The home shard has to be up; at the first start, all of them.
     pub async fn open(config: &DatabaseConfig, server: &ServerConfig) -> Result<Arc<Self>> {
         let agreed = establish(config, server).await?;
-        let (presence, newer) = Presence::join(&agreed, server).await?;
+        let (registration, newer) = RouterRegistration::join(&agreed, server).await?;
         let topology = newer.unwrap_or(agreed);
-        let (catalog, basis) = presence.attend(catalogs::load(&topology, None)).await?;
+        let (catalog, basis) = registration.attend(catalogs::load(&topology, None)).await?;
         for fault in catalog.faults() {
             tracing::warn!(database = config.name, "{fault}");
         }
@@ -88,12 +88,12 @@ impl Database {
             basis: ArcSwap::from_pointee(basis),
             reloads_requested: AtomicU64::new(0),
             reloads_served: tokio::sync::Mutex::new(0),
-            gate: Arc::default(),
+            admission: Arc::default(),
             upcoming: ArcSwap::default(),
             saw_retirement: Notify::new(),
             topology_changed: tokio::sync::watch::Sender::new(()),
         });
-        tokio::spawn(watch::run(Arc::downgrade(&database), presence));
+        tokio::spawn(watch::run(Arc::downgrade(&database), registration));
         database.topology().shards.iter().for_each(|shard| database.probe(shard));
         Ok(database)
     }
@@ -185,30 +185,30 @@ impl Database {
 
     /// `None` while the database is paused or held. Read the topology and the catalog after this.
     pub fn try_admit(&self) -> Option<Permit> {
-        self.gate.try_admit()
+        self.admission.try_admit()
     }
 
     pub async fn admit(&self) -> Permit {
-        self.gate.admit().await
+        self.admission.admit().await
     }
 
     /// Makes new transactions wait, and returns when the open ones have ended, or on `resume`.
     pub async fn pause(&self) {
-        self.gate.close(Reason::Paused);
-        self.gate.drained(Reason::Paused).await;
+        self.admission.close(Reason::Paused);
+        self.admission.drained(Reason::Paused).await;
     }
 
     pub fn resume(&self) {
-        self.gate.open(Reason::Paused);
+        self.admission.open(Reason::Paused);
     }
 
     pub fn is_paused(&self) -> bool {
-        self.gate.is_closed(Reason::Paused)
+        self.admission.is_closed(Reason::Paused)
     }
 
     /// Waits until the caller's transaction, which must have a `Permit`, is the only one open on any router.
     pub async fn hold_routers(&self) -> Result<Hold> {
-        let excuse = self.gate.excuse();
+        let excuse = self.admission.excuse();
         let mut hold = Hold::take_patiently(self.topology().home()?).await?;
         hold.excuse = Some(excuse);
         Ok(hold)
@@ -218,10 +218,14 @@ impl Database {
         tokio::spawn(probe::run(Arc::downgrade(self), Arc::clone(shard)));
     }
 
-    async fn switch_to(self: &Arc<Self>, topology: Topology, rehearsal: Option<Rehearsal>) -> Result<()> {
+    async fn switch_to(
+        self: &Arc<Self>,
+        topology: Topology,
+        prepared_topology: Option<PreparedTopology>,
+    ) -> Result<()> {
         let _no_reload = self.reloads_served.lock().await;
         let old = self.topology();
-        let (topology, (catalog, basis)) = match rehearsal {
+        let (topology, (catalog, basis)) = match prepared_topology {
             Some(rehearsed) if rehearsed.topology.stored.document == topology.stored.document => {
                 (Topology::new(topology.stored, rehearsed.topology.shards), rehearsed.catalog)
             }

@@ -79,7 +79,7 @@ impl Probe {
         let server = database.server();
         let started = Instant::now();
         let shard = Arc::clone(&self.shard);
-        let doubt = async {
+        let mark_in_doubt = async {
             tokio::time::sleep(OVERDUE).await;
             if !shard.doubtful.swap(true, Relaxed) {
                 tracing::info!(database = database.name(), "{shard} is slow to answer");
@@ -88,7 +88,7 @@ impl Probe {
         };
         let outcome = tokio::select! {
             outcome = self.ask(database, server.shard_timeout) => outcome,
-            never = doubt => never,
+            never = mark_in_doubt => never,
         };
         shard.doubtful.store(outcome.is_err(), Relaxed);
         let was_silent = outcome.is_err() && started.elapsed() >= server.connect_timeout.min(server.shard_timeout);
@@ -101,7 +101,7 @@ impl Probe {
                 let message = format!("{} has not answered for {:?}", self.shard, server.shard_timeout);
                 Health::Hung(Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, message))
             }
-            Err(error) => Health::Down(self.shard.blame(error)),
+            Err(error) => Health::Down(self.shard.tag_error(error)),
         };
         match (self.shard.set_health(health.clone()), health) {
             (Health::Up, Health::Up) => self.check_schema(database),

@@ -182,7 +182,7 @@ impl Shard {
     /// A pooled connection for the router's own queries. Leave no state on it.
     pub async fn control(&self) -> Result<deadpool_postgres::Object> {
         self.fail_if_hung()?;
-        let failure = || self.last_failure.lock().clone().unwrap_or_else(|| self.blame(retired()));
+        let failure = || self.last_failure.lock().clone().unwrap_or_else(|| self.tag_error(retired()));
         self.control.get().await.map_err(|_| failure())
     }
 
@@ -214,11 +214,11 @@ impl Shard {
     /// What the database says that it is.
     pub async fn identity(&self) -> Result<Option<Identity>> {
         let control = self.control().await?;
-        Identity::read(&control).await.map_err(|error| self.blame(error))
+        Identity::read(&control).await.map_err(|error| self.tag_error(error))
     }
 
     /// Puts the shard's name before the error's message.
-    pub fn blame(&self, error: impl Into<Error>) -> Error {
+    pub fn tag_error(&self, error: impl Into<Error>) -> Error {
         let (error, name) = (error.into(), self.to_string());
         let message = error.message().into_owned();
         if message.contains(&name) { error } else { error.with_field(b'M', format!("{name}: {message}")) }

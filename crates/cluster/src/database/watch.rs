@@ -10,8 +10,8 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::error::SqlState;
 
+use super::admission::Reason;
 use super::catalogs::VERSION;
-use super::gate::Reason;
 use super::hold::SILENCE_LIMIT;
 use super::probe::within;
 use super::{Database, Shard, Topology};
@@ -27,7 +27,7 @@ const RETRY: Duration = Duration::from_millis(200);
 const KEPT_SCHEMA_CHANGES: i64 = 1000;
 
 /// This router's place among the running ones.
-pub struct Presence {
+pub struct RouterRegistration {
     session: Session,
     home: Arc<Shard>,
     limit: Duration,
@@ -41,7 +41,7 @@ struct Sight {
     schema_changes: i64,
 }
 
-impl Presence {
+impl RouterRegistration {
     /// Waits out any hold. Returns the newest topology too, if that is not the given one.
     pub async fn join(topology: &Topology, server: &ServerConfig) -> Result<(Self, Option<Topology>)> {
         let mut newer = None;
@@ -53,23 +53,23 @@ impl Presence {
             let enter =
                 format!("SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})", Lock::Present);
             session.batch_execute(&enter).await?;
-            let presence = Self { session, home, limit: server.shard_timeout };
-            presence.start_running().await?;
-            newer = presence.newer_than(current, server).await?.or(newer);
+            let registration = Self { session, home, limit: server.shard_timeout };
+            registration.start_running().await?;
+            newer = registration.newer_than(current, server).await?.or(newer);
             let current = newer.as_ref().unwrap_or(topology);
-            if current.has(&presence.home) {
-                if presence.look().await?.is_resharding {
-                    presence.lift_abandoned_retirement(current).await?;
-                    presence.attend(store::repair_sequences(current)).await?;
+            if current.has(&registration.home) {
+                if registration.look().await?.is_resharding {
+                    registration.lift_abandoned_retirement(current).await?;
+                    registration.attend(store::repair_sequences(current)).await?;
                 }
-                return Ok((presence, newer));
+                return Ok((registration, newer));
             }
         }
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let outcome = within(self.limit.max(SILENCE_LIMIT), work).await;
-        outcome.ok_or_else(|| self.home.blame(Error::new(sqlstate::CONNECTION_FAILURE, "no answer")))
+        outcome.ok_or_else(|| self.home.tag_error(Error::new(sqlstate::CONNECTION_FAILURE, "no answer")))
     }
 
     async fn start_running(&self) -> Result<()> {
@@ -138,14 +138,14 @@ impl Presence {
 }
 
 /// Runs for as long as the database is in use.
-pub async fn run(database: Weak<Database>, presence: Presence) {
-    let mut watcher = Watcher { presence: Some(presence), rehearsal: None };
+pub async fn run(database: Weak<Database>, registration: RouterRegistration) {
+    let mut watcher = Watcher { registration: Some(registration), prepared_topology: None };
     while let Some(database) = database.upgrade() {
         if let Err(error) = watcher.round(&database).await {
             tracing::debug!(database = database.name(), %error, "lost sight of the home shard");
             // A hold may well outlive one lost connection, so the gate stays as it is for one more try.
-            if watcher.presence.take().is_none() {
-                database.gate.open(Reason::Held);
+            if watcher.registration.take().is_none() {
+                database.admission.open(Reason::Held);
                 sleep(RETRY).await;
             }
         }
@@ -153,15 +153,15 @@ pub async fn run(database: Weak<Database>, presence: Presence) {
 }
 
 struct Watcher {
-    presence: Option<Presence>,
-    rehearsal: Option<super::rehearsal::Rehearsal>,
+    registration: Option<RouterRegistration>,
+    prepared_topology: Option<super::prepared_topology::PreparedTopology>,
 }
 
 impl Watcher {
     async fn round(&mut self, database: &Arc<Database>) -> Result<()> {
-        let Some(presence) = &self.presence else { return self.rejoin(database).await };
+        let Some(registration) = &self.registration else { return self.rejoin(database).await };
         let topology = database.topology();
-        let sight = presence.look().await?;
+        let sight = registration.look().await?;
         if sight.is_held {
             return self.stand_still(database).await;
         }
@@ -169,63 +169,69 @@ impl Watcher {
             return self.rejoin(database).await;
         }
         if sight.version != database.basis.load().version {
-            presence.attend(database.reload_quietly()).await?;
+            registration.attend(database.reload_quietly()).await?;
         }
         if sight.schema_changes > KEPT_SCHEMA_CHANGES {
             let sql = "DELETE FROM shardwire.schema_changes WHERE id < (SELECT max(id) FROM shardwire.schema_changes)";
-            presence.in_time(presence.session.batch_execute(sql)).await??;
+            registration.in_time(registration.session.batch_execute(sql)).await??;
         }
         if sight.is_resharding {
-            presence.attend(super::rehearsal::rehearse(&mut self.rehearsal, &presence.session, database)).await?;
+            registration
+                .attend(super::prepared_topology::prepare_topology(
+                    &mut self.prepared_topology,
+                    &registration.session,
+                    database,
+                ))
+                .await?;
         } else {
-            self.rehearsal = None;
+            self.prepared_topology = None;
             database.expect(Vec::new());
         }
         tokio::select! {
             () = sleep(POLL) => {}
-            () = presence.session.notified() => {}
-            () = database.saw_retirement.notified() => presence.lift_abandoned_retirement(&topology).await?,
+            () = registration.session.notified() => {}
+            () = database.saw_retirement.notified() => registration.lift_abandoned_retirement(&topology).await?,
         }
         Ok(())
     }
 
     async fn stand_still(&mut self, database: &Arc<Database>) -> Result<()> {
-        let Some(presence) = &self.presence else { return Ok(()) };
-        database.gate.close(Reason::Held);
-        while timeout(POLL_WHILE_DRAINING, database.gate.drained(Reason::Held)).await.is_err() {
-            if !presence.look().await?.is_held {
-                database.gate.open(Reason::Held);
+        let Some(registration) = &self.registration else { return Ok(()) };
+        database.admission.close(Reason::Held);
+        while timeout(POLL_WHILE_DRAINING, database.admission.drained(Reason::Held)).await.is_err() {
+            if !registration.look().await?.is_held {
+                database.admission.open(Reason::Held);
                 return Ok(());
             }
         }
         let stop = format!("SELECT pg_advisory_unlock_shared({})", Lock::Running);
-        presence.in_time(presence.session.batch_execute(&stop)).await??;
-        presence.start_running().await?;
-        let sight = presence.look().await?;
+        registration.in_time(registration.session.batch_execute(&stop)).await??;
+        registration.start_running().await?;
+        let sight = registration.look().await?;
         if sight.is_resharding || sight.revision != database.topology().stored.revision {
             return self.rejoin(database).await;
         }
         if sight.version != database.basis.load().version {
-            presence.attend(database.reload_quietly()).await?;
+            registration.attend(database.reload_quietly()).await?;
         }
-        database.gate.open(Reason::Held);
+        database.admission.open(Reason::Held);
         Ok(())
     }
 
     async fn rejoin(&mut self, database: &Arc<Database>) -> Result<()> {
         // Were it kept, a holder would wait for the old session while the new one waited for the holder.
-        self.presence = None;
-        let rehearsal = self.rehearsal.take();
-        let (presence, newer) = Presence::join(&database.topology(), &database.server()).await?;
+        self.registration = None;
+        let prepared_topology = self.prepared_topology.take();
+        let (registration, newer) = RouterRegistration::join(&database.topology(), &database.server()).await?;
         match newer {
-            Some(newer) => presence.attend(database.switch_to(newer, rehearsal)).await?,
-            None if presence.look().await?.version != database.basis.load().version => {
-                presence.attend(database.reload_quietly()).await?;
+            Some(newer) => registration.attend(database.switch_to(newer, prepared_topology)).await?,
+            None if registration.look().await?.version != database.basis.load().version => {
+                registration.attend(database.reload_quietly()).await?;
             }
             None => {}
         }
-        database.gate.open(Reason::Held);
-        self.presence = Some(presence);
+        database.admission.open(Reason::Held);
+        self.registration = Some(registration);
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tokio_rustls::client::TlsStream;
 
-use crate::workers::{BatchedTcp, Reseat};
+use crate::workers::{BatchedTcp, Migrate};
 
 pub enum Stream {
     Tcp(BatchedTcp),
@@ -46,12 +46,12 @@ impl AsyncWrite for Stream {
     }
 }
 
-impl Reseat for Stream {
-    fn reseat(&mut self) -> io::Result<()> {
+impl Migrate for Stream {
+    fn migrate(&mut self) -> io::Result<()> {
         match self {
-            Self::Tcp(stream) => stream.reseat(),
-            Self::Unix(stream) => stream.reseat(),
-            Self::Tls(stream) => stream.get_mut().0.reseat(),
+            Self::Tcp(stream) => stream.migrate(),
+            Self::Unix(stream) => stream.migrate(),
+            Self::Tls(stream) => stream.get_mut().0.migrate(),
         }
     }
 }

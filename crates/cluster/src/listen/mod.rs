@@ -2,8 +2,8 @@
 //!
 //! A notification is raised on one shard and heard by one connection, so each subscriber gets it once.
 
-mod audience;
-mod ear;
+mod listen_connection;
+mod subscriptions;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
@@ -14,8 +14,8 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use self::audience::{Audience, Inbox};
-use self::ear::Ear;
+use self::listen_connection::ListenConnection;
+use self::subscriptions::{Inbox, Subscriptions};
 use super::database::Database;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardSet;
@@ -25,9 +25,9 @@ pub struct Listeners(Arc<Hub>);
 
 struct Hub {
     database: Arc<Database>,
-    audience: Arc<Audience>,
+    subscriptions: Arc<Subscriptions>,
     /// Empty until the first `LISTEN`.
-    ears: Mutex<Vec<Ear>>,
+    listen_connections: Mutex<Vec<ListenConnection>>,
 }
 
 /// One client's channels, and the notifications that it has yet to be sent.
@@ -39,7 +39,7 @@ pub struct Subscriber {
 
 impl Listeners {
     pub fn new(database: Arc<Database>) -> Self {
-        let hub = Arc::new(Hub { database, audience: Arc::default(), ears: Mutex::default() });
+        let hub = Arc::new(Hub { database, subscriptions: Arc::default(), listen_connections: Mutex::default() });
         tokio::spawn(follow_topology(Arc::downgrade(&hub), hub.database.topology_changes()));
         Self(hub)
     }
@@ -53,7 +53,7 @@ async fn follow_topology(hub: Weak<Hub>, mut changes: watch::Receiver<()>) {
     while changes.changed().await.is_ok()
         && let Some(hub) = hub.upgrade()
     {
-        if !hub.ears.lock().is_empty() {
+        if !hub.listen_connections.lock().is_empty() {
             hub.cover_every_shard();
         }
     }
@@ -61,14 +61,18 @@ async fn follow_topology(hub: Weak<Hub>, mut changes: watch::Receiver<()>) {
 
 impl Hub {
     fn cover_every_shard(&self) {
-        let mut ears = self.ears.lock();
+        let mut listen_connections = self.listen_connections.lock();
         // A reshard's targets too: another router may use them before this one has switched.
         let mut shards = self.database.upcoming_shards();
         shards.extend_from_slice(&self.database.topology().shards);
-        ears.retain(|ear| shards.iter().any(|shard| ear.is_on(shard)));
+        listen_connections.retain(|listen_connection| shards.iter().any(|shard| listen_connection.is_on(shard)));
         for shard in &shards {
-            if !ears.iter().any(|ear| ear.is_on(shard)) {
-                ears.push(Ear::spawn(shard, &self.audience, self.database.server().shard_timeout));
+            if !listen_connections.iter().any(|listen_connection| listen_connection.is_on(shard)) {
+                listen_connections.push(ListenConnection::spawn(
+                    shard,
+                    &self.subscriptions,
+                    self.database.server().shard_timeout,
+                ));
             }
         }
     }
@@ -78,9 +82,15 @@ impl Subscriber {
     /// On return, every shard that can be reached is listened to. It is an error if there is none.
     pub async fn listen(&mut self, channel: &str) -> Result<()> {
         let is_new = self.channels.insert(channel.to_owned());
-        self.hub.audience.add(channel, &self.inbox);
+        self.hub.subscriptions.add(channel, &self.inbox);
         self.hub.cover_every_shard();
-        let confirmations: Vec<_> = self.hub.ears.lock().iter().map(|ear| ear.confirm(channel)).collect();
+        let confirmations: Vec<_> = self
+            .hub
+            .listen_connections
+            .lock()
+            .iter()
+            .map(|listen_connection| listen_connection.confirm(channel))
+            .collect();
         let outcome = join_all(confirmations).await.into_iter().reduce(Result::or).unwrap_or(Ok(()));
         if outcome.is_err() && is_new {
             self.unlisten(channel);
@@ -91,9 +101,16 @@ impl Subscriber {
     /// Waits until what these shards have notified so far is queued.
     pub async fn catch_up(&self, shards: &ShardSet) {
         let Some(channel) = self.channels.first() else { return };
-        let is_asked = |ear: &&Ear| shards.iter().any(|shard| shard == ear.shard());
-        let confirmations: Vec<_> =
-            self.hub.ears.lock().iter().filter(is_asked).map(|ear| ear.confirm(channel)).collect();
+        let is_asked =
+            |listen_connection: &&ListenConnection| shards.iter().any(|shard| shard == listen_connection.shard());
+        let confirmations: Vec<_> = self
+            .hub
+            .listen_connections
+            .lock()
+            .iter()
+            .filter(is_asked)
+            .map(|listen_connection| listen_connection.confirm(channel))
+            .collect();
         join_all(confirmations).await;
     }
 
@@ -117,9 +134,13 @@ impl Subscriber {
     }
 
     fn leave(&self, channel: &str) {
-        self.hub.audience.remove(channel, &self.inbox);
-        if !self.hub.audience.wants(channel) {
-            self.hub.ears.lock().iter().for_each(|ear| ear.reconsider(channel));
+        self.hub.subscriptions.remove(channel, &self.inbox);
+        if !self.hub.subscriptions.wants(channel) {
+            self.hub
+                .listen_connections
+                .lock()
+                .iter()
+                .for_each(|listen_connection| listen_connection.reconsider(channel));
         }
     }
 }

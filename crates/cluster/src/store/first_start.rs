@@ -44,7 +44,7 @@ pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Resu
 
     let mut stored = topology.stored.clone();
     for (shard, identity) in topology.shards.iter().zip(stored.document.identities()) {
-        claim(shard, &identity, &stored).await.map_err(|error| shard.blame(error))?;
+        claim(shard, &identity, &stored).await.map_err(|error| shard.tag_error(error))?;
         fail_point::reach(&format!("first_start.claimed_{}", shard.id)).await;
     }
     load_catalog::spread_sequences(&topology, &catalog).await?;

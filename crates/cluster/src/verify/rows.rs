@@ -85,7 +85,7 @@ async fn open(shard: &Shard) -> Result<Session> {
 /// The comparison of schemas reports a missing table or column.
 fn tolerate_missing(shard: &Shard, error: Error) -> Result<()> {
     let missing = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN, SqlState::INVALID_SCHEMA_NAME];
-    if missing.iter().any(|state| state.code() == error.code()) { Ok(()) } else { Err(shard.blame(error)) }
+    if missing.iter().any(|state| state.code() == error.code()) { Ok(()) } else { Err(shard.tag_error(error)) }
 }
 
 async fn misplaced_rows(

@@ -36,7 +36,7 @@ pub async fn differences(topology: &Topology) -> Result<Vec<Difference>> {
     for shard in &topology.shards {
         loads.push(async move {
             let control = shard.control().await?;
-            let outline = outline(&control).await.map_err(|error| shard.blame(error))?;
+            let outline = outline(&control).await.map_err(|error| shard.tag_error(error))?;
             let version: i32 = control.query_typed_one(MAJOR_VERSION, &[]).await?.try_get(0)?;
             Ok::<_, Error>((version, (shard.to_string(), outline)))
         });

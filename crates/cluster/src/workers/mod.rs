@@ -36,20 +36,20 @@ const FULL: f64 = 0.7;
 const ROOMY: f64 = 0.45;
 
 thread_local! {
-    static SEAT: Cell<Seat> = const { Cell::new(Seat::Shared) };
+    static CURRENT_WORKER: Cell<WorkerId> = const { Cell::new(WorkerId::Shared) };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Seat {
+pub enum WorkerId {
     Worker(u16),
     /// The work-stealing runtime, where logins, background work and very long statements hold up no client.
     Shared,
 }
 
-impl Seat {
+impl WorkerId {
     #[inline]
     pub fn current() -> Self {
-        SEAT.get()
+        CURRENT_WORKER.get()
     }
 }
 
@@ -71,14 +71,14 @@ impl Workers {
 
     /// Where the client with this random number belongs for now.
     #[inline]
-    pub fn seat_of(&self, client: u32) -> Seat {
-        Seat::Worker((client % self.in_use.load(Ordering::Relaxed) as u32) as u16)
+    pub fn worker_of(&self, client: u32) -> WorkerId {
+        WorkerId::Worker((client % self.in_use.load(Ordering::Relaxed) as u32) as u16)
     }
 
-    pub fn runtime(&self, seat: Seat) -> &Handle {
-        match seat {
-            Seat::Worker(number) => &self.workers[usize::from(number)],
-            Seat::Shared => &self.shared,
+    pub fn runtime(&self, worker_id: WorkerId) -> &Handle {
+        match worker_id {
+            WorkerId::Worker(number) => &self.workers[usize::from(number)],
+            WorkerId::Shared => &self.shared,
         }
     }
 
@@ -103,7 +103,7 @@ fn start_worker(number: u16, open_ring: fn() -> Option<Ring>) -> io::Result<Hand
     let handle = runtime.handle().clone();
     std::thread::Builder::new().name(format!("worker {number}")).stack_size(shardwire_sql::STACK_BYTES).spawn(
         move || {
-            SEAT.set(Seat::Worker(number));
+            CURRENT_WORKER.set(WorkerId::Worker(number));
             runtime.block_on(async {
                 if let Some(ring) = open_ring() {
                     pump.start(ring);
@@ -138,23 +138,23 @@ fn workers_needed(loads: &[f64]) -> usize {
 }
 
 /// A socket whose events can be moved to the current thread. It works from any thread regardless, only slower.
-pub trait Reseat {
-    fn reseat(&mut self) -> io::Result<()>;
+pub trait Migrate {
+    fn migrate(&mut self) -> io::Result<()>;
 }
 
 fn register_here(stream: &TcpStream) -> io::Result<TcpStream> {
     TcpStream::from_std(stream.as_fd().try_clone_to_owned()?.into())
 }
 
-impl Reseat for TcpStream {
-    fn reseat(&mut self) -> io::Result<()> {
+impl Migrate for TcpStream {
+    fn migrate(&mut self) -> io::Result<()> {
         *self = register_here(self)?;
         Ok(())
     }
 }
 
-impl Reseat for UnixStream {
-    fn reseat(&mut self) -> io::Result<()> {
+impl Migrate for UnixStream {
+    fn migrate(&mut self) -> io::Result<()> {
         *self = Self::from_std(self.as_fd().try_clone_to_owned()?.into())?;
         Ok(())
     }

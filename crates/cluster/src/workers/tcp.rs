@@ -16,7 +16,7 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::Reseat;
+use super::Migrate;
 use super::pump::Pump;
 
 /// More than this is worth a system call of its own.
@@ -136,8 +136,8 @@ impl AsyncWrite for BatchedTcp {
     }
 }
 
-impl Reseat for BatchedTcp {
-    fn reseat(&mut self) -> io::Result<()> {
+impl Migrate for BatchedTcp {
+    fn migrate(&mut self) -> io::Result<()> {
         let mut guard = self.shared.socket.lock();
         let socket = guard.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         socket.send_now()?;

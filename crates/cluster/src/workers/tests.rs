@@ -65,7 +65,7 @@ async fn many_streams_keep_their_bytes_in_order_as_they_move_between_workers() {
         for _ in 0..10 {
             let stay = workers[random.random_range(0..2)].spawn(async move {
                 if random.random_bool(0.7) {
-                    stream.reseat().unwrap();
+                    stream.migrate().unwrap();
                 }
                 echo_once(&mut stream, &mut random).await;
                 (stream, random)

@@ -5,9 +5,9 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::FutureExt;
 
-use super::dealer::{Dealer, Line};
 use super::lines::EndMarker;
 use super::lookup;
+use super::row_router::{Line, RowRouter};
 use super::rows::{Row, Splitter, Step};
 use super::sinks::Sinks;
 use super::stream::CopyStream;
@@ -31,7 +31,7 @@ struct Load<'p, 't> {
     txn: &'t mut Transaction,
     sinks: Sinks<'p>,
     splitter: Splitter,
-    dealer: Dealer<'p>,
+    row_router: RowRouter<'p>,
     in_batches: bool,
     /// The values of the filled columns, if they are the same for all rows.
     prefix: Vec<u8>,
@@ -92,7 +92,7 @@ impl<'p, 't> Load<'p, 't> {
         Self {
             sinks: Sinks::new(plan, plan.shards(&txn.topology().map)),
             splitter: Splitter::new(options, columns, end_marker, txn.database().server().max_message_bytes),
-            dealer: Dealer::new(plan, txn),
+            row_router: RowRouter::new(plan, txn),
             in_batches: plan.fill.is_volatile || foreign_encoding(plan).is_some(),
             prefix: Vec::new(),
             header: if has_header { Header::Expected } else { Header::None },
@@ -111,7 +111,7 @@ impl<'p, 't> Load<'p, 't> {
         }
         txn.join(&self.sinks.shards, Access::Write).await?;
         for shard in self.sinks.shards.iter() {
-            txn.link(shard)?.expect(&plan.effects);
+            txn.participant(shard)?.expect(&plan.effects);
             if let Placement::Everywhere(copies) = &plan.placement {
                 txn.query(shard, &copies.lock, &[]).await?;
             }
@@ -204,14 +204,14 @@ impl<'p, 't> Load<'p, 't> {
                 Err(error) => {
                     // An earlier row may be bad too, and Postgres would have stopped there.
                     if !self.in_batches {
-                        self.deal(&[], &[])?;
+                        self.route(&[], &[])?;
                     }
                     return Err(self.sinks.at_line(error, self.splitter.line()));
                 }
             };
             if matches!(self.header, Header::Expected) {
                 self.header = Header::Read(self.data.split_to(row.length).to_vec(), row, self.splitter.line());
-                self.deal_header()?;
+                self.route_header()?;
             } else {
                 self.rows.push((row, self.splitter.line()));
                 self.row_bytes += row.length;
@@ -226,7 +226,7 @@ impl<'p, 't> Load<'p, 't> {
         client
             .unless_gone(async {
                 let (prefixes, keys) = self.look_up().await?;
-                self.deal(&prefixes, &keys)?;
+                self.route(&prefixes, &keys)?;
                 self.sinks.flush(self.txn).await
             })
             .await
@@ -237,7 +237,7 @@ impl<'p, 't> Load<'p, 't> {
         let encoding = foreign_encoding(self.plan);
         let lines = lines(&self.data, &self.rows).take_while(|_| encoding.is_some());
         let (foreign, numbers): (Vec<&[u8]>, Vec<u64>) =
-            lines.filter_map(|line| Some((self.dealer.foreign_key(&line)?, line.number))).unzip();
+            lines.filter_map(|line| Some((self.row_router.foreign_key(&line)?, line.number))).unzip();
         let fills = self.plan.fill.is_volatile && !self.rows.is_empty();
         if !fills && foreign.is_empty() {
             return Ok(Default::default());
@@ -250,21 +250,22 @@ impl<'p, 't> Load<'p, 't> {
             converted.map_err(|error| self.sinks.at_line(error, numbers.get(keys.len()).copied().unwrap_or(0)))?;
         }
         self.sinks.open(self.txn).await?;
-        self.deal_header()?;
+        self.route_header()?;
         Ok((prefixes, keys))
     }
 
-    fn deal_header(&mut self) -> Result<()> {
+    fn route_header(&mut self) -> Result<()> {
         let Header::Read(bytes, row, number) = &self.header else { return Ok(()) };
-        self.dealer.deal_header(Line { bytes, row: *row, number: *number }, &mut self.sinks)
+        self.row_router.route_header(Line { bytes, row: *row, number: *number }, &mut self.sinks)
     }
 
-    fn deal(&mut self, prefixes: &[Vec<u8>], converted: &[Vec<u8>]) -> Result<()> {
+    fn route(&mut self, prefixes: &[Vec<u8>], converted: &[Vec<u8>]) -> Result<()> {
         let (mut prefixes, mut keys) = (prefixes.iter(), converted.iter());
         for line in lines(&self.data, &self.rows) {
-            let is_foreign = !converted.is_empty() && self.dealer.foreign_key(&line).is_some();
+            let is_foreign = !converted.is_empty() && self.row_router.foreign_key(&line).is_some();
             let key = is_foreign.then(|| keys.next()).flatten().map(Vec::as_slice);
-            if let Err(refusal) = self.dealer.deal(line, prefixes.next().unwrap_or(&self.prefix), key, &mut self.sinks)
+            if let Err(refusal) =
+                self.row_router.route(line, prefixes.next().unwrap_or(&self.prefix), key, &mut self.sinks)
             {
                 return Err(self.sinks.at_line(refusal, line.number));
             }
@@ -276,9 +277,9 @@ impl<'p, 't> Load<'p, 't> {
 
     fn pass_notices(&mut self, client: &mut dyn CopyStream) {
         let is_repeated = matches!(self.plan.placement, Placement::Everywhere(_));
-        for link in self.txn.links_mut() {
-            let notices = link.take_notices();
-            if !is_repeated || link.shard == ShardId::HOME {
+        for participant in self.txn.participants_mut() {
+            let notices = participant.take_notices();
+            if !is_repeated || participant.shard == ShardId::HOME {
                 notices.iter().for_each(|notice| client.out().put_slice(notice));
             }
         }

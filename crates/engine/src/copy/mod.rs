@@ -1,13 +1,13 @@
 //! `COPY` between a client and several shards: streamed, in bounded memory, and all or nothing.
 
 mod binary;
-mod dealer;
 mod encode;
 mod fields;
 mod line_map;
 mod lines;
 mod load;
 mod lookup;
+mod row_router;
 mod rows;
 mod sinks;
 mod stream;

@@ -52,7 +52,7 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
             output.encode(execution, names).await?
         }
     };
-    execution.txn.links_mut().for_each(|link| link.expect(&plan.effects));
+    execution.txn.participants_mut().for_each(|participant| participant.expect(&plan.effects));
     output.pass_notices(execution.txn);
     if output.state == State::Open {
         if is_binary {

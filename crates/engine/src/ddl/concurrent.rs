@@ -27,7 +27,7 @@ struct Index {
 
 pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mut Execution<'_>) -> Result<Outcome> {
     let all = all_shards(execution.txn);
-    if execution.txn.in_block() || execution.txn.links().iter().any(|link| !link.is_idle()) {
+    if execution.txn.in_block() || execution.txn.participants().iter().any(|participant| !participant.is_idle()) {
         // Postgres knows which of these statements may run in a transaction.
         execution.txn.join(&all, Access::Read).await?;
         return on_each(execution, &all, in_transaction.unwrap_or(text)).await;

@@ -86,7 +86,7 @@ fn other_shards(txn: &Transaction) -> ShardSet {
 
 async fn join(txn: &mut Transaction, shards: &ShardSet, access: Access, effects: &Effects) -> Result<()> {
     txn.join(shards, access).await?;
-    shards.iter().try_for_each(|shard| txn.link(shard).map(|link| link.expect(effects)))
+    shards.iter().try_for_each(|shard| txn.participant(shard).map(|participant| participant.expect(effects)))
 }
 
 /// Runs the client's statement on shards that have joined. The client hears the home shard's answer and notices.
@@ -104,7 +104,7 @@ async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) 
         if shard == ShardId::HOME {
             heard = outcome?;
         } else {
-            execution.txn.link(shard)?.take_notices();
+            execution.txn.participant(shard)?.take_notices();
             outcome.map_err(|error| explain_difference(error, shard))?;
         }
     }
@@ -157,7 +157,7 @@ async fn texts_by_shard(txn: &mut Transaction, text: &Text) -> Result<Vec<String
     let mut names = Vec::new();
     for shard in &txn.topology().shards {
         let row = shard.control().await?.query_typed_one("SELECT current_database()::text", &[]).await;
-        names.push(row.map_err(|error| shard.blame(error))?.try_get::<_, String>(0)?);
+        names.push(row.map_err(|error| shard.tag_error(error))?.try_get::<_, String>(0)?);
     }
     if name != txn.database().name() && names.first() != Some(name) {
         let message = format!("a statement about another database, \"{name}\", is not supported through the router");

@@ -59,7 +59,9 @@ impl Run {
 impl Locker<'_> {
     async fn first_in_order(&self, shards: &ShardSet, wanted: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
         // Outside a block, every lock ends with the statement.
-        let keeps_locks = shards.iter().all(|shard| txn.link(shard).is_ok_and(|link| link.status() == Status::InBlock));
+        let keeps_locks = shards
+            .iter()
+            .all(|shard| txn.participant(shard).is_ok_and(|participant| participant.status() == Status::InBlock));
         if !keeps_locks {
             return self.take_from_all(shards, wanted, txn).await;
         }

@@ -6,7 +6,6 @@ use super::Source;
 use crate::read::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardMap};
-use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, backend};
 use shardwire_planner::write::{Order, Returning};
 use shardwire_txn::transaction::Transaction;

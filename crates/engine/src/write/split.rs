@@ -21,7 +21,7 @@ pub(super) async fn run(
     values: &mut Values,
     formats: Vec<Format>,
 ) -> Result<Source> {
-    let was_unjoined = txn.links().is_empty();
+    let was_unjoined = txn.participants().is_empty();
     let computed = computed_keys(split, txn, values).await?;
     let map = &txn.topology().map;
     let placed = split.place(&values.arguments(), &computed, map);
@@ -33,7 +33,7 @@ pub(super) async fn run(
     txn.join(&by_shard.keys().copied().collect::<ShardSet>(), Access::Write).await?;
     if was_unjoined && !computed.is_empty() && txn.in_block() {
         // The keys were drawn on another connection. What `currval` would say on these is some other client's.
-        txn.links_mut().for_each(|link| link.run("DISCARD SEQUENCES"));
+        txn.participants_mut().for_each(|participant| participant.run("DISCARD SEQUENCES"));
     }
     values.read_clock(txn).await?;
     let share = |(shard, rows): (ShardId, Vec<Dealt>)| {

@@ -54,7 +54,7 @@ fn conversion(statement: &Statement, command: Range<usize>, table: &Relation, co
     if expression.is_empty() {
         return None;
     }
-    let behavior = context.catalog.potential(&Body::of_tokens(statement, expression.clone())).behavior;
+    let behavior = context.catalog.summary(&Body::of_tokens(statement, expression.clone())).behavior;
     let reads = behavior.reach.touches();
     let problem = match table.distribution {
         _ if table.key().is_some_and(|(_, key)| key.name == column) && !keeps_key(statement, expression, table) => {

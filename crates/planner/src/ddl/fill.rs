@@ -40,7 +40,7 @@ pub fn create_as(statement: &Statement, context: &Context, scope: Scope) -> Resu
         Action::Change(Change::new(scope, Text::of(statement)))
     } else if is_view {
         // If it reads a sharded table it is refused once it exists, so there is no use in filling it.
-        let is_refused = context.catalog.potential(&body).behavior.reach.touches().sharded;
+        let is_refused = context.catalog.summary(&body).behavior.reach.touches().sharded;
         let home = if is_refused { empty.clone() } else { statement.sql().into() };
         Action::Change(Change::new(scope, Text::Differs { home, others: empty }))
     } else {

@@ -31,15 +31,15 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
         true => ("DO block", block(statement)),
         false => ("routine", Body::of_tokens(statement, 1..statement.tokens.len())),
     };
-    let potential = context.catalog.potential(&body);
-    let (reach, mut effects) = (potential.behavior.reach, potential.behavior.effects);
+    let summary = context.catalog.summary(&body);
+    let (reach, mut effects) = (summary.behavior.reach, summary.behavior.effects);
     if body.is_opaque && body.quotes_setval && context.catalog.relations().any(Relation::is_spread) {
         let message =
             format!("this {what} calls setval from dynamic SQL, which would move a sequence on one shard only");
         return Err(Error::refused(message, "Send SELECT setval('sequence', value) by itself, for each sequence."));
     }
     if reach.touches().sharded || reach.writes.reference {
-        let problem = match potential.is_opaque {
+        let problem = match summary.is_opaque {
             true => "runs dynamic SQL or code in another language, which may use rows of any shard",
             false if reach.touches().sharded => "uses a sharded table, but would see only one shard's rows",
             false => "writes a reference table, but would reach only one shard's copy",
@@ -49,12 +49,12 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
             "Send its statements to the router one by one, in a transaction.",
         ));
     }
-    if reach.changes_schema && !potential.is_opaque && (reach.touches().unsharded || effects.temporary) {
+    if reach.changes_schema && !summary.is_opaque && (reach.touches().unsharded || effects.temporary) {
         let message =
             format!("this {what} changes the schema of every shard, but uses rows that only the home shard has");
         return Err(Error::refused(message, "Change the schema in one statement and the rows in another."));
     }
-    let is_opaque = body.is_opaque || potential.is_opaque;
+    let is_opaque = body.is_opaque || summary.is_opaque;
     effects.unknown_settings |= is_opaque;
     effects.session_lock |= is_opaque;
     let action = if reach.changes_schema || is_opaque {

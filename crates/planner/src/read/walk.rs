@@ -69,8 +69,8 @@ impl<'q> Parts<'q> {
 
     fn expr(&mut self, expr: &'q Expr) {
         expr.children().for_each(|child| self.expr(child));
-        if let ExprKind::Subquery(link, query) = &expr.kind {
-            self.0.push(Part::Sublink(*link, query));
+        if let ExprKind::Subquery(participant, query) = &expr.kind {
+            self.0.push(Part::Sublink(*participant, query));
         }
     }
 

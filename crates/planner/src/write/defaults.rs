@@ -36,7 +36,7 @@ pub fn recall_refusal(table: &Relation, is_defaulted: impl Fn(usize, &str) -> bo
         let is_key = table.key().is_some_and(|(_, key)| key.name == column.name);
         let runs_on_shard = !is_key && !needs_home(column);
         let effects = &column.default_behavior.effects;
-        draws_elsewhere |= effects.draws && !runs_on_shard && table.key().is_some();
+        draws_elsewhere |= effects.sequence_affinity && !runs_on_shard && table.key().is_some();
         recalls_in_code |=
             effects.recalls && !(0..default.tokens.len()).any(|at| default.is_any(at, "currval lastval"));
         for at in (0..default.tokens.len()).filter(|&at| default.is_symbol(at + 1, "(")) {

@@ -164,9 +164,10 @@ impl<'a> Planner<'a, '_> {
 
 /// Whether a query of its `WITH` makes up values, such as `gen_random_uuid()`, that all shards must then share.
 fn draws_values_first(parsed: &Parsed, analysis: &Analysis) -> bool {
-    let draws = |cte: &Cte| !analysis.notes.is_repeatable(cte.span) && tables_in(analysis, cte.span).next().is_none();
+    let sequence_affinity =
+        |cte: &Cte| !analysis.notes.is_repeatable(cte.span) && tables_in(analysis, cte.span).next().is_none();
     change_of(&parsed.query).is_some_and(|change| !matches!(change.action, Action::Insert { .. }))
-        && parsed.query.with.as_ref().is_some_and(|with| !with.recursive && with.ctes.iter().any(draws))
+        && parsed.query.with.as_ref().is_some_and(|with| !with.recursive && with.ctes.iter().any(sequence_affinity))
 }
 
 fn with_clause(definitions: &[String]) -> String {

@@ -21,7 +21,7 @@ use shardwire_base::wire::backend::Status;
 use shardwire_planner::{self as planner, Arguments, Destination, Plan, Route};
 use shardwire_sql::lexer::{Lexed, Statement};
 use shardwire_sql::redact;
-use shardwire_txn::link::Link;
+use shardwire_txn::participant::Participant;
 
 /// How a request was run. One with several statements counts as the last of these that applies to any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -177,10 +177,10 @@ impl Meter {
     }
 
     #[inline]
-    pub fn committing(&mut self, links: &[Link]) {
+    pub fn committing(&mut self, participants: &[Participant]) {
         // A lone Parse also ends in a commit, of nothing.
         if self.request.statements > 0 {
-            links.iter().for_each(|link| self.request.ran(Kind::Commit, Reach::One(link.shard)));
+            participants.iter().for_each(|participant| self.request.ran(Kind::Commit, Reach::One(participant.shard)));
         }
     }
 
@@ -225,7 +225,7 @@ impl Meter {
         let lexed = Lexed::new(&self.text);
         let statements = lexed.iter().flat_map(Lexed::statements);
         let statements: Vec<_> = statements.map(|statement| redact::without_values(&statement)).collect();
-        let client = socket.presence();
+        let client = socket.client_handle();
         tracing::warn!(
             duration_ms = micros(duration) as f64 / 1000.0,
             database = client.identity.database,

@@ -99,7 +99,7 @@ impl Session {
             Command::Execute { name, .. } => return Err(prepared::missing(name.as_bytes())),
             Command::Show => return Err(Error::internal("a command took the wrong path")),
             Command::TwoPhase | Command::SetSnapshot | Command::Malformed => {
-                return Err(self.blame(sql, &[], refusal(command)).await);
+                return Err(self.prefer_server_error(sql, &[], refusal(command)).await);
             }
         };
         Ok(tag.to_owned())
@@ -148,11 +148,11 @@ impl Session {
             Discard::Plans => "DISCARD PLANS",
             Discard::Sequences => {
                 self.txn.forget_draws();
-                self.txn.links_mut().for_each(|link| link.discard_sequences());
+                self.txn.participants_mut().for_each(|participant| participant.discard_sequences());
                 "DISCARD SEQUENCES"
             }
             Discard::Temporary => self.txn.clear_pinned("DISCARD TEMP").await.map(|()| "DISCARD TEMP")?,
-            Discard::All if self.txn.in_block() || !self.txn.links().is_empty() => {
+            Discard::All if self.txn.in_block() || !self.txn.participants().is_empty() => {
                 return Err(Error::new(
                     sqlstate::ACTIVE_SQL_TRANSACTION,
                     "DISCARD ALL cannot run inside a transaction block",

@@ -15,7 +15,7 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::{Formats, Subject};
 use shardwire_base::wire::{Column, Format};
-use shardwire_cluster::connection::{Fate, Request};
+use shardwire_cluster::connection::{ReplyAction, Request};
 use shardwire_engine::read::Budget;
 use shardwire_planner::{Arguments, Destination};
 use shardwire_sql::command::{Declare, Direction};
@@ -53,20 +53,20 @@ impl Session {
             }
             destination => {
                 let shard = if let Destination::Shard(shard) = destination { Some(shard) } else { None };
-                let link = self.relay_to(shard, route.access).await?;
-                link.expect(&route.effects);
-                relay::expect(link, &route);
+                let participant = self.relay_to(shard, route.access).await?;
+                participant.expect(&route.effects);
+                relay::expect(participant, &route);
                 if declare.hold {
-                    link.expect_held_cursor();
-                    link.unpreparable = true;
+                    participant.expect_held_cursor();
+                    participant.unpreparable = true;
                 }
-                let shard = link.shard;
-                link.send(&Request { sql: statement.sql(), types, parameters, result_formats: &[] });
-                self.socket.unless_gone(self.txn.link(shard)?.settle()).await?;
+                let shard = participant.shard;
+                participant.send(&Request { sql: statement.sql(), types, parameters, result_formats: &[] });
+                self.socket.unless_gone(self.txn.participant(shard)?.settle()).await?;
                 State::Relayed(Relayed {
                     shard,
                     formats: Formats::from_elem(Format::Binary, 1),
-                    aftermath: None,
+                    session_effects: None,
                     incidental: false,
                 })
             }
@@ -137,7 +137,7 @@ impl Session {
 
     /// Where a cursor that a function opened would be: on the only shard that is held, or else the lowest.
     pub(super) fn shard_of_unknown_cursor(&self) -> Option<ShardId> {
-        self.txn.links().first().map(|link| link.shard)
+        self.txn.participants().first().map(|participant| participant.shard)
     }
 
     pub(super) async fn cursor_columns(&mut self, cursor: &str, fetch: &Prepared) -> Result<Option<Vec<Column>>> {
@@ -146,9 +146,9 @@ impl Session {
         }
         let Ok(shard) = self.cursor_shard(cursor) else { return Ok(None) };
         self.enter().await?;
-        let link = self.relay_to(Some(shard), Access::Read).await?;
-        link.ask_description(fetch.statement().text, &[]);
-        Ok(link.description().await?.columns)
+        let participant = self.relay_to(Some(shard), Access::Read).await?;
+        participant.ask_description(fetch.statement().text, &[]);
+        Ok(participant.description().await?.columns)
     }
 
     /// `FETCH` or `MOVE` in a cursor over several shards. Returns the command tag.
@@ -205,7 +205,7 @@ impl Session {
         if (0..columns).all(|at| Format::at(formats, at) == Format::at(&run.bound.formats, at)) {
             return Ok(());
         }
-        let wrote = self.txn.links().iter().any(|link| link.may_have_written);
+        let wrote = self.txn.participants().iter().any(|participant| participant.may_have_written);
         if run.position > 0 || wrote || !matches!(run.progress, Progress::Open(_)) {
             let hint = "Fetch in the format that the cursor was declared with.";
             return Err(Error::refused("a cursor over several shards cannot change its result format", hint));
@@ -236,10 +236,10 @@ impl Session {
         match portal.state {
             State::Relayed(relayed) => {
                 self.enter().await?;
-                let link = self.txn.join_one(relayed.shard, Access::Read).await?;
-                link.close(Subject::Portal, name, Fate::Swallow);
+                let participant = self.txn.join_one(relayed.shard, Access::Read).await?;
+                participant.close(Subject::Portal, name, ReplyAction::Swallow);
                 if portal.life != Life::Transaction {
-                    link.expect_held_cursor();
+                    participant.expect_held_cursor();
                 }
                 Ok(())
             }

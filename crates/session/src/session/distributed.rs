@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::{BufMut, Bytes};
 
 use super::Session;
-use crate::portal::{Aftermath, Bound, History, Portal, Progress, Run, State};
+use crate::portal::{Bound, History, Portal, Progress, Run, SessionEffects, State};
 use crate::prepared::changed_result;
 use crate::socket::FULL_BYTES;
 use shardwire_base::access::Access;
@@ -136,11 +136,11 @@ impl Session {
         let effects = &run.route.effects;
         // Which shards ran it is the plan's business, so every one is assumed to have.
         if run.route.describable {
-            for link in self.txn.links_mut() {
-                let was_unpreparable = link.unpreparable;
-                link.expect(effects);
+            for participant in self.txn.participants_mut() {
+                let was_unpreparable = participant.unpreparable;
+                participant.expect(effects);
                 // The client's temporary tables are on the home shard, which can then still decide the commit.
-                link.unpreparable &= was_unpreparable || effects.notifies || link.shard == ShardId::HOME;
+                participant.unpreparable &= was_unpreparable || effects.notifies || participant.shard == ShardId::HOME;
             }
         } else {
             self.expect_of_utility(&run.route);
@@ -154,7 +154,7 @@ impl Session {
     fn expect_of_utility(&mut self, route: &Route) {
         let effects = route.effects.clone().left_on_connection();
         if !effects.is_empty() {
-            self.txn.links_mut().for_each(|link| link.expect(&effects));
+            self.txn.participants_mut().for_each(|participant| participant.expect(&effects));
         }
     }
 
@@ -235,8 +235,8 @@ impl Session {
     }
 
     async fn follow_run(&mut self, run: &mut Run) -> Result<()> {
-        match run.with_arguments(|arguments| Aftermath::of(&run.route, arguments)) {
-            Some(aftermath) => Box::pin(self.follow_distributed(&aftermath)).await,
+        match run.with_arguments(|arguments| SessionEffects::of(&run.route, arguments)) {
+            Some(session_effects) => Box::pin(self.follow_distributed(&session_effects)).await,
             None => Ok(()),
         }
     }

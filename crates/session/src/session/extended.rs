@@ -6,7 +6,7 @@ use bytes::BufMut;
 
 use super::{LONG_TOKENS, Session, relay};
 use crate::database_list;
-use crate::portal::{self, Aftermath, Bound, Life, Portal, Progress, Relayed, State};
+use crate::portal::{self, Bound, Life, Portal, Progress, Relayed, SessionEffects, State};
 use crate::prepared::{Naming, Prepared, changed_result};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
@@ -14,11 +14,11 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::{Bind, Subject};
 use shardwire_base::wire::{Column, Description, Format, backend};
 use shardwire_catalog::FIRST_USER_OID;
-use shardwire_cluster::connection::{Fate, Reply};
+use shardwire_cluster::connection::{Reply, ReplyAction};
 use shardwire_planner::{Arguments, Destination};
 use shardwire_sql::command::Command;
 use shardwire_sql::lexer::{Lexed, OwnedStatement};
-use shardwire_txn::link::Link;
+use shardwire_txn::participant::Participant;
 
 impl Session {
     #[inline]
@@ -114,7 +114,7 @@ impl Session {
         self.make_way(bind.portal).await?;
         self.hints.read_comments(&prepared)?;
         let bound = Bound { prepared, parameters: bind.parameters, formats: bind.result_formats };
-        self.open_portal(bind.portal, bound, Fate::Keep).await
+        self.open_portal(bind.portal, bound, ReplyAction::Keep).await
     }
 
     /// Readies the session for a new portal of this name.
@@ -127,27 +127,27 @@ impl Session {
             return self.portals.check_free(name, self.txn.database().server().max_prepared_statements);
         }
         match self.portals.take(name).map(|portal| portal.state) {
-            Some(State::Relayed(relayed)) => self.txn.link(relayed.shard)?.abandon_unnamed_portal(),
+            Some(State::Relayed(relayed)) => self.txn.participant(relayed.shard)?.abandon_unnamed_portal(),
             Some(State::Distributed(mut run)) => Box::pin(self.finish_run(&mut run)).await.map(drop)?,
             _ => {}
         }
         Ok(())
     }
 
-    /// `fate` is that of the `BindComplete`.
+    /// `action` is that of the `BindComplete`.
     #[inline]
-    pub(super) async fn open_portal(&mut self, name: &[u8], mut bound: Bound, fate: Fate) -> Result<()> {
+    pub(super) async fn open_portal(&mut self, name: &[u8], mut bound: Bound, action: ReplyAction) -> Result<()> {
         if let Some(Command::Execute { .. }) = bound.prepared.command {
             bound = Box::pin(self.resolve_execute(bound)).await?;
         }
         let state = match &bound.prepared.command {
-            None if !bound.prepared.is_empty() => self.bind_statement(name, bound, fate).await?,
+            None if !bound.prepared.is_empty() => self.bind_statement(name, bound, action).await?,
             Some(Command::Show | Command::Fetch { .. }) => {
-                Box::pin(self.bind_reading_command(name, bound, fate)).await?
+                Box::pin(self.bind_reading_command(name, bound, action)).await?
             }
             _ => self.bind_command(bound).await?,
         };
-        if fate == Fate::Keep && !matches!(state, State::Relayed(_)) {
+        if action == ReplyAction::Keep && !matches!(state, State::Relayed(_)) {
             self.reply(backend::BIND_COMPLETE)?;
         }
         self.portals.put(name, Portal { serial: self.txn.next_serial(), life: Life::Transaction, state });
@@ -155,7 +155,7 @@ impl Session {
     }
 
     #[inline]
-    async fn bind_statement(&mut self, name: &[u8], mut bound: Bound, fate: Fate) -> Result<State> {
+    async fn bind_statement(&mut self, name: &[u8], mut bound: Bound, action: ReplyAction) -> Result<State> {
         self.enter().await?;
         let routed = match bound.prepared.recall(&self.txn) {
             Some(routed) => routed,
@@ -182,12 +182,12 @@ impl Session {
                 return Ok(State::Distributed(Box::pin(self.plan_run(bound, routed.route)).await?));
             }
         };
-        let link = self.relay_to(shard, route.access).await?;
-        relay::expect(link, route);
-        let shard = link.shard;
-        let relayed = self.relay_bind(shard, name, &bound, routed.key, fate).await?;
+        let participant = self.relay_to(shard, route.access).await?;
+        relay::expect(participant, route);
+        let shard = participant.shard;
+        let relayed = self.relay_bind(shard, name, &bound, routed.key, action).await?;
         Ok(State::Relayed(Relayed {
-            aftermath: Aftermath::of(route, &arguments),
+            session_effects: SessionEffects::of(route, &arguments),
             incidental: route.only_settings,
             ..relayed
         }))
@@ -203,7 +203,7 @@ impl Session {
         Ok(())
     }
 
-    async fn bind_reading_command(&mut self, name: &[u8], bound: Bound, fate: Fate) -> Result<State> {
+    async fn bind_reading_command(&mut self, name: &[u8], bound: Bound, action: ReplyAction) -> Result<State> {
         let shard = match &bound.prepared.command {
             Some(Command::Fetch { cursor, .. })
                 if self.is_distributed(cursor) || self.cursor_shard(cursor).is_err() =>
@@ -214,8 +214,8 @@ impl Session {
             _ => None,
         };
         self.enter().await?;
-        let link_shard = self.relay_to(shard, Access::Read).await?.shard;
-        let relayed = self.relay_bind(link_shard, name, &bound, None, fate).await?;
+        let participant_shard = self.relay_to(shard, Access::Read).await?.shard;
+        let relayed = self.relay_bind(participant_shard, name, &bound, None, action).await?;
         Ok(State::Relayed(Relayed { incidental: shard.is_none(), ..relayed }))
     }
 
@@ -233,7 +233,7 @@ impl Session {
     pub(super) async fn describe(&mut self, subject: Subject, name: &[u8]) -> Result<()> {
         match subject {
             Subject::Statement => Box::pin(self.describe_statement(name)).await,
-            Subject::Portal => self.describe_portal(name, Fate::Keep).await,
+            Subject::Portal => self.describe_portal(name, ReplyAction::Keep).await,
         }
     }
 
@@ -244,25 +244,25 @@ impl Session {
             self.check_not_failed(None)?;
         }
         backend::parameter_description(self.socket.out(), &description.parameter_types);
-        describe_rows(self.socket.out(), description.columns.as_deref(), &[], Fate::Keep);
+        describe_rows(self.socket.out(), description.columns.as_deref(), &[], ReplyAction::Keep);
         Ok(())
     }
 
     /// `no_data` is the fate of the reply if the portal returns no rows.
     #[inline]
-    pub(super) async fn describe_portal(&mut self, name: &[u8], no_data: Fate) -> Result<()> {
+    pub(super) async fn describe_portal(&mut self, name: &[u8], no_data: ReplyAction) -> Result<()> {
         match self.portals.get(name).map(|portal| &portal.state) {
             Some(State::Command(bound)) if !matches!(bound.prepared.command, Some(Command::Fetch { .. })) => {
-                return if no_data == Fate::Keep { self.reply(backend::NO_DATA) } else { Ok(()) };
+                return if no_data == ReplyAction::Keep { self.reply(backend::NO_DATA) } else { Ok(()) };
             }
             Some(State::Command(_) | State::Distributed(_) | State::Spent) => {
                 return Box::pin(self.describe_own_portal(name, no_data)).await;
             }
             _ => {}
         }
-        let link = self.relay_to_portal(name).await?;
-        link.describe(Subject::Portal, name, Fate::Keep);
-        if no_data == Fate::Swallow {
+        let participant = self.relay_to_portal(name).await?;
+        participant.describe(Subject::Portal, name, ReplyAction::Keep);
+        if no_data == ReplyAction::Swallow {
             Box::pin(self.pass_description()).await?;
         }
         Ok(())
@@ -270,13 +270,13 @@ impl Session {
 
     async fn pass_description(&mut self) -> Result<()> {
         let Some(shard) = self.relaying else { return Ok(()) };
-        if let Reply::Columns(columns) = self.socket.unless_gone(self.txn.link(shard)?.reply()).await? {
-            describe_rows(self.socket.out(), columns.as_deref(), &[], Fate::Swallow);
+        if let Reply::Columns(columns) = self.socket.unless_gone(self.txn.participant(shard)?.reply()).await? {
+            describe_rows(self.socket.out(), columns.as_deref(), &[], ReplyAction::Swallow);
         }
         Ok(())
     }
 
-    async fn describe_own_portal(&mut self, name: &[u8], no_data: Fate) -> Result<()> {
+    async fn describe_own_portal(&mut self, name: &[u8], no_data: ReplyAction) -> Result<()> {
         self.drain().await?;
         match self.portals.get(name).map(|portal| &portal.state) {
             Some(State::Distributed(run)) => {
@@ -297,7 +297,7 @@ impl Session {
 
     /// A portal that the router does not know may be a cursor that a function opened.
     #[inline]
-    async fn relay_to_portal(&mut self, name: &[u8]) -> Result<&mut Link> {
+    async fn relay_to_portal(&mut self, name: &[u8]) -> Result<&mut Participant> {
         let shard = match self.portals.get(name).map(|portal| &portal.state) {
             Some(State::Relayed(relayed)) => Some(relayed.shard),
             _ => self.shard_of_unknown_cursor().filter(|_| !name.is_empty()),
@@ -308,7 +308,7 @@ impl Session {
             Box::pin(self.enter()).await?;
             Box::pin(self.relay_to(Some(shard), Access::Read)).await?;
         }
-        self.txn.link(shard)
+        self.txn.participant(shard)
     }
 
     #[inline]
@@ -326,21 +326,21 @@ impl Session {
             return Box::pin(self.run_own_portal(name, max_rows)).await;
         }
         let shard = self.relay_to_portal(name).await?.shard;
-        let link = self.txn.link(shard)?;
+        let participant = self.txn.participant(shard)?;
         let Some(Portal { state, .. }) = self.portals.get_mut(name) else {
-            link.execute(name, max_rows, &[Format::Binary], Fate::Keep);
+            participant.execute(name, max_rows, &[Format::Binary], ReplyAction::Keep);
             return Ok(None);
         };
         let State::Relayed(relayed) = state else { return Ok(None) };
-        link.execute(name, max_rows, &relayed.formats, Fate::Keep);
-        let aftermath = relayed.aftermath.take();
+        participant.execute(name, max_rows, &relayed.formats, ReplyAction::Keep);
+        let session_effects = relayed.session_effects.take();
         if relayed.incidental && max_rows == 0 {
-            link.close(Subject::Portal, name, Fate::Swallow);
+            participant.close(Subject::Portal, name, ReplyAction::Swallow);
             *state = State::Spent;
         }
-        if let Some(aftermath) = aftermath {
+        if let Some(session_effects) = session_effects {
             Box::pin(self.drain()).await?;
-            Box::pin(self.follow(shard, &aftermath)).await?;
+            Box::pin(self.follow(shard, &session_effects)).await?;
         }
         Ok(None)
     }
@@ -394,10 +394,10 @@ impl Session {
     }
 }
 
-fn describe_rows(out: &mut bytes::BytesMut, columns: Option<&[Column]>, formats: &[Format], no_data: Fate) {
+fn describe_rows(out: &mut bytes::BytesMut, columns: Option<&[Column]>, formats: &[Format], no_data: ReplyAction) {
     match columns {
         Some(columns) => backend::row_description(out, columns, formats),
-        None if no_data == Fate::Keep => out.put_slice(backend::NO_DATA),
+        None if no_data == ReplyAction::Keep => out.put_slice(backend::NO_DATA),
         None => {}
     }
 }

@@ -21,12 +21,12 @@ impl Session {
         let commits = self.txn.commits_by_sync();
         if let Some(shard) = self.relaying.filter(|_| commits || self.txn.block() == Block::Explicit) {
             // Behind the statement, so that the whole exchange is one round trip.
-            let link = self.txn.link(shard)?;
-            if link.is_unsynced() {
-                link.sync();
+            let participant = self.txn.participant(shard)?;
+            if participant.is_unsynced() {
+                participant.sync();
             }
         }
-        self.drain().await.map_err(|error| if commits { self.doubt(error) } else { error })?;
+        self.drain().await.map_err(|error| if commits { self.mark_in_doubt(error) } else { error })?;
         self.end_batch().await?;
         self.announce_ready()
     }
@@ -37,7 +37,7 @@ impl Session {
         match self.txn.block() {
             Block::None | Block::Implicit => self.commit().await,
             Block::Explicit => {
-                self.keep_links_of_portals()?;
+                self.keep_participants_of_portals()?;
                 self.txn.rest().await
             }
             Block::Failed => Ok(()),
@@ -65,7 +65,7 @@ impl Session {
     #[inline]
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.relaying = None;
-        self.meter.committing(self.txn.links());
+        self.meter.committing(self.txn.participants());
         let unfinished_write = |state: &State| {
             matches!(state, State::Distributed(run)
                 if run.route.access == Access::Write && matches!(run.progress, Progress::Open(_)))
@@ -90,8 +90,12 @@ impl Session {
 
     fn notifying_shards(&self) -> ShardSet {
         let deferred = self.txn.deferred().iter().any(|action| matches!(action, Deferred::Notify(_)));
-        let links = self.txn.links().iter().filter(|link| link.may_have_written && (deferred || link.unpreparable));
-        let shards: ShardSet = links.map(|link| link.shard).collect();
+        let participants = self
+            .txn
+            .participants()
+            .iter()
+            .filter(|participant| participant.may_have_written && (deferred || participant.unpreparable));
+        let shards: ShardSet = participants.map(|participant| participant.shard).collect();
         if deferred && shards.is_empty() { ShardSet::one(ShardId::HOME) } else { shards }
     }
 
@@ -160,7 +164,7 @@ impl Session {
         let error = self.txn.explain(error);
         self.relaying = None;
         self.txn.fail().await?;
-        if self.txn.links().is_empty() && !self.txn.has_savepoint() {
+        if self.txn.participants().is_empty() && !self.txn.has_savepoint() {
             match self.txn.block() {
                 Block::Failed => self.portals.fail_transaction(),
                 _ => self.portals.end_transaction(false),

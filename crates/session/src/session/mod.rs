@@ -4,7 +4,6 @@
 //! the session turns to another shard or answers by itself, it drains that one. The router writes every
 //! `ReadyForQuery`, and every error goes through `fail`.
 
-mod aftermath;
 mod commands;
 mod cursors;
 mod distributed;
@@ -14,6 +13,7 @@ mod hints;
 mod long_statements;
 mod relay;
 mod routing;
+mod session_effects;
 mod simple;
 mod sql_prepare;
 
@@ -28,9 +28,9 @@ use tokio::sync::OwnedSemaphorePermit;
 
 pub use self::hints::Hint;
 use self::long_statements::LONG_TOKENS;
+use super::client_handle::Activity;
 use super::portal::Portals;
 use super::prepared::Statements;
-use super::presence::Activity;
 use super::service::Service;
 use super::socket::Socket;
 use crate::meter::Meter;
@@ -39,7 +39,7 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend;
 use shardwire_base::wire::frontend::Message;
 use shardwire_cluster::listen::Subscriber;
-use shardwire_cluster::workers::Seat;
+use shardwire_cluster::workers::WorkerId;
 use shardwire_txn::settings::Settings;
 use shardwire_txn::transaction::{Block, Transaction};
 
@@ -113,32 +113,32 @@ impl Session {
     pub async fn run(mut self: Box<Self>) {
         self.welcome();
         let workers = Arc::clone(&self.service.common.workers);
-        let mut stay = Some((self.seat(), self));
-        while let Some((seat, session)) = stay {
-            stay = workers.runtime(seat).spawn(session.stay()).await.ok().flatten();
+        let mut stay = Some((self.worker_id(), self));
+        while let Some((worker_id, session)) = stay {
+            stay = workers.runtime(worker_id).spawn(session.stay()).await.ok().flatten();
         }
     }
 
     /// Serves the client on this thread, and returns it if it should go on elsewhere.
-    async fn stay(mut self: Box<Self>) -> Option<(Seat, Box<Self>)> {
-        self.socket.reseat();
+    async fn stay(mut self: Box<Self>) -> Option<(WorkerId, Box<Self>)> {
+        self.socket.migrate();
         match self.serve().await {
-            Ok(Some(seat)) => return Some((seat, self)),
+            Ok(Some(worker_id)) => return Some((worker_id, self)),
             outcome => Box::pin(self.part(outcome.map(drop))).await,
         }
         None
     }
 
     #[inline]
-    fn seat(&self) -> Seat {
+    fn worker_id(&self) -> WorkerId {
         if self.statements.has_very_long() {
-            return Seat::Shared;
+            return WorkerId::Shared;
         }
-        self.service.common.workers.seat_of(self.socket.presence().pid as u32)
+        self.service.common.workers.worker_of(self.socket.client_handle().pid as u32)
     }
 
     fn welcome(&mut self) {
-        let (pid, secret) = (self.socket.presence().pid, self.socket.presence().secret);
+        let (pid, secret) = (self.socket.client_handle().pid, self.socket.client_handle().secret);
         let out = self.socket.out();
         self.told.reported().for_each(|(name, value)| backend::parameter_status(out, name, value));
         backend::key_data(out, pid, &secret);
@@ -148,21 +148,21 @@ impl Session {
     async fn part(&mut self, outcome: Result<()>) {
         _ = self.txn.roll_back().await;
         if let Err(error) = outcome {
-            tracing::debug!(client = self.socket.presence().pid, %error, "closing a client");
+            tracing::debug!(client = self.socket.client_handle().pid, %error, "closing a client");
             backend::error(self.socket.out(), &error);
         }
         self.socket.part().await;
     }
 
     /// Ends when the client says goodbye, with a fatal error, or with the seat to move to.
-    async fn serve(&mut self) -> Result<Option<Seat>> {
+    async fn serve(&mut self) -> Result<Option<WorkerId>> {
         loop {
-            if self.socket.has_long_statement() && Seat::current() != Seat::Shared {
-                return Ok(Some(Seat::Shared));
+            if self.socket.has_long_statement() && WorkerId::current() != WorkerId::Shared {
+                return Ok(Some(WorkerId::Shared));
             }
             let Some(frame) = self.socket.buffered_frame()? else {
-                if self.is_idle() && self.seat() != Seat::current() && !self.socket.has_long_statement() {
-                    return Ok(Some(self.seat()));
+                if self.is_idle() && self.worker_id() != WorkerId::current() && !self.socket.has_long_statement() {
+                    return Ok(Some(self.worker_id()));
                 }
                 self.wait_for_client().await?;
                 continue;
@@ -255,7 +255,7 @@ impl Session {
         self.socket.flush().await?;
         self.socket.rest();
         let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };
-        self.socket.presence().set_activity(activity);
+        self.socket.client_handle().set_activity(activity);
         poll_fn(|cx| {
             if self.subscriber.is_some() && self.is_idle() {
                 self.poll_notifications(cx)?;
@@ -267,7 +267,7 @@ impl Session {
             read
         })
         .await?;
-        self.socket.presence().set_activity(Activity::Active);
+        self.socket.client_handle().set_activity(Activity::Active);
         Ok(())
     }
 
@@ -278,7 +278,7 @@ impl Session {
     /// Passes on notifications for as long as the client takes them.
     fn poll_notifications(&mut self, cx: &mut Context<'_>) -> Result<()> {
         while self.socket.poll_flush(cx)?.is_ready() {
-            self.socket.presence().set_activity(Activity::Idle);
+            self.socket.client_handle().set_activity(Activity::Idle);
             if !self.queue_notifications(cx)? {
                 break;
             }

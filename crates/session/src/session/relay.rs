@@ -15,15 +15,15 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::wire::Format;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_catalog::{Effects, OidMap};
-use shardwire_cluster::connection::{Fate, Request, Source, StatementKey};
+use shardwire_cluster::connection::{ReplyAction, Request, Source, StatementKey};
 use shardwire_planner::{Destination, Route};
 use shardwire_txn::commit::unknown_outcome;
-use shardwire_txn::link::Link;
+use shardwire_txn::participant::Participant;
 
 impl Session {
     /// Turns the relay to this shard, or to any.
     #[inline]
-    pub(super) async fn relay_to(&mut self, shard: Option<ShardId>, access: Access) -> Result<&mut Link> {
+    pub(super) async fn relay_to(&mut self, shard: Option<ShardId>, access: Access) -> Result<&mut Participant> {
         let shard = shard.or(self.relaying);
         if shard != self.relaying && self.is_owed_replies() {
             Box::pin(self.drain()).await?;
@@ -34,32 +34,32 @@ impl Session {
         };
         self.relaying = Some(shard);
         self.meter.relayed(shard);
-        self.txn.link(shard)
+        self.txn.participant(shard)
     }
 
-    fn relay_link(&self) -> Option<&Link> {
-        self.txn.links().iter().find(|link| Some(link.shard) == self.relaying)
+    fn relay_participant(&self) -> Option<&Participant> {
+        self.txn.participants().iter().find(|participant| Some(participant.shard) == self.relaying)
     }
 
     #[inline]
     pub(super) fn is_owed_replies(&self) -> bool {
-        self.relay_link().is_some_and(|link| link.is_busy())
+        self.relay_participant().is_some_and(|participant| participant.is_busy())
     }
 
     pub(super) fn has_lost_relay(&self) -> bool {
-        self.relay_link().is_some_and(|link| link.loss().is_some())
+        self.relay_participant().is_some_and(|participant| participant.loss().is_some())
     }
 
     /// Passes on all that the relayed shard owes the client, no faster than the client reads.
     #[inline]
     pub(super) async fn drain(&mut self) -> Result<()> {
         let Some(shard) = self.relaying else { return Ok(()) };
-        let (link, socket) = (self.txn.link(shard)?, &mut self.socket);
+        let (participant, socket) = (self.txn.participant(shard)?, &mut self.socket);
         poll_fn(|cx| {
-            while link.is_busy() {
-                match link.poll_relay(cx, socket.out(), FULL_BYTES)? {
+            while participant.is_busy() {
+                match participant.poll_relay(cx, socket.out(), FULL_BYTES)? {
                     Poll::Pending => return socket.poll_departure(cx).map(Err),
-                    Poll::Ready(()) if link.is_busy() => ready!(socket.poll_flush(cx))?,
+                    Poll::Ready(()) if participant.is_busy() => ready!(socket.poll_flush(cx))?,
                     Poll::Ready(()) => {}
                 }
             }
@@ -72,16 +72,18 @@ impl Session {
     #[inline]
     pub(super) fn reply(&mut self, frame: &'static [u8]) -> Result<()> {
         match self.relaying {
-            Some(shard) if self.is_owed_replies() => self.txn.link(shard)?.make_up(frame),
+            Some(shard) if self.is_owed_replies() => self.txn.participant(shard)?.make_up(frame),
             _ => self.socket.out().put_slice(frame),
         }
         Ok(())
     }
 
     /// Says so if the shard was lost while a write's commit was on its way.
-    pub(super) fn doubt(&self, error: Error) -> Error {
-        match self.relay_link() {
-            Some(link) if link.may_have_written && link.loss().is_some() => unknown_outcome(link.shard_name(), &error),
+    pub(super) fn mark_in_doubt(&self, error: Error) -> Error {
+        match self.relay_participant() {
+            Some(participant) if participant.may_have_written && participant.loss().is_some() => {
+                unknown_outcome(participant.shard_name(), &error)
+            }
             _ => error,
         }
     }
@@ -89,8 +91,8 @@ impl Session {
     /// Relays a simple query to the shard that the relay is turned to.
     #[inline]
     pub(super) async fn relay_query(&mut self, shard: ShardId, sql: &str) -> Result<()> {
-        self.txn.link(shard)?.autocommit(sql);
-        self.drain().await.map_err(|error| if self.txn.in_block() { error } else { self.doubt(error) })
+        self.txn.participant(shard)?.autocommit(sql);
+        self.drain().await.map_err(|error| if self.txn.in_block() { error } else { self.mark_in_doubt(error) })
     }
 
     /// Relays a Bind, behind a Parse if the connection lacks the statement.
@@ -101,7 +103,7 @@ impl Session {
         portal: &[u8],
         bound: &Bound,
         key: Option<StatementKey>,
-        fate: Fate,
+        action: ReplyAction,
     ) -> Result<Relayed> {
         let prepared = &*bound.prepared;
         let request = Request {
@@ -112,23 +114,28 @@ impl Session {
         };
         let source = match key {
             Some(key) => {
-                if !self.txn.link(shard)?.has_prepared(key) {
+                if !self.txn.participant(shard)?.has_prepared(key) {
                     Box::pin(self.prepare_on(shard, key, prepared, &request)).await?;
                 }
                 Source::Shared(key)
             }
             None => {
-                let link = self.txn.link(shard)?;
+                let participant = self.txn.participant(shard)?;
                 let owed = std::mem::take(&mut self.parse_owed);
-                if owed || !link.has_unnamed(prepared.serial) {
-                    let fate = if owed { Fate::Keep } else { Fate::Swallow };
-                    link.parse_unnamed(request.sql, request.types, Some(prepared.serial), fate);
+                if owed || !participant.has_unnamed(prepared.serial) {
+                    let action = if owed { ReplyAction::Keep } else { ReplyAction::Swallow };
+                    participant.parse_unnamed(request.sql, request.types, Some(prepared.serial), action);
                 }
                 Source::Unnamed
             }
         };
-        self.txn.link(shard)?.bind(portal, source, &request, fate);
-        Ok(Relayed { shard, formats: self.formats_to_translate(shard, bound), aftermath: None, incidental: false })
+        self.txn.participant(shard)?.bind(portal, source, &request, action);
+        Ok(Relayed {
+            shard,
+            formats: self.formats_to_translate(shard, bound),
+            session_effects: None,
+            incidental: false,
+        })
     }
 
     /// Waits for the description before anything runs: rows of another shape must not reach the client.
@@ -140,7 +147,7 @@ impl Session {
         request: &Request<'_>,
     ) -> Result<()> {
         self.drain().await?;
-        let preparing = self.txn.link(shard)?.prepare(key, request, |now| prepared.check_unchanged(now));
+        let preparing = self.txn.participant(shard)?.prepare(key, request, |now| prepared.check_unchanged(now));
         self.socket.unless_gone(preparing).await
     }
 
@@ -154,10 +161,10 @@ impl Session {
     }
 
     /// A portal that has yet to run needs its connection, even if it will leave nothing there.
-    pub(super) fn keep_links_of_portals(&mut self) -> Result<()> {
+    pub(super) fn keep_participants_of_portals(&mut self) -> Result<()> {
         for portal in self.portals.all() {
             if let State::Relayed(Relayed { shard, incidental: true, .. }) = portal.state {
-                self.txn.link(shard)?.expect(&Effects::default());
+                self.txn.participant(shard)?.expect(&Effects::default());
             }
         }
         Ok(())
@@ -175,12 +182,12 @@ impl Session {
     }
 }
 
-/// Notes on the link what the statement may leave there.
+/// Notes on the participant what the statement may leave there.
 #[inline]
-pub(super) fn expect(link: &mut Link, route: &Route) {
+pub(super) fn expect(participant: &mut Participant, route: &Route) {
     if route.only_settings {
-        link.settings = None;
+        participant.settings = None;
     } else {
-        link.expect(&route.effects);
+        participant.expect(&route.effects);
     }
 }

@@ -43,7 +43,7 @@ impl Session {
         }
         let mut route = match planned {
             Ok(route) => route,
-            Err(refusal) => return Err(self.blame(statement.sql(), types, refusal).await),
+            Err(refusal) => return Err(self.prefer_server_error(statement.sql(), types, refusal).await),
         };
         if route.assumes_types() {
             let description = self.socket.unless_gone(self.txn.describe(statement.text, types)).await?;
@@ -65,7 +65,7 @@ impl Session {
     }
 
     /// Postgres's own error if the statement is not valid, or else the router's refusal.
-    pub(super) async fn blame(&mut self, sql: &str, types: &[u32], refusal: Error) -> Error {
+    pub(super) async fn prefer_server_error(&mut self, sql: &str, types: &[u32], refusal: Error) -> Error {
         if !refusal.is_refusal() {
             return refusal;
         }
@@ -76,7 +76,7 @@ impl Session {
     pub(super) fn destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
         let destination = match route.destination(arguments, &self.txn.topology().map) {
             // Like NOTIFY, so that one client's notifications keep their order.
-            Destination::Anywhere if route.effects.notifies && self.txn.links().is_empty() => {
+            Destination::Anywhere if route.effects.notifies && self.txn.participants().is_empty() => {
                 Destination::Shard(ShardId::HOME)
             }
             destination => destination,
@@ -109,7 +109,7 @@ impl Session {
         let plan = match self.socket.unless_gone(planning::plan(&statement, &context, &mut self.txn)).await {
             Ok(plan) => Arc::new(plan),
             Err(refusal) if route.describable => return Err(refusal),
-            Err(refusal) => return Err(self.blame(statement.text, types, refusal).await),
+            Err(refusal) => return Err(self.prefer_server_error(statement.text, types, refusal).await),
         };
         let distribution = Arc::new(Distribution { plan, description });
         if distribution.plan.cacheable() && !route.unknown_names {

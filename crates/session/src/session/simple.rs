@@ -7,14 +7,14 @@ use bytes::BufMut;
 use super::{Session, hints, relay};
 use crate::database_list;
 use crate::plan_cache::Scope;
-use crate::portal::{Aftermath, Bound, State};
+use crate::portal::{Bound, SessionEffects, State};
 use crate::prepared::{Naming, Prepared};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_base::wire::{Format, backend};
-use shardwire_cluster::connection::Fate;
+use shardwire_cluster::connection::ReplyAction;
 use shardwire_planner::{Arguments, Destination};
 use shardwire_sql::command::Command;
 use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
@@ -39,7 +39,7 @@ impl Session {
             self.hints.commented = hints.next().flatten();
             last_tag.take().iter().for_each(|tag: &String| backend::complete(self.socket.out(), tag));
             // A relayed query commits by itself unless its connection is in a block.
-            if count > 1 || !self.txn.links().is_empty() {
+            if count > 1 || !self.txn.participants().is_empty() {
                 self.txn.begin_implicit();
             }
             let sql = if count == 1 { statement.text } else { statement.sql() };
@@ -80,12 +80,12 @@ impl Session {
             Destination::Shard(shard) => Some(shard),
             Destination::Distributed => return Box::pin(self.run_in_portal(sql)).await,
         };
-        let link = self.relay_to(shard, route.access).await?;
-        relay::expect(link, &route);
-        let shard = link.shard;
+        let participant = self.relay_to(shard, route.access).await?;
+        relay::expect(participant, &route);
+        let shard = participant.shard;
         self.relay_query(shard, sql).await?;
-        if let Some(aftermath) = Aftermath::of(&route, &arguments) {
-            Box::pin(self.follow(shard, &aftermath)).await?;
+        if let Some(session_effects) = SessionEffects::of(&route, &arguments) {
+            Box::pin(self.follow(shard, &session_effects)).await?;
         }
         Ok(None)
     }
@@ -107,8 +107,8 @@ impl Session {
             }
         }
         let bound = Bound { prepared: Arc::clone(&prepared), parameters: Vec::new(), formats };
-        self.open_portal(b"", bound, Fate::Swallow).await?;
-        self.describe_portal(b"", Fate::Swallow).await?;
+        self.open_portal(b"", bound, ReplyAction::Swallow).await?;
+        self.describe_portal(b"", ReplyAction::Swallow).await?;
         let tag = self.run_portal(b"", 0).await?;
         self.drain().await.map(|()| tag)
     }

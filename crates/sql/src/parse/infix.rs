@@ -137,10 +137,10 @@ impl Reader<'_, '_> {
             return self.node(left.span.start, kind, std::iter::once(left).chain(others).collect());
         }
         // The operator stays in the tree, since it may be a user's.
-        let link = self.node(left.span.end, kind, others)?;
+        let participant = self.node(left.span.end, kind, others)?;
         match left.kind {
-            ExprKind::Other => self.append(left, vec![link]),
-            _ => self.node(left.span.start, ExprKind::Other, vec![left, link]),
+            ExprKind::Other => self.append(left, vec![participant]),
+            _ => self.node(left.span.start, ExprKind::Other, vec![left, participant]),
         }
     }
 

@@ -53,9 +53,9 @@ impl Reader<'_, '_> {
         self.node(start, ExprKind::Value(start), Vec::new())
     }
 
-    pub fn subquery(&mut self, start: usize, link: Sublink, args: Vec<Expr>) -> Read<Expr> {
+    pub fn subquery(&mut self, start: usize, participant: Sublink, args: Vec<Expr>) -> Read<Expr> {
         let (query, height) = self.measured(|reader| Ok((reader.parenthesized(Self::query)?, 1)))?;
-        let mut expr = self.node(start, ExprKind::Subquery(link, Box::new(query)), args)?;
+        let mut expr = self.node(start, ExprKind::Subquery(participant, Box::new(query)), args)?;
         expr.height = expr.height.max(height);
         Ok(expr)
     }

@@ -70,8 +70,8 @@ fn never_stops_before_the_end() {
 
 #[test]
 fn long_chains_stay_flat() {
-    for link in [" OR a = 1", " AND a", " || a", " UNION SELECT 1", ", 1"] {
-        assert!(read(&format!("SELECT a{}", link.repeat(10_000))).is_ok(), "{link}");
+    for participant in [" OR a = 1", " AND a", " || a", " UNION SELECT 1", ", 1"] {
+        assert!(read(&format!("SELECT a{}", participant.repeat(10_000))).is_ok(), "{participant}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a two-phase commit leaves in the shards, which is all that recovery has to go by.
 //!
-//! A transaction is committed if and only if its id is in `shardwire.decisions` on its decider. The row stays until no
+//! A transaction is committed if and only if its id is in `shardwire.decisions` on its coordinator. The row stays until no
 //! shard holds the transaction prepared.
 
 use std::fmt;
@@ -18,29 +18,29 @@ const PREFIX: &str = "shardwire";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PreparedName {
     pub cluster: String,
-    pub decider: ShardId,
+    pub coordinator: ShardId,
     pub shard: ShardId,
     /// 128 random bits, in hex.
     pub id: String,
 }
 
 impl PreparedName {
-    pub fn new(topology: &Topology, decider: ShardId, shard: ShardId, id: &str) -> Self {
-        Self { cluster: topology.cluster_id.to_string(), decider, shard, id: id.to_owned() }
+    pub fn new(topology: &Topology, coordinator: ShardId, shard: ShardId, id: &str) -> Self {
+        Self { cluster: topology.cluster_id.to_string(), coordinator, shard, id: id.to_owned() }
     }
 
     /// Accepts only what `Display` writes.
     pub fn parse(text: &str) -> Option<Self> {
-        let [PREFIX, cluster, decider, shard, id] = text.split(':').collect::<Vec<_>>()[..] else { return None };
-        let (decider, shard) = (ShardId(decider.parse().ok()?), ShardId(shard.parse().ok()?));
-        Some(Self { cluster: cluster.to_owned(), decider, shard, id: id.to_owned() })
+        let [PREFIX, cluster, coordinator, shard, id] = text.split(':').collect::<Vec<_>>()[..] else { return None };
+        let (coordinator, shard) = (ShardId(coordinator.parse().ok()?), ShardId(shard.parse().ok()?));
+        Some(Self { cluster: cluster.to_owned(), coordinator, shard, id: id.to_owned() })
             .filter(|name| name.to_string() == text)
     }
 }
 
 impl fmt::Display for PreparedName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{PREFIX}:{}:{}:{}:{}", self.cluster, self.decider, self.shard, self.id)
+        write!(f, "{PREFIX}:{}:{}:{}:{}", self.cluster, self.coordinator, self.shard, self.id)
     }
 }
 
@@ -66,7 +66,7 @@ mod tests {
 
     #[test]
     fn names_keep_their_stored_form() {
-        let name = PreparedName { cluster: "c1".into(), decider: ShardId(2), shard: ShardId(0), id: "ab12".into() };
+        let name = PreparedName { cluster: "c1".into(), coordinator: ShardId(2), shard: ShardId(0), id: "ab12".into() };
         assert_eq!(name.to_string(), "shardwire:c1:2:0:ab12");
         assert_eq!(PreparedName::parse("shardwire:c1:2:0:ab12"), Some(name));
     }

@@ -11,29 +11,30 @@ use futures_util::future::try_join_all;
 
 use self::two_phase::TwoPhase;
 use self::vote::Vote;
-use super::link::Link;
+use super::participant::Participant;
 use super::settings::{AUTHORIZATION, ROLE};
 use super::transaction::Transaction;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
-use shardwire_cluster::connection::{Fate, Reply};
+use shardwire_cluster::connection::{Reply, ReplyAction};
 
 /// A client's settings that would stand in the way of `COMMIT PREPARED`, which runs outside the transaction.
 const INTERFERING_SETTINGS: [&str; 4] = [ROLE, AUTHORIZATION, "statement_timeout", "synchronous_commit"];
 
 struct Writer<'a> {
-    link: &'a mut Link,
+    participant: &'a mut Participant,
     vote: Vote,
 }
 
 /// Whether this shard's commit may change something, or fail.
-pub fn has_vote(link: &Link) -> bool {
-    link.may_have_written || link.unpreparable
+pub fn has_vote(participant: &Participant) -> bool {
+    participant.may_have_written || participant.unpreparable
 }
 
 pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
-    let votes = try_join_all(txn.links_mut().filter(|link| has_vote(link)).map(Vote::collect)).await?;
+    let votes =
+        try_join_all(txn.participants_mut().filter(|participant| has_vote(participant)).map(Vote::collect)).await?;
     txn.stop_cancels().await;
 
     let (mut writers, mut readers): (Vec<_>, Vec<_>) = votes.into_iter().partition(|vote| vote.wrote);
@@ -47,7 +48,7 @@ pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
     }
     let outcome = async {
         for reader in &readers {
-            end_with(txn.link(reader.shard)?, "COMMIT", "COMMIT").await?;
+            end_with(txn.participant(reader.shard)?, "COMMIT", "COMMIT").await?;
         }
         commit_writers(txn, writers).await
     };
@@ -62,14 +63,14 @@ async fn commit_writers(txn: &mut Transaction, mut votes: Vec<Vote>) -> Result<(
     votes.sort_by_key(Vote::claim_to_decide);
     let Some(deciding) = votes.pop() else { return Ok(()) };
     if votes.is_empty() {
-        return commit_one(txn.link(deciding.shard)?).await;
+        return commit_one(txn.participant(deciding.shard)?).await;
     }
     // A transaction that has turned read-only cannot store the decision, so another connection to its shard does.
     if deciding.is_read_only {
         votes.push(deciding.clone());
     }
     if let Some(vote) = votes.iter().find(|vote| !vote.allows_prepared) {
-        return Err(prepared_transactions_are_off(txn.link(vote.shard)?.shard_name()));
+        return Err(prepared_transactions_are_off(txn.participant(vote.shard)?.shard_name()));
     }
     let mut spare = if deciding.is_read_only { Some(txn.spare_link(deciding.shard).await?) } else { None };
     if let Some(spare) = &mut spare {
@@ -79,62 +80,65 @@ async fn commit_writers(txn: &mut Transaction, mut votes: Vec<Vote>) -> Result<(
     let (topology, config) = (txn.topology().clone(), txn.database().config());
     let changed_schema = txn.changed_schema();
     let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| txn.settings().get(name).is_some());
-    let (mut decider, mut others) = (spare.as_mut(), Vec::new());
-    for link in txn.links_mut() {
-        match votes.iter().position(|vote| vote.shard == link.shard) {
-            Some(at) => others.push(Writer { link, vote: votes.swap_remove(at) }),
-            None if link.shard == deciding.shard => decider = Some(link),
+    let (mut coordinator, mut others) = (spare.as_mut(), Vec::new());
+    for participant in txn.participants_mut() {
+        match votes.iter().position(|vote| vote.shard == participant.shard) {
+            Some(at) => others.push(Writer { participant, vote: votes.swap_remove(at) }),
+            None if participant.shard == deciding.shard => coordinator = Some(participant),
             None => {}
         }
     }
-    let link = decider.ok_or_else(|| Error::internal("the decider has left the transaction"))?;
-    let decider = Writer { link, vote: deciding };
-    TwoPhase::new(&topology, &config.logins, decider, others).run(settings_interfere, changed_schema).await
+    let participant = coordinator.ok_or_else(|| Error::internal("the decider has left the transaction"))?;
+    let coordinator = Writer { participant, vote: deciding };
+    TwoPhase::new(&topology, &config.logins, coordinator, others).run(settings_interfere, changed_schema).await
 }
 
 /// A transaction that fails leaves no cursor behind.
 async fn close_committed_cursors(txn: &mut Transaction, readers: &[Vote]) {
     for reader in readers {
-        if let (Ok(link), Some(sql)) = (txn.link(reader.shard), &reader.close_cursors)
-            && link.is_idle()
+        if let (Ok(participant), Some(sql)) = (txn.participant(reader.shard), &reader.close_cursors)
+            && participant.is_idle()
         {
-            link.query(sql, Fate::Swallow);
+            participant.query(sql, ReplyAction::Swallow);
             // Where the commit itself failed, the cursors are gone already.
-            _ = link.settle().await;
+            _ = participant.settle().await;
         }
     }
 }
 
 /// Commits what is open on one shard. A lost connection leaves the outcome unknown; any other error is a rollback.
-pub async fn commit_one(link: &mut Link) -> Result<()> {
-    let outcome = if link.status() == Status::Idle {
-        link.send_commit();
-        link.settle().await
+pub async fn commit_one(participant: &mut Participant) -> Result<()> {
+    let outcome = if participant.status() == Status::Idle {
+        participant.send_commit();
+        participant.settle().await
     } else {
-        end_with(link, "COMMIT", "COMMIT").await
+        end_with(participant, "COMMIT", "COMMIT").await
     };
-    outcome.map_err(|error| match link.loss() {
-        Some(cause) => unknown_outcome(link.shard_name(), cause),
+    outcome.map_err(|error| match participant.loss() {
+        Some(cause) => unknown_outcome(participant.shard_name(), cause),
         None => error,
     })
 }
 
 /// Sends a statement that ends a transaction, and goes by its tag alone. After the tag, Postgres may still report a
 /// cancel that came too late, or close the connection.
-async fn end_with(link: &mut Link, sql: &str, tag: &str) -> Result<()> {
-    link.query(sql, Fate::Keep);
+async fn end_with(participant: &mut Participant, sql: &str, tag: &str) -> Result<()> {
+    participant.query(sql, ReplyAction::Keep);
     let outcome = loop {
-        match link.reply().await {
+        match participant.reply().await {
             Ok(Reply::Complete(given)) if given == tag => break Ok(()),
             // This is how a transaction that had failed already answers, with no error.
             Ok(Reply::Complete(given)) if given == "ROLLBACK" => {
-                break Err(Error::new(sqlstate::TRANSACTION_ROLLBACK, format!("{} rolled back", link.shard_name())));
+                break Err(Error::new(
+                    sqlstate::TRANSACTION_ROLLBACK,
+                    format!("{} rolled back", participant.shard_name()),
+                ));
             }
             Ok(_) => {}
             Err(error) => break Err(error),
         }
     };
-    _ = link.settle().await;
+    _ = participant.settle().await;
     outcome
 }
 

@@ -1,9 +1,9 @@
 //! Two-phase commit with the decision kept on one of the writers. The order of the steps is what makes it safe.
 //!
-//! 1. The decider inserts the transaction's id, uncommitted. From here recovery can tell that the owner is alive.
+//! 1. The coordinator inserts the transaction's id, uncommitted. From here recovery can tell that the owner is alive.
 //! 2. The others prepare.
-//! 3. The decider passes the gate of consistent reads and commits. This is the commit point.
-//! 4. The others commit, and the decider leaves the gate.
+//! 3. The coordinator passes the gate of consistent reads and commits. This is the commit point.
+//! 4. The others commit, and the coordinator leaves the gate.
 //!
 //! If an administrator cancels the wait for a synchronous standby in step 2 or 3, Postgres warns and reports success.
 //! So after any warning there, the next step waits until the standbys are known to have caught up.
@@ -14,10 +14,10 @@ use futures_util::future::join_all;
 
 use super::decision::{Outcome, PreparedName, SILENCE_LIMIT};
 use super::{Writer, commit_one, end_with, unknown_outcome};
-use crate::link::Link;
+use crate::participant::Participant;
 use crate::recovery;
 use crate::recovery::replicated;
-use crate::snapshot::GATE;
+use crate::snapshot::BARRIER_LOCK;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
@@ -25,7 +25,7 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::Parameter;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::config::Login;
-use shardwire_cluster::connection::{Fate, Request};
+use shardwire_cluster::connection::{ReplyAction, Request};
 use shardwire_cluster::database::Topology;
 use shardwire_sql::quote;
 
@@ -33,27 +33,27 @@ pub struct TwoPhase<'a> {
     topology: &'a Topology,
     logins: &'a [Login],
     id: String,
-    decider: Writer<'a>,
-    others: Vec<Participant<'a>>,
-    /// The decider was told to commit, and only recovery can find out whether that holds.
+    coordinator: Writer<'a>,
+    others: Vec<Voter<'a>>,
+    /// The coordinator was told to commit, and only recovery can find out whether that holds.
     is_in_doubt: bool,
 }
 
-struct Participant<'a> {
+struct Voter<'a> {
     writer: Writer<'a>,
     name: PreparedName,
     prepared: bool,
 }
 
 impl<'a> TwoPhase<'a> {
-    pub fn new(topology: &'a Topology, logins: &'a [Login], decider: Writer<'a>, others: Vec<Writer<'a>>) -> Self {
+    pub fn new(topology: &'a Topology, logins: &'a [Login], coordinator: Writer<'a>, others: Vec<Writer<'a>>) -> Self {
         let id = format!("{:032x}", rand::random::<u128>());
-        let participant = |writer: Writer<'a>| {
-            let name = PreparedName::new(topology, decider.link.shard, writer.link.shard, &id);
-            Participant { writer, name, prepared: false }
+        let voter = |writer: Writer<'a>| {
+            let name = PreparedName::new(topology, coordinator.participant.shard, writer.participant.shard, &id);
+            Voter { writer, name, prepared: false }
         };
-        let others = others.into_iter().map(participant).collect();
-        Self { topology, logins, id, decider, others, is_in_doubt: false }
+        let others = others.into_iter().map(voter).collect();
+        Self { topology, logins, id, coordinator, others, is_in_doubt: false }
     }
 
     pub async fn run(mut self, settings_interfere: bool, changed_schema: bool) -> Result<()> {
@@ -62,7 +62,9 @@ impl<'a> TwoPhase<'a> {
         fail_point::reach("commit.announced").await;
 
         let prepares = join_all(self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere)));
-        if let Err(error) = with_heartbeat(self.decider.link, prepares).await.into_iter().collect::<Result<()>>() {
+        if let Err(error) =
+            with_heartbeat(self.coordinator.participant, prepares).await.into_iter().collect::<Result<()>>()
+        {
             self.finish(Outcome::Rollback, |_| true).await;
             return Err(error);
         }
@@ -86,95 +88,96 @@ impl<'a> TwoPhase<'a> {
         decided
     }
 
-    /// The decider keeps the client's role: its commit runs the query of a held cursor.
+    /// The coordinator keeps the client's role: its commit runs the query of a held cursor.
     async fn announce(&mut self) -> Result<()> {
-        let (overrides, limit) = (overrides(&self.decider, "LOCAL"), SILENCE_LIMIT.as_millis());
-        let link = &mut *self.decider.link;
+        let (overrides, limit) = (overrides(&self.coordinator, "LOCAL"), SILENCE_LIMIT.as_millis());
+        let participant = &mut *self.coordinator.participant;
         // A client can ask for plans and parameters in its notices and errors, and these would hold the secret.
         let sql = format!(
             "{overrides} SET LOCAL client_min_messages = error; SET LOCAL lock_timeout = 0; \
              SET LOCAL idle_in_transaction_session_timeout = {limit}"
         );
-        link.query(&sql, Fate::Swallow);
+        participant.query(&sql, ReplyAction::Swallow);
         let parameters = [Parameter::text(self.topology.secret.expose()), Parameter::text(&self.id)];
-        link.send(&Request { parameters: &parameters, ..Request::new("SELECT shardwire.decide($1, $2)") });
-        link.sync();
-        link.settle().await.map_err(|error| error.without_field(b'W'))
+        participant.send(&Request { parameters: &parameters, ..Request::new("SELECT shardwire.decide($1, $2)") });
+        participant.sync();
+        participant.settle().await.map_err(|error| error.without_field(b'W'))
     }
 
     async fn decide(&mut self) -> Result<()> {
         let limit = SILENCE_LIMIT.as_millis();
-        let link = &mut *self.decider.link;
+        let participant = &mut *self.coordinator.participant;
         let sql = format!(
             "SET idle_session_timeout = {limit}; SET LOCAL client_min_messages = warning; \
-             SELECT pg_catalog.pg_advisory_lock_shared({GATE})"
+             SELECT pg_catalog.pg_advisory_lock_shared({BARRIER_LOCK})"
         );
-        link.query(&sql, Fate::Swallow);
-        let notices = link.notice_count();
-        commit_one(link).await.inspect_err(|_| self.is_in_doubt = link.loss().is_some())?;
-        if !link.has_notices_beyond(notices) {
+        participant.query(&sql, ReplyAction::Swallow);
+        let notices = participant.notice_count();
+        commit_one(participant).await.inspect_err(|_| self.is_in_doubt = participant.loss().is_some())?;
+        if !participant.has_notices_beyond(notices) {
             return Ok(());
         }
         let confirmed = async {
-            let shard = self.topology.shard(link.shard)?;
+            let shard = self.topology.shard(participant.shard)?;
             let is_decided = replicated::is_decided(shard, &*shard.control().await?, &self.id).await?;
-            if is_decided { Ok(()) } else { Err(not_replicated(link.shard_name())) }
+            if is_decided { Ok(()) } else { Err(not_replicated(participant.shard_name())) }
         };
         let confirmed = confirmed.await;
         self.is_in_doubt = confirmed.is_err();
-        confirmed.map_err(|cause| unknown_outcome(link.shard_name(), &cause))
+        confirmed.map_err(|cause| unknown_outcome(participant.shard_name(), &cause))
     }
 
     /// Never fails: what is not finished here is finished by recovery, the same way.
     async fn finish(&mut self, outcome: Outcome, chosen: impl Fn(ShardId) -> bool) {
         let others = self.others.iter_mut().filter(|other| other.prepared && chosen(other.name.shard));
         let finishes = join_all(others.map(|other| other.finish(outcome, self.topology, self.logins)));
-        with_heartbeat(self.decider.link, finishes).await;
+        with_heartbeat(self.coordinator.participant, finishes).await;
     }
 
     async fn leave_gate(&mut self) {
-        let link = &mut *self.decider.link;
-        if link.status() == Status::Idle && link.loss().is_none() {
-            let sql = format!("SELECT pg_catalog.pg_advisory_unlock_shared({GATE}); RESET idle_session_timeout");
-            link.query(&sql, Fate::Swallow);
-            if link.settle().await.is_ok() {
+        let participant = &mut *self.coordinator.participant;
+        if participant.status() == Status::Idle && participant.loss().is_none() {
+            let sql =
+                format!("SELECT pg_catalog.pg_advisory_unlock_shared({BARRIER_LOCK}); RESET idle_session_timeout");
+            participant.query(&sql, ReplyAction::Swallow);
+            if participant.settle().await.is_ok() {
                 return;
             }
         }
-        link.spoil();
+        participant.spoil();
     }
 }
 
-impl Participant<'_> {
+impl Voter<'_> {
     async fn prepare(&mut self, topology: &Topology, settings_interfere: bool) -> Result<()> {
         let vote = &self.writer.vote;
         let outlast_transaction = settings_interfere || vote.plays_a_role || !vote.is_durable;
         let scope = if outlast_transaction { "SESSION" } else { "LOCAL" };
         let overrides = overrides(&self.writer, scope);
-        let link = &mut *self.writer.link;
+        let participant = &mut *self.writer.participant;
         if outlast_transaction {
-            link.forget_settings();
+            participant.forget_settings();
         }
         // The role that prepares is the one that may finish, so it must be a login that recovery knows.
         let as_login = format!("SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; {overrides}");
-        link.query(&format!("{as_login} SET LOCAL client_min_messages = warning"), Fate::Swallow);
-        let (name, notices) = (self.name.to_string(), link.notice_count());
+        participant.query(&format!("{as_login} SET LOCAL client_min_messages = warning"), ReplyAction::Swallow);
+        let (name, notices) = (self.name.to_string(), participant.notice_count());
         let prepare = format!("PREPARE TRANSACTION {}", quote::literal(&name));
-        end_with(link, &prepare, "PREPARE TRANSACTION").await.map_err(explain_refusal)?;
+        end_with(participant, &prepare, "PREPARE TRANSACTION").await.map_err(explain_refusal)?;
         self.prepared = true;
-        if !link.has_notices_beyond(notices) {
+        if !participant.has_notices_beyond(notices) {
             return Ok(());
         }
-        let shard = topology.shard(link.shard)?;
+        let shard = topology.shard(participant.shard)?;
         let names = replicated::prepared_names(shard, &*shard.control().await?).await?;
-        if names.contains(&name) { Ok(()) } else { Err(not_replicated(link.shard_name())) }
+        if names.contains(&name) { Ok(()) } else { Err(not_replicated(participant.shard_name())) }
     }
 
     async fn finish(&mut self, outcome: Outcome, topology: &Topology, logins: &[Login]) {
-        let link = &mut *self.writer.link;
-        link.query(&outcome.statement(&self.name), Fate::Swallow);
+        let participant = &mut *self.writer.participant;
+        participant.query(&outcome.statement(&self.name), ReplyAction::Swallow);
         // Another connection may do, and then the client still reads its own writes.
-        if link.settle().await.is_err()
+        if participant.settle().await.is_err()
             && let Err(error) = recovery::finish_by_name(topology, logins, &self.name, outcome).await
         {
             tracing::warn!(name = %self.name, ?outcome, %error, "left a prepared transaction to recovery");
@@ -205,15 +208,15 @@ fn explain_refusal(error: Error) -> Error {
         .with_hint("Write one key in each such transaction, or replace pg_notify() with a NOTIFY statement.")
 }
 
-/// Shows the decider that the router is alive for as long as `work` takes.
-async fn with_heartbeat<T>(decider: &mut Link, work: impl Future<Output = T>) -> T {
+/// Shows the coordinator that the router is alive for as long as `work` takes.
+async fn with_heartbeat<T>(coordinator: &mut Participant, work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     loop {
         if let Ok(value) = tokio::time::timeout(SILENCE_LIMIT / 4, &mut work).await {
             return value;
         }
-        decider.query("", Fate::Swallow);
-        // A lost connection fails the decider's next step.
-        _ = decider.flush().await;
+        coordinator.query("", ReplyAction::Swallow);
+        // A lost connection fails the coordinator's next step.
+        _ = coordinator.flush().await;
     }
 }

@@ -1,10 +1,10 @@
 //! Asks a shard what its part of the transaction holds, since the router can only guess that from the statements.
 
-use crate::link::{Link, Tenure};
+use crate::participant::{Participant, PinLevel};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend::Status;
-use shardwire_cluster::connection::{Fate, Reply};
+use shardwire_cluster::connection::{Reply, ReplyAction};
 
 /// The last column is the statements that close the cursors `WITH HOLD` which this transaction declared.
 const STATE: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, \
@@ -41,19 +41,20 @@ pub struct Vote {
 
 impl Vote {
     /// Runs the deferred checks and triggers first, since they may write too.
-    pub async fn collect(link: &mut Link) -> Result<Self> {
-        if link.status() == Status::Idle {
-            link.begin("BEGIN");
+    pub async fn collect(participant: &mut Participant) -> Result<Self> {
+        if participant.status() == Status::Idle {
+            participant.begin("BEGIN");
         }
-        let row = ask(link, &format!("SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL jit = off; {STATE}")).await?;
+        let row = ask(participant, &format!("SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL jit = off; {STATE}")).await?;
         let values: Vec<&str> = row.iter().flatten().map(String::as_str).collect();
         let [has_id, max_prepared, level, read_only, current_user, session_user, has_foreign, cursors] = values[..]
         else {
-            return Err(Error::internal(format!("{} did not say whether it wrote", link.shard_name())));
+            return Err(Error::internal(format!("{} did not say whether it wrote", participant.shard_name())));
         };
-        let foreign_write = if has_foreign == "t" { ask(link, FOREIGN_WRITE).await?.pop().flatten() } else { None };
+        let foreign_write =
+            if has_foreign == "t" { ask(participant, FOREIGN_WRITE).await?.pop().flatten() } else { None };
         Ok(Self {
-            shard: link.shard,
+            shard: participant.shard,
             wrote: has_id == "t" || foreign_write.as_deref() == Some("t"),
             allows_prepared: max_prepared != "0",
             is_read_only: read_only == "on",
@@ -62,8 +63,8 @@ impl Vote {
             plays_a_role: current_user != session_user,
             close_cursors: (!cursors.is_empty()).then(|| cursors.to_owned()),
             is_unpreparable: foreign_write.is_some() || !cursors.is_empty(),
-            may_be_unpreparable: link.unpreparable,
-            is_pinned: link.tenure >= Tenure::Pinned,
+            may_be_unpreparable: participant.unpreparable,
+            is_pinned: participant.pin_level >= PinLevel::Pinned,
         })
     }
 
@@ -71,7 +72,7 @@ impl Vote {
         self.allows_prepared && !self.is_unpreparable && !self.may_be_unpreparable
     }
 
-    /// The decider alone is never prepared, so it is the writer that is least likely to allow that. If two do not,
+    /// The coordinator alone is never prepared, so it is the writer that is least likely to allow that. If two do not,
     /// Postgres says so and nothing is committed.
     pub fn claim_to_decide(&self) -> impl Ord + use<> {
         let Self { allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, shard, .. } = *self;
@@ -81,7 +82,7 @@ impl Vote {
     }
 }
 
-async fn ask(link: &mut Link, sql: &str) -> Result<Vec<Option<String>>> {
-    link.query(sql, Fate::Keep);
-    Ok(Reply::text_rows(&link.replies().await?)?.pop().unwrap_or_default())
+async fn ask(participant: &mut Participant, sql: &str) -> Result<Vec<Option<String>>> {
+    participant.query(sql, ReplyAction::Keep);
+    Ok(Reply::text_rows(&participant.replies().await?)?.pop().unwrap_or_default())
 }

@@ -1,6 +1,6 @@
 //! Finishes the commits that a dead router or a crashed shard left prepared. Any router does it, for all of them.
 //!
-//! Nothing is guessed from age: a transaction is rolled back only once its decider can no longer commit it.
+//! Nothing is guessed from age: a transaction is rolled back only once its coordinator can no longer commit it.
 
 mod prepared;
 pub mod replicated;
@@ -126,7 +126,7 @@ async fn scan(topology: &Topology, shard: &Shard) -> Result<Vec<Prepared>> {
 async fn resolve(topology: &Topology, logins: &[Login], prepared: &Prepared) -> Result<bool> {
     let name = &prepared.name;
     fail_point::reach("recovery.found").await;
-    let Some(outcome) = ask(topology.shard(name.decider)?, &name.id).await? else { return Ok(false) };
+    let Some(outcome) = ask(topology.shard(name.coordinator)?, &name.id).await? else { return Ok(false) };
     fail_point::reach("recovery.asked").await;
     finish(prepared, outcome, topology.shard(name.shard)?, logins).await?;
     tracing::info!(%name, ?outcome, "recovered a prepared transaction");
@@ -147,8 +147,8 @@ async fn finish(prepared: &Prepared, outcome: Outcome, shard: &Shard, logins: &[
 
 /// Tries the owner's own insert. A conflict means that it committed, success that it never can, and a wait that it is
 /// still at work.
-async fn ask(decider: &Shard, id: &str) -> Result<Option<Outcome>> {
-    let mut control = decider.control().await?;
+async fn ask(coordinator: &Shard, id: &str) -> Result<Option<Outcome>> {
+    let mut control = coordinator.control().await?;
     // Never committed: dropping it rolls it back.
     let trial = control.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start().await?;
     let limit = SILENCE_LIMIT.as_millis();
@@ -157,7 +157,7 @@ async fn ask(decider: &Shard, id: &str) -> Result<Option<Outcome>> {
     let inserted = trial.execute("INSERT INTO shardwire.decisions VALUES ($1) ON CONFLICT DO NOTHING", &[&id]).await;
     drop(trial);
     match inserted {
-        Ok(0) => Ok(replicated::is_decided(decider, &control, id).await?.then_some(Outcome::Commit)),
+        Ok(0) => Ok(replicated::is_decided(coordinator, &control, id).await?.then_some(Outcome::Commit)),
         Ok(_) => Ok(Some(Outcome::Rollback)),
         Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => Ok(None),
         Err(error) => Err(error.into()),

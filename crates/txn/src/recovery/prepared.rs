@@ -9,7 +9,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
-use shardwire_cluster::connection::{Connection, Fate};
+use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_cluster::control::SETTINGS;
 use shardwire_cluster::database::{Shard, Topology};
 
@@ -74,8 +74,8 @@ impl Prepared {
 /// Outside any pool, because every pooled connection may be waiting for this transaction's locks.
 async fn run_as(shard: &Shard, login: Option<&Login>, statement: &str) -> Result<()> {
     let mut connection = Connection::open(shard, login).await?;
-    connection.query(SETTINGS, Fate::Swallow);
-    connection.query("SET ROLE NONE", Fate::Swallow);
-    connection.query(statement, Fate::Swallow);
+    connection.query(SETTINGS, ReplyAction::Swallow);
+    connection.query("SET ROLE NONE", ReplyAction::Swallow);
+    connection.query(statement, ReplyAction::Swallow);
     connection.settle().await
 }

@@ -16,10 +16,10 @@ use shardwire_cluster::database::Shard;
 use shardwire_cluster::store::Lock;
 use shardwire_sql::quote;
 
-/// Whether the decider has committed this transaction, and its synchronous standbys know that.
-pub async fn is_decided(decider: &Shard, control: &Client, id: &str) -> Result<bool> {
+/// Whether the coordinator has committed this transaction, and its synchronous standbys know that.
+pub async fn is_decided(coordinator: &Shard, control: &Client, id: &str) -> Result<bool> {
     let sql = format!("SELECT id FROM shardwire.decisions WHERE id = {}", quote::literal(id));
-    Ok(!read(decider, control, &sql).await?.is_empty())
+    Ok(!read(coordinator, control, &sql).await?.is_empty())
 }
 
 /// The names of a shard's prepared transactions. Its synchronous standbys know of these, and of the end of all others.

@@ -3,11 +3,11 @@
 use futures_util::future::try_join_all;
 
 use super::{Transaction, View};
-use crate::link::{Link, Tenure};
+use crate::participant::{Participant, PinLevel};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
-use shardwire_cluster::connection::Fate;
+use shardwire_cluster::connection::ReplyAction;
 use shardwire_sql::quote;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +57,11 @@ impl Step {
         if let Self::Savepoint(savepoint) = self { Some(&mut savepoint.view) } else { None }
     }
 
-    pub(super) fn replay(&self, link: &mut Link) {
+    pub(super) fn replay(&self, participant: &mut Participant) {
         match self {
-            Self::Begin(sql) => link.begin(sql),
-            Self::Mode(sql) | Self::Constraints(sql) => link.run(sql),
-            Self::Savepoint(savepoint) => link.run(&format!("SAVEPOINT {}", quote::name(&savepoint.name))),
+            Self::Begin(sql) => participant.begin(sql),
+            Self::Mode(sql) | Self::Constraints(sql) => participant.run(sql),
+            Self::Savepoint(savepoint) => participant.run(&format!("SAVEPOINT {}", quote::name(&savepoint.name))),
         }
     }
 }
@@ -76,13 +76,16 @@ impl Transaction {
     }
 
     pub(super) fn open_blocks(&mut self) {
-        self.links.iter_mut().filter(|link| link.status() == Status::Idle).for_each(|link| link.begin("BEGIN"));
+        self.participants
+            .iter_mut()
+            .filter(|participant| participant.status() == Status::Idle)
+            .for_each(|participant| participant.begin("BEGIN"));
     }
 
     /// `sql` is the client's `BEGIN`, with its modes.
     pub async fn begin(&mut self, sql: &str, isolation: Option<Isolation>) -> Result<()> {
-        if !self.links.is_empty() {
-            self.links.iter_mut().for_each(|link| link.begin(sql));
+        if !self.participants.is_empty() {
+            self.participants.iter_mut().for_each(|participant| participant.begin(sql));
             Box::pin(self.settle_all()).await?;
         }
         self.prologue.push(Step::Begin(sql.to_owned()));
@@ -107,7 +110,7 @@ impl Transaction {
 
     /// Before any shard has joined, a borrowed connection says whether the statement is valid.
     async fn run_everywhere(&mut self, sql: &str) -> Result<()> {
-        if self.links.is_empty() {
+        if self.participants.is_empty() {
             return self.try_out(|connection| connection.run(sql)).await.map(drop);
         }
         self.open_blocks();
@@ -139,7 +142,10 @@ impl Transaction {
         let (at, savepoint) = self.find_savepoint(name)?;
         let (serial, view, deferred) = (savepoint.serial, savepoint.view.clone(), savepoint.deferred);
         self.broadcast(&format!("ROLLBACK TO {}", quote::name(name))).await?;
-        self.links.iter_mut().filter(|link| link.settings.is_none()).for_each(Link::forget_settings);
+        self.participants
+            .iter_mut()
+            .filter(|participant| participant.settings.is_none())
+            .for_each(Participant::forget_settings);
         self.prologue.truncate(at + 1);
         self.deferred.truncate(deferred);
         (self.view, self.block) = (view, Block::Explicit);
@@ -163,9 +169,9 @@ impl Transaction {
     /// Closes the connections, whose state is unknown after a panic. Shards then roll back all that is not prepared, so
     /// no savepoint is left. Fails if one of them held something that outlives the transaction.
     pub fn abandon(&mut self) -> Result<()> {
-        let was_pinned = self.links.iter().any(|link| link.tenure >= Tenure::Pinned);
+        let was_pinned = self.participants.iter().any(|participant| participant.pin_level >= PinLevel::Pinned);
         self.watch = None;
-        self.links.drain(..).for_each(|mut link| link.spoil());
+        self.participants.drain(..).for_each(|mut participant| participant.spoil());
         self.prologue.truncate(self.first_savepoint());
         if was_pinned { Err(super::pins::lost("the router had an internal error")) } else { Ok(()) }
     }
@@ -199,14 +205,16 @@ impl Transaction {
     }
 
     async fn broadcast(&mut self, sql: &str) -> Result<()> {
-        self.links.iter_mut().for_each(|link| link.query(sql, Fate::Swallow));
+        self.participants.iter_mut().for_each(|participant| participant.query(sql, ReplyAction::Swallow));
         self.settle_all().await
     }
 
     pub(super) async fn settle_all(&mut self) -> Result<()> {
-        match &mut self.links[..] {
+        match &mut self.participants[..] {
             [only] => only.settle().await,
-            links => Box::pin(try_join_all(links.iter_mut().map(|link| link.settle()))).await.map(drop),
+            participants => {
+                Box::pin(try_join_all(participants.iter_mut().map(|participant| participant.settle()))).await.map(drop)
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use super::{Block, Deferred, Transaction};
 use crate::commit::{commit_one, commit_several, has_vote};
-use crate::link::{Link, Tenure};
+use crate::participant::{Participant, PinLevel};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -23,13 +23,13 @@ fn is_about_own_commit(notice: &[u8]) -> bool {
 impl Transaction {
     /// Whether the transaction is one connection's implicit one, which the client's own Sync can commit.
     pub fn commits_by_sync(&self) -> bool {
-        self.block == Block::None && self.links.len() == 1 && self.deferred.is_empty()
+        self.block == Block::None && self.participants.len() == 1 && self.deferred.is_empty()
     }
 
     /// Returns the notices that the commit raised. After an error the transaction is over all the same.
     pub async fn commit(&mut self) -> Result<Vec<Bytes>> {
         let reconnects = self.deferred.iter().any(|action| matches!(action, Deferred::Reconnect));
-        if let Err(error) = self.commit_links().await {
+        if let Err(error) = self.commit_participants().await {
             let error = self.explain(error);
             Box::pin(self.roll_back()).await?;
             return Err(error);
@@ -47,42 +47,44 @@ impl Transaction {
         self.end().await.map(|()| notices)
     }
 
-    async fn commit_links(&mut self) -> Result<()> {
-        if self.links.len() > 1 {
+    async fn commit_participants(&mut self) -> Result<()> {
+        if self.participants.len() > 1 {
             Box::pin(self.check_readers()).await?;
-            if self.links.iter().filter(|link| has_vote(link)).count() > 1 {
+            if self.participants.iter().filter(|participant| has_vote(participant)).count() > 1 {
                 return Box::pin(self.commit_writers()).await;
             }
         }
         if !self.deferred.is_empty() {
             Box::pin(self.queue_notifications()).await?;
         }
-        if let Some(writer) = self.links.iter_mut().find(|link| link.may_have_written && !link.is_idle()) {
+        if let Some(writer) =
+            self.participants.iter_mut().find(|participant| participant.may_have_written && !participant.is_idle())
+        {
             // Deferred triggers run now, and must see the latest settings.
             writer.catch_up(&self.view.effective);
             commit_one(writer).await?;
             self.release_readers().await;
             return Ok(());
         }
-        self.links.iter_mut().for_each(Link::send_commit);
+        self.participants.iter_mut().for_each(Participant::send_commit);
         self.settle_all().await
     }
 
     /// A shard that has ended its session has let go of locks which the writes may count on.
     async fn check_readers(&mut self) -> Result<()> {
-        let readers = self.links.iter_mut().filter(|link| !link.may_have_written);
-        let checks = readers.map(|link| {
-            if !link.is_busy() && !link.is_silent() {
-                link.run("");
+        let readers = self.participants.iter_mut().filter(|participant| !participant.may_have_written);
+        let checks = readers.map(|participant| {
+            if !participant.is_busy() && !participant.is_silent() {
+                participant.run("");
             }
-            link.settle()
+            participant.settle()
         });
         try_join_all(checks).await.map(drop)
     }
 
     async fn commit_writers(&mut self) -> Result<()> {
         self.open_blocks();
-        self.links.iter_mut().for_each(|link| link.catch_up(&self.view.effective));
+        self.participants.iter_mut().for_each(|participant| participant.catch_up(&self.view.effective));
         self.settle_all().await?;
         commit_several(self).await?;
         // Only now can a listener that wakes up see every row.
@@ -95,9 +97,9 @@ impl Transaction {
 
     /// The writes are safe by now, and these shards have nothing to commit, so a failure here changes nothing.
     async fn release_readers(&mut self) {
-        if self.links.iter().any(|link| !link.is_idle()) {
-            self.links.iter_mut().for_each(Link::send_commit);
-            Box::pin(join_all(self.links.iter_mut().map(|link| link.settle()))).await;
+        if self.participants.iter().any(|participant| !participant.is_idle()) {
+            self.participants.iter_mut().for_each(Participant::send_commit);
+            Box::pin(join_all(self.participants.iter_mut().map(|participant| participant.settle()))).await;
         }
     }
 
@@ -105,8 +107,11 @@ impl Transaction {
     async fn queue_notifications(&mut self) -> Result<()> {
         for action in std::mem::take(&mut self.deferred) {
             if let Deferred::Notify(sql) = action {
-                let writer = self.links.iter().find(|link| link.may_have_written && link.loss().is_none());
-                let shard = writer.map_or(ShardId::HOME, |link| link.shard);
+                let writer = self
+                    .participants
+                    .iter()
+                    .find(|participant| participant.may_have_written && participant.loss().is_none());
+                let shard = writer.map_or(ShardId::HOME, |participant| participant.shard);
                 self.join_one(shard, Access::Write).await?.run(&sql);
             }
         }
@@ -127,7 +132,7 @@ impl Transaction {
 
     /// Fails only if the client has lost a pinned connection.
     pub async fn roll_back(&mut self) -> Result<()> {
-        join_all(self.links.iter_mut().map(Link::roll_back)).await;
+        join_all(self.participants.iter_mut().map(Participant::roll_back)).await;
         self.view = self.committed.clone();
         self.end().await
     }
@@ -136,11 +141,14 @@ impl Transaction {
     pub async fn fail(&mut self) -> Result<()> {
         let in_block = matches!(self.block, Block::Explicit | Block::Failed);
         if self.has_savepoint() {
-            join_all(self.links.iter_mut().map(Link::force_failure)).await;
+            join_all(self.participants.iter_mut().map(Participant::force_failure)).await;
         }
         // A shard that was lost, or that failed before its savepoints were replayed, takes the savepoints with it.
         if !(self.has_savepoint()
-            && self.links.iter().all(|link| link.status() == Status::Failed && link.loss().is_none()))
+            && self
+                .participants
+                .iter()
+                .all(|participant| participant.status() == Status::Failed && participant.loss().is_none()))
         {
             let modes = self.modes();
             self.roll_back().await?;
@@ -160,7 +168,7 @@ impl Transaction {
             Some(reason) if error.code() == sqlstate::QUERY_CANCELED && reason.code() != sqlstate::QUERY_CANCELED => {
                 reason
             }
-            _ => self.draws.explain(error),
+            _ => self.sequence_affinity.explain(error),
         }
     }
 
@@ -171,26 +179,31 @@ impl Transaction {
         self.cancel.take_reason();
     }
 
-    /// Readies an open block for the client's silence: shards stop their statement timers, and spare links go back.
+    /// Readies an open block for the client's silence: shards stop their statement timers, and spare participants go back.
     pub async fn rest(&mut self) -> Result<()> {
-        if !self.links.is_empty() && self.links.iter().all(|link| link.tenure == Tenure::Incidental) {
-            Box::pin(join_all(self.links.iter_mut().map(Link::roll_back))).await;
+        if !self.participants.is_empty()
+            && self.participants.iter().all(|participant| participant.pin_level == PinLevel::Incidental)
+        {
+            Box::pin(join_all(self.participants.iter_mut().map(Participant::roll_back))).await;
             self.watch = None;
-            self.links.clear();
+            self.participants.clear();
         }
-        self.links.iter_mut().filter(|link| link.is_unsynced()).for_each(|link| link.sync());
+        self.participants
+            .iter_mut()
+            .filter(|participant| participant.is_unsynced())
+            .for_each(|participant| participant.sync());
         self.settle_all().await
     }
 
     /// Lets go of everything that belongs to one transaction.
     async fn end(&mut self) -> Result<()> {
         self.watch = None;
-        self.draws.note(&mut self.links);
+        self.sequence_affinity.note(&mut self.participants);
         let mut outcome = Ok(());
-        if self.links.iter().any(|link| link.tenure >= Tenure::Pinned) {
+        if self.participants.iter().any(|participant| participant.pin_level >= PinLevel::Pinned) {
             outcome = Box::pin(self.review_pins()).await;
         }
-        self.links.clear();
+        self.participants.clear();
         (self.hold, self.permit) = (None, None);
         (self.block, self.isolation, self.has_snapshot) = (Block::None, None, false);
         self.prologue.clear();

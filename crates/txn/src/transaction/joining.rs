@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::block::Step;
 use super::{Block, Isolation, Transaction, pins};
 use crate::commit::decision::SILENCE_LIMIT;
-use crate::link::{Link, Tenure};
+use crate::participant::{Participant, PinLevel};
 use crate::settings::{self, CONSISTENT_READS, Settings};
 use crate::{deadlock, snapshot};
 use shardwire_base::access::Access;
@@ -25,7 +25,7 @@ const SNAPSHOT_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Which settings a connection is given when it is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Outfit {
+pub(super) enum SettingsSync {
     Current,
     /// Those under which it begins in the transaction's modes. It has to catch up afterwards.
     ToBegin,
@@ -36,10 +36,10 @@ impl Transaction {
     /// Readies these shards for the router's own requests. Writing opens a block, so that all of it commits or none.
     pub async fn join(&mut self, shards: &ShardSet, access: Access) -> Result<()> {
         for shard in shards.iter() {
-            let link = self.join_one(shard, access).await?;
-            link.tenure = link.tenure.max(Tenure::Transaction);
-            if access == Access::Write && link.status() == Status::Idle {
-                link.begin("BEGIN");
+            let participant = self.join_one(shard, access).await?;
+            participant.pin_level = participant.pin_level.max(PinLevel::Transaction);
+            if access == Access::Write && participant.status() == Status::Idle {
+                participant.begin("BEGIN");
             }
         }
         Ok(())
@@ -47,7 +47,7 @@ impl Transaction {
 
     /// Takes these shards with no transaction open on them, for `VACUUM` and its kin. Use simple queries on them.
     pub async fn join_outside(&mut self, shards: &ShardSet) -> Result<()> {
-        if self.in_block() || self.links.iter().any(|link| !link.is_idle()) {
+        if self.in_block() || self.participants.iter().any(|participant| !participant.is_idle()) {
             return Err(Error::new(
                 sqlstate::ACTIVE_SQL_TRANSACTION,
                 "this statement cannot run inside a transaction block",
@@ -55,8 +55,8 @@ impl Transaction {
         }
         for shard in shards.iter() {
             if let Err(at) = self.position(shard) {
-                let link = self.take_link(shard, Lane::Main, Outfit::Current).await?;
-                self.links.insert(at, link);
+                let participant = self.take_participant(shard, Lane::Main, SettingsSync::Current).await?;
+                self.participants.insert(at, participant);
             }
         }
         Ok(())
@@ -64,27 +64,30 @@ impl Transaction {
 
     /// Readies one shard. Outside a block no `BEGIN` is sent, so a lone statement commits with its own Sync.
     #[inline]
-    pub async fn join_one(&mut self, shard: ShardId, access: Access) -> Result<&mut Link> {
+    pub async fn join_one(&mut self, shard: ShardId, access: Access) -> Result<&mut Participant> {
         self.cancel.check()?;
-        if self.links.is_empty() && matches!(self.block, Block::Explicit | Block::Implicit) && self.wants_snapshot() {
+        if self.participants.is_empty()
+            && matches!(self.block, Block::Explicit | Block::Implicit)
+            && self.wants_snapshot()
+        {
             Box::pin(self.join_with_snapshot()).await?;
         }
         let at = match self.position(shard) {
             Ok(at) => at,
             Err(at) => {
-                let mut link = self.take_link(shard, Lane::Main, Outfit::ToBegin).await?;
-                self.introduce(&mut link, None);
-                self.links.insert(at, link);
+                let mut participant = self.take_participant(shard, Lane::Main, SettingsSync::ToBegin).await?;
+                self.introduce(&mut participant, None);
+                self.participants.insert(at, participant);
                 at
             }
         };
         let catalog = self.view.private_catalog.as_ref().map_or(&self.shared_catalog, |(catalog, _)| catalog);
-        let link = &mut self.links[at];
-        link.translate_by(catalog);
-        link.catch_up(&self.view.effective);
-        self.draws.prepare(link);
-        link.may_have_written |= access == Access::Write;
-        Ok(link)
+        let participant = &mut self.participants[at];
+        participant.translate_by(catalog);
+        participant.catch_up(&self.view.effective);
+        self.sequence_affinity.prepare(participant);
+        participant.may_have_written |= access == Access::Write;
+        Ok(participant)
     }
 
     /// Readies a shard for a statement that any can answer, passing over those that are down.
@@ -94,7 +97,7 @@ impl Transaction {
             let shard = self.any_shard();
             attempts = attempts.saturating_sub(1);
             match self.join_one(shard, access).await.map(|_| shard) {
-                Err(error) if attempts > 0 && self.links.is_empty() && is_connection_failure(&error) => {}
+                Err(error) if attempts > 0 && self.participants.is_empty() && is_connection_failure(&error) => {}
                 joined => return joined,
             }
         }
@@ -102,8 +105,13 @@ impl Transaction {
 
     /// A shard that is held already, or else a random one among those that can serve soonest.
     pub fn any_shard(&self) -> ShardId {
-        if let Some(link) = self.pinned.iter().chain(&self.links).min_by_key(|link| (!self.holds(link), link.shard)) {
-            return link.shard;
+        if let Some(participant) = self
+            .pinned
+            .iter()
+            .chain(&self.participants)
+            .min_by_key(|participant| (!self.holds(participant), participant.shard))
+        {
+            return participant.shard;
         }
         let (shards, size) = (&self.topology.shards, self.database.config().pool_size);
         let from_random = shards.iter().cycle().skip(rand::random_range(0..shards.len().max(1))).take(shards.len());
@@ -116,12 +124,12 @@ impl Transaction {
         best.map_or(ShardId::HOME, |shard| shard.id)
     }
 
-    fn holds(&self, link: &Link) -> bool {
-        self.position(link.shard).is_ok()
+    fn holds(&self, participant: &Participant) -> bool {
+        self.position(participant.shard).is_ok()
     }
 
     pub(super) fn position(&self, shard: ShardId) -> Result<usize, usize> {
-        self.links.binary_search_by_key(&shard, |link| link.shard)
+        self.participants.binary_search_by_key(&shard, |participant| participant.shard)
     }
 
     pub(super) fn pool(&self, shard: ShardId, lane: Lane) -> Result<(&Shard, Arc<Pool>)> {
@@ -131,40 +139,46 @@ impl Transaction {
     }
 
     /// A change of the default modes holds only from the next transaction on.
-    fn settings_for(&self, outfit: Outfit) -> &Settings {
+    fn settings_for(&self, outfit: SettingsSync) -> &Settings {
         let (now, before) = (&self.view.effective, &self.committed.effective);
-        let is_current = now.fingerprint == before.fingerprint || outfit != Outfit::ToBegin || now.begins_like(before);
+        let is_current =
+            now.fingerprint == before.fingerprint || outfit != SettingsSync::ToBegin || now.begins_like(before);
         if is_current { now } else { before }
     }
 
     /// A connection with no transaction.
-    pub(super) async fn take_link(&mut self, shard: ShardId, lane: Lane, outfit: Outfit) -> Result<Link> {
+    pub(super) async fn take_participant(
+        &mut self,
+        shard: ShardId,
+        lane: Lane,
+        outfit: SettingsSync,
+    ) -> Result<Participant> {
         let settings = self.settings_for(outfit).fingerprint;
-        let mut link = match self.pinned.iter().position(|link| link.shard == shard) {
+        let mut participant = match self.pinned.iter().position(|participant| participant.shard == shard) {
             Some(at) => {
-                let mut link = self.pinned.swap_remove(at);
-                if !link.is_silent() {
-                    return Err(pins::lost(&format!("{} closed it", link.shard_name())));
+                let mut participant = self.pinned.swap_remove(at);
+                if !participant.is_silent() {
+                    return Err(pins::lost(&format!("{} closed it", participant.shard_name())));
                 }
-                link
+                participant
             }
             None => {
-                let lease = match self.pool(shard, lane)?.1.take_idle(settings, self.draws.wanted()) {
+                let lease = match self.pool(shard, lane)?.1.take_idle(settings, self.sequence_affinity.wanted()) {
                     Some(lease) => lease,
                     None => Box::pin(self.wait_for_lease(shard, lane)).await?,
                 };
-                Link::new(lease, &self.cancel)
+                Participant::new(lease, &self.cancel)
             }
         };
-        if link.applied != Some(settings)
-            && outfit != Outfit::Any
-            && let Err(error) = Box::pin(link.adopt(self.settings_for(outfit))).await
+        if participant.applied != Some(settings)
+            && outfit != SettingsSync::Any
+            && let Err(error) = Box::pin(participant.adopt(self.settings_for(outfit))).await
         {
-            self.put_away(link)?;
+            self.put_away(participant)?;
             return Err(error);
         }
-        link.translate_by(self.catalog());
-        Ok(link)
+        participant.translate_by(self.catalog());
+        Ok(participant)
     }
 
     async fn wait_for_lease(&self, shard: ShardId, lane: Lane) -> Result<Lease> {
@@ -178,24 +192,24 @@ impl Transaction {
         })?
     }
 
-    /// Queues what a new link has missed. `begin` stands in for the client's `BEGIN`, where there is none.
-    pub(super) fn introduce(&mut self, link: &mut Link, begin: Option<&str>) {
+    /// Queues what a new participant has missed. `begin` stands in for the client's `BEGIN`, where there is none.
+    pub(super) fn introduce(&mut self, participant: &mut Participant, begin: Option<&str>) {
         let (opening, savepoints) = self.prologue.split_at(self.first_savepoint());
         match (opening.first(), begin.or(self.in_block().then_some("BEGIN"))) {
             (Some(Step::Begin(_)), _) | (_, None) => {}
-            (_, Some(begin)) => link.begin(begin),
+            (_, Some(begin)) => participant.begin(begin),
         }
-        opening.iter().for_each(|step| step.replay(link));
+        opening.iter().for_each(|step| step.replay(participant));
         // A pinned connection holds locks too, so it counts as the first.
-        if let Some(first) = self.pinned.first().or(self.links.first()) {
+        if let Some(first) = self.pinned.first().or(self.participants.first()) {
             // Before the savepoints, so that no rollback to one of them drops the tag.
             let (_, tag) = self.watch.get_or_insert_with(|| {
                 let watch = self.deadlocks.watch(first.shard, first.pid(), self.cancel.clone());
                 (watch, deadlock::tag(first.shard, first.pid()))
             });
-            link.run(tag);
+            participant.run(tag);
         }
-        savepoints.iter().for_each(|step| step.replay(link));
+        savepoints.iter().for_each(|step| step.replay(participant));
     }
 
     pub fn wants_consistent_reads(&self) -> bool {
@@ -212,7 +226,7 @@ impl Transaction {
         if self.has_snapshot {
             return Ok(());
         }
-        if !self.links.is_empty() || (self.block == Block::Explicit && !self.wants_snapshot()) {
+        if !self.participants.is_empty() || (self.block == Block::Explicit && !self.wants_snapshot()) {
             return Err(snapshot::needs_repeatable_read());
         }
         self.join_with_snapshot().await
@@ -221,8 +235,8 @@ impl Transaction {
     /// Every connection is taken before commits are held up, so that they never wait on a pool.
     async fn join_with_snapshot(&mut self) -> Result<()> {
         for shard in ShardSet::all(self.topology.shards.len()).iter() {
-            let link = self.take_link(shard, Lane::Main, Outfit::ToBegin).await?;
-            self.links.push(link);
+            let participant = self.take_participant(shard, Lane::Main, SettingsSync::ToBegin).await?;
+            self.participants.push(participant);
         }
         let begin = match Isolation::named(self.committed.effective.default_isolation()) {
             Isolation::PerStatement => "BEGIN ISOLATION LEVEL REPEATABLE READ",
@@ -230,14 +244,14 @@ impl Transaction {
         };
         let deadline = Instant::now() + SILENCE_LIMIT;
         loop {
-            let gate = snapshot::Gate::close(&self.database).await?;
-            for mut link in std::mem::take(&mut self.links) {
-                self.introduce(&mut link, Some(begin));
-                link.tenure = link.tenure.max(Tenure::Transaction);
-                link.run("SELECT 1");
-                self.links.push(link);
+            let gate = snapshot::CommitBarrier::close(&self.database).await?;
+            for mut participant in std::mem::take(&mut self.participants) {
+                self.introduce(&mut participant, Some(begin));
+                participant.pin_level = participant.pin_level.max(PinLevel::Transaction);
+                participant.run("SELECT 1");
+                self.participants.push(participant);
             }
-            let snapshots = try_join_all(self.links.iter_mut().map(|link| link.settle()));
+            let snapshots = try_join_all(self.participants.iter_mut().map(|participant| participant.settle()));
             if let Ok(taken) = timeout(SNAPSHOT_PATIENCE, snapshots).await {
                 taken?;
                 self.has_snapshot = true;
@@ -245,7 +259,7 @@ impl Transaction {
             }
             // A DEFERRABLE snapshot waits for serializable writers to end, and their commits may wait at the gate.
             gate.open().await?;
-            join_all(self.links.iter_mut().map(Link::roll_back)).await;
+            join_all(self.participants.iter_mut().map(Participant::roll_back)).await;
             if Instant::now() >= deadline {
                 return Err(snapshot::timed_out());
             }

@@ -4,13 +4,13 @@
 //! shard, and is then brought to where the others are: settings, `BEGIN`, savepoints.
 
 mod block;
-mod consult;
-mod draws;
 mod ending;
 mod former_types;
 mod joining;
 mod pins;
 mod readback;
+mod sequence_affinity;
+mod side_query;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -19,11 +19,11 @@ use bytes::Bytes;
 
 use self::block::Step;
 pub use self::block::{Block, Isolation};
-use self::draws::Draws;
 pub use self::readback::Scope;
+use self::sequence_affinity::SequenceAffinity;
 use super::cancel::CancelHandle;
 use super::deadlock::{Deadlocks, Watch};
-use super::link::Link;
+use super::participant::Participant;
 use super::settings::Settings;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -46,12 +46,12 @@ pub struct Transaction {
     shared_catalog: Arc<Catalog>,
     /// The last one before each reshard that the client has lived through.
     former_catalogs: Vec<Arc<Catalog>>,
-    /// Declared before the links, so that it ends before they go to other clients.
+    /// Declared before the participants, so that it ends before they go to other clients.
     watch: Option<(Watch, String)>,
     /// In shard order.
-    links: Vec<Link>,
-    /// Connections that this client keeps between transactions, while they are not among `links`.
-    pinned: Vec<Link>,
+    participants: Vec<Participant>,
+    /// Connections that this client keeps between transactions, while they are not among `participants`.
+    pinned: Vec<Participant>,
     permit: Option<Permit>,
     hold: Option<Box<Hold>>,
     block: Block,
@@ -66,7 +66,7 @@ pub struct Transaction {
     deferred: Vec<Deferred>,
     /// Settings that a function changed. Only after the commit does it show whether they were local.
     unsure_settings: Vec<(ShardId, String)>,
-    draws: Draws,
+    sequence_affinity: SequenceAffinity,
     serial: u64,
 }
 
@@ -115,7 +115,7 @@ impl Transaction {
             login,
             cancel: CancelHandle::default(),
             watch: None,
-            links: Vec::new(),
+            participants: Vec::new(),
             pinned: Vec::new(),
             permit: None,
             hold: None,
@@ -127,7 +127,7 @@ impl Transaction {
             view,
             deferred: Vec::new(),
             unsure_settings: Vec::new(),
-            draws: Draws::new(),
+            sequence_affinity: SequenceAffinity::new(),
             serial: 0,
         }
     }
@@ -146,7 +146,7 @@ impl Transaction {
     }
 
     pub fn held(&self) -> ShardSet {
-        self.links.iter().map(|link| link.shard).collect()
+        self.participants.iter().map(|participant| participant.shard).collect()
     }
 
     pub fn login(&self) -> Option<&Login> {
@@ -193,23 +193,23 @@ impl Transaction {
         self.view.changed_schema
     }
 
-    pub fn links(&self) -> &[Link] {
-        &self.links
+    pub fn participants(&self) -> &[Participant] {
+        &self.participants
     }
 
-    pub fn links_mut(&mut self) -> std::slice::IterMut<'_, Link> {
-        self.links.iter_mut()
+    pub fn participants_mut(&mut self) -> std::slice::IterMut<'_, Participant> {
+        self.participants.iter_mut()
     }
 
-    pub fn link(&mut self, shard: ShardId) -> Result<&mut Link> {
-        match self.links.binary_search_by_key(&shard, |link| link.shard) {
-            Ok(at) => Ok(&mut self.links[at]),
+    pub fn participant(&mut self, shard: ShardId) -> Result<&mut Participant> {
+        match self.participants.binary_search_by_key(&shard, |participant| participant.shard) {
+            Ok(at) => Ok(&mut self.participants[at]),
             Err(_) => Err(Error::internal(format!("the transaction has not joined shard {shard}"))),
         }
     }
 
     pub fn connection(&mut self, shard: ShardId) -> Result<&mut Connection> {
-        self.link(shard).map(|link| &mut **link)
+        self.participant(shard).map(|participant| &mut **participant)
     }
 
     /// Runs a statement with text parameters on a shard that has joined.
@@ -222,7 +222,7 @@ impl Transaction {
 
     /// The notices that have not been passed on yet.
     pub fn take_notices(&mut self) -> impl Iterator<Item = Bytes> {
-        self.links.iter_mut().flat_map(|link| link.take_notices())
+        self.participants.iter_mut().flat_map(|participant| participant.take_notices())
     }
 
     pub fn defer(&mut self, action: Deferred) {
@@ -246,7 +246,7 @@ impl Transaction {
     /// Starts a statement: waits while the database is held, and takes up the current map and catalog.
     #[inline]
     pub async fn enter(&mut self) -> Result<()> {
-        self.draws.end_statement();
+        self.sequence_affinity.end_statement();
         let begins = self.permit.is_none();
         if begins {
             self.permit = Some(match self.database.try_admit() {

@@ -6,7 +6,7 @@ use super::{Isolation, Transaction};
 use crate::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, Settings, Values};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
-use shardwire_cluster::connection::{Connection, Fate, Reply, Request};
+use shardwire_cluster::connection::{Connection, Reply, ReplyAction, Request};
 use shardwire_cluster::restricted_roles;
 use shardwire_sql::quote;
 
@@ -88,8 +88,8 @@ impl Transaction {
         let names = with_companions(names);
         let values = self.try_setting(sql, &names).await?;
         self.record(names.into_iter().zip(values), scope)?;
-        if let Some(link) = self.links.first_mut() {
-            link.applied = Some(self.view.effective.fingerprint);
+        if let Some(participant) = self.participants.first_mut() {
+            participant.applied = Some(self.view.effective.fingerprint);
         }
         Ok(())
     }
@@ -100,7 +100,7 @@ impl Transaction {
         if let Some(names) = &names {
             self.try_setting(sql, &[]).await?;
             self.define(names.iter().copied());
-            self.links.iter_mut().take(1).for_each(|link| link.forget_settings());
+            self.participants.iter_mut().take(1).for_each(|participant| participant.forget_settings());
         }
         self.edit_settings(scope, |values| match &names {
             Some(names) => values.retain(|name, _| !names.contains(&name.as_str())),
@@ -115,7 +115,7 @@ impl Transaction {
 
     async fn try_setting(&mut self, sql: &str, shown: &[&str]) -> Result<Vec<Option<String>>> {
         self.open_blocks();
-        self.links.iter_mut().take(1).for_each(|link| link.settings = None);
+        self.participants.iter_mut().take(1).for_each(|participant| participant.settings = None);
         let replies = self.try_out(|connection| {
             connection.run(sql);
             show(connection, shown);
@@ -134,7 +134,7 @@ impl Transaction {
         let (modes, values): (Vec<_>, Vec<_>) =
             names.into_iter().zip(answer.rows.into_iter().flatten()).partition(|(name, _)| MODES.contains(name));
         self.record(values.into_iter(), scope)?;
-        self.link(shard)?.applied = Some(self.view.effective.fingerprint);
+        self.participant(shard)?.applied = Some(self.view.effective.fingerprint);
         for (name, value) in modes.into_iter().filter_map(|(name, value)| Some((name, value?))) {
             let isolation = (name == "transaction_isolation").then(|| Isolation::named(&value));
             self.set_mode(&format!("SET LOCAL {name} = {}", quote::literal(&value)), isolation).await?;
@@ -144,8 +144,9 @@ impl Transaction {
 
     /// The shards whose connections have the client's settings, so that any difference there is a statement's doing.
     pub fn shards_in_step(&self) -> ShardSet {
-        let in_step = self.links.iter().filter(|link| link.applied == Some(self.view.effective.fingerprint));
-        in_step.map(|link| link.shard).collect()
+        let in_step =
+            self.participants.iter().filter(|participant| participant.applied == Some(self.view.effective.fingerprint));
+        in_step.map(|participant| participant.shard).collect()
     }
 
     /// Follows a statement that may have changed any setting, or these custom ones, in either scope.
@@ -173,7 +174,7 @@ impl Transaction {
         self.define(merged.keys().map(String::as_str));
         self.edit_settings(Scope::Local, |values| values.clone_from(&merged));
         for (shard, found) in found_by_shard {
-            self.link(shard)?.applied = (found == merged).then_some(self.view.effective.fingerprint);
+            self.participant(shard)?.applied = (found == merged).then_some(self.view.effective.fingerprint);
         }
         Ok(())
     }
@@ -183,9 +184,9 @@ impl Transaction {
         let unsure = std::mem::take(&mut self.unsure_settings);
         let sql = self.changed_settings_query(unsure.iter().map(|(_, name)| name));
         for shard in unsure.iter().map(|(shard, _)| *shard).collect::<ShardSet>().iter() {
-            let link = self.link(shard)?;
-            link.query(&sql, Fate::Keep);
-            let rows = Reply::text_rows(&link.replies().await?)?;
+            let participant = self.participant(shard)?;
+            participant.query(&sql, ReplyAction::Keep);
+            let rows = Reply::text_rows(&participant.replies().await?)?;
             let found = self.changed_among(rows);
             self.edit_settings(Scope::Lasting, |values| {
                 for (_, name) in unsure.iter().filter(|(on, _)| *on == shard) {

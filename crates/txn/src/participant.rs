@@ -1,4 +1,4 @@
-//! A connection that a client holds. For as long as the link lives, the client's cancels reach it, and no longer.
+//! A connection that a client holds. For as long as the participant lives, the client's cancels reach it, and no longer.
 
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use super::settings::Settings;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend::Status;
-use shardwire_cluster::connection::{Connection, Fate};
+use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_cluster::pool::Lease;
 
 /// How long a statement that is no longer wanted may go on before it is cancelled.
@@ -17,7 +17,7 @@ const GRACE: Duration = Duration::from_millis(20);
 /// Puts a shard's transaction into the failed state, and says why in its log.
 const FAIL: &str = "SELECT 'the transaction failed on another shard'::pg_catalog.int4";
 
-pub struct Link {
+pub struct Participant {
     pub shard: ShardId,
     pub may_have_written: bool,
     /// It ran a statement that may call `nextval` or `setval`.
@@ -26,7 +26,7 @@ pub struct Link {
     pub(super) has_hidden_state: bool,
     /// It notified, touched a temporary object or holds a cursor, so Postgres cannot prepare it.
     pub unpreparable: bool,
-    pub(super) tenure: Tenure,
+    pub(super) pin_level: PinLevel,
     /// The fingerprint of the settings now in force, if they are known.
     pub(super) applied: Option<u128>,
     cancel: CancelHandle,
@@ -35,7 +35,7 @@ pub struct Link {
 
 /// How long the client needs this very connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Tenure {
+pub(super) enum PinLevel {
     /// It did nothing that cannot be replayed on another.
     Incidental,
     Transaction,
@@ -45,7 +45,7 @@ pub(super) enum Tenure {
     MaybePinned,
 }
 
-impl Link {
+impl Participant {
     pub(super) fn new(lease: Lease, cancel: &CancelHandle) -> Self {
         cancel.add_target(lease.remote());
         Self {
@@ -54,7 +54,7 @@ impl Link {
             drew: false,
             has_hidden_state: false,
             unpreparable: false,
-            tenure: Tenure::Incidental,
+            pin_level: PinLevel::Incidental,
             applied: lease.settings,
             cancel: cancel.clone(),
             lease,
@@ -63,7 +63,7 @@ impl Link {
 
     /// Applies `settings` for good. This waits, so that a later failure of the client's statement cannot undo it.
     pub(super) async fn adopt(&mut self, settings: &Settings) -> Result<()> {
-        self.query(&settings.replay().join("; "), Fate::Swallow);
+        self.query(&settings.replay().join("; "), ReplyAction::Swallow);
         self.settings = None;
         self.settle().await?;
         self.settings = Some(settings.fingerprint);
@@ -89,7 +89,7 @@ impl Link {
     /// Queues the commit of whatever is open.
     pub(super) fn send_commit(&mut self) {
         if self.status() != Status::Idle {
-            self.query("COMMIT", Fate::Keep);
+            self.query("COMMIT", ReplyAction::Keep);
         } else if self.is_unsynced() {
             self.sync();
         }
@@ -108,7 +108,7 @@ impl Link {
     pub(super) async fn force_failure(&mut self) {
         self.interrupt().await;
         if self.status() != Status::Failed {
-            self.query(FAIL, Fate::Swallow);
+            self.query(FAIL, ReplyAction::Swallow);
             self.interrupt().await;
         }
     }
@@ -116,7 +116,7 @@ impl Link {
     pub(super) async fn roll_back(&mut self) {
         self.interrupt().await;
         if !self.is_idle() && self.loss().is_none() {
-            self.query("ROLLBACK", Fate::Swallow);
+            self.query("ROLLBACK", ReplyAction::Swallow);
             // A connection that is not idle after this is closed, which rolls it back too.
             _ = self.settle().await;
         }
@@ -124,22 +124,22 @@ impl Link {
 
     /// Keeps the connection for the client's next transaction.
     pub(super) fn pin(&mut self) {
-        (self.tenure, self.may_have_written, self.drew, self.unpreparable) = (Tenure::Pinned, false, false, false);
+        (self.pin_level, self.may_have_written, self.drew, self.unpreparable) = (PinLevel::Pinned, false, false, false);
         self.applied = self.settings;
         self.lease.set_aside();
     }
 }
 
-impl Drop for Link {
+impl Drop for Participant {
     fn drop(&mut self) {
         self.cancel.remove_target(self.lease.remote());
-        if self.tenure >= Tenure::Pinned {
+        if self.pin_level >= PinLevel::Pinned {
             self.lease.spoil();
         }
     }
 }
 
-impl Deref for Link {
+impl Deref for Participant {
     type Target = Connection;
 
     fn deref(&self) -> &Connection {
@@ -147,7 +147,7 @@ impl Deref for Link {
     }
 }
 
-impl DerefMut for Link {
+impl DerefMut for Participant {
     fn deref_mut(&mut self) -> &mut Connection {
         &mut self.lease
     }

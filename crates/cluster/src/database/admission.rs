@@ -13,7 +13,7 @@ pub enum Reason {
 }
 
 #[derive(Default)]
-pub struct Gate {
+pub struct Admission {
     /// A bit for each `Reason`.
     closed: AtomicU8,
     inside: AtomicUsize,
@@ -23,11 +23,11 @@ pub struct Gate {
 }
 
 /// Held for the length of a client's transaction.
-pub struct Permit(Arc<Gate>);
+pub struct Permit(Arc<Admission>);
 
-pub struct Excuse(Arc<Gate>);
+pub struct Excuse(Arc<Admission>);
 
-impl Gate {
+impl Admission {
     pub fn try_admit(self: &Arc<Self>) -> Option<Permit> {
         if self.closed.load(SeqCst) != 0 {
             return None;
@@ -81,10 +81,10 @@ impl Gate {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let gate = &self.0;
-        let left = gate.inside.fetch_sub(1, SeqCst) - 1;
-        if gate.closed.load(SeqCst) != 0 && left <= gate.excused.load(SeqCst) {
-            gate.changed.notify_waiters();
+        let admission = &self.0;
+        let left = admission.inside.fetch_sub(1, SeqCst) - 1;
+        if admission.closed.load(SeqCst) != 0 && left <= admission.excused.load(SeqCst) {
+            admission.changed.notify_waiters();
         }
     }
 }
@@ -103,27 +103,27 @@ mod tests {
 
     #[test]
     fn a_closed_gate_drains_and_opens_only_when_every_reason_is_gone() {
-        let gate = Arc::<Gate>::default();
-        let open_transaction = gate.try_admit().unwrap();
-        gate.close(Reason::Paused);
-        gate.close(Reason::Held);
-        let (mut drained, mut admitted) = (gate.drained(Reason::Paused).boxed(), gate.admit().boxed());
+        let admission = Arc::<Admission>::default();
+        let open_transaction = admission.try_admit().unwrap();
+        admission.close(Reason::Paused);
+        admission.close(Reason::Held);
+        let (mut drained, mut admitted) = (admission.drained(Reason::Paused).boxed(), admission.admit().boxed());
         assert!((&mut drained).now_or_never().is_none());
         drop(open_transaction);
         assert!(drained.now_or_never().is_some());
-        gate.open(Reason::Held);
+        admission.open(Reason::Held);
         assert!((&mut admitted).now_or_never().is_none());
-        gate.open(Reason::Paused);
+        admission.open(Reason::Paused);
         assert!(admitted.now_or_never().is_some());
     }
 
     #[test]
     fn a_hold_does_not_wait_for_the_transaction_that_asked_for_it() {
-        let gate = Arc::<Gate>::default();
-        let (_permit, _excuse) = (gate.try_admit().unwrap(), gate.excuse());
-        gate.close(Reason::Held);
-        gate.close(Reason::Paused);
-        assert!(gate.drained(Reason::Held).now_or_never().is_some());
-        assert!(gate.drained(Reason::Paused).now_or_never().is_none());
+        let admission = Arc::<Admission>::default();
+        let (_permit, _excuse) = (admission.try_admit().unwrap(), admission.excuse());
+        admission.close(Reason::Held);
+        admission.close(Reason::Paused);
+        assert!(admission.drained(Reason::Held).now_or_never().is_some());
+        assert!(admission.drained(Reason::Paused).now_or_never().is_none());
     }
 }

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-use super::audience::Audience;
+use super::subscriptions::Subscriptions;
 use crate::channel::Channel;
 use crate::config::ShardUrl;
 use crate::database::Shard;
@@ -28,7 +28,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 const PING_AFTER: Duration = Duration::from_secs(1);
 const CHANGES_AT_ONCE: usize = 1000;
 
-pub struct Ear {
+pub struct ListenConnection {
     shard: Arc<Shard>,
     changes: mpsc::UnboundedSender<Change>,
     task: AbortHandle,
@@ -40,11 +40,16 @@ struct Change {
     applied: Option<oneshot::Sender<Result<()>>>,
 }
 
-impl Ear {
-    pub fn spawn(shard: &Arc<Shard>, audience: &Arc<Audience>, patience: Duration) -> Self {
+impl ListenConnection {
+    pub fn spawn(shard: &Arc<Shard>, subscriptions: &Arc<Subscriptions>, patience: Duration) -> Self {
         let (changes, queued) = mpsc::unbounded_channel();
-        let worker =
-            Worker { shard: Arc::clone(shard), audience: Arc::clone(audience), patience, queued, taken: Vec::new() };
+        let worker = Worker {
+            shard: Arc::clone(shard),
+            subscriptions: Arc::clone(subscriptions),
+            patience,
+            queued,
+            taken: Vec::new(),
+        };
         Self { shard: Arc::clone(shard), changes, task: tokio::spawn(worker.run()).abort_handle() }
     }
 
@@ -69,7 +74,7 @@ impl Ear {
     }
 }
 
-impl Drop for Ear {
+impl Drop for ListenConnection {
     fn drop(&mut self) {
         self.task.abort();
     }
@@ -77,7 +82,7 @@ impl Drop for Ear {
 
 struct Worker {
     shard: Arc<Shard>,
-    audience: Arc<Audience>,
+    subscriptions: Arc<Subscriptions>,
     patience: Duration,
     queued: mpsc::UnboundedReceiver<Change>,
     /// Changes whose outcome is still owed.
@@ -111,7 +116,7 @@ impl Worker {
 
     async fn serve(&mut self, mut socket: Channel<Stream>, address: &ShardUrl) -> Result<Infallible> {
         let mut listening = HashSet::new();
-        let mut changed = self.audience.channels();
+        let mut changed = self.subscriptions.channels();
         loop {
             changed.extend(self.taken.iter().map(|change| change.channel.clone()));
             let sql: String = changed.drain(..).filter_map(|channel| self.command(channel, &mut listening)).collect();
@@ -124,7 +129,7 @@ impl Worker {
             self.answer(&Ok(()));
             tokio::select! {
                 _ = self.queued.recv_many(&mut self.taken, CHANGES_AT_ONCE) => {}
-                lost = relay_until_ready(&mut socket, &self.audience) => lost?,
+                lost = relay_until_ready(&mut socket, &self.subscriptions) => lost?,
                 () = tokio::time::sleep(PING_AFTER) => self.ping(&mut socket).await?,
             }
             if self.shard.url() != *address {
@@ -135,7 +140,7 @@ impl Worker {
 
     fn command(&self, channel: String, listening: &mut HashSet<String>) -> Option<String> {
         let name = quote::name(&channel);
-        if self.audience.wants(&channel) {
+        if self.subscriptions.wants(&channel) {
             listening.insert(channel).then(|| format!("LISTEN {name};"))
         } else {
             listening.remove(&channel).then(|| format!("UNLISTEN {name};"))
@@ -151,7 +156,7 @@ impl Worker {
     async fn exchange(&mut self, socket: &mut Channel<Stream>) -> Result<()> {
         let exchange = async {
             poll_fn(|cx| socket.poll_write(cx)).await.map_err(broken)?;
-            relay_until_ready(socket, &self.audience).await
+            relay_until_ready(socket, &self.subscriptions).await
         };
         let outcome = timeout(self.patience, exchange).await.unwrap_or_else(|_| Err(broken("no answer in time")));
         // A new connection would be refused the same command, and nobody may wait for ever.
@@ -169,7 +174,7 @@ impl Worker {
 }
 
 /// Delivers notifications up to the next `ReadyForQuery`. It can be dropped at any point without losing one.
-async fn relay_until_ready(socket: &mut Channel<Stream>, audience: &Audience) -> Result<()> {
+async fn relay_until_ready(socket: &mut Channel<Stream>, subscriptions: &Subscriptions) -> Result<()> {
     loop {
         let frame = next_frame(socket).await?;
         let mut body = Reader(&frame[HEADER_BYTES..]);
@@ -178,7 +183,7 @@ async fn relay_until_ready(socket: &mut Channel<Stream>, audience: &Audience) ->
             b'E' => return Err(Error::from_body(body.0)),
             b'A' => {
                 let _sender_pid = body.i32()?;
-                audience.deliver(utf8(body.cstr()?)?, &frame);
+                subscriptions.deliver(utf8(body.cstr()?)?, &frame);
             }
             _ => {}
         }

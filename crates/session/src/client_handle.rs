@@ -66,7 +66,7 @@ impl Identity {
     }
 }
 
-pub struct Presence {
+pub struct ClientHandle {
     pub pid: i32,
     pub secret: [u8; 4],
     pub identity: Identity,
@@ -80,7 +80,7 @@ pub struct Presence {
     waker: AtomicWaker,
 }
 
-impl Presence {
+impl ClientHandle {
     #[inline]
     pub fn set_activity(&self, activity: Activity) {
         self.activity.store(activity as u32, Ordering::Relaxed);
@@ -143,16 +143,16 @@ impl Presence {
 
 /// Every client that has logged in, by the process ID that it was given.
 #[derive(Default)]
-pub struct Clients(Mutex<HashMap<i32, Arc<Presence>>>);
+pub struct Clients(Mutex<HashMap<i32, Arc<ClientHandle>>>);
 
 /// Keeps a client listed while it lives.
-pub struct Enrolment<'a> {
+pub struct Registration<'a> {
     clients: &'a Clients,
-    pub presence: Arc<Presence>,
+    pub client_handle: Arc<ClientHandle>,
 }
 
 impl Clients {
-    pub fn enrol(&self, identity: Identity, cancel: CancelHandle, limit: usize) -> Result<Enrolment<'_>> {
+    pub fn register(&self, identity: Identity, cancel: CancelHandle, limit: usize) -> Result<Registration<'_>> {
         let mut clients = self.0.lock();
         if clients.len() >= limit {
             let error = Error::new(sqlstate::TOO_MANY_CONNECTIONS, "sorry, too many clients already");
@@ -163,7 +163,7 @@ impl Clients {
         while clients.contains_key(&pid) {
             pid = rand::random_range(1 << 23..i32::MAX);
         }
-        let presence = Arc::new(Presence {
+        let client_handle = Arc::new(ClientHandle {
             pid,
             secret: rand::random(),
             identity,
@@ -175,11 +175,11 @@ impl Clients {
             dismissal: OnceLock::new(),
             waker: AtomicWaker::new(),
         });
-        clients.insert(pid, Arc::clone(&presence));
-        Ok(Enrolment { clients: self, presence })
+        clients.insert(pid, Arc::clone(&client_handle));
+        Ok(Registration { clients: self, client_handle })
     }
 
-    pub fn all(&self) -> Vec<Arc<Presence>> {
+    pub fn all(&self) -> Vec<Arc<ClientHandle>> {
         self.0.lock().values().cloned().collect()
     }
 
@@ -191,8 +191,8 @@ impl Clients {
     }
 }
 
-impl Drop for Enrolment<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        self.clients.0.lock().remove(&self.presence.pid);
+        self.clients.0.lock().remove(&self.client_handle.pid);
     }
 }

@@ -13,12 +13,12 @@ use shardwire_base::sqlstate;
 const INBOX_MEGABYTES: usize = 16;
 
 #[derive(Default)]
-pub struct Audience {
+pub struct Subscriptions {
     /// Inboxes by their address. A channel that nobody listens on has no entry.
     channels: RwLock<HashMap<String, HashMap<usize, Arc<Inbox>>>>,
 }
 
-impl Audience {
+impl Subscriptions {
     pub fn add(&self, channel: &str, inbox: &Arc<Inbox>) {
         let mut channels = self.channels.write();
         channels.entry(channel.to_owned()).or_default().insert(Arc::as_ptr(inbox).addr(), Arc::clone(inbox));
@@ -108,12 +108,12 @@ mod tests {
 
     #[test]
     fn a_subscriber_that_falls_behind_fails_alone() {
-        let (audience, slow, quick) = (Audience::default(), Arc::default(), Arc::default());
-        audience.add("wake", &slow);
-        audience.add("wake", &quick);
+        let (subscriptions, slow, quick) = (Subscriptions::default(), Arc::default(), Arc::default());
+        subscriptions.add("wake", &slow);
+        subscriptions.add("wake", &quick);
         let frame = vec![0; 1 << 20];
         for _ in 0..2 * INBOX_MEGABYTES {
-            audience.deliver("wake", &frame);
+            subscriptions.deliver("wake", &frame);
             assert!(matches!(pop(&quick), Poll::Ready(Ok(_))));
         }
         assert!(matches!(pop(&slow), Poll::Ready(Err(error)) if error.code() == "54000"));
@@ -121,13 +121,13 @@ mod tests {
 
     #[test]
     fn a_channel_is_wanted_until_its_last_subscriber_leaves() {
-        let (audience, first, second) = (Audience::default(), Arc::default(), Arc::default());
-        audience.add("wake", &first);
-        audience.add("wake", &second);
-        audience.remove("wake", &first);
-        audience.deliver("wake", b"frame");
-        assert!(pop(&first).is_pending() && pop(&second).is_ready() && audience.wants("wake"));
-        audience.remove("wake", &second);
-        assert!(!audience.wants("wake"));
+        let (subscriptions, first, second) = (Subscriptions::default(), Arc::default(), Arc::default());
+        subscriptions.add("wake", &first);
+        subscriptions.add("wake", &second);
+        subscriptions.remove("wake", &first);
+        subscriptions.deliver("wake", b"frame");
+        assert!(pop(&first).is_pending() && pop(&second).is_ready() && subscriptions.wants("wake"));
+        subscriptions.remove("wake", &second);
+        assert!(!subscriptions.wants("wake"));
     }
 }

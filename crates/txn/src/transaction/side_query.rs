@@ -1,14 +1,14 @@
 //! Asks Postgres a question in the client's context, without tying the transaction to a shard for it.
 
 use super::Transaction;
-use super::joining::{Outfit, is_connection_failure};
-use crate::link::Link;
+use super::joining::{SettingsSync, is_connection_failure};
+use crate::participant::Participant;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Description;
-use shardwire_cluster::connection::{Connection, Fate, Reply};
+use shardwire_cluster::connection::{Connection, Reply, ReplyAction};
 use shardwire_cluster::pool::Lane;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,7 +17,7 @@ enum Question {
     /// It changes the connection, so it is asked in a block that is rolled back.
     Undone,
     /// Like `Undone`, and it makes its own settings.
-    Outfitted,
+    SettingsSynced,
 }
 
 impl Transaction {
@@ -33,33 +33,33 @@ impl Transaction {
 
     /// The replies to what `ask` queues. On a connection that the transaction holds, its effects stay.
     pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
-        self.consult(Question::Undone, ask).await.map(|(_, replies)| replies)
+        self.side_query(Question::Undone, ask).await.map(|(_, replies)| replies)
     }
 
     /// Like [`Self::try_out`] between transactions, but `ask` finds whatever settings the connection had.
     pub(super) async fn try_on_any_settings(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
-        self.consult(Question::Outfitted, ask).await.map(|(_, replies)| replies)
+        self.side_query(Question::SettingsSynced, ask).await.map(|(_, replies)| replies)
     }
 
     /// The replies to what `ask` queues, which must change nothing, and the shard that gave them.
     pub async fn ask(&mut self, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
-        self.consult(Question::Harmless, ask).await
+        self.side_query(Question::Harmless, ask).await
     }
 
     /// A second connection to a shard that the transaction holds. It is no part of the transaction.
-    pub async fn spare_link(&mut self, shard: ShardId) -> Result<Link> {
-        self.take_link(shard, Lane::Spare, Outfit::Current).await
+    pub async fn spare_link(&mut self, shard: ShardId) -> Result<Participant> {
+        self.take_participant(shard, Lane::Spare, SettingsSync::Current).await
     }
 
-    async fn consult(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
+    async fn side_query(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
         // Only the home shard knows the client's temporary tables.
-        if !self.links.is_empty() && self.view.private_catalog.is_some() {
+        if !self.participants.is_empty() && self.view.private_catalog.is_some() {
             self.join_one(ShardId::HOME, Access::Read).await?;
         }
-        if let Some(shard) = self.links.first().map(|link| link.shard) {
-            let link = self.join_one(shard, Access::Read).await?;
-            ask(link);
-            return Ok((shard, link.replies().await?));
+        if let Some(shard) = self.participants.first().map(|participant| participant.shard) {
+            let participant = self.join_one(shard, Access::Read).await?;
+            ask(participant);
+            return Ok((shard, participant.replies().await?));
         }
         let mut attempts = self.topology.shards.len();
         loop {
@@ -92,21 +92,22 @@ impl Transaction {
     ) -> Result<(ShardId, Vec<Reply>)> {
         let exhausted = self.pool(shard, Lane::Main)?.1.is_exhausted(self.database.config().pool_size);
         let (outfit, begin) = match question {
-            Question::Harmless => (Outfit::Current, None),
-            Question::Undone => (Outfit::Current, Some("BEGIN")),
-            Question::Outfitted => (Outfit::Any, Some("BEGIN ISOLATION LEVEL READ COMMITTED")),
+            Question::Harmless => (SettingsSync::Current, None),
+            Question::Undone => (SettingsSync::Current, Some("BEGIN")),
+            Question::SettingsSynced => (SettingsSync::Any, Some("BEGIN ISOLATION LEVEL READ COMMITTED")),
         };
-        let mut link = self.take_link(shard, if exhausted { Lane::Spare } else { Lane::Main }, outfit).await?;
+        let mut participant =
+            self.take_participant(shard, if exhausted { Lane::Spare } else { Lane::Main }, outfit).await?;
         if begin.is_some() {
-            self.introduce(&mut link, begin);
-            ask(&mut link);
-            link.query("ROLLBACK", Fate::Swallow);
+            self.introduce(&mut participant, begin);
+            ask(&mut participant);
+            participant.query("ROLLBACK", ReplyAction::Swallow);
         } else {
-            ask(&mut link);
-            link.sync();
+            ask(&mut participant);
+            participant.sync();
         }
-        let replies = link.replies().await;
-        link.roll_back().await;
-        self.put_away(link).and(replies).map(|replies| (shard, replies))
+        let replies = participant.replies().await;
+        participant.roll_back().await;
+        self.put_away(participant).and(replies).map(|replies| (shard, replies))
     }
 }

@@ -21,13 +21,13 @@ pub struct Request {
 }
 
 /// Done beforehand, so that clients do not wait for it.
-pub struct Rehearsal {
+pub struct PreparedTopology {
     ticket: i32,
     pub topology: Topology,
     pub catalog: (Catalog, Basis),
 }
 
-pub async fn rehearse(done: &mut Option<Rehearsal>, home: &Session, database: &Database) -> Result<()> {
+pub async fn prepare_topology(done: &mut Option<PreparedTopology>, home: &Session, database: &Database) -> Result<()> {
     let sql = "SELECT rehearsal::text FROM shardwire.reshard WHERE rehearsal IS NOT NULL";
     let Some(row) = home.query_typed_opt(sql, &[]).await? else { return Ok(()) };
     let request: Request = serde_json::from_str(row.try_get(0)?).map_err(|error| Error::internal(error.to_string()))?;
@@ -36,16 +36,16 @@ pub async fn rehearse(done: &mut Option<Rehearsal>, home: &Session, database: &D
     }
     let ticket = request.ticket;
     match prepare(request, database).await {
-        Ok(rehearsal) => {
+        Ok(prepared_topology) => {
             home.batch_execute(&format!("SELECT pg_advisory_lock_shared({}, {ticket})", Lock::CLASS)).await?;
-            *done = Some(rehearsal);
+            *done = Some(prepared_topology);
         }
         Err(error) => tracing::warn!(database = database.name(), %error, "this router holds up a reshard"),
     }
     Ok(())
 }
 
-async fn prepare(request: Request, database: &Database) -> Result<Rehearsal> {
+async fn prepare(request: Request, database: &Database) -> Result<PreparedTopology> {
     let (current, config) = (database.topology(), database.config());
     let revision = current.stored.revision + 1;
     let stored = Stored { state: State::Ready, revision, document: request.document, secret: current.secret.clone() };
@@ -63,5 +63,5 @@ async fn prepare(request: Request, database: &Database) -> Result<Rehearsal> {
     };
     try_join_all(topology.shards.iter().filter(|shard| !current.has(shard)).map(reach).collect::<Vec<_>>()).await?;
     let catalog = catalogs::load(&topology, None).await?;
-    Ok(Rehearsal { ticket: request.ticket, topology, catalog })
+    Ok(PreparedTopology { ticket: request.ticket, topology, catalog })
 }

@@ -22,7 +22,7 @@ pub struct Line<'d> {
     pub number: u64,
 }
 
-pub struct Dealer<'p> {
+pub struct RowRouter<'p> {
     plan: &'p CopyIn,
     key: Option<(&'p KeyField, FieldReader<'p>)>,
     topology: Arc<Topology>,
@@ -39,7 +39,7 @@ enum Verdict {
     Unplaced,
 }
 
-impl<'p> Dealer<'p> {
+impl<'p> RowRouter<'p> {
     pub fn new(plan: &'p CopyIn, txn: &Transaction) -> Self {
         let key = match &plan.placement {
             Placement::ByKey(key) => Some((key, FieldReader::new(&plan.options, key.position, &key.column.name))),
@@ -54,7 +54,7 @@ impl<'p> Dealer<'p> {
     }
 
     /// Every shard reads the header, and so checks it.
-    pub fn deal_header(&mut self, header: Line, sinks: &mut Sinks) -> Result<()> {
+    pub fn route_header(&mut self, header: Line, sinks: &mut Sinks) -> Result<()> {
         let names = self.plan.fill.names.iter().map(|name| Ok(Some(name.as_bytes())));
         let prefix =
             if self.plan.options.format == Format::Binary { Vec::new() } else { lookup::prefix(self.plan, names)? };
@@ -73,7 +73,7 @@ impl<'p> Dealer<'p> {
 
     /// Fails if the row has no usable key. It is queued even so, for Postgres to say what is wrong with it.
     #[inline]
-    pub fn deal(&mut self, line: Line, prefix: &[u8], converted_key: Option<&[u8]>, sinks: &mut Sinks) -> Result<()> {
+    pub fn route(&mut self, line: Line, prefix: &[u8], converted_key: Option<&[u8]>, sinks: &mut Sinks) -> Result<()> {
         let mut completed = std::mem::take(&mut self.completed);
         let line = if prefix.is_empty() { line } else { self.complete(line, prefix, &mut completed) };
         let outcome = match &self.key {

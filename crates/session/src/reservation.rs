@@ -13,13 +13,13 @@ const LARGEST_AT_ONCE: usize = 3;
 const LEAST_LIMIT: usize = 64 << 20;
 
 /// One client's part of the count.
-pub struct Intake {
+pub struct MemoryReservation {
     router: Arc<AtomicUsize>,
     own: usize,
     pub largest_frame: usize,
 }
 
-impl Intake {
+impl MemoryReservation {
     pub fn new(router: Arc<AtomicUsize>, largest_frame: usize) -> Self {
         Self { router, own: 0, largest_frame }
     }
@@ -52,7 +52,7 @@ impl Intake {
     }
 }
 
-impl Drop for Intake {
+impl Drop for MemoryReservation {
     fn drop(&mut self) {
         self.router.fetch_sub(self.own, Relaxed);
     }

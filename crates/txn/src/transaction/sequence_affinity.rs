@@ -4,7 +4,7 @@
 //! Before a statement uses a sequence there, the values are discarded unless the mark is that of the client's last draw.
 
 use super::Transaction;
-use crate::link::Link;
+use crate::participant::Participant;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -12,7 +12,7 @@ use shardwire_base::sqlstate;
 use shardwire_catalog::Effects;
 use shardwire_cluster::connection::Drawn;
 
-pub(super) struct Draws {
+pub(super) struct SequenceAffinity {
     /// What the connections of the last draw were marked with. It starts at random, so clients differ.
     mark: u64,
     last: Last,
@@ -35,14 +35,14 @@ enum Last {
 /// What the running statement may do with sequences.
 #[derive(Clone, Copy, Default)]
 struct Use {
-    draws: bool,
+    sequence_affinity: bool,
     recalls: bool,
     is_sharded: bool,
     /// Discarding would throw away the values that a sequence with `CACHE` has reserved, and nobody reads them back.
     keeps_caches: bool,
 }
 
-impl Draws {
+impl SequenceAffinity {
     pub fn new() -> Self {
         Self {
             mark: rand::random(),
@@ -56,7 +56,7 @@ impl Draws {
 
     /// The mark of the connection that would serve the client best.
     pub fn wanted(&self) -> Option<u64> {
-        (self.has_recalled || self.statement.draws).then_some(self.mark)
+        (self.has_recalled || self.statement.sequence_affinity).then_some(self.mark)
     }
 
     #[inline]
@@ -66,38 +66,39 @@ impl Draws {
 
     /// Readies a connection for the running statement. This adds no round trip.
     #[inline]
-    pub fn prepare(&mut self, link: &mut Link) {
-        let Use { draws, recalls, is_sharded, keeps_caches } = self.statement;
-        if !draws && !recalls {
+    pub fn prepare(&mut self, participant: &mut Participant) {
+        let Use { sequence_affinity, recalls, is_sharded, keeps_caches } = self.statement;
+        if !sequence_affinity && !recalls {
             return;
         }
-        if link.drawn != Drawn::By(self.mark) {
-            self.has_lost |= self.last != Last::Never || link.drew;
-            if recalls || (link.drawn != Drawn::Nothing && !keeps_caches) {
-                link.discard_sequences();
+        if participant.drawn != Drawn::By(self.mark) {
+            self.has_lost |= self.last != Last::Never || participant.drew;
+            if recalls || (participant.drawn != Drawn::Nothing && !keeps_caches) {
+                participant.discard_sequences();
             }
-            if draws {
-                link.drawn = if link.drawn == Drawn::Nothing { Drawn::By(self.mark) } else { Drawn::Unknown };
+            if sequence_affinity {
+                participant.drawn =
+                    if participant.drawn == Drawn::Nothing { Drawn::By(self.mark) } else { Drawn::Unknown };
             }
         }
-        link.drew |= draws;
-        if draws && is_sharded {
-            self.latest_sharded = Some(link.shard);
+        participant.drew |= sequence_affinity;
+        if sequence_affinity && is_sharded {
+            self.latest_sharded = Some(participant.shard);
         }
     }
 
     /// At the end of a transaction.
     #[inline]
-    pub fn note(&mut self, links: &mut [Link]) {
+    pub fn note(&mut self, participants: &mut [Participant]) {
         let earlier = Drawn::By(self.mark);
         (self.statement, self.latest_sharded) = (Use::default(), None);
-        for (at, link) in links.iter_mut().filter(|link| link.drew).enumerate() {
+        for (at, participant) in participants.iter_mut().filter(|participant| participant.drew).enumerate() {
             (self.mark, self.last) = match at {
-                0 => (self.mark.wrapping_add(1), Last::On(link.shard)),
+                0 => (self.mark.wrapping_add(1), Last::On(participant.shard)),
                 _ => (self.mark, Last::OnSeveral),
             };
-            if link.drawn == earlier {
-                link.drawn = Drawn::By(self.mark);
+            if participant.drawn == earlier {
+                participant.drawn = Drawn::By(self.mark);
             }
         }
     }
@@ -123,32 +124,38 @@ fn out_of_reach() -> Error {
 impl Transaction {
     /// For `DISCARD`.
     pub fn forget_draws(&mut self) {
-        self.draws = Draws::new();
-        self.links.iter_mut().for_each(|link| link.drew = false);
+        self.sequence_affinity = SequenceAffinity::new();
+        self.participants.iter_mut().for_each(|participant| participant.drew = false);
     }
 
     /// Says what the statement that is about to join its shards may do with sequences.
     #[inline]
     pub fn expect_draws(&mut self, effects: &Effects, is_sharded: bool) {
-        let Effects { draws, recalls, .. } = *effects;
+        let Effects { sequence_affinity, recalls, .. } = *effects;
         if recalls {
-            self.draws.has_recalled = true;
+            self.sequence_affinity.has_recalled = true;
             self.topology.shards.iter().for_each(|shard| shard.pools.note_recall());
         }
         let is_recalled = || self.topology.shards.iter().any(|shard| shard.pools.has_recalls());
-        let keeps_caches = draws && self.catalog().has_cached_sequences && !is_recalled();
-        self.draws.statement = Use { draws, recalls, is_sharded, keeps_caches };
+        let keeps_caches = sequence_affinity && self.catalog().has_cached_sequences && !is_recalled();
+        self.sequence_affinity.statement = Use { sequence_affinity, recalls, is_sharded, keeps_caches };
     }
 
     /// Joins `shard`, or else that of the last draw, for a statement that calls `currval` or `lastval`.
     pub async fn recall_draws(&mut self, shard: Option<ShardId>) -> Result<()> {
-        let is_outdated = self.draws.latest_sharded.zip(shard).is_some_and(|(latest, asked)| latest != asked);
-        if is_outdated && self.draws.statement.is_sharded && !self.draws.statement.draws {
+        let is_outdated =
+            self.sequence_affinity.latest_sharded.zip(shard).is_some_and(|(latest, asked)| latest != asked);
+        if is_outdated
+            && self.sequence_affinity.statement.is_sharded
+            && !self.sequence_affinity.statement.sequence_affinity
+        {
             return Err(out_of_reach());
         }
-        let last = match self.draws.last {
-            Last::On(shard) if self.links.is_empty() && shard.index() < self.topology.shards.len() => Some(shard),
-            Last::Never if self.links.is_empty() => Some(ShardId::HOME),
+        let last = match self.sequence_affinity.last {
+            Last::On(shard) if self.participants.is_empty() && shard.index() < self.topology.shards.len() => {
+                Some(shard)
+            }
+            Last::Never if self.participants.is_empty() => Some(ShardId::HOME),
             _ => None,
         };
         if let Some(shard) = shard.or(last) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Session;
-use crate::portal::Aftermath;
+use crate::portal::SessionEffects;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_catalog::Effects;
@@ -15,23 +15,23 @@ const MOST_GUESSED_NAMES: usize = 200;
 
 impl Session {
     /// Learns what a statement that has run on `shard` did to the session.
-    pub(super) async fn follow(&mut self, shard: ShardId, aftermath: &Aftermath) -> Result<()> {
-        self.follow_on(shard, &ShardSet::one(shard), aftermath).await
+    pub(super) async fn follow(&mut self, shard: ShardId, session_effects: &SessionEffects) -> Result<()> {
+        self.follow_on(shard, &ShardSet::one(shard), session_effects).await
     }
 
     /// The same for a statement that may have run on any of the transaction's shards.
-    pub(super) async fn follow_distributed(&mut self, aftermath: &Aftermath) -> Result<()> {
-        let Some(first) = self.txn.links().first().map(|link| link.shard) else { return Ok(()) };
+    pub(super) async fn follow_distributed(&mut self, session_effects: &SessionEffects) -> Result<()> {
+        let Some(first) = self.txn.participants().first().map(|participant| participant.shard) else { return Ok(()) };
         let mut shards = self.txn.shards_in_step();
         if shards.is_empty() {
             shards = ShardSet::one(first);
         }
-        self.txn.links_mut().for_each(|link| link.forget_settings());
-        self.follow_on(first, &shards, aftermath).await
+        self.txn.participants_mut().for_each(|participant| participant.forget_settings());
+        self.follow_on(first, &shards, session_effects).await
     }
 
-    async fn follow_on(&mut self, first: ShardId, shards: &ShardSet, aftermath: &Aftermath) -> Result<()> {
-        let (route, calls) = (&aftermath.route, &aftermath.calls);
+    async fn follow_on(&mut self, first: ShardId, shards: &ShardSet, session_effects: &SessionEffects) -> Result<()> {
+        let (route, calls) = (&session_effects.route, &session_effects.calls);
         if route.effects.temporary && !route.describable {
             self.txn.temporary_objects_changed();
         }
@@ -40,7 +40,7 @@ impl Session {
         }
         // No rollback takes a seed back, and it must not reach the next client.
         if calls.iter().any(|(name, _)| name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("seed"))) {
-            self.txn.links_mut().for_each(|link| link.spoil());
+            self.txn.participants_mut().for_each(|participant| participant.spoil());
         }
         let known: Option<Vec<_>> = calls.iter().map(|(name, local)| name.as_ref().zip(*local)).collect();
         match known.filter(|_| route.only_settings) {
@@ -65,7 +65,7 @@ fn changes_settings(effects: &Effects) -> bool {
     effects.unknown_settings || !effects.settings.is_empty()
 }
 
-impl Aftermath {
+impl SessionEffects {
     #[inline]
     pub(super) fn of(route: &Arc<Route>, arguments: &Arguments<'_>) -> Option<Box<Self>> {
         let needed = changes_settings(&route.effects) || (route.effects.temporary && !route.describable);
