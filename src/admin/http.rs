@@ -45,7 +45,7 @@ async fn answer(mut stream: TcpStream, router: Arc<Router>) -> io::Result<()> {
     let mut words = request.split([' ', '?']);
     let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
     let (status, body) = match (method, path) {
-        ("GET" | "HEAD", "/metrics") => (OK, metrics::render(&router)),
+        ("GET" | "HEAD", "/metrics") => (OK, metrics::render(&router).map_err(io::Error::other)?),
         ("GET" | "HEAD", "/livez" | "/healthz") => (OK, "alive\n".to_owned()),
         ("GET" | "HEAD", "/readyz") => readiness(&router),
         ("GET" | "HEAD", _) => ("404 Not Found", "There are /metrics, /livez and /readyz.\n".to_owned()),
