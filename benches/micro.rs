@@ -9,10 +9,10 @@ use criterion::{Criterion, criterion_group, criterion_main};
 use shardwire_base::placement::{ColoId, Key, ShardMap};
 use shardwire_base::wire::backend;
 use shardwire_catalog::testing::Builder;
+use shardwire_engine::plan_cache::{PlanCache, PlanScope};
 use shardwire_engine::read::heads::Heads;
 use shardwire_planner::read::{Order, SortKey};
 use shardwire_planner::{self as planner, Arguments, Context, Destination};
-use shardwire_session::plan_cache::{PlanCache, Scope};
 use shardwire_sql::lexer::{Lexed, OwnedStatement};
 use shardwire_txn::settings::{Settings, Values};
 
@@ -39,7 +39,8 @@ fn route(cached: bool) -> Box<dyn FnMut()> {
     let (map, settings) = (ShardMap::even(STREAMS, &["shard_key"]), Settings::new(Arc::default(), Values::new()));
     let (source, cache, search_path) = (OwnedStatement::new(SQL).unwrap(), PlanCache::new(1 << 20), ["public".into()]);
     Box::new(move || {
-        let (statement, scope) = (&source.statement(), Scope { settings: &settings, generation: catalog.generation });
+        let (statement, scope) =
+            (&source.statement(), PlanScope { settings: &settings, generation: catalog.generation });
         let route = cache.route(statement, &[], scope).filter(|_| cached).unwrap_or_else(|| {
             let context = Context { catalog: &catalog, map: &map, search_path: &search_path, parameter_types: &[] };
             let route = Arc::new(planner::route(statement, &context).unwrap());

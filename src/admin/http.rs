@@ -11,7 +11,7 @@ use tokio::task::{AbortHandle, spawn};
 use super::metrics;
 use crate::ports::PAUSE_AFTER_FAILURE;
 use crate::router::Router;
-use shardwire_cluster::database::Health;
+use shardwire_cluster::shard::Health;
 
 const LONGEST_HEAD: u64 = 16 << 10;
 const TIME_LIMIT: Duration = Duration::from_secs(10);

@@ -12,7 +12,7 @@ use prometheus_client::registry::Registry;
 
 use crate::router::Router;
 use shardwire_base::counters::{BOUNDS, Counter, Histogram};
-use shardwire_cluster::database::{Health, Shard};
+use shardwire_cluster::shard::{Health, Shard};
 use shardwire_session::client_handle::State;
 use shardwire_session::meter::stats::Counters;
 use shardwire_session::service::Service;

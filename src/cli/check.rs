@@ -8,8 +8,10 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::{Config, DatabaseConfig, ServerConfig};
-use shardwire_cluster::database::{Database, Inspection, Shard, Standing};
-use shardwire_cluster::{restricted_roles, store};
+use shardwire_cluster::database::{Database, Inspection, Standing};
+use shardwire_cluster::restricted_roles;
+use shardwire_cluster::setup;
+use shardwire_cluster::shard::Shard;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,7 +54,7 @@ async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
     if problems.is_empty() {
         let together = match standing {
             Standing::NeverStarted => topology.check_first_start().await.map(drop),
-            _ => store::check_servers(topology.shards.iter().map(|shard| &**shard)).await,
+            _ => setup::check_servers(topology.shards.iter().map(|shard| &**shard)).await,
         };
         // A first start stops at the schema's first fault, and all of those are listed below.
         problems.extend(together.err().filter(|error| !catalog.faults().any(|fault| fault == error)));

@@ -8,8 +8,8 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, KeyType};
 use shardwire_base::sqlstate;
 use shardwire_catalog::Catalog;
-use shardwire_cluster::database::Topology;
-use shardwire_cluster::store;
+use shardwire_cluster::setup;
+use shardwire_cluster::topology::Topology;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,7 +47,7 @@ fn invalid(message: String) -> Error {
 pub async fn run(args: Args) -> Result<()> {
     let (topology, catalog) = if args.offline {
         let config = args.target.file.load()?;
-        (store::preview(args.target.one(&config)?, &config.server)?, None)
+        (setup::preview(args.target.one(&config)?, &config.server)?, None)
     } else {
         let inspection = args.target.inspect().await?;
         (inspection.topology, Some(inspection.catalog))

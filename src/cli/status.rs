@@ -16,7 +16,8 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, ShardId};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
-use shardwire_cluster::database::{Database, Inspection, Shard, Standing};
+use shardwire_cluster::database::{Database, Inspection, Standing};
+use shardwire_cluster::shard::Shard;
 use shardwire_reshard::{self as reshard};
 
 const SERVER: &str = "SELECT split_part(current_setting('server_version'), ' ', 1),

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use shardwire_base::error::{Error, Result};
@@ -21,8 +21,7 @@ use shardwire_cluster::restricted_roles;
 use shardwire_cluster::workers::Workers;
 use shardwire_session::client_handle::Clients;
 use shardwire_session::login::Authenticator;
-use shardwire_session::plan_cache::PlanCache;
-use shardwire_session::service::{Common, LONG_STATEMENT_TOKENS_AT_ONCE, Service};
+use shardwire_session::service::{Common, Service};
 
 /// By the name of their database.
 type Services = BTreeMap<String, Arc<Service>>;
@@ -50,14 +49,7 @@ impl Router {
         let authenticator = Authenticator::new(&config)?;
         let workers = Workers::start(config.server.threads, config.server.io_uring)
             .map_err(|error| Error::internal(format!("could not start threads: {error}")))?;
-        let common = Common {
-            plans: Arc::new(PlanCache::new(config.server.plan_cache_bytes)),
-            gathered_bytes: Arc::default(),
-            temp_files: Arc::default(),
-            message_bytes: Arc::default(),
-            long_statements: Arc::new(Semaphore::new(LONG_STATEMENT_TOKENS_AT_ONCE)),
-            workers,
-        };
+        let common = Common::new(&config.server, workers);
         let mut services = Services::default();
         for database in &config.databases {
             let opened = Database::open(database, &config.server).await?;

@@ -9,16 +9,19 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error made by the router, or a shard's own with every field kept.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Error {
-    /// Behind one pointer, so that a `Result` on the keyed path stays in registers.
-    #[expect(clippy::box_collection)]
-    fields: Box<Vec<(u8, Vec<u8>)>>,
+pub struct Error(Box<Response>);
+
+/// Behind one pointer, so that a `Result` on the keyed path stays in registers.
+#[derive(Clone, Default, PartialEq, Eq)]
+struct Response {
+    fields: Vec<(u8, Vec<u8>)>,
+    is_from_postgres: bool,
 }
 
 impl Error {
     #[cold]
     pub fn new(code: &str, message: impl Into<String>) -> Self {
-        Self { fields: Box::default() }.with_severity("ERROR").with_field(b'C', code).with_field(b'M', message)
+        Self(Box::default()).with_severity("ERROR").with_field(b'C', code).with_field(b'M', message)
     }
 
     /// A refusal names the construct and says what to write instead.
@@ -43,7 +46,17 @@ impl Error {
             .filter_map(|field| field.split_first())
             .map(|(&tag, value)| (tag, value.to_vec()))
             .collect();
-        Self { fields: Box::new(fields) }
+        Self(Box::new(Response { fields, is_from_postgres: true }))
+    }
+
+    /// Marks an error that repeats one of Postgres's, so that it is not taken for the router's own verdict.
+    pub fn on_behalf_of_postgres(mut self) -> Self {
+        self.0.is_from_postgres = true;
+        self
+    }
+
+    pub fn is_from_postgres(&self) -> bool {
+        self.0.is_from_postgres
     }
 
     pub fn with_hint(self, hint: impl Into<String>) -> Self {
@@ -63,25 +76,25 @@ impl Error {
         let mut value = value.into().into_bytes();
         // A zero byte would end the field early and let the rest pose as other fields.
         value.retain(|&byte| byte != 0);
-        match self.fields.iter_mut().find(|field| field.0 == tag) {
+        match self.0.fields.iter_mut().find(|field| field.0 == tag) {
             Some(field) => field.1 = value,
-            None => self.fields.push((tag, value)),
+            None => self.0.fields.push((tag, value)),
         }
         self
     }
 
     pub fn without_field(mut self, tag: u8) -> Self {
-        self.fields.retain(|field| field.0 != tag);
+        self.0.fields.retain(|field| field.0 != tag);
         self
     }
 
     pub fn field(&self, tag: u8) -> Option<Cow<'_, str>> {
-        let (_, value) = self.fields.iter().find(|field| field.0 == tag)?;
+        let (_, value) = self.0.fields.iter().find(|field| field.0 == tag)?;
         Some(String::from_utf8_lossy(value))
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (u8, &[u8])> {
-        self.fields.iter().map(|(tag, value)| (*tag, &value[..]))
+        self.0.fields.iter().map(|(tag, value)| (*tag, &value[..]))
     }
 
     pub fn code(&self) -> Cow<'_, str> {
@@ -92,9 +105,9 @@ impl Error {
         self.field(b'M').unwrap_or_default()
     }
 
-    /// Postgres uses the same code, but always names the routine that raised it.
+    /// Whether the router refused the statement. Postgres uses the same code for what it does not support itself.
     pub fn is_refusal(&self) -> bool {
-        self.code() == sqlstate::FEATURE_NOT_SUPPORTED && self.field(b'R').is_none()
+        self.code() == sqlstate::FEATURE_NOT_SUPPORTED && !self.is_from_postgres()
     }
 
     /// Whether the sender closes the connection after this error.
@@ -133,5 +146,6 @@ impl From<tokio_postgres::Error> for Error {
             .into_iter()
             .filter_map(|(tag, text)| Some((tag, text?)))
             .fold(Self::new(told.code().code(), told.message()), |error, (tag, text)| error.with_field(tag, text))
+            .on_behalf_of_postgres()
     }
 }

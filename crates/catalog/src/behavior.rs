@@ -45,9 +45,9 @@ pub struct Effects {
     pub notifies: bool,
     pub exports_snapshot: bool,
     /// It may call `nextval` or `setval`.
-    pub sequence_affinity: bool,
+    pub advances_sequence: bool,
     /// It may call `currval` or `lastval`.
-    pub recalls: bool,
+    pub reads_currval: bool,
     /// It leaves state that can be neither read nor undone, such as the seed of `random()`.
     pub hidden_state: bool,
 }
@@ -107,8 +107,8 @@ impl Effects {
         self.temporary |= other.temporary;
         self.notifies |= other.notifies;
         self.exports_snapshot |= other.exports_snapshot;
-        self.sequence_affinity |= other.sequence_affinity;
-        self.recalls |= other.recalls;
+        self.advances_sequence |= other.advances_sequence;
+        self.reads_currval |= other.reads_currval;
         self.hidden_state |= other.hidden_state;
     }
 
@@ -119,6 +119,7 @@ impl Effects {
 
     /// The use of sequences does not count, since any connection can be readied for it.
     pub fn is_empty(&self) -> bool {
-        *self == Self { sequence_affinity: self.sequence_affinity, recalls: self.recalls, ..Self::default() }
+        *self
+            == Self { advances_sequence: self.advances_sequence, reads_currval: self.reads_currval, ..Self::default() }
     }
 }

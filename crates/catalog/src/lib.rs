@@ -15,6 +15,7 @@ mod rows;
 pub mod sequences;
 pub mod testing;
 mod types;
+mod uses;
 
 use std::sync::Arc;
 

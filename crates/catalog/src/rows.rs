@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::Oid;
-use super::code::Uses;
+use crate::uses::Uses;
 
 /// A column's number in Postgres, which counts dropped columns too.
 pub type ColumnNumber = i16;

@@ -3,22 +3,19 @@
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use deadpool_postgres::{Connect, Manager, ManagerConfig, Pool};
-use futures_util::future::BoxFuture;
+use deadpool_postgres::Connect;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio_postgres::{AsyncMessage, Client, NoTls, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::database::Shard;
 use super::dial::{Endpoint, Opened, Stream};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
-const POOL_SIZE: usize = 12;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// Tells this process's own connections from those of every other.
@@ -121,6 +118,12 @@ impl Session {
         Ok(self.batch_execute(&sql).await?)
     }
 
+    /// For a pool, which then decides when the connection closes.
+    pub(crate) fn into_parts(self) -> (Client, JoinHandle<()>) {
+        self.closes.disarm();
+        (self.client, self.task)
+    }
+
     /// Keeps the session from expiring for as long as it is in use and this process runs.
     pub fn kept_alive(self) -> Arc<Self> {
         let session = Arc::new(self);
@@ -171,26 +174,4 @@ fn check_server(version: Option<&str>, encoding: Option<&str>) -> Result<()> {
 
 pub(super) fn not_writable() -> Error {
     Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "the server is read-only")
-}
-
-pub(super) fn pool(shard: Weak<Shard>) -> Pool {
-    let manager = Manager::from_connect(tokio_postgres::Config::new(), Connector(shard), ManagerConfig::default());
-    Pool::builder(manager).max_size(POOL_SIZE).build().expect("only timeouts can make a pool invalid")
-}
-
-struct Connector(Weak<Shard>);
-
-impl Connect for Connector {
-    fn connect(
-        &self,
-        _: &tokio_postgres::Config,
-    ) -> BoxFuture<'_, Result<(Client, JoinHandle<()>), tokio_postgres::Error>> {
-        Box::pin(async {
-            // This error type cannot carry a cause of ours, so the shard keeps it for `Shard::control` to report.
-            let shard = self.0.upgrade().ok_or_else(tokio_postgres::Error::__private_api_timeout)?;
-            let session = shard.session().await.map_err(|_| tokio_postgres::Error::__private_api_timeout())?;
-            session.closes.disarm();
-            Ok((session.client, session.task))
-        })
-    }
 }

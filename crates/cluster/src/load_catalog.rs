@@ -6,7 +6,8 @@ use futures_util::future::{join, join_all};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
-use super::database::{Health, Shard, Topology};
+use crate::shard::{Health, Shard};
+use crate::topology::Topology;
 use shardwire_base::error::Result;
 use shardwire_catalog::sequences::{Layout, Position};
 use shardwire_catalog::{Catalog, OIDS_QUERY, QUERY, Relation};

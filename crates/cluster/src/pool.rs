@@ -10,8 +10,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::connection::{Connection, Drawn, Remote};
-use super::database::Shard;
+use super::connection::{Connection, Remote, SequenceOwner};
 use crate::config::{DatabaseConfig, Login};
 use crate::workers::WorkerId;
 use shardwire_base::counters::Histogram;
@@ -24,7 +23,7 @@ pub struct Pools {
     others: Mutex<HashMap<Login, RolePools>>,
     /// For a connection, when none was idle.
     pub waits: Histogram,
-    has_recalls: AtomicBool,
+    has_seen_currval: AtomicBool,
 }
 
 #[derive(Default)]
@@ -48,7 +47,7 @@ impl RolePools {
 
 impl Pools {
     /// `None` is the login in the shard's URL.
-    pub fn get(&self, login: Option<&Login>, lane: Lane) -> Arc<Pool> {
+    pub(crate) fn get(&self, login: Option<&Login>, lane: Lane) -> Arc<Pool> {
         let Some(login) = login else { return self.owner.lane(lane) };
         let mut others = self.others.lock();
         match others.get(login) {
@@ -57,13 +56,13 @@ impl Pools {
         }
     }
 
-    pub fn note_recall(&self) {
-        self.has_recalls.store(true, Ordering::Relaxed);
+    pub fn note_currval(&self) {
+        self.has_seen_currval.store(true, Ordering::Relaxed);
     }
 
     /// Whether any client has called `currval` or `lastval`.
-    pub fn has_recalls(&self) -> bool {
-        self.has_recalls.load(Ordering::Relaxed)
+    pub fn has_seen_currval(&self) -> bool {
+        self.has_seen_currval.load(Ordering::Relaxed)
     }
 
     /// Closes the idle connections now, and the lent ones when they come back.
@@ -143,15 +142,18 @@ struct State {
 }
 
 impl Pool {
-    /// An idle connection, if there is one: that of this draw, or else preferably one with these settings, on this thread.
-    pub fn take_idle(self: &Arc<Self>, settings: u128, draw: Option<u64>) -> Option<Lease> {
+    /// An idle connection, if there is one: by preference the one with this sequence mark, or else one with
+    /// these settings on this thread.
+    pub fn take_idle(self: &Arc<Self>, settings: u128, mark: Option<u64>) -> Option<Lease> {
         loop {
             let mut state = self.state.lock();
             let suits = |at: &usize| state.idle[*at].settings == Some(settings);
             let mut suiting = (0..state.idle.len()).rev().filter(suits);
             let here = suiting.clone().find(|&at| state.idle[at].worker_id() == WorkerId::current());
-            let drawn = draw.and_then(|mark| state.idle.iter().rposition(|idle| idle.drawn == Drawn::By(mark)));
-            let at = drawn.or(here).or_else(|| suiting.next()).unwrap_or(0);
+            let marked = mark.and_then(|mark| {
+                state.idle.iter().rposition(|idle| idle.sequence_owner == SequenceOwner::Marked(mark))
+            });
+            let at = marked.or(here).or_else(|| suiting.next()).unwrap_or(0);
             let connection = (at < state.idle.len()).then(|| state.idle.remove(at))?;
             let slot = self.slot(&state, Some(connection));
             drop(state);
@@ -191,8 +193,11 @@ impl Pool {
     }
 
     /// Waits for a turn, however long that takes, and connects if the turn comes without a connection.
-    pub async fn lease(self: &Arc<Self>, size: usize, shard: &Shard, login: Option<&Login>) -> Result<Lease> {
-        let _timer = shard.pools.waits.time();
+    pub async fn lease(
+        self: &Arc<Self>,
+        size: usize,
+        connect: impl Future<Output = Result<Connection>>,
+    ) -> Result<Lease> {
         let mut slot = loop {
             let (sender, turn) = oneshot::channel();
             {
@@ -216,7 +221,7 @@ impl Pool {
             Ok(lease) => return Ok(lease),
             Err(empty) => empty,
         };
-        let opened = Connection::open(shard, login).await;
+        let opened = connect.await;
         self.unreachable.store(opened.is_err(), Ordering::Relaxed);
         let connection = Box::new(opened?);
         let mut state = self.state.lock();

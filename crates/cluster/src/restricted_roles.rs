@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::database::Shard;
 use crate::config::Config;
+use crate::shard::Shard;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_sql::quote;

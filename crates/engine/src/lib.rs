@@ -1,13 +1,18 @@
 //! Runs plans, one file per node.
 
+pub mod budget;
 pub mod copy;
-pub mod ddl;
+mod ddl;
+mod explain;
+pub mod plan_cache;
 pub mod planning;
 pub mod read;
 pub mod rows;
-pub mod shard_rows;
-pub mod write;
+mod shard_rows;
+mod start;
+mod write;
 
+pub use self::start::start;
 use shardwire_base::wire::{Column, Format, Parameters};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;

@@ -1,15 +1,12 @@
 //! The rows of a running plan, whatever its root. They are pulled, and borrow nothing between calls.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 
+use super::Execution;
 use super::read::{self, Binding, ReadRows};
 use super::write::{self, Written};
-use super::{Execution, ddl};
 use shardwire_base::error::{Error, Result};
-use shardwire_base::fail_point;
-use shardwire_planner::{Node, Plan};
+use shardwire_planner::Node;
 use shardwire_txn::transaction::Transaction;
 
 pub enum Rows {
@@ -19,26 +16,19 @@ pub enum Rows {
     Made(std::vec::IntoIter<Bytes>, String),
 }
 
-pub async fn open(plan: &Arc<Plan>, execution: &mut Execution<'_>) -> Result<Rows> {
-    let rows = open_node(&plan.root, execution).await?;
-    fail_point::reach("plan.opened").await;
-    Ok(rows)
-}
-
-pub(super) async fn open_node(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
-    Ok(match node {
+/// Starts a read or a write. `EXPLAIN` and schema changes run such plans inside their own.
+pub(crate) async fn open_query(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
+    match node {
         Node::Read(read) => {
             let binding = Binding::of(execution);
-            Rows::Read(read::open(read, execution.txn, binding).await?)
+            read::open(read, execution.txn, binding).await.map(Rows::Read)
         }
-        Node::Explain(explain) => Rows::Made(read::explain(explain, execution).await?.into_iter(), "EXPLAIN".into()),
-        Node::Write(change) => Rows::Written(Box::pin(write::open(change, execution)).await?),
-        Node::CopyIn(_) | Node::CopyOut(_) => return Err(Error::internal("COPY needs the client's socket")),
-        Node::Ddl(change) => {
-            let ddl::Outcome { rows, tag } = Box::pin(ddl::run(change, execution)).await?;
-            Rows::Made(rows.into_iter(), tag)
-        }
-    })
+        Node::Write(change) => Box::pin(write::open(change, execution)).await.map(Rows::Written),
+        _ => Err(Error::refused(
+            "a query inside a schema change cannot itself change the schema",
+            "Run the two as separate statements.",
+        )),
+    }
 }
 
 impl Rows {

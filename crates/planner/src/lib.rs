@@ -8,13 +8,15 @@ pub mod clock;
 pub mod copy;
 pub mod ddl;
 pub mod explain;
+mod explain_options;
 mod footprint;
+mod key_column;
 mod node;
 mod outline;
 mod probes;
 pub mod read;
 mod route;
-mod session_effects;
+mod router;
 mod splice;
 #[cfg(test)]
 mod tests;
@@ -22,14 +24,18 @@ mod transport;
 mod unreadable;
 mod value;
 pub mod write;
+mod write_target;
 
+pub use self::explain_options::ExplainOptions;
 pub use self::footprint::{Confinement, Footprint, Keys, Purpose};
+pub use self::key_column::KeyColumn;
 pub use self::node::{Kind, Node, Plan, plan};
 pub use self::outline::{Outline, shard_list};
 pub use self::probes::Probes;
 pub use self::read::{Finish, Locality, Read};
-pub use self::route::{Route, route};
+pub use self::route::Route;
 pub use self::transport::Transport;
+use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardMap};
 use shardwire_base::wire::Parameters;
 use shardwire_catalog::Catalog;
@@ -61,4 +67,9 @@ pub enum Destination {
     Shard(ShardId),
     /// It needs a plan, or a refusal.
     Distributed,
+}
+
+/// The rule that picks the shard of every statement of this shape. [`Route::destination`] applies it to the values.
+pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
+    if statement.is_word(0, "copy") { copy::route(statement, context) } else { router::route(statement, context) }
 }

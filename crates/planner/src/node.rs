@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::copy::{self, CopyIn, CopyOut};
 use super::ddl::{self, Ddl};
-use super::explain::{Explain, Options};
+use super::explain::Explain;
 use super::read::Step;
 use super::write::{self, Write};
-use super::{Arguments, Context, Outline, Probes, Read};
+use super::{Arguments, Context, ExplainOptions, Outline, Probes, Read};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardMap, ShardSet};
 use shardwire_sql::lexer::Statement;
@@ -41,7 +41,7 @@ pub enum Kind {
 
 /// The result counts only once `probes` wants nothing more.
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Plan> {
-    let root = match Options::read(statement) {
+    let root = match ExplainOptions::read(statement) {
         Some(options) => Node::Explain(Explain::plan(statement, options, context, probes)?),
         None if statement.is_word(0, "copy") => match copy::plan(statement, context, probes)? {
             copy::Planned::In(load) => Node::CopyIn(load),

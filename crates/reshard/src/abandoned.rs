@@ -12,7 +12,10 @@ use tokio::time::sleep;
 use shardwire_base::error::Result;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
 use shardwire_cluster::control::{APPLICATION_NAME, Session};
-use shardwire_cluster::database::{BACKEND_LOCK_CLASS, SILENCE_LIMIT, Shard, Topology, ask_for_live_backends};
+use shardwire_cluster::database::{BACKEND_LOCK_CLASS, ask_for_live_backends};
+use shardwire_cluster::hold::SILENCE_LIMIT;
+use shardwire_cluster::shard::Shard;
+use shardwire_cluster::topology::Topology;
 use shardwire_sql::quote;
 
 const INTERVAL: Duration = Duration::from_secs(1);

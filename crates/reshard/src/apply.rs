@@ -18,7 +18,7 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_catalog::Oid;
 use shardwire_cluster::control::Session;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::verify;
 use shardwire_sql::quote;
 

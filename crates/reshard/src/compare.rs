@@ -14,7 +14,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::sqlstate;
 use shardwire_catalog::{Column, Generated, Oid};
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify::{self, Checksum};
 

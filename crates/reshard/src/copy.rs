@@ -20,7 +20,7 @@ use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
 use shardwire_catalog::Oid;
 use shardwire_cluster::control::Session;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 
 const CHUNK_BYTES: usize = 128 << 10;
 

@@ -19,7 +19,9 @@ use super::{Plan, fence};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::sqlstate;
-use shardwire_cluster::database::{Hold, prepared_topology};
+use shardwire_cluster::database::prepared_topology;
+use shardwire_cluster::hold::Hold;
+use shardwire_cluster::setup;
 use shardwire_cluster::store::{self, CHANNEL, Lock};
 use shardwire_txn::recovery;
 
@@ -128,7 +130,7 @@ async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Dur
         // Routers would do the same once released, but only after turning some clients away.
         let resume = async {
             try_join_all(fences.iter().map(fence::Fence::lift)).await?;
-            store::repair_sequences(&plan.from).await
+            setup::repair_sequences(&plan.from).await
         };
         let resumed = timeout(LAST_RESORT, resume)
             .await

@@ -13,7 +13,7 @@ use super::preflight::version;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::SslMode;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::mismatch;
 
 const HINT: &str = "Install Postgres's client programs in the shards' version or later, or give --pg-dump FILE.";

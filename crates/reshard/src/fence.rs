@@ -6,7 +6,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
 use shardwire_cluster::control::{APPLICATION_NAME, Session};
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::Lock;
 
 /// The last query of a router's connection for notifications. A client's `LISTEN` never reaches a shard.

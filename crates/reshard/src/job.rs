@@ -14,8 +14,10 @@ use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
 use shardwire_cluster::control::Session;
-use shardwire_cluster::database::{Shard, Topology};
-use shardwire_cluster::store::{self, CHANNEL, Identity, Lock, Member, State, mismatch};
+use shardwire_cluster::setup;
+use shardwire_cluster::shard::Shard;
+use shardwire_cluster::store::{CHANNEL, Identity, Lock, Member, State, mismatch};
+use shardwire_cluster::topology::Topology;
 
 /// A command that is frozen or cut off loses its lease after this long.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
@@ -115,7 +117,7 @@ impl Job {
             let (session, _) = topology.shard(source.id)?.session_even_if_retired().await?;
             session.batch_execute("UPDATE shardwire.identity SET retired_by = NULL").await?;
         }
-        store::repair_sequences(topology).await?;
+        setup::repair_sequences(topology).await?;
         for source in &self.sources {
             source::unpublish(&topology.shard(source.id)?.session().await?, &source.restore).await?;
         }

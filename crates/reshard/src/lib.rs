@@ -49,8 +49,11 @@ use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig, ShardUrl};
-use shardwire_cluster::database::{self, Database, Inspection, Topology, failover_monitor};
-use shardwire_cluster::store::{self, Found, mismatch};
+use shardwire_cluster::database::{self, Database, Inspection, failover_monitor};
+use shardwire_cluster::setup;
+use shardwire_cluster::setup::Found;
+use shardwire_cluster::store::{self, mismatch};
+use shardwire_cluster::topology::Topology;
 
 pub struct Request {
     pub to: Vec<ShardUrl>,
@@ -125,7 +128,7 @@ pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Reque
 
 /// Returns whether there was anything to undo.
 pub async fn abort(config: &DatabaseConfig, server: &ServerConfig) -> Result<bool> {
-    let Found::Cluster { topology, .. } = store::resolve(config, server).await? else { return Ok(false) };
+    let Found::Cluster { topology, .. } = setup::resolve(config, server).await? else { return Ok(false) };
     let lease = Lease::take(&topology).await?;
     match lease.wrap_up(config, server, job::Targets::MayBeGone).await? {
         Some(job::Ending::Completed) => {
@@ -137,7 +140,7 @@ pub async fn abort(config: &DatabaseConfig, server: &ServerConfig) -> Result<boo
 }
 
 async fn current(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topology> {
-    match store::resolve(config, server).await? {
+    match setup::resolve(config, server).await? {
         Found::Cluster { topology, .. } => Ok(topology),
         Found::Nothing => Err(Error::internal("the shard map has vanished")),
     }

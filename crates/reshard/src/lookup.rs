@@ -7,7 +7,7 @@ use super::source::patiently;
 use super::table::Table;
 use shardwire_base::error::Result;
 use shardwire_cluster::control::Session;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::Lock;
 use shardwire_sql::quote;
 

@@ -13,7 +13,7 @@ use super::status::{Status, Step};
 use super::{Plan, slot};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 
 const TICK: Duration = Duration::from_millis(500);
 const PLAIN_LINE_EVERY: Duration = Duration::from_secs(5);

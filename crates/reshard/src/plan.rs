@@ -11,9 +11,10 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Layout, ShardId, ShardSet};
 use shardwire_catalog::Catalog;
 use shardwire_cluster::config::{DatabaseConfig, Login, ServerConfig, ShardUrl};
-use shardwire_cluster::database::{Shard, Topology};
 use shardwire_cluster::load_catalog;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::{Member, State, Stored, mismatch};
+use shardwire_cluster::topology::Topology;
 
 const MAX_SHARDS: usize = 1024;
 const RANGES_SHOWN: usize = 3;

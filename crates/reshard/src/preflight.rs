@@ -9,14 +9,15 @@ use super::{Plan, Request, dump, settings, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
 use shardwire_base::sqlstate;
-use shardwire_cluster::database::Shard;
-use shardwire_cluster::store::{self, mismatch};
+use shardwire_cluster::setup;
+use shardwire_cluster::shard::Shard;
+use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify;
 
 /// `interrupted` is an earlier run of the same command, whose leftovers do not count.
 pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) -> Result<()> {
     let all = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets());
-    store::check_servers(all).await?;
+    setup::check_servers(all).await?;
     let is_sharded = plan.to.shards.len() > 1;
     for function in plan.catalog.refused_functions().iter().filter(|_| is_sharded) {
         tracing::warn!("after the cutover, {}", function.message());

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use super::{Plan, preflight};
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::Oid;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::mismatch;
 
 /// Each object's catalog, OID and version.

@@ -13,7 +13,7 @@ use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_catalog::Relation;
 use shardwire_catalog::sequences::{Layout, Position};
 use shardwire_cluster::control::Session;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 
 pub struct Sequences<'a> {
     plan: &'a Plan,

@@ -2,7 +2,7 @@
 
 use super::Plan;
 use shardwire_base::error::{Error, Result};
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_sql::quote;
 
 const LIST: &str = "SELECT nullif(setrole, 0)::regrole::text, split_part(setting, '=', 1),

@@ -19,8 +19,8 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{frontend, put_frame};
 use shardwire_cluster::control::{APPLICATION_NAME, SETTINGS};
-use shardwire_cluster::database::Shard;
 use shardwire_cluster::dial::Dialed;
+use shardwire_cluster::shard::Shard;
 use shardwire_txn::recovery;
 
 const FEEDBACK_EVERY: Duration = Duration::from_secs(1);

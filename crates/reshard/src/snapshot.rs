@@ -5,7 +5,7 @@ use tokio_postgres::Client;
 use super::table::Table;
 use shardwire_base::error::Result;
 use shardwire_cluster::control::Session;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_sql::quote;
 
 pub struct Snapshot(Session);

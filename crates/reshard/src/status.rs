@@ -6,8 +6,8 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
 use shardwire_base::error::{Error, Result};
-use shardwire_cluster::database::Topology;
 use shardwire_cluster::store::Lock;
+use shardwire_cluster::topology::Topology;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -9,7 +9,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
 use shardwire_base::sqlstate;
 use shardwire_catalog::{Column, Generated, Relation};
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify;
 

@@ -11,7 +11,7 @@ use super::{Plan, settings};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_cluster::control::{APPLICATION_NAME, Session};
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::{Identity, State, Stored, mismatch};
 use shardwire_sql::lexer::Lexed;
 use shardwire_sql::quote;

@@ -2,15 +2,20 @@
 
 pub mod client_handle;
 mod database_list;
+mod guards;
+mod hints;
+mod listener;
 pub mod login;
+mod long_statements;
 pub mod meter;
-pub mod plan_cache;
 mod portal;
 mod prepared;
 pub mod reservation;
 pub mod service;
 mod session;
+mod session_effects;
 pub mod socket;
 pub mod spool;
 pub mod startup;
+mod statement_cache;
 pub mod tls;

@@ -5,14 +5,14 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::plan_cache::LONGEST_CACHED_TEXT;
-use super::session::Hint;
+use super::hints::{self, Hint};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Epoch;
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Description;
 use shardwire_catalog::FIRST_USER_OID;
 use shardwire_cluster::connection::StatementKey;
+use shardwire_engine::plan_cache::LONGEST_CACHED_TEXT;
 use shardwire_planner::Route;
 use shardwire_sql::command::Command;
 use shardwire_sql::digest::Digest;
@@ -29,7 +29,7 @@ pub struct Prepared {
     pub naming: Naming,
     /// From a comment of its `PREPARE`, which may stand outside the statement's own text.
     pub hint: OnceLock<Hint>,
-    /// With the map whose home shard gave it its OIDs.
+    /// With the epoch of the shard map at that time, since a reshard can change the OIDs in it.
     described: OnceLock<(Arc<Description>, Epoch)>,
     source: OwnedStatement,
     declared_types: Vec<u32>,
@@ -88,6 +88,15 @@ impl Prepared {
         self.statement().tokens.is_empty()
     }
 
+    /// The routing hint in the statement's comments.
+    #[inline]
+    pub fn commented_hint(&self) -> Result<Option<Hint>> {
+        match self.hint.get() {
+            Some(hint) => Ok(Some(hint.clone())),
+            None => Ok(hints::in_comments(self.statement().text)?.pop().flatten()),
+        }
+    }
+
     fn is_too_long_to_cache(&self) -> bool {
         self.statement().text.len() > LONGEST_CACHED_TEXT
     }
@@ -106,11 +115,12 @@ impl Prepared {
         self.description().map_or(&self.declared_types, |description| &description.parameter_types)
     }
 
-    pub fn recall(&self, txn: &Transaction) -> Option<Routed> {
+    /// The route from the last time, unless the schema or the settings have changed since.
+    pub fn remembered_route(&self, txn: &Transaction) -> Option<Routed> {
         self.memo.lock().as_ref().filter(|(stamp, _)| *stamp == Stamp::of(txn)).map(|(_, routed)| routed.clone())
     }
 
-    pub fn remember(&self, route: Arc<Route>, txn: &Transaction) -> Routed {
+    pub fn remember_route(&self, route: Arc<Route>, txn: &Transaction) -> Routed {
         let shared = self.description().filter(|_| self.naming == Naming::Named && route.describable);
         // Settings count because Postgres reads literals, such as dates, when it parses.
         let key = shared.map(|description| {
@@ -166,6 +176,7 @@ fn without_user_oids(description: &Description) -> (Vec<u32>, Vec<(&str, u32, i3
 pub fn changed_result() -> Error {
     Error::new(sqlstate::FEATURE_NOT_SUPPORTED, "cached plan must not change result type")
         .with_field(b'R', "RevalidateCachedQuery")
+        .on_behalf_of_postgres()
 }
 
 pub fn missing(name: &[u8]) -> Error {

@@ -3,31 +3,45 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use tokio::sync::Semaphore;
-
-use super::plan_cache::PlanCache;
+use super::long_statements::LongStatements;
 use super::spool::TempFileUsage;
+use super::statement_cache::StatementCache;
 use crate::meter::stats::{Stats, Totals};
+use shardwire_cluster::config::ServerConfig;
 use shardwire_cluster::database::Database;
 use shardwire_cluster::listen::Listeners;
 use shardwire_cluster::workers::Workers;
+use shardwire_engine::plan_cache::PlanCache;
 use shardwire_txn::deadlock::Deadlocks;
 use shardwire_txn::recovery;
-
-pub const LONG_STATEMENT_TOKENS_AT_ONCE: usize = 2_000_000;
 
 /// What the services of one router share.
 #[derive(Clone)]
 pub struct Common {
     /// Catalog generations keep the databases' entries apart.
     pub plans: Arc<PlanCache>,
+    pub(crate) statements: Arc<StatementCache>,
     pub gathered_bytes: Arc<AtomicUsize>,
     pub temp_files: Arc<TempFileUsage>,
     /// What clients hold of large messages.
     pub message_bytes: Arc<AtomicUsize>,
-    /// A permit for each token.
-    pub long_statements: Arc<Semaphore>,
+    pub(crate) long_statements: LongStatements,
     pub workers: Arc<Workers>,
+}
+
+impl Common {
+    pub fn new(server: &ServerConfig, workers: Arc<Workers>) -> Self {
+        let statement_bytes = server.plan_cache_bytes / 8;
+        Self {
+            plans: Arc::new(PlanCache::new(server.plan_cache_bytes - statement_bytes)),
+            statements: Arc::new(StatementCache::new(statement_bytes)),
+            gathered_bytes: Arc::default(),
+            temp_files: Arc::default(),
+            message_bytes: Arc::default(),
+            long_statements: LongStatements::default(),
+            workers,
+        }
+    }
 }
 
 pub struct Service {

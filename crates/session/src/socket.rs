@@ -14,10 +14,11 @@ use super::client_handle::{Activity, ClientHandle};
 use super::reservation::MemoryReservation;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_base::wire::{frame_length, frontend};
+use shardwire_base::wire::{backend, frame_length, frontend};
 use shardwire_cluster::channel::Channel;
 use shardwire_cluster::workers::{BatchedTcp, Migrate};
 use shardwire_engine::copy::CopyStream;
+use shardwire_txn::settings::Settings;
 
 /// Replies are gathered up to this size before the client must take them.
 pub const FULL_BYTES: usize = 64 << 10;
@@ -25,11 +26,11 @@ pub const FULL_BYTES: usize = 64 << 10;
 const READ_AHEAD_BYTES: usize = 64 << 10;
 const LONG_STATEMENT_BYTES: usize = 32 << 10;
 /// How long a client that is being closed has to read why.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const CLOSE_GRACE: Duration = Duration::from_secs(1);
 const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 pub struct Socket {
-    channel: Channel<Stream>,
+    channel: Channel<ClientStream>,
     reservation: MemoryReservation,
     client_handle: Arc<ClientHandle>,
     stalled_at: Option<usize>,
@@ -38,13 +39,13 @@ pub struct Socket {
 }
 
 /// The stream under a TLS session cannot be exchanged, so only a plain one is batched.
-type Stream = Either<BatchedTcp, MaybeTls>;
+type ClientStream = Either<BatchedTcp, MaybeTls>;
 
-fn migrate_stream(stream: &mut Stream) -> std::io::Result<()> {
+fn migrate_stream(stream: &mut ClientStream) -> std::io::Result<()> {
     match stream {
-        Stream::Left(stream) => stream.migrate(),
-        Stream::Right(MaybeTls::Tls(stream)) => stream.get_mut().0.migrate(),
-        Stream::Right(_) => Ok(()),
+        ClientStream::Left(stream) => stream.migrate(),
+        ClientStream::Right(MaybeTls::Tls(stream)) => stream.get_mut().0.migrate(),
+        ClientStream::Right(_) => Ok(()),
     }
 }
 
@@ -62,8 +63,8 @@ impl Socket {
         client_handle: Arc<ClientHandle>,
     ) -> Self {
         let stream = match stream {
-            MaybeTls::Plain(stream) => Stream::Left(BatchedTcp::new(stream)),
-            other => Stream::Right(other),
+            MaybeTls::Plain(stream) => ClientStream::Left(BatchedTcp::new(stream)),
+            other => ClientStream::Right(other),
         };
         Self {
             channel: Channel::new(stream, unread),
@@ -89,6 +90,18 @@ impl Socket {
     #[inline]
     pub fn out(&mut self) -> &mut BytesMut {
         &mut self.channel.outbox
+    }
+
+    /// Queues a warning, unless the client's `client_min_messages` hides it.
+    pub fn warn(&mut self, warning: Error, settings: &Settings) {
+        if !settings.given_or_reported("client_min_messages").is_some_and(|level| level.eq_ignore_ascii_case("error")) {
+            backend::notice(self.out(), &warning.with_severity("WARNING"));
+        }
+    }
+
+    /// Queues frames that a shard sent.
+    pub fn pass(&mut self, frames: impl IntoIterator<Item = Bytes>) {
+        frames.into_iter().for_each(|frame| self.out().extend_from_slice(&frame));
     }
 
     /// The next whole frame, if it has arrived.
@@ -132,17 +145,17 @@ impl Socket {
     }
 
     /// Gives the client a moment to take what is queued, before the socket is dropped.
-    pub async fn part(&mut self) {
+    pub async fn close(&mut self) {
         let sent = poll_fn(|cx| match ready!(self.poll_flush(cx)) {
             Ok(()) => self.poll_sent(cx),
             Err(_) => Poll::Ready(()),
         });
-        _ = tokio::time::timeout(LAST_WORDS, sent).await;
+        _ = tokio::time::timeout(CLOSE_GRACE, sent).await;
     }
 
-    /// For a client between transactions, once it has polled for its dismissal. It stays until its replies are sent.
+    /// Fails if the client is to be disconnected between transactions, and all its replies have been sent.
     #[inline]
-    pub fn check_welcome(&self, cx: &Context<'_>) -> Result<()> {
+    pub fn check_idle_termination(&self, cx: &Context<'_>) -> Result<()> {
         if !self.client_handle.leaves_when_idle() || self.poll_sent(cx).is_pending() {
             return Ok(());
         }
@@ -152,8 +165,8 @@ impl Socket {
 
     fn poll_sent(&self, cx: &Context<'_>) -> Poll<()> {
         match &self.channel.stream {
-            Stream::Left(stream) => stream.poll_sent(cx).map(drop),
-            Stream::Right(_) => Poll::Ready(()),
+            ClientStream::Left(stream) => stream.poll_sent(cx).map(drop),
+            ClientStream::Right(_) => Poll::Ready(()),
         }
     }
 

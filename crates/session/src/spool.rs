@@ -12,7 +12,7 @@ use bytes::Bytes;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::frame_length;
-use shardwire_engine::read::Budget;
+use shardwire_engine::budget::Budget;
 
 /// Rows are stored and read back in blocks of up to this size. A larger row is a block by itself.
 const BLOCK_BYTES: usize = 32 << 10;

@@ -9,7 +9,7 @@ use super::client_handle::{Clients, Identity, Registration};
 use super::login::Arrival;
 use super::reservation::MemoryReservation;
 use super::service::Service;
-use super::session::{Purpose, Session};
+use super::session::{DatabaseChoice, Purpose, Session};
 use super::socket::Socket;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -47,8 +47,7 @@ pub async fn turn_away(arrival: &mut Arrival, error: Error) {
 struct Admitted {
     service: Arc<Service>,
     txn: Transaction,
-    purpose: Purpose,
-    databases: Vec<String>,
+    databases: DatabaseChoice,
 }
 
 impl Admitted {
@@ -57,7 +56,7 @@ impl Admitted {
         let reservation =
             MemoryReservation::new(Arc::clone(&self.service.common.message_bytes), config.server.max_message_bytes);
         let socket = Socket::new(arrival.stream, &arrival.unread, reservation, client_handle);
-        Box::new(Session::new(socket, self.service, self.txn, self.purpose, self.databases))
+        Box::new(Session::new(socket, self.service, self.txn, self.databases))
     }
 }
 
@@ -80,9 +79,9 @@ async fn admit<'a>(
     let identity = Identity::of(arrival, name, startup.get("application_name"));
     let registration = clients.register(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
     txn.log_in(&user.name, startup).await?;
-    let mut databases: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
-    databases.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| MAINTENANCE_DATABASE.to_owned()));
-    Ok((Box::new(Admitted { service, txn, purpose, databases }), registration))
+    let mut listed: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
+    listed.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| MAINTENANCE_DATABASE.to_owned()));
+    Ok((Box::new(Admitted { service, txn, databases: DatabaseChoice { purpose, listed } }), registration))
 }
 
 fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(&'a str, Purpose)> {

@@ -12,18 +12,18 @@ use shardwire_base::sqlstate;
 use shardwire_cluster::connection::Remote;
 
 #[derive(Clone, Default)]
-pub struct CancelHandle(Arc<Shared>);
+pub struct CancelHandle(Arc<Canceller>);
 
 #[derive(Default)]
-struct Shared {
+struct Canceller {
     /// Whether `state.reason` is set, readable without the lock.
     requested: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<CancelState>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct CancelState {
     targets: Vec<Arc<Remote>>,
     reason: Option<Error>,
     in_flight: usize,

@@ -1,10 +1,19 @@
-//! Transactions over shards: commit, recovery, deadlocks, snapshots.
+//! Transactions over shards: participants, commit, snapshots, recovery and deadlocks.
 
+mod barrier;
+pub mod block;
 pub mod cancel;
+mod client_state;
+mod cluster_view;
 pub mod commit;
 pub mod deadlock;
+mod decision;
 pub mod participant;
+mod participants;
+mod pinning;
 pub mod recovery;
+mod sequence_affinity;
 pub mod settings;
 pub mod snapshot;
+mod timeouts;
 pub mod transaction;

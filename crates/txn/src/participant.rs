@@ -1,15 +1,14 @@
-//! A connection that a client holds. For as long as the participant lives, the client's cancels reach it, and no longer.
+//! A shard connection that a client holds. The client's cancels reach it for exactly as long as it is held.
 
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::cancel::CancelHandle;
-use super::settings::Settings;
-use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_cluster::pool::Lease;
+use shardwire_cluster::target::Target;
 
 /// How long a statement that is no longer wanted may go on before it is cancelled.
 const GRACE: Duration = Duration::from_millis(20);
@@ -18,10 +17,10 @@ const GRACE: Duration = Duration::from_millis(20);
 const FAIL: &str = "SELECT 'the transaction failed on another shard'::pg_catalog.int4";
 
 pub struct Participant {
-    pub shard: ShardId,
+    target: Target,
     pub may_have_written: bool,
     /// It ran a statement that may call `nextval` or `setval`.
-    pub(super) drew: bool,
+    pub(super) used_sequence: bool,
     /// It holds state that Postgres does not show, such as a seed, so it stays pinned until the client discards that.
     pub(super) has_hidden_state: bool,
     /// It notified, touched a temporary object or holds a cursor, so Postgres cannot prepare it.
@@ -49,9 +48,9 @@ impl Participant {
     pub(super) fn new(lease: Lease, cancel: &CancelHandle) -> Self {
         cancel.add_target(lease.remote());
         Self {
-            shard: lease.shard(),
+            target: lease.target(),
             may_have_written: false,
-            drew: false,
+            used_sequence: false,
             has_hidden_state: false,
             unpreparable: false,
             pin_level: PinLevel::Incidental,
@@ -61,29 +60,23 @@ impl Participant {
         }
     }
 
-    /// Applies `settings` for good. This waits, so that a later failure of the client's statement cannot undo it.
-    pub(super) async fn adopt(&mut self, settings: &Settings) -> Result<()> {
-        self.query(&settings.replay().join("; "), ReplyAction::Swallow);
-        self.settings = None;
-        self.settle().await?;
-        self.settings = Some(settings.fingerprint);
-        self.applied = self.settings;
-        Ok(())
+    #[inline]
+    pub fn target(&self) -> Target {
+        self.target
     }
 
-    /// Queues what brings a connection in mid-transaction up to `settings`.
-    pub(super) fn catch_up(&mut self, settings: &Settings) {
-        if self.applied != Some(settings.fingerprint) {
-            settings.replay().iter().for_each(|sql| self.run(sql));
-            self.settings = None;
-            self.applied = Some(settings.fingerprint);
-        }
+    #[inline]
+    pub fn shard(&self) -> ShardId {
+        self.target.shard
     }
 
-    /// Notes that a statement changed, or may have changed, the connection's settings.
-    pub fn forget_settings(&mut self) {
-        self.settings = None;
-        self.applied = None;
+    pub(super) fn is_pinned(&self) -> bool {
+        self.pin_level >= PinLevel::Pinned
+    }
+
+    /// Keeps the connection at least until the transaction ends.
+    pub(super) fn keep_for_transaction(&mut self) {
+        self.pin_level = self.pin_level.max(PinLevel::Transaction);
     }
 
     /// Queues the commit of whatever is open.
@@ -124,7 +117,8 @@ impl Participant {
 
     /// Keeps the connection for the client's next transaction.
     pub(super) fn pin(&mut self) {
-        (self.pin_level, self.may_have_written, self.drew, self.unpreparable) = (PinLevel::Pinned, false, false, false);
+        (self.pin_level, self.may_have_written, self.used_sequence, self.unpreparable) =
+            (PinLevel::Pinned, false, false, false);
         self.applied = self.settings;
         self.lease.set_aside();
     }
@@ -133,7 +127,7 @@ impl Participant {
 impl Drop for Participant {
     fn drop(&mut self) {
         self.cancel.remove_target(self.lease.remote());
-        if self.pin_level >= PinLevel::Pinned {
+        if self.is_pinned() {
             self.lease.spoil();
         }
     }

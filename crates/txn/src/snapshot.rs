@@ -1,108 +1,105 @@
-//! Consistent reads: snapshots of all shards that see each transaction wholly or not at all.
-//!
-//! A commit over several shards holds the gate, a shared advisory lock on its coordinator, from its commit point until
-//! every shard has followed. While a reader holds all gates exclusively, no commit is in between.
+//! A transaction's isolation level, and the snapshots of all shards that a consistent read takes together.
 
-use deadpool_postgres::{ClientWrapper, Object};
+use std::time::{Duration, Instant};
+
 use futures_util::future::try_join_all;
+use tokio::time::{sleep, timeout};
 
-use super::commit::decision::{Outcome, SILENCE_LIMIT};
-use super::recovery::{Prepared, replicated};
+use super::barrier::{self, CommitBarrier};
+use super::block::Block;
+use super::client_state::ClientState;
+use super::cluster_view::ClusterView;
+use super::participants::Participants;
+use super::settings::SettingsSync;
+use super::timeouts::SILENCE_LIMIT;
 use shardwire_base::error::{Error, Result};
-use shardwire_base::sqlstate;
-use shardwire_cluster::config::Login;
-use shardwire_cluster::database::{Database, Shard, Topology};
+use shardwire_base::placement::ShardSet;
+use shardwire_cluster::pool::Lane;
 
-/// The key of the advisory lock.
-pub const BARRIER_LOCK: i64 = i64::from_be_bytes(*b"shardwir");
+/// How long commits are held up for snapshots that do not come. They are then let through for as long.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_millis(500);
 
-/// While this is held, snapshots taken on any shards agree. That is certain only once `open` has succeeded.
-pub struct CommitBarrier {
-    /// One for each shard, in order.
-    posts: Vec<Object>,
+/// How long a snapshot lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    PerStatement,
+    PerTransaction,
 }
 
-pub fn needs_repeatable_read() -> Error {
+impl Isolation {
+    /// From the level's name, or its first word.
+    pub fn named(level: &str) -> Self {
+        let is_read = level.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("read"));
+        if is_read { Self::PerStatement } else { Self::PerTransaction }
+    }
+
+    fn by_default(client: &ClientState) -> Self {
+        Self::named(client.settings_at_begin().default_isolation())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Snapshot {
+    /// The level that the transaction named, if it named one.
+    pub isolation: Option<Isolation>,
+    /// Every shard has joined, with snapshots that agree.
+    pub is_taken: bool,
+}
+
+impl Snapshot {
+    /// Whether the transaction must take all shards' snapshots at its first statement.
+    pub fn is_wanted(&self, client: &ClientState) -> bool {
+        client.settings().wants_consistent_reads()
+            && self.isolation.unwrap_or_else(|| Isolation::by_default(client)) == Isolation::PerTransaction
+    }
+
+    /// Joins every shard to a transaction that has joined none.
+    pub async fn take(
+        &mut self,
+        participants: &mut Participants,
+        cluster: &ClusterView,
+        client: &ClientState,
+        block: &Block,
+    ) -> Result<()> {
+        // Every connection is taken before commits are held up, so that they never wait on a pool.
+        for shard in ShardSet::all(cluster.topology().shards.len()).iter() {
+            let participant =
+                participants.take(cluster, client, shard.into(), Lane::Main, SettingsSync::ToBegin).await?;
+            participants.insert(participant);
+        }
+        let begin = match Isolation::by_default(client) {
+            Isolation::PerStatement => "BEGIN ISOLATION LEVEL REPEATABLE READ",
+            Isolation::PerTransaction => "BEGIN",
+        };
+        let deadline = Instant::now() + SILENCE_LIMIT;
+        loop {
+            let barrier = CommitBarrier::close(cluster.database()).await?;
+            for mut participant in participants.take_joined() {
+                participants.introduce(&mut participant, block, Some(begin));
+                participant.keep_for_transaction();
+                participant.run("SELECT 1");
+                participants.insert(participant);
+            }
+            let snapshots = try_join_all(participants.iter_mut().map(|participant| participant.settle()));
+            if let Ok(taken) = timeout(SNAPSHOT_PATIENCE, snapshots).await {
+                taken?;
+                self.is_taken = true;
+                return barrier.open().await;
+            }
+            // A DEFERRABLE snapshot waits for serializable writers to end, and their commits may wait at the barrier.
+            barrier.open().await?;
+            participants.roll_back().await;
+            if Instant::now() >= deadline {
+                return Err(barrier::timed_out());
+            }
+            participants.cancel_handle().unless_cancelled(sleep(SNAPSHOT_PATIENCE)).await?;
+        }
+    }
+}
+
+pub(crate) fn needs_repeatable_read() -> Error {
     Error::refused(
         "a consistent read over several shards cannot run inside a READ COMMITTED transaction",
         "Begin the transaction with ISOLATION LEVEL REPEATABLE READ, or SET shardwire.consistent_reads = off.",
     )
-}
-
-pub fn timed_out() -> Error {
-    Error::new(sqlstate::LOCK_NOT_AVAILABLE, "a consistent read timed out waiting for transactions in progress")
-        .with_hint(
-            "A shard or another router has stopped answering, or a DEFERRABLE read found no safe snapshot. Try again.",
-        )
-}
-
-impl CommitBarrier {
-    pub async fn close(database: &Database) -> Result<Self> {
-        let topology = database.topology();
-        let mut gate = Self { posts: Vec::new() };
-        let closing = async {
-            for shard in &topology.shards {
-                gate.hold(shard).await?;
-            }
-            gate.finish_decided(&topology, &database.config().logins).await
-        };
-        tokio::time::timeout(SILENCE_LIMIT, closing).await.map_err(|_| timed_out())??;
-        Ok(gate)
-    }
-
-    /// Fails if a shard has dropped the lock meanwhile, in which case the snapshots may disagree.
-    pub async fn open(mut self) -> Result<()> {
-        let sql = format!("SELECT pg_catalog.pg_advisory_unlock({BARRIER_LOCK}); SET idle_session_timeout = 0");
-        super::recovery::in_time(async {
-            Ok(try_join_all(self.posts.iter().map(|post| post.batch_execute(&sql))).await?)
-        })
-        .await?;
-        self.posts.clear();
-        Ok(())
-    }
-
-    async fn hold(&mut self, shard: &Shard) -> Result<()> {
-        // Kept before the lock is asked for, so that a wait which is abandoned closes the connection too.
-        self.posts.push(shard.control().await?);
-        let limit = SILENCE_LIMIT.as_millis();
-        let sql = format!(
-            "SET idle_session_timeout = {limit}; SET LOCAL lock_timeout = {limit}; \
-             SELECT pg_catalog.pg_advisory_lock({BARRIER_LOCK})"
-        );
-        Ok(self.post(self.posts.len() - 1)?.batch_execute(&sql).await?)
-    }
-
-    /// A router that died past its commit point has left the gate, but not finished.
-    async fn finish_decided(&self, topology: &Topology, logins: &[Login]) -> Result<()> {
-        let on_one_shard = async |shard: &Shard| {
-            let post = self.post(shard.id.index())?;
-            let found = Prepared::scan(post, topology, shard.id).await?;
-            let decided = try_join_all(found.iter().map(|prepared| self.is_decided(topology, prepared))).await?;
-            for (prepared, _) in found.iter().zip(decided).filter(|&(_, decided)| decided) {
-                prepared.finish(Outcome::Commit, post, shard, logins).await?;
-            }
-            Ok(())
-        };
-        try_join_all(topology.shards.iter().map(|shard| on_one_shard(shard))).await.map(drop)
-    }
-
-    async fn is_decided(&self, topology: &Topology, prepared: &Prepared) -> Result<bool> {
-        let coordinator = self.post(prepared.name.coordinator.index())?;
-        let lookup = coordinator.prepare_cached("SELECT FROM shardwire.decisions WHERE id = $1").await?;
-        let name = &prepared.name;
-        Ok(coordinator.query_opt(&lookup, &[&name.id]).await?.is_some()
-            && replicated::is_decided(topology.shard(name.coordinator)?, coordinator, &name.id).await?)
-    }
-
-    fn post(&self, position: usize) -> Result<&ClientWrapper> {
-        let post = self.posts.get(position).map(|post| &**post);
-        post.ok_or_else(|| Error::internal(format!("no gate is held on shard {position}")))
-    }
-}
-
-impl Drop for CommitBarrier {
-    /// Closing a connection frees its lock; returning it to the pool would not.
-    fn drop(&mut self) {
-        self.posts.drain(..).for_each(|post| drop(Object::take(post)));
-    }
 }

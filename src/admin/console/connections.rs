@@ -9,8 +9,8 @@ use foldhash::HashMap;
 use super::table::Table;
 use crate::router::Router;
 use shardwire_cluster::connection::Remote;
-use shardwire_cluster::database::Shard;
 use shardwire_cluster::pool::{Census, Pool};
+use shardwire_cluster::shard::Shard;
 use shardwire_session::client_handle::{ClientHandle, State};
 use shardwire_session::service::Service;
 

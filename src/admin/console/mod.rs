@@ -66,7 +66,7 @@ pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
     if let Err(error) = console.run().await {
         backend::error(console.socket.out(), &error);
     }
-    console.socket.part().await;
+    console.socket.close().await;
 }
 
 fn admit<'a>(arrival: &Arrival, router: &'a Router) -> Result<Registration<'a>> {

@@ -7,11 +7,11 @@ use super::table::Table;
 use crate::router::Router;
 use crate::router::reload::FIXED;
 use shardwire_cluster::config::ServerConfig;
-use shardwire_cluster::database::{Health, Shard};
+use shardwire_cluster::shard::{Health, Shard};
 
 type Setting = (&'static str, fn(&ServerConfig) -> String);
 
-const SETTINGS: [Setting; 23] = [
+const SETTINGS: [Setting; 24] = [
     ("connect_timeout_ms", |server| server.connect_timeout.as_millis().to_string()),
     ("drain_timeout_ms", |server| server.drain_timeout.as_millis().to_string()),
     ("gather_bytes_per_router", |server| server.gather_bytes_per_router.to_string()),
@@ -31,6 +31,7 @@ const SETTINGS: [Setting; 23] = [
     ("pool_timeout_ms", |server| server.pool_timeout.as_millis().to_string()),
     ("shard_timeout_ms", |server| server.shard_timeout.as_millis().to_string()),
     ("slow_statement_ms", |server| server.slow_statement.as_millis().to_string()),
+    ("temp_file_bytes", |server| server.temp_file_bytes.to_string()),
     ("threads", |server| server.threads.to_string()),
     ("tls_cert", |server| path(&server.tls_cert)),
     ("tls_key", |server| path(&server.tls_key)),

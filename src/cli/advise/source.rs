@@ -11,8 +11,9 @@ use shardwire_base::sqlstate;
 use shardwire_catalog::Catalog;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig, ShardUrl};
 use shardwire_cluster::control::Session;
-use shardwire_cluster::database::Shard;
-use shardwire_cluster::{load_catalog, store};
+use shardwire_cluster::load_catalog;
+use shardwire_cluster::setup;
+use shardwire_cluster::shard::Shard;
 use shardwire_planner::Context;
 
 /// Row security would hide rows from the count in silence, and a lock would hang it.
@@ -42,7 +43,7 @@ impl Source {
             ));
         }
         let mut topology =
-            store::preview(&DatabaseConfig { shards: vec![url.clone(); count], ..candidate.clone() }, server)?;
+            setup::preview(&DatabaseConfig { shards: vec![url.clone(); count], ..candidate.clone() }, server)?;
         topology.shards = Shard::unclaimed(&[url], server)?;
         let catalog = load_catalog::load(&topology, None).await?;
 

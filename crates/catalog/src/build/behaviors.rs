@@ -2,8 +2,9 @@
 
 use foldhash::HashMap;
 
-use crate::code::{Body, Graph, Needs, Node, Resolver, Uses};
+use crate::code::{Body, Graph, Needs, Node, Resolver};
 use crate::rows::{self, Action};
+use crate::uses::Uses;
 use crate::{Behavior, Catalog, Command, Oid, RelationKind, Volatility};
 use shardwire_base::error::Error;
 
@@ -104,7 +105,7 @@ impl Links<'_> {
             if let Some(uses) = default_uses(column, &domain_defaults) {
                 self.add_uses(insert, uses);
             } else if !column.identity.is_empty() {
-                self.add(insert, Needs::default()).own.behavior.effects.sequence_affinity = true;
+                self.add(insert, Needs::default()).own.behavior.effects.advances_sequence = true;
             }
         }
     }

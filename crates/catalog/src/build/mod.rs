@@ -16,9 +16,10 @@ use serde_json::json;
 pub use constraints::{foreign_key_fault, unique_fault};
 pub use restrictions::Restrictions;
 
-use super::code::{self, Graph, Uses};
+use super::code::{self, Graph};
 use super::oids::Layout;
 use super::{Catalog, Command, Effects, FIRST_USER_OID, Objects, Oid, OidMap, Tables, Type, TypeKind, rows};
+use crate::uses::Uses;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Rules, ShardMap};
 

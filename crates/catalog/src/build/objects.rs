@@ -110,7 +110,7 @@ fn add_sequences(objects: &mut Objects, picture: &rows::Picture) {
             if matches!(column.generated, Generated::IdentityAlways | Generated::IdentityByDefault) {
                 column.default = Some(next.clone());
                 column.default_behavior.volatility = Volatility::Volatile;
-                column.default_behavior.effects.sequence_affinity = true;
+                column.default_behavior.effects.advances_sequence = true;
             }
         }
     }

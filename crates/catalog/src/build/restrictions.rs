@@ -2,7 +2,8 @@
 //!
 //! Nothing goes wrong until a statement needs one, so these are listed for people to see before they shard a database.
 
-use crate::code::{Resolver, Uses};
+use crate::code::Resolver;
+use crate::uses::Uses;
 use crate::{Catalog, Reach, rows};
 use shardwire_base::error::Error;
 

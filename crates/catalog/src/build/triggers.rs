@@ -4,7 +4,8 @@
 
 use super::WriteFault;
 use super::behaviors::Bodies;
-use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved, Uses};
+use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved};
+use crate::uses::Uses;
 use crate::{Catalog, Command, Oid, Relation, Volatility, rows};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution;

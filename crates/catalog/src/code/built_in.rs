@@ -66,8 +66,8 @@ pub fn effects_of_symbol(symbol: &str) -> Effects {
     Effects {
         settings: Vec::from_iter((symbol == "set_limit").then(|| "pg_trgm.similarity_threshold".into())),
         unknown_settings: matches!(symbol, "set_config" | "set_config_by_name"),
-        sequence_affinity: matches!(symbol, "nextval" | "nextval_oid" | "setval" | "setval_oid" | "setval3_oid"),
-        recalls: matches!(symbol, "currval" | "currval_oid" | "lastval"),
+        advances_sequence: matches!(symbol, "nextval" | "nextval_oid" | "setval" | "setval_oid" | "setval3_oid"),
+        reads_currval: matches!(symbol, "currval" | "currval_oid" | "lastval"),
         hidden_state,
         // Like an advisory lock, such state is kept on the home shard unless a key says otherwise.
         session_lock: hidden_state,

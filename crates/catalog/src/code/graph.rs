@@ -2,8 +2,9 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Body, Uses, body::Call, built_in};
+use super::{Body, body::Call, built_in};
 use crate::phrases::Name;
+use crate::uses::Uses;
 use crate::{
     Behavior, Catalog, Command, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables, Volatility,
     rows,
@@ -265,7 +266,7 @@ impl<'a> Resolver<'a> {
                 transaction_lock: true,
                 temporary: true,
                 notifies: true,
-                sequence_affinity: true,
+                advances_sequence: true,
                 ..Effects::default()
             };
         }

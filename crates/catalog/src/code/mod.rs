@@ -4,10 +4,8 @@ mod body;
 mod built_in;
 mod graph;
 mod proof;
-mod uses;
 
 pub use body::Body;
 pub use built_in::{depends_on_schema, depends_on_server, describe_built_in};
 pub use graph::{EffectSummary, Graph, Needs, Node, Resolver};
 pub use proof::{Proofs, Unproved};
-pub use uses::Uses;

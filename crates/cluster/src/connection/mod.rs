@@ -23,19 +23,17 @@ pub use self::remote::Remote;
 pub use self::replies::{Answer, Reply};
 pub use self::requests::{Request, Source};
 use super::channel::Channel;
-use super::database::Shard;
-use super::dial::Stream;
-use crate::config::Login;
+use super::dial::{Dialed, Stream};
+use crate::target::Target;
 use crate::workers::Migrate;
 use crate::workers::WorkerId;
-use shardwire_base::error::{Error, Result};
-use shardwire_base::placement::ShardId;
+use shardwire_base::error::Error;
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_catalog::Catalog;
 
 /// What the lexer, the planner and the key hash assume of every connection, and an end to the lock waits of a dead router.
-const STARTUP: [(&str, &str); 8] = [
+pub(crate) const STARTUP: [(&str, &str); 8] = [
     ("client_encoding", "UTF8"),
     ("standard_conforming_strings", "on"),
     ("transform_null_equals", "off"),
@@ -48,7 +46,7 @@ const STARTUP: [(&str, &str); 8] = [
 ];
 
 pub struct Connection {
-    shard: ShardId,
+    target: Target,
     shard_name: String,
     channel: Channel<Stream>,
     remote: Arc<Remote>,
@@ -67,17 +65,17 @@ pub struct Connection {
     notices: Vec<Bytes>,
     /// The fingerprint of the settings in force between transactions, if they are known.
     pub settings: Option<u128>,
-    pub drawn: Drawn,
+    pub sequence_owner: SequenceOwner,
     /// A `DISCARD SEQUENCES` is on its way, so `drawn` holds only if that succeeds.
     is_discarding: bool,
 }
 
 /// Whose values `currval` and `lastval` would give on a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Drawn {
-    Nothing,
+pub enum SequenceOwner {
+    Nobody,
     /// Those of the client that has this mark.
-    By(u64),
+    Marked(u64),
     Unknown,
 }
 
@@ -92,6 +90,8 @@ struct Awaited {
 enum Sent {
     /// Parse, Bind or Close: one frame answers it.
     Step,
+    /// A Bind of a statement that clients share, which a schema change may have made stale.
+    SharedBind,
     Describe,
     Execute,
     Query,
@@ -143,13 +143,12 @@ enum Fitness {
 }
 
 impl Connection {
-    pub async fn open(shard: &Shard, login: Option<&Login>) -> Result<Self> {
-        let startup = STARTUP.map(|(name, value)| (name.to_owned(), value.to_owned()));
-        let dialed = shard.dial(login, &startup).await?;
-        Ok(Self {
-            shard: shard.id,
-            shard_name: shard.to_string(),
-            remote: Arc::new(Remote::new(shard.id, &dialed)),
+    /// `dialed` must have logged in with [`STARTUP`].
+    pub(crate) fn new(target: Target, shard_name: String, dialed: Dialed) -> Self {
+        Self {
+            target,
+            shard_name,
+            remote: Arc::new(Remote::new(target.shard, &dialed)),
             channel: Channel::new(dialed.stream, &[]),
             pid: dialed.pid,
             reported: dialed.parameters.into_iter().map(|(name, _)| name).collect(),
@@ -164,13 +163,13 @@ impl Connection {
             translation: Translation::default(),
             notices: Vec::new(),
             settings: Some(0),
-            drawn: Drawn::Nothing,
+            sequence_owner: SequenceOwner::Nobody,
             is_discarding: false,
-        })
+        }
     }
 
-    pub fn shard(&self) -> ShardId {
-        self.shard
+    pub fn target(&self) -> Target {
+        self.target
     }
 
     pub fn shard_name(&self) -> &str {
@@ -243,7 +242,7 @@ impl Connection {
 
     /// Names the catalog whose OIDs the callers use.
     pub fn translate_by(&mut self, catalog: &Arc<Catalog>) {
-        self.translation.follow(catalog, self.shard);
+        self.translation.follow(catalog, self.target.shard);
     }
 
     /// The `NoticeResponse` frames that arrived with replies that the router read itself.

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{Awaited, Batch, Connection, CopyState, Drawn, ReplyAction, Sent};
+use super::{Awaited, Batch, Connection, CopyState, ReplyAction, Sent, SequenceOwner};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
@@ -163,7 +163,7 @@ impl Connection {
         Poll::Ready(Ok(()))
     }
 
-    /// Extends a kept row over the whole rows behind it, which share its fate.
+    /// Extends a kept row over the whole rows behind it, which are kept too.
     fn run_of_rows(&self, mut length: usize) -> usize {
         let inbox = &self.channel.inbox[..];
         if inbox[0] == b'D' && !self.translation.rewrites_rows() {
@@ -236,7 +236,7 @@ impl Connection {
         if self.is_discarding && (tag == b'E' || (tag == b'C' && frame[HEADER_BYTES..] == *b"DISCARD SEQUENCES\0")) {
             self.is_discarding = false;
             if tag == b'E' {
-                self.drawn = Drawn::Unknown;
+                self.sequence_owner = SequenceOwner::Unknown;
             }
         }
         match tag {
@@ -271,8 +271,9 @@ impl Connection {
             }
             _ => {}
         }
-        if let (Sent::Step, b'1' | b'2' | b'3') | (Sent::Describe, b'T' | b'n') | (Sent::Execute, b'C' | b'I' | b's') =
-            (awaited.sent, tag)
+        if let (Sent::Step | Sent::SharedBind, b'1' | b'2' | b'3')
+        | (Sent::Describe, b'T' | b'n')
+        | (Sent::Execute, b'C' | b'I' | b's') = (awaited.sent, tag)
         {
             self.awaited.pop_front();
         } else if let (Sent::Autocommit, b'C', Some(front)) = (awaited.sent, tag, self.awaited.front_mut()) {
@@ -299,9 +300,9 @@ impl Connection {
             return lost.with_field(b'C', error.code());
         }
         // A demoted server says this too, and only a new connection finds the writable one.
-        // A stale shared statement would go on failing for clients that prepare it afresh.
+        // A shared statement whose result type has changed would go on failing for clients that prepare it afresh.
         if error.code() == sqlstate::READ_ONLY_SQL_TRANSACTION
-            || error.field(b'R').as_deref() == Some("RevalidateCachedQuery")
+            || (awaited.sent == Sent::SharedBind && error.code() == sqlstate::FEATURE_NOT_SUPPORTED)
         {
             self.spoil();
         }

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Awaited, Batch, Connection, CopyState, Drawn, ReplyAction, Sent, StatementKey};
+use super::{Awaited, Batch, Connection, CopyState, ReplyAction, Sent, SequenceOwner, StatementKey};
 use shardwire_base::error::Result;
 use shardwire_base::wire::backend::Status;
 use shardwire_base::wire::frontend::{self, Subject};
@@ -92,7 +92,7 @@ impl Connection {
         } else {
             self.run(SQL);
         }
-        (self.drawn, self.is_discarding) = (Drawn::Nothing, true);
+        (self.sequence_owner, self.is_discarding) = (SequenceOwner::Nobody, true);
     }
 
     /// Queues a simple query of one statement. If no transaction is open, its tag means that it has committed.
@@ -183,7 +183,7 @@ impl Connection {
             }
         };
         frontend::bind(&mut self.channel.outbox, portal, name, request.parameters, request.result_formats, translate);
-        self.expect(Sent::Step, action);
+        self.expect(if name.is_empty() { Sent::Step } else { Sent::SharedBind }, action);
     }
 
     pub fn describe(&mut self, subject: Subject, name: &[u8], action: ReplyAction) {

@@ -7,10 +7,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout};
 
+use super::Database;
 use super::probe::schema_fingerprint;
-use super::{Database, Health, Shard, Topology};
 use crate::load_catalog;
+use crate::shard::{Health, Shard};
 use crate::store::CHANNEL;
+use crate::topology::Topology;
 use shardwire_base::error::Result;
 use shardwire_catalog::Catalog;
 

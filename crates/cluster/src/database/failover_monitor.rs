@@ -10,9 +10,9 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 
-use super::Shard;
 use crate::control::APPLICATION_NAME;
 use crate::dial::{self, Opened};
+use crate::shard::Shard;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 

@@ -6,8 +6,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{SILENCE_LIMIT, Shard};
 use crate::control::Session;
+use crate::hold::SILENCE_LIMIT;
+use crate::shard::Shard;
 use crate::store::Lock;
 use shardwire_base::error::Result;
 

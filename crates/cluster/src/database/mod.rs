@@ -1,14 +1,10 @@
 //! A sharded database as this router sees it. The topology and the catalog change only together with the stored ones.
 
-mod admission;
 mod catalogs;
 pub mod failover_monitor;
-mod hold;
 mod live_backends;
 pub mod prepared_topology;
 mod probe;
-mod shard;
-mod topology;
 mod watch;
 
 use std::sync::Arc;
@@ -17,18 +13,19 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
-pub use self::admission::Permit;
-use self::admission::{Admission, Reason};
 use self::catalogs::Basis;
-pub use self::hold::{Hold, SILENCE_LIMIT};
 pub use self::live_backends::{BACKEND_LOCK_CLASS, ask_for_live_backends};
 use self::prepared_topology::PreparedTopology;
-pub use self::shard::{Health, Shard};
-pub use self::topology::Topology;
 use self::watch::RouterRegistration;
 use super::load_catalog;
-use super::store::{self, Found, mismatch};
+use super::store::mismatch;
+use crate::admission::{Admission, Permit, Reason};
 use crate::config::{DatabaseConfig, ServerConfig};
+use crate::hold::Hold;
+use crate::setup;
+use crate::setup::Found;
+use crate::shard::Shard;
+use crate::topology::Topology;
 use shardwire_base::error::Result;
 use shardwire_catalog::Catalog;
 
@@ -100,12 +97,12 @@ impl Database {
 
     /// Reads the map and the catalog that `open` would end up with, and changes nothing.
     pub async fn inspect(config: &DatabaseConfig, server: &ServerConfig) -> Result<Inspection> {
-        let (topology, standing) = match store::resolve(config, server).await? {
-            Found::Nothing => (store::preview(config, server)?, Standing::NeverStarted),
+        let (topology, standing) = match setup::resolve(config, server).await? {
+            Found::Nothing => (setup::preview(config, server)?, Standing::NeverStarted),
             Found::Cluster { topology, config_is_outdated } => {
                 let shards = topology.shards.iter().map(|shard| shard.for_inspection()).collect();
                 let topology = Topology::new(topology.stored, shards);
-                match store::proposed_rules(&topology, config, config_is_outdated).await? {
+                match setup::proposed_rules(&topology, config, config_is_outdated).await? {
                     Some(proposed) => (proposed, Standing::NewRules),
                     None => (topology, if config_is_outdated { Standing::Outdated } else { Standing::Current }),
                 }
@@ -124,7 +121,7 @@ impl Database {
         } else {
             let is_ours = |found: &Found| matches!(found, Found::Cluster { topology: theirs, .. } if theirs.cluster_id == topology.cluster_id);
             let other = || mismatch("the new list of shards is another cluster", "Restart the router to switch to it.");
-            if !is_ours(&store::resolve(config, server).await?) {
+            if !is_ours(&setup::resolve(config, server).await?) {
                 return Err(other());
             }
             agree(config, server).await?.ok_or_else(other)?
@@ -255,7 +252,7 @@ pub async fn establish(config: &DatabaseConfig, server: &ServerConfig) -> Result
     loop {
         match agree(config, server).await? {
             Some(topology) => return Ok(topology),
-            None => store::first_start(config, server).await?,
+            None => setup::first_start(config, server).await?,
         }
     }
 }
@@ -263,10 +260,10 @@ pub async fn establish(config: &DatabaseConfig, server: &ServerConfig) -> Result
 /// The stored topology once it has the config's rules. `None` before the first start.
 async fn agree(config: &DatabaseConfig, server: &ServerConfig) -> Result<Option<Topology>> {
     loop {
-        let Found::Cluster { topology, config_is_outdated } = store::resolve(config, server).await? else {
+        let Found::Cluster { topology, config_is_outdated } = setup::resolve(config, server).await? else {
             return Ok(None);
         };
-        if !store::adopt_rules(&topology, config, config_is_outdated).await? {
+        if !setup::adopt_rules(&topology, config, config_is_outdated).await? {
             if config_is_outdated {
                 let shards: Vec<_> = topology.shards.iter().map(|shard| shard.url().without_password()).collect();
                 tracing::warn!(database = config.name, ?shards, "resharded since this config was written; update it");

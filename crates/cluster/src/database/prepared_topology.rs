@@ -5,10 +5,12 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
+use super::Database;
 use super::catalogs::{self, Basis};
-use super::{Database, Shard, Topology};
 use crate::control::Session;
+use crate::shard::Shard;
 use crate::store::{Document, Lock, State, Stored};
+use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::Catalog;
 

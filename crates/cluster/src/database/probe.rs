@@ -7,10 +7,11 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::live_backends::LiveBackends;
-use super::shard::retired;
-use super::{Database, Health, Shard, failover_monitor};
+use super::{Database, failover_monitor};
 use crate::config::Host;
 use crate::control::{Session, not_writable};
+use crate::shard::retired;
+use crate::shard::{Health, Shard};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 

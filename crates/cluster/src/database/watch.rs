@@ -10,14 +10,17 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::error::SqlState;
 
-use super::admission::Reason;
+use super::Database;
 use super::catalogs::VERSION;
-use super::hold::SILENCE_LIMIT;
 use super::probe::within;
-use super::{Database, Shard, Topology};
+use crate::admission::Reason;
 use crate::config::ServerConfig;
 use crate::control::Session;
-use crate::store::{self, CHANNEL, Lock, State, Stored};
+use crate::hold::SILENCE_LIMIT;
+use crate::setup;
+use crate::shard::Shard;
+use crate::store::{CHANNEL, Lock, State, Stored};
+use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -60,7 +63,7 @@ impl RouterRegistration {
             if current.has(&registration.home) {
                 if registration.look().await?.is_resharding {
                     registration.lift_abandoned_retirement(current).await?;
-                    registration.attend(store::repair_sequences(current)).await?;
+                    registration.attend(setup::repair_sequences(current)).await?;
                 }
                 return Ok((registration, newer));
             }
@@ -117,7 +120,7 @@ impl RouterRegistration {
             return Ok(None);
         }
         self.in_time(Stored::await_standbys(&self.session)).await??;
-        let stored = store::follow(stored, self.home.token().unwrap_or_default(), &self.home.url(), server).await?;
+        let stored = setup::follow(stored, self.home.token().unwrap_or_default(), &self.home.url(), server).await?;
         topology.succeeded_by(stored, server).map(Some)
     }
 

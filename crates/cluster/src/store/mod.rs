@@ -1,10 +1,5 @@
 //! The `shardwire` schema on the shards. What is stored there is the truth, and the config is checked against it.
 
-mod first_start;
-mod repair;
-mod resolve;
-mod rule_change;
-
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -12,10 +7,6 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, GenericClient};
 
-pub use self::first_start::{check_servers, first_start, preview};
-pub use self::repair::repair_sequences;
-pub use self::resolve::{Found, follow, resolve};
-pub use self::rule_change::{adopt_rules, proposed_rules};
 use crate::config::{Secret, ShardUrl};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Epoch, Layout, Rules, ShardId, ShardMap};

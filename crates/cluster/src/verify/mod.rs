@@ -7,7 +7,7 @@ pub mod schema;
 use std::collections::HashSet;
 
 pub use self::rows::{Checksum, Extent, check_table};
-use super::database::Topology;
+use crate::topology::Topology;
 use shardwire_base::error::Result;
 use shardwire_base::placement::Distribution;
 use shardwire_catalog::{Catalog, Relation, RelationKind};

@@ -9,7 +9,8 @@ use tokio_postgres::error::SqlState;
 
 use super::name_of;
 use crate::control::Session;
-use crate::database::{Shard, Topology};
+use crate::shard::Shard;
+use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId};
 use shardwire_catalog::Relation;

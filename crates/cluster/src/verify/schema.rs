@@ -6,7 +6,7 @@ use std::fmt;
 use futures_util::future::try_join_all;
 use tokio_postgres::Client;
 
-use crate::database::Topology;
+use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 
 pub const MAJOR_VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";

@@ -84,7 +84,8 @@ impl<'p, 't> Load<'p, 't> {
     fn new(plan: &'p CopyIn, txn: &'t mut Transaction) -> Self {
         let options = &plan.options;
         let major = txn
-            .setting("server_version")
+            .settings()
+            .given_or_reported("server_version")
             .and_then(|version| version.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok());
         let end_marker = if major >= Some(18) { EndMarker::Since18 } else { EndMarker::Before18 };
         let columns = plan.types.len() - plan.fill.names.len();
@@ -279,7 +280,7 @@ impl<'p, 't> Load<'p, 't> {
         let is_repeated = matches!(self.plan.placement, Placement::Everywhere(_));
         for participant in self.txn.participants_mut() {
             let notices = participant.take_notices();
-            if !is_repeated || participant.shard == ShardId::HOME {
+            if !is_repeated || participant.shard() == ShardId::HOME {
                 notices.iter().for_each(|notice| client.out().put_slice(notice));
             }
         }

@@ -10,7 +10,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire;
 use shardwire_catalog::Catalog;
-use shardwire_cluster::database::Topology;
+use shardwire_cluster::topology::Topology;
 use shardwire_planner::copy::{CopyIn, Format, KeyField, Placement};
 use shardwire_txn::transaction::Transaction;
 

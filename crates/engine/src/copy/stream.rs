@@ -36,7 +36,7 @@ impl dyn CopyStream + '_ {
     }
 
     /// Runs `work`, and drops it if the client leaves.
-    pub(super) async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(crate) async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
             Poll::Pending => self.poll_departure(cx).map(Err),

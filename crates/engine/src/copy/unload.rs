@@ -38,7 +38,7 @@ enum State {
 pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut dyn CopyStream) -> Result<String> {
     let arguments = Arguments { statement: &execution.statement, parameters: &[], types: &[] };
     let shards = plan.shards(&arguments, &execution.txn.topology().map);
-    if shards.len() > 1 && plan.access == Access::Read && execution.txn.wants_consistent_reads() {
+    if shards.len() > 1 && plan.access == Access::Read && execution.txn.settings().wants_consistent_reads() {
         client.unless_gone(execution.txn.join_consistently()).await?;
     }
     let is_binary = plan.options.format == Format::Binary;

@@ -6,7 +6,6 @@ use futures_util::future::BoxFuture;
 use super::Outcome;
 use crate::{Execution, planning, rows};
 use shardwire_base::error::Result;
-use shardwire_planner::Context;
 use shardwire_sql::lexer::OwnedStatement;
 
 /// `sql` has the client's parameters. Its rows come as text. The future is boxed because plans can run this.
@@ -15,14 +14,11 @@ pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Resu
     async move {
         let owned = OwnedStatement::new(sql)?;
         let (statement, description) = (owned.statement(), txn.describe(sql, parameter_types).await?);
-        let (catalog, topology, settings) = (txn.catalog().clone(), txn.topology().clone(), txn.settings().clone());
-        let context =
-            Context { catalog: &catalog, map: &topology.map, search_path: &settings.search_path, parameter_types };
         let columns = description.columns.as_deref();
-        let plan = std::sync::Arc::new(planning::plan(&statement, &context, txn).await?);
+        let plan = planning::plan_uncached(&statement, parameter_types, txn).await?;
         let mut execution =
             Execution { txn, statement, parameters, parameter_types, columns, result_formats: &[], paced: false };
-        let mut stream = rows::open(&plan, &mut execution).await?;
+        let mut stream = rows::open_query(&plan.root, &mut execution).await?;
         let mut outcome = Outcome::default();
         while let Some(row) = stream.next(execution.txn).await? {
             outcome.rows.push(row);

@@ -2,8 +2,8 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::budget::Budget;
 use super::exact_text::{check_settings, float_array};
+use crate::budget::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{Parameter, Reader, backend};

@@ -13,7 +13,12 @@ const NUMBER_SETTINGS: &str = "SELECT pg_catalog.current_setting('lc_monetary') 
 /// Refuses the settings under which the text that shards print would not read back as the same values.
 pub async fn check_settings(transport: &Transport, txn: &mut Transaction) -> Result<()> {
     let styles = transport.styles();
-    if styles.dates && txn.setting("DateStyle").is_some_and(|style| !style.to_ascii_lowercase().contains("iso")) {
+    if styles.dates
+        && txn
+            .settings()
+            .given_or_reported("DateStyle")
+            .is_some_and(|style| !style.to_ascii_lowercase().contains("iso"))
+    {
         return Err(Error::refused(
             "arrays of dates or timestamps cannot be moved between shards unless DateStyle is ISO",
             "SET DateStyle = ISO.",

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::Run;
-use super::explain::Trace;
+use super::trace::Trace;
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;

@@ -2,7 +2,7 @@
 
 use super::Run;
 use super::arrays::Arrays;
-use super::budget::Budget;
+use crate::budget::Budget;
 
 use crate::shard_rows::ShardRows;
 use shardwire_base::error::{Error, Result};

@@ -1,9 +1,7 @@
 //! Runs the plan of a read. All its shards are joined first and in order, so that two reads cannot starve each other.
 
 mod arrays;
-mod budget;
 mod exact_text;
-mod explain;
 mod fan_out;
 mod gather;
 pub mod heads;
@@ -11,6 +9,7 @@ mod inputs;
 mod lock;
 mod merge;
 mod sort_key;
+pub(crate) mod trace;
 
 use std::sync::Arc;
 
@@ -18,13 +17,12 @@ use bytes::Bytes;
 use rand::seq::IteratorRandom;
 
 pub use self::arrays::Arrays;
-pub use self::budget::Budget;
-use self::explain::Trace;
-pub use self::explain::explain;
 use self::fan_out::FanOut;
 pub use self::gather::{Gathered, clock, gather};
 use self::merge::Merger;
+use self::trace::Trace;
 use super::Execution;
+use crate::budget::Budget;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -72,6 +70,17 @@ impl<'a> Binding<'a> {
         let Execution { parameters, parameter_types, result_formats, paced, .. } = *execution;
         Self { parameters, types: parameter_types, formats: result_formats, paced }
     }
+}
+
+/// Opens a read for `EXPLAIN`, which learns from `trace` what the shards were sent.
+pub(crate) async fn open_traced(
+    read: &Arc<Read>,
+    txn: &mut Transaction,
+    arguments: &Arguments<'_>,
+    trace: Arc<Trace>,
+) -> Result<ReadRows> {
+    let run = Run { trace: Some(trace), ..Run::new(txn, arguments.parameters, arguments.types) };
+    run.open(read, txn, &[], false).await
 }
 
 pub async fn open(read: &Arc<Read>, txn: &mut Transaction, binding: Binding<'_>) -> Result<ReadRows> {

@@ -3,7 +3,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::Source;
-use crate::read::Budget;
+use crate::budget::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardMap};
 use shardwire_base::wire::{Format, backend};

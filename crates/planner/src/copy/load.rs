@@ -2,7 +2,9 @@
 
 use super::syntax::Copy;
 use super::{Format, Options, check_is_on_client, data_columns};
-use crate::write::{Copies, KeyColumn, base_type_sql, catalog_write_refusal, needs_home, reads_clock, recall_refusal};
+use crate::key_column::{KeyColumn, base_type_sql};
+use crate::write::Copies;
+use crate::write_target::{catalog_write_refusal, needs_home, reads_clock, recall_refusal};
 use crate::{Context, Outline, shard_list};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};

@@ -11,7 +11,7 @@ pub use self::options::Columns;
 pub use self::options::{Format, Options};
 use self::syntax::{Copy, Direction, Subject};
 pub use self::unload::{CopyOut, Producer};
-use super::{Context, Destination, Probes, Route};
+use super::{Context, Destination, Probes, Route, router};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -29,7 +29,7 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     let Some(copy) = syntax::parse(statement) else { return Ok(route) };
     match &copy.subject {
         Subject::Query(span) => {
-            let query = super::route(&OwnedStatement::new(statement.slice(span.clone()))?.statement(), context)?;
+            let query = router::route(&OwnedStatement::new(statement.slice(span.clone()))?.statement(), context)?;
             (route.access, route.effects, route.unknown_names) = (query.access, query.effects, query.unknown_names);
         }
         Subject::Table { name, .. } => match relation(name, context) {
@@ -40,7 +40,7 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
             None => route.unknown_names = true,
         },
     }
-    Ok(route)
+    Ok(router::with_session_effects(route, statement, context))
 }
 
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Planned> {

@@ -82,7 +82,7 @@ pub(super) fn query(
 ) -> Result<CopyOut> {
     let owned = OwnedStatement::new(statement.slice(span))?;
     let query = owned.statement();
-    let route = crate::route(&query, context)?;
+    let route = crate::router::route(&query, context)?;
     let destination = route.destination(&Arguments { statement: &query, parameters: &[], types: &[] }, context.map);
     let one_shard = match destination {
         Destination::Anywhere => Some(ShardId::HOME),

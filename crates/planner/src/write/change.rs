@@ -4,13 +4,13 @@ use super::defaults::default_sql;
 use super::returning::{Order, Returning};
 use super::subject::Subject;
 use super::text::{Parsed, list};
-use super::{KeyColumn, Planner, Scene, Step, row_ids};
+use super::{Planner, Scene, Step, row_ids};
 use crate::bind::{Analysis, Var};
+use crate::key_column::KeyColumn;
 use crate::{Context, Finish, Footprint, Locality, Outline, clock, shard_list};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Relation, RelationKind};
 use shardwire_sql::parse::{Action, Expr, ExprKind, MergeAction, Span};
 
 /// The same statement on each shard that has rows to change.
@@ -27,16 +27,6 @@ pub enum Anchored {
     Local { sql: String, footprint: Footprint },
     /// What lies on other shards is gathered first.
     Gathering(Finish),
-}
-
-/// Each shard has its own system catalogs, with its own OIDs. An update of `pg_settings` is only a `SET`.
-pub fn catalog_write_refusal(target: &Relation) -> Option<Error> {
-    (target.kind == RelationKind::System && target.name != "pg_settings").then(|| {
-        Error::refused(
-            format!("a write to system catalog \"{}\" would reach only one shard", target.name),
-            "Use the matching ALTER command, or make the change on each shard directly.",
-        )
-    })
 }
 
 impl<'a> Planner<'a, '_> {

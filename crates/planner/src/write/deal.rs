@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::defaults::default_sql;
-use super::key::base_type_sql;
 use super::subject::Subject;
 use super::text::{list, numbered};
-use super::{KeyColumn, Order, Planner, Returning, Scene};
+use super::{Order, Planner, Returning, Scene};
+use crate::key_column::KeyColumn;
+use crate::key_column::base_type_sql;
 use crate::{Outline, Read, Transport};
 use shardwire_base::error::Result;
 use shardwire_base::placement::KeyType;

@@ -6,9 +6,10 @@
 use super::deal::Pace;
 use super::subject::Subject;
 use super::text::list;
-use super::{Deal, KeyColumn, Planner, Returning};
+use super::{Deal, Planner, Returning};
 use crate::Transport;
 use crate::bind::Var;
+use crate::key_column::KeyColumn;
 use shardwire_base::error::{Error, Result};
 use shardwire_sql::parse::{Action, Expr, ExprKind, From, MergeAction, MergeArm, Span};
 use shardwire_sql::quote;

@@ -10,7 +10,6 @@ mod collations;
 mod deal;
 mod defaults;
 mod identity;
-mod key;
 mod merge;
 mod reference;
 mod returning;
@@ -23,11 +22,9 @@ mod text;
 
 use std::sync::Arc;
 
-pub use self::change::{Anchored, Spread, catalog_write_refusal};
+pub use self::change::{Anchored, Spread};
 use self::changed::Apart;
 pub use self::deal::{Deal, Pace};
-pub use self::defaults::{needs_home, reads_clock, recall_refusal};
-pub use self::key::{KeyColumn, KeyLength, base_type_sql};
 pub use self::reference::{Copies, Reference};
 pub use self::returning::{Order, Returning};
 pub use self::row_security::BlindWrite;

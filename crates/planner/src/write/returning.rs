@@ -1,7 +1,7 @@
 //! The columns that the router adds to `RETURNING` for itself. They are binary, and follow the client's.
 
-use super::KeyColumn;
 use super::text::{self, Parsed};
+use crate::key_column::KeyColumn;
 use shardwire_sql::parse::Change;
 use shardwire_sql::quote;
 

@@ -8,8 +8,9 @@ use foldhash::HashSet;
 use super::changed::{Changed, tables_in};
 use super::collations::Collated;
 use super::text::{Parsed, change_of, list};
-use super::{Anchored, Planner, Returning, Spread, Stage, Step, ahead, reads_clock};
+use super::{Anchored, Planner, Returning, Spread, Stage, Step, ahead};
 use crate::bind::Analysis;
+use crate::write_target::reads_clock;
 use crate::{Locality, Transport, clock};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::Column;
@@ -164,10 +165,10 @@ impl<'a> Planner<'a, '_> {
 
 /// Whether a query of its `WITH` makes up values, such as `gen_random_uuid()`, that all shards must then share.
 fn draws_values_first(parsed: &Parsed, analysis: &Analysis) -> bool {
-    let sequence_affinity =
+    let advances_sequence =
         |cte: &Cte| !analysis.notes.is_repeatable(cte.span) && tables_in(analysis, cte.span).next().is_none();
     change_of(&parsed.query).is_some_and(|change| !matches!(change.action, Action::Insert { .. }))
-        && parsed.query.with.as_ref().is_some_and(|with| !with.recursive && with.ctes.iter().any(sequence_affinity))
+        && parsed.query.with.as_ref().is_some_and(|with| !with.recursive && with.ctes.iter().any(advances_sequence))
 }
 
 fn with_clause(definitions: &[String]) -> String {

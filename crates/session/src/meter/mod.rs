@@ -15,7 +15,7 @@ use self::stats::Stats;
 use crate::socket::Socket;
 use shardwire_base::counters::micros;
 use shardwire_base::error::Error;
-use shardwire_base::placement::{ShardId, ShardMap};
+use shardwire_base::placement::{ShardId, ShardMap, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_planner::{self as planner, Arguments, Destination, Plan, Route};
@@ -163,8 +163,8 @@ impl Meter {
         self.request.ran(Kind::Relay, Reach::One(shard));
     }
 
-    pub fn distributed(&mut self, plan: &Plan, arguments: &Arguments<'_>, map: &ShardMap) {
-        let (kind, shards) = (Kind::of(plan), plan.shards(arguments, map));
+    pub fn distributed(&mut self, plan: &Plan, arguments: &Arguments<'_>, shards: &ShardSet) {
+        let kind = Kind::of(plan);
         self.count_lookup();
         self.request.ran(kind, shards.only().map_or(Reach::Several, Reach::One));
         if shards.len() > 1 && !matches!(kind, Kind::Ddl | Kind::Explain) {
@@ -180,7 +180,7 @@ impl Meter {
     pub fn committing(&mut self, participants: &[Participant]) {
         // A lone Parse also ends in a commit, of nothing.
         if self.request.statements > 0 {
-            participants.iter().for_each(|participant| self.request.ran(Kind::Commit, Reach::One(participant.shard)));
+            participants.iter().for_each(|participant| self.request.ran(Kind::Commit, Reach::One(participant.shard())));
         }
     }
 

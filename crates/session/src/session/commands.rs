@@ -1,13 +1,19 @@
 //! Carries out the statements about the session, with Postgres's own tags, warnings and errors.
 
+use futures_util::FutureExt;
+
 use super::Session;
-use crate::portal::{Bound, Life};
-use crate::prepared;
+use crate::listener::Listener;
+use crate::portal::{BoundStatement, PortalLife};
+use crate::{hints, prepared};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
+use shardwire_engine::planning;
 use shardwire_sql::command::{Command, Discard};
 use shardwire_sql::lexer::Statement;
-use shardwire_txn::transaction::{Block, Deferred, Isolation, Scope};
+use shardwire_txn::block::{BlockState, Deferred};
+use shardwire_txn::settings::SettingScope;
+use shardwire_txn::snapshot::Isolation;
 
 /// Postgres takes payloads shorter than this.
 const PAYLOAD_LIMIT: usize = 8000;
@@ -19,15 +25,15 @@ impl Session {
         &mut self,
         command: &Command,
         statement: &Statement<'_>,
-        bound: Option<&Bound>,
+        bound: Option<&BoundStatement>,
     ) -> Result<Option<String>> {
-        self.relaying = None;
+        self.batch.relaying = None;
         Ok(Some(match command {
-            Command::Begin { isolation, tag } if self.txn.block() != Block::Explicit => {
+            Command::Begin { isolation, tag } if self.txn.block() != BlockState::Explicit => {
                 self.txn.begin(statement.sql(), isolation.as_deref().map(Isolation::named)).await?;
                 (*tag).to_owned()
             }
-            Command::Commit { chain: false } if self.txn.block() == Block::Explicit => {
+            Command::Commit { chain: false } if self.txn.block() == BlockState::Explicit => {
                 self.commit().await?;
                 "COMMIT".to_owned()
             }
@@ -39,7 +45,7 @@ impl Session {
         &mut self,
         command: &Command,
         statement: &Statement<'_>,
-        bound: Option<&Bound>,
+        bound: Option<&BoundStatement>,
     ) -> Result<String> {
         let sql = statement.sql();
         if !command.leaves_failure() {
@@ -63,9 +69,9 @@ impl Session {
                 self.warn_outside_block("SET CONSTRAINTS");
                 self.txn.set_constraints(sql).await.map(|()| "SET CONSTRAINTS")?
             }
-            Command::Set { names, local } if super::hints::is_setting(names) => {
+            Command::Set { names, local } if hints::is_setting(names) => {
                 let scope = self.scope(*local);
-                self.set_hint(statement, names, scope).await.map(|()| "SET")?
+                self.hints.set(statement, names, scope, &mut self.txn).await.map(|()| "SET")?
             }
             Command::Set { names, local } => {
                 let scope = self.scope(*local);
@@ -93,13 +99,17 @@ impl Session {
             }
             Command::Notify { .. } => self.defer(Deferred::Notify(sql.to_owned()), "NOTIFY"),
             Command::Begin { isolation, tag } => {
-                self.warn(Error::new(sqlstate::ACTIVE_SQL_TRANSACTION, "there is already a transaction in progress"));
+                self.socket.warn(
+                    Error::new(sqlstate::ACTIVE_SQL_TRANSACTION, "there is already a transaction in progress"),
+                    self.txn.settings(),
+                );
                 self.txn.set_mode(sql, isolation.as_deref().map(Isolation::named)).await.map(|()| *tag)?
             }
             Command::Execute { name, .. } => return Err(prepared::missing(name.as_bytes())),
             Command::Show => return Err(Error::internal("a command took the wrong path")),
             Command::TwoPhase | Command::SetSnapshot | Command::Malformed => {
-                return Err(self.prefer_server_error(sql, &[], refusal(command)).await);
+                let error = planning::prefer_server_error(sql, &[], &mut self.txn, refusal(command));
+                return Err(self.socket.unless_gone(error.map(Ok)).await?);
             }
         };
         Ok(tag.to_owned())
@@ -110,28 +120,31 @@ impl Session {
         tag
     }
 
-    fn scope(&mut self, local: bool) -> Scope {
+    fn scope(&mut self, local: bool) -> SettingScope {
         if !local {
-            return Scope::Lasting;
+            return SettingScope::Session;
         }
         self.warn_outside_block("SET LOCAL");
-        Scope::Local
+        SettingScope::Local
     }
 
     fn warn_outside_block(&mut self, statement: &str) {
         if !self.txn.in_block()
             && let Err(warning) = self.txn.require_block(statement)
         {
-            self.warn(warning);
+            self.socket.warn(warning, self.txn.settings());
         }
     }
 
     async fn end_block(&mut self, commit: bool, chain: bool) -> Result<&'static str> {
-        let commits = commit && self.txn.block() != Block::Failed;
+        let commits = commit && self.txn.block() != BlockState::Failed;
         if chain {
             self.txn.require_block(if commit { "COMMIT AND CHAIN" } else { "ROLLBACK AND CHAIN" })?;
         } else if self.txn.require_block("").is_err() {
-            self.warn(Error::new(sqlstate::NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress"));
+            self.socket.warn(
+                Error::new(sqlstate::NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress"),
+                self.txn.settings(),
+            );
         }
         let modes = chain.then(|| self.txn.modes());
         if commits {
@@ -147,7 +160,7 @@ impl Session {
         Ok(match what {
             Discard::Plans => "DISCARD PLANS",
             Discard::Sequences => {
-                self.txn.forget_draws();
+                self.txn.forget_sequence_values();
                 self.txn.participants_mut().for_each(|participant| participant.discard_sequences());
                 "DISCARD SEQUENCES"
             }
@@ -159,15 +172,15 @@ impl Session {
                 ));
             }
             Discard::All => {
-                self.portals.retain(|portal| portal.life == Life::Transaction);
+                self.portals.retain(|portal| portal.life == PortalLife::Transaction);
                 self.txn.discard_hidden_state();
                 for sql in ["CLOSE ALL", "SELECT pg_catalog.pg_advisory_unlock_all()", "DISCARD TEMP"] {
                     self.txn.clear_pinned(sql).await?;
                 }
-                self.txn.forget_draws();
+                self.txn.forget_sequence_values();
                 self.txn.discard_settings();
                 self.statements.remove_named();
-                self.subscriber = None;
+                self.listener = Listener::default();
                 self.commit().await.map(|()| "DISCARD ALL")?
             }
         })

@@ -4,32 +4,31 @@
 //! the session turns to another shard or answers by itself, it drains that one. The router writes every
 //! `ReadyForQuery`, and every error goes through `fail`.
 
+mod bind;
 mod commands;
 mod cursors;
-mod distributed;
-mod extended;
+mod describe;
+mod dispatch;
+mod execute;
 mod finishing;
-mod hints;
-mod long_statements;
+mod parse;
 mod relay;
-mod routing;
-mod session_effects;
 mod simple;
 mod sql_prepare;
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Context;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::sync::OwnedSemaphorePermit;
 
-pub use self::hints::Hint;
-use self::long_statements::LONG_TOKENS;
 use super::client_handle::Activity;
-use super::portal::Portals;
+use super::hints::Hints;
+use super::listener::Listener;
+use super::long_statements::{LONG_TOKENS, Turn};
+use super::portal::{Portals, RunContext};
 use super::prepared::Statements;
 use super::service::Service;
 use super::socket::Socket;
@@ -38,32 +37,44 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend;
 use shardwire_base::wire::frontend::Message;
-use shardwire_cluster::listen::Subscriber;
 use shardwire_cluster::workers::WorkerId;
+use shardwire_sql::lexer::Lexed;
+use shardwire_txn::block::BlockState;
 use shardwire_txn::settings::Settings;
-use shardwire_txn::transaction::{Block, Transaction};
+use shardwire_txn::transaction::Transaction;
 
 pub struct Session {
     socket: Socket,
     service: Arc<Service>,
     txn: Transaction,
-    purpose: Purpose,
-    /// What `pg_database` lists.
-    databases: Vec<String>,
+    databases: DatabaseChoice,
     statements: Statements,
     portals: Portals,
+    batch: Batch,
+    hints: Hints,
+    listener: Listener,
+    /// The settings as the client last heard of them, in `ParameterStatus` messages.
+    reported_settings: Arc<Settings>,
+    meter: Meter,
+}
+
+/// Where the session is in the messages between one `ReadyForQuery` and the next.
+#[derive(Default)]
+struct Batch {
     phase: Phase,
     /// The unnamed statement's Parse is unanswered: it goes to the shard that the coming Bind picks.
     parse_owed: bool,
     /// The shard that the last relayed frames went to.
     relaying: Option<ShardId>,
-    /// The settings that the client has been told of.
-    told: Arc<Settings>,
-    subscriber: Option<Subscriber>,
-    meter: Meter,
-    hints: hints::Hints,
-    /// Held while a long statement is at work.
-    turn: Option<OwnedSemaphorePermit>,
+    /// Lasts until the client is next told that the router is ready, or is waited for.
+    turn: Turn,
+}
+
+/// What the client connected to, and what else it could have.
+pub struct DatabaseChoice {
+    pub purpose: Purpose,
+    /// What `pg_database` lists.
+    pub listed: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,9 +84,10 @@ pub enum Purpose {
     Maintenance,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {
     /// The last thing sent was `ReadyForQuery`.
+    #[default]
     Ready,
     InBatch,
     /// After an error in the extended protocol, everything up to a Sync is ignored.
@@ -83,48 +95,38 @@ enum Phase {
 }
 
 impl Session {
-    pub fn new(
-        socket: Socket,
-        service: Arc<Service>,
-        txn: Transaction,
-        purpose: Purpose,
-        databases: Vec<String>,
-    ) -> Self {
+    pub fn new(socket: Socket, service: Arc<Service>, txn: Transaction, databases: DatabaseChoice) -> Self {
         Self {
             socket,
             meter: Meter::new(Arc::clone(&service.stats)),
             service,
-            told: Arc::clone(txn.settings()),
+            reported_settings: Arc::clone(txn.settings()),
             txn,
-            purpose,
             databases,
             statements: Statements::default(),
             portals: Portals::default(),
-            phase: Phase::Ready,
-            parse_owed: false,
-            relaying: None,
-            subscriber: None,
-            hints: hints::Hints::default(),
-            turn: None,
+            batch: Batch::default(),
+            hints: Hints::default(),
+            listener: Listener::default(),
         }
     }
 
     /// Serves the client until it leaves, then rolls back what it left open.
     pub async fn run(mut self: Box<Self>) {
-        self.welcome();
+        self.finish_startup();
         let workers = Arc::clone(&self.service.common.workers);
-        let mut stay = Some((self.worker_id(), self));
-        while let Some((worker_id, session)) = stay {
-            stay = workers.runtime(worker_id).spawn(session.stay()).await.ok().flatten();
+        let mut next = Some((self.worker_id(), self));
+        while let Some((worker_id, session)) = next {
+            next = workers.runtime(worker_id).spawn(session.run_on_worker()).await.ok().flatten();
         }
     }
 
     /// Serves the client on this thread, and returns it if it should go on elsewhere.
-    async fn stay(mut self: Box<Self>) -> Option<(WorkerId, Box<Self>)> {
+    async fn run_on_worker(mut self: Box<Self>) -> Option<(WorkerId, Box<Self>)> {
         self.socket.migrate();
         match self.serve().await {
             Ok(Some(worker_id)) => return Some((worker_id, self)),
-            outcome => Box::pin(self.part(outcome.map(drop))).await,
+            outcome => Box::pin(self.disconnect(outcome.map(drop))).await,
         }
         None
     }
@@ -137,24 +139,24 @@ impl Session {
         self.service.common.workers.worker_of(self.socket.client_handle().pid as u32)
     }
 
-    fn welcome(&mut self) {
+    fn finish_startup(&mut self) {
         let (pid, secret) = (self.socket.client_handle().pid, self.socket.client_handle().secret);
         let out = self.socket.out();
-        self.told.reported().for_each(|(name, value)| backend::parameter_status(out, name, value));
+        self.reported_settings.reported().for_each(|(name, value)| backend::parameter_status(out, name, value));
         backend::key_data(out, pid, &secret);
         backend::ready(out, self.txn.status());
     }
 
-    async fn part(&mut self, outcome: Result<()>) {
+    async fn disconnect(&mut self, outcome: Result<()>) {
         _ = self.txn.roll_back().await;
         if let Err(error) = outcome {
             tracing::debug!(client = self.socket.client_handle().pid, %error, "closing a client");
             backend::error(self.socket.out(), &error);
         }
-        self.socket.part().await;
+        self.socket.close().await;
     }
 
-    /// Ends when the client says goodbye, with a fatal error, or with the seat to move to.
+    /// Ends when the client says goodbye, with a fatal error, or with the worker to move to.
     async fn serve(&mut self) -> Result<Option<WorkerId>> {
         loop {
             if self.socket.has_long_statement() && WorkerId::current() != WorkerId::Shared {
@@ -167,13 +169,13 @@ impl Session {
                 self.wait_for_client().await?;
                 continue;
             };
-            match (frame[0], self.phase) {
+            match (frame[0], self.batch.phase) {
                 (b'X', _) => return Ok(None),
                 (b'Q' | b'F', Phase::InBatch) => {
                     // An error in the batch before it has the message skipped.
                     if let Err(error) = Box::pin(self.answer_batch()).await {
                         Box::pin(self.fail(error)).await?;
-                        self.phase = Phase::Skipping;
+                        self.batch.phase = Phase::Skipping;
                         continue;
                     }
                 }
@@ -185,7 +187,7 @@ impl Session {
                 Box::pin(self.fail(error)).await?;
                 match frame[0] {
                     b'Q' | b'S' | b'F' => self.announce_ready()?,
-                    _ => self.phase = Phase::Skipping,
+                    _ => self.batch.phase = Phase::Skipping,
                 }
             }
             if self.socket.out().len() >= super::socket::FULL_BYTES {
@@ -197,19 +199,21 @@ impl Session {
     #[inline]
     async fn handle(&mut self, frame: &Bytes) -> Result<()> {
         let message = Message::decode(frame)?;
-        if self.phase == Phase::Ready && !matches!(message, Message::StrayCopy | Message::Flush) {
+        if self.batch.phase == Phase::Ready && !matches!(message, Message::StrayCopy | Message::Flush) {
             // A cancel that came while the client was idle was meant for a statement that has ended.
             self.txn.cancel_handle().take_reason();
-            self.phase = Phase::InBatch;
+            self.batch.phase = Phase::InBatch;
             self.meter.start_request();
         }
-        if self.parse_owed && !message.binds_unnamed_statement() {
+        if self.batch.parse_owed && !message.binds_unnamed_statement() {
             Box::pin(self.answer_parse()).await?;
         }
         if frame.len() >= LONG_TOKENS
             && let Message::Query(sql) | Message::Parse { sql, .. } = &message
         {
-            Box::pin(self.wait_for_turn_of(sql)).await?;
+            // The tokens are dropped before the wait, and read again after it.
+            let tokens = Lexed::new(sql).map_or(0, |lexed| lexed.statements().map(|one| one.tokens.len()).sum());
+            Box::pin(self.wait_for_turn(tokens)).await?;
         }
         match message {
             Message::Query(text) => self.query(text).await,
@@ -230,7 +234,7 @@ impl Session {
     /// Forgets whatever was in progress, and returns the statement's error. The panic's own message is in the log.
     #[cold]
     fn recover_from_panic(&mut self) -> Error {
-        (self.relaying, self.parse_owed) = (None, false);
+        (self.batch.relaying, self.batch.parse_owed) = (None, false);
         self.txn.abandon().err().unwrap_or_else(|| {
             Error::internal("the router had an internal error, which its log describes")
                 .with_detail("The transaction was rolled back, unless its commit had begun.")
@@ -238,7 +242,7 @@ impl Session {
     }
 
     async fn answer_batch(&mut self) -> Result<()> {
-        if self.parse_owed { self.answer_parse().await } else { self.drain().await }
+        if self.batch.parse_owed { self.answer_parse().await } else { self.drain().await }
     }
 
     /// Sends everything that the client may be waiting for, then waits for more from it.
@@ -246,23 +250,23 @@ impl Session {
         if self.is_owed_replies() {
             if let Err(error) = Box::pin(self.drain()).await {
                 Box::pin(self.fail(error)).await?;
-                self.phase = Phase::Skipping;
+                self.batch.phase = Phase::Skipping;
             }
             // More frames may have been read meanwhile.
             return Ok(());
         }
-        self.turn = None;
+        self.batch.turn = None;
         self.socket.flush().await?;
         self.socket.rest();
         let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };
         self.socket.client_handle().set_activity(activity);
         poll_fn(|cx| {
-            if self.subscriber.is_some() && self.is_idle() {
+            if self.listener.is_active() && self.is_idle() {
                 self.poll_notifications(cx)?;
             }
             let read = self.socket.poll_read(cx);
             if read.is_pending() && activity == Activity::Idle {
-                self.socket.check_welcome(cx)?;
+                self.socket.check_idle_termination(cx)?;
             }
             read
         })
@@ -272,36 +276,26 @@ impl Session {
     }
 
     fn is_idle(&self) -> bool {
-        self.phase == Phase::Ready && self.txn.block() == Block::None
+        self.batch.phase == Phase::Ready && self.txn.block() == BlockState::None
     }
 
     /// Passes on notifications for as long as the client takes them.
     fn poll_notifications(&mut self, cx: &mut Context<'_>) -> Result<()> {
         while self.socket.poll_flush(cx)?.is_ready() {
             self.socket.client_handle().set_activity(Activity::Idle);
-            if !self.queue_notifications(cx)? {
+            if !self.listener.queue_notifications(cx, &mut self.socket)? {
                 break;
             }
         }
         Ok(())
     }
 
-    /// Returns whether there were any.
-    fn queue_notifications(&mut self, cx: &mut Context<'_>) -> Result<bool> {
-        let Some(subscriber) = &mut self.subscriber else { return Ok(false) };
-        let out = self.socket.out();
-        let before = out.len();
-        while out.len() < super::socket::FULL_BYTES
-            && let Poll::Ready(frame) = subscriber.poll_next(cx)
-        {
-            out.put_slice(&frame.map_err(|error| error.with_severity("FATAL"))?);
-        }
-        Ok(out.len() > before)
+    async fn wait_for_turn(&mut self, tokens: usize) -> Result<()> {
+        let wait = self.service.common.long_statements.wait_for(&mut self.batch.turn, tokens, &mut self.txn);
+        self.socket.unless_gone(wait).await
     }
 
-    fn warn(&mut self, warning: Error) {
-        if !self.txn.setting("client_min_messages").is_some_and(|level| level.eq_ignore_ascii_case("error")) {
-            backend::notice(self.socket.out(), &warning.with_severity("WARNING"));
-        }
+    fn run_context(&mut self) -> RunContext<'_> {
+        RunContext::new(&mut self.txn, &mut self.socket, &self.service)
     }
 }

@@ -1,4 +1,4 @@
-//! The tuned path: a statement for one shard goes out as the client wrote it, and its replies come back undecoded.
+//! The fast path: a statement for one shard goes out as the client wrote it, and its replies come back undecoded.
 
 use std::future::poll_fn;
 use std::task::{Poll, ready};
@@ -6,7 +6,7 @@ use std::task::{Poll, ready};
 use bytes::BufMut;
 
 use super::Session;
-use crate::portal::{Bound, Relayed, State};
+use crate::portal::{BoundStatement, PortalState, Relayed};
 use crate::prepared::Prepared;
 use crate::socket::FULL_BYTES;
 use shardwire_base::access::Access;
@@ -16,29 +16,28 @@ use shardwire_base::wire::Format;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_catalog::{Effects, OidMap};
 use shardwire_cluster::connection::{ReplyAction, Request, Source, StatementKey};
-use shardwire_planner::{Destination, Route};
 use shardwire_txn::commit::unknown_outcome;
 use shardwire_txn::participant::Participant;
 
 impl Session {
-    /// Turns the relay to this shard, or to any.
+    /// Joins this shard, or any, and makes it the one whose replies are relayed.
     #[inline]
     pub(super) async fn relay_to(&mut self, shard: Option<ShardId>, access: Access) -> Result<&mut Participant> {
-        let shard = shard.or(self.relaying);
-        if shard != self.relaying && self.is_owed_replies() {
+        let shard = shard.or(self.batch.relaying);
+        if shard != self.batch.relaying && self.is_owed_replies() {
             Box::pin(self.drain()).await?;
         }
         let shard = match shard {
-            Some(shard) => self.socket.unless_gone(self.txn.join_one(shard, access)).await?.shard,
+            Some(shard) => self.socket.unless_gone(self.txn.join_one(shard, access)).await?.shard(),
             None => Box::pin(self.socket.unless_gone(self.txn.join_any(access))).await?,
         };
-        self.relaying = Some(shard);
+        self.batch.relaying = Some(shard);
         self.meter.relayed(shard);
         self.txn.participant(shard)
     }
 
     fn relay_participant(&self) -> Option<&Participant> {
-        self.txn.participants().iter().find(|participant| Some(participant.shard) == self.relaying)
+        self.txn.participants().iter().find(|participant| Some(participant.shard()) == self.batch.relaying)
     }
 
     #[inline]
@@ -53,7 +52,7 @@ impl Session {
     /// Passes on all that the relayed shard owes the client, no faster than the client reads.
     #[inline]
     pub(super) async fn drain(&mut self) -> Result<()> {
-        let Some(shard) = self.relaying else { return Ok(()) };
+        let Some(shard) = self.batch.relaying else { return Ok(()) };
         let (participant, socket) = (self.txn.participant(shard)?, &mut self.socket);
         poll_fn(|cx| {
             while participant.is_busy() {
@@ -71,7 +70,7 @@ impl Session {
     /// Sends a reply of the router's own, in its turn.
     #[inline]
     pub(super) fn reply(&mut self, frame: &'static [u8]) -> Result<()> {
-        match self.relaying {
+        match self.batch.relaying {
             Some(shard) if self.is_owed_replies() => self.txn.participant(shard)?.make_up(frame),
             _ => self.socket.out().put_slice(frame),
         }
@@ -88,7 +87,7 @@ impl Session {
         }
     }
 
-    /// Relays a simple query to the shard that the relay is turned to.
+    /// Sends a simple query to the shard that is being relayed, and passes on its replies.
     #[inline]
     pub(super) async fn relay_query(&mut self, shard: ShardId, sql: &str) -> Result<()> {
         self.txn.participant(shard)?.autocommit(sql);
@@ -101,7 +100,7 @@ impl Session {
         &mut self,
         shard: ShardId,
         portal: &[u8],
-        bound: &Bound,
+        bound: &BoundStatement,
         key: Option<StatementKey>,
         action: ReplyAction,
     ) -> Result<Relayed> {
@@ -121,7 +120,7 @@ impl Session {
             }
             None => {
                 let participant = self.txn.participant(shard)?;
-                let owed = std::mem::take(&mut self.parse_owed);
+                let owed = std::mem::take(&mut self.batch.parse_owed);
                 if owed || !participant.has_unnamed(prepared.serial) {
                     let action = if owed { ReplyAction::Keep } else { ReplyAction::Swallow };
                     participant.parse_unnamed(request.sql, request.types, Some(prepared.serial), action);
@@ -151,7 +150,7 @@ impl Session {
         self.socket.unless_gone(preparing).await
     }
 
-    fn formats_to_translate(&self, shard: ShardId, bound: &Bound) -> Formats {
+    fn formats_to_translate(&self, shard: ShardId, bound: &BoundStatement) -> Formats {
         let may_embed = |oids: &OidMap| match bound.prepared.description() {
             Some(description) => description.columns.iter().flatten().any(|column| oids.embeds_oids(column.type_oid)),
             None => true,
@@ -163,31 +162,10 @@ impl Session {
     /// A portal that has yet to run needs its connection, even if it will leave nothing there.
     pub(super) fn keep_participants_of_portals(&mut self) -> Result<()> {
         for portal in self.portals.all() {
-            if let State::Relayed(Relayed { shard, incidental: true, .. }) = portal.state {
+            if let PortalState::Relayed(Relayed { shard, incidental: true, .. }) = portal.state {
                 self.txn.participant(shard)?.expect(&Effects::default());
             }
         }
         Ok(())
-    }
-
-    /// Readies the connection for a statement that calls `currval` or `lastval`.
-    pub(super) async fn recall_draws(&mut self, destination: Destination, route: &Route) -> Result<()> {
-        let shard = match destination {
-            Destination::Shard(shard) => Some(shard),
-            _ if route.colos == 0 => None,
-            _ => return Ok(()),
-        };
-        self.drain().await?;
-        self.socket.unless_gone(self.txn.recall_draws(shard)).await
-    }
-}
-
-/// Notes on the participant what the statement may leave there.
-#[inline]
-pub(super) fn expect(participant: &mut Participant, route: &Route) {
-    if route.only_settings {
-        participant.settings = None;
-    } else {
-        participant.expect(&route.effects);
     }
 }

@@ -4,33 +4,37 @@ use std::sync::Arc;
 
 use bytes::BufMut;
 
-use super::{Session, hints, relay};
-use crate::database_list;
-use crate::plan_cache::Scope;
-use crate::portal::{Bound, SessionEffects, State};
+use super::Session;
+use super::dispatch::Dispatch;
+use crate::portal::{BoundStatement, PortalLife, PortalState};
 use crate::prepared::{Naming, Prepared};
+use crate::session_effects::SessionEffects;
+use crate::{database_list, hints};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_base::wire::{Format, backend};
 use shardwire_cluster::connection::ReplyAction;
-use shardwire_planner::{Arguments, Destination};
+use shardwire_engine::plan_cache::PlanScope;
+use shardwire_planner::Arguments;
+use shardwire_planner::Route;
 use shardwire_sql::command::Command;
 use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
-use shardwire_txn::transaction::Block;
+use shardwire_txn::block::BlockState;
+use tokio_postgres::error::ErrorPosition;
 
 impl Session {
     #[inline]
     pub(super) async fn query(&mut self, text: &str) -> Result<()> {
         self.statements.unnamed = None;
         let mut lexed = Lexed::new(text)?;
-        let substitute = database_list::rewrite(&lexed, &self.databases);
+        let substitute = database_list::rewrite(&lexed, &self.databases.listed);
         if let Some(substitute) = &substitute {
             lexed = Lexed::new(substitute)?;
         }
         let count = lexed.statements().len();
-        if count > 1 || self.txn.block() == Block::Failed {
+        if count > 1 || self.txn.block() == BlockState::Failed {
             Box::pin(self.check_syntax(&lexed)).await?;
         }
         let mut last_tag = None;
@@ -43,7 +47,8 @@ impl Session {
                 self.txn.begin_implicit();
             }
             let sql = if count == 1 { statement.text } else { statement.sql() };
-            last_tag = self.run_statement(&statement, sql).await.map_err(|error| place(error, &statement, sql))?;
+            last_tag =
+                self.run_statement(&statement, sql).await.map_err(|error| shift_position(error, &statement, sql))?;
         }
         if count == 0 {
             self.socket.out().put_slice(backend::EMPTY_QUERY);
@@ -64,39 +69,41 @@ impl Session {
         match &command {
             None => {}
             Some(Command::Show | Command::Execute { .. } | Command::Fetch { .. }) => {
-                return Box::pin(self.run_in_portal(sql)).await;
+                return Box::pin(self.run_reading_command(statement, sql)).await;
             }
             Some(command) => return self.run_command(command, statement, None).await,
         }
         self.enter().await?;
         let route = self.route(statement, &[]).await?;
         let arguments = Arguments { statement, parameters: &[], types: &[] };
-        let destination = self.hinted_destination(&route, &arguments)?;
-        if route.effects.recalls {
-            Box::pin(self.recall_draws(destination, &route)).await?;
-        }
-        let shard = match destination {
-            Destination::Anywhere => None,
-            Destination::Shard(shard) => Some(shard),
-            Destination::Distributed => return Box::pin(self.run_in_portal(sql)).await,
+        let Dispatch::Relay(shard) = self.dispatch(&route, &arguments).await? else {
+            return Box::pin(self.run_distributed(statement, sql, route)).await;
         };
-        let participant = self.relay_to(shard, route.access).await?;
-        relay::expect(participant, &route);
-        let shard = participant.shard;
         self.relay_query(shard, sql).await?;
         if let Some(session_effects) = SessionEffects::of(&route, &arguments) {
-            Box::pin(self.follow(shard, &session_effects)).await?;
+            Box::pin(session_effects.follow(shard, &mut self.txn)).await?;
         }
         Ok(None)
     }
 
-    async fn run_in_portal(&mut self, sql: &str) -> Result<Option<String>> {
-        let prepared = Prepared::new(OwnedStatement::new(sql)?, Vec::new(), Naming::Unnamed);
-        let mut formats = Formats::new();
-        if let Some(Command::Fetch { cursor, .. }) = &prepared.command {
+    async fn run_distributed(
+        &mut self,
+        statement: &Statement<'_>,
+        sql: &str,
+        route: Arc<Route>,
+    ) -> Result<Option<String>> {
+        let run = self.plan_run(without_parameters(statement, sql), route).await?;
+        self.add_portal(b"", PortalLife::Transaction, PortalState::Distributed(run));
+        self.run_unnamed_portal().await
+    }
+
+    /// `SHOW`, `EXECUTE` or `FETCH`.
+    async fn run_reading_command(&mut self, statement: &Statement<'_>, sql: &str) -> Result<Option<String>> {
+        let mut bound = without_parameters(statement, sql);
+        if let Some(Command::Fetch { cursor, .. }) = &bound.prepared.command {
             match self.portals.get(cursor.as_bytes()).map(|portal| &portal.state) {
-                Some(State::Distributed(run)) if run.declared_binary => formats.push(Format::Binary),
-                Some(State::Distributed(_)) => {}
+                Some(PortalState::Distributed(run)) if run.declared_binary => bound.formats.push(Format::Binary),
+                Some(PortalState::Distributed(_)) => {}
                 // Only as a simple query does a FETCH use its cursor's own format.
                 _ => {
                     let shard = self.cursor_shard(cursor)?;
@@ -106,14 +113,17 @@ impl Session {
                 }
             }
         }
-        let bound = Bound { prepared: Arc::clone(&prepared), parameters: Vec::new(), formats };
         self.open_portal(b"", bound, ReplyAction::Swallow).await?;
+        self.run_unnamed_portal().await
+    }
+
+    async fn run_unnamed_portal(&mut self) -> Result<Option<String>> {
         self.describe_portal(b"", ReplyAction::Swallow).await?;
         let tag = self.run_portal(b"", 0).await?;
         self.drain().await.map(|()| tag)
     }
 
-    /// Postgres parses a whole message before it runs any of it, so one that holds anything new is shown to it first.
+    /// Postgres parses a whole message before it runs any of it, so it checks the syntax of any that is not cached.
     pub(super) async fn check_syntax(&mut self, lexed: &Lexed<'_>) -> Result<()> {
         // Only a statement that the parser has read has a footprint.
         let is_known = |statement: Statement<'_>| match Command::parse(&statement) {
@@ -122,7 +132,7 @@ impl Session {
                 .service
                 .common
                 .plans
-                .route(&statement, &[], Scope::of(&self.txn))
+                .route(&statement, &[], PlanScope::of(&self.txn))
                 .is_some_and(|route| route.footprint().is_some()),
         };
         if lexed.statements().all(is_known) {
@@ -133,23 +143,38 @@ impl Session {
             return Ok(());
         };
         let Ok(control) = shard.control().await else { return Ok(()) };
-        // Valid text gets as far as the complaint that it holds several statements.
-        match control.prepare(&format!("{}\n;SELECT", first.text)).await.map_err(Error::from) {
+        // The comma stops Postgres before it analyses anything. An error at the comma means that all else was valid.
+        let text = format!("{}\n;,", first.text);
+        let at_comma = ErrorPosition::Original(text.chars().count() as u32);
+        match control.prepare(&text).await {
             Err(error)
-                if error.code() == sqlstate::SYNTAX_ERROR
-                    && error.field(b'R').as_deref() != Some("exec_parse_message") =>
+                if error.as_db_error().is_some_and(|error| {
+                    error.code().code() == sqlstate::SYNTAX_ERROR && error.position() != Some(&at_comma)
+                }) =>
             {
-                Err(error)
+                Err(error.into())
             }
             _ => Ok(()),
         }
     }
 }
 
-/// Counts an error's position from the start of the message, when only `sent` went to the shard.
-fn place(error: Error, statement: &Statement<'_>, sent: &str) -> Error {
+/// How many bytes of the message come before `sql`, which is the whole message or just this statement.
+fn offset(statement: &Statement<'_>, sql: &str) -> usize {
+    statement.tokens.first().filter(|_| sql.len() < statement.text.len()).map_or(0, |token| token.span().start)
+}
+
+fn without_parameters(statement: &Statement<'_>, sql: &str) -> BoundStatement {
+    let source = OwnedStatement::from_statement(statement, sql, offset(statement, sql));
+    BoundStatement {
+        prepared: Prepared::new(source, Vec::new(), Naming::Unnamed),
+        parameters: Vec::new(),
+        formats: Formats::new(),
+    }
+}
+
+/// Counts an error's position from the start of the message, when only `sql` went to the shard.
+fn shift_position(error: Error, statement: &Statement<'_>, sql: &str) -> Error {
     let Some(position) = error.field(b'P').and_then(|position| position.parse::<usize>().ok()) else { return error };
-    let start =
-        statement.tokens.first().filter(|_| sent.len() < statement.text.len()).map_or(0, |token| token.span().start);
-    error.with_field(b'P', (position + statement.text[..start].chars().count()).to_string())
+    error.with_field(b'P', (position + statement.text[..offset(statement, sql)].chars().count()).to_string())
 }

@@ -3,17 +3,16 @@
 use std::sync::Arc;
 
 use super::Session;
-use crate::portal::Bound;
+use crate::portal::BoundStatement;
 use crate::prepared::{Naming, Prepared};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::type_oid;
 use shardwire_base::wire::{Parameter, backend};
 use shardwire_cluster::connection::{Reply, Request};
 use shardwire_planner::{Arguments, Destination, Transport};
 use shardwire_sql::command::Command;
 use shardwire_sql::lexer::OwnedStatement;
-
-const XML: u32 = 142;
 
 impl Session {
     /// `types` is the parenthesised list as written, or empty.
@@ -49,7 +48,7 @@ impl Session {
     }
 
     /// Turns an `EXECUTE` into the statement that it names, bound to its arguments.
-    pub(super) async fn resolve_execute(&mut self, bound: Bound) -> Result<Bound> {
+    pub(super) async fn resolve_execute(&mut self, bound: BoundStatement) -> Result<BoundStatement> {
         let Some(Command::Execute { name, arguments, explain }) = &bound.prepared.command else { return Ok(bound) };
         // As in Postgres, a missing statement is reported when the portal runs.
         let Ok(mut prepared) = self.statements.get(name.as_bytes()) else { return Ok(bound) };
@@ -60,13 +59,13 @@ impl Session {
         let parameters =
             if prepared.types().is_empty() { Vec::new() } else { self.evaluate(&prepared, name, arguments).await? };
         if self.hints.commented.is_none() {
-            self.hints.read_comments(&prepared)?;
+            self.hints.commented = prepared.commented_hint()?;
         }
         if !explain.is_empty() {
             let sql = format!("{} {}", bound.prepared.statement().slice(explain.clone()), prepared.statement().text);
             prepared = Prepared::new(OwnedStatement::new(&sql)?, prepared.types().to_vec(), Naming::Unnamed);
         }
-        Ok(Bound { prepared, parameters, formats: bound.formats })
+        Ok(BoundStatement { prepared, parameters, formats: bound.formats })
     }
 
     /// Has Postgres compute the arguments, with the casts and the errors of a real `EXECUTE`.
@@ -76,7 +75,8 @@ impl Session {
         self.check_tableless(arguments).await?;
         let probe = "sw_arguments";
         // The output of `xml` rewrites its declaration, and a cast to text does not.
-        let column = |(number, &oid)| format!("${number}{}", if oid == XML { "::pg_catalog.text" } else { "" });
+        let column =
+            |(number, &oid)| format!("${number}{}", if oid == type_oid::XML { "::pg_catalog.text" } else { "" });
         let columns: Vec<_> = (1_usize..).zip(prepared.types()).map(column).collect();
         let (select, execute) = (format!("SELECT {}", columns.join(", ")), format!("EXECUTE {probe} {arguments}"));
         let format = |&oid| Transport::exact_format(oid, self.txn.catalog());

@@ -121,6 +121,14 @@ impl OwnedStatement {
         Ok(Self { text: lexed.text.into(), tokens: lexed.tokens, shape })
     }
 
+    /// Copies a statement without lexing it again. The first `skipped` bytes of its message are left out, and `text`
+    /// is what follows them.
+    pub fn from_statement(statement: &Statement<'_>, text: &str, skipped: usize) -> Self {
+        let shift =
+            |token: &Token| Token { start: token.start - skipped as u32, end: token.end - skipped as u32, ..*token };
+        Self { text: text.into(), tokens: statement.tokens.iter().map(shift).collect(), shape: statement.shape }
+    }
+
     pub fn statement(&self) -> Statement<'_> {
         Statement { text: &self.text, tokens: &self.tokens, shape: self.shape }
     }

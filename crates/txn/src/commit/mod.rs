@@ -3,7 +3,6 @@
 //! This file picks the cheapest way that is atomic. Shards whose commit can neither fail nor change anything are left
 //! open for the caller to end afterwards, so their locks last until the writes are visible.
 
-pub mod decision;
 mod two_phase;
 mod vote;
 
@@ -11,13 +10,16 @@ use futures_util::future::try_join_all;
 
 use self::two_phase::TwoPhase;
 use self::vote::Vote;
+use super::client_state::ClientState;
+use super::cluster_view::ClusterView;
 use super::participant::Participant;
-use super::settings::{AUTHORIZATION, ROLE};
-use super::transaction::Transaction;
+use super::participants::Participants;
+use super::settings::{AUTHORIZATION, ROLE, SettingsSync};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::connection::{Reply, ReplyAction};
+use shardwire_cluster::pool::Lane;
 
 /// A client's settings that would stand in the way of `COMMIT PREPARED`, which runs outside the transaction.
 const INTERFERING_SETTINGS: [&str; 4] = [ROLE, AUTHORIZATION, "statement_timeout", "synchronous_commit"];
@@ -28,14 +30,21 @@ struct Writer<'a> {
 }
 
 /// Whether this shard's commit may change something, or fail.
-pub fn has_vote(participant: &Participant) -> bool {
+pub(crate) fn has_vote(participant: &Participant) -> bool {
     participant.may_have_written || participant.unpreparable
 }
 
-pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
-    let votes =
-        try_join_all(txn.participants_mut().filter(|participant| has_vote(participant)).map(Vote::collect)).await?;
-    txn.stop_cancels().await;
+async fn collect_votes(participants: &mut Participants) -> Result<Vec<Vote>> {
+    try_join_all(participants.iter_mut().filter(|participant| has_vote(participant)).map(Vote::collect)).await
+}
+
+pub(crate) async fn commit_several(
+    participants: &mut Participants,
+    cluster: &ClusterView,
+    client: &ClientState,
+) -> Result<()> {
+    let votes = collect_votes(participants).await?;
+    participants.stop_cancels().await;
 
     let (mut writers, mut readers): (Vec<_>, Vec<_>) = votes.into_iter().partition(|vote| vote.wrote);
     // The commit of a reader with a held cursor can fail. It is the commit point if it can be, and else precedes it.
@@ -48,55 +57,62 @@ pub async fn commit_several(txn: &mut Transaction) -> Result<()> {
     }
     let outcome = async {
         for reader in &readers {
-            end_with(txn.participant(reader.shard)?, "COMMIT", "COMMIT").await?;
+            end_with(participants.get(reader.shard)?, "COMMIT", "COMMIT").await?;
         }
-        commit_writers(txn, writers).await
+        commit_writers(participants, cluster, client, writers).await
     };
     let outcome = outcome.await;
     if outcome.is_err() {
-        close_committed_cursors(txn, &readers).await;
+        close_committed_cursors(participants, &readers).await;
     }
     outcome
 }
 
-async fn commit_writers(txn: &mut Transaction, mut votes: Vec<Vote>) -> Result<()> {
-    votes.sort_by_key(Vote::claim_to_decide);
+async fn commit_writers(
+    participants: &mut Participants,
+    cluster: &ClusterView,
+    client: &ClientState,
+    mut votes: Vec<Vote>,
+) -> Result<()> {
+    votes.sort_by_key(Vote::rank_as_coordinator);
     let Some(deciding) = votes.pop() else { return Ok(()) };
     if votes.is_empty() {
-        return commit_one(txn.participant(deciding.shard)?).await;
+        return commit_one(participants.get(deciding.shard)?).await;
     }
     // A transaction that has turned read-only cannot store the decision, so another connection to its shard does.
     if deciding.is_read_only {
         votes.push(deciding.clone());
     }
     if let Some(vote) = votes.iter().find(|vote| !vote.allows_prepared) {
-        return Err(prepared_transactions_are_off(txn.participant(vote.shard)?.shard_name()));
+        return Err(prepared_transactions_are_off(participants.get(vote.shard)?.shard_name()));
     }
-    let mut spare = if deciding.is_read_only { Some(txn.spare_link(deciding.shard).await?) } else { None };
-    if let Some(spare) = &mut spare {
-        spare.begin("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
+    let mut spare = None;
+    if deciding.is_read_only {
+        let taken =
+            participants.take(cluster, client, deciding.shard.into(), Lane::Spare, SettingsSync::Current).await?;
+        spare.insert(taken).begin("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
     }
 
-    let (topology, config) = (txn.topology().clone(), txn.database().config());
-    let changed_schema = txn.changed_schema();
-    let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| txn.settings().get(name).is_some());
+    let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| client.settings().get(name).is_some());
     let (mut coordinator, mut others) = (spare.as_mut(), Vec::new());
-    for participant in txn.participants_mut() {
-        match votes.iter().position(|vote| vote.shard == participant.shard) {
+    for participant in participants.iter_mut() {
+        match votes.iter().position(|vote| vote.shard == participant.shard()) {
             Some(at) => others.push(Writer { participant, vote: votes.swap_remove(at) }),
-            None if participant.shard == deciding.shard => coordinator = Some(participant),
+            None if participant.shard() == deciding.shard => coordinator = Some(participant),
             None => {}
         }
     }
-    let participant = coordinator.ok_or_else(|| Error::internal("the decider has left the transaction"))?;
+    let participant = coordinator.ok_or_else(|| Error::internal("the coordinator has left the transaction"))?;
     let coordinator = Writer { participant, vote: deciding };
-    TwoPhase::new(&topology, &config.logins, coordinator, others).run(settings_interfere, changed_schema).await
+    let config = cluster.database().config();
+    let two_phase = TwoPhase::new(cluster.topology(), &config.logins, coordinator, others);
+    two_phase.run(settings_interfere, client.changed_schema()).await
 }
 
 /// A transaction that fails leaves no cursor behind.
-async fn close_committed_cursors(txn: &mut Transaction, readers: &[Vote]) {
+async fn close_committed_cursors(participants: &mut Participants, readers: &[Vote]) {
     for reader in readers {
-        if let (Ok(participant), Some(sql)) = (txn.participant(reader.shard), &reader.close_cursors)
+        if let (Ok(participant), Some(sql)) = (participants.get(reader.shard), &reader.close_cursors)
             && participant.is_idle()
         {
             participant.query(sql, ReplyAction::Swallow);
@@ -107,7 +123,7 @@ async fn close_committed_cursors(txn: &mut Transaction, readers: &[Vote]) {
 }
 
 /// Commits what is open on one shard. A lost connection leaves the outcome unknown; any other error is a rollback.
-pub async fn commit_one(participant: &mut Participant) -> Result<()> {
+pub(crate) async fn commit_one(participant: &mut Participant) -> Result<()> {
     let outcome = if participant.status() == Status::Idle {
         participant.send_commit();
         participant.settle().await

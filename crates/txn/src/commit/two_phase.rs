@@ -2,8 +2,8 @@
 //!
 //! 1. The coordinator inserts the transaction's id, uncommitted. From here recovery can tell that the owner is alive.
 //! 2. The others prepare.
-//! 3. The coordinator passes the gate of consistent reads and commits. This is the commit point.
-//! 4. The others commit, and the coordinator leaves the gate.
+//! 3. The coordinator takes its shared lock of the commit barrier and commits. This is the commit point.
+//! 4. The others commit, and the coordinator releases that lock.
 //!
 //! If an administrator cancels the wait for a synchronous standby in step 2 or 3, Postgres warns and reports success.
 //! So after any warning there, the next step waits until the standbys are known to have caught up.
@@ -12,12 +12,13 @@ use std::pin::pin;
 
 use futures_util::future::join_all;
 
-use super::decision::{Outcome, PreparedName, SILENCE_LIMIT};
 use super::{Writer, commit_one, end_with, unknown_outcome};
+use crate::barrier::BARRIER_LOCK;
+use crate::decision::{Decision, PreparedName};
 use crate::participant::Participant;
 use crate::recovery;
 use crate::recovery::replicated;
-use crate::snapshot::BARRIER_LOCK;
+use crate::timeouts::SILENCE_LIMIT;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
@@ -26,7 +27,7 @@ use shardwire_base::wire::Parameter;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::config::Login;
 use shardwire_cluster::connection::{ReplyAction, Request};
-use shardwire_cluster::database::Topology;
+use shardwire_cluster::topology::Topology;
 use shardwire_sql::quote;
 
 pub struct TwoPhase<'a> {
@@ -49,7 +50,7 @@ impl<'a> TwoPhase<'a> {
     pub fn new(topology: &'a Topology, logins: &'a [Login], coordinator: Writer<'a>, others: Vec<Writer<'a>>) -> Self {
         let id = format!("{:032x}", rand::random::<u128>());
         let voter = |writer: Writer<'a>| {
-            let name = PreparedName::new(topology, coordinator.participant.shard, writer.participant.shard, &id);
+            let name = PreparedName::new(topology, coordinator.participant.shard(), writer.participant.shard(), &id);
             Voter { writer, name, prepared: false }
         };
         let others = others.into_iter().map(voter).collect();
@@ -58,14 +59,14 @@ impl<'a> TwoPhase<'a> {
 
     pub async fn run(mut self, settings_interfere: bool, changed_schema: bool) -> Result<()> {
         fail_point::reach("commit.checked").await;
-        self.announce().await?;
+        self.insert_decision().await?;
         fail_point::reach("commit.announced").await;
 
         let prepares = join_all(self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere)));
         if let Err(error) =
             with_heartbeat(self.coordinator.participant, prepares).await.into_iter().collect::<Result<()>>()
         {
-            self.finish(Outcome::Rollback, |_| true).await;
+            self.finish(Decision::Rollback, |_| true).await;
             return Err(error);
         }
         fail_point::reach("commit.prepared").await;
@@ -76,20 +77,20 @@ impl<'a> TwoPhase<'a> {
                 fail_point::reach("commit.decided").await;
                 // The home shard's commit makes other routers read every shard's catalog, so it waits for the rest.
                 let is_last = |shard| changed_schema && shard == ShardId::HOME;
-                self.finish(Outcome::Commit, |shard| !is_last(shard)).await;
+                self.finish(Decision::Commit, |shard| !is_last(shard)).await;
                 fail_point::reach("commit.finishing").await;
-                self.finish(Outcome::Commit, is_last).await;
+                self.finish(Decision::Commit, is_last).await;
                 fail_point::reach("commit.finished").await;
             }
-            Err(_) if !self.is_in_doubt => self.finish(Outcome::Rollback, |_| true).await,
+            Err(_) if !self.is_in_doubt => self.finish(Decision::Rollback, |_| true).await,
             Err(error) => tracing::warn!(id = self.id, %error, "left a commit in doubt to recovery"),
         }
-        self.leave_gate().await;
+        self.release_barrier().await;
         decided
     }
 
     /// The coordinator keeps the client's role: its commit runs the query of a held cursor.
-    async fn announce(&mut self) -> Result<()> {
+    async fn insert_decision(&mut self) -> Result<()> {
         let (overrides, limit) = (overrides(&self.coordinator, "LOCAL"), SILENCE_LIMIT.as_millis());
         let participant = &mut *self.coordinator.participant;
         // A client can ask for plans and parameters in its notices and errors, and these would hold the secret.
@@ -118,7 +119,7 @@ impl<'a> TwoPhase<'a> {
             return Ok(());
         }
         let confirmed = async {
-            let shard = self.topology.shard(participant.shard)?;
+            let shard = self.topology.shard(participant.shard())?;
             let is_decided = replicated::is_decided(shard, &*shard.control().await?, &self.id).await?;
             if is_decided { Ok(()) } else { Err(not_replicated(participant.shard_name())) }
         };
@@ -128,13 +129,13 @@ impl<'a> TwoPhase<'a> {
     }
 
     /// Never fails: what is not finished here is finished by recovery, the same way.
-    async fn finish(&mut self, outcome: Outcome, chosen: impl Fn(ShardId) -> bool) {
+    async fn finish(&mut self, outcome: Decision, chosen: impl Fn(ShardId) -> bool) {
         let others = self.others.iter_mut().filter(|other| other.prepared && chosen(other.name.shard));
         let finishes = join_all(others.map(|other| other.finish(outcome, self.topology, self.logins)));
         with_heartbeat(self.coordinator.participant, finishes).await;
     }
 
-    async fn leave_gate(&mut self) {
+    async fn release_barrier(&mut self) {
         let participant = &mut *self.coordinator.participant;
         if participant.status() == Status::Idle && participant.loss().is_none() {
             let sql =
@@ -151,7 +152,7 @@ impl<'a> TwoPhase<'a> {
 impl Voter<'_> {
     async fn prepare(&mut self, topology: &Topology, settings_interfere: bool) -> Result<()> {
         let vote = &self.writer.vote;
-        let outlast_transaction = settings_interfere || vote.plays_a_role || !vote.is_durable;
+        let outlast_transaction = settings_interfere || vote.has_set_role || !vote.is_durable;
         let scope = if outlast_transaction { "SESSION" } else { "LOCAL" };
         let overrides = overrides(&self.writer, scope);
         let participant = &mut *self.writer.participant;
@@ -168,12 +169,12 @@ impl Voter<'_> {
         if !participant.has_notices_beyond(notices) {
             return Ok(());
         }
-        let shard = topology.shard(participant.shard)?;
+        let shard = topology.shard(participant.shard())?;
         let names = replicated::prepared_names(shard, &*shard.control().await?).await?;
         if names.contains(&name) { Ok(()) } else { Err(not_replicated(participant.shard_name())) }
     }
 
-    async fn finish(&mut self, outcome: Outcome, topology: &Topology, logins: &[Login]) {
+    async fn finish(&mut self, outcome: Decision, topology: &Topology, logins: &[Login]) {
         let participant = &mut *self.writer.participant;
         participant.query(&outcome.statement(&self.name), ReplyAction::Swallow);
         // Another connection may do, and then the client still reads its own writes.

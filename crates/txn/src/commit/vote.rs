@@ -1,6 +1,6 @@
 //! Asks a shard what its part of the transaction holds, since the router can only guess that from the statements.
 
-use crate::participant::{Participant, PinLevel};
+use crate::participant::Participant;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend::Status;
@@ -29,7 +29,7 @@ pub struct Vote {
     pub is_durable: bool,
     /// The value of `synchronous_commit` that is durable, and no weaker than the client's.
     pub durable_level: &'static str,
-    pub plays_a_role: bool,
+    pub has_set_role: bool,
     /// Present if its commit runs the query of a cursor `WITH HOLD`, which can fail.
     pub close_cursors: Option<String>,
     /// It holds a cursor or has used a foreign table.
@@ -54,17 +54,17 @@ impl Vote {
         let foreign_write =
             if has_foreign == "t" { ask(participant, FOREIGN_WRITE).await?.pop().flatten() } else { None };
         Ok(Self {
-            shard: participant.shard,
+            shard: participant.shard(),
             wrote: has_id == "t" || foreign_write.as_deref() == Some("t"),
             allows_prepared: max_prepared != "0",
             is_read_only: read_only == "on",
             is_durable: matches!(level, "on" | "remote_apply"),
             durable_level: if level == "remote_apply" { "remote_apply" } else { "on" },
-            plays_a_role: current_user != session_user,
+            has_set_role: current_user != session_user,
             close_cursors: (!cursors.is_empty()).then(|| cursors.to_owned()),
             is_unpreparable: foreign_write.is_some() || !cursors.is_empty(),
             may_be_unpreparable: participant.unpreparable,
-            is_pinned: participant.pin_level >= PinLevel::Pinned,
+            is_pinned: participant.is_pinned(),
         })
     }
 
@@ -74,7 +74,7 @@ impl Vote {
 
     /// The coordinator alone is never prepared, so it is the writer that is least likely to allow that. If two do not,
     /// Postgres says so and nothing is committed.
-    pub fn claim_to_decide(&self) -> impl Ord + use<> {
+    pub fn rank_as_coordinator(&self) -> impl Ord + use<> {
         let Self { allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, shard, .. } = *self;
         // A statement over several shards marks them all, but temporary tables are on the home shard.
         let may_have_temporary_tables = is_pinned && shard == ShardId::HOME;

@@ -15,11 +15,13 @@ use parking_lot::Mutex;
 
 use self::graph::{Backend, Graph, Wait};
 use super::cancel::CancelHandle;
-use super::recovery::in_time;
+use super::timeouts::in_time;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
-use shardwire_cluster::database::{Database, Shard, Topology};
+use shardwire_cluster::database::Database;
+use shardwire_cluster::shard::Shard;
+use shardwire_cluster::topology::Topology;
 
 /// Also how old a transaction must be for the shards to be asked about it.
 const LOOK_EVERY: Duration = Duration::from_millis(250);

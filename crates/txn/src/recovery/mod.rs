@@ -15,19 +15,19 @@ use futures_util::future::{join_all, try_join_all};
 use tokio_postgres::IsolationLevel;
 use tokio_postgres::error::SqlState;
 
-pub use self::prepared::Prepared;
-use super::commit::decision::{Outcome, PreparedName, SILENCE_LIMIT};
-use shardwire_base::error::{Error, Result};
+pub use self::prepared::PreparedPart;
+use crate::decision::{Decision, PreparedName};
+use crate::timeouts::{SILENCE_LIMIT, in_time};
+use shardwire_base::error::Result;
 use shardwire_base::fail_point;
-use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
-use shardwire_cluster::database::{Database, Shard, Topology};
+use shardwire_cluster::database::Database;
+use shardwire_cluster::shard::Shard;
+use shardwire_cluster::topology::Topology;
 
 const ROUND_EVERY: Duration = Duration::from_secs(1);
 /// Younger transactions are left alone only to save work: their owners are nearly always about to finish.
 const OVERDUE_AFTER: Duration = Duration::from_millis(500);
-/// For each step, so that a shard which hangs does not hold up the others.
-const PATIENCE: Duration = Duration::from_secs(3);
 const DECISIONS_AT_ONCE: usize = 20_000;
 
 /// Closes its connection if it is dropped in the middle of a statement, which may wait long for a standby.
@@ -69,7 +69,7 @@ pub async fn finish_by_name(
     topology: &Topology,
     logins: &[Login],
     name: &PreparedName,
-    outcome: Outcome,
+    outcome: Decision,
 ) -> Result<()> {
     let shard = topology.shard(name.shard)?;
     in_time(async {
@@ -118,12 +118,12 @@ async fn recover(topology: &Topology, logins: &[Login], shard: &Shard) -> Result
     Ok(finished.await.into_iter().filter(|finished| !finished).count())
 }
 
-async fn scan(topology: &Topology, shard: &Shard) -> Result<Vec<Prepared>> {
-    Prepared::scan(&*shard.control().await?, topology, shard.id).await
+async fn scan(topology: &Topology, shard: &Shard) -> Result<Vec<PreparedPart>> {
+    PreparedPart::scan(&*shard.control().await?, topology, shard.id).await
 }
 
 /// Returns whether the transaction is finished.
-async fn resolve(topology: &Topology, logins: &[Login], prepared: &Prepared) -> Result<bool> {
+async fn resolve(topology: &Topology, logins: &[Login], prepared: &PreparedPart) -> Result<bool> {
     let name = &prepared.name;
     fail_point::reach("recovery.found").await;
     let Some(outcome) = ask(topology.shard(name.coordinator)?, &name.id).await? else { return Ok(false) };
@@ -138,7 +138,7 @@ async fn names_on(shard: &Shard) -> Result<Vec<String>> {
     replicated::prepared_names(shard, &*shard.control().await?).await
 }
 
-async fn finish(prepared: &Prepared, outcome: Outcome, shard: &Shard, logins: &[Login]) -> Result<()> {
+async fn finish(prepared: &PreparedPart, outcome: Decision, shard: &Shard, logins: &[Login]) -> Result<()> {
     let mut busy = Busy(None);
     let finished = prepared.finish(outcome, busy.0.insert(shard.control().await?), shard, logins).await;
     busy.0 = None;
@@ -147,7 +147,7 @@ async fn finish(prepared: &Prepared, outcome: Outcome, shard: &Shard, logins: &[
 
 /// Tries the owner's own insert. A conflict means that it committed, success that it never can, and a wait that it is
 /// still at work.
-async fn ask(coordinator: &Shard, id: &str) -> Result<Option<Outcome>> {
+async fn ask(coordinator: &Shard, id: &str) -> Result<Option<Decision>> {
     let mut control = coordinator.control().await?;
     // Never committed: dropping it rolls it back.
     let trial = control.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start().await?;
@@ -157,8 +157,8 @@ async fn ask(coordinator: &Shard, id: &str) -> Result<Option<Outcome>> {
     let inserted = trial.execute("INSERT INTO shardwire.decisions VALUES ($1) ON CONFLICT DO NOTHING", &[&id]).await;
     drop(trial);
     match inserted {
-        Ok(0) => Ok(replicated::is_decided(coordinator, &control, id).await?.then_some(Outcome::Commit)),
-        Ok(_) => Ok(Some(Outcome::Rollback)),
+        Ok(0) => Ok(replicated::is_decided(coordinator, &control, id).await?.then_some(Decision::Commit)),
+        Ok(_) => Ok(Some(Decision::Rollback)),
         Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => Ok(None),
         Err(error) => Err(error.into()),
     }
@@ -180,9 +180,4 @@ async fn forget(shard: &Shard, ids: Vec<String>) -> Result<u64> {
         (SELECT id FROM shardwire.decisions WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED) \
         AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL";
     Ok(shard.control().await?.execute(delete, &[&ids]).await?)
-}
-
-pub(super) async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(Error::new(sqlstate::CONNECTION_FAILURE, "a shard did not answer in time"));
-    tokio::time::timeout(PATIENCE, step).await.unwrap_or_else(late)
 }

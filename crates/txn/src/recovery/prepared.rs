@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use deadpool_postgres::ClientWrapper;
 
-use crate::commit::decision::{Outcome, PreparedName};
+use crate::decision::{Decision, PreparedName};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
-use shardwire_cluster::connection::{Connection, ReplyAction};
+use shardwire_cluster::connection::ReplyAction;
 use shardwire_cluster::control::SETTINGS;
-use shardwire_cluster::database::{Shard, Topology};
+use shardwire_cluster::shard::Shard;
+use shardwire_cluster::target::ServerRole;
+use shardwire_cluster::topology::Topology;
 
 const SCAN: &str = "SELECT gid, owner::text, extract(epoch FROM clock_timestamp() - prepared)::float8, \
         owner = current_user OR current_setting('is_superuser')::bool \
@@ -20,14 +22,14 @@ const SCAN: &str = "SELECT gid, owner::text, extract(epoch FROM clock_timestamp(
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 const RETRIES: usize = 200;
 
-pub struct Prepared {
+pub struct PreparedPart {
     pub name: PreparedName,
     pub age: Duration,
     /// Only a superuser or the role that prepared it may finish it. This is that role, if the router's own is neither.
     needs_role: Option<String>,
 }
 
-impl Prepared {
+impl PreparedPart {
     pub async fn scan(control: &ClientWrapper, topology: &Topology, shard: ShardId) -> Result<Vec<Self>> {
         let cluster = topology.cluster_id.to_string();
         let mut found = Vec::new();
@@ -46,7 +48,7 @@ impl Prepared {
     /// On success the transaction is finished, by this call or by somebody else's with the same outcome.
     pub async fn finish(
         &self,
-        outcome: Outcome,
+        outcome: Decision,
         control: &ClientWrapper,
         shard: &Shard,
         logins: &[Login],
@@ -73,7 +75,7 @@ impl Prepared {
 
 /// Outside any pool, because every pooled connection may be waiting for this transaction's locks.
 async fn run_as(shard: &Shard, login: Option<&Login>, statement: &str) -> Result<()> {
-    let mut connection = Connection::open(shard, login).await?;
+    let mut connection = shard.connect(ServerRole::Primary, login).await?;
     connection.query(SETTINGS, ReplyAction::Swallow);
     connection.query("SET ROLE NONE", ReplyAction::Swallow);
     connection.query(statement, ReplyAction::Swallow);

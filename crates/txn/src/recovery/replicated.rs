@@ -8,11 +8,10 @@ use futures_util::future::BoxFuture;
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
-use super::in_time;
-use crate::commit::decision::SILENCE_LIMIT;
+use crate::timeouts::{SILENCE_LIMIT, in_time};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_cluster::database::Shard;
+use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::Lock;
 use shardwire_sql::quote;
 

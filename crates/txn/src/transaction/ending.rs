@@ -1,13 +1,14 @@
 //! Commit, rollback and failure. Whatever happens, the connections are let go and the client's state is consistent.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
-use super::{Block, Deferred, Transaction};
+use super::Transaction;
+use crate::block::{BlockState, Deferred};
 use crate::commit::{commit_one, commit_several, has_vote};
-use crate::participant::{Participant, PinLevel};
+use crate::participant::Participant;
+use crate::pinning;
+use crate::snapshot::Snapshot;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -17,18 +18,18 @@ use shardwire_base::wire::backend::Status;
 
 /// Postgres 18 leaves a pipeline's transaction open after a simple query, and warns when a `COMMIT` ends it.
 fn is_about_own_commit(notice: &[u8]) -> bool {
-    Error::from_body(&notice[HEADER_BYTES..]).field(b'R').as_deref() == Some("EndTransactionBlock")
+    Error::from_body(&notice[HEADER_BYTES..]).code() == sqlstate::NO_ACTIVE_SQL_TRANSACTION
 }
 
 impl Transaction {
     /// Whether the transaction is one connection's implicit one, which the client's own Sync can commit.
     pub fn commits_by_sync(&self) -> bool {
-        self.block == Block::None && self.participants.len() == 1 && self.deferred.is_empty()
+        !self.block.is_open() && self.participants.len() == 1 && self.block.deferred.is_empty()
     }
 
     /// Returns the notices that the commit raised. After an error the transaction is over all the same.
     pub async fn commit(&mut self) -> Result<Vec<Bytes>> {
-        let reconnects = self.deferred.iter().any(|action| matches!(action, Deferred::Reconnect));
+        let reconnects = self.block.deferred.iter().any(|action| matches!(action, Deferred::Reconnect));
         if let Err(error) = self.commit_participants().await {
             let error = self.explain(error);
             Box::pin(self.roll_back()).await?;
@@ -36,13 +37,10 @@ impl Transaction {
         }
         let notices = self.take_notices().filter(|notice| !is_about_own_commit(notice)).collect();
         if reconnects {
-            self.topology.shards.iter().for_each(|shard| shard.pools.discard_all());
+            self.topology().shards.iter().for_each(|shard| shard.pools.discard_all());
         }
-        if !self.unsure_settings.is_empty() || self.view.changed_schema {
+        if !self.client.unsure_settings.is_empty() || self.client.changed_schema() {
             Box::pin(self.learn_from_commit()).await;
-        }
-        if !Arc::ptr_eq(&self.view.effective, &self.view.lasting) {
-            self.view.effective = Arc::clone(&self.view.lasting);
         }
         self.end().await.map(|()| notices)
     }
@@ -54,23 +52,23 @@ impl Transaction {
                 return Box::pin(self.commit_writers()).await;
             }
         }
-        if !self.deferred.is_empty() {
+        if !self.block.deferred.is_empty() {
             Box::pin(self.queue_notifications()).await?;
         }
         if let Some(writer) =
             self.participants.iter_mut().find(|participant| participant.may_have_written && !participant.is_idle())
         {
             // Deferred triggers run now, and must see the latest settings.
-            writer.catch_up(&self.view.effective);
+            writer.catch_up(self.client.settings());
             commit_one(writer).await?;
             self.release_readers().await;
             return Ok(());
         }
         self.participants.iter_mut().for_each(Participant::send_commit);
-        self.settle_all().await
+        self.participants.settle().await
     }
 
-    /// A shard that has ended its session has let go of locks which the writes may count on.
+    /// Fails if a shard that was only read has ended its session: it has let go of locks that the writes may count on.
     async fn check_readers(&mut self) -> Result<()> {
         let readers = self.participants.iter_mut().filter(|participant| !participant.may_have_written);
         let checks = readers.map(|participant| {
@@ -83,10 +81,10 @@ impl Transaction {
     }
 
     async fn commit_writers(&mut self) -> Result<()> {
-        self.open_blocks();
-        self.participants.iter_mut().for_each(|participant| participant.catch_up(&self.view.effective));
-        self.settle_all().await?;
-        commit_several(self).await?;
+        self.participants.open_blocks();
+        self.participants.iter_mut().for_each(|participant| participant.catch_up(self.client.settings()));
+        self.participants.settle().await?;
+        commit_several(&mut self.participants, &self.cluster, &self.client).await?;
         // Only now can a listener that wakes up see every row.
         if let Err(error) = self.queue_notifications().await {
             tracing::warn!(%error, "a committed transaction's NOTIFY was not sent");
@@ -105,13 +103,13 @@ impl Transaction {
 
     /// Without a writer the home shard sends them, so that one client's notifications keep their order.
     async fn queue_notifications(&mut self) -> Result<()> {
-        for action in std::mem::take(&mut self.deferred) {
+        for action in std::mem::take(&mut self.block.deferred) {
             if let Deferred::Notify(sql) = action {
                 let writer = self
                     .participants
                     .iter()
                     .find(|participant| participant.may_have_written && participant.loss().is_none());
-                let shard = writer.map_or(ShardId::HOME, |participant| participant.shard);
+                let shard = writer.map_or(ShardId::HOME, Participant::shard);
                 self.join_one(shard, Access::Write).await?.run(&sql);
             }
         }
@@ -122,34 +120,31 @@ impl Transaction {
         if let Err(error) = self.keep_lasting_settings().await {
             tracing::warn!(%error, "could not read back the settings that a function changed");
         }
-        if std::mem::take(&mut self.view.changed_schema) {
-            self.view.private_catalog = self.committed.private_catalog.clone();
-            if let Err(error) = self.database.reload_catalog().await {
-                tracing::warn!(%error, "could not reload the catalog after a schema change");
-            }
+        if self.client.publish_schema_change()
+            && let Err(error) = self.database().reload_catalog().await
+        {
+            tracing::warn!(%error, "could not reload the catalog after a schema change");
         }
     }
 
     /// Fails only if the client has lost a pinned connection.
     pub async fn roll_back(&mut self) -> Result<()> {
-        join_all(self.participants.iter_mut().map(Participant::roll_back)).await;
-        self.view = self.committed.clone();
+        self.participants.roll_back().await;
+        self.client.roll_back();
         self.end().await
     }
 
     /// Reacts to a statement's error as Postgres does: locks are let go at once, back to the last savepoint.
     pub async fn fail(&mut self) -> Result<()> {
-        let in_block = matches!(self.block, Block::Explicit | Block::Failed);
+        let in_block = self.block.is_explicit();
+        self.client.sequences.end_batch();
         if self.has_savepoint() {
             join_all(self.participants.iter_mut().map(Participant::force_failure)).await;
         }
         // A shard that was lost, or that failed before its savepoints were replayed, takes the savepoints with it.
-        if !(self.has_savepoint()
-            && self
-                .participants
-                .iter()
-                .all(|participant| participant.status() == Status::Failed && participant.loss().is_none()))
-        {
+        let keeps_savepoints =
+            |participant: &Participant| participant.status() == Status::Failed && participant.loss().is_none();
+        if !(self.has_savepoint() && self.participants.iter().all(keeps_savepoints)) {
             let modes = self.modes();
             self.roll_back().await?;
             if in_block {
@@ -157,67 +152,50 @@ impl Transaction {
             }
         }
         if in_block {
-            self.block = Block::Failed;
+            self.block.state = BlockState::Failed;
         }
         Ok(())
     }
 
-    /// A cancel that the router itself sent has a reason of its own, such as a deadlock.
+    /// Closes the connections, whose state is unknown after a panic. Shards then roll back all that is not prepared, so
+    /// no savepoint is left. Fails if one of them held something that outlives the transaction.
+    pub fn abandon(&mut self) -> Result<()> {
+        let was_pinned = self.participants.iter().any(Participant::is_pinned);
+        self.participants.iter_mut().for_each(|participant| participant.spoil());
+        self.participants.release();
+        self.block.forget_savepoints();
+        if was_pinned { Err(pinning::lost("the router had an internal error")) } else { Ok(()) }
+    }
+
+    /// The error that the client should see. A cancel that the router itself sent has a reason, such as a deadlock.
     pub fn explain(&self, error: Error) -> Error {
-        match self.cancel.take_reason() {
+        match self.cancel_handle().take_reason() {
             Some(reason) if error.code() == sqlstate::QUERY_CANCELED && reason.code() != sqlstate::QUERY_CANCELED => {
                 reason
             }
-            _ => self.sequence_affinity.explain(error),
+            _ => self.client.sequences.explain(error),
         }
     }
 
-    /// No cancel reaches a shard from here to the end of the transaction.
-    pub async fn stop_cancels(&mut self) {
-        self.cancel.shield();
-        self.cancel.quiet().await;
-        self.cancel.take_reason();
-    }
-
-    /// Readies an open block for the client's silence: shards stop their statement timers, and spare participants go back.
+    /// Readies an open block for the time until the client's next message.
     pub async fn rest(&mut self) -> Result<()> {
-        if !self.participants.is_empty()
-            && self.participants.iter().all(|participant| participant.pin_level == PinLevel::Incidental)
-        {
-            Box::pin(join_all(self.participants.iter_mut().map(Participant::roll_back))).await;
-            self.watch = None;
-            self.participants.clear();
-        }
-        self.participants
-            .iter_mut()
-            .filter(|participant| participant.is_unsynced())
-            .for_each(|participant| participant.sync());
-        self.settle_all().await
+        self.client.sequences.end_batch();
+        self.participants.rest().await
     }
 
     /// Lets go of everything that belongs to one transaction.
     async fn end(&mut self) -> Result<()> {
-        self.watch = None;
-        self.sequence_affinity.note(&mut self.participants);
+        self.participants.stop_watching();
+        self.client.sequences.end_transaction(&mut self.participants);
         let mut outcome = Ok(());
-        if self.participants.iter().any(|participant| participant.pin_level >= PinLevel::Pinned) {
+        if self.participants.iter().any(Participant::is_pinned) {
             outcome = Box::pin(self.review_pins()).await;
         }
-        self.participants.clear();
-        (self.hold, self.permit) = (None, None);
-        (self.block, self.isolation, self.has_snapshot) = (Block::None, None, false);
-        self.prologue.clear();
-        self.deferred.clear();
-        self.unsure_settings.clear();
-        if !self.committed.is_same(&self.view) {
-            self.committed = self.view.clone();
-        }
+        self.participants.release();
+        self.cluster.end_transaction();
+        self.block.end();
+        self.snapshot = Snapshot::default();
+        self.client.end_transaction();
         outcome
-    }
-}
-
-impl super::View {
-    fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.lasting, &other.lasting) && self.private_catalog.is_none() && other.private_catalog.is_none()
     }
 }

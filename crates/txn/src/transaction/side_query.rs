@@ -1,8 +1,9 @@
 //! Asks Postgres a question in the client's context, without tying the transaction to a shard for it.
 
 use super::Transaction;
-use super::joining::{SettingsSync, is_connection_failure};
+use super::joining::is_connection_failure;
 use crate::participant::Participant;
+use crate::settings::SettingsSync;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -12,12 +13,12 @@ use shardwire_cluster::connection::{Connection, Reply, ReplyAction};
 use shardwire_cluster::pool::Lane;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Question {
-    Harmless,
+enum SideQuery {
+    ReadOnly,
     /// It changes the connection, so it is asked in a block that is rolled back.
-    Undone,
-    /// Like `Undone`, and it makes its own settings.
-    SettingsSynced,
+    RolledBack,
+    /// Like `RolledBack`, and it makes its own settings.
+    OwnSettings,
 }
 
 impl Transaction {
@@ -33,39 +34,34 @@ impl Transaction {
 
     /// The replies to what `ask` queues. On a connection that the transaction holds, its effects stay.
     pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
-        self.side_query(Question::Undone, ask).await.map(|(_, replies)| replies)
+        self.side_query(SideQuery::RolledBack, ask).await.map(|(_, replies)| replies)
     }
 
     /// Like [`Self::try_out`] between transactions, but `ask` finds whatever settings the connection had.
     pub(super) async fn try_on_any_settings(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
-        self.side_query(Question::SettingsSynced, ask).await.map(|(_, replies)| replies)
+        self.side_query(SideQuery::OwnSettings, ask).await.map(|(_, replies)| replies)
     }
 
     /// The replies to what `ask` queues, which must change nothing, and the shard that gave them.
     pub async fn ask(&mut self, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
-        self.side_query(Question::Harmless, ask).await
+        self.side_query(SideQuery::ReadOnly, ask).await
     }
 
-    /// A second connection to a shard that the transaction holds. It is no part of the transaction.
-    pub async fn spare_link(&mut self, shard: ShardId) -> Result<Participant> {
-        self.take_participant(shard, Lane::Spare, SettingsSync::Current).await
-    }
-
-    async fn side_query(&mut self, question: Question, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
+    async fn side_query(&mut self, kind: SideQuery, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
         // Only the home shard knows the client's temporary tables.
-        if !self.participants.is_empty() && self.view.private_catalog.is_some() {
+        if !self.participants.is_empty() && self.client.has_private_catalog() {
             self.join_one(ShardId::HOME, Access::Read).await?;
         }
-        if let Some(shard) = self.participants.first().map(|participant| participant.shard) {
+        if let Some(shard) = self.participants.first().map(Participant::shard) {
             let participant = self.join_one(shard, Access::Read).await?;
             ask(participant);
             return Ok((shard, participant.replies().await?));
         }
-        let mut attempts = self.topology.shards.len();
+        let mut attempts = self.topology().shards.len();
         loop {
             let shard = self.any_shard();
             attempts = attempts.saturating_sub(1);
-            match self.borrow(shard, question, &ask).await {
+            match self.borrow(shard, kind, &ask).await {
                 Err(error) if attempts > 0 && is_connection_failure(&error) => {}
                 // What was installed on the home shard alone, such as an extension, can still be used there.
                 Err(error)
@@ -75,7 +71,7 @@ impl Transaction {
                             sqlstate::UNDEFINED_TABLE | sqlstate::UNDEFINED_FUNCTION | sqlstate::UNDEFINED_OBJECT
                         ) =>
                 {
-                    let at_home = self.borrow(ShardId::HOME, question, &ask).await;
+                    let at_home = self.borrow(ShardId::HOME, kind, &ask).await;
                     return at_home.map_err(|other| if is_connection_failure(&other) { error } else { other });
                 }
                 outcome => return outcome,
@@ -87,19 +83,22 @@ impl Transaction {
     async fn borrow(
         &mut self,
         shard: ShardId,
-        question: Question,
+        kind: SideQuery,
         ask: &impl Fn(&mut Connection),
     ) -> Result<(ShardId, Vec<Reply>)> {
-        let exhausted = self.pool(shard, Lane::Main)?.1.is_exhausted(self.database.config().pool_size);
-        let (outfit, begin) = match question {
-            Question::Harmless => (SettingsSync::Current, None),
-            Question::Undone => (SettingsSync::Current, Some("BEGIN")),
-            Question::SettingsSynced => (SettingsSync::Any, Some("BEGIN ISOLATION LEVEL READ COMMITTED")),
+        let exhausted = self
+            .participants
+            .pool(&self.cluster, shard.into(), Lane::Main)?
+            .is_exhausted(self.database().config().pool_size);
+        let (sync, begin) = match kind {
+            SideQuery::ReadOnly => (SettingsSync::Current, None),
+            SideQuery::RolledBack => (SettingsSync::Current, Some("BEGIN")),
+            SideQuery::OwnSettings => (SettingsSync::Any, Some("BEGIN ISOLATION LEVEL READ COMMITTED")),
         };
         let mut participant =
-            self.take_participant(shard, if exhausted { Lane::Spare } else { Lane::Main }, outfit).await?;
+            self.take_connection(shard.into(), if exhausted { Lane::Spare } else { Lane::Main }, sync).await?;
         if begin.is_some() {
-            self.introduce(&mut participant, begin);
+            self.participants.introduce(&mut participant, &self.block, begin);
             ask(&mut participant);
             participant.query("ROLLBACK", ReplyAction::Swallow);
         } else {
@@ -108,6 +107,6 @@ impl Transaction {
         }
         let replies = participant.replies().await;
         participant.roll_back().await;
-        self.put_away(participant).and(replies).map(|replies| (shard, replies))
+        self.participants.put_away(participant).and(replies).map(|replies| (shard, replies))
     }
 }

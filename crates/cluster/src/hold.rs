@@ -1,0 +1,67 @@
+//! Makes every router stand still, through two advisory locks on the home shard.
+//!
+//! A router shares `Lock::Running` while it lets transactions in, and gives it up, once those have ended, when it sees
+//! `Lock::Hold` taken. The holder takes both. Locks end with their sessions, and silent sessions expire, so neither a
+//! dead holder nor a dead router keeps the others waiting.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tokio_postgres::error::SqlState;
+
+use crate::admission::Excuse;
+use crate::control::Session;
+use crate::shard::Shard;
+use crate::store::{CHANNEL, Lock};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
+
+/// After this long without a word, a router or a holder counts as gone.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(5);
+/// How long clients are kept waiting at a stretch, for an open transaction to end.
+const PATIENCE: Duration = Duration::from_millis(500);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(15);
+
+/// While this lives, no router has a transaction open. Routers read the map and the catalog again when it ends.
+pub struct Hold {
+    session: Arc<Session>,
+    pub(crate) excuse: Option<Excuse>,
+}
+
+impl Hold {
+    /// `None` if some transaction outlasted `patience`; the routers are then released again.
+    pub async fn take(session: Session, patience: Duration) -> Result<Option<Self>> {
+        session.expire_after(SILENCE_LIMIT).await?;
+        let ask = format!(
+            "SET lock_timeout = {}; SELECT pg_advisory_lock({}); NOTIFY {CHANNEL}",
+            patience.as_millis().max(1),
+            Lock::Hold
+        );
+        for sql in [ask, format!("SELECT pg_advisory_lock({}); SET lock_timeout = 0", Lock::Running)] {
+            match session.batch_execute(&sql).await {
+                Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => return Ok(None),
+                outcome => outcome?,
+            }
+        }
+        Ok(Some(Self { session: session.kept_alive(), excuse: None }))
+    }
+
+    /// Tries again and again, and lets clients through in between.
+    pub async fn take_patiently(home: &Shard) -> Result<Self> {
+        let deadline = Instant::now() + GIVE_UP_AFTER;
+        while Instant::now() < deadline {
+            if let Some(hold) = Self::take(home.session().await?, PATIENCE).await? {
+                return Ok(hold);
+            }
+            sleep(PATIENCE).await;
+        }
+        let message = "this changes how a table is routed, and other transactions stayed open for too long";
+        Err(Error::new(sqlstate::LOCK_NOT_AVAILABLE, message).with_hint("End the long transactions, and try again."))
+    }
+
+    /// The session that holds the locks. What succeeds on it was done while the routers stood still.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+}

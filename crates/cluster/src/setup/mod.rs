@@ -1,0 +1,11 @@
+//! Brings a config and the stored map into agreement: at the first start, after a reshard, and when rules change.
+
+mod first_start;
+mod repair;
+mod resolve;
+mod rule_change;
+
+pub use self::first_start::{check_servers, first_start, preview};
+pub use self::repair::repair_sequences;
+pub use self::resolve::{Found, follow, resolve};
+pub use self::rule_change::{adopt_rules, proposed_rules};

@@ -1,0 +1,148 @@
+//! Finds the cluster that a config means. The config's list must be the stored one, now or before a reshard.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
+use crate::control::Session;
+use crate::shard::Shard;
+use crate::store::{Document, Identity, Member, State, Stored, mismatch};
+use crate::topology::Topology;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+
+const RESTORE: &str = "Restore the list of shards. To add, remove or replace shards, run \"shardwire reshard\".";
+
+#[expect(clippy::large_enum_variant, reason = "returned and matched at once")]
+pub enum Found {
+    /// No first start has finished on these shards.
+    Nothing,
+    Cluster {
+        topology: Topology,
+        /// Whether the config lists shards that a reshard has retired.
+        config_is_outdated: bool,
+    },
+}
+
+/// Changes nothing. Only the home shard has to be up.
+pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<Found> {
+    let listed = Shard::unclaimed(&config.shards, server)?;
+    let answers = join_all(listed.iter().map(|shard| shard.identity())).await;
+    let home = listed.first().ok_or_else(|| Error::internal("a database has no shards"))?;
+    let Some(identity) = answers.first().cloned().transpose()?.flatten() else {
+        return match listed.iter().zip(&answers).find_map(|(shard, answer)| Some((shard, answer.clone().ok()??))) {
+            Some((shard, identity)) => Err(mismatch(
+                format!("{home} has no shard map, but {shard} is already shard {} of a cluster", identity.shard),
+                format!("{RESTORE} {START_AFRESH}"),
+            )),
+            None => Ok(Found::Nothing),
+        };
+    };
+    if identity.shard != ShardId::HOME {
+        return Err(misplaced(home, &identity));
+    }
+    let session = home.session().await?;
+    let stored = Stored::read(&session).await?;
+    match stored.state {
+        State::Pending => return Ok(Found::Nothing),
+        State::Incoming => {
+            let message = format!("{home} is the target of a reshard that has not finished");
+            return Err(mismatch(message, "Run the same \"shardwire reshard\" again, with the old config."));
+        }
+        State::Ready | State::Resharding => {}
+    }
+    Stored::await_standbys(&session).await?;
+    let home_url = home.url();
+    let stored = follow(stored, &identity.token, &home_url, server).await?;
+    let members = listed_members(&stored.document, &listed, &answers)?;
+    let urls = stored.document.members.iter().enumerate().map(|(position, member)| {
+        let in_config = config.shards.get(position).filter(|_| members.get(position) == Some(member));
+        in_config.cloned().map_or_else(|| member.url(&home_url), Ok)
+    });
+    let urls = urls.collect::<Result<Vec<_>>>()?;
+    let config_is_outdated = members != stored.document.members;
+    Ok(Found::Cluster { topology: Topology::at(stored, urls, server)?, config_is_outdated })
+}
+
+pub(super) const START_AFRESH: &str =
+    "To use a database in a new cluster, run DROP SCHEMA shardwire CASCADE in it first.";
+
+impl Stored {
+    /// Waits until the synchronous standbys have a cutover that was read from this home shard. Call it before acting on one.
+    ///
+    /// After a restart or a cancel, Postgres shows a commit that no standby has yet. A failover would then bring the old
+    /// shards back, without what the new ones took. A later commit vouches for all before it, and is needed only until the
+    /// reshard has tidied up, which is such a commit too.
+    pub async fn await_standbys(home: &Session) -> Result<()> {
+        let sql = "SELECT pg_logical_emit_message(true, 'shardwire', '') FROM shardwire.reshard, shardwire.cluster
+               WHERE state = 'ready'";
+        home.commit_replicated(sql).await.map(drop)
+    }
+}
+
+/// Follows the pointers on retired home shards. `token` is that of the shard that `stored` was read from.
+pub async fn follow(mut stored: Stored, token: &str, home: &ShardUrl, server: &ServerConfig) -> Result<Stored> {
+    let mut token = token.to_owned();
+    while let Some(next) = stored.document.members.first().filter(|member| member.token != token).cloned() {
+        let shard = Shard::new(ShardId::HOME, next.url(home)?, None, server)?;
+        let session = shard.session().await?;
+        if Identity::read(&session).await?.is_none_or(|identity| identity.token != next.token) {
+            let message = format!("the database was resharded, but {shard} is no longer its home shard");
+            return Err(mismatch(message, "Use the config that \"shardwire reshard\" printed."));
+        }
+        let theirs = Stored::read(&session).await?;
+        if theirs.revision < stored.revision {
+            return Err(Error::internal(format!("{shard} has an older map than the shard that points to it")));
+        }
+        (stored, token) = (theirs, next.token);
+    }
+    Ok(stored)
+}
+
+/// The members that the config lists: those of the latest epoch that it fits.
+fn listed_members(
+    document: &Document,
+    listed: &[Arc<Shard>],
+    answers: &[Result<Option<Identity>>],
+) -> Result<Vec<Member>> {
+    let epochs = || std::iter::once(&document.members).chain(document.former_members.iter().rev());
+    let check = |members: &[Member]| {
+        for (position, (shard, answer)) in listed.iter().zip(answers).enumerate() {
+            let member = members.get(position);
+            let url = shard.url();
+            let is_at = |member: &Member| member.url(&url).is_ok_and(|stored| stored.same_database(&url));
+            match (answer, member) {
+                (Ok(Some(identity)), Some(member)) if identity.token == member.token => {}
+                (Ok(Some(identity)), _) if identity.cluster != document.cluster => {
+                    return Err(mismatch(format!("{shard} belongs to another cluster"), RESTORE));
+                }
+                (Ok(Some(identity)), _) if identity.shard != shard.id => return Err(misplaced(shard, identity)),
+                (_, None) => {}
+                (Ok(Some(_)), _) => return Err(mismatch(format!("{shard} is not in the current shard map"), RESTORE)),
+                (Ok(None), _) => {
+                    let message = format!("{shard} has never been a shard, so it lacks that shard's rows");
+                    return Err(mismatch(message, RESTORE));
+                }
+                // It is checked when it comes back. Until then, its address says which member it is.
+                (Err(_), Some(member)) if is_at(member) || !epochs().flatten().any(is_at) => {}
+                (Err(_), _) => return Err(mismatch(format!("{shard} is down, and was not at this position"), RESTORE)),
+            }
+        }
+        if listed.len() != members.len() {
+            let message = format!("the config lists {} shards, but the rows are on {}", listed.len(), members.len());
+            let stored: Vec<_> = members.iter().map(|member| member.address.as_str()).collect();
+            return Err(mismatch(message, RESTORE).with_detail(format!("The shards are {}.", stored.join(", "))));
+        }
+        Ok(members.to_vec())
+    };
+    epochs().find_map(|members| check(members).ok()).map_or_else(|| check(&document.members), Ok)
+}
+
+fn misplaced(shard: &Shard, identity: &Identity) -> Error {
+    let (url, position) = (shard.url(), identity.shard);
+    mismatch(
+        format!("{url} is shard {position}, but the config lists it at position {}", shard.id),
+        format!("Put it back at position {position}, counting from 0. {RESTORE}"),
+    )
+}

@@ -1,0 +1,24 @@
+//! The address of a connection that runs clients' statements.
+
+use shardwire_base::placement::ShardId;
+
+/// Targets sort by shard first, which is the order in which a transaction takes its connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target {
+    pub shard: ShardId,
+    pub role: ServerRole,
+}
+
+/// Which of a shard's servers is meant. Standbys only stand by for a failover, so no statement goes to one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ServerRole {
+    Primary,
+}
+
+/// A shard alone means its primary.
+impl From<ShardId> for Target {
+    #[inline]
+    fn from(shard: ShardId) -> Self {
+        Self { shard, role: ServerRole::Primary }
+    }
+}

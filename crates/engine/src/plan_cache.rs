@@ -1,0 +1,143 @@
+//! Routes by the shape of a statement, and distributed plans by its exact text. Bounded in bytes.
+//!
+//! A key holds everything that planning read, so nothing is ever invalidated: old entries just age out.
+
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+
+use shardwire_base::wire::Description;
+use shardwire_planner::Plan;
+use shardwire_planner::Route;
+use shardwire_sql::digest::Digest;
+use shardwire_sql::lexer::Statement;
+use shardwire_txn::settings::Settings;
+use shardwire_txn::transaction::Transaction;
+
+/// A longer statement is mostly data, and is unlikely to come again.
+pub const LONGEST_CACHED_TEXT: usize = 128 << 10;
+/// What an entry costs besides its value: the key and the slot, those that the cache remembers of evicted entries,
+/// and room for its tables to grow.
+pub const ENTRY_BYTES: usize = 512;
+
+pub struct PlanCache {
+    plans: Cache<PlanKey, CachedPlan, Weigh, RandomState>,
+}
+
+/// How a statement over several shards runs, and what it returns.
+pub struct DescribedPlan {
+    pub plan: Plan,
+    pub description: Option<Arc<Description>>,
+}
+
+/// What a plan depends on besides its statement.
+#[derive(Clone, Copy)]
+pub struct PlanScope<'a> {
+    pub settings: &'a Settings,
+    pub generation: u64,
+}
+
+impl<'a> PlanScope<'a> {
+    #[inline]
+    pub fn of(txn: &'a Transaction) -> Self {
+        Self { settings: txn.settings(), generation: txn.catalog().generation }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct PlanKey {
+    statement: u128,
+    types: u128,
+    settings: u128,
+    generation: u64,
+    level: Level,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Level {
+    RouteByShape,
+    RouteByText,
+    PlanByText,
+}
+
+#[derive(Clone)]
+enum CachedPlan {
+    Route(Arc<Route>),
+    /// The route depends on the values of the literals.
+    SeeText,
+    DescribedPlan(Arc<DescribedPlan>),
+}
+
+#[derive(Clone)]
+struct Weigh;
+
+impl Weighter<PlanKey, CachedPlan> for Weigh {
+    fn weight(&self, _: &PlanKey, entry: &CachedPlan) -> u64 {
+        let own = match entry {
+            CachedPlan::Route(route) => route.weight(),
+            CachedPlan::SeeText => 0,
+            CachedPlan::DescribedPlan(described) => {
+                let columns = described.description.iter().flat_map(|told| told.columns.iter().flatten());
+                described.plan.weight() + columns.map(|column| size_of_val(column) + column.name.len()).sum::<usize>()
+            }
+        };
+        // Plans are many small allocations, which the allocator rounds up.
+        (own + own / 2 + ENTRY_BYTES) as u64
+    }
+}
+
+impl PlanKey {
+    #[inline]
+    fn new(level: Level, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Self {
+        let PlanScope { settings, generation } = scope;
+        Self {
+            statement: if level == Level::RouteByShape { statement.shape } else { Digest::of(statement.sql()) },
+            types: if types.iter().all(|&oid| oid == 0) { 0 } else { Digest::of(types) },
+            settings: settings.search_path_digest ^ if level == Level::PlanByText { settings.meaning } else { 0 },
+            generation,
+            level,
+        }
+    }
+}
+
+impl PlanCache {
+    pub fn new(bytes: usize) -> Self {
+        let entries = bytes / (2 * ENTRY_BYTES);
+        Self { plans: Cache::with(entries, bytes as u64, Weigh, RandomState::default(), Default::default()) }
+    }
+
+    #[inline]
+    pub fn route(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Option<Arc<Route>> {
+        let entry = match self.plans.get(&PlanKey::new(Level::RouteByShape, statement, types, scope))? {
+            CachedPlan::SeeText => self.plans.get(&PlanKey::new(Level::RouteByText, statement, types, scope))?,
+            entry => entry,
+        };
+        if let CachedPlan::Route(route) = entry { Some(route) } else { None }
+    }
+
+    pub fn keep_route(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, route: &Arc<Route>) {
+        let mut level = Level::RouteByShape;
+        if route.reads_literals {
+            self.keep(level, statement, types, scope, CachedPlan::SeeText);
+            level = Level::RouteByText;
+        }
+        self.keep(level, statement, types, scope, CachedPlan::Route(Arc::clone(route)));
+    }
+
+    pub fn plan(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Option<Arc<DescribedPlan>> {
+        let entry = self.plans.get(&PlanKey::new(Level::PlanByText, statement, types, scope))?;
+        if let CachedPlan::DescribedPlan(plan) = entry { Some(plan) } else { None }
+    }
+
+    pub fn keep_plan(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, made: &Arc<DescribedPlan>) {
+        self.keep(Level::PlanByText, statement, types, scope, CachedPlan::DescribedPlan(Arc::clone(made)));
+    }
+
+    fn keep(&self, level: Level, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, entry: CachedPlan) {
+        if statement.sql().len() <= LONGEST_CACHED_TEXT {
+            self.plans.insert(PlanKey::new(level, statement, types, scope), entry);
+        }
+    }
+}

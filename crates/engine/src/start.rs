@@ -1,0 +1,72 @@
+//! Starts the plan of a statement that needs several shards: the one door from a session into the engine.
+
+use super::copy::{self, CopyStream};
+use super::rows::{self, Rows};
+use super::{Execution, ddl, explain};
+use shardwire_base::access::Access;
+use shardwire_base::error::Result;
+use shardwire_base::fail_point;
+use shardwire_base::placement::ShardId;
+use shardwire_planner::{Arguments, Node, Plan, Route};
+use shardwire_txn::transaction::Transaction;
+
+/// A `COPY` talks to `client` itself, and has ended when this returns. Any other plan stops if the client leaves.
+pub async fn start(
+    route: &Route,
+    plan: &Plan,
+    execution: &mut Execution<'_>,
+    client: &mut dyn CopyStream,
+) -> Result<Rows> {
+    execution.txn.expect_sequence_use(&route.effects, route.colos > 0);
+    if needs_common_snapshot(route, plan, execution) {
+        client.unless_gone(execution.txn.join_consistently()).await?;
+    }
+    let only_tag = |tag| Rows::Made(Default::default(), tag);
+    let opened = match &plan.root {
+        Node::CopyIn(node) => Box::pin(copy::load(node, execution, client)).await.map(only_tag),
+        Node::CopyOut(node) => Box::pin(copy::unload(node, execution, client)).await.map(only_tag),
+        node => client.unless_gone(open(node, execution)).await,
+    };
+    note_effects(route, execution.txn);
+    opened
+}
+
+fn needs_common_snapshot(route: &Route, plan: &Plan, execution: &Execution<'_>) -> bool {
+    let Execution { txn, statement, parameters, parameter_types, .. } = execution;
+    route.describable
+        && route.access == Access::Read
+        && txn.settings().wants_consistent_reads()
+        && plan.shards(&Arguments { statement, parameters, types: parameter_types }, &txn.topology().map).len() > 1
+}
+
+async fn open(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
+    let rows = match node {
+        Node::Explain(node) => {
+            Rows::Made(Box::pin(explain::explain(node, execution)).await?.into_iter(), "EXPLAIN".into())
+        }
+        Node::Ddl(change) => {
+            let ddl::Outcome { rows, tag } = Box::pin(ddl::run(change, execution)).await?;
+            Rows::Made(rows.into_iter(), tag)
+        }
+        query => rows::open_query(query, execution).await?,
+    };
+    fail_point::reach("plan.opened").await;
+    Ok(rows)
+}
+
+/// Notes what the statement may have left on its connections. Every shard that is held is assumed to have run it.
+fn note_effects(route: &Route, txn: &mut Transaction) {
+    if !route.describable {
+        let effects = route.effects.clone().left_on_connection();
+        if !effects.is_empty() {
+            txn.participants_mut().for_each(|participant| participant.expect(&effects));
+        }
+        return;
+    }
+    for participant in txn.participants_mut() {
+        let was_unpreparable = participant.unpreparable;
+        participant.expect(&route.effects);
+        // The client's temporary tables are on the home shard, which can then still coordinate the commit.
+        participant.unpreparable &= was_unpreparable || route.effects.notifies || participant.shard() == ShardId::HOME;
+    }
+}

@@ -1,0 +1,42 @@
+//! Reads the options of an `EXPLAIN`, and finds the statement after them.
+
+use shardwire_sql::lexer::Statement;
+
+#[derive(Clone, Copy, Debug)]
+pub struct ExplainOptions {
+    /// In tokens, with the keyword.
+    pub length: usize,
+    pub analyzes: bool,
+    pub is_text: bool,
+    pub is_verbose: bool,
+    pub shows_costs: bool,
+}
+
+impl ExplainOptions {
+    /// `None` for any other statement.
+    pub fn read(statement: &Statement) -> Option<Self> {
+        if !statement.is_word(0, "explain") {
+            return None;
+        }
+        let is_query = statement.is_any(2, "select with values table") || statement.is_symbol(2, "(");
+        let length = if statement.is_symbol(1, "(") && !is_query {
+            (2..statement.tokens.len()).find(|&at| statement.is_symbol(at, ")"))? + 1
+        } else {
+            (1..).find(|&at| !statement.is_any(at, "analyze analyse verbose"))?
+        };
+        let value = |at: usize| statement.spelling(at + 1).trim_matches(['\'', '"']).to_ascii_lowercase();
+        let last = |words: &str| (1..length).rfind(|&at| statement.is_any(at, words));
+        let is_on = |at| !matches!(&*value(at), "false" | "off" | "0");
+        Some(Self {
+            length,
+            analyzes: last("analyze analyse").is_some_and(is_on),
+            is_verbose: last("verbose").is_some_and(is_on),
+            shows_costs: last("costs").is_none_or(is_on),
+            is_text: last("format").is_none_or(|at| value(at) == "text"),
+        })
+    }
+
+    pub fn explained<'a>(&self, statement: &Statement<'a>) -> Statement<'a> {
+        Statement { tokens: statement.tokens.get(self.length..).unwrap_or_default(), ..*statement }
+    }
+}

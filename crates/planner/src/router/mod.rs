@@ -1,0 +1,117 @@
+//! The first level of planning: from a statement's shape to the rule that picks its shard from its values.
+
+mod session_effects;
+mod unreadable;
+
+use foldhash::HashMap;
+
+use crate::bind::{self, Analysis, Literals};
+use crate::explain_options::ExplainOptions;
+use crate::footprint::Footprint;
+use crate::route::{AssumedType, Choice, Route};
+use crate::value::{Form, Source, declared_type};
+use crate::{Context, Destination, ddl};
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_sql::lexer::Statement;
+use shardwire_sql::parse::{self, Body, ExprKind, Query, Span};
+
+/// For anything but a `COPY`.
+pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
+    route_by_kind(statement, context).map(|route| with_session_effects(route, statement, context))
+}
+
+fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
+    if ddl::claims(statement, context) {
+        return ddl::route(statement, context);
+    }
+    let Some(options) = ExplainOptions::read(statement) else { return route_query(statement, 0, context) };
+    if options.analyzes && ddl::claims(&options.explained(statement), context) && context.map.shard_count() > 1 {
+        return Err(Error::refused(
+            "EXPLAIN ANALYZE of a schema change would run it on one shard only",
+            "Explain its query by itself.",
+        ));
+    }
+    let explained = route_query(&options.explained(statement), options.length, context)?;
+    let mut route = if options.analyzes { explained } else { Route { access: Access::Read, ..explained } };
+    route.only_settings = false;
+    // An option may be a literal.
+    route.reads_literals = true;
+    // Other formats are read by programs, which expect one shard's plan and nothing more.
+    route.choice = match route.choice {
+        Choice::ByKeys(footprint) if options.is_text && route.colos > 0 => Choice::Explained(footprint),
+        other => other,
+    };
+    Ok(route)
+}
+
+/// `offset` is how many of the client's tokens come before the statement.
+fn route_query(statement: &Statement, offset: usize, context: &Context) -> Result<Route> {
+    let query = match parse::parse(statement) {
+        Ok(query) => query,
+        Err(problem) => return unreadable::route(statement, problem, context),
+    };
+    let analysis = bind::analyze(statement, &query, context, Literals::ByPosition(offset))?;
+    let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
+    let Analysis { findings, access, mut effects, refusal, set_config_calls, .. } = analysis;
+    effects.unknown_settings |= !set_config_calls.is_empty();
+    let colos = footprint.colos();
+    let needs_plan = refusal.is_some() || findings.writes_reference || (findings.recalls_sequence && colos == 0);
+    let assumed_types = assumed_types(statement, &footprint, context);
+    let choice = if needs_plan && context.map.shard_count() > 1 {
+        Choice::Fixed(Destination::Distributed)
+    } else {
+        Choice::ByKeys(footprint)
+    };
+    Ok(Route {
+        access,
+        effects,
+        only_settings: only_sets(&query),
+        unknown_names: findings.unknown_names,
+        describable: true,
+        reads_literals: findings.reads_literals,
+        alters_defaults: false,
+        colos,
+        choice,
+        assumed_types,
+        set_config_calls: set_config_calls.iter().map(|call| call.map(|at| Some(at? + offset))).collect(),
+    })
+}
+
+fn assumed_types(statement: &Statement, footprint: &Footprint, context: &Context) -> Vec<AssumedType> {
+    let mut uses = HashMap::<usize, usize>::default();
+    for number in (0..statement.tokens.len()).filter_map(|at| statement.parameter(at)) {
+        *uses.entry(number).or_default() += 1;
+    }
+    let mut assumed = Vec::new();
+    for scan in footprint.scans.iter().filter(|_| context.map.shard_count() > 1) {
+        scan.keys.each_value(&mut |value| {
+            if let Source::Parameter(parameter) = value.source
+                && !matches!(value.form, Form::Guard(_))
+                && declared_type(context.parameter_types, parameter).is_none()
+                && uses.get(&(parameter + 1)).is_some_and(|&count| count > 1)
+            {
+                assumed.push(AssumedType { parameter, form: value.form, key_type: scan.key_type });
+            }
+        });
+    }
+    assumed
+}
+
+fn only_sets(query: &Query) -> bool {
+    let Body::Select(select) = &query.body else { return false };
+    let is_constant = |arg| bind::constant_token(arg).is_some();
+    let is_bare = query.with.is_none() && query.span.end == select.items_end && !select.items.is_empty();
+    is_bare
+        && select.items.iter().all(|item| {
+            matches!(&item.expr.kind, ExprKind::Call(call) if call.name.is_built_in("set_config"))
+                && item.expr.args.iter().all(is_constant)
+        })
+}
+
+/// Adds what the statement may leave on its connection without naming it.
+pub fn with_session_effects(mut route: Route, statement: &Statement, context: &Context) -> Route {
+    let left = session_effects::of(statement, &route, context);
+    route.effects.merge(&left);
+    route
+}

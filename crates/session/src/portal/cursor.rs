@@ -1,0 +1,179 @@
+//! A SQL cursor over several shards. It streams while it only goes forward, and stores its rows if it must do more.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes};
+
+use super::plan_run::{PlanRun, RunContext, RunState};
+use crate::spool::Spool;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
+use shardwire_base::wire::Format;
+use shardwire_engine::budget::Budget;
+use shardwire_sql::command::{Declare, Direction};
+
+/// What lets a cursor go back although it was not declared `SCROLL`.
+pub(super) enum History {
+    /// It is a portal, was declared `NO SCROLL`, or locks its rows.
+    Forbidden,
+    Kept {
+        rows: Vec<Bytes>,
+        budget: Budget,
+        is_past_end: bool,
+    },
+    /// The rows that were passed are too many to keep, or are stored with all the others.
+    NotKept,
+}
+
+impl History {
+    const MOST_BYTES: usize = 1 << 20;
+
+    /// `None` is the end of the rows.
+    pub fn note(&mut self, row: Option<&Bytes>) {
+        let Self::Kept { rows, budget, is_past_end } = self else { return };
+        *is_past_end = row.is_none();
+        match row {
+            Some(row) if budget.charge_if_spare(row.len() + size_of::<Bytes>(), Self::MOST_BYTES) => {
+                rows.push(Bytes::copy_from_slice(row));
+            }
+            Some(_) => *self = Self::NotKept,
+            None => {}
+        }
+    }
+}
+
+impl PlanRun {
+    pub async fn start_cursor(&mut self, declare: &Declare, cx: &mut RunContext<'_>) -> Result<()> {
+        let store = declare.hold || declare.scroll == Some(true);
+        self.declared_binary = declare.binary;
+        self.start(!store, cx).await?;
+        let query = self.bound.prepared.statement();
+        let locks_rows =
+            (0..query.tokens.len()).any(|at| query.is_word(at, "for") && query.is_any(at + 1, "update share no key"));
+        let may_go_back = declare.scroll.unwrap_or(!locks_rows);
+        if store {
+            if may_go_back {
+                self.history = History::NotKept;
+            }
+            return self.store_rest(&[], cx).await;
+        }
+        if may_go_back {
+            self.history = History::Kept { rows: Vec::new(), budget: Budget::new(cx.txn), is_past_end: false };
+        }
+        self.pause(cx).await
+    }
+
+    /// Readies a cursor that has only gone forward to go anywhere.
+    async fn rewind(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+        match std::mem::replace(&mut self.history, History::NotKept) {
+            History::Kept { rows, is_past_end, .. } => {
+                let position = self.position + i64::from(is_past_end);
+                self.store_rest(&rows, cx).await.map(|()| self.position = position)
+            }
+            History::Forbidden => Err(only_forward()),
+            History::NotKept => {
+                Err(Error::refused("a cursor over several shards cannot go back this late", "Declare it with SCROLL."))
+            }
+        }
+    }
+
+    async fn store_rest(&mut self, passed: &[Bytes], cx: &mut RunContext<'_>) -> Result<()> {
+        let (usage, limit) = (cx.temp_files, cx.txn.database().server().temp_file_bytes);
+        let mut rows = Box::new(Spool::new(Budget::new(cx.txn), Arc::clone(usage), limit));
+        for row in passed {
+            rows.push(row).await?;
+        }
+        while let Some(row) = self.next_row(cx).await? {
+            rows.push(&row).await?;
+        }
+        rows.seal().await?;
+        self.finish(cx).await?;
+        (self.state, self.position) = (RunState::Stored(rows), 0);
+        Ok(())
+    }
+
+    /// Sends the rows that it passes if there are `formats` for them. Returns how many there were.
+    pub async fn move_cursor(
+        &mut self,
+        direction: Direction,
+        formats: Option<&[Format]>,
+        cx: &mut RunContext<'_>,
+    ) -> Result<i64> {
+        if let Some(formats) = formats {
+            self.use_formats(formats, cx).await?;
+        }
+        if !matches!(self.state, RunState::Stored(_)) {
+            if let Some((skipped, wanted)) = forward(self.position, direction) {
+                self.pass_rows(skipped, false, cx).await?;
+                let passed = self.pass_rows(wanted, formats.is_some(), cx).await?;
+                return self.pause(cx).await.map(|()| passed);
+            }
+            self.rewind(cx).await?;
+        } else if matches!(self.history, History::Forbidden) && forward(self.position, direction).is_none() {
+            return Err(only_forward());
+        }
+        let RunState::Stored(rows) = &mut self.state else { return Err(Error::internal("a cursor lost its rows")) };
+        let from = self.position;
+        let mut visited = scroll(&mut self.position, rows.len() as i64, direction);
+        let count = (visited.end() - visited.start() + 1).max(0);
+        while formats.is_some()
+            && let Some(position) = if self.position < from { visited.next_back() } else { visited.next() }
+        {
+            cx.socket.out().put_slice(&rows.get(position as usize - 1).await?.unwrap_or_default());
+            cx.socket.flush_if_full().await?;
+        }
+        Ok(count)
+    }
+
+    /// Shards have been asked for rows in one format. Another is possible only by starting again, unnoticed.
+    async fn use_formats(&mut self, formats: &[Format], cx: &mut RunContext<'_>) -> Result<()> {
+        let columns = self.columns().map_or(0, <[_]>::len);
+        if (0..columns).all(|at| Format::at(formats, at) == Format::at(&self.bound.formats, at)) {
+            return Ok(());
+        }
+        let wrote = cx.txn.participants().iter().any(|participant| participant.may_have_written);
+        if self.position > 0 || wrote || !matches!(self.state, RunState::Open(_)) {
+            let hint = "Fetch in the format that the cursor was declared with.";
+            return Err(Error::refused("a cursor over several shards cannot change its result format", hint));
+        }
+        self.finish(cx).await?;
+        self.bound.formats = formats.into();
+        self.start(true, cx).await
+    }
+}
+
+/// How many rows to skip and how many to yield, if the move needs none that were passed.
+fn forward(position: i64, direction: Direction) -> Option<(i64, i64)> {
+    match direction {
+        Direction::Count(count @ 1..) => Some((0, count)),
+        Direction::Relative(count @ 1..) => Some((count - 1, 1)),
+        Direction::Absolute(target) if target > position => Some((target - position - 1, 1)),
+        Direction::Count(0) | Direction::Absolute(0) if position == 0 => Some((0, 0)),
+        _ => None,
+    }
+}
+
+fn only_forward() -> Error {
+    Error::new(sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE, "cursor can only scan forward")
+        .with_hint("Declare it with SCROLL option to enable backward scan.")
+}
+
+/// Moves a cursor over `count` rows, where 0 is before the first and `count + 1` after the last. Returns the
+/// positions of the rows that it yields, lowest first.
+fn scroll(position: &mut i64, count: i64, direction: Direction) -> RangeInclusive<i64> {
+    let from = *position;
+    let target = match direction {
+        Direction::Count(step) | Direction::Relative(step) => from.saturating_add(step),
+        Direction::Absolute(at @ 0..) => at,
+        Direction::Absolute(from_end) => count + 1 + from_end,
+    };
+    let to = target.clamp(0, count + 1);
+    *position = to;
+    let (first, last) = match direction {
+        Direction::Count(1..) => (from + 1, to),
+        Direction::Count(..=-1) => (to, from - 1),
+        _ => (to, to),
+    };
+    first.max(1)..=last.min(count)
+}

@@ -1,0 +1,198 @@
+//! A client's portals. As in Postgres, SQL cursors are portals too.
+
+mod cursor;
+mod plan_run;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub use self::plan_run::{PlanRun, RunContext};
+use super::prepared::Prepared;
+use super::session_effects::SessionEffects;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
+use shardwire_base::wire::frontend::Formats;
+use shardwire_base::wire::{Column, Parameter};
+
+pub struct Portal {
+    /// Orders the portal among savepoints.
+    pub serial: u64,
+    pub life: PortalLife,
+    pub state: PortalState,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PortalLife {
+    Transaction,
+    /// `WITH HOLD`, in a transaction that has yet to commit.
+    HeldOnCommit,
+    Held,
+}
+
+pub enum PortalState {
+    Relayed(Relayed),
+    /// A session command or an empty statement, which the router runs at Execute.
+    Command(Box<BoundStatement>),
+    Distributed(Box<PlanRun>),
+    /// It has run, and cannot run again.
+    Spent,
+}
+
+/// A portal that lives on one shard, under the client's own name for it.
+pub struct Relayed {
+    pub shard: ShardId,
+    /// Empty unless values in the rows may need their OIDs translated.
+    pub formats: Formats,
+    pub session_effects: Option<Box<SessionEffects>>,
+    /// Once it has run, the transaction has no need of its connection.
+    pub incidental: bool,
+}
+
+/// A statement with its parameters and result formats.
+pub struct BoundStatement {
+    pub prepared: Arc<Prepared>,
+    pub parameters: Vec<Parameter>,
+    pub formats: Formats,
+}
+
+impl BoundStatement {
+    /// What Postgres checks at Bind.
+    pub fn check_counts(&self, required: usize, columns: Option<&[Column]>) -> Result<()> {
+        let (given, formats) = (self.parameters.len(), self.formats.len());
+        if given != required {
+            let message =
+                format!("bind message supplies {given} parameters, but prepared statement requires {required}");
+            return Err(Error::protocol(message));
+        }
+        match columns.map(<[_]>::len) {
+            Some(columns) if formats > 1 && formats != columns => Err(Error::protocol(format!(
+                "bind message has {formats} result formats but query has {columns} columns"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Portals {
+    unnamed: Option<Portal>,
+    named: HashMap<Box<[u8]>, Portal>,
+    /// Named portals that may not have started yet.
+    pending: Vec<Box<[u8]>>,
+}
+
+impl Portals {
+    pub fn get(&self, name: &[u8]) -> Option<&Portal> {
+        if name.is_empty() { self.unnamed.as_ref() } else { self.named.get(name) }
+    }
+
+    pub fn get_mut(&mut self, name: &[u8]) -> Option<&mut Portal> {
+        if name.is_empty() { self.unnamed.as_mut() } else { self.named.get_mut(name) }
+    }
+
+    pub fn take(&mut self, name: &[u8]) -> Option<Portal> {
+        if name.is_empty() { self.unnamed.take() } else { self.named.remove(name) }
+    }
+
+    pub fn put(&mut self, name: &[u8], portal: Portal) {
+        if name.is_empty() {
+            self.unnamed = Some(portal);
+            return;
+        }
+        if matches!(&portal.state, PortalState::Distributed(run) if run.is_pending()) {
+            self.pending.push(name.into());
+        }
+        self.named.insert(name.into(), portal);
+    }
+
+    pub fn check_free(&self, name: &[u8], limit: usize) -> Result<()> {
+        if self.named.contains_key(name) {
+            return Err(Error::new(
+                sqlstate::DUPLICATE_CURSOR,
+                format!("cursor \"{}\" already exists", String::from_utf8_lossy(name)),
+            ));
+        }
+        if self.named.len() >= limit {
+            let error = Error::new(
+                sqlstate::PROGRAM_LIMIT_EXCEEDED,
+                format!("a client may keep {limit} portals and cursors open"),
+            );
+            return Err(error.with_hint("Close some, or raise max_prepared_statements."));
+        }
+        Ok(())
+    }
+
+    /// Starts the distributed reads that are bound and have not run: a portal sees the data as of its Bind.
+    pub async fn start_pending(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+        for name in std::mem::take(&mut self.pending) {
+            let Some(mut portal) = self.take(&name) else { continue };
+            if let PortalState::Distributed(run) = &mut portal.state
+                && run.is_pending()
+                && run.is_read()
+            {
+                run.start(true, cx).await?;
+                run.pause(cx).await?;
+            }
+            self.put(&name, portal);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn has_unfinished_write(&mut self) -> bool {
+        self.all().any(|portal| matches!(&portal.state, PortalState::Distributed(run) if run.is_unfinished_write()))
+    }
+
+    /// Runs every open plan to its end: a write must be whole even if the client read only some of what it returned.
+    pub async fn finish_runs(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+        for name in self.names().into_iter().chain([Box::default()]) {
+            let Some(mut portal) = self.take(&name) else { continue };
+            if let PortalState::Distributed(run) = &mut portal.state {
+                run.finish(cx).await?;
+            }
+            self.put(&name, portal);
+        }
+        Ok(())
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub fn names(&self) -> Vec<Box<[u8]>> {
+        self.named.keys().cloned().collect()
+    }
+
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Portal> {
+        self.unnamed.iter_mut().chain(self.named.values_mut())
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut Portal) -> bool) {
+        self.unnamed.take_if(|portal| !keep(portal));
+        self.named.retain(|_, portal| keep(portal));
+    }
+
+    /// In a failed block, portals keep their names and nothing else.
+    pub fn fail_transaction(&mut self) {
+        self.pending.clear();
+        self.all()
+            .filter(|portal| portal.life != PortalLife::Held)
+            .for_each(|portal| portal.state = PortalState::Spent);
+    }
+
+    pub fn end_transaction(&mut self, committed: bool) {
+        self.pending.clear();
+        self.retain(|portal| {
+            if committed && portal.life == PortalLife::HeldOnCommit {
+                portal.life = PortalLife::Held;
+            }
+            portal.life == PortalLife::Held
+        });
+    }
+}
+
+pub fn missing(kind: &str, name: &[u8]) -> Error {
+    Error::new(sqlstate::INVALID_CURSOR_NAME, format!("{kind} \"{}\" does not exist", String::from_utf8_lossy(name)))
+}

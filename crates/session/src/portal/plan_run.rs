@@ -1,0 +1,213 @@
+//! A portal over several shards: runs its plan in the engine, and streams the rows to the client.
+
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes};
+
+use super::BoundStatement;
+use super::cursor::History;
+use crate::prepared::changed_result;
+use crate::service::Service;
+use crate::session_effects::SessionEffects;
+use crate::socket::{FULL_BYTES, Socket};
+use crate::spool::{Spool, TempFileUsage};
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::wire::{Column, backend};
+use shardwire_engine::plan_cache::DescribedPlan;
+use shardwire_engine::rows::Rows;
+use shardwire_engine::{self as engine, Execution};
+use shardwire_planner::{Arguments, Plan, Route};
+use shardwire_txn::transaction::Transaction;
+
+pub struct PlanRun {
+    pub bound: BoundStatement,
+    route: Arc<Route>,
+    described: Arc<DescribedPlan>,
+    pub(super) state: RunState,
+    /// How many rows have been passed.
+    pub(super) position: i64,
+    pub(super) history: History,
+    /// A `BINARY` cursor, which answers even a simple query in binary.
+    pub declared_binary: bool,
+}
+
+pub(super) enum RunState {
+    Pending,
+    Open(Box<Rows>),
+    /// All rows of a cursor that can scroll, or that outlives its transaction.
+    Stored(Box<Spool>),
+    Done,
+}
+
+/// What a run borrows from its session. No shard may owe the client a relayed reply meanwhile.
+pub struct RunContext<'a> {
+    pub txn: &'a mut Transaction,
+    pub socket: &'a mut Socket,
+    pub temp_files: &'a Arc<TempFileUsage>,
+}
+
+impl<'a> RunContext<'a> {
+    pub fn new(txn: &'a mut Transaction, socket: &'a mut Socket, service: &'a Service) -> Self {
+        Self { txn, socket, temp_files: &service.common.temp_files }
+    }
+
+    fn pass_notices(&mut self) {
+        self.socket.pass(self.txn.take_notices());
+    }
+}
+
+impl PlanRun {
+    pub fn new(bound: BoundStatement, route: Arc<Route>, described: Arc<DescribedPlan>) -> Box<Self> {
+        let (state, history) = (RunState::Pending, History::Forbidden);
+        Box::new(Self { bound, route, described, state, position: 0, history, declared_binary: false })
+    }
+
+    pub fn columns(&self) -> Option<&[Column]> {
+        self.described.description.as_ref()?.columns.as_deref()
+    }
+
+    fn parameter_types(&self) -> &[u32] {
+        self.described.description.as_ref().map_or(self.bound.prepared.types(), |told| &told.parameter_types)
+    }
+
+    pub fn with_arguments<T>(&self, take: impl FnOnce(&Plan, &Arguments<'_>) -> T) -> T {
+        let statement = &self.bound.prepared.statement();
+        take(
+            &self.described.plan,
+            &Arguments { statement, parameters: &self.bound.parameters, types: self.parameter_types() },
+        )
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        matches!(self.state, RunState::Pending)
+    }
+
+    pub(super) fn is_read(&self) -> bool {
+        self.route.describable && self.route.access == Access::Read
+    }
+
+    pub(super) fn is_unfinished_write(&self) -> bool {
+        self.route.access == Access::Write && matches!(self.state, RunState::Open(_))
+    }
+
+    /// Postgres lets a portal that returns rows be executed past its end, and no other.
+    pub fn is_spent(&self) -> bool {
+        matches!(self.state, RunState::Done) && self.columns().is_none()
+    }
+
+    /// The shards see the parameters only at Execute, but Postgres reports bad ones at Bind.
+    pub async fn check_parameters(&self, cx: &mut RunContext<'_>) -> Result<()> {
+        let (types, parameters) = (self.parameter_types(), &self.bound.parameters);
+        self.bound.check_counts(types.len(), self.columns())?;
+        if types.iter().zip(parameters).any(|(&oid, parameter)| parameter.looks_invalid(oid)) {
+            cx.socket.unless_gone(cx.txn.ask(|connection| connection.check_values(types, parameters))).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the command tag, or suspends the portal after `max_rows`.
+    pub async fn execute(&mut self, max_rows: u32, cx: &mut RunContext<'_>) -> Result<Option<String>> {
+        if self.is_pending() {
+            self.start(max_rows > 0, cx).await?;
+        }
+        let wanted = if max_rows == 0 { i64::MAX } else { max_rows.into() };
+        let sent = self.pass_rows(wanted, true, cx).await?;
+        if sent == wanted {
+            self.pause(cx).await?;
+            cx.socket.out().put_slice(backend::PORTAL_SUSPENDED);
+            return Ok(None);
+        }
+        Ok(Some(match self.finish(cx).await? {
+            None => format!("SELECT {sent}"),
+            // Postgres counts only the last piece of what a write returned.
+            Some(tag) if self.position > sent => {
+                format!("{}{sent}", tag.trim_end_matches(|c: char| c.is_ascii_digit()))
+            }
+            Some(tag) => tag,
+        }))
+    }
+
+    /// `paced` says that the client reads in pieces, and may run other statements in between.
+    pub(super) async fn start(&mut self, paced: bool, cx: &mut RunContext<'_>) -> Result<()> {
+        let mut execution = Execution {
+            txn: cx.txn,
+            statement: self.bound.prepared.statement(),
+            parameters: &self.bound.parameters,
+            parameter_types: self.parameter_types(),
+            columns: self.columns(),
+            result_formats: &self.bound.formats,
+            paced: paced && self.route.access == Access::Read,
+        };
+        let started = engine::start(&self.route, &self.described.plan, &mut execution, cx.socket).await;
+        self.state = RunState::Open(Box::new(started.map_err(|error| self.without_position(error))?));
+        cx.pass_notices();
+        Ok(())
+    }
+
+    pub(super) async fn next_row(&mut self, cx: &mut RunContext<'_>) -> Result<Option<Bytes>> {
+        let row = match &mut self.state {
+            RunState::Open(rows) => cx.socket.unless_gone(rows.next(cx.txn)).await,
+            RunState::Stored(rows) => rows.get(self.position as usize).await,
+            RunState::Pending | RunState::Done => Ok(None),
+        };
+        let row = row.map_err(|error| self.without_position(error))?;
+        self.history.note(row.as_ref());
+        let Some(row) = row else { return Ok(None) };
+        // Another router has changed the table, and this one has yet to hear of it.
+        if Some(backend::row_values(&row)?.len()) != self.columns().map(<[_]>::len) {
+            cx.txn.database().reload_catalog().await?;
+            return Err(changed_result());
+        }
+        self.position += 1;
+        Ok(Some(row))
+    }
+
+    /// Passes up to `wanted` rows, sending them if `send` is set, and returns how many there were.
+    pub(super) async fn pass_rows(&mut self, wanted: i64, send: bool, cx: &mut RunContext<'_>) -> Result<i64> {
+        for passed in 0..wanted {
+            let Some(row) = self.next_row(cx).await? else { return Ok(passed) };
+            if send {
+                cx.socket.out().put_slice(&row);
+            }
+            if cx.socket.out().len() >= FULL_BYTES {
+                cx.pass_notices();
+                cx.socket.flush().await?;
+                cx.txn.cancel_handle().check()?;
+            }
+        }
+        Ok(wanted)
+    }
+
+    /// Frees the connections for other statements of the transaction.
+    pub(super) async fn pause(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+        if let RunState::Open(rows) = &mut self.state {
+            cx.socket.unless_gone(rows.pause(cx.txn)).await.map_err(|error| self.without_position(error))?;
+        }
+        cx.pass_notices();
+        Ok(())
+    }
+
+    /// Returns the command tag, unless it is that of a `SELECT`.
+    pub async fn finish(&mut self, cx: &mut RunContext<'_>) -> Result<Option<String>> {
+        let rows = match std::mem::replace(&mut self.state, RunState::Done) {
+            RunState::Open(rows) => rows,
+            stored @ RunState::Stored(_) => {
+                self.state = stored;
+                return Ok(None);
+            }
+            RunState::Pending | RunState::Done => return Ok(None),
+        };
+        let tag = cx.socket.unless_gone(rows.finish(cx.txn)).await.map_err(|error| self.without_position(error))?;
+        cx.pass_notices();
+        if let Some(effects) = self.with_arguments(|_, arguments| SessionEffects::of(&self.route, arguments)) {
+            Box::pin(effects.follow_distributed(cx.txn)).await?;
+        }
+        Ok(tag)
+    }
+
+    /// A position in a statement that the router wrote would point at nothing in the client's.
+    fn without_position(&self, error: Error) -> Error {
+        if self.route.describable { error.without_field(b'P') } else { error }
+    }
+}

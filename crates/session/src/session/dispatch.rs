@@ -1,0 +1,139 @@
+//! Decides where a statement runs. Simple queries, Binds and cursors all come through here.
+//!
+//! [`Session::route`] finds the statement's route, which depends on its shape alone and is nearly always cached.
+//! [`Session::dispatch`] applies the route to the statement's values, which gives one shard or the need for a plan.
+
+use std::sync::Arc;
+
+use super::{Purpose, Session};
+use crate::guards;
+use crate::portal::{BoundStatement, PlanRun};
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::backend;
+use shardwire_engine::plan_cache::PlanScope;
+use shardwire_engine::planning;
+use shardwire_planner::{Arguments, Destination, Route};
+use shardwire_sql::lexer::Statement;
+
+pub(super) enum Dispatch {
+    /// This shard has joined the transaction, and is ready to be sent the statement as it is.
+    Relay(ShardId),
+    /// The statement needs [`Session::plan_run`].
+    Distribute,
+}
+
+impl Session {
+    /// Comes before a statement is routed, since it settles which map and catalog hold for it.
+    #[inline]
+    pub(super) async fn enter(&mut self) -> Result<()> {
+        if self.txn.must_reload() {
+            Box::pin(self.drain()).await?;
+        }
+        self.socket.unless_gone(self.txn.enter()).await
+    }
+
+    #[inline]
+    pub(super) async fn route(&mut self, statement: &Statement<'_>, types: &[u32]) -> Result<Arc<Route>> {
+        match self.service.common.plans.route(statement, types, PlanScope::of(&self.txn)) {
+            Some(route) => Ok(route),
+            None => Box::pin(self.plan_route(statement, types)).await,
+        }
+    }
+
+    async fn plan_route(&mut self, statement: &Statement<'_>, types: &[u32]) -> Result<Arc<Route>> {
+        self.meter.planning();
+        self.drain().await?;
+        self.socket.unless_gone(planning::route(statement, types, &mut self.txn, &self.service.common.plans)).await
+    }
+
+    #[inline]
+    pub(super) async fn dispatch(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Dispatch> {
+        let destination = self.destination(route, arguments)?;
+        let destination = self.hints.follow(route, destination, arguments, &self.txn)?;
+        self.txn.expect_sequence_use(&route.effects, route.colos > 0);
+        if destination != Destination::Distributed {
+            guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
+        }
+        if route.effects.reads_currval {
+            Box::pin(self.join_for_currval(destination, route)).await?;
+        }
+        let shard = match destination {
+            Destination::Anywhere => None,
+            Destination::Shard(shard) => Some(shard),
+            Destination::Distributed => return Ok(Dispatch::Distribute),
+        };
+        let participant = self.relay_to(shard, route.access).await?;
+        if route.only_settings {
+            // Settings can be replayed elsewhere, so the transaction need not keep the connection for them.
+            participant.settings = None;
+        } else {
+            participant.expect(&route.effects);
+        }
+        Ok(Dispatch::Relay(participant.shard()))
+    }
+
+    /// Where the statement's own keys send it.
+    #[inline]
+    pub(super) fn destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
+        let destination = match route.destination(arguments, &self.txn.topology().map) {
+            // Like NOTIFY, so that one client's notifications keep their order.
+            Destination::Anywhere if route.effects.notifies && self.txn.participants().is_empty() => {
+                Destination::Shard(ShardId::HOME)
+            }
+            destination => destination,
+        };
+        self.meter.routed(route, arguments, destination, &self.txn.topology().map);
+        if self.databases.purpose == Purpose::Maintenance
+            && (route.access == Access::Write || route.colos > 0 || destination == Destination::Distributed)
+        {
+            let hint = "Connect to one of the databases in the router's config; new ones are added there.";
+            return Err(Error::refused("database \"postgres\" only serves to read the system catalogs", hint));
+        }
+        Ok(destination)
+    }
+
+    async fn join_for_currval(&mut self, destination: Destination, route: &Route) -> Result<()> {
+        let shard = match destination {
+            Destination::Shard(shard) => Some(shard),
+            _ if route.colos == 0 => None,
+            _ => return Ok(()),
+        };
+        self.drain().await?;
+        self.socket.unless_gone(self.txn.join_for_currval(shard)).await
+    }
+
+    /// Plans a statement over several shards, and makes the checks that Postgres makes at Bind.
+    pub(super) async fn plan_run(&mut self, bound: BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+        self.drain().await?;
+        self.batch.relaying = None;
+        let (statement, types, cache) =
+            (bound.prepared.statement(), bound.prepared.types(), &self.service.common.plans);
+        let described = match cache.plan(&statement, types, PlanScope::of(&self.txn)) {
+            Some(described) => described,
+            None => {
+                self.meter.planning();
+                self.socket.unless_gone(planning::plan(&statement, types, &route, &mut self.txn, cache)).await?
+            }
+        };
+        if let Some(description) = &described.description {
+            bound.prepared.check_unchanged(description)?;
+        }
+        if std::mem::take(&mut self.batch.parse_owed) {
+            self.reply(backend::PARSE_COMPLETE)?;
+        }
+        let run = PlanRun::new(bound, Arc::clone(&route), described);
+        run.check_parameters(&mut self.run_context()).await?;
+        guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
+        run.with_arguments(|plan, arguments| {
+            let shards = plan.shards(arguments, &self.txn.topology().map);
+            if route.describable {
+                guards::check_shards(shards.len(), &self.txn, &mut self.socket)?;
+            }
+            self.meter.distributed(plan, arguments, &shards);
+            Ok::<_, Error>(())
+        })?;
+        Ok(run)
+    }
+}

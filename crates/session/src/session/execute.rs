@@ -1,0 +1,112 @@
+//! Execute and Close.
+
+use bytes::BufMut;
+
+use super::Session;
+use crate::portal::{self, Portal, PortalState};
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
+use shardwire_base::wire::frontend::Subject;
+use shardwire_base::wire::{Format, backend};
+use shardwire_cluster::connection::ReplyAction;
+use shardwire_txn::participant::Participant;
+
+impl Session {
+    /// A portal that the router does not know may be a cursor that a function opened.
+    #[inline]
+    pub(super) async fn relay_to_portal(&mut self, name: &[u8]) -> Result<&mut Participant> {
+        let shard = match self.portals.get(name).map(|portal| &portal.state) {
+            Some(PortalState::Relayed(relayed)) => Some(relayed.shard),
+            _ => self.shard_of_unknown_cursor().filter(|_| !name.is_empty()),
+        };
+        let shard = shard.ok_or_else(|| portal::missing("portal", name))?;
+        self.check_not_failed(None)?;
+        if self.batch.relaying != Some(shard) {
+            Box::pin(self.enter()).await?;
+            Box::pin(self.relay_to(Some(shard), Access::Read)).await?;
+        }
+        self.txn.participant(shard)
+    }
+
+    #[inline]
+    pub(super) async fn execute(&mut self, name: &[u8], max_rows: u32) -> Result<()> {
+        if let Some(tag) = self.run_portal(name, max_rows).await? {
+            backend::complete(self.socket.out(), &tag);
+        }
+        Ok(())
+    }
+
+    /// Returns the command tag, unless a shard sends its own or the portal is suspended.
+    #[inline]
+    pub(super) async fn run_portal(&mut self, name: &[u8], max_rows: u32) -> Result<Option<String>> {
+        if self.portals.get(name).is_some_and(|portal| !matches!(portal.state, PortalState::Relayed(_))) {
+            return Box::pin(self.run_own_portal(name, max_rows)).await;
+        }
+        let shard = self.relay_to_portal(name).await?.shard();
+        let participant = self.txn.participant(shard)?;
+        let Some(Portal { state, .. }) = self.portals.get_mut(name) else {
+            participant.execute(name, max_rows, &[Format::Binary], ReplyAction::Keep);
+            return Ok(None);
+        };
+        let PortalState::Relayed(relayed) = state else { return Ok(None) };
+        participant.execute(name, max_rows, &relayed.formats, ReplyAction::Keep);
+        let session_effects = relayed.session_effects.take();
+        if relayed.incidental && max_rows == 0 {
+            participant.close(Subject::Portal, name, ReplyAction::Swallow);
+            *state = PortalState::Spent;
+        }
+        if let Some(session_effects) = session_effects {
+            Box::pin(self.drain()).await?;
+            Box::pin(session_effects.follow(shard, &mut self.txn)).await?;
+        }
+        Ok(None)
+    }
+
+    async fn run_own_portal(&mut self, name: &[u8], max_rows: u32) -> Result<Option<String>> {
+        self.drain().await?;
+        let mut portal = self.portals.take(name).ok_or_else(|| portal::missing("portal", name))?;
+        let cannot_run = || {
+            Error::new(
+                sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE,
+                format!("portal \"{}\" cannot be run", String::from_utf8_lossy(name)),
+            )
+        };
+        match std::mem::replace(&mut portal.state, PortalState::Spent) {
+            PortalState::Command(bound) if bound.prepared.is_empty() => {
+                self.portals.put(name, Portal { state: PortalState::Command(bound), ..portal });
+                self.reply(backend::EMPTY_QUERY).map(|()| None)
+            }
+            PortalState::Command(bound) => {
+                // Put back first, since the command may end the transaction and its portals.
+                self.portals.put(name, portal);
+                self.check_not_failed(bound.prepared.command.as_ref())?;
+                let command = bound.prepared.command.as_ref().ok_or_else(cannot_run)?;
+                self.hints.commented = bound.prepared.commented_hint()?;
+                self.run_command(command, &bound.prepared.statement(), Some(&bound)).await
+            }
+            PortalState::Distributed(run) if run.is_spent() => Err(cannot_run()),
+            PortalState::Distributed(mut run) => {
+                self.check_not_failed(None)?;
+                self.batch.relaying = None;
+                let tag = run.execute(max_rows, &mut self.run_context()).await?;
+                self.portals.put(name, Portal { state: PortalState::Distributed(run), ..portal });
+                Ok(tag)
+            }
+            PortalState::Relayed(_) | PortalState::Spent => {
+                self.portals.put(name, portal);
+                self.check_not_failed(None).and(Err(cannot_run()))
+            }
+        }
+    }
+
+    pub(super) async fn close(&mut self, subject: Subject, name: &[u8]) -> Result<()> {
+        // An error in what is still owed would have this Close skipped.
+        self.drain().await?;
+        match subject {
+            Subject::Statement => self.statements.remove(name),
+            Subject::Portal => self.close_portal(name).await?,
+        }
+        self.reply(backend::CLOSE_COMPLETE)
+    }
+}

@@ -1,0 +1,165 @@
+//! What a client carries from one connection and one transaction to the next, and what a rollback undoes of it.
+
+use std::sync::Arc;
+
+use super::sequence_affinity::SequenceAffinity;
+use super::settings::{Baseline, SettingScope, Settings, SettingsSync, Values};
+use shardwire_base::placement::ShardId;
+use shardwire_catalog::Catalog;
+
+pub struct ClientState {
+    current: Revertible,
+    /// As of the last commit.
+    committed: Revertible,
+    /// Settings that a function changed. Only after the commit does it show whether they were local.
+    pub unsure_settings: Vec<(ShardId, String)>,
+    pub sequences: SequenceAffinity,
+}
+
+/// The part of a client's state that a rollback undoes. Each savepoint keeps a copy.
+#[derive(Clone)]
+pub struct Revertible {
+    /// The settings that will hold after the commit.
+    lasting: Arc<Settings>,
+    /// The same with `SET LOCAL` on top.
+    effective: Arc<Settings>,
+    private_catalog: Option<PrivateCatalog>,
+    changed_schema: bool,
+}
+
+/// The schema with the client's temporary tables and uncommitted schema changes.
+#[derive(Clone)]
+struct PrivateCatalog {
+    catalog: Arc<Catalog>,
+    /// The generation of the shared catalog that it was built on. `None` if it is known to be outdated.
+    base: Option<u64>,
+}
+
+impl Revertible {
+    fn at_login(baseline: Baseline) -> Self {
+        let settings = Settings::new(Arc::new(baseline), Values::new());
+        Self { lasting: Arc::clone(&settings), effective: settings, private_catalog: None, changed_schema: false }
+    }
+}
+
+impl ClientState {
+    pub fn new(baseline: Baseline) -> Self {
+        let current = Revertible::at_login(baseline);
+        Self { committed: current.clone(), current, unsure_settings: Vec::new(), sequences: SequenceAffinity::new() }
+    }
+
+    /// The settings that are in force.
+    #[inline]
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.current.effective
+    }
+
+    /// The settings that were in force when the transaction began.
+    pub fn settings_at_begin(&self) -> &Settings {
+        &self.committed.effective
+    }
+
+    /// A change of the default transaction modes holds only from the next transaction on.
+    #[inline]
+    pub fn settings_for(&self, sync: SettingsSync) -> &Settings {
+        let (now, before) = (&self.current.effective, &self.committed.effective);
+        let is_current =
+            now.fingerprint == before.fingerprint || sync != SettingsSync::ToBegin || now.begins_like(before);
+        if is_current { now } else { before }
+    }
+
+    pub fn edit_settings(&mut self, scope: SettingScope, edit: impl Fn(&mut Values)) {
+        self.current.effective = self.current.effective.edited(&edit);
+        if scope == SettingScope::Session {
+            self.current.lasting = self.current.lasting.edited(&edit);
+        }
+    }
+
+    /// Makes the custom settings among `names` known. No rollback undoes that, so it also changes the `saved` states.
+    pub fn define_settings<'a, 'b>(
+        &'b mut self,
+        names: impl Iterator<Item = &'a str>,
+        saved: impl Iterator<Item = &'b mut Revertible>,
+    ) {
+        let Some(baseline) = self.current.effective.defining(names) else { return };
+        for state in saved.chain([&mut self.committed, &mut self.current]) {
+            (state.lasting, state.effective) = (state.lasting.over(&baseline), state.effective.over(&baseline));
+        }
+    }
+
+    /// The client's private catalog if it has one, or else `shared`.
+    #[inline]
+    pub fn catalog<'a>(&'a self, shared: &'a Arc<Catalog>) -> &'a Arc<Catalog> {
+        self.current.private_catalog.as_ref().map_or(shared, |private| &private.catalog)
+    }
+
+    #[inline]
+    pub fn has_private_catalog(&self) -> bool {
+        self.current.private_catalog.is_some()
+    }
+
+    #[inline]
+    pub fn has_outdated_catalog(&self, shared: &Catalog) -> bool {
+        self.current.private_catalog.as_ref().is_some_and(|private| private.base != Some(shared.generation))
+    }
+
+    pub fn set_private_catalog(&mut self, catalog: Arc<Catalog>, shared: &Catalog) {
+        self.current.private_catalog = Some(PrivateCatalog { catalog, base: Some(shared.generation) });
+    }
+
+    /// Has the next statement load a private catalog.
+    pub fn invalidate_catalog(&mut self, shared: &Arc<Catalog>) {
+        self.current.private_catalog = Some(PrivateCatalog { catalog: Arc::clone(self.catalog(shared)), base: None });
+    }
+
+    pub fn drop_private_catalog(&mut self) {
+        self.current.private_catalog = None;
+    }
+
+    #[inline]
+    pub fn changed_schema(&self) -> bool {
+        self.current.changed_schema
+    }
+
+    pub fn note_schema_change(&mut self) {
+        self.current.changed_schema = true;
+    }
+
+    /// A committed schema change belongs in the shared catalog. Returns whether there was one.
+    pub fn publish_schema_change(&mut self) -> bool {
+        let changed = std::mem::take(&mut self.current.changed_schema);
+        if changed {
+            self.current.private_catalog = self.committed.private_catalog.clone();
+        }
+        changed
+    }
+
+    pub fn save(&self) -> Revertible {
+        self.current.clone()
+    }
+
+    pub fn restore(&mut self, saved: Revertible) {
+        self.current = saved;
+    }
+
+    pub fn roll_back(&mut self) {
+        self.current = self.committed.clone();
+    }
+
+    /// Drops the local settings, and makes what is left the state that the next rollback returns to.
+    #[inline]
+    pub fn end_transaction(&mut self) {
+        let (current, committed) = (&mut self.current, &mut self.committed);
+        self.unsure_settings.clear();
+        // The comparisons spare an ordinary transaction the reference counting.
+        if !Arc::ptr_eq(&current.effective, &current.lasting) {
+            current.effective = Arc::clone(&current.lasting);
+        }
+        if !Arc::ptr_eq(&current.lasting, &committed.lasting)
+            || current.private_catalog.is_some()
+            || committed.private_catalog.is_some()
+        {
+            *committed = current.clone();
+        }
+    }
+}

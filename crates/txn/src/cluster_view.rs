@@ -1,0 +1,128 @@
+//! The cluster as one client sees it: a shard map that holds still during a transaction, and the shared catalog.
+
+use std::sync::Arc;
+
+use super::cancel::CancelHandle;
+use super::pinning;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
+use shardwire_catalog::{Catalog, Oid};
+use shardwire_cluster::admission::Permit;
+use shardwire_cluster::database::Database;
+use shardwire_cluster::hold::Hold;
+use shardwire_cluster::topology::Topology;
+
+pub struct ClusterView {
+    database: Arc<Database>,
+    /// The value of [`Database::edition`] when `topology` was copied, so that one comparison shows any change since.
+    edition: u64,
+    topology: Arc<Topology>,
+    catalog: Arc<Catalog>,
+    /// The last one before each reshard that happened while the client was connected.
+    former_catalogs: Vec<Arc<Catalog>>,
+    /// Present during a transaction. A pause or a cutover waits until all permits are returned.
+    permit: Option<Permit>,
+    hold: Option<Box<Hold>>,
+}
+
+impl ClusterView {
+    pub fn new(database: Arc<Database>) -> Self {
+        Self {
+            edition: database.edition(),
+            topology: database.topology(),
+            catalog: database.catalog(),
+            former_catalogs: Vec::new(),
+            database,
+            permit: None,
+            hold: None,
+        }
+    }
+
+    #[inline]
+    pub fn database(&self) -> &Arc<Database> {
+        &self.database
+    }
+
+    #[inline]
+    pub fn topology(&self) -> &Arc<Topology> {
+        &self.topology
+    }
+
+    /// The committed schema, which all clients share.
+    #[inline]
+    pub fn catalog(&self) -> &Arc<Catalog> {
+        &self.catalog
+    }
+
+    /// Starts a statement. The first of a transaction waits while the database is paused or held.
+    #[inline]
+    pub async fn enter(&mut self, cancel: &CancelHandle, has_pinned: bool) -> Result<()> {
+        let begins = self.permit.is_none();
+        if begins {
+            self.permit = Some(match self.database.try_admit() {
+                Some(permit) => permit,
+                None => Box::pin(cancel.unless_cancelled(self.database.admit())).await?,
+            });
+        }
+        if self.edition != self.database.edition() {
+            self.refresh(begins, has_pinned)?;
+        }
+        Ok(())
+    }
+
+    /// The catalog can change before any statement, but the map only between transactions.
+    #[cold]
+    fn refresh(&mut self, begins: bool, has_pinned: bool) -> Result<()> {
+        if begins {
+            let (edition, topology) = (self.database.edition(), self.database.topology());
+            if topology.map.epoch != self.topology.map.epoch {
+                if has_pinned {
+                    return Err(pinning::lost("the database has moved to other shards"));
+                }
+                self.former_catalogs.push(Arc::clone(&self.catalog));
+            }
+            (self.edition, self.topology) = (edition, topology);
+        }
+        self.catalog = self.database.catalog();
+        Ok(())
+    }
+
+    pub async fn reload_catalog(&mut self) -> Result<()> {
+        self.catalog = self.database.reload_catalog().await?;
+        Ok(())
+    }
+
+    pub async fn hold_routers(&mut self, cancel: &CancelHandle) -> Result<()> {
+        if self.hold.is_none() {
+            self.hold = Some(Box::new(cancel.unless_cancelled(self.database.hold_routers()).await??));
+        }
+        Ok(())
+    }
+
+    pub fn holds_routers(&self) -> bool {
+        self.hold.is_some()
+    }
+
+    #[inline]
+    pub fn end_transaction(&mut self) {
+        (self.hold, self.permit) = (None, None);
+    }
+
+    /// The OID in `present` of the type that a client means by `oid`.
+    ///
+    /// Drivers cache the OIDs of user types, and a reshard that moves the home shard changes them. If the OID has stood
+    /// for two types, the client is disconnected, so that its driver starts afresh.
+    pub fn present_type(&self, present: &Catalog, oid: Oid) -> Result<Oid> {
+        let meaning = |catalog: &Catalog| {
+            let known = catalog.type_by_oid(oid)?;
+            Some(present.type_named(Some(&known.schema), &known.name, &[])?.oid)
+        };
+        let mut meanings = self.former_catalogs.iter().map(|former| &**former).chain([present]).filter_map(meaning);
+        let first = meanings.next().unwrap_or(oid);
+        if meanings.all(|other| other == first) {
+            return Ok(first);
+        }
+        let message = format!("terminating connection because a reshard has given OID {oid} to another type");
+        Err(Error::new(sqlstate::ADMIN_SHUTDOWN, message).with_hint("Connect again.").with_severity("FATAL"))
+    }
+}

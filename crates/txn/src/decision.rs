@@ -1,0 +1,76 @@
+//! What a two-phase commit leaves in the shards, which is all that recovery has to go by.
+//!
+//! A transaction is committed if and only if its id is in `shardwire.decisions` on its coordinator. The row stays until no
+//! shard holds the transaction prepared.
+
+use std::fmt;
+
+use shardwire_base::placement::ShardId;
+use shardwire_cluster::topology::Topology;
+
+const PREFIX: &str = "shardwire";
+
+/// The name of one shard's prepared part. Names are per server, and shards or clusters may share a server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PreparedName {
+    pub cluster: String,
+    pub coordinator: ShardId,
+    pub shard: ShardId,
+    /// 128 random bits, in hex.
+    pub id: String,
+}
+
+impl PreparedName {
+    pub fn new(topology: &Topology, coordinator: ShardId, shard: ShardId, id: &str) -> Self {
+        Self { cluster: topology.cluster_id.to_string(), coordinator, shard, id: id.to_owned() }
+    }
+
+    /// Accepts only what `Display` writes.
+    pub fn parse(text: &str) -> Option<Self> {
+        let [PREFIX, cluster, coordinator, shard, id] = text.split(':').collect::<Vec<_>>()[..] else { return None };
+        let (coordinator, shard) = (ShardId(coordinator.parse().ok()?), ShardId(shard.parse().ok()?));
+        Some(Self { cluster: cluster.to_owned(), coordinator, shard, id: id.to_owned() })
+            .filter(|name| name.to_string() == text)
+    }
+}
+
+impl fmt::Display for PreparedName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{PREFIX}:{}:{}:{}:{}", self.cluster, self.coordinator, self.shard, self.id)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Commit,
+    Rollback,
+}
+
+impl Decision {
+    pub fn statement(self, name: &PreparedName) -> String {
+        let verb = match self {
+            Self::Commit => "COMMIT",
+            Self::Rollback => "ROLLBACK",
+        };
+        format!("{verb} PREPARED {}", shardwire_sql::quote::literal(&name.to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_keep_their_stored_form() {
+        let name = PreparedName { cluster: "c1".into(), coordinator: ShardId(2), shard: ShardId(0), id: "ab12".into() };
+        assert_eq!(name.to_string(), "shardwire:c1:2:0:ab12");
+        assert_eq!(PreparedName::parse("shardwire:c1:2:0:ab12"), Some(name));
+    }
+
+    #[test]
+    fn other_peoples_prepared_transactions_are_not_ours() {
+        for text in ["", "xa:c1:2:0:ab", "shardwire:c1:2:ab", "shardwire:c1:+2:0:ab", "shardwire:c1:2:0:ab:cd"] {
+            assert_eq!(PreparedName::parse(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! `BEGIN`, `SET TRANSACTION` and savepoints: run on the shards that have joined, and recorded for the others.
+
+use super::Transaction;
+use crate::block::{BlockState, BlockStep};
+use crate::participant::Participant;
+use crate::snapshot::Isolation;
+use shardwire_base::error::Result;
+use shardwire_sql::quote;
+
+/// What a transaction that follows by `AND CHAIN` inherits.
+pub struct Modes(Vec<BlockStep>, Option<Isolation>);
+
+impl Transaction {
+    /// Makes the coming statements one transaction, as Postgres does with those of one message.
+    pub fn begin_implicit(&mut self) {
+        if !self.block.is_open() {
+            self.block.state = BlockState::Implicit;
+            self.participants.open_blocks();
+        }
+    }
+
+    /// `sql` is the client's `BEGIN`, with its modes.
+    pub async fn begin(&mut self, sql: &str, isolation: Option<Isolation>) -> Result<()> {
+        if !self.participants.is_empty() {
+            self.participants.iter_mut().for_each(|participant| participant.begin(sql));
+            Box::pin(self.participants.settle()).await?;
+        }
+        self.block.record(BlockStep::Begin(sql.to_owned()));
+        self.block.state = BlockState::Explicit;
+        self.snapshot.isolation = isolation.or(self.snapshot.isolation);
+        Ok(())
+    }
+
+    /// Runs a `SET TRANSACTION`.
+    pub async fn set_mode(&mut self, sql: &str, isolation: Option<Isolation>) -> Result<()> {
+        self.run_everywhere(sql).await?;
+        self.block.record(BlockStep::Mode(sql.to_owned()));
+        self.snapshot.isolation = isolation.or(self.snapshot.isolation);
+        Ok(())
+    }
+
+    pub async fn set_constraints(&mut self, sql: &str) -> Result<()> {
+        self.run_everywhere(sql).await?;
+        self.block.record(BlockStep::Constraints(sql.to_owned()));
+        Ok(())
+    }
+
+    /// Before any shard has joined, a borrowed connection says whether the statement is valid.
+    async fn run_everywhere(&mut self, sql: &str) -> Result<()> {
+        if self.participants.is_empty() {
+            return self.try_out(|connection| connection.run(sql)).await.map(drop);
+        }
+        self.participants.open_blocks();
+        self.participants.broadcast(sql).await
+    }
+
+    pub async fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.require_block("SAVEPOINT")?;
+        self.participants.broadcast(&format!("SAVEPOINT {}", quote::name(name))).await?;
+        self.block.add_savepoint(name, self.client.save());
+        Ok(())
+    }
+
+    pub async fn release_savepoint(&mut self, name: &str) -> Result<()> {
+        self.require_block("RELEASE SAVEPOINT")?;
+        self.block.find_savepoint(name)?;
+        self.participants.broadcast(&format!("RELEASE {}", quote::name(name))).await?;
+        self.block.release_savepoint(name)
+    }
+
+    /// Returns the savepoint's serial: portals with a greater one are gone.
+    pub async fn roll_back_to(&mut self, name: &str) -> Result<u64> {
+        self.require_block("ROLLBACK TO SAVEPOINT")?;
+        self.block.find_savepoint(name)?;
+        self.participants.broadcast(&format!("ROLLBACK TO {}", quote::name(name))).await?;
+        // Settings that were replayed since the savepoint are undone too.
+        self.participants
+            .iter_mut()
+            .filter(|participant| participant.settings.is_none())
+            .for_each(Participant::forget_settings);
+        let (serial, saved) = self.block.roll_back_to(name)?;
+        self.client.restore(saved);
+        Ok(serial)
+    }
+
+    pub fn has_savepoint(&self) -> bool {
+        self.block.has_savepoint()
+    }
+
+    /// Gives Postgres's error for a statement that needs a `BEGIN` before it.
+    pub fn require_block(&self, statement: &str) -> Result<()> {
+        self.block.require_explicit(statement)
+    }
+
+    pub fn modes(&self) -> Modes {
+        Modes(self.block.modes(), self.snapshot.isolation)
+    }
+
+    pub fn chain(&mut self, Modes(steps, isolation): Modes) {
+        self.block.chain(steps);
+        self.snapshot.isolation = isolation;
+    }
+}

@@ -1,0 +1,48 @@
+//! Follows the state that pins a client to a connection, and discards it when the client asks.
+
+use super::Transaction;
+use crate::participant::PinLevel;
+use crate::sequence_affinity::SequenceAffinity;
+use shardwire_base::access::Access;
+use shardwire_base::error::Result;
+use shardwire_base::placement::ShardId;
+
+impl Transaction {
+    /// At the end of a transaction, parks the connections that still hold such state and lets the others go.
+    pub(super) async fn review_pins(&mut self) -> Result<()> {
+        for mut participant in self.participants.take_joined() {
+            if participant.pin_level == PinLevel::MaybePinned && participant.is_idle() {
+                let has_temporary_objects = participant.review_pin().await;
+                if participant.shard() == ShardId::HOME && !has_temporary_objects {
+                    self.client.drop_private_catalog();
+                } else if participant.shard() == ShardId::HOME && !self.client.has_private_catalog() {
+                    self.client.invalidate_catalog(self.cluster.catalog());
+                }
+            }
+            self.participants.put_away(participant)?;
+        }
+        Ok(())
+    }
+
+    /// Runs `sql` on each pinned connection, for `DISCARD` and `CLOSE ALL`.
+    pub async fn clear_pinned(&mut self, sql: &str) -> Result<()> {
+        for shard in self.participants.pinned_shards().iter() {
+            let participant = self.join_one(shard, Access::Read).await?;
+            participant.pin_level = PinLevel::MaybePinned;
+            participant.run(sql);
+        }
+        self.temporary_objects_changed();
+        self.participants.settle().await
+    }
+
+    /// For `DISCARD ALL`.
+    pub fn discard_hidden_state(&mut self) {
+        self.participants.discard_hidden_state();
+    }
+
+    /// For `DISCARD SEQUENCES` and `DISCARD ALL`.
+    pub fn forget_sequence_values(&mut self) {
+        self.client.sequences = SequenceAffinity::new();
+        self.participants.iter_mut().for_each(|participant| participant.used_sequence = false);
+    }
+}

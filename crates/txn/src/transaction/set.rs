@@ -1,0 +1,236 @@
+//! `SET`, `RESET` and `set_config`. Postgres makes each change and is then asked for the value, so the router never
+//! interprets one.
+
+use super::Transaction;
+use crate::client_state::ClientState;
+use crate::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, SettingScope, Values};
+use crate::snapshot::Isolation;
+use shardwire_base::error::Result;
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_cluster::connection::{Connection, Reply, ReplyAction, Request};
+use shardwire_cluster::restricted_roles;
+use shardwire_sql::quote;
+
+/// The settings that change along with these.
+fn with_companions(names: &[String]) -> Vec<&str> {
+    let mut names: Vec<_> = names.iter().map(String::as_str).collect();
+    if names.contains(&AUTHORIZATION) {
+        names.push(ROLE);
+    }
+    if names.contains(&ROLE) {
+        names.push(SUPERUSER);
+    }
+    names
+}
+
+/// `SHOW` takes no snapshot, so `SET TRANSACTION` may still follow.
+fn show(connection: &mut Connection, names: &[&str]) {
+    names.iter().for_each(|name| connection.send(&Request::new(&format!("SHOW {}", quote::name(name)))));
+}
+
+impl Transaction {
+    /// Tries a new client's startup settings on a shard, and learns what the server reports under them.
+    pub async fn log_in(&mut self, user: &str, startup: Values) -> Result<()> {
+        startup.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        self.client = ClientState::new(Baseline { startup: startup.clone(), ..Baseline::default() });
+        let replay = self.settings().replay();
+        let is_url_role = self.topology().shards.iter().all(|shard| shard.url().login.role == user);
+        let role_check =
+            (self.participants.login().is_none() && !is_url_role).then(|| restricted_roles::query(&[user]));
+        let replies = self.try_on_any_settings(|connection| {
+            // The role may have been created since the config was loaded.
+            if let Some(sql) = &role_check {
+                connection.run("RESET SESSION AUTHORIZATION");
+                connection.send(&Request::new(sql));
+            }
+            replay.iter().for_each(|sql| connection.run(sql));
+            let names = connection.reported().iter().map(|name| quote::literal(name)).collect::<Vec<_>>().join(", ");
+            let reported = format!(
+                "SELECT n, pg_catalog.current_setting(n, true) FROM pg_catalog.unnest(ARRAY[{names}]::text[]) n"
+            );
+            connection.send(&Request::new("SELECT pg_catalog.current_setting('search_path'), SESSION_USER"));
+            connection.send(&Request::new("SELECT '', pg_catalog.current_setting('default_transaction_isolation')"));
+            connection.send(&Request::new(&reported));
+        });
+        let rows = Reply::text_rows(&replies.await?)?;
+        // Only the check of the role gives rows with one column.
+        if rows.first().is_some_and(|row| row.len() == 1) {
+            return Err(restricted_roles::refusal(user));
+        }
+        let rows = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
+        let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
+        let (search_path, login_role) = pairs.next().unwrap_or_default();
+        let default_isolation = pairs.next().map(|(_, level)| level);
+        self.client = ClientState::new(Baseline {
+            startup,
+            default_isolation,
+            reported: pairs.collect(),
+            search_path,
+            login_role,
+            ..Baseline::default()
+        });
+        Ok(())
+    }
+
+    /// Runs the client's `SET` of these names.
+    pub async fn set(&mut self, sql: &str, names: &[String], scope: SettingScope) -> Result<()> {
+        let names = with_companions(names);
+        let values = self.try_setting(sql, &names).await?;
+        self.record(names.into_iter().zip(values), scope)?;
+        if let Some(participant) = self.participants.first_mut() {
+            participant.applied = Some(self.client.settings().fingerprint);
+        }
+        Ok(())
+    }
+
+    /// Runs the client's `RESET` of these names, or of all. The values go back to the client's own at login.
+    pub async fn reset(&mut self, sql: &str, names: Option<&[String]>, scope: SettingScope) -> Result<()> {
+        let names = names.map(with_companions);
+        if let Some(names) = &names {
+            self.try_setting(sql, &[]).await?;
+            self.define(names.iter().copied());
+            self.participants.iter_mut().take(1).for_each(|participant| participant.forget_settings());
+        }
+        self.client.edit_settings(scope, |values| match &names {
+            Some(names) => values.retain(|name, _| !names.contains(&name.as_str())),
+            None => values.retain(|name, _| [ROLE, AUTHORIZATION, SUPERUSER].contains(&name.as_str())),
+        });
+        Ok(())
+    }
+
+    pub fn discard_settings(&mut self) {
+        self.client.edit_settings(SettingScope::Session, Values::clear);
+    }
+
+    async fn try_setting(&mut self, sql: &str, shown: &[&str]) -> Result<Vec<Option<String>>> {
+        self.participants.open_blocks();
+        self.participants.iter_mut().take(1).for_each(|participant| participant.settings = None);
+        let replies = self.try_out(|connection| {
+            connection.run(sql);
+            show(connection, shown);
+        });
+        Ok(Reply::text_rows(&replies.await?)?.into_iter().flatten().collect())
+    }
+
+    /// Follows `set_config` calls whose names and scope are known, after their statement has run on `shard`.
+    pub async fn follow_settings(&mut self, shard: ShardId, names: &[String], scope: SettingScope) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        let names = with_companions(names);
+        let calls: Vec<_> = names.iter().map(|name| current_setting(name)).collect();
+        let answer = self.query(shard, &format!("SELECT {}", calls.join(", ")), &[]).await?;
+        let (modes, values): (Vec<_>, Vec<_>) =
+            names.into_iter().zip(answer.rows.into_iter().flatten()).partition(|(name, _)| MODES.contains(name));
+        self.record(values.into_iter(), scope)?;
+        self.participants.get(shard)?.applied = Some(self.client.settings().fingerprint);
+        for (name, value) in modes.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            let isolation = (name == "transaction_isolation").then(|| Isolation::named(&value));
+            self.set_mode(&format!("SET LOCAL {name} = {}", quote::literal(&value)), isolation).await?;
+        }
+        Ok(())
+    }
+
+    /// The shards whose connections have the client's settings, so that any difference there is a statement's doing.
+    pub fn shards_with_current_settings(&self) -> ShardSet {
+        let current = self
+            .participants
+            .iter()
+            .filter(|participant| participant.applied == Some(self.client.settings().fingerprint));
+        current.map(|participant| participant.shard()).collect()
+    }
+
+    /// Follows a statement that may have changed any setting, or these custom ones, in either scope.
+    ///
+    /// If shards changed one setting to different values, the first shard's holds.
+    pub async fn follow_any_settings(&mut self, shards: &ShardSet, custom: &[String]) -> Result<()> {
+        let sql = self.changed_settings_query(custom.iter());
+        let before = self.client.settings().changed().clone();
+        let (mut merged, mut found_by_shard) = (before.clone(), Vec::new());
+        for shard in shards.iter() {
+            let rows = self.query(shard, &sql, &[]).await?.rows;
+            let found = self.changed_among(rows);
+            found.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+            for name in found.keys().chain(before.keys()) {
+                if found.get(name) != before.get(name) && merged.get(name) == before.get(name) {
+                    match found.get(name) {
+                        Some(value) => merged.insert(name.clone(), value.clone()),
+                        None => merged.remove(name),
+                    };
+                    self.client.unsure_settings.push((shard, name.clone()));
+                }
+            }
+            found_by_shard.push((shard, found));
+        }
+        self.define(merged.keys().map(String::as_str));
+        self.client.edit_settings(SettingScope::Local, |values| values.clone_from(&merged));
+        for (shard, found) in found_by_shard {
+            self.participant(shard)?.applied = (found == merged).then_some(self.client.settings().fingerprint);
+        }
+        Ok(())
+    }
+
+    /// After the commit, what is still set was not local.
+    pub(super) async fn keep_lasting_settings(&mut self) -> Result<()> {
+        let unsure = std::mem::take(&mut self.client.unsure_settings);
+        let sql = self.changed_settings_query(unsure.iter().map(|(_, name)| name));
+        for shard in unsure.iter().map(|(shard, _)| *shard).collect::<ShardSet>().iter() {
+            let participant = self.participant(shard)?;
+            participant.query(&sql, ReplyAction::Keep);
+            let rows = Reply::text_rows(&participant.replies().await?)?;
+            let found = self.changed_among(rows);
+            self.client.edit_settings(SettingScope::Session, |values| {
+                for (_, name) in unsure.iter().filter(|(on, _)| *on == shard) {
+                    match found.get(name) {
+                        Some(value) => values.insert(name.clone(), value.clone()),
+                        None => values.remove(name),
+                    };
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// `pg_settings` lists neither the role nor custom settings, so those are asked for by name.
+    fn changed_settings_query<'a>(&'a self, extra: impl Iterator<Item = &'a String>) -> String {
+        let custom = extra.chain(self.client.settings().changed().keys()).filter(|name| name.contains('.'));
+        let by_name =
+            custom.map(|name| name.to_ascii_lowercase()).chain([ROLE, AUTHORIZATION, SUPERUSER].map(String::from));
+        let listed = "SELECT pg_catalog.lower(name), pg_catalog.current_setting(name) FROM pg_catalog.pg_settings \
+            WHERE source = 'session'";
+        by_name.fold(listed.to_owned(), |sql, name| {
+            format!("{sql} UNION ALL SELECT {}, {}", quote::literal(&name), current_setting(&name))
+        })
+    }
+
+    /// The rows of that query, without the values that the client has had since login.
+    fn changed_among(&self, rows: Vec<Vec<Option<String>>>) -> Values {
+        let pairs = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
+        let pairs = pairs.filter_map(|[name, value]| name.zip(value));
+        pairs
+            .filter(|(name, value)| {
+                !MODES.contains(&name.as_str()) && !self.client.settings().is_as_at_login(name, value)
+            })
+            .collect()
+    }
+
+    fn record<'a>(
+        &mut self,
+        values: impl Iterator<Item = (&'a str, Option<String>)>,
+        scope: SettingScope,
+    ) -> Result<()> {
+        let values: Vec<_> = values.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
+        values.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        self.define(values.iter().map(|(name, _)| name.as_str()));
+        self.client.edit_settings(scope, |changed| changed.extend(values.iter().cloned()));
+        Ok(())
+    }
+
+    fn define<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
+        self.client.define_settings(names, self.block.saved_states());
+    }
+}
+
+fn current_setting(name: &str) -> String {
+    format!("pg_catalog.current_setting({}, true)", quote::literal(name))
+}
