@@ -14,7 +14,7 @@ use shardwire_engine::read::heads::Heads;
 use shardwire_planner::read::{Order, SortKey};
 use shardwire_planner::{self as planner, Arguments, Context, Destination};
 use shardwire_sql::lexer::{Lexed, OwnedStatement};
-use shardwire_txn::settings::{Settings, Values};
+use shardwire_txn::settings::{SettingValues, Settings};
 
 const SQL: &str = "SELECT status, output FROM workflows WHERE shard_key = 'tenant-42' AND workflow_id = 'order-1234'";
 const STREAMS: usize = 8;
@@ -36,7 +36,8 @@ fn all() -> Vec<(&'static str, Work)> {
 fn route(cached: bool) -> Box<dyn FnMut()> {
     let columns = "shard_key varchar, workflow_id text, status text, output text";
     let catalog = Builder::default().sharded("workflows", ColoId(0), "shard_key", columns).build();
-    let (map, settings) = (ShardMap::even(STREAMS, &["shard_key"]), Settings::new(Arc::default(), Values::new()));
+    let (map, settings) =
+        (ShardMap::even(STREAMS, &["shard_key"]), Settings::new(Arc::default(), SettingValues::new()));
     let (source, cache, search_path) = (OwnedStatement::new(SQL).unwrap(), PlanCache::new(1 << 20), ["public".into()]);
     Box::new(move || {
         let (statement, scope) =

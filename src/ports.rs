@@ -31,13 +31,13 @@ pub const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
 /// What a router serves. Only one that serves the same may share its ports.
 #[derive(Serialize, Deserialize)]
-struct Purpose {
+struct PortClaim {
     listen: SocketAddr,
     /// The identity of the shards behind each database name.
     clusters: BTreeMap<String, String>,
 }
 
-impl Purpose {
+impl PortClaim {
     fn of(router: &Router) -> Self {
         let cluster = |service: &Arc<Service>| {
             (service.database.name().to_owned(), service.database.topology().cluster_id.clone())
@@ -113,7 +113,7 @@ async fn join(address: SocketAddr, router: &Router) -> io::Result<(TcpListener, 
     check_same_user(&holder)?;
     let holder = holder.into_std()?;
     let (holder, [socket, meeting], theirs) = tokio::task::spawn_blocking(move || receive(holder)).await??;
-    Purpose::of(router).check_agrees(&theirs)?;
+    PortClaim::of(router).check_agrees(&theirs)?;
     let listener = TcpListener::from_std(socket.try_clone()?.into())?;
     let mut offer = Offer { socket: Some((socket, UnixListener::from_std(meeting.into())?)), peers: JoinSet::new() };
     offer.peers.spawn(until_closed(UnixStream::from_std(holder)?));
@@ -122,7 +122,7 @@ async fn join(address: SocketAddr, router: &Router) -> io::Result<(TcpListener, 
 
 fn receive(
     holder: std::os::unix::net::UnixStream,
-) -> io::Result<(std::os::unix::net::UnixStream, [OwnedFd; 2], Purpose)> {
+) -> io::Result<(std::os::unix::net::UnixStream, [OwnedFd; 2], PortClaim)> {
     let silent = || io::Error::other("The router on that port did not hand it over.");
     holder.set_nonblocking(false)?;
     holder.set_read_timeout(Some(ANSWER_WITHIN))?;
@@ -138,7 +138,7 @@ fn receive(
     Ok((holder, sockets, serde_json::from_str(&line)?))
 }
 
-async fn send(peer: &mut UnixStream, socket: &OwnedFd, meeting: &UnixListener, purpose: &Purpose) -> io::Result<()> {
+async fn send(peer: &mut UnixStream, socket: &OwnedFd, meeting: &UnixListener, purpose: &PortClaim) -> io::Result<()> {
     check_same_user(peer)?;
     let sockets = [socket.as_fd(), meeting.as_fd()];
     let send_sockets = || {
@@ -188,7 +188,7 @@ impl Offer {
         self.forget_departed();
         let Some((socket, meeting)) = &self.socket else { return std::future::pending().await };
         let Ok((mut peer, _)) = meeting.accept().await else { return tokio::time::sleep(PAUSE_AFTER_FAILURE).await };
-        match send(&mut peer, socket, meeting, &Purpose::of(router)).await {
+        match send(&mut peer, socket, meeting, &PortClaim::of(router)).await {
             Ok(()) => _ = self.peers.spawn(until_closed(peer)),
             Err(error) => tracing::warn!(%error, "did not share the port with a process that asked for it"),
         }

@@ -13,15 +13,15 @@ use prometheus_client::registry::Registry;
 use crate::router::Router;
 use shardwire_base::counters::{BOUNDS, Counter, Histogram};
 use shardwire_cluster::shard::{Health, Shard};
-use shardwire_session::client_handle::State;
+use shardwire_session::client_handle::ClientStatus;
 use shardwire_session::meter::stats::Counters;
 use shardwire_session::service::Service;
 
 type Labels = Vec<(&'static str, String)>;
-type Field = fn(&Counters) -> &Counter;
+type CounterOf = fn(&Counters) -> &Counter;
 
 /// The encoder adds `_total` to each name.
-const COUNTERS: [(&str, &str, Field); 10] = [
+const COUNTERS: [(&str, &str, CounterOf); 10] = [
     ("statements", "Statements that clients sent.", |all| &all.statements),
     ("transactions", "Transactions that ended, by commit or by rollback.", |all| &all.transactions),
     ("received_bytes", "Bytes from clients.", |all| &all.received_bytes),
@@ -82,7 +82,7 @@ fn clients(page: &mut Page<'_>, router: &Router, services: &[Arc<Service>]) -> f
     let clients = router.clients.all();
     clients.iter().for_each(|client| *counts.entry((&*client.identity.database, client.state())).or_default() += 1);
     let samples = services.iter().flat_map(|service| {
-        State::ALL.map(|state| {
+        ClientStatus::ALL.map(|state| {
             let count = counts.get(&(service.database.name(), state)).copied().unwrap_or(0);
             (with(&database(service), "state", state.name()), count)
         })

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use super::say;
-use super::target::Target;
+use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution};
 use shardwire_base::sqlstate;
@@ -14,15 +14,15 @@ use shardwire_cluster::setup;
 use shardwire_cluster::shard::Shard;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     #[command(flatten)]
-    target: Target,
+    target: DatabaseArgs,
     /// Check only the file, and connect to no shard
     #[arg(long)]
     offline: bool,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: CheckArgs) -> Result<()> {
     let config = args.target.file.load()?;
     say!("{} is valid", args.target.file.config.display());
     let mut problems = 0;

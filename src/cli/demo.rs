@@ -31,7 +31,7 @@ const STATEMENTS_TO_TRY: &str = "  \
   EXPLAIN SELECT state, count(*) FROM flow.status GROUP BY state;";
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DemoArgs {
     /// How many Postgres servers to start
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=32))]
     shards: u8,
@@ -40,7 +40,7 @@ pub struct Args {
     port: u16,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: DemoArgs) -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(failed)?;
     let mut terminate = signal(SignalKind::terminate()).map_err(failed)?;
     tokio::select! {
@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// Returns only if something fails. Dropping it stops and deletes everything.
-async fn serve(args: &Args) -> Result<()> {
+async fn serve(args: &DemoArgs) -> Result<()> {
     let address = (Ipv4Addr::LOCALHOST, args.port);
     TcpListener::bind(address).map_err(|error| {
         failed(format!("cannot listen on port {}: {error}", args.port)).with_hint("Choose another with --port.")

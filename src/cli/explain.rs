@@ -4,7 +4,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::{Kind, Type};
 
 use super::say;
-use super::target::Target;
+use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
@@ -14,9 +14,9 @@ use shardwire_sql::lexer::{Lexed, Statement};
 use shardwire_sql::quote;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ExplainArgs {
     #[command(flatten)]
-    target: Target,
+    target: DatabaseArgs,
     /// The schemas to look names up in
     #[arg(long, value_name = "SCHEMA,..", value_delimiter = ',', default_value = "public")]
     search_path: Vec<String>,
@@ -28,7 +28,7 @@ pub struct Args {
     values: Vec<String>,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: ExplainArgs) -> Result<()> {
     let inspection = args.target.inspect().await?;
     let client = inspection.topology.shard(ShardId::HOME)?.control().await?;
     let schemas: Vec<String> = args.search_path.iter().map(|schema| quote::name(schema)).collect();

@@ -3,7 +3,7 @@
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::say;
-use super::target::Target;
+use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, KeyType};
 use shardwire_base::sqlstate;
@@ -12,9 +12,9 @@ use shardwire_cluster::setup;
 use shardwire_cluster::topology::Topology;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct LocateArgs {
     #[command(flatten)]
-    target: Target,
+    target: DatabaseArgs,
     /// Only this colo [default: each one whose key type fits]
     #[arg(long, value_name = "NAME")]
     colo: Option<String>,
@@ -44,7 +44,7 @@ fn invalid(message: String) -> Error {
     Error::new(sqlstate::INVALID_PARAMETER_VALUE, message)
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: LocateArgs) -> Result<()> {
     let (topology, catalog) = if args.offline {
         let config = args.target.file.load()?;
         (setup::preview(args.target.one(&config)?, &config.server)?, None)
@@ -73,7 +73,7 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-impl Args {
+impl LocateArgs {
     fn colos(&self, topology: &Topology, catalog: Option<&Catalog>) -> Result<Vec<ColoId>> {
         let mut colos: Vec<_> = topology.rules.sharded.iter().map(|rule| rule.colo).collect();
         colos.sort();

@@ -33,34 +33,34 @@ pub(crate) use say;
 
 #[derive(Parser)]
 #[command(name = "shardwire", version, about)]
-enum Command {
+enum CliCommand {
     /// Run the router
     Serve(ConfigFile),
     /// Start scratch Postgres shards and a router, with the workflow example loaded
-    Demo(demo::Args),
+    Demo(demo::DemoArgs),
     /// Check the config and the shards, changing nothing
-    Check(check::Args),
+    Check(check::CheckArgs),
     /// Show a statement's plan, and why it takes those shards
-    Explain(explain::Args),
+    Explain(explain::ExplainArgs),
     /// Show the partition and the shard of a key
-    Locate(locate::Args),
+    Locate(locate::LocateArgs),
     /// Prove that every row is on its key's shard, and that schemas and reference tables agree
-    Verify(verify::Args),
+    Verify(verify::VerifyArgs),
     /// Show each shard's health, partitions, size and skew
-    Status(status::Args),
+    Status(status::StatusArgs),
     /// Report what sharding would do to an unsharded database's workload, changing nothing
-    Advise(advise::Args),
+    Advise(advise::AdviseArgs),
     /// Convert PgDog's pgdog.toml and users.toml, and list what cannot be carried over
-    ImportPgdog(import_pgdog::Args),
+    ImportPgdog(import_pgdog::ImportPgdogArgs),
     /// Move all shards, or one, to new databases while the application runs
-    Reshard(reshard::Args),
+    Reshard(reshard::ReshardArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the `shardwire` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = CliCommand::parse();
     // Commands plan statements too, and the main thread's stack is only as large as `ulimit -s` says.
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(|| command.run());
     let outcome =
@@ -74,7 +74,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-impl Command {
+impl CliCommand {
     fn run(self) -> Result<()> {
         match self {
             Self::Serve(file) => {

@@ -5,17 +5,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::say;
-use super::target::Target;
+use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::{DatabaseConfig, ShardUrl};
-use shardwire_reshard::{self as reshard, Outcome, Request, ending_abandoned_transactions};
+use shardwire_reshard::{self as reshard, ReshardOutcome, ReshardRequest, ending_abandoned_transactions};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ReshardArgs {
     #[command(flatten)]
-    target: Target,
+    target: DatabaseArgs,
     /// An empty database to move to; give one for each new shard. It must take the login of shard 0
     #[arg(long, value_name = "URL", required_unless_present = "abort")]
     to: Vec<String>,
@@ -42,7 +42,7 @@ pub struct Args {
     pg_dump: Option<PathBuf>,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: ReshardArgs) -> Result<()> {
     let config = args.target.file.load()?;
     let database = args.target.one(&config)?;
     let server = &config.server;
@@ -71,14 +71,14 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-impl Args {
-    fn request(&self) -> Result<Request> {
+impl ReshardArgs {
+    fn request(&self) -> Result<ReshardRequest> {
         let parse = |(url, number): (&String, usize)| {
             ShardUrl::parse(url, Path::new(""))
                 .map_err(|cause| Error::new(sqlstate::CONFIG_FILE_ERROR, format!("--to number {number}: {cause}")))
         };
         let in_pg_bin = || std::env::var_os("PG_BIN").map(|folder| Path::new(&folder).join("pg_dump"));
-        Ok(Request {
+        Ok(ReshardRequest {
             to: self.to.iter().zip(1..).map(parse).collect::<Result<_>>()?,
             replace: self.replace.map(ShardId),
             max_pause: Duration::from_millis(self.max_pause_ms),
@@ -103,7 +103,7 @@ fn confirm() -> Result<()> {
     Err(if std::io::stdin().is_terminal() { declined } else { declined.with_hint("Give --yes to go ahead unasked.") })
 }
 
-fn report(Outcome { topology, retired }: &Outcome, config: &DatabaseConfig) {
+fn report(ReshardOutcome { topology, retired }: &ReshardOutcome, config: &DatabaseConfig) {
     say!(
         "Done: epoch {}. Routers have switched by themselves. For their next start, update the config:\n",
         topology.map.epoch

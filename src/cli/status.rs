@@ -11,7 +11,7 @@ use tokio_postgres::types::Type;
 
 use super::figures::{bar, share, skew};
 use super::say;
-use super::target::Target;
+use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, ShardId};
 use shardwire_base::sqlstate;
@@ -31,16 +31,16 @@ const TABLES: &str = "SELECT coalesce(sum(pg_total_relation_size(oid)), 0)::int8
     FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT to_regclass(name) FROM unnest($1) name)";
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     #[command(flatten)]
-    target: Target,
+    target: DatabaseArgs,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 #[derive(Default, Serialize)]
-struct Status {
+struct DatabaseReport {
     name: String,
     /// `None` before the first start.
     epoch: Option<i64>,
@@ -48,7 +48,7 @@ struct Status {
     error: Option<String>,
     shards: Vec<ShardStatus>,
     colos: Vec<ColoStatus>,
-    reshard: Option<reshard::Status>,
+    reshard: Option<reshard::ReshardStatus>,
 }
 
 #[derive(Serialize)]
@@ -56,7 +56,7 @@ struct ShardStatus {
     shard: ShardId,
     address: String,
     #[serde(flatten)]
-    health: Health,
+    health: ShardReport,
     /// By colo.
     partitions: BTreeMap<String, usize>,
     /// By colo; empty for a shard that is down.
@@ -65,7 +65,7 @@ struct ShardStatus {
 
 #[derive(Serialize)]
 #[serde(tag = "health", rename_all = "lowercase")]
-enum Health {
+enum ShardReport {
     Up { version: String, bytes: u64, connections: i64, prepared_transactions: i64 },
     Down { error: String },
 }
@@ -86,13 +86,13 @@ struct ColoStatus {
 }
 
 /// A colo's name and the quoted names of its tables.
-type Tables = (String, Vec<String>);
+type ColoTables = (String, Vec<String>);
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: StatusArgs) -> Result<()> {
     let config = args.target.file.load()?;
     let mut databases = Vec::new();
     for database in args.target.each(&config)? {
-        databases.push(Status::read(database, &config.server).await?);
+        databases.push(DatabaseReport::read(database, &config.server).await?);
     }
     if args.json {
         say!("{:#}", serde_json::json!({ "databases": databases }));
@@ -107,7 +107,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-impl Status {
+impl DatabaseReport {
     async fn read(config: &DatabaseConfig, server: &ServerConfig) -> Result<Self> {
         let name = config.name.clone();
         match Database::inspect(config, server).await {
@@ -127,7 +127,7 @@ impl Status {
             let tables = catalog.relations().filter(|table| table.key().is_some_and(|(of, _)| of == colo));
             (topology.map.colo_name(colo).to_owned(), tables.map(|table| table.sql()).collect())
         };
-        let tables: Vec<Tables> = (0..=u16::MAX).take(layouts.len()).map(ColoId).map(tables_of).collect();
+        let tables: Vec<ColoTables> = (0..=u16::MAX).take(layouts.len()).map(ColoId).map(tables_of).collect();
         let mut shards = join_all(topology.shards.iter().map(|shard| ShardStatus::read(shard, &tables, server))).await;
         for status in &mut shards {
             status.partitions =
@@ -152,7 +152,7 @@ impl Status {
     }
 
     fn is_well(&self) -> bool {
-        self.error.is_none() && self.shards.iter().all(|shard| matches!(shard.health, Health::Up { .. }))
+        self.error.is_none() && self.shards.iter().all(|shard| matches!(shard.health, ShardReport::Up { .. }))
     }
 
     fn write_colo(&self, f: &mut fmt::Formatter<'_>, colo: &ColoStatus) -> fmt::Result {
@@ -175,17 +175,17 @@ impl Status {
 }
 
 impl ShardStatus {
-    async fn read(shard: &Shard, colos: &[Tables], server: &ServerConfig) -> Self {
+    async fn read(shard: &Shard, colos: &[ColoTables], server: &ServerConfig) -> Self {
         let answer = tokio::time::timeout(server.shard_timeout, measure(shard, colos)).await;
         let answer = answer
             .unwrap_or_else(|_| Err(Error::new(sqlstate::CONNECTION_FAILURE, "no answer within shard_timeout_ms")));
         let (health, sizes) =
-            answer.unwrap_or_else(|error| (Health::Down { error: error.message().into() }, BTreeMap::new()));
+            answer.unwrap_or_else(|error| (ShardReport::Down { error: error.message().into() }, BTreeMap::new()));
         Self { shard: shard.id, address: shard.url().to_string(), health, partitions: BTreeMap::new(), sizes }
     }
 }
 
-async fn measure(shard: &Shard, colos: &[Tables]) -> Result<(Health, BTreeMap<String, Size>)> {
+async fn measure(shard: &Shard, colos: &[ColoTables]) -> Result<(ShardReport, BTreeMap<String, Size>)> {
     let session = shard.session().await?;
     let amount = |row: &tokio_postgres::Row, at: usize| row.try_get(at).map(i64::unsigned_abs);
     let mut sizes = BTreeMap::new();
@@ -195,10 +195,13 @@ async fn measure(shard: &Shard, colos: &[Tables]) -> Result<(Health, BTreeMap<St
     }
     let row = session.query_typed_one(SERVER, &[]).await?;
     let (connections, prepared_transactions) = (row.try_get(2)?, row.try_get(3)?);
-    Ok((Health::Up { version: row.try_get(0)?, bytes: amount(&row, 1)?, connections, prepared_transactions }, sizes))
+    Ok((
+        ShardReport::Up { version: row.try_get(0)?, bytes: amount(&row, 1)?, connections, prepared_transactions },
+        sizes,
+    ))
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for DatabaseReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "database {:?}: ", self.name)?;
         match (&self.error, self.epoch) {
@@ -214,7 +217,7 @@ impl fmt::Display for Status {
     }
 }
 
-impl fmt::Display for Health {
+impl fmt::Display for ShardReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Down { error } => write!(f, "DOWN: {error}"),

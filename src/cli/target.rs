@@ -21,7 +21,7 @@ impl ConfigFile {
 }
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct DatabaseArgs {
     #[command(flatten)]
     pub file: ConfigFile,
     /// Which of the config's databases, if it has several
@@ -29,7 +29,7 @@ pub struct Target {
     pub database: Option<String>,
 }
 
-impl Target {
+impl DatabaseArgs {
     /// The named database, or else all of them.
     pub fn each<'a>(&self, config: &'a Config) -> Result<&'a [DatabaseConfig]> {
         let Some(name) = &self.database else { return Ok(&config.databases) };

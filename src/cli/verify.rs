@@ -3,19 +3,19 @@
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::say;
-use super::target::Target;
+use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::database::{Database, Inspection};
 use shardwire_cluster::verify::{self, Extent};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct VerifyArgs {
     #[command(flatten)]
-    target: Target,
+    target: DatabaseArgs,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: VerifyArgs) -> Result<()> {
     let config = args.target.file.load()?;
     let mut problems = 0;
     for database in args.target.each(&config)? {

@@ -19,7 +19,7 @@ use shardwire_cluster::config::Config;
 
 pub async fn run(config_path: &Path, config: Config) -> Result<()> {
     // First, since a signal with no handler would kill the process.
-    let (hangup, mut stop) = (listen_for(SignalKind::hangup())?, Stop::new()?);
+    let (hangup, mut stop) = (listen_for(SignalKind::hangup())?, StopSignals::new()?);
     raise_file_limit(&config);
     let router = tokio::select! {
         router = Router::start(config_path, config) => router?,
@@ -63,7 +63,7 @@ async fn give_up_metrics(server: Option<JoinHandle<()>>, offer: Offer, router: A
     server.inspect(|task| task.abort());
 }
 
-async fn wind_down(router: &Router, mut stop: Stop) {
+async fn wind_down(router: &Router, mut stop: StopSignals) {
     tell_systemd("STOPPING=1");
     tokio::select! {
         () = drain::wait_for_clients(router) => {}
@@ -74,9 +74,9 @@ async fn wind_down(router: &Router, mut stop: Stop) {
     tracing::info!("stopped");
 }
 
-struct Stop([Signal; 2]);
+struct StopSignals([Signal; 2]);
 
-impl Stop {
+impl StopSignals {
     fn new() -> Result<Self> {
         Ok(Self([listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?]))
     }

@@ -23,10 +23,10 @@ use foldhash::HashMap;
 
 pub use behavior::{Behavior, Effects, Reach, Tables};
 pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
-pub use code::{Body, EffectSummary, depends_on_server};
+pub use code::{CodeBody, EffectSummary, depends_on_server};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use oids::OidMap;
-pub use relation::{Column, Command, Generated, Relation, RelationKind, Sequence};
+pub use relation::{Generated, Relation, RelationKind, Sequence, TableColumn, WriteCommand};
 pub use types::{Collation, Type, TypeKind};
 
 use names::Names;
@@ -58,7 +58,7 @@ pub struct Catalog {
     oids: Vec<Option<OidMap>>,
     /// The distributions that have tables.
     everything: Tables,
-    graph: code::Graph,
+    graph: code::CallGraph,
     /// By version.
     views: HashMap<String, Arc<build::PrintedView>>,
     temporary_indexes: Vec<String>,
@@ -159,7 +159,7 @@ impl Catalog {
     }
 
     /// What a piece of code may do, apart from any dynamic SQL of its own.
-    pub fn summary(&self, body: &Body) -> EffectSummary {
+    pub fn summary(&self, body: &CodeBody) -> EffectSummary {
         self.graph.total(code::Resolver(self).legible_part(body))
     }
 

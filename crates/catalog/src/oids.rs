@@ -14,7 +14,7 @@ const MAX_NESTING: usize = 200;
 
 /// How the binary format of a type holds other values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Layout {
+pub(super) enum BinaryLayout {
     Array,
     Record,
     Range { element: Oid },
@@ -27,11 +27,11 @@ pub struct OidMap {
     types_to_shard: HashMap<Oid, Oid>,
     relations_to_home: HashMap<Oid, Oid>,
     /// By the home shard's OID, for user types that may hold an OID.
-    layouts: Arc<HashMap<Oid, Layout>>,
+    layouts: Arc<HashMap<Oid, BinaryLayout>>,
 }
 
 #[derive(Clone, Copy)]
-enum Direction {
+enum OidDirection {
     ToHome,
     ToShard,
 }
@@ -41,7 +41,7 @@ impl OidMap {
     pub(super) fn new(
         types: impl Iterator<Item = (Oid, Oid)>,
         relations: impl Iterator<Item = (Oid, Oid)>,
-        layouts: Arc<HashMap<Oid, Layout>>,
+        layouts: Arc<HashMap<Oid, BinaryLayout>>,
     ) -> Option<Self> {
         let types_to_home: HashMap<_, _> = types.filter(|(own, home)| own != home).collect();
         let types_to_shard = types_to_home.iter().map(|(&own, &home)| (home, own)).collect();
@@ -50,7 +50,7 @@ impl OidMap {
         differs.then_some(Self { types_to_home, types_to_shard, relations_to_home, layouts })
     }
 
-    pub(super) fn set_layouts(&mut self, layouts: Arc<HashMap<Oid, Layout>>) {
+    pub(super) fn set_layouts(&mut self, layouts: Arc<HashMap<Oid, BinaryLayout>>) {
         self.layouts = layouts;
     }
 
@@ -73,30 +73,36 @@ impl OidMap {
 
     /// Rewrites a binary value that came from the shard.
     pub fn value_to_home(&self, home_type: Oid, value: &mut [u8]) {
-        self.rewrite(Direction::ToHome, home_type, value, 0);
+        self.rewrite(OidDirection::ToHome, home_type, value, 0);
     }
 
     /// Rewrites a binary value that came from the client.
     pub fn value_to_shard(&self, home_type: Oid, value: &mut [u8]) {
-        self.rewrite(Direction::ToShard, home_type, value, 0);
+        self.rewrite(OidDirection::ToShard, home_type, value, 0);
     }
 
-    fn layout(&self, home_type: Oid) -> Option<Layout> {
+    fn layout(&self, home_type: Oid) -> Option<BinaryLayout> {
         match home_type {
-            type_oid::RECORD => Some(Layout::Record),
-            type_oid::RECORD_ARRAY => Some(Layout::Array),
+            type_oid::RECORD => Some(BinaryLayout::Record),
+            type_oid::RECORD_ARRAY => Some(BinaryLayout::Array),
             _ => self.layouts.get(&home_type).copied(),
         }
     }
 
-    fn rewrite(&self, direction: Direction, home_type: Oid, value: &mut [u8], depth: usize) -> Option<()> {
+    fn rewrite(&self, direction: OidDirection, home_type: Oid, value: &mut [u8], depth: usize) -> Option<()> {
         let layout = self.layout(home_type).filter(|_| depth < MAX_NESTING)?;
         self.rewrite_as(direction, layout, value, depth + 1)
     }
 
-    fn rewrite_as(&self, direction: Direction, layout: Layout, mut rest: &mut [u8], depth: usize) -> Option<()> {
+    fn rewrite_as(
+        &self,
+        direction: OidDirection,
+        layout: BinaryLayout,
+        mut rest: &mut [u8],
+        depth: usize,
+    ) -> Option<()> {
         let element = match layout {
-            Layout::Array => {
+            BinaryLayout::Array => {
                 let dimensions = u32::from_be_bytes(*word(&mut rest)?);
                 word(&mut rest)?;
                 let element = self.rewrite_oid(direction, word(&mut rest)?);
@@ -104,21 +110,21 @@ impl OidMap {
                 rest.split_off_mut(..usize::try_from(dimensions).ok()?.checked_mul(8)?)?;
                 element
             }
-            Layout::Range { element } => {
+            BinaryLayout::Range { element } => {
                 rest.split_off_first_mut()?;
                 element
             }
-            Layout::Record => {
+            BinaryLayout::Record => {
                 word(&mut rest)?;
                 loop {
                     let field = self.rewrite_oid(direction, word(&mut rest)?);
                     self.rewrite(direction, field, item(&mut rest)?, depth);
                 }
             }
-            Layout::Multirange { element } => {
+            BinaryLayout::Multirange { element } => {
                 word(&mut rest)?;
                 loop {
-                    self.rewrite_as(direction, Layout::Range { element }, item(&mut rest)?, depth);
+                    self.rewrite_as(direction, BinaryLayout::Range { element }, item(&mut rest)?, depth);
                 }
             }
         };
@@ -128,11 +134,11 @@ impl OidMap {
     }
 
     /// Returns the home shard's OID, whichever way it was translated.
-    fn rewrite_oid(&self, direction: Direction, bytes: &mut [u8; 4]) -> Oid {
+    fn rewrite_oid(&self, direction: OidDirection, bytes: &mut [u8; 4]) -> Oid {
         let found = Oid::from_be_bytes(*bytes);
         let (home, written) = match direction {
-            Direction::ToHome => (self.type_to_home(found), self.type_to_home(found)),
-            Direction::ToShard => (found, self.type_to_shard(found)),
+            OidDirection::ToHome => (self.type_to_home(found), self.type_to_home(found)),
+            OidDirection::ToShard => (found, self.type_to_shard(found)),
         };
         *bytes = written.to_be_bytes();
         home
@@ -159,7 +165,7 @@ mod tests {
     const MOODS: (Oid, Oid) = (30_001, 20_001);
 
     fn map() -> OidMap {
-        let layouts = HashMap::from_iter([(MOODS.1, Layout::Array)]);
+        let layouts = HashMap::from_iter([(MOODS.1, BinaryLayout::Array)]);
         OidMap::new([MOOD, MOODS].into_iter(), std::iter::empty(), Arc::new(layouts)).unwrap()
     }
 

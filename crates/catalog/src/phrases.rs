@@ -8,12 +8,12 @@ use shardwire_sql::lexer::{Lexed, Statement};
 
 /// A name that may have a schema.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Name {
+pub struct QualifiedName {
     pub schema: Option<String>,
     pub name: String,
 }
 
-impl Name {
+impl QualifiedName {
     /// Reads the text of a `regclass` literal.
     pub fn parse(text: &[u8]) -> Option<Self> {
         let lexed = Lexed::new(str::from_utf8(text).ok()?).ok()?;
@@ -32,7 +32,7 @@ pub trait Phrases {
     }
 
     /// Reads `name`, `schema.name` or `database.schema.name`, and gives the position after it.
-    fn qualified_name(&self, at: usize) -> Option<(Name, usize)>;
+    fn qualified_name(&self, at: usize) -> Option<(QualifiedName, usize)>;
 
     /// The first position outside brackets that `is_wanted`; else that of an unmatched closing bracket, or the end.
     fn find_outer(&self, range: Range<usize>, is_wanted: impl FnMut(usize) -> bool) -> usize;
@@ -52,11 +52,11 @@ impl Phrases for Statement<'_> {
         phrase.split(' ').try_fold(at, |at, word| self.is_word(at, word).then_some(at + 1))
     }
 
-    fn qualified_name(&self, mut at: usize) -> Option<(Name, usize)> {
-        let mut name = Name { schema: None, name: self.name(at)?.into_owned() };
+    fn qualified_name(&self, mut at: usize) -> Option<(QualifiedName, usize)> {
+        let mut name = QualifiedName { schema: None, name: self.name(at)?.into_owned() };
         for _ in 0..2 {
             let Some(part) = self.is_symbol(at + 1, ".").then(|| self.name(at + 2)).flatten() else { break };
-            name = Name { schema: Some(name.name), name: part.into_owned() };
+            name = QualifiedName { schema: Some(name.name), name: part.into_owned() };
             at += 2;
         }
         Some((name, at + 1))

@@ -17,7 +17,7 @@ pub struct Relation {
     /// Set exactly when the table is sharded.
     pub key_type: Option<KeyType>,
     /// In order, without dropped ones. `Distribution::Sharded::column` is a position here.
-    pub columns: Vec<Column>,
+    pub columns: Vec<TableColumn>,
     /// Positions in `columns`; empty if there is none.
     pub primary_key: Vec<usize>,
     /// The tables that this one is a partition of, or inherits from.
@@ -28,7 +28,7 @@ pub struct Relation {
     pub has_row_security: bool,
     /// What its row security policies may do, whenever it is read or written. For a view: all that its definition may.
     pub on_read: Behavior,
-    /// By `Command`.
+    /// By `WriteCommand`.
     pub(super) on_write: [OnWrite; 4],
     /// Why no statement may read or write it, for a table that was made behind the router's back.
     pub fault: Option<Error>,
@@ -73,7 +73,7 @@ pub enum RelationKind {
 }
 
 #[derive(Debug, Clone)]
-pub struct Column {
+pub struct TableColumn {
     pub name: String,
     /// Postgres's `attnum`, which stays the same when the column is renamed or others are dropped.
     pub number: i16,
@@ -103,7 +103,7 @@ pub enum Generated {
 
 /// A way to write a table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Command {
+pub enum WriteCommand {
     Insert,
     Update,
     Delete,
@@ -117,12 +117,12 @@ pub(super) struct OnWrite {
     pub fault: Option<Error>,
 }
 
-impl Command {
+impl WriteCommand {
     pub const ALL: [Self; 4] = [Self::Insert, Self::Update, Self::Delete, Self::Truncate];
 }
 
 impl Relation {
-    pub(super) fn new(oid: Oid, schema: String, name: String, kind: RelationKind, columns: Vec<Column>) -> Self {
+    pub(super) fn new(oid: Oid, schema: String, name: String, kind: RelationKind, columns: Vec<TableColumn>) -> Self {
         Self {
             oid,
             schema,
@@ -170,7 +170,7 @@ impl Relation {
     }
 
     /// The colo and the key column of a sharded table.
-    pub fn key(&self) -> Option<(ColoId, &Column)> {
+    pub fn key(&self) -> Option<(ColoId, &TableColumn)> {
         match self.distribution {
             Distribution::Sharded { colo, column } => Some((colo, self.columns.get(column)?)),
             _ => None,
@@ -178,18 +178,18 @@ impl Relation {
     }
 
     /// What the triggers, rules, checks and cascades of this table and its children may do when it is written.
-    /// Defaults are left to `Column::default_behavior`.
-    pub fn on_write(&self, command: Command) -> &Behavior {
+    /// Defaults are left to `TableColumn::default_behavior`.
+    pub fn on_write(&self, command: WriteCommand) -> &Behavior {
         &self.on_write[command as usize].behavior
     }
 
     /// Whether the command fires a user's trigger or rule, or a foreign key's action.
-    pub fn has_triggers(&self, command: Command) -> bool {
+    pub fn has_triggers(&self, command: WriteCommand) -> bool {
         self.on_write[command as usize].has_triggers
     }
 
     /// Why the command must be refused, such as a trigger that would put a row on the wrong shard.
-    pub fn write_fault(&self, command: Command) -> Option<&Error> {
+    pub fn write_fault(&self, command: WriteCommand) -> Option<&Error> {
         self.fault.as_ref().or(self.on_write[command as usize].fault.as_ref())
     }
 }

@@ -10,27 +10,27 @@ pub type ColumnNumber = i16;
 
 #[derive(Deserialize)]
 pub struct Picture {
-    pub relations: Vec<Relation>,
-    pub columns: Vec<Column>,
-    pub inheritance: Vec<Inheritance>,
-    pub indexes: Vec<Index>,
-    pub foreign_keys: Vec<ForeignKey>,
-    pub exclusions: Vec<Exclusion>,
-    pub checks: Vec<Check>,
-    pub conversions: Vec<Conversion>,
-    pub index_expressions: Vec<IndexExpression>,
+    pub relations: Vec<RelationRow>,
+    pub columns: Vec<ColumnRow>,
+    pub inheritance: Vec<InheritanceRow>,
+    pub indexes: Vec<IndexRow>,
+    pub foreign_keys: Vec<ForeignKeyRow>,
+    pub exclusions: Vec<ExclusionRow>,
+    pub checks: Vec<CheckRow>,
+    pub conversions: Vec<ConversionRow>,
+    pub index_expressions: Vec<IndexExpressionRow>,
     /// The functions of event triggers.
     pub event_triggers: Vec<Oid>,
-    pub triggers: Vec<Trigger>,
-    pub policies: Vec<Policy>,
-    pub rules: Vec<Rule>,
-    pub views: Vec<View>,
-    pub sequences: Vec<Sequence>,
-    pub sequence_users: Vec<SequenceUser>,
-    pub functions: Vec<Function>,
-    pub operators: Vec<Operator>,
-    pub types: Vec<Type>,
-    pub collations: Vec<Collation>,
+    pub triggers: Vec<TriggerRow>,
+    pub policies: Vec<PolicyRow>,
+    pub rules: Vec<RuleRow>,
+    pub views: Vec<ViewRow>,
+    pub sequences: Vec<SequenceRow>,
+    pub sequence_users: Vec<SequenceUserRow>,
+    pub functions: Vec<FunctionRow>,
+    pub operators: Vec<OperatorRow>,
+    pub types: Vec<TypeRow>,
+    pub collations: Vec<CollationRow>,
 }
 
 #[derive(Deserialize)]
@@ -40,7 +40,7 @@ pub struct ShardOids {
 }
 
 #[derive(Deserialize)]
-pub struct Relation {
+pub struct RelationRow {
     pub oid: Oid,
     pub schema: String,
     pub name: String,
@@ -50,7 +50,7 @@ pub struct Relation {
 }
 
 #[derive(Deserialize)]
-pub struct Column {
+pub struct ColumnRow {
     pub relation: Oid,
     pub number: ColumnNumber,
     pub name: String,
@@ -66,14 +66,14 @@ pub struct Column {
 }
 
 #[derive(Deserialize)]
-pub struct Inheritance {
+pub struct InheritanceRow {
     pub child: Oid,
     pub parent: Oid,
 }
 
 /// Unique indexes, and all those of temporary tables.
 #[derive(Deserialize)]
-pub struct Index {
+pub struct IndexRow {
     pub relation: Oid,
     pub name: String,
     pub is_primary: bool,
@@ -83,20 +83,20 @@ pub struct Index {
 }
 
 #[derive(Deserialize)]
-pub struct ForeignKey {
+pub struct ForeignKeyRow {
     pub relation: Oid,
     pub name: String,
     pub columns: Vec<ColumnNumber>,
     pub target: Oid,
     pub target_columns: Vec<ColumnNumber>,
-    pub on_update: Action,
-    pub on_delete: Action,
+    pub on_update: ForeignKeyAction,
+    pub on_delete: ForeignKeyAction,
     /// The columns that `ON DELETE SET` sets.
     pub cleared_columns: Vec<ColumnNumber>,
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq, Eq)]
-pub enum Action {
+pub enum ForeignKeyAction {
     #[serde(rename = "a", alias = "r")]
     Nothing,
     #[serde(rename = "c")]
@@ -108,7 +108,7 @@ pub enum Action {
 }
 
 #[derive(Deserialize)]
-pub struct Exclusion {
+pub struct ExclusionRow {
     pub relation: Oid,
     pub name: String,
     /// The columns that it compares with `=`.
@@ -116,7 +116,7 @@ pub struct Exclusion {
 }
 
 #[derive(Deserialize)]
-pub struct Check {
+pub struct CheckRow {
     pub relation: Oid,
     pub name: String,
     pub uses: Uses,
@@ -124,14 +124,14 @@ pub struct Check {
 
 /// The expressions and the condition of an index.
 #[derive(Deserialize)]
-pub struct IndexExpression {
+pub struct IndexExpressionRow {
     pub relation: Oid,
     pub uses: Uses,
 }
 
 /// A user's cast, or a check of a domain.
 #[derive(Deserialize)]
-pub struct Conversion {
+pub struct ConversionRow {
     pub oid: Oid,
     pub description: String,
     /// A cast's; 0 for a check.
@@ -140,7 +140,7 @@ pub struct Conversion {
 }
 
 #[derive(Deserialize)]
-pub struct Trigger {
+pub struct TriggerRow {
     pub relation: Oid,
     pub name: String,
     pub flags: i16,
@@ -151,14 +151,14 @@ pub struct Trigger {
 }
 
 #[derive(Deserialize)]
-pub struct Policy {
+pub struct PolicyRow {
     pub relation: Oid,
     pub name: String,
     pub uses: Uses,
 }
 
 #[derive(Deserialize)]
-pub struct Rule {
+pub struct RuleRow {
     pub relation: Oid,
     pub name: String,
     pub event: char,
@@ -166,7 +166,7 @@ pub struct Rule {
 }
 
 #[derive(Deserialize)]
-pub struct View {
+pub struct ViewRow {
     pub relation: Oid,
     pub version: String,
     /// Left out, with `uses`, if the version is a known one.
@@ -177,7 +177,7 @@ pub struct View {
 }
 
 #[derive(Deserialize)]
-pub struct Sequence {
+pub struct SequenceRow {
     pub relation: Oid,
     pub increment: i64,
     pub start: i64,
@@ -189,7 +189,7 @@ pub struct Sequence {
 
 /// A column that owns a sequence, or whose default draws from it.
 #[derive(Deserialize)]
-pub struct SequenceUser {
+pub struct SequenceUserRow {
     pub sequence: Oid,
     pub relation: Oid,
     pub column: ColumnNumber,
@@ -197,7 +197,7 @@ pub struct SequenceUser {
 }
 
 #[derive(Deserialize)]
-pub struct Function {
+pub struct FunctionRow {
     pub oid: Oid,
     pub schema: String,
     pub name: String,
@@ -219,7 +219,7 @@ pub struct Function {
 }
 
 #[derive(Deserialize)]
-pub struct Operator {
+pub struct OperatorRow {
     pub oid: Oid,
     pub schema: String,
     pub name: String,
@@ -228,7 +228,7 @@ pub struct Operator {
 }
 
 #[derive(Deserialize)]
-pub struct Type {
+pub struct TypeRow {
     pub oid: Oid,
     pub schema: String,
     pub name: String,
@@ -246,7 +246,7 @@ pub struct Type {
 }
 
 #[derive(Deserialize)]
-pub struct Collation {
+pub struct CollationRow {
     pub oid: Oid,
     pub schema: String,
     pub name: String,
@@ -255,13 +255,13 @@ pub struct Collation {
     pub locale: Option<String>,
 }
 
-impl Trigger {
-    pub fn fires_on(&self, command: super::Command) -> bool {
+impl TriggerRow {
+    pub fn fires_on(&self, command: super::WriteCommand) -> bool {
         let flag = match command {
-            super::Command::Insert => 4,
-            super::Command::Delete => 8,
-            super::Command::Update => 16,
-            super::Command::Truncate => 32,
+            super::WriteCommand::Insert => 4,
+            super::WriteCommand::Delete => 8,
+            super::WriteCommand::Update => 16,
+            super::WriteCommand::Truncate => 32,
         };
         self.flags & flag != 0
     }
@@ -272,16 +272,17 @@ impl Trigger {
 
     /// Whether it is `BEFORE ... FOR EACH ROW`, and so decides which row is stored.
     pub fn stores_row(&self) -> bool {
-        self.flags & 3 == 3 && (self.fires_on(super::Command::Insert) || self.fires_on(super::Command::Update))
+        self.flags & 3 == 3
+            && (self.fires_on(super::WriteCommand::Insert) || self.fires_on(super::WriteCommand::Update))
     }
 }
 
-impl Rule {
-    pub fn command(&self) -> super::Command {
+impl RuleRow {
+    pub fn command(&self) -> super::WriteCommand {
         match self.event {
-            '2' => super::Command::Update,
-            '3' => super::Command::Insert,
-            _ => super::Command::Delete,
+            '2' => super::WriteCommand::Update,
+            '3' => super::WriteCommand::Insert,
+            _ => super::WriteCommand::Delete,
         }
     }
 }

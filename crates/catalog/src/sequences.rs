@@ -29,7 +29,7 @@ pub enum Past {
 }
 
 /// How a sequence is to be laid out.
-pub struct Layout<'a> {
+pub struct SequenceLayout<'a> {
     relation: &'a Relation,
     options: Sequence,
     /// The increment that the user asked for.
@@ -74,7 +74,7 @@ impl Position {
     }
 }
 
-impl<'a> Layout<'a> {
+impl<'a> SequenceLayout<'a> {
     /// `spread_over` is the number of shards that the sequence's present increment was multiplied by.
     pub fn new(relation: &'a Relation, spread_over: usize, shards: usize) -> Option<Self> {
         let options = relation.sequence.filter(|_| relation.kind != RelationKind::Temporary)?;

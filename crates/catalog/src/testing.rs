@@ -131,12 +131,12 @@ fn split(name: &str) -> (String, String) {
     (schema.into(), name.into())
 }
 
-fn columns(list: &str) -> Vec<Column> {
+fn columns(list: &str) -> Vec<TableColumn> {
     let column = |(number, text): (i16, &str)| {
         let (name, type_name) = text.trim().split_once(' ').unwrap();
         let element = type_name.trim_end_matches("[]");
         let &(_, oid, array) = TYPES.iter().find(|known| known.0 == element).unwrap();
-        Column {
+        TableColumn {
             name: name.trim_start_matches('*').into(),
             type_oid: if element == type_name { oid } else { array },
             number,

@@ -42,7 +42,7 @@ pub const SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
         AND source IN ('database', 'user', 'database user', 'global', 'client')";
 
 /// A connection of its own, for work that leaves state on it. Dropping it closes it, and so frees its locks.
-pub struct Session {
+pub struct ControlSession {
     client: Client,
     notified: Arc<Notify>,
     warnings: Arc<AtomicUsize>,
@@ -50,7 +50,7 @@ pub struct Session {
     closes: DropGuard,
 }
 
-impl Session {
+impl ControlSession {
     /// Connects to the shard's writable host. Cancelling `severed` closes the connection.
     pub(super) async fn open(endpoint: &Endpoint, severed: &CancellationToken) -> Result<Self> {
         let url = &endpoint.url;
@@ -141,13 +141,13 @@ impl Session {
     }
 }
 
-impl Opened for Session {
+impl Opened for ControlSession {
     async fn text(&mut self, sql: &str) -> Result<String> {
         Ok(self.query_typed_one(sql, &[]).await?.try_get(0)?)
     }
 }
 
-impl Deref for Session {
+impl Deref for ControlSession {
     type Target = Client;
 
     fn deref(&self) -> &Client {
@@ -155,7 +155,7 @@ impl Deref for Session {
     }
 }
 
-impl DerefMut for Session {
+impl DerefMut for ControlSession {
     fn deref_mut(&mut self) -> &mut Client {
         &mut self.client
     }

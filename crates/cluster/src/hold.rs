@@ -1,7 +1,7 @@
 //! Makes every router stand still, through two advisory locks on the home shard.
 //!
-//! A router shares `Lock::Running` while it lets transactions in, and gives it up, once those have ended, when it sees
-//! `Lock::Hold` taken. The holder takes both. Locks end with their sessions, and silent sessions expire, so neither a
+//! A router shares `AdvisoryLock::Running` while it lets transactions in, and gives it up, once those have ended, when it sees
+//! `AdvisoryLock::Hold` taken. The holder takes both. Locks end with their sessions, and silent sessions expire, so neither a
 //! dead holder nor a dead router keeps the others waiting.
 
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::error::SqlState;
 
 use crate::admission::Excuse;
-use crate::control::Session;
+use crate::control::ControlSession;
 use crate::shard::Shard;
-use crate::store::{CHANNEL, Lock};
+use crate::store::{AdvisoryLock, CHANNEL};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -25,20 +25,20 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(15);
 
 /// While this lives, no router has a transaction open. Routers read the map and the catalog again when it ends.
 pub struct Hold {
-    session: Arc<Session>,
+    session: Arc<ControlSession>,
     pub(crate) excuse: Option<Excuse>,
 }
 
 impl Hold {
     /// `None` if some transaction outlasted `patience`; the routers are then released again.
-    pub async fn take(session: Session, patience: Duration) -> Result<Option<Self>> {
+    pub async fn take(session: ControlSession, patience: Duration) -> Result<Option<Self>> {
         session.expire_after(SILENCE_LIMIT).await?;
         let ask = format!(
             "SET lock_timeout = {}; SELECT pg_advisory_lock({}); NOTIFY {CHANNEL}",
             patience.as_millis().max(1),
-            Lock::Hold
+            AdvisoryLock::Hold
         );
-        for sql in [ask, format!("SELECT pg_advisory_lock({}); SET lock_timeout = 0", Lock::Running)] {
+        for sql in [ask, format!("SELECT pg_advisory_lock({}); SET lock_timeout = 0", AdvisoryLock::Running)] {
             match session.batch_execute(&sql).await {
                 Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => return Ok(None),
                 outcome => outcome?,
@@ -61,7 +61,7 @@ impl Hold {
     }
 
     /// The session that holds the locks. What succeeds on it was done while the routers stood still.
-    pub fn session(&self) -> &Session {
+    pub fn session(&self) -> &ControlSession {
         &self.session
     }
 }

@@ -9,7 +9,7 @@ use tokio_postgres::types::Type;
 use crate::shard::{Health, Shard};
 use crate::topology::Topology;
 use shardwire_base::error::Result;
-use shardwire_catalog::sequences::{Layout, Position};
+use shardwire_catalog::sequences::{Position, SequenceLayout};
 use shardwire_catalog::{Catalog, OIDS_QUERY, QUERY, Relation};
 
 /// A shard that takes longer keeps its last known OIDs, until a later load finds it well.
@@ -58,7 +58,7 @@ async fn oids(shard: &Shard) -> Option<String> {
 pub async fn spread_sequences(topology: &Topology, catalog: &Catalog) -> Result<()> {
     for sequence in catalog.relations().filter(|relation| relation.sequence.is_some()) {
         let positions = positions(topology, sequence).await?;
-        if let Some((layout, past)) = Layout::found(sequence, &positions, topology.shards.len())
+        if let Some((layout, past)) = SequenceLayout::found(sequence, &positions, topology.shards.len())
             && !layout.is_settled(past, &positions)
         {
             settle(topology, &layout, layout.next(past, &positions)).await?;
@@ -71,7 +71,7 @@ pub async fn spread_sequences(topology: &Topology, catalog: &Catalog) -> Result<
 pub async fn carry_sequences(from: &Topology, to: &Topology, catalog: &Catalog) -> Result<()> {
     for sequence in catalog.relations().filter(|relation| relation.sequence.is_some()) {
         let positions = positions(from, sequence).await?;
-        if let Some((layout, past)) = Layout::found(sequence, &positions, to.shards.len()) {
+        if let Some((layout, past)) = SequenceLayout::found(sequence, &positions, to.shards.len()) {
             settle(to, &layout, layout.next(past, &positions)).await?;
         }
     }
@@ -88,8 +88,8 @@ async fn positions(topology: &Topology, sequence: &Relation) -> Result<Vec<Posit
     Ok(positions)
 }
 
-/// In shard order but for the home shard, which is last: `Layout::found` can then tell how far a crashed run got.
-async fn settle(topology: &Topology, layout: &Layout<'_>, next: i128) -> Result<()> {
+/// In shard order but for the home shard, which is last: `SequenceLayout::found` can then tell how far a crashed run got.
+async fn settle(topology: &Topology, layout: &SequenceLayout<'_>, next: i128) -> Result<()> {
     for shard in topology.shards.iter().skip(1).chain(topology.shards.first()) {
         let script = layout.settle(shard.id.index(), next).join("; ");
         shard.control().await?.batch_execute(&script).await.map_err(|error| shard.tag_error(error))?;

@@ -102,7 +102,7 @@ impl Pools {
 
 #[derive(Default)]
 pub struct Pool {
-    state: Mutex<State>,
+    state: Mutex<PoolState>,
     unreachable: AtomicBool,
 }
 
@@ -127,7 +127,7 @@ impl std::iter::Sum for Census {
 }
 
 #[derive(Default)]
-struct State {
+struct PoolState {
     /// The most recently used last.
     #[expect(clippy::vec_box, reason = "connections are large and move on every query")]
     idle: Vec<Box<Connection>>,
@@ -137,7 +137,7 @@ struct State {
     aside: usize,
     size: usize,
     generation: u64,
-    waiters: VecDeque<(oneshot::Sender<Slot>, Instant)>,
+    waiters: VecDeque<(oneshot::Sender<PoolSlot>, Instant)>,
     remotes: Vec<Weak<Remote>>,
 }
 
@@ -232,8 +232,8 @@ impl Pool {
         Ok(Lease(slot))
     }
 
-    fn slot(self: &Arc<Self>, state: &State, connection: Option<Box<Connection>>) -> Slot {
-        Slot { pool: Arc::clone(self), connection, generation: state.generation, count: Count::Open }
+    fn slot(self: &Arc<Self>, state: &PoolState, connection: Option<Box<Connection>>) -> PoolSlot {
+        PoolSlot { pool: Arc::clone(self), connection, generation: state.generation, count: SlotCount::Open }
     }
 
     /// Passes an open slot, with its connection if that is still of use, to the longest waiter.
@@ -252,7 +252,7 @@ impl Pool {
             let slot = self.slot(&state, connection);
             drop(state);
             let Err(mut unwanted) = waiter.send(slot) else { return };
-            unwanted.count = Count::Nowhere;
+            unwanted.count = SlotCount::Nowhere;
             connection = unwanted.connection.take();
         }
     }
@@ -277,21 +277,21 @@ impl Pool {
 }
 
 /// The right to have one connection open.
-struct Slot {
+struct PoolSlot {
     pool: Arc<Pool>,
     connection: Option<Box<Connection>>,
     generation: u64,
-    count: Count,
+    count: SlotCount,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Count {
+enum SlotCount {
     Open,
     Aside,
     Nowhere,
 }
 
-impl Slot {
+impl PoolSlot {
     /// Gives the slot back empty if it has no connection that is alive.
     fn into_lease(mut self) -> Result<Lease, Self> {
         self.connection.take_if(|connection| !connection.is_silent());
@@ -301,16 +301,16 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for PoolSlot {
     fn drop(&mut self) {
         match self.count {
-            Count::Nowhere => return,
-            Count::Aside => {
+            SlotCount::Nowhere => return,
+            SlotCount::Aside => {
                 let mut state = self.pool.state.lock();
                 state.aside -= 1;
                 state.open += 1;
             }
-            Count::Open => {}
+            SlotCount::Open => {}
         }
         let mut connection = self.connection.take().filter(|connection| connection.is_reusable());
         connection.iter_mut().for_each(|connection| connection.rest());
@@ -319,16 +319,16 @@ impl Drop for Slot {
 }
 
 /// A lent connection. Dropping it gives it back, or closes it if it is in the middle of anything.
-pub struct Lease(Slot);
+pub struct Lease(PoolSlot);
 
 impl Lease {
     /// Stops counting a pinned connection against the pool, for as many again as the pool's size.
     pub fn set_aside(&mut self) {
         let mut state = self.0.pool.state.lock();
-        if self.0.count == Count::Open && state.aside < state.size {
+        if self.0.count == SlotCount::Open && state.aside < state.size {
             state.aside += 1;
             drop(state);
-            self.0.count = Count::Aside;
+            self.0.count = SlotCount::Aside;
             self.0.pool.pass_on(None, self.0.generation);
         }
     }

@@ -52,11 +52,11 @@ struct PlanKey {
     types: u128,
     settings: u128,
     generation: u64,
-    level: Level,
+    level: KeyLevel,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Level {
+enum KeyLevel {
     RouteByShape,
     RouteByText,
     PlanByText,
@@ -90,12 +90,12 @@ impl Weighter<PlanKey, CachedPlan> for Weigh {
 
 impl PlanKey {
     #[inline]
-    fn new(level: Level, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Self {
+    fn new(level: KeyLevel, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Self {
         let PlanScope { settings, generation } = scope;
         Self {
-            statement: if level == Level::RouteByShape { statement.shape } else { Digest::of(statement.sql()) },
+            statement: if level == KeyLevel::RouteByShape { statement.shape } else { Digest::of(statement.sql()) },
             types: if types.iter().all(|&oid| oid == 0) { 0 } else { Digest::of(types) },
-            settings: settings.search_path_digest ^ if level == Level::PlanByText { settings.meaning } else { 0 },
+            settings: settings.search_path_digest ^ if level == KeyLevel::PlanByText { settings.meaning } else { 0 },
             generation,
             level,
         }
@@ -110,32 +110,32 @@ impl PlanCache {
 
     #[inline]
     pub fn route(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Option<Arc<Route>> {
-        let entry = match self.plans.get(&PlanKey::new(Level::RouteByShape, statement, types, scope))? {
-            CachedPlan::SeeText => self.plans.get(&PlanKey::new(Level::RouteByText, statement, types, scope))?,
+        let entry = match self.plans.get(&PlanKey::new(KeyLevel::RouteByShape, statement, types, scope))? {
+            CachedPlan::SeeText => self.plans.get(&PlanKey::new(KeyLevel::RouteByText, statement, types, scope))?,
             entry => entry,
         };
         if let CachedPlan::Route(route) = entry { Some(route) } else { None }
     }
 
     pub fn keep_route(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, route: &Arc<Route>) {
-        let mut level = Level::RouteByShape;
+        let mut level = KeyLevel::RouteByShape;
         if route.reads_literals {
             self.keep(level, statement, types, scope, CachedPlan::SeeText);
-            level = Level::RouteByText;
+            level = KeyLevel::RouteByText;
         }
         self.keep(level, statement, types, scope, CachedPlan::Route(Arc::clone(route)));
     }
 
     pub fn plan(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Option<Arc<DescribedPlan>> {
-        let entry = self.plans.get(&PlanKey::new(Level::PlanByText, statement, types, scope))?;
+        let entry = self.plans.get(&PlanKey::new(KeyLevel::PlanByText, statement, types, scope))?;
         if let CachedPlan::DescribedPlan(plan) = entry { Some(plan) } else { None }
     }
 
     pub fn keep_plan(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, made: &Arc<DescribedPlan>) {
-        self.keep(Level::PlanByText, statement, types, scope, CachedPlan::DescribedPlan(Arc::clone(made)));
+        self.keep(KeyLevel::PlanByText, statement, types, scope, CachedPlan::DescribedPlan(Arc::clone(made)));
     }
 
-    fn keep(&self, level: Level, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, entry: CachedPlan) {
+    fn keep(&self, level: KeyLevel, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, entry: CachedPlan) {
         if statement.sql().len() <= LONGEST_CACHED_TEXT {
             self.plans.insert(PlanKey::new(level, statement, types, scope), entry);
         }

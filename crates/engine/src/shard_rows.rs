@@ -31,10 +31,10 @@ pub struct ShardRows {
     budget: Option<Budget>,
     batch_bytes: usize,
     widest_row: usize,
-    state: State,
+    state: FetchState,
 }
 
-enum State {
+enum FetchState {
     Fetching,
     Suspended,
     Complete(String),
@@ -47,7 +47,7 @@ impl ShardRows {
         let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4);
         let (connection, buffered) = (txn.connection(shard)?, VecDeque::new());
         let mut rows =
-            Self { shard, portal, buffered, budget: None, batch_bytes, widest_row: 0, state: State::Fetching };
+            Self { shard, portal, buffered, budget: None, batch_bytes, widest_row: 0, state: FetchState::Fetching };
         match &rows.portal {
             Some((name, _)) => connection.open_portal(name.as_bytes(), request),
             None => connection.send(request),
@@ -69,9 +69,9 @@ impl ShardRows {
         self.budget = None;
         loop {
             match self.state {
-                State::Complete(_) => return Poll::Ready(Ok(None)),
-                State::Suspended => self.fetch(txn.connection(self.shard)?),
-                State::Fetching => {
+                FetchState::Complete(_) => return Poll::Ready(Ok(None)),
+                FetchState::Suspended => self.fetch(txn.connection(self.shard)?),
+                FetchState::Fetching => {
                     if let Some(row) = self.note(ready!(txn.connection(self.shard)?.poll_reply(cx))?)? {
                         return Poll::Ready(Ok(Some(row)));
                     }
@@ -82,7 +82,7 @@ impl ShardRows {
 
     /// Leaves no reply in flight, so that the connection can serve another statement.
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
-        while matches!(self.state, State::Fetching) {
+        while matches!(self.state, FetchState::Fetching) {
             if let Some(row) = self.note(txn.connection(self.shard)?.reply().await?)? {
                 self.budget.get_or_insert_with(|| Budget::new(txn)).charge(row.len())?;
                 self.buffered.push_back(row);
@@ -94,13 +94,13 @@ impl ShardRows {
     /// Drops the rows that were not taken. Returns the command tag, which is empty if the statement did not end.
     pub async fn finish(mut self, txn: &mut Transaction) -> Result<String> {
         let connection = txn.connection(self.shard)?;
-        while matches!(self.state, State::Fetching) {
+        while matches!(self.state, FetchState::Fetching) {
             self.note(connection.reply().await?)?;
         }
         if let Some((name, _)) = &self.portal {
             connection.close(Subject::Portal, name.as_bytes(), ReplyAction::Swallow);
         }
-        Ok(if let State::Complete(tag) = self.state { tag } else { String::new() })
+        Ok(if let FetchState::Complete(tag) = self.state { tag } else { String::new() })
     }
 
     fn fetch(&mut self, connection: &mut Connection) {
@@ -108,7 +108,7 @@ impl ShardRows {
             let rows = self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS).clamp(1, BATCH_ROWS);
             connection.execute(name.as_bytes(), rows as u32, formats, ReplyAction::Keep);
         }
-        self.state = State::Fetching;
+        self.state = FetchState::Fetching;
     }
 
     fn note(&mut self, reply: Reply) -> Result<Option<Bytes>> {
@@ -117,8 +117,8 @@ impl ShardRows {
                 self.widest_row = self.widest_row.max(row.len());
                 return Ok(Some(row));
             }
-            Reply::Suspended => self.state = State::Suspended,
-            Reply::Complete(tag) => self.state = State::Complete(tag),
+            Reply::Suspended => self.state = FetchState::Suspended,
+            Reply::Complete(tag) => self.state = FetchState::Complete(tag),
             _ => return Err(Error::protocol(format!("shard {} sent something other than rows", self.shard))),
         }
         Ok(None)

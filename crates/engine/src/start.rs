@@ -45,7 +45,7 @@ async fn open(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
             Rows::Made(Box::pin(explain::explain(node, execution)).await?.into_iter(), "EXPLAIN".into())
         }
         Node::Ddl(change) => {
-            let ddl::Outcome { rows, tag } = Box::pin(ddl::run(change, execution)).await?;
+            let ddl::DdlOutcome { rows, tag } = Box::pin(ddl::run(change, execution)).await?;
             Rows::Made(rows.into_iter(), tag)
         }
         query => rows::open_query(query, execution).await?,

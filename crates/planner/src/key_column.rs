@@ -4,7 +4,7 @@ use shardwire_base::error::Error;
 use shardwire_base::placement::{ColoId, Key, KeyType, ShardId, ShardMap};
 use shardwire_base::type_oid;
 use shardwire_base::wire::Format;
-use shardwire_catalog::{Catalog, Column, Relation};
+use shardwire_catalog::{Catalog, Relation, TableColumn};
 
 #[derive(Clone, Debug)]
 pub struct KeyColumn {
@@ -35,7 +35,7 @@ impl KeyLength {
         }
     }
 
-    pub fn of(column: &Column, catalog: &Catalog) -> Self {
+    pub fn of(column: &TableColumn, catalog: &Catalog) -> Self {
         match usize::try_from(column.typmod.saturating_sub(4)) {
             _ if catalog.base_type(column.type_oid) != type_oid::VARCHAR => Self::Unlimited,
             _ if column.type_oid != type_oid::VARCHAR => Self::Unknown(column.type_oid),
@@ -99,7 +99,7 @@ impl KeyColumn {
 }
 
 /// A cast to this never cuts a value short, so the column still applies its own length and its domain's checks.
-pub fn base_type_sql(column: &Column, catalog: &Catalog) -> String {
+pub fn base_type_sql(column: &TableColumn, catalog: &Catalog) -> String {
     let base = catalog.type_by_oid(catalog.base_type(column.type_oid));
     base.map_or(&column.type_name, |base| &base.sql).clone()
 }

@@ -3,15 +3,15 @@
 use crate::clock;
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution;
-use shardwire_catalog::{Column, Command, Relation, RelationKind};
+use shardwire_catalog::{Relation, RelationKind, TableColumn, WriteCommand};
 use shardwire_sql::lexer::OwnedStatement;
 
-pub fn reads_clock(column: &Column) -> bool {
+pub fn reads_clock(column: &TableColumn) -> bool {
     let default = column.default.as_deref().and_then(|sql| OwnedStatement::new(sql).ok());
     default.is_some_and(|default| clock::pin(&default.statement(), 1).is_some())
 }
 
-pub fn needs_home(column: &Column) -> bool {
+pub fn needs_home(column: &TableColumn) -> bool {
     column.default_behavior.reach.touches().unsharded
 }
 
@@ -22,7 +22,7 @@ pub fn recall_refusal(table: &Relation, is_defaulted: impl Fn(usize, &str) -> bo
         return None;
     }
     let (mut drawn, mut draws_elsewhere) = (Vec::new(), false);
-    let mut recalls_in_code = table.on_write(Command::Insert).effects.reads_currval;
+    let mut recalls_in_code = table.on_write(WriteCommand::Insert).effects.reads_currval;
     for (_, column) in table.columns.iter().enumerate().filter(|(at, column)| is_defaulted(*at, &column.name)) {
         let Some(default) = column.default.as_deref().and_then(|sql| OwnedStatement::new(sql).ok()) else { continue };
         let default = default.statement();

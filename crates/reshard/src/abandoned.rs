@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use shardwire_base::error::Result;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
-use shardwire_cluster::control::{APPLICATION_NAME, Session};
+use shardwire_cluster::control::{APPLICATION_NAME, ControlSession};
 use shardwire_cluster::database::{BACKEND_LOCK_CLASS, ask_for_live_backends};
 use shardwire_cluster::hold::SILENCE_LIMIT;
 use shardwire_cluster::shard::Shard;
@@ -22,7 +22,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const SILENCE_SECONDS: u64 = SILENCE_LIMIT.as_secs();
 
 /// The process at the other end of routers' own connections. One that runs probes each shard every second.
-struct Router {
+struct RouterProcess {
     /// Empty for a Unix socket.
     address: String,
     silent_seconds: f64,
@@ -74,23 +74,23 @@ async fn watch(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
 }
 
 /// A router that froze as it started may have connections of its own to only some shards.
-async fn silent_routers(topology: &Topology) -> Result<Vec<Router>> {
+async fn silent_routers(topology: &Topology) -> Result<Vec<RouterProcess>> {
     let by_shard = try_join_all(topology.shards.iter().map(|shard| silent_routers_on(shard))).await?;
     Ok(by_shard.into_iter().flatten().collect())
 }
 
-async fn silent_routers_on(shard: &Shard) -> Result<Vec<Router>> {
+async fn silent_routers_on(shard: &Shard) -> Result<Vec<RouterProcess>> {
     let sql = format!(
         "SELECT coalesce(host(client_addr), ''), date_part('epoch', now() - max(state_change)) FROM pg_stat_activity
          WHERE datname = current_database() AND application_name ~ '^shardwire [0-9a-f]{{8}}$' AND application_name <> $1
          GROUP BY application_name, 1 HAVING max(state_change) < now() - interval '{SILENCE_SECONDS} s'"
     );
     let rows = shard.control().await?.query(&sql, &[&*APPLICATION_NAME]).await?;
-    rows.iter().map(|row| Ok(Router { address: row.try_get(0)?, silent_seconds: row.try_get(1)? })).collect()
+    rows.iter().map(|row| Ok(RouterProcess { address: row.try_get(0)?, silent_seconds: row.try_get(1)? })).collect()
 }
 
 /// The pooled connections that running routers have announced, and the own connections of running processes.
-async fn live_backends(session: &Session) -> Result<Vec<i32>> {
+async fn live_backends(session: &ControlSession) -> Result<Vec<i32>> {
     let sql = format!(
         "WITH own AS (
              SELECT pid FROM pg_stat_activity WHERE application_name = $1 OR application_name IN (
@@ -106,9 +106,9 @@ async fn live_backends(session: &Session) -> Result<Vec<i32>> {
 }
 
 /// A query that ends the abandoned transactions of its own role, and returns their pids as one text.
-fn termination(silent: &[Router], live: &[i32]) -> String {
+fn termination(silent: &[RouterProcess], live: &[i32]) -> String {
     // The router's last probe may have come some time before it fell silent.
-    let is_from = |Router { address, silent_seconds }: &Router| {
+    let is_from = |RouterProcess { address, silent_seconds }: &RouterProcess| {
         format!(
             "coalesce(host(client_addr), '') = {} AND date_part('epoch', now() - query_start) > {silent_seconds} - {SILENCE_SECONDS}",
             quote::literal(address)

@@ -9,15 +9,15 @@ use futures_util::future::try_join_all;
 use tokio_postgres::SimpleQueryMessage;
 
 use super::pgoutput::Cell;
-use super::plan::Source;
-use super::statement::Statement;
-use super::table::{Destination, Table};
+use super::plan::SourceShard;
+use super::statement::ApplyStatement;
+use super::table::{Destination, MovedTable};
 use super::{Plan, compare, lookup, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_catalog::Oid;
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::verify;
 use shardwire_sql::quote;
@@ -32,17 +32,17 @@ const EXACT_OUTPUT: [&str; 2] = ["SET LOCAL extra_float_digits = 3", "SET LOCAL 
 pub struct Applier<'a> {
     plan: &'a Plan,
     source: ShardId,
-    batches: BTreeMap<ShardId, Batch<'a>>,
+    batches: BTreeMap<ShardId, ApplyBatch<'a>>,
     /// The tables without a key whose rows can be looked up.
     indexed: HashSet<Oid>,
     /// The tables whose rows a `TRUNCATE` may have kept from the copy. Until it arrives, a change may find no row.
     emptied: HashSet<Oid>,
 }
 
-struct Batch<'a> {
+struct ApplyBatch<'a> {
     plan: &'a Plan,
     shard: &'a Shard,
-    session: Session,
+    session: ControlSession,
     script: String,
     /// For each statement of `script`, the table of which it must change one row.
     must_change: Vec<Option<Oid>>,
@@ -50,14 +50,14 @@ struct Batch<'a> {
 }
 
 impl<'a> Applier<'a> {
-    pub async fn connect(plan: &'a Plan, source: &Source, emptied: HashSet<Oid>) -> Result<Self> {
+    pub async fn connect(plan: &'a Plan, source: &SourceShard, emptied: HashSet<Oid>) -> Result<Self> {
         let mut batches = BTreeMap::new();
         for (id, session) in target::writers(plan, source).await? {
             session.batch_execute(SETTINGS).await?;
             let shard = &**plan.to.shard(id)?;
             batches.insert(
                 id,
-                Batch {
+                ApplyBatch {
                     plan,
                     shard,
                     session,
@@ -70,10 +70,15 @@ impl<'a> Applier<'a> {
         Ok(Self { plan, source: source.shard.id, batches, indexed: HashSet::new(), emptied })
     }
 
-    /// The cells are by `Table::columns`.
-    pub async fn change(&mut self, table: &Table, old: Option<&[Cell<'_>]>, new: Option<&[Cell<'_>]>) -> Result<()> {
+    /// The cells are by `MovedTable::columns`.
+    pub async fn change(
+        &mut self,
+        table: &MovedTable,
+        old: Option<&[Cell<'_>]>,
+        new: Option<&[Cell<'_>]>,
+    ) -> Result<()> {
         if old.is_some() && table.unique_key.is_empty() && self.indexed.insert(table.relation.oid) {
-            for Batch { shard, session, .. } in self.batches.values() {
+            for ApplyBatch { shard, session, .. } in self.batches.values() {
                 lookup::build(session, table).await.map_err(|error| shard.tag_error(error))?;
             }
         }
@@ -86,11 +91,11 @@ impl<'a> Applier<'a> {
         };
         let (statement, target) = match (old, new) {
             (None, None) => return Ok(()),
-            (None, Some(new)) => (Statement::insert(table, new), target_of(new)?),
-            (Some(old), None) => (Statement::delete(table, old), target_of(old)?),
+            (None, Some(new)) => (ApplyStatement::insert(table, new), target_of(new)?),
+            (Some(old), None) => (ApplyStatement::delete(table, old), target_of(old)?),
             (Some(old), Some(new)) => match (target_of(old)?, target_of(new)?) {
                 (Some(from), Some(to)) if from != to => return self.relocate(table, (from, old), (to, new)).await,
-                (target, _) => (Statement::update(table, old, new), target),
+                (target, _) => (ApplyStatement::update(table, old, new), target),
             },
         };
         let (mut is_full, must_change) = (false, self.must_change(table));
@@ -101,21 +106,21 @@ impl<'a> Applier<'a> {
         if is_full { self.flush().await } else { Ok(()) }
     }
 
-    fn must_change(&self, table: &Table) -> Option<Oid> {
+    fn must_change(&self, table: &MovedTable) -> Option<Oid> {
         Some(table.relation.oid).filter(|oid| !self.emptied.contains(oid))
     }
 
     /// For an update of the key. Values that were not sent are taken from the old row.
     async fn relocate(
         &mut self,
-        table: &Table,
+        table: &MovedTable,
         (from, old): (ShardId, &[Cell<'_>]),
         (to, new): (ShardId, &[Cell<'_>]),
     ) -> Result<()> {
         let must_change = self.must_change(table);
         let batch = self.batch(from)?;
         EXACT_OUTPUT.into_iter().for_each(|setting| batch.add(setting, None));
-        batch.push(&Statement::delete_returning(table, old), must_change);
+        batch.push(&ApplyStatement::delete_returning(table, old), must_change);
         let answers = batch.flush().await?;
         let row = answers.iter().find_map(|answer| match answer {
             SimpleQueryMessage::Row(row) => Some(row),
@@ -126,16 +131,16 @@ impl<'a> Applier<'a> {
         for (position, cell) in whole.iter_mut().enumerate().filter(|(_, cell)| **cell == Cell::Unchanged) {
             *cell = row.try_get(position)?.map_or(Cell::Null, Cell::Text);
         }
-        self.batch(to)?.push(&Statement::insert(table, &whole), must_change);
+        self.batch(to)?.push(&ApplyStatement::insert(table, &whole), must_change);
         Ok(())
     }
 
     /// Deletes the rows that came from this source, and leaves those of the others.
-    pub async fn truncate(&mut self, table: &Table) -> Result<()> {
+    pub async fn truncate(&mut self, table: &MovedTable) -> Result<()> {
         self.flush().await?;
         self.emptied.remove(&table.relation.oid);
         let name = table.relation.sql();
-        for Batch { session, .. } in self.batches.values() {
+        for ApplyBatch { session, .. } in self.batches.values() {
             let (Destination::ByKey { .. }, Some(key), 2..) =
                 (table.destination, table.columns.first(), self.plan.moved.len())
             else {
@@ -165,7 +170,7 @@ impl<'a> Applier<'a> {
     }
 
     pub async fn flush(&mut self) -> Result<()> {
-        try_join_all(self.batches.values_mut().map(Batch::flush).collect::<Vec<_>>()).await.map(drop)
+        try_join_all(self.batches.values_mut().map(ApplyBatch::flush).collect::<Vec<_>>()).await.map(drop)
     }
 
     /// Commits synchronously, which makes all that these connections wrote before durable too.
@@ -179,18 +184,18 @@ impl<'a> Applier<'a> {
         try_join_all(commits.collect::<Vec<_>>()).await.map(drop)
     }
 
-    fn batch(&mut self, id: ShardId) -> Result<&mut Batch<'a>> {
+    fn batch(&mut self, id: ShardId) -> Result<&mut ApplyBatch<'a>> {
         self.batches.get_mut(&id).ok_or_else(|| Error::internal("a change has no target"))
     }
 }
 
-impl Batch<'_> {
+impl ApplyBatch<'_> {
     fn add(&mut self, sql: &str, must_change: Option<Oid>) {
         self.script.extend([sql, ";"]);
         self.must_change.push(must_change);
     }
 
-    fn push(&mut self, statement: &Statement, must_change: Option<Oid>) {
+    fn push(&mut self, statement: &ApplyStatement, must_change: Option<Oid>) {
         let definition = statement.definition();
         let number = self.prepared.get(&definition).copied().unwrap_or_else(|| {
             if self.prepared.len() >= MAX_PREPARED {

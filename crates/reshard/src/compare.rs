@@ -7,13 +7,13 @@ use futures_util::future::{try_join, try_join_all};
 use super::Plan;
 use super::feed::{Feeds, Goal};
 use super::monitor::Monitor;
-use super::slot::Slot;
-use super::snapshot::{Reading, Snapshot};
-use super::table::{Destination, Table};
+use super::slot::ReplicationSlot;
+use super::snapshot::{CopySnapshot, Reading};
+use super::table::{Destination, MovedTable};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Column, Generated, Oid};
+use shardwire_catalog::{Generated, Oid, TableColumn};
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify::{self, Checksum};
@@ -54,7 +54,7 @@ pub async fn rows(plan: &Plan, feeds: &Feeds, monitor: &Monitor) -> Result<()> {
 /// further, snapshots of the targets must add up to the same.
 async fn round(
     plan: &Plan,
-    tables: &HashMap<Oid, &Table>,
+    tables: &HashMap<Oid, &MovedTable>,
     feeds: &Feeds,
     monitor: &Monitor,
 ) -> Result<(Vec<Checksums>, Vec<Checksums>)> {
@@ -62,7 +62,7 @@ async fn round(
     feeds.catch_up().await?;
     let (mut goals, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for source in &plan.sources {
-        let (slot, snapshot) = Slot::create(plan, &source.shard, monitor).await?;
+        let (slot, snapshot) = ReplicationSlot::create(plan, &source.shard, monitor).await?;
         goals.push(Goal::Exactly(slot.start));
         slot.discard().await?;
         let own = source.tables.iter().filter(|table| tables.contains_key(&table.relation.oid));
@@ -71,12 +71,12 @@ async fn round(
     feeds.reach(goals).await?;
     fail_point::reach("reshard.comparing").await;
     for shard in plan.targets() {
-        targets.push(checksums(shard, Snapshot::now(shard).await?, tables.values().copied().collect()));
+        targets.push(checksums(shard, CopySnapshot::now(shard).await?, tables.values().copied().collect()));
     }
     feeds.alongside(try_join(try_join_all(sources), try_join_all(targets))).await
 }
 
-async fn checksums(shard: &Shard, snapshot: Snapshot, tables: Vec<&Table>) -> Result<Checksums> {
+async fn checksums(shard: &Shard, snapshot: CopySnapshot, tables: Vec<&MovedTable>) -> Result<Checksums> {
     let mut checksums = Checksums::default();
     for table in tables {
         let checksum =
@@ -89,7 +89,7 @@ async fn checksums(shard: &Shard, snapshot: Snapshot, tables: Vec<&Table>) -> Re
     Ok(checksums)
 }
 
-fn check(table: &Table, sources: &[Checksums], targets: &[Checksums]) -> Result<()> {
+fn check(table: &MovedTable, sources: &[Checksums], targets: &[Checksums]) -> Result<()> {
     let total = |shards: &[Checksums]| {
         let mut total = Checksum::default();
         shards
@@ -102,7 +102,7 @@ fn check(table: &Table, sources: &[Checksums], targets: &[Checksums]) -> Result<
         (total(sources), if table.destination == Destination::Everywhere { 1 } else { targets.len() });
     let Some(found) = targets.chunks(per_copy).map(total).find(|found| *found != expected) else { return Ok(()) };
     let name = verify::name_of(&table.relation);
-    let is_computed = |column: &Column| column.generated == Generated::Expression;
+    let is_computed = |column: &TableColumn| column.generated == Generated::Expression;
     let hint = match table.relation.columns.iter().any(is_computed) {
         true => "If a generated column's function has changed, update the rows that it made before. Then run again.",
         false => NO_OTHER_WRITERS,

@@ -12,20 +12,20 @@ use tokio::task::JoinSet;
 use tokio_postgres::{Client, CopyInSink};
 
 use super::monitor::Monitor;
-use super::snapshot::{Reading, Snapshot};
-use super::table::Table;
+use super::snapshot::{CopySnapshot, Reading};
+use super::table::MovedTable;
 use super::{Plan, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
 use shardwire_catalog::Oid;
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::shard::Shard;
 
 const CHUNK_BYTES: usize = 128 << 10;
 
 /// Copies the sources side by side. Returns, by source like `snapshots`, the tables that it may have found emptied.
-pub async fn all(plan: &Arc<Plan>, snapshots: Vec<Snapshot>, monitor: &Arc<Monitor>) -> Result<Vec<HashSet<Oid>>> {
+pub async fn all(plan: &Arc<Plan>, snapshots: Vec<CopySnapshot>, monitor: &Arc<Monitor>) -> Result<Vec<HashSet<Oid>>> {
     let (mut tasks, mut by_source) = (JoinSet::new(), vec![HashSet::new(); snapshots.len()]);
     for (position, snapshot) in snapshots.into_iter().enumerate() {
         let (plan, monitor) = (Arc::clone(plan), Arc::clone(monitor));
@@ -74,9 +74,9 @@ impl Outlet<'_> {
 
 async fn copy_table(
     plan: &Plan,
-    table: &Table,
+    table: &MovedTable,
     (source, snapshot): (&Shard, &Client),
-    writers: &BTreeMap<ShardId, Session>,
+    writers: &BTreeMap<ShardId, ControlSession>,
     monitor: &Monitor,
 ) -> Result<()> {
     let copy = format!("COPY {} {}", table.relation.sql(), table.column_list());

@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::feed::{Feeds, Goal};
-use super::job::{Lease, to_json};
+use super::job::{ReshardLock, to_json};
 use super::monitor::Monitor;
 use super::schemas::Schemas;
 use super::sequences::Sequences;
@@ -22,7 +22,7 @@ use shardwire_base::sqlstate;
 use shardwire_cluster::database::prepared_topology;
 use shardwire_cluster::hold::Hold;
 use shardwire_cluster::setup;
-use shardwire_cluster::store::{self, CHANNEL, Lock};
+use shardwire_cluster::store::{self, AdvisoryLock, CHANNEL};
 use shardwire_txn::recovery;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -45,14 +45,14 @@ struct Before<'a> {
 }
 
 pub async fn run(
-    lease: &Lease,
+    lease: &ReshardLock,
     plan: &Plan,
     feeds: &Feeds,
     schemas: &Schemas,
     monitor: &Monitor,
     max_pause: Duration,
 ) -> Result<()> {
-    let request = prepared_topology::Request {
+    let request = prepared_topology::TopologyRequest {
         ticket: rand::random_range(1000..i32::MAX),
         document: plan.to.stored.document.clone(),
     };
@@ -80,15 +80,15 @@ pub async fn run(
 }
 
 /// Waits until every running router has shown that it reaches the targets.
-async fn routers_are_ready(lease: &Lease, ticket: i32, monitor: &Monitor) -> Result<()> {
+async fn routers_are_ready(lease: &ReshardLock, ticket: i32, monitor: &Monitor) -> Result<()> {
     let sql = format!(
         "SELECT coalesce(host(client_addr), 'an unknown address') FROM (
              SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = {} AND mode = 'ShareLock'
                  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
              GROUP BY pid HAVING bool_or(objid = {}) AND NOT bool_or(objid = {ticket})
          ) AS late LEFT JOIN pg_stat_activity USING (pid)",
-        Lock::CLASS,
-        Lock::Present as i32
+        AdvisoryLock::CLASS,
+        AdvisoryLock::Present as i32
     );
     for round in 1u64.. {
         let rows = lease.session.query_typed(&sql, &[]).await?;

@@ -15,13 +15,13 @@ use tokio_postgres::SimpleQueryMessage;
 use super::Plan;
 use super::apply::Applier;
 use super::monitor::Monitor;
-use super::pgoutput::{Cell, Lsn, Message};
-use super::plan::Source;
+use super::pgoutput::{Cell, LogicalMessage, Lsn};
+use super::plan::SourceShard;
 use super::slot::Changes;
-use super::table::Table;
+use super::table::MovedTable;
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::Oid;
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 
 const REST: Duration = Duration::from_millis(50);
 /// A round that is this quick leaves little for the next.
@@ -115,14 +115,14 @@ impl Feeds {
 }
 
 struct Feed<'a> {
-    source: &'a Source,
-    session: Session,
+    source: &'a SourceShard,
+    session: ControlSession,
     changes: Changes,
     applier: Applier<'a>,
     monitor: &'a Monitor,
-    by_name: HashMap<(&'a str, &'a str), &'a Table>,
+    by_name: HashMap<(&'a str, &'a str), &'a MovedTable>,
     /// By OID: the table, and for each of its columns the position in the source's tuples.
-    layouts: HashMap<u32, (&'a Table, Vec<usize>)>,
+    layouts: HashMap<u32, (&'a MovedTable, Vec<usize>)>,
     /// Where the transaction that has begun, and of which nothing is applied yet, commits.
     next_commit: Option<Lsn>,
 }
@@ -130,7 +130,7 @@ struct Feed<'a> {
 impl<'a> Feed<'a> {
     async fn connect(
         plan: &'a Plan,
-        source: &'a Source,
+        source: &'a SourceShard,
         changes: Changes,
         emptied: HashSet<Oid>,
         monitor: &'a Monitor,
@@ -153,34 +153,34 @@ impl<'a> Feed<'a> {
         let limit = if let Goal::Exactly(position) = goal { position } else { Lsn::parse(marker.unwrap_or_default())? };
         while self.next_commit.is_none_or(|commit| commit < limit) {
             let message = self.changes.next().await.map_err(|error| self.source.shard.tag_error(error))?;
-            self.take(Message::decode(&message)?).await?;
+            self.take(LogicalMessage::decode(&message)?).await?;
         }
         if goal == Goal::Durable { self.applier.flush_durably().await } else { self.applier.flush().await }
     }
 
-    async fn take(&mut self, message: Message<'_>) -> Result<()> {
+    async fn take(&mut self, message: LogicalMessage<'_>) -> Result<()> {
         let changed = || super::schemas::changed(&self.source.shard);
         match message {
-            Message::Begin { commit } => self.next_commit = Some(commit),
-            Message::Commit { end } => self.changes.confirm(end),
-            Message::Relation { oid, schema, name, columns } => {
+            LogicalMessage::Begin { commit } => self.next_commit = Some(commit),
+            LogicalMessage::Commit { end } => self.changes.confirm(end),
+            LogicalMessage::Relation { oid, schema, name, columns } => {
                 // The parents of partitions are described too, but never changed.
                 let Some(&table) = self.by_name.get(&(schema, name)) else { return Ok(()) };
                 let positions = table.columns.iter().map(|ours| columns.iter().position(|name| *name == ours.name));
                 self.layouts.insert(oid, (table, positions.collect::<Option<_>>().ok_or_else(changed)?));
             }
-            Message::Change { oid, old, new } => {
+            LogicalMessage::Change { oid, old, new } => {
                 let (table, positions) = self.layouts.get(&oid).ok_or_else(changed)?;
                 let (old, new) = (old.map(|cells| pick(&cells, positions)), new.map(|cells| pick(&cells, positions)));
                 self.applier.change(table, old.as_deref(), new.as_deref()).await?;
                 self.monitor.applied();
             }
-            Message::Truncate { oids } => {
+            LogicalMessage::Truncate { oids } => {
                 for oid in oids {
                     self.applier.truncate(self.layouts.get(&oid).ok_or_else(changed)?.0).await?;
                 }
             }
-            Message::Other => {}
+            LogicalMessage::Other => {}
         }
         Ok(())
     }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
-use shardwire_cluster::control::{APPLICATION_NAME, Session};
+use shardwire_cluster::control::{APPLICATION_NAME, ControlSession};
 use shardwire_cluster::shard::Shard;
-use shardwire_cluster::store::Lock;
+use shardwire_cluster::store::AdvisoryLock;
 
 /// The last query of a router's connection for notifications. A client's `LISTEN` never reaches a shard.
 const ONLY_LISTENS: &str = r#"^((UN)?LISTEN ("[^"]*")+;)+$"#;
@@ -15,7 +15,7 @@ const POLL: Duration = Duration::from_millis(2);
 
 pub struct Fence<'a> {
     shard: &'a Shard,
-    session: Session,
+    session: ControlSession,
     logins: &'a [Login],
 }
 
@@ -49,7 +49,7 @@ impl<'a> Fence<'a> {
                  AND coalesce(query, '') !~ $2
                  AND pid NOT IN (SELECT pid FROM pg_locks WHERE (classid, objid) = ({}) AND locktype = 'advisory' AND pid > 0)
              GROUP BY usename",
-            Lock::Present
+            AdvisoryLock::Present
         );
         let mut ended: Vec<i32> = Vec::new();
         for row in self.session.query(&list, &[&*APPLICATION_NAME, &ONLY_LISTENS]).await? {

@@ -13,10 +13,10 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::setup;
 use shardwire_cluster::shard::Shard;
-use shardwire_cluster::store::{CHANNEL, Identity, Lock, Member, State, mismatch};
+use shardwire_cluster::store::{AdvisoryLock, CHANNEL, Member, ShardIdentity, ShardState, mismatch};
 use shardwire_cluster::topology::Topology;
 
 /// A command that is frozen or cut off loses its lease after this long.
@@ -25,12 +25,12 @@ const DELETE: &str = "DELETE FROM shardwire.reshard";
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
-    sources: Vec<Source>,
+    sources: Vec<RecordedSource>,
     targets: Vec<(ShardId, Member)>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Source {
+struct RecordedSource {
     id: ShardId,
     member: Member,
     /// Statements that put replica identities back.
@@ -45,7 +45,7 @@ pub enum Targets {
     MayBeGone,
 }
 
-pub enum Ending {
+pub enum JobEnding {
     Undone,
     Completed,
 }
@@ -61,11 +61,12 @@ pub fn to_json(value: &impl Serialize) -> Result<String> {
 impl Job {
     pub fn new(plan: &Plan) -> Self {
         let members = plan.from.stored.document.members.iter().zip(&plan.from.shards);
-        let sources = members.filter(|(_, shard)| plan.moved.contains(shard.id)).map(|(member, shard)| Source {
-            id: shard.id,
-            member: Member { address: shard.url().without_password(), ..member.clone() },
-            restore: Vec::new(),
-        });
+        let sources =
+            members.filter(|(_, shard)| plan.moved.contains(shard.id)).map(|(member, shard)| RecordedSource {
+                id: shard.id,
+                member: Member { address: shard.url().without_password(), ..member.clone() },
+                restore: Vec::new(),
+            });
         let member = |id: ShardId| Some((id, plan.to.stored.document.members.get(id.index())?.clone()));
         Self { sources: sources.collect(), targets: plan.targets.iter().filter_map(member).collect() }
     }
@@ -77,7 +78,7 @@ impl Job {
     }
 
     pub async fn read(topology: &Topology) -> Result<Option<Self>> {
-        if topology.stored.state == State::Pending {
+        if topology.stored.state == ShardState::Pending {
             return Ok(None);
         }
         let (home, _) = topology.home()?.session_even_if_retired().await?;
@@ -108,7 +109,7 @@ impl Job {
         self.targets.len() == plan.targets.len() && self.targets.iter().zip(plan.targets()).all(is_same)
     }
 
-    pub fn claimed(&self, identity: &Identity) -> bool {
+    pub fn claimed(&self, identity: &ShardIdentity) -> bool {
         self.targets.iter().any(|(_, member)| member.token == identity.token)
     }
 
@@ -165,18 +166,18 @@ impl Job {
 }
 
 /// The right to reshard a database, which one command has at a time.
-pub struct Lease {
-    pub session: Arc<Session>,
+pub struct ReshardLock {
+    pub session: Arc<ControlSession>,
     home: Option<String>,
 }
 
-impl Lease {
+impl ReshardLock {
     pub async fn take(topology: &Topology) -> Result<Self> {
         let home = topology.home()?;
         let (session, _) = home.session_even_if_retired().await?;
         session.expire_after(SILENCE_LIMIT).await?;
         // The session of a command that was just killed takes a moment to end.
-        let lock = format!("SET LOCAL lock_timeout = '3s'; SELECT pg_advisory_lock({})", Lock::Reshard);
+        let lock = format!("SET LOCAL lock_timeout = '3s'; SELECT pg_advisory_lock({})", AdvisoryLock::Reshard);
         match session.batch_execute(&lock).await {
             Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => Err(already_running()),
             Err(error) => Err(error.into()),
@@ -211,17 +212,17 @@ impl Lease {
         config: &DatabaseConfig,
         server: &ServerConfig,
         targets: Targets,
-    ) -> Result<Option<Ending>> {
+    ) -> Result<Option<JobEnding>> {
         // A cutover publishes on the session of its hold. Once that has ended, the outcome is settled.
-        self.session.batch_execute(&format!("SELECT pg_advisory_xact_lock_shared({})", Lock::Hold)).await?;
+        self.session.batch_execute(&format!("SELECT pg_advisory_xact_lock_shared({})", AdvisoryLock::Hold)).await?;
         let topology = current(config, server).await?;
         let Some(job) = Job::read(&topology).await? else { return Ok(None) };
         if job.is_published(&topology) {
             job.complete(&topology, config, server).await?;
-            return Ok(Some(Ending::Completed));
+            return Ok(Some(JobEnding::Completed));
         }
         self.check_covers(&topology)?;
         job.undo(&topology, server, targets).await?;
-        Ok(Some(Ending::Undone))
+        Ok(Some(JobEnding::Undone))
     }
 }

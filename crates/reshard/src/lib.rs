@@ -38,12 +38,12 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::abandoned::ending_abandoned_transactions;
 use self::feed::Feeds;
-use self::job::{Job, Lease};
+use self::job::{Job, ReshardLock};
 use self::monitor::Monitor;
 pub use self::plan::Plan;
-use self::slot::Slot;
-use self::status::Step;
-pub use self::status::{Status, progress};
+use self::slot::ReplicationSlot;
+use self::status::ReshardStep;
+pub use self::status::{ReshardStatus, progress};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
@@ -55,7 +55,7 @@ use shardwire_cluster::setup::Found;
 use shardwire_cluster::store::{self, mismatch};
 use shardwire_cluster::topology::Topology;
 
-pub struct Request {
+pub struct ReshardRequest {
     pub to: Vec<ShardUrl>,
     /// `None` moves every shard.
     pub replace: Option<ShardId>,
@@ -64,15 +64,15 @@ pub struct Request {
     pub pg_dump: PathBuf,
 }
 
-pub struct Outcome {
+pub struct ReshardOutcome {
     pub topology: Topology,
     pub retired: Vec<ShardUrl>,
 }
 
 /// Changes nothing. `None` if the request has been carried out already.
-pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &Request) -> Result<Option<Plan>> {
+pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &ReshardRequest) -> Result<Option<Plan>> {
     let Inspection { topology, .. } = Database::inspect(config, server).await?;
-    if progress(&topology).await?.is_some_and(|status| status.step != Step::Interrupted) {
+    if progress(&topology).await?.is_some_and(|status| status.step != ReshardStep::Interrupted) {
         return Err(job::already_running());
     }
     if is_done(&topology, request) {
@@ -91,8 +91,8 @@ pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &Req
     Ok(Some(plan))
 }
 
-pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Request) -> Result<Outcome> {
-    let lease = Lease::take(&database::establish(config, server).await?).await?;
+pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &ReshardRequest) -> Result<ReshardOutcome> {
+    let lease = ReshardLock::take(&database::establish(config, server).await?).await?;
     lease.wrap_up(config, server, job::Targets::MustBeWiped).await?;
     let before = current(config, server).await?;
     if !is_done(&before, request) {
@@ -104,7 +104,7 @@ pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Reque
         // Whether a failed run was published can only be read from the shards.
         let tidied = lease.wrap_up(config, server, job::Targets::MustBeWiped).await;
         match (outcome, tidied) {
-            (Err(error), Ok(Some(job::Ending::Undone) | None)) => {
+            (Err(error), Ok(Some(job::JobEnding::Undone) | None)) => {
                 eprintln!("The reshard is undone: the old shards are still in service.");
                 return Err(error);
             }
@@ -123,15 +123,15 @@ pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Reque
         let known = before.shards.get(position).filter(|shard| shard.token() == Some(&member.token));
         known.map_or_else(|| member.url(&home), |shard| Ok(shard.url()))
     });
-    Ok(Outcome { retired: retired.collect::<Result<_>>()?, topology })
+    Ok(ReshardOutcome { retired: retired.collect::<Result<_>>()?, topology })
 }
 
 /// Returns whether there was anything to undo.
 pub async fn abort(config: &DatabaseConfig, server: &ServerConfig) -> Result<bool> {
     let Found::Cluster { topology, .. } = setup::resolve(config, server).await? else { return Ok(false) };
-    let lease = Lease::take(&topology).await?;
+    let lease = ReshardLock::take(&topology).await?;
     match lease.wrap_up(config, server, job::Targets::MayBeGone).await? {
-        Some(job::Ending::Completed) => {
+        Some(job::JobEnding::Completed) => {
             let hint = "To go back, reshard again, to empty databases.";
             Err(mismatch("the cutover has already happened, so the reshard cannot be undone", hint))
         }
@@ -147,7 +147,7 @@ async fn current(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topol
 }
 
 /// Whether the last reshard brought in exactly these databases.
-fn is_done(topology: &Topology, request: &Request) -> bool {
+fn is_done(topology: &Topology, request: &ReshardRequest) -> bool {
     let document = &topology.stored.document;
     let Some(former) = document.former_members.last() else { return false };
     let new: Vec<_> = document.members.iter().filter(|member| !former.contains(member)).collect();
@@ -166,11 +166,11 @@ async fn interruption() {
 }
 
 async fn attempt(
-    lease: &Lease,
+    lease: &ReshardLock,
     current: &Topology,
     config: &DatabaseConfig,
     server: &ServerConfig,
-    request: &Request,
+    request: &ReshardRequest,
 ) -> Result<()> {
     let mut plan = Plan::new(current, config, server, request).await?;
     preflight::check(&plan, request, None).await?;
@@ -199,7 +199,12 @@ async fn failover(plan: &Plan) -> Error {
     shards[position].tag_error(mismatch("a standby was promoted during the reshard", "Run the command again."))
 }
 
-async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, request: &Request) -> Result<()> {
+async fn transfer(
+    lease: &ReshardLock,
+    plan: &Arc<Plan>,
+    monitor: &Arc<Monitor>,
+    request: &ReshardRequest,
+) -> Result<()> {
     let schemas = schemas::Schemas::read(plan).await?;
     let script = dump::schema(&request.pg_dump, plan).await?;
     let deferred = try_join_all(plan.targets().map(|shard| target::prepare(plan, shard, &script))).await?;
@@ -215,27 +220,27 @@ async fn transfer(lease: &Lease, plan: &Arc<Plan>, monitor: &Arc<Monitor>, reque
     // Before any transaction opens on a target: on a shared server, a slot would wait for it for ever.
     let (mut slots, mut snapshots) = (Vec::new(), Vec::new());
     for source in &plan.sources {
-        let (slot, snapshot) = Slot::create(plan, &source.shard, monitor).await?;
+        let (slot, snapshot) = ReplicationSlot::create(plan, &source.shard, monitor).await?;
         slots.push(slot.stream().await?);
         snapshots.push(snapshot);
     }
     fail_point::reach("reshard.slots").await;
 
-    monitor.enter(Step::Copying);
+    monitor.enter(ReshardStep::Copying);
     let emptied = copy::all(plan, snapshots, monitor).await?;
     fail_point::reach("reshard.copied").await;
-    monitor.enter(Step::Indexing);
+    monitor.enter(ReshardStep::Indexing);
     try_join_all(plan.targets().zip(&deferred).map(|(shard, statements)| target::finish(shard, statements))).await?;
     fail_point::reach("reshard.indexed").await;
 
-    monitor.enter(Step::CatchingUp);
+    monitor.enter(ReshardStep::CatchingUp);
     let feeds = Feeds::start(plan, slots.into_iter().zip(emptied), monitor);
     feeds.catch_up().await?;
     fail_point::reach("reshard.caught_up").await;
-    monitor.enter(Step::Comparing);
+    monitor.enter(ReshardStep::Comparing);
     compare::rows(plan, &feeds, monitor).await?;
     fail_point::reach("reshard.compared").await;
 
-    monitor.enter(Step::CuttingOver);
+    monitor.enter(ReshardStep::CuttingOver);
     cutover::run(lease, plan, &feeds, &schemas, monitor, request.max_pause).await
 }

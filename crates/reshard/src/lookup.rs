@@ -4,32 +4,34 @@
 //! only ever get inserts.
 
 use super::source::patiently;
-use super::table::Table;
+use super::table::MovedTable;
 use shardwire_base::error::Result;
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::shard::Shard;
-use shardwire_cluster::store::Lock;
+use shardwire_cluster::store::AdvisoryLock;
 use shardwire_sql::quote;
 
 const PREFIX: &str = "shardwire_reshard_";
 
-/// What the index holds, for a row whose value at each position of `Table::columns` is spelled by `value`.
-pub fn hash(table: &Table, value: impl FnMut(usize) -> String) -> Option<String> {
+/// What the index holds, for a row whose value at each position of `MovedTable::columns` is spelled by `value`.
+pub fn hash(table: &MovedTable, value: impl FnMut(usize) -> String) -> Option<String> {
     let values: Vec<_> = table.hashable.iter().copied().map(value).collect();
     (table.unique_key.is_empty() && !values.is_empty())
         .then(|| format!("pg_catalog.hash_record(ROW({}))", values.join(", ")))
 }
 
-pub fn hash_of_columns(table: &Table) -> Option<String> {
+pub fn hash_of_columns(table: &MovedTable) -> Option<String> {
     hash(table, |position| quote::name(&table.columns[position].name))
 }
 
 /// The session must have no transaction open. The lock is against the feeds of other sources.
-pub async fn build(target: &Session, table: &Table) -> Result<()> {
+pub async fn build(target: &ControlSession, table: &MovedTable) -> Result<()> {
     let Some(hash) = hash_of_columns(table) else { return Ok(()) };
     let (oid, name) = (table.relation.oid, table.relation.sql());
     let create = format!("CREATE INDEX IF NOT EXISTS {PREFIX}{oid} ON {name} ({hash})");
-    Ok(target.batch_execute(&format!("SELECT pg_catalog.pg_advisory_xact_lock({}); {create}", Lock::Setup)).await?)
+    Ok(target
+        .batch_execute(&format!("SELECT pg_catalog.pg_advisory_xact_lock({}); {create}", AdvisoryLock::Setup))
+        .await?)
 }
 
 pub async fn drop_all(target: &Shard) -> Result<()> {

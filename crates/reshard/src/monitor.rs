@@ -8,8 +8,8 @@ use indicatif::{HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFini
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::job::{Lease, to_json};
-use super::status::{Status, Step};
+use super::job::{ReshardLock, to_json};
+use super::status::{ReshardStatus, ReshardStep};
 use super::{Plan, slot};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -23,7 +23,7 @@ const WAL: &str = "SELECT coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::
 
 pub struct Monitor {
     /// The step, and when it began.
-    step: Mutex<(Step, Instant)>,
+    step: Mutex<(ReshardStep, Instant)>,
     rows_copied: AtomicU64,
     rows_expected: u64,
     changes_applied: AtomicU64,
@@ -35,7 +35,7 @@ impl Monitor {
     pub fn new(plan: &Plan) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
-            step: Mutex::new((Step::Preparing, Instant::now())),
+            step: Mutex::new((ReshardStep::Preparing, Instant::now())),
             rows_copied: AtomicU64::new(0),
             rows_expected: plan.expected_rows(),
             changes_applied: AtomicU64::new(0),
@@ -43,10 +43,10 @@ impl Monitor {
         }
     }
 
-    pub fn enter(&self, next: Step) {
+    pub fn enter(&self, next: ReshardStep) {
         let (step, since) = std::mem::replace(&mut *self.step.lock(), (next, Instant::now()));
         let rows = HumanCount(self.rows_copied.load(Ordering::Relaxed));
-        let amount = if step == Step::Copying { format!(" {rows} rows") } else { String::new() };
+        let amount = if step == ReshardStep::Copying { format!(" {rows} rows") } else { String::new() };
         self.say(&format!("{step}{amount} took {:.1} s", since.elapsed().as_secs_f64()));
     }
 
@@ -64,7 +64,7 @@ impl Monitor {
     }
 
     /// Returns only with a reason to stop.
-    pub async fn run(&self, lease: &Lease, plan: &Plan, max_wal_bytes: u64, patience: Duration) -> Error {
+    pub async fn run(&self, lease: &ReshardLock, plan: &Plan, max_wal_bytes: u64, patience: Duration) -> Error {
         let mut last_line = Instant::now();
         loop {
             let status = match self.tick(lease, plan, max_wal_bytes, patience).await {
@@ -76,14 +76,20 @@ impl Monitor {
                 self.say(&line);
                 last_line = Instant::now();
             }
-            let is_copied = !matches!(status.step, Step::Preparing | Step::Copying);
+            let is_copied = !matches!(status.step, ReshardStep::Preparing | ReshardStep::Copying);
             self.bar.set_position(if is_copied { self.rows_expected } else { status.rows_copied });
             self.bar.set_message(line);
             sleep(TICK).await;
         }
     }
 
-    async fn tick(&self, lease: &Lease, plan: &Plan, max_wal_bytes: u64, patience: Duration) -> Result<Status> {
+    async fn tick(
+        &self,
+        lease: &ReshardLock,
+        plan: &Plan,
+        max_wal_bytes: u64,
+        patience: Duration,
+    ) -> Result<ReshardStatus> {
         let mut lag_bytes = 0;
         for source in &plan.sources {
             let (held, lag) = wal_of(&source.shard, patience).await?;
@@ -98,7 +104,7 @@ impl Monitor {
         for target in plan.targets() {
             wal_of(target, patience).await?;
         }
-        let status = Status {
+        let status = ReshardStatus {
             step: self.step.lock().0,
             targets: plan.targets().map(|shard| shard.url().to_string()).collect(),
             rows_copied: self.rows_copied.load(Ordering::Relaxed),
@@ -114,9 +120,9 @@ impl Monitor {
         Ok(status)
     }
 
-    fn describe(&self, status: &Status) -> String {
+    fn describe(&self, status: &ReshardStatus) -> String {
         let (step, lag) = (status.step, HumanBytes(status.lag_bytes));
-        if step != Step::Copying {
+        if step != ReshardStep::Copying {
             return format!("{step}: {} changes applied, lag {lag}", HumanCount(status.changes_applied));
         }
         let rate = (status.rows_copied * 1000 / self.step.lock().1.elapsed().as_millis().max(1) as u64).max(1);

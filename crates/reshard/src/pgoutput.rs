@@ -29,7 +29,7 @@ pub enum Cell<'a> {
 
 pub type Tuple<'a> = Vec<Cell<'a>>;
 
-pub enum Message<'a> {
+pub enum LogicalMessage<'a> {
     Begin {
         commit: Lsn,
     },
@@ -54,7 +54,7 @@ pub enum Message<'a> {
     Other,
 }
 
-impl<'a> Message<'a> {
+impl<'a> LogicalMessage<'a> {
     pub fn decode(bytes: &'a [u8]) -> Result<Self> {
         let reader = &mut Reader(bytes);
         Ok(match reader.u8()? {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use indicatif::{HumanBytes, HumanCount};
 
-use super::Request;
-use super::table::{Destination, Table};
+use super::ReshardRequest;
+use super::table::{Destination, MovedTable};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Layout, ShardId, ShardSet};
 use shardwire_catalog::Catalog;
 use shardwire_cluster::config::{DatabaseConfig, Login, ServerConfig, ShardUrl};
 use shardwire_cluster::load_catalog;
 use shardwire_cluster::shard::Shard;
-use shardwire_cluster::store::{Member, State, Stored, mismatch};
+use shardwire_cluster::store::{Member, ShardState, Stored, mismatch};
 use shardwire_cluster::topology::Topology;
 
 const MAX_SHARDS: usize = 1024;
@@ -27,16 +27,16 @@ pub struct Plan {
     pub moved: ShardSet,
     /// Positions in `to`.
     pub targets: ShardSet,
-    pub sources: Vec<Source>,
+    pub sources: Vec<SourceShard>,
     /// The present schema under the new map.
     pub catalog: Catalog,
     pub logins: Vec<Login>,
 }
 
-pub struct Source {
+pub struct SourceShard {
     pub shard: Arc<Shard>,
     /// Those whose rows this shard hands on.
-    pub tables: Vec<Table>,
+    pub tables: Vec<MovedTable>,
 }
 
 impl Plan {
@@ -44,7 +44,7 @@ impl Plan {
         current: &Topology,
         config: &DatabaseConfig,
         server: &ServerConfig,
-        request: &Request,
+        request: &ReshardRequest,
     ) -> Result<Self> {
         let mut urls = Vec::new();
         for shard in &current.shards {
@@ -70,7 +70,7 @@ impl Plan {
         let owners: Vec<_> = targets.iter().collect();
         document.colos = document.colos.iter().map(|layout| layout.moved(&moved, &owners)).collect();
         let stored =
-            Stored { state: State::Ready, revision: current.stored.revision + 1, document, ..from.stored.clone() };
+            Stored { state: ShardState::Ready, revision: current.stored.revision + 1, document, ..from.stored.clone() };
         let to = Topology::new(stored, Shard::unclaimed(&urls, server)?);
 
         let catalog = catalog_under(&to, &from, None).await?;
@@ -89,8 +89,8 @@ impl Plan {
         let mut sources = Vec::new();
         for id in self.moved.iter() {
             let shard = Arc::clone(self.from.shard(id)?);
-            let tables = Table::list(self, &shard).await.map_err(|error| shard.tag_error(error))?;
-            sources.push(Source { shard, tables });
+            let tables = MovedTable::list(self, &shard).await.map_err(|error| shard.tag_error(error))?;
+            sources.push(SourceShard { shard, tables });
         }
         self.sources = sources;
         Ok(())
@@ -111,7 +111,7 @@ impl Plan {
 }
 
 /// The positions of the shards that go, and of those that come.
-fn positions(shard_count: usize, request: &Request) -> Result<(ShardSet, ShardSet)> {
+fn positions(shard_count: usize, request: &ReshardRequest) -> Result<(ShardSet, ShardSet)> {
     let new_count = request.to.len() + request.replace.map_or(0, |_| shard_count - 1);
     if new_count > MAX_SHARDS {
         return Err(mismatch(format!("a database can have {MAX_SHARDS} shards at most"), "Give fewer --to URLs."));
@@ -173,7 +173,7 @@ impl fmt::Display for Plan {
 }
 
 impl Plan {
-    fn describe(&self, f: &mut fmt::Formatter<'_>, source: &Source, target: ShardId) -> fmt::Result {
+    fn describe(&self, f: &mut fmt::Formatter<'_>, source: &SourceShard, target: ShardId) -> fmt::Result {
         let mut line = |what: String, share: f64, is_included: &dyn Fn(&Destination) -> bool| {
             let tables = source.tables.iter().filter(|table| is_included(&table.destination));
             let (rows, bytes) = tables.fold((0, 0), |(rows, bytes), table| (rows + table.rows, bytes + table.bytes));
@@ -198,7 +198,7 @@ impl Plan {
     }
 
     /// The targets that this source has rows for.
-    pub(super) fn fed_by(&self, source: &Source) -> ShardSet {
+    pub(super) fn fed_by(&self, source: &SourceShard) -> ShardSet {
         if self.moved.iter().next() == Some(source.shard.id) {
             return self.targets.clone();
         }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tokio_postgres::Row;
 
 use super::job::Job;
-use super::{Plan, Request, dump, settings, target};
+use super::{Plan, ReshardRequest, dump, settings, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
 use shardwire_base::sqlstate;
@@ -15,7 +15,7 @@ use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify;
 
 /// `interrupted` is an earlier run of the same command, whose leftovers do not count.
-pub async fn check(plan: &Plan, request: &Request, interrupted: Option<&Job>) -> Result<()> {
+pub async fn check(plan: &Plan, request: &ReshardRequest, interrupted: Option<&Job>) -> Result<()> {
     let all = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets());
     setup::check_servers(all).await?;
     let is_sharded = plan.to.shards.len() > 1;

@@ -11,8 +11,8 @@ use super::Plan;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_catalog::Relation;
-use shardwire_catalog::sequences::{Layout, Position};
-use shardwire_cluster::control::Session;
+use shardwire_catalog::sequences::{Position, SequenceLayout};
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::shard::Shard;
 
 pub struct Sequences<'a> {
@@ -34,7 +34,7 @@ impl<'a> Sequences<'a> {
     }
 
     /// Returns an obstacle, if a sequence is locked.
-    pub async fn carry(&self, home: &Session) -> Result<Option<String>> {
+    pub async fn carry(&self, home: &ControlSession) -> Result<Option<String>> {
         let scripts = self.scripts(self.plan.to.map.all_shards()).await?;
         if self.plan.moved.len() < self.plan.from.shards.len() && !self.all.is_empty() {
             let flag = "SET LOCAL synchronous_commit = on; UPDATE shardwire.reshard SET sequences_unsettled = true";
@@ -48,10 +48,10 @@ impl<'a> Sequences<'a> {
         let mut scripts: HashMap<_, _> = shards.iter().map(|shard| (shard, Vec::new())).collect();
         for (number, sequence) in self.all.iter().enumerate() {
             let positions: Vec<_> = by_shard.iter().filter_map(|positions| positions.get(number).copied()).collect();
-            let found = Layout::found(sequence, &positions, self.plan.to.shards.len());
+            let found = SequenceLayout::found(sequence, &positions, self.plan.to.shards.len());
             for (shard, script) in &mut scripts {
                 let settle =
-                    |(layout, past): &(Layout, _)| layout.settle(shard.index(), layout.next(*past, &positions));
+                    |(layout, past): &(SequenceLayout, _)| layout.settle(shard.index(), layout.next(*past, &positions));
                 script.push(found.as_ref().map(settle).unwrap_or_default().join(";"));
             }
         }

@@ -11,7 +11,7 @@ const LIST: &str = "SELECT nullif(setrole, 0)::regrole::text, split_part(setting
     WHERE datname = current_database()";
 
 #[derive(PartialEq)]
-struct Setting {
+struct StoredSetting {
     role: Option<String>,
     name: String,
     value: String,
@@ -40,14 +40,14 @@ async fn set_missing(plan: &Plan, target: &Shard, ending: &str) -> Result<()> {
     Ok(())
 }
 
-async fn list(shard: &Shard) -> Result<Vec<Setting>> {
+async fn list(shard: &Shard) -> Result<Vec<StoredSetting>> {
     let rows = shard.control().await?.query_typed(LIST, &[]).await?;
     rows.iter()
-        .map(|row| Ok(Setting { role: row.try_get(0)?, name: row.try_get(1)?, value: row.try_get(2)? }))
+        .map(|row| Ok(StoredSetting { role: row.try_get(0)?, name: row.try_get(1)?, value: row.try_get(2)? }))
         .collect()
 }
 
-impl Setting {
+impl StoredSetting {
     fn statement(&self, database: &str) -> String {
         let Self { role, name, value } = self;
         let whose = role.as_ref().map(|role| format!("ROLE {role} IN ")).unwrap_or_default();

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use super::Plan;
 use super::monitor::Monitor;
 use super::pgoutput::Lsn;
-use super::snapshot::Snapshot;
+use super::snapshot::CopySnapshot;
 use super::source::PUBLICATION;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -35,7 +35,7 @@ pub fn prefix() -> String {
     APPLICATION_NAME.replace(' ', "_")
 }
 
-pub struct Slot {
+pub struct ReplicationSlot {
     connection: Dialed,
     name: String,
     /// Transactions that commit from here on are in the stream, and all others in the snapshot.
@@ -51,9 +51,9 @@ pub struct Changes {
     _pump: JoinSet<()>,
 }
 
-impl Slot {
+impl ReplicationSlot {
     /// Also returns the source as it was at the slot's start.
-    pub async fn create(plan: &Plan, source: &Shard, monitor: &Monitor) -> Result<(Self, Snapshot)> {
+    pub async fn create(plan: &Plan, source: &Shard, monitor: &Monitor) -> Result<(Self, CopySnapshot)> {
         let startup = [
             ("replication", "database"),
             ("client_encoding", "UTF8"),
@@ -73,7 +73,7 @@ impl Slot {
         let [_, Some(start), Some(snapshot), ..] = &row[..] else {
             return Err(Error::protocol("a slot has no snapshot"));
         };
-        let (start, snapshot) = (Lsn::parse(start)?, Snapshot::import(source, snapshot).await?);
+        let (start, snapshot) = (Lsn::parse(start)?, CopySnapshot::import(source, snapshot).await?);
         Ok((Self { connection, name, start }, snapshot))
     }
 

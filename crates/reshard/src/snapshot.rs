@@ -2,13 +2,13 @@
 
 use tokio_postgres::Client;
 
-use super::table::Table;
+use super::table::MovedTable;
 use shardwire_base::error::Result;
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::shard::Shard;
 use shardwire_sql::quote;
 
-pub struct Snapshot(Session);
+pub struct CopySnapshot(ControlSession);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reading {
@@ -17,7 +17,7 @@ pub enum Reading {
     MaybeEmptied,
 }
 
-impl Snapshot {
+impl CopySnapshot {
     pub async fn import(shard: &Shard, name: &str) -> Result<Self> {
         Self::begin(shard, &format!("SET TRANSACTION SNAPSHOT {}", quote::literal(name))).await
     }
@@ -40,7 +40,7 @@ impl Snapshot {
     }
 
     /// Call this after reading a table.
-    pub async fn let_go(&self, table: &Table) -> Result<Reading> {
+    pub async fn let_go(&self, table: &MovedTable) -> Result<Reading> {
         // The column is the snapshot's, and the function's value the present one.
         let sql = "SELECT relfilenode = pg_relation_filenode(oid) FROM pg_class WHERE oid = $1::text::regclass";
         let is_same = self.0.query_one(sql, &[&table.relation.sql()]).await?.try_get(0)?;

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use tokio_postgres::error::SqlState;
 
-use super::plan::Source;
+use super::plan::SourceShard;
 use super::preflight::version;
 use shardwire_base::error::Result;
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 
 pub const PUBLICATION: &str = "shardwire_reshard";
 const RETRY_AFTER: Duration = Duration::from_millis(300);
 
-pub async fn publish(source: &Source) -> Result<()> {
+pub async fn publish(source: &SourceShard) -> Result<()> {
     let session = source.shard.session().await?;
     // First, or the updates of a table without a key would fail from the moment that it is published.
     for table in source.tables.iter().filter(|table| table.replaced_identity.is_some()) {
@@ -27,15 +27,15 @@ pub async fn publish(source: &Source) -> Result<()> {
     session.batch_execute(&create).await.map_err(|error| source.shard.tag_error(error))
 }
 
-pub fn restoring_statements(source: &Source) -> Vec<String> {
-    let restore = |table: &super::table::Table| {
+pub fn restoring_statements(source: &SourceShard) -> Vec<String> {
+    let restore = |table: &super::table::MovedTable| {
         let identity = table.replaced_identity.as_ref()?;
         Some(format!("ALTER TABLE IF EXISTS ONLY {} REPLICA IDENTITY {identity}", table.relation.sql()))
     };
     source.tables.iter().filter_map(restore).collect()
 }
 
-pub async fn unpublish(session: &Session, restore: &[String]) -> Result<()> {
+pub async fn unpublish(session: &ControlSession, restore: &[String]) -> Result<()> {
     session.batch_execute(&format!("DROP PUBLICATION IF EXISTS {PUBLICATION}")).await?;
     for statement in restore {
         patiently(session, statement).await?;
@@ -43,7 +43,7 @@ pub async fn unpublish(session: &Session, restore: &[String]) -> Result<()> {
     Ok(())
 }
 
-pub async fn patiently(session: &Session, statement: &str) -> Result<()> {
+pub async fn patiently(session: &ControlSession, statement: &str) -> Result<()> {
     for attempt in 1u64.. {
         match session.batch_execute(&format!("SET LOCAL lock_timeout = 100; {statement}")).await {
             Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => tokio::time::sleep(RETRY_AFTER).await,

@@ -2,41 +2,41 @@
 
 use super::lookup;
 use super::pgoutput::Cell;
-use super::table::Table;
-use shardwire_catalog::{Column, Generated};
+use super::table::MovedTable;
+use shardwire_catalog::{Generated, TableColumn};
 use shardwire_sql::quote;
 
 #[derive(Default)]
-pub struct Statement<'a> {
+pub struct ApplyStatement<'a> {
     sql: String,
     types: Vec<&'a str>,
     values: Vec<Cell<'a>>,
 }
 
-impl<'a> Statement<'a> {
-    pub fn insert(table: &'a Table, new: &[Cell<'a>]) -> Self {
+impl<'a> ApplyStatement<'a> {
+    pub fn insert(table: &'a MovedTable, new: &[Cell<'a>]) -> Self {
         let mut statement = Self::default();
         statement.sql = statement.insertion(table, new);
         statement
     }
 
-    pub fn delete(table: &'a Table, old: &[Cell<'a>]) -> Self {
+    pub fn delete(table: &'a MovedTable, old: &[Cell<'a>]) -> Self {
         let mut statement = Self::default();
         statement.sql = format!("DELETE FROM ONLY {} WHERE {}", table.relation.sql(), statement.finding(table, old));
         statement
     }
 
     /// Returns the table's columns, in order.
-    pub fn delete_returning(table: &'a Table, old: &[Cell<'a>]) -> Self {
+    pub fn delete_returning(table: &'a MovedTable, old: &[Cell<'a>]) -> Self {
         let mut statement = Self::delete(table, old);
         let names: Vec<_> = table.columns.iter().map(|column| quote::name(&column.name)).collect();
         statement.sql += &format!(" RETURNING {}", names.join(", "));
         statement
     }
 
-    pub fn update(table: &'a Table, old: &[Cell<'a>], new: &[Cell<'a>]) -> Self {
+    pub fn update(table: &'a MovedTable, old: &[Cell<'a>], new: &[Cell<'a>]) -> Self {
         // No UPDATE can give such an identity column a value, nor do without any.
-        let is_fixed = |column: &Column| column.generated == Generated::IdentityAlways;
+        let is_fixed = |column: &TableColumn| column.generated == Generated::IdentityAlways;
         if table.columns.iter().any(is_fixed) || new.iter().all(|cell| *cell == Cell::Unchanged) {
             let mut statement = Self::delete(table, old);
             let insertion = statement.insertion(table, new);
@@ -45,7 +45,7 @@ impl<'a> Statement<'a> {
         }
         let mut statement = Self::default();
         let changed = table.columns.iter().zip(new).filter(|(_, cell)| **cell != Cell::Unchanged);
-        let assign = |(column, cell): (&'a Column, &Cell<'a>)| {
+        let assign = |(column, cell): (&'a TableColumn, &Cell<'a>)| {
             format!("{} = {}", quote::name(&column.name), statement.parameter(column, *cell))
         };
         let assignments = changed.map(assign).collect::<Vec<_>>().join(", ");
@@ -65,15 +65,15 @@ impl<'a> Statement<'a> {
         parenthesized(&self.values.iter().map(literal).collect::<Vec<_>>())
     }
 
-    fn parameter(&mut self, column: &'a Column, value: Cell<'a>) -> String {
+    fn parameter(&mut self, column: &'a TableColumn, value: Cell<'a>) -> String {
         self.types.push(&column.type_name);
         self.values.push(value);
         format!("${}", self.values.len())
     }
 
     /// Takes unchanged values from a relation called `former`.
-    fn insertion(&mut self, table: &'a Table, new: &[Cell<'a>]) -> String {
-        let value = |(column, cell): (&'a Column, &Cell<'a>)| match cell {
+    fn insertion(&mut self, table: &'a MovedTable, new: &[Cell<'a>]) -> String {
+        let value = |(column, cell): (&'a TableColumn, &Cell<'a>)| match cell {
             Cell::Unchanged => format!("former.{}", quote::name(&column.name)),
             _ => self.parameter(column, *cell),
         };
@@ -82,7 +82,7 @@ impl<'a> Statement<'a> {
     }
 
     /// A condition that holds for one row: this one, or in a table without a key, one that is identical to it.
-    fn finding(&mut self, table: &'a Table, old: &[Cell<'a>]) -> String {
+    fn finding(&mut self, table: &'a MovedTable, old: &[Cell<'a>]) -> String {
         let (mut conditions, mut unhashed) = (Vec::new(), Vec::new());
         for (position, (column, cell)) in table.columns.iter().zip(old).enumerate() {
             let name = quote::name(&column.name);

@@ -6,12 +6,12 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
 use shardwire_base::error::{Error, Result};
-use shardwire_cluster::store::Lock;
+use shardwire_cluster::store::AdvisoryLock;
 use shardwire_cluster::topology::Topology;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Step {
+pub enum ReshardStep {
     #[default]
     Preparing,
     Copying,
@@ -25,8 +25,8 @@ pub enum Step {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Status {
-    pub step: Step,
+pub struct ReshardStatus {
+    pub step: ReshardStep,
     /// Hosts and databases.
     pub targets: Vec<String>,
     pub rows_copied: u64,
@@ -37,7 +37,7 @@ pub struct Status {
     pub lag_bytes: u64,
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for ReshardStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Preparing => "preparing",
@@ -51,10 +51,10 @@ impl fmt::Display for Step {
     }
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for ReshardStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "to {}: {}", self.targets.join(", "), self.step)?;
-        if self.step == Step::Interrupted {
+        if self.step == ReshardStep::Interrupted {
             return f.write_str("; run the same command again, or undo it with --abort");
         }
         let (copied, expected) = (HumanCount(self.rows_copied), HumanCount(self.rows_expected));
@@ -63,8 +63,8 @@ impl fmt::Display for Status {
 }
 
 /// The reshard that is running or was interrupted, if there is one.
-pub async fn progress(topology: &Topology) -> Result<Option<Status>> {
-    if topology.stored.state == shardwire_cluster::store::State::Pending {
+pub async fn progress(topology: &Topology) -> Result<Option<ReshardStatus>> {
+    if topology.stored.state == shardwire_cluster::store::ShardState::Pending {
         return Ok(None);
     }
     let sql = format!(
@@ -72,9 +72,10 @@ pub async fn progress(topology: &Topology) -> Result<Option<Status>> {
              SELECT FROM pg_locks JOIN pg_database d ON d.oid = database
              WHERE datname = current_database() AND locktype = 'advisory' AND (classid, objid) = ({}) AND granted
          ) FROM shardwire.reshard",
-        Lock::Reshard
+        AdvisoryLock::Reshard
     );
     let Some(row) = topology.home()?.control().await?.query_typed_opt(&sql, &[]).await? else { return Ok(None) };
-    let status: Status = serde_json::from_str(row.try_get(0)?).map_err(|error| Error::internal(error.to_string()))?;
-    Ok(Some(if row.try_get(1)? { status } else { Status { step: Step::Interrupted, ..status } }))
+    let status: ReshardStatus =
+        serde_json::from_str(row.try_get(0)?).map_err(|error| Error::internal(error.to_string()))?;
+    Ok(Some(if row.try_get(1)? { status } else { ReshardStatus { step: ReshardStep::Interrupted, ..status } }))
 }

@@ -8,14 +8,14 @@ use super::Plan;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Column, Generated, Relation};
+use shardwire_catalog::{Generated, Relation, TableColumn};
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Destination {
-    /// The key is the first of `Table::columns`.
+    /// The key is the first of `MovedTable::columns`.
     ByKey {
         colo: ColoId,
         key_type: KeyType,
@@ -24,10 +24,10 @@ pub enum Destination {
     Home,
 }
 
-pub struct Table {
+pub struct MovedTable {
     pub relation: Relation,
     /// Without generated ones, which the target computes.
-    pub columns: Vec<Column>,
+    pub columns: Vec<TableColumn>,
     pub destination: Destination,
     /// Positions in `columns` that tell rows apart. If there are none, rows are matched by all their values.
     pub unique_key: Vec<usize>,
@@ -39,7 +39,7 @@ pub struct Table {
     pub bytes: u64,
 }
 
-impl Table {
+impl MovedTable {
     pub async fn list(plan: &Plan, source: &Shard) -> Result<Vec<Self>> {
         let rows = source.control().await?.query_typed(include_str!("tables.sql"), &[]).await?;
         let mut facts = HashMap::new();

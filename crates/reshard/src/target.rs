@@ -6,13 +6,13 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::job::Job;
-use super::plan::Source;
+use super::plan::SourceShard;
 use super::{Plan, settings};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
-use shardwire_cluster::control::{APPLICATION_NAME, Session};
+use shardwire_cluster::control::{APPLICATION_NAME, ControlSession};
 use shardwire_cluster::shard::Shard;
-use shardwire_cluster::store::{Identity, State, Stored, mismatch};
+use shardwire_cluster::store::{ShardIdentity, ShardState, Stored, mismatch};
 use shardwire_sql::lexer::Lexed;
 use shardwire_sql::quote;
 use shardwire_sql::redact::without_values;
@@ -30,14 +30,14 @@ const WRITER_SETTINGS: &str = "SET session_replication_role = replica; SET row_s
 const EXTENSIONS_SINCE_CLAIM: &str = "SELECT extname::text FROM pg_extension
     WHERE oid >= 16384 AND age(xmin) BETWEEN 0 AND (SELECT age(xmin) FROM pg_class WHERE oid = 'shardwire.identity'::regclass)";
 
-pub async fn writer(shard: &Shard) -> Result<Session> {
+pub async fn writer(shard: &Shard) -> Result<ControlSession> {
     let session = shard.session().await?;
     session.batch_execute(WRITER_SETTINGS).await.map_err(|error| shard.tag_error(error))?;
     Ok(session)
 }
 
 /// A connection to each target that the source has rows for.
-pub async fn writers(plan: &Plan, source: &Source) -> Result<BTreeMap<ShardId, Session>> {
+pub async fn writers(plan: &Plan, source: &SourceShard) -> Result<BTreeMap<ShardId, ControlSession>> {
     let mut writers = BTreeMap::new();
     for id in plan.fed_by(source).iter() {
         writers.insert(id, writer(plan.to.shard(id)?).await?);
@@ -65,7 +65,7 @@ pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<Str
 }
 
 /// Statement by statement, since one transaction cannot hold the locks of a large schema.
-async fn restore(shard: &Shard, session: &Session, script: &str) -> Result<()> {
+async fn restore(shard: &Shard, session: &ControlSession, script: &str) -> Result<()> {
     for statement in Lexed::new(script)?.statements() {
         let Err(error) = session.batch_execute(statement.sql()).await else { continue };
         let is_forbidden = error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE);
@@ -91,14 +91,16 @@ async fn claim(plan: &Plan, shard: &Shard) -> Result<()> {
     let identity = plan.to.stored.document.identities().find(|identity| identity.shard == shard.id);
     let identity = identity.ok_or_else(|| Error::internal("a target is not in the new map"))?;
     let mut session = shard.session().await?;
-    session.batch_execute(&format!("SELECT pg_advisory_lock({})", shardwire_cluster::store::Lock::Setup)).await?;
-    if Identity::read(&session).await?.is_some() {
+    session
+        .batch_execute(&format!("SELECT pg_advisory_lock({})", shardwire_cluster::store::AdvisoryLock::Setup))
+        .await?;
+    if ShardIdentity::read(&session).await?.is_some() {
         return Err(mismatch("it is the same database as another target", "Give each --to a database of its own."));
     }
     let transaction = session.transaction().await?;
     identity.claim(&transaction, &plan.to.secret).await?;
     if shard.id == ShardId::HOME {
-        Stored { state: State::Incoming, ..plan.to.stored.clone() }.write(&transaction).await?;
+        Stored { state: ShardState::Incoming, ..plan.to.stored.clone() }.write(&transaction).await?;
         let mut job = Job::new(plan);
         job.note_identities(plan);
         job.write(&transaction).await?;
@@ -122,7 +124,7 @@ pub async fn objects(client: &Client) -> Result<Vec<(String, String)>> {
 
 pub async fn wipe(shard: &Shard, job: &Job) -> Result<()> {
     let session = shard.session().await?;
-    if !Identity::read(&session).await?.is_some_and(|identity| job.claimed(&identity)) {
+    if !ShardIdentity::read(&session).await?.is_some_and(|identity| job.claimed(&identity)) {
         return Ok(());
     }
     // What a killed run had started may still be going.

@@ -29,7 +29,7 @@ const ACTIVITIES: [Activity; 4] = [Activity::Idle, Activity::IdleInTransaction, 
 
 /// What operators are told of a client.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum State {
+pub enum ClientStatus {
     Idle,
     IdleInTransaction,
     Active,
@@ -38,7 +38,7 @@ pub enum State {
     Stalled,
 }
 
-impl State {
+impl ClientStatus {
     pub const ALL: [Self; 5] = [Self::Idle, Self::IdleInTransaction, Self::Active, Self::Waiting, Self::Stalled];
 
     pub fn name(self) -> &'static str {
@@ -46,7 +46,7 @@ impl State {
     }
 }
 
-pub struct Identity {
+pub struct ClientIdentity {
     pub user: String,
     pub database: String,
     pub application: String,
@@ -54,7 +54,7 @@ pub struct Identity {
     pub encrypted: bool,
 }
 
-impl Identity {
+impl ClientIdentity {
     pub fn of(arrival: &Arrival, database: &str, application: Option<&String>) -> Self {
         Self {
             user: arrival.user.clone(),
@@ -69,7 +69,7 @@ impl Identity {
 pub struct ClientHandle {
     pub pid: i32,
     pub secret: [u8; 4],
-    pub identity: Identity,
+    pub identity: ClientIdentity,
     pub connected: SystemTime,
     pub cancel: CancelHandle,
     /// The activity in the low two bits and its age in ticks above, so that one store sets both.
@@ -86,13 +86,13 @@ impl ClientHandle {
         self.activity.store(activity as u32, Ordering::Relaxed);
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> ClientStatus {
         match ACTIVITIES[self.activity.load(Ordering::Relaxed) as usize & 3] {
-            Activity::Idle => State::Idle,
-            Activity::IdleInTransaction => State::IdleInTransaction,
-            Activity::Active if self.cancel.has_targets() => State::Active,
-            Activity::Active => State::Waiting,
-            Activity::Stalled => State::Stalled,
+            Activity::Idle => ClientStatus::Idle,
+            Activity::IdleInTransaction => ClientStatus::IdleInTransaction,
+            Activity::Active if self.cancel.has_targets() => ClientStatus::Active,
+            Activity::Active => ClientStatus::Waiting,
+            Activity::Stalled => ClientStatus::Stalled,
         }
     }
 
@@ -152,7 +152,7 @@ pub struct Registration<'a> {
 }
 
 impl Clients {
-    pub fn register(&self, identity: Identity, cancel: CancelHandle, limit: usize) -> Result<Registration<'_>> {
+    pub fn register(&self, identity: ClientIdentity, cancel: CancelHandle, limit: usize) -> Result<Registration<'_>> {
         let mut clients = self.0.lock();
         if clients.len() >= limit {
             let error = Error::new(sqlstate::TOO_MANY_CONNECTIONS, "sorry, too many clients already");

@@ -28,7 +28,7 @@ pub struct TempFileUsage {
 }
 
 pub struct Spool {
-    blocks: Vec<Block>,
+    blocks: Vec<Chunk>,
     /// Whole `DataRow` frames that are not in a block yet.
     unsealed: Vec<u8>,
     rows: usize,
@@ -38,13 +38,13 @@ pub struct Spool {
     file: TempFile,
 }
 
-struct Block {
+struct Chunk {
     /// How many rows this block and the earlier ones hold.
     rows_through: usize,
-    place: Place,
+    place: ChunkLocation,
 }
 
-enum Place {
+enum ChunkLocation {
     Memory(Bytes),
     File { offset: usize, length: usize },
 }
@@ -82,10 +82,10 @@ impl Spool {
         let block = Bytes::from(std::mem::take(&mut self.unsealed).into_boxed_slice());
         let place = match block.len() {
             0 => return Ok(()),
-            length if self.budget.charge_if_spare(length, MOST_MEMORY_BYTES) => Place::Memory(block),
-            length => Place::File { offset: self.file.append(block).await?, length },
+            length if self.budget.charge_if_spare(length, MOST_MEMORY_BYTES) => ChunkLocation::Memory(block),
+            length => ChunkLocation::File { offset: self.file.append(block).await?, length },
         };
-        self.blocks.push(Block { rows_through: self.rows, place });
+        self.blocks.push(Chunk { rows_through: self.rows, place });
         Ok(())
     }
 
@@ -97,8 +97,8 @@ impl Spool {
             Some((recent, bytes, ends)) if recent == at => (bytes, ends),
             _ => {
                 let bytes = match block.place {
-                    Place::Memory(ref bytes) => bytes.clone(),
-                    Place::File { offset, length } => self.file.read(offset, length).await?,
+                    ChunkLocation::Memory(ref bytes) => bytes.clone(),
+                    ChunkLocation::File { offset, length } => self.file.read(offset, length).await?,
                 };
                 let next = |&end: &usize| Some(end + frame_length(bytes.get(end..)?).ok()??);
                 let ends = std::iter::successors(Some(0), next).collect();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use tokio::io::AsyncWriteExt;
 
-use super::client_handle::{Clients, Identity, Registration};
+use super::client_handle::{ClientIdentity, Clients, Registration};
 use super::login::Arrival;
 use super::reservation::MemoryReservation;
 use super::service::Service;
@@ -15,7 +15,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend;
 use shardwire_cluster::config::{Config, User};
-use shardwire_txn::settings::{self, Values};
+use shardwire_txn::settings::{self, SettingValues};
 use shardwire_txn::transaction::Transaction;
 
 /// Tools connect here to ask whether their own database exists.
@@ -76,7 +76,7 @@ async fn admit<'a>(
     let (database, deadlocks) = (Arc::clone(&service.database), Arc::clone(&service.deadlocks));
     let mut txn =
         Transaction::new(database, deadlocks, Arc::clone(&service.common.gathered_bytes), user.shard_login.clone());
-    let identity = Identity::of(arrival, name, startup.get("application_name"));
+    let identity = ClientIdentity::of(arrival, name, startup.get("application_name"));
     let registration = clients.register(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
     txn.log_in(&user.name, startup).await?;
     let mut listed: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
@@ -98,8 +98,8 @@ fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(
 }
 
 /// As in Postgres, a parameter of its own wins over one in `options`.
-fn startup_settings(parameters: &[(String, String)]) -> Result<Values> {
-    let mut settings = Values::new();
+fn startup_settings(parameters: &[(String, String)]) -> Result<SettingValues> {
+    let mut settings = SettingValues::new();
     for (name, value) in parameters {
         match name.as_str() {
             "options" => read_options(value)?

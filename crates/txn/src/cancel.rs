@@ -12,10 +12,10 @@ use shardwire_base::sqlstate;
 use shardwire_cluster::connection::Remote;
 
 #[derive(Clone, Default)]
-pub struct CancelHandle(Arc<Canceller>);
+pub struct CancelHandle(Arc<SharedCancel>);
 
 #[derive(Default)]
-struct Canceller {
+struct SharedCancel {
     /// Whether `state.reason` is set, readable without the lock.
     requested: AtomicBool,
     state: Mutex<CancelState>,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::sequence_affinity::SequenceAffinity;
-use super::settings::{Baseline, SettingScope, Settings, SettingsSync, Values};
+use super::settings::{Baseline, SettingScope, SettingValues, Settings, SettingsSync};
 use shardwire_base::placement::ShardId;
 use shardwire_catalog::Catalog;
 
@@ -37,7 +37,7 @@ struct PrivateCatalog {
 
 impl Revertible {
     fn at_login(baseline: Baseline) -> Self {
-        let settings = Settings::new(Arc::new(baseline), Values::new());
+        let settings = Settings::new(Arc::new(baseline), SettingValues::new());
         Self { lasting: Arc::clone(&settings), effective: settings, private_catalog: None, changed_schema: false }
     }
 }
@@ -68,7 +68,7 @@ impl ClientState {
         if is_current { now } else { before }
     }
 
-    pub fn edit_settings(&mut self, scope: SettingScope, edit: impl Fn(&mut Values)) {
+    pub fn edit_settings(&mut self, scope: SettingScope, edit: impl Fn(&mut SettingValues)) {
         self.current.effective = self.current.effective.edited(&edit);
         if scope == SettingScope::Session {
             self.current.lasting = self.current.lasting.edited(&edit);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::table::Table;
+use super::table::ResultTable;
 use super::{connections, settings, traffic};
 use crate::router::Router;
 use crate::router::reload::reload;
@@ -14,9 +14,9 @@ use shardwire_session::client_handle::ClientHandle;
 use shardwire_session::service::Service;
 use shardwire_sql::lexer::Statement;
 
-type View = fn(&Router) -> Table;
+type ConsoleView = fn(&Router) -> ResultTable;
 
-const VIEWS: [(&str, &str, View); 14] = [
+const VIEWS: [(&str, &str, ConsoleView); 14] = [
     ("POOLS", "connections and waiting clients, by shard and role", connections::pools),
     ("CLIENTS", "every client", connections::clients),
     ("SERVERS", "every pooled connection to a shard", connections::servers),
@@ -43,8 +43,8 @@ const ACTIONS: [(&str, &str); 6] = [
 ];
 
 #[derive(Clone)]
-pub enum Command {
-    Show(View),
+pub enum ConsoleCommand {
+    Show(ConsoleView),
     Pause(Option<String>),
     Resume(Option<String>),
     Reload,
@@ -55,7 +55,7 @@ pub enum Command {
     Ignored(&'static str),
 }
 
-impl Command {
+impl ConsoleCommand {
     pub fn parse(statement: &Statement<'_>) -> Result<Self> {
         Self::read(statement).ok_or_else(|| {
             Error::new(sqlstate::SYNTAX_ERROR, "the admin console has no such command")
@@ -94,7 +94,7 @@ impl Command {
     }
 
     /// The rows, if it returns any. This changes nothing.
-    pub fn table(&self, router: &Router) -> Option<Table> {
+    pub fn table(&self, router: &Router) -> Option<ResultTable> {
         if let Self::Show(view) = self { Some(view(router)) } else { None }
     }
 
@@ -175,9 +175,9 @@ async fn pause(services: Vec<Arc<Service>>, admin: &ClientHandle) -> Result<()> 
     Ok(())
 }
 
-fn help(_: &Router) -> Table {
+fn help(_: &Router) -> ResultTable {
     let views = VIEWS.iter().map(|(name, meaning, _)| (format!("SHOW {name}"), *meaning));
-    Table::of(views.chain(ACTIONS.map(|(usage, meaning)| (usage.to_owned(), meaning))))
+    ResultTable::of(views.chain(ACTIONS.map(|(usage, meaning)| (usage.to_owned(), meaning))))
         .text("command", |(usage, _)| usage.clone())
         .text("description", |(_, meaning)| (*meaning).to_owned())
         .done()

@@ -6,12 +6,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use foldhash::HashMap;
 
-use super::table::Table;
+use super::table::ResultTable;
 use crate::router::Router;
 use shardwire_cluster::connection::Remote;
 use shardwire_cluster::pool::{Census, Pool};
 use shardwire_cluster::shard::Shard;
-use shardwire_session::client_handle::{ClientHandle, State};
+use shardwire_session::client_handle::{ClientHandle, ClientStatus};
 use shardwire_session::service::Service;
 
 /// The connections to one shard as one role.
@@ -41,10 +41,10 @@ fn role_pools(router: &Router) -> Vec<RolePool> {
     pools
 }
 
-pub fn pools(router: &Router) -> Table {
+pub fn pools(router: &Router) -> ResultTable {
     // A pause holds clients before they pick a shard, so they count on their database's first row.
     let mut held = HashMap::<_, usize>::default();
-    for client in router.clients.all().iter().filter(|client| client.state() == State::Waiting) {
+    for client in router.clients.all().iter().filter(|client| client.state() == ClientStatus::Waiting) {
         *held.entry(client.identity.database.clone()).or_default() += 1;
     }
     let counted = role_pools(router).into_iter().map(|pool| {
@@ -53,7 +53,7 @@ pub fn pools(router: &Router) -> Table {
         census.waiting += held.remove(database.name()).filter(|_| database.is_paused()).unwrap_or(0);
         (pool, census)
     });
-    Table::of(counted)
+    ResultTable::of(counted)
         .text("database", |(pool, _)| pool.service.database.name().to_owned())
         .text("user", |(pool, _)| pool.role.clone())
         .number("cl_active", |(_, census)| census.lent)
@@ -68,7 +68,7 @@ pub fn pools(router: &Router) -> Table {
         .done()
 }
 
-pub fn clients(router: &Router) -> Table {
+pub fn clients(router: &Router) -> ResultTable {
     let mut clients = router.clients.all();
     clients.sort_by_key(|client| client.connected);
     let participants = |remotes: Vec<Arc<Remote>>| {
@@ -78,10 +78,10 @@ pub fn clients(router: &Router) -> Table {
     let config = router.config();
     // An admin's command needs no shard connection.
     let state = |client: &ClientHandle| match client.state() {
-        State::Waiting if super::is_named(&client.identity.database, &config) => State::Active,
+        ClientStatus::Waiting if super::is_named(&client.identity.database, &config) => ClientStatus::Active,
         state => state,
     };
-    Table::of(clients)
+    ResultTable::of(clients)
         .text("type", |_| "C".to_owned())
         .text("user", |client| client.identity.user.clone())
         .text("database", |client| client.identity.database.clone())
@@ -97,7 +97,7 @@ pub fn clients(router: &Router) -> Table {
         .done()
 }
 
-pub fn servers(router: &Router) -> Table {
+pub fn servers(router: &Router) -> ResultTable {
     let mut holders = HashMap::default();
     for client in router.clients.all() {
         holders.extend(client.cancel.targets().iter().map(|remote| (Arc::as_ptr(remote), client.pid)));
@@ -107,7 +107,7 @@ pub fn servers(router: &Router) -> Table {
         let remotes = pool.lanes.iter().flat_map(|lane| lane.remotes());
         remotes.map(move |(remote, is_idle)| (pool, remote, is_idle))
     });
-    Table::of(servers)
+    ResultTable::of(servers)
         .text("type", |_| "S".to_owned())
         .text("user", |(pool, ..)| pool.role.clone())
         .text("database", |(pool, ..)| pool.service.database.name().to_owned())

@@ -12,15 +12,15 @@ use std::sync::Arc;
 use bytes::{BufMut, Bytes};
 use foldhash::HashMap;
 
-use self::command::Command;
-use self::table::Table;
+use self::command::ConsoleCommand;
+use self::table::ResultTable;
 use crate::router::Router;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
 use shardwire_base::wire::frontend::{Formats, Message, Subject};
 use shardwire_cluster::config::Config;
-use shardwire_session::client_handle::{Activity, ClientHandle, Identity, Registration};
+use shardwire_session::client_handle::{Activity, ClientHandle, ClientIdentity, Registration};
 use shardwire_session::login::Arrival;
 use shardwire_session::reservation::MemoryReservation;
 use shardwire_session::socket::Socket;
@@ -72,7 +72,7 @@ pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
 fn admit<'a>(arrival: &Arrival, router: &'a Router) -> Result<Registration<'a>> {
     check_admin(&arrival.user, router)?;
     let application = arrival.parameters.iter().find(|(name, _)| name == "application_name");
-    let identity = Identity::of(arrival, &arrival.database, application.map(|(_, value)| value));
+    let identity = ClientIdentity::of(arrival, &arrival.database, application.map(|(_, value)| value));
     router.clients.register(identity, CancelHandle::default(), router.config().server.max_clients + RESERVED_CLIENTS)
 }
 
@@ -90,13 +90,13 @@ struct Console<'a> {
     admin: &'a ClientHandle,
     socket: Socket,
     /// `None` is the empty statement.
-    statements: HashMap<Vec<u8>, Option<Command>>,
-    portals: HashMap<Vec<u8>, Portal>,
+    statements: HashMap<Vec<u8>, Option<ConsoleCommand>>,
+    portals: HashMap<Vec<u8>, ConsolePortal>,
 }
 
-struct Portal {
-    command: Option<Command>,
-    table: Option<Table>,
+struct ConsolePortal {
+    command: Option<ConsoleCommand>,
+    table: Option<ResultTable>,
     formats: Formats,
 }
 
@@ -154,7 +154,7 @@ impl Console<'_> {
             Message::Parse { name, sql, .. } => {
                 let parsed = OwnedStatement::new(sql)?;
                 let statement = Some(parsed.statement()).filter(|statement| !statement.tokens.is_empty());
-                keep(&mut self.statements, name, statement.as_ref().map(Command::parse).transpose()?)?;
+                keep(&mut self.statements, name, statement.as_ref().map(ConsoleCommand::parse).transpose()?)?;
                 backend::PARSE_COMPLETE
             }
             Message::Bind(bind) => {
@@ -192,7 +192,8 @@ impl Console<'_> {
     }
 
     async fn query(&mut self, text: &str) -> Result<()> {
-        let commands: Result<Vec<_>> = Lexed::new(text)?.statements().map(|each| Command::parse(&each)).collect();
+        let commands: Result<Vec<_>> =
+            Lexed::new(text)?.statements().map(|each| ConsoleCommand::parse(&each)).collect();
         let commands = commands?;
         if commands.is_empty() {
             self.socket.out().put_slice(backend::EMPTY_QUERY);
@@ -206,29 +207,29 @@ impl Console<'_> {
         Ok(())
     }
 
-    fn statement(&self, name: &[u8]) -> Result<Option<Command>> {
+    fn statement(&self, name: &[u8]) -> Result<Option<ConsoleCommand>> {
         self.statements
             .get(name)
             .cloned()
             .ok_or_else(|| missing(sqlstate::INVALID_SQL_STATEMENT_NAME, "prepared statement", name))
     }
 
-    fn take_portal(&mut self, name: &[u8]) -> Result<Portal> {
+    fn take_portal(&mut self, name: &[u8]) -> Result<ConsolePortal> {
         self.portals.remove(name).ok_or_else(|| missing(sqlstate::INVALID_CURSOR_NAME, "portal", name))
     }
 
-    fn open(&self, command: Option<Command>, formats: Formats) -> Portal {
-        Portal { table: command.as_ref().and_then(|command| command.table(self.router)), command, formats }
+    fn open(&self, command: Option<ConsoleCommand>, formats: Formats) -> ConsolePortal {
+        ConsolePortal { table: command.as_ref().and_then(|command| command.table(self.router)), command, formats }
     }
 
     /// Describes the rows, or returns what the extended protocol says if there are none.
-    fn describe(&mut self, portal: &Portal) -> &'static [u8] {
+    fn describe(&mut self, portal: &ConsolePortal) -> &'static [u8] {
         let Some(table) = &portal.table else { return backend::NO_DATA };
         backend::row_description(self.socket.out(), &table.columns, &portal.formats);
         b""
     }
 
-    async fn execute(&mut self, portal: &mut Portal, max_rows: u32) -> Result<()> {
+    async fn execute(&mut self, portal: &mut ConsolePortal, max_rows: u32) -> Result<()> {
         let Some(command) = &portal.command else {
             self.socket.out().put_slice(backend::EMPTY_QUERY);
             return Ok(());

@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::table::Table;
+use super::table::ResultTable;
 use crate::router::Router;
 use crate::router::reload::FIXED;
 use shardwire_cluster::config::ServerConfig;
 use shardwire_cluster::shard::{Health, Shard};
 
-type Setting = (&'static str, fn(&ServerConfig) -> String);
+type ConfigKey = (&'static str, fn(&ServerConfig) -> String);
 
-const SETTINGS: [Setting; 24] = [
+const SETTINGS: [ConfigKey; 24] = [
     ("connect_timeout_ms", |server| server.connect_timeout.as_millis().to_string()),
     ("drain_timeout_ms", |server| server.drain_timeout.as_millis().to_string()),
     ("gather_bytes_per_router", |server| server.gather_bytes_per_router.to_string()),
@@ -50,9 +50,9 @@ pub fn is_setting(name: &str) -> bool {
     name == "pool_size" || SETTINGS.iter().any(|(known, _)| *known == name)
 }
 
-pub fn config(router: &Router) -> Table {
+pub fn config(router: &Router) -> ResultTable {
     let (config, defaults) = (router.config(), ServerConfig::default());
-    Table::of(SETTINGS)
+    ResultTable::of(SETTINGS)
         .text("key", |(name, _)| (*name).to_owned())
         .text("value", |(_, read)| read(&config.server))
         .text("default", |(_, read)| read(&defaults))
@@ -60,12 +60,12 @@ pub fn config(router: &Router) -> Table {
         .done()
 }
 
-pub fn databases(router: &Router) -> Table {
+pub fn databases(router: &Router) -> ResultTable {
     let connections = |shard: &Arc<Shard>| {
         let census = shard.pools.census();
         census.idle + census.lent
     };
-    Table::of(router.services().into_iter().map(|service| Arc::clone(&service.database)))
+    ResultTable::of(router.services().into_iter().map(|service| Arc::clone(&service.database)))
         .text("name", |database| database.name().to_owned())
         .number("pool_size", |database| database.config().pool_size)
         .text("pool_mode", |_| "transaction".to_owned())
@@ -76,8 +76,8 @@ pub fn databases(router: &Router) -> Table {
         .done()
 }
 
-pub fn users(router: &Router) -> Table {
-    Table::of(&router.config().users)
+pub fn users(router: &Router) -> ResultTable {
+    ResultTable::of(&router.config().users)
         .text("name", |user| user.name.clone())
         .text("pool_mode", |_| "transaction".to_owned())
         .text("admin", |user| yes_or_no(user.admin))
@@ -86,7 +86,7 @@ pub fn users(router: &Router) -> Table {
         .done()
 }
 
-pub fn shards(router: &Router) -> Table {
+pub fn shards(router: &Router) -> ResultTable {
     let mut shards = Vec::new();
     for service in router.services() {
         let topology = service.database.topology();
@@ -100,7 +100,7 @@ pub fn shards(router: &Router) -> Table {
             (service.database.name().to_owned(), Arc::clone(shard), partitions, state, error)
         }));
     }
-    Table::of(shards)
+    ResultTable::of(shards)
         .text("database", |(database, ..)| database.clone())
         .number("shard", |(_, shard, ..)| shard.id.0)
         .text("address", |(_, shard, ..)| shard.url().to_string())
@@ -110,7 +110,7 @@ pub fn shards(router: &Router) -> Table {
         .done()
 }
 
-pub fn shard_map(router: &Router) -> Table {
+pub fn shard_map(router: &Router) -> ResultTable {
     let services = router.services();
     let topologies: Vec<_> = services.iter().map(|each| (each.database.name(), each.database.topology())).collect();
     let mut ranges = Vec::new();
@@ -119,7 +119,7 @@ pub fn shard_map(router: &Router) -> Table {
             ranges.extend(layout.ranges().map(|(range, shard)| (*database, topology.map.epoch, layout, range, shard)));
         }
     }
-    Table::of(ranges)
+    ResultTable::of(ranges)
         .text("database", |(database, ..)| (*database).to_owned())
         .number("epoch", |(_, epoch, ..)| epoch.0)
         .text("colo", |(_, _, layout, ..)| layout.name.clone())
@@ -130,15 +130,15 @@ pub fn shard_map(router: &Router) -> Table {
         .done()
 }
 
-pub fn state(router: &Router) -> Table {
+pub fn state(router: &Router) -> ResultTable {
     let paused = router.services().iter().all(|service| service.database.is_paused());
     let draining = router.stopping.is_cancelled();
-    Table::of([("active", !paused && !draining), ("paused", paused), ("draining", draining)])
+    ResultTable::of([("active", !paused && !draining), ("paused", paused), ("draining", draining)])
         .text("key", |(name, _)| (*name).to_owned())
         .text("value", |(_, value)| yes_or_no(*value))
         .done()
 }
 
-pub fn version(_: &Router) -> Table {
-    Table::of([()]).text("version", |()| concat!("shardwire ", env!("CARGO_PKG_VERSION")).to_owned()).done()
+pub fn version(_: &Router) -> ResultTable {
+    ResultTable::of([()]).text("version", |()| concat!("shardwire ", env!("CARGO_PKG_VERSION")).to_owned()).done()
 }

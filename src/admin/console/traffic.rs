@@ -2,14 +2,14 @@
 
 use std::cmp::Reverse;
 
-use super::table::Table;
+use super::table::ResultTable;
 use crate::router::Router;
 use shardwire_base::counters::micros;
 use shardwire_session::meter::stats::Totals;
 
 const MOST_ROWS: usize = 100;
 
-struct Report {
+struct TrafficReport {
     database: String,
     total: Totals,
     earlier: Totals,
@@ -18,7 +18,7 @@ struct Report {
 
 type Figure = fn(&Totals) -> u64;
 
-impl Report {
+impl TrafficReport {
     /// A reshard starts the pools' times again.
     fn growth(&self, figure: Figure) -> u64 {
         figure(&self.total).saturating_sub(figure(&self.earlier))
@@ -34,13 +34,13 @@ impl Report {
 }
 
 /// Times are in microseconds, as in PgBouncer.
-pub fn stats(router: &Router) -> Table {
+pub fn stats(router: &Router) -> ResultTable {
     let reports = router.services().into_iter().map(|service| {
         let (since, earlier) = service.stats.baseline();
         let database = service.database.name().to_owned();
-        Report { database, total: service.totals(), earlier, micros_since: micros(since.elapsed()) }
+        TrafficReport { database, total: service.totals(), earlier, micros_since: micros(since.elapsed()) }
     });
-    Table::of(reports)
+    ResultTable::of(reports)
         .text("database", |report| report.database.clone())
         .number("total_xact_count", |report| report.total.transactions)
         .number("total_query_count", |report| report.total.statements)
@@ -59,13 +59,13 @@ pub fn stats(router: &Router) -> Table {
         .done()
 }
 
-pub fn hot_keys(router: &Router) -> Table {
+pub fn hot_keys(router: &Router) -> ResultTable {
     let (services, mut keys) = (router.services(), Vec::new());
     for service in &services {
         let estimates = service.stats.hot_keys.estimates();
         keys.extend(estimates.into_iter().map(|(key, statements)| (&service.database, key, statements)));
     }
-    Table::of(highest(keys, |(.., statements)| *statements))
+    ResultTable::of(highest(keys, |(.., statements)| *statements))
         .text("database", |(database, ..)| database.name().to_owned())
         .text("colo", |(database, key, _)| database.topology().map.colo_name(key.colo).to_owned())
         .text("key", |(_, key, _)| key.text.clone())
@@ -74,13 +74,13 @@ pub fn hot_keys(router: &Router) -> Table {
         .done()
 }
 
-pub fn fan_outs(router: &Router) -> Table {
+pub fn fan_outs(router: &Router) -> ResultTable {
     let (services, mut statements) = (router.services(), Vec::new());
     for service in &services {
         let fan_outs = service.stats.fan_outs.lock();
         statements.extend(fan_outs.iter().map(|(text, fan_out)| (service.database.name(), text.clone(), *fan_out)));
     }
-    Table::of(highest(statements, |(.., fan_out)| fan_out.shards))
+    ResultTable::of(highest(statements, |(.., fan_out)| fan_out.shards))
         .text("database", |(database, ..)| (*database).to_owned())
         .number("calls", |(.., fan_out)| fan_out.calls)
         .number("shard_calls", |(.., fan_out)| fan_out.shards)

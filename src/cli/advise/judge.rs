@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::Sample;
-use super::source::Source;
+use super::source::SourceDatabase;
 use crate::cli::explain::{describe, plan_by};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Format, Parameter};
@@ -61,7 +61,7 @@ pub struct Workload {
 }
 
 pub struct Judge<'s> {
-    source: &'s Source,
+    source: &'s SourceDatabase,
     routes: HashMap<u128, Result<Route>>,
     /// The cost of each shape when it needs several shards.
     verdicts: HashMap<u128, Cost>,
@@ -75,7 +75,7 @@ impl Tally {
 }
 
 impl<'s> Judge<'s> {
-    pub fn new(source: &'s Source) -> Self {
+    pub fn new(source: &'s SourceDatabase) -> Self {
         Self { source, routes: HashMap::default(), verdicts: HashMap::default(), workload: Workload::default() }
     }
 

@@ -12,15 +12,15 @@ use std::path::PathBuf;
 
 use self::judge::Judge;
 use self::report::Report;
-use self::source::Source;
+use self::source::SourceDatabase;
 use super::say;
-use super::target::Target;
+use super::target::DatabaseArgs;
 use shardwire_base::error::Result;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct AdviseArgs {
     #[command(flatten)]
-    target: Target,
+    target: DatabaseArgs,
     /// The unsharded database [default: the config's first shard]
     #[arg(long, value_name = "URL", env = "SHARDWIRE_SOURCE", hide_env_values = true)]
     source: Option<String>,
@@ -51,9 +51,9 @@ struct Sample {
     millis: f64,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: AdviseArgs) -> Result<()> {
     let config = args.target.file.load()?;
-    let source = Source::open(&args, args.target.one(&config)?, &config.server).await?;
+    let source = SourceDatabase::open(&args, args.target.one(&config)?, &config.server).await?;
     let mut judge = Judge::new(&source);
     if args.log.is_empty() {
         for sample in statistics::read(&source.session).await? {

@@ -6,7 +6,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::judge::{Cost, Finding, Tally, Workload};
-use super::source::Source;
+use super::source::SourceDatabase;
 use super::spread::ColoSpread;
 use crate::cli::figures::{bar, share};
 use shardwire_base::error::Error;
@@ -29,7 +29,7 @@ pub struct Report {
     total: Tally,
     /// No part of `total`.
     housekeeping: Tally,
-    costs: Vec<Share>,
+    costs: Vec<CostShare>,
     worst: Vec<Finding>,
     broken_constraints: Vec<Fault>,
     refused_functions: Vec<Fault>,
@@ -38,7 +38,7 @@ pub struct Report {
 }
 
 #[derive(Serialize)]
-struct Share {
+struct CostShare {
     cost: Cost,
     #[serde(flatten)]
     tally: Tally,
@@ -53,13 +53,13 @@ struct Fault {
 }
 
 impl Report {
-    pub fn new(source: &Source, workload: Workload, colos: Vec<ColoSpread>, top: usize) -> Self {
+    pub fn new(source: &SourceDatabase, workload: Workload, colos: Vec<ColoSpread>, top: usize) -> Self {
         let mut total = Tally::default();
         workload.costs.values().for_each(|&tally| total.add(tally));
         let costs = COSTS.iter().map(|&(cost, _)| {
             let tally = workload.costs.get(&cost).copied().unwrap_or_default();
             let share_of_calls = share(tally.calls as f64, total.calls as f64);
-            Share { cost, tally, share_of_calls, share_of_time: share(tally.millis, total.millis) }
+            CostShare { cost, tally, share_of_calls, share_of_time: share(tally.millis, total.millis) }
         });
         let fault = |error: &Error| Fault {
             problem: error.message().into(),
@@ -86,7 +86,7 @@ impl Report {
     fn write_costs(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "On {} shards: {}", self.shards, self.total)?;
         writeln!(f, "  {:18} {:28} share of time", "", "share of calls")?;
-        for Share { cost, share_of_calls, share_of_time, .. } in &self.costs {
+        for CostShare { cost, share_of_calls, share_of_time, .. } in &self.costs {
             writeln!(f, "  {:18} {}  {}", name(*cost), bar(*share_of_calls), bar(*share_of_time))?;
         }
         writeln!(f, "  Left out, as they use no table of yours: {}", self.housekeeping)

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use tokio_postgres::types::Type;
 
-use super::Args;
+use super::AdviseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardMap;
 use shardwire_base::sqlstate;
 use shardwire_catalog::Catalog;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig, ShardUrl};
-use shardwire_cluster::control::Session;
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::load_catalog;
 use shardwire_cluster::setup;
 use shardwire_cluster::shard::Shard;
@@ -20,15 +20,15 @@ use shardwire_planner::Context;
 const SETTINGS: &str = "SET default_transaction_read_only = on; SET row_security = off; SET lock_timeout = '10s';
     RESET search_path; RESET DateStyle";
 
-pub struct Source {
-    pub session: Session,
+pub struct SourceDatabase {
+    pub session: ControlSession,
     pub catalog: Catalog,
     pub map: ShardMap,
     search_path: Vec<String>,
 }
 
-impl Source {
-    pub async fn open(args: &Args, candidate: &DatabaseConfig, server: &ServerConfig) -> Result<Self> {
+impl SourceDatabase {
+    pub async fn open(args: &AdviseArgs, candidate: &DatabaseConfig, server: &ServerConfig) -> Result<Self> {
         let url = match &args.source {
             Some(text) => ShardUrl::parse(text, Path::new(""))
                 .map_err(|problem| Error::new(sqlstate::CONFIG_FILE_ERROR, problem))?,

@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use serde::Serialize;
 use tokio_postgres::types::Type;
 
-use super::source::Source;
+use super::source::SourceDatabase;
 use crate::cli::figures::{share, skew};
 use shardwire_base::error::Result;
 use shardwire_catalog::Relation;
@@ -39,7 +39,7 @@ pub struct TableSpread {
     pub rows_without_key: u64,
 }
 
-pub async fn measure(source: &Source) -> Result<Vec<ColoSpread>> {
+pub async fn measure(source: &SourceDatabase) -> Result<Vec<ColoSpread>> {
     let mut colos = Vec::new();
     for (position, layout) in source.map.layouts().iter().enumerate() {
         let is_member = |table: &&Relation| table.key().is_some_and(|(colo, _)| usize::from(colo.0) == position);
@@ -57,7 +57,7 @@ pub async fn measure(source: &Source) -> Result<Vec<ColoSpread>> {
     Ok(colos)
 }
 
-async fn measure_table(source: &Source, table: &Relation) -> Result<Option<TableSpread>> {
+async fn measure_table(source: &SourceDatabase, table: &Relation) -> Result<Option<TableSpread>> {
     let Some(((colo, column), key_type)) = table.key().zip(table.key_type) else { return Ok(None) };
     let sampled = (SAMPLE_BYTES / size(source, table).await?).min(1.0);
     let (column, from, percent) = (quote::name(&column.name), table.sql(), sampled * 100.0);
@@ -87,7 +87,7 @@ async fn measure_table(source: &Source, table: &Relation) -> Result<Option<Table
 }
 
 /// In bytes, with its descendants.
-async fn size(source: &Source, table: &Relation) -> Result<f64> {
+async fn size(source: &SourceDatabase, table: &Relation) -> Result<f64> {
     let (mut family, mut next) = (vec![table.oid], 0);
     while let Some(member) = family.get(next).and_then(|&oid| source.catalog.relation_by_oid(oid)) {
         family.extend(&member.children);

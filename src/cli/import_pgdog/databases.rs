@@ -11,7 +11,7 @@ use shardwire_base::error::Result;
 use shardwire_cluster::config::{Host, Login, Secret, ShardUrl, SslMode};
 
 #[derive(Serialize)]
-pub struct Entry {
+pub struct DatabaseSection {
     name: String,
     shards: Vec<String>,
     pool_size: u32,
@@ -29,16 +29,16 @@ pub struct Defaults {
     multi_shard: Option<&'static str>,
 }
 
-pub struct Database {
+pub struct ImportedDatabase {
     pub name: String,
     pub reference_tables: Vec<String>,
     /// Whose role the shard URLs name, where the entries name none.
     pub owner: Option<Login>,
-    shards: Vec<Shard>,
+    shards: Vec<ImportedShard>,
     pool_size: u32,
 }
 
-struct Shard {
+struct ImportedShard {
     /// The primary first. The router uses whichever is writable.
     hosts: Vec<Host>,
     database: String,
@@ -55,7 +55,7 @@ enum Role {
 
 struct Server {
     role: Role,
-    shard: Shard,
+    shard: ImportedShard,
     pool_size: Option<u32>,
     rest: Section,
 }
@@ -78,7 +78,7 @@ impl Defaults {
     }
 }
 
-pub fn read(entries: Vec<Section>, defaults: &Defaults, notes: &mut Notes) -> Result<Vec<Database>> {
+pub fn read(entries: Vec<Section>, defaults: &Defaults, notes: &mut Notes) -> Result<Vec<ImportedDatabase>> {
     let mut clusters = BTreeMap::<String, BTreeMap<usize, Vec<Server>>>::new();
     for mut entry in entries {
         let (name, number) = (entry.required("name")?, entry.number("shard")?.unwrap_or(0));
@@ -88,14 +88,14 @@ pub fn read(entries: Vec<Section>, defaults: &Defaults, notes: &mut Notes) -> Re
     // The larger of two that share a server is the sharded one; the smaller is a way to reach one shard directly.
     let mut clusters = Vec::from_iter(clusters);
     clusters.sort_by_key(|(_, shards)| std::cmp::Reverse(shards.len()));
-    let mut databases: Vec<Database> = Vec::new();
+    let mut databases: Vec<ImportedDatabase> = Vec::new();
     for (name, shards) in clusters {
         let what = format!("database {name:?}");
         if shards.values().flatten().all(|server| server.role == Role::Replica) {
             notes.dropped(what, "it has only replicas, and every statement runs on a primary");
             continue;
         }
-        let database = Database::assemble(name, shards, defaults, notes)?;
+        let database = ImportedDatabase::assemble(name, shards, defaults, notes)?;
         match databases.iter().find(|other| other.overlaps(&database)) {
             Some(other) => notes.dropped(what, format!("it is part of {:?}; use a routing hint there", other.name)),
             None => databases.push(database),
@@ -113,7 +113,7 @@ impl Server {
             Some(other) => return Err(invalid(format!("{entry}: `role` is {other:?}, not primary, replica or auto"))),
         };
         entry.accept("pooler_mode", &["transaction"]);
-        let shard = Shard {
+        let shard = ImportedShard {
             hosts: vec![Host { name: entry.required("host")?, port: entry.number("port")?.unwrap_or(5432) }],
             database: entry.text("database_name")?.unwrap_or_else(|| cluster.into()),
             user: entry.text("user")?,
@@ -123,7 +123,7 @@ impl Server {
     }
 }
 
-impl Shard {
+impl ImportedShard {
     /// `servers` starts with the one most likely to be writable.
     fn assemble(what: &str, servers: Vec<Server>, notes: &mut Notes) -> Result<Self> {
         let mut whole: Option<Self> = None;
@@ -175,7 +175,7 @@ impl Shard {
     }
 }
 
-impl Database {
+impl ImportedDatabase {
     fn assemble(
         name: String,
         numbered: BTreeMap<usize, Vec<Server>>,
@@ -190,7 +190,7 @@ impl Database {
             }
             servers.sort_by_key(|server| server.role);
             sizes.extend(servers.first().map(|server| server.pool_size.unwrap_or(defaults.pool_size)));
-            shards.push(Shard::assemble(&format!("shard {number} of database {name:?}"), servers, notes)?);
+            shards.push(ImportedShard::assemble(&format!("shard {number} of database {name:?}"), servers, notes)?);
         }
         let pool_size = sizes.iter().copied().min().unwrap_or(defaults.pool_size);
         if sizes.iter().any(|&size| size != pool_size) {
@@ -215,9 +215,9 @@ impl Database {
         self.shards.iter().map(|shard| shard.login(of_user)).collect()
     }
 
-    pub fn into_entry(self, defaults: &Defaults) -> Entry {
+    pub fn into_entry(self, defaults: &Defaults) -> DatabaseSection {
         let owner = self.owner.unwrap_or_else(|| Login { role: "postgres".into(), password: None });
-        Entry {
+        DatabaseSection {
             shards: self.shards.iter().map(|shard| shard.url(&owner, defaults)).collect(),
             name: self.name,
             pool_size: self.pool_size,

@@ -21,7 +21,7 @@ use shardwire_base::error::Result;
 use shardwire_cluster::config::Config;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ImportPgdogArgs {
     /// PgDog's main config file
     #[arg(short, long, value_name = "FILE", default_value = "pgdog.toml")]
     config: PathBuf,
@@ -34,17 +34,17 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Document {
+struct ImportedConfig {
     server: toml::Table,
-    users: Vec<users::Entry>,
-    databases: Vec<databases::Entry>,
+    users: Vec<users::UserSection>,
+    databases: Vec<databases::DatabaseSection>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    sharded_tables: Vec<tables::Rule>,
+    sharded_tables: Vec<tables::TableSection>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     colos: Vec<tables::Colo>,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: ImportPgdogArgs) -> Result<()> {
     let users = args.users.unwrap_or_else(|| args.config.with_file_name("users.toml"));
     let folder = args.config.parent().unwrap_or(Path::new(""));
     let (text, notes) = convert(Section::load(&args.config)?, Section::load(&users)?, folder)?;
@@ -72,7 +72,7 @@ fn convert(mut main: Section, mut accounts: Section, folder: &Path) -> Result<(S
     [general, main, accounts].into_iter().for_each(|section| section.finish(&mut notes));
 
     let databases = databases.into_iter().map(|database| database.into_entry(&defaults)).collect();
-    let text = toml::to_string_pretty(&Document { server, users, databases, sharded_tables, colos })
+    let text = toml::to_string_pretty(&ImportedConfig { server, users, databases, sharded_tables, colos })
         .map_err(|error| invalid(error.to_string()))?;
     Config::parse(&text, Path::new("the converted config"))?;
     Ok((text, notes))

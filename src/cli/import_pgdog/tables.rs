@@ -3,12 +3,12 @@
 
 use serde::Serialize;
 
-use super::databases::Database;
+use super::databases::ImportedDatabase;
 use super::section::{Notes, Section};
 use shardwire_base::error::Result;
 
 #[derive(Serialize)]
-pub struct Rule {
+pub struct TableSection {
     database: String,
     colo: &'static str,
     schema: Option<String>,
@@ -26,7 +26,11 @@ pub struct Colo {
 
 const NO_DATABASE: &str = "the config has no such database";
 
-pub fn convert(main: &mut Section, databases: &mut [Database], notes: &mut Notes) -> Result<(Vec<Rule>, Vec<Colo>)> {
+pub fn convert(
+    main: &mut Section,
+    databases: &mut [ImportedDatabase],
+    notes: &mut Notes,
+) -> Result<(Vec<TableSection>, Vec<Colo>)> {
     let (mut rules, mut colos) = (Vec::new(), Vec::new());
     for mut entry in main.list("sharded_tables")? {
         match read_rule(&mut entry, &rules, databases)? {
@@ -51,7 +55,7 @@ pub fn convert(main: &mut Section, databases: &mut [Database], notes: &mut Notes
         }
         entry.finish(notes);
     }
-    for Database { name, .. } in databases.iter().filter(|database| database.is_sharded()) {
+    for ImportedDatabase { name, .. } in databases.iter().filter(|database| database.is_sharded()) {
         notes.advise(format!(
             "PgDog keeps a table that no rule names on every shard; here its rows are on shard 0 alone. Add such \
              tables to `reference_tables` of {name:?}: \"shardwire verify\" names them."
@@ -61,7 +65,11 @@ pub fn convert(main: &mut Section, databases: &mut [Database], notes: &mut Notes
 }
 
 /// The rule, or why there can be none.
-fn read_rule(entry: &mut Section, earlier: &[Rule], databases: &[Database]) -> Result<Result<Rule, String>> {
+fn read_rule(
+    entry: &mut Section,
+    earlier: &[TableSection],
+    databases: &[ImportedDatabase],
+) -> Result<Result<TableSection, String>> {
     let (database, column, schema) = (entry.required("database")?, entry.required("column")?, entry.text("schema")?);
     let name = entry.text("name")?.or(entry.text("table")?);
     let data_type = match entry.text("data_type")?.map(|name| name.to_lowercase()).as_deref() {
@@ -70,7 +78,7 @@ fn read_rule(entry: &mut Section, earlier: &[Rule], databases: &[Database]) -> R
         Some("uuid") => "uuid",
         Some(other) => return Ok(Err(format!("key {column:?} has the type {other:?}, which no shard key can have"))),
     };
-    let is_repeat = |other: &Rule| {
+    let is_repeat = |other: &TableSection| {
         (&other.database, &other.schema, &other.name) == (&database, &schema, &name)
             && (name.is_some() || other.column == column)
     };
@@ -79,6 +87,6 @@ fn read_rule(entry: &mut Section, earlier: &[Rule], databases: &[Database]) -> R
     } else if earlier.iter().any(is_repeat) {
         Err(format!("an earlier entry gives the same tables their key, so {column:?} is none"))
     } else {
-        Ok(Rule { database, colo: data_type, schema, name, column, data_type })
+        Ok(TableSection { database, colo: data_type, schema, name, column, data_type })
     })
 }

@@ -2,14 +2,14 @@
 
 use serde::Serialize;
 
-use super::databases::Database;
+use super::databases::ImportedDatabase;
 use super::section::{Notes, Section};
 use shardwire_base::error::Result;
 use shardwire_cluster::config::{Login, Secret};
 use shardwire_cluster::store::random_token;
 
 #[derive(Default, Serialize)]
-pub struct Entry {
+pub struct UserSection {
     name: String,
     password: String,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -35,9 +35,9 @@ struct Grant {
 pub fn convert(
     entries: Vec<Section>,
     admin: Section,
-    databases: &mut [Database],
+    databases: &mut [ImportedDatabase],
     notes: &mut Notes,
-) -> Result<Vec<Entry>> {
+) -> Result<Vec<UserSection>> {
     let mut grants = Vec::new();
     for entry in entries {
         grants.extend(read(entry, databases, notes)?);
@@ -45,19 +45,19 @@ pub fn convert(
     grants.sort_by(|a, b| a.user.cmp(&b.user));
     let mut users: Vec<_> = grants.chunk_by(|a, b| a.user == b.user).filter_map(|same| merge(same, notes)).collect();
     add_admin(admin, &mut users, notes)?;
-    for Database { name, owner, .. } in databases.iter() {
+    for ImportedDatabase { name, owner, .. } in databases.iter() {
         if owner.is_none() {
             notes.advise(format!("Database {name:?} has no user: add one, and check the role in its shard URLs."));
         }
     }
     if users.is_empty() {
         notes.advise("A config needs a user, so it has \"postgres\" with a random password and no database.");
-        users.push(Entry { name: "postgres".into(), password: random_token(), ..Entry::default() });
+        users.push(UserSection { name: "postgres".into(), password: random_token(), ..UserSection::default() });
     }
     Ok(users)
 }
 
-fn read(mut entry: Section, databases: &mut [Database], notes: &mut Notes) -> Result<Vec<Grant>> {
+fn read(mut entry: Section, databases: &mut [ImportedDatabase], notes: &mut Notes) -> Result<Vec<Grant>> {
     let user = entry.required("name")?;
     let mut passwords =
         entry.text("password")?.into_iter().chain(entry.names("passwords")?).filter(|text| !text.is_empty());
@@ -94,7 +94,7 @@ fn read(mut entry: Section, databases: &mut [Database], notes: &mut Notes) -> Re
 }
 
 /// Our users have one password, and at most one role of their own.
-fn merge(grants: &[Grant], notes: &mut Notes) -> Option<Entry> {
+fn merge(grants: &[Grant], notes: &mut Notes) -> Option<UserSection> {
     let Grant { user, password, .. } = grants.first()?;
     let own_login = grants.iter().find(|grant| !grant.is_owner).and_then(|grant| grant.logins.first());
     let mut databases = Vec::new();
@@ -114,7 +114,7 @@ fn merge(grants: &[Grant], notes: &mut Notes) -> Option<Entry> {
         notes.advise(format!("User {user:?} had no password and now has a random one: set it."));
         random_token()
     });
-    Some(Entry {
+    Some(UserSection {
         name: user.clone(),
         password,
         admin: false,
@@ -124,12 +124,12 @@ fn merge(grants: &[Grant], notes: &mut Notes) -> Option<Entry> {
     })
 }
 
-fn add_admin(mut admin: Section, users: &mut Vec<Entry>, notes: &mut Notes) -> Result<()> {
+fn add_admin(mut admin: Section, users: &mut Vec<UserSection>, notes: &mut Notes) -> Result<()> {
     // Without a password, PgDog lets nobody in.
     if let Some(password) = admin.text("password")? {
         let name = admin.text("user")?.unwrap_or_else(|| "admin".into());
         match users.iter_mut().find(|user| user.name == name) {
-            None => users.push(Entry { name, password, admin: true, ..Entry::default() }),
+            None => users.push(UserSection { name, password, admin: true, ..UserSection::default() }),
             Some(user) if user.password == password => user.admin = true,
             Some(_) => notes.dropped(format!("{admin}: user {name:?}"), "a user of that name has another password"),
         }

@@ -41,7 +41,7 @@ pub struct Rules {
 
 /// Why the rules give a table no distribution.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Conflict {
+pub enum RuleConflict {
     #[error("table {table} matches two sharding rules, by its columns \"{first}\" and \"{second}\"")]
     TwoRules { table: TableName, first: String, second: String },
     #[error("table {table} is configured both as sharded and as a reference table")]
@@ -50,7 +50,7 @@ pub enum Conflict {
     MissingColumn { table: TableName, column: String },
 }
 
-impl Conflict {
+impl RuleConflict {
     pub fn hint(&self) -> &'static str {
         match self {
             Self::TwoRules { .. } => {
@@ -83,7 +83,7 @@ impl Rules {
         schema: &str,
         table: &str,
         columns: impl IntoIterator<Item = impl AsRef<str>>,
-    ) -> Result<Distribution, Conflict> {
+    ) -> Result<Distribution, RuleConflict> {
         let columns: Vec<_> = columns.into_iter().collect();
         let position = |rule: &Rule| columns.iter().position(|column| column.as_ref() == rule.column);
         let name = || TableName { schema: Some(schema.into()), table: table.into() };
@@ -102,14 +102,18 @@ impl Rules {
         let mut closest = matching.iter().filter(|(closeness, _)| Some(*closeness) == as_sharded).map(|(_, rule)| rule);
         let Some(rule) = closest.next() else { return Ok(Distribution::Unsharded) };
         if as_reference == as_sharded {
-            return Err(Conflict::ShardedAndReference { table: name() });
+            return Err(RuleConflict::ShardedAndReference { table: name() });
         }
         if let Some(other) = closest.find(|other| (other.colo, &other.column) != (rule.colo, &rule.column)) {
-            return Err(Conflict::TwoRules { table: name(), first: rule.column.clone(), second: other.column.clone() });
+            return Err(RuleConflict::TwoRules {
+                table: name(),
+                first: rule.column.clone(),
+                second: other.column.clone(),
+            });
         }
         match position(rule) {
             Some(column) => Ok(Distribution::Sharded { colo: rule.colo, column }),
-            None => Err(Conflict::MissingColumn { table: name(), column: rule.column.clone() }),
+            None => Err(RuleConflict::MissingColumn { table: name(), column: rule.column.clone() }),
         }
     }
 
@@ -158,7 +162,7 @@ mod tests {
 
     #[test]
     fn rules_that_disagree_are_an_error() {
-        assert!(matches!(rules().classify("public", "t", ["org_id", "shard_key"]), Err(Conflict::TwoRules { .. })));
-        assert!(matches!(rules().classify("public", "orgs", ["org_id"]), Err(Conflict::MissingColumn { .. })));
+        assert!(matches!(rules().classify("public", "t", ["org_id", "shard_key"]), Err(RuleConflict::TwoRules { .. })));
+        assert!(matches!(rules().classify("public", "orgs", ["org_id"]), Err(RuleConflict::MissingColumn { .. })));
     }
 }

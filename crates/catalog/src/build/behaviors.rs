@@ -2,25 +2,25 @@
 
 use foldhash::HashMap;
 
-use crate::code::{Body, Graph, Needs, Node, Resolver};
-use crate::rows::{self, Action};
+use crate::code::{CallGraph, CodeBody, Needs, Node, Resolver};
+use crate::rows::{self, ForeignKeyAction};
 use crate::uses::Uses;
-use crate::{Behavior, Catalog, Command, Oid, RelationKind, Volatility};
+use crate::{Behavior, Catalog, Oid, RelationKind, Volatility, WriteCommand};
 use shardwire_base::error::Error;
 
 /// The functions whose text could be read.
-pub type Bodies<'a> = HashMap<Oid, (&'a rows::Function, Body)>;
+pub type Bodies<'a> = HashMap<Oid, (&'a rows::FunctionRow, CodeBody)>;
 
 pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'a> {
     let legible = picture.functions.iter().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql"));
     let bodies =
-        legible.map(|row| (row.oid, (row, Body::of_text(row.source.as_deref().unwrap_or_default())))).collect();
+        legible.map(|row| (row.oid, (row, CodeBody::of_text(row.source.as_deref().unwrap_or_default())))).collect();
     let mut participants = Links { resolver: Resolver(catalog), needs: HashMap::default() };
     participants.add_functions(picture, &bodies);
     participants.add_relations();
     participants.add_definitions(picture);
     participants.add_reactions(picture);
-    catalog.graph = Graph::solve(participants.needs);
+    catalog.graph = CallGraph::solve(participants.needs);
     describe_functions(catalog, picture);
     describe_defaults(catalog, picture);
     describe_relations(catalog, picture);
@@ -61,18 +61,18 @@ impl Links<'_> {
                 Vec::from_iter(relation.key().map(|(colo, _)| colo));
             let read = &mut self.add(Node::Read(oid), Node::Open(oid)).own.behavior;
             (read.reach.reads, read.effects.temporary) = (storage, is_temporary);
-            for command in Command::ALL {
+            for command in WriteCommand::ALL {
                 self.add(Node::Write(oid, command), Node::Open(oid));
                 let write = &mut self.add(Node::Write(oid, command), Node::Fire(oid, command)).own.behavior;
                 (write.reach.writes, write.effects.temporary) = (storage, is_temporary);
             }
             for &child in &relation.children {
-                for command in Command::ALL {
+                for command in WriteCommand::ALL {
                     self.add(Node::Fire(oid, command), Node::Fire(child, command));
                 }
                 // A row that moves between partitions is deleted and inserted.
-                for command in [Command::Insert, Command::Delete] {
-                    self.add(Node::Fire(oid, Command::Update), Node::Fire(child, command));
+                for command in [WriteCommand::Insert, WriteCommand::Delete] {
+                    self.add(Node::Fire(oid, WriteCommand::Update), Node::Fire(child, command));
                 }
             }
         }
@@ -87,7 +87,7 @@ impl Links<'_> {
             }
             self.add_uses(Node::Open(row.relation), &view.uses);
             for (&table, command) in
-                view.uses.relations.iter().flat_map(|table| Command::ALL.map(|command| (table, command)))
+                view.uses.relations.iter().flat_map(|table| WriteCommand::ALL.map(|command| (table, command)))
             {
                 if table != row.relation {
                     self.add(Node::Fire(row.relation, command), Node::Write(table, command));
@@ -101,7 +101,7 @@ impl Links<'_> {
         }
         let domain_defaults = domain_defaults(picture);
         for column in &picture.columns {
-            let insert = Node::Write(column.relation, Command::Insert);
+            let insert = Node::Write(column.relation, WriteCommand::Insert);
             if let Some(uses) = default_uses(column, &domain_defaults) {
                 self.add_uses(insert, uses);
             } else if !column.identity.is_empty() {
@@ -112,7 +112,7 @@ impl Links<'_> {
 
     fn add_reactions(&mut self, picture: &rows::Picture) {
         for trigger in &picture.triggers {
-            for command in Command::ALL.into_iter().filter(|&command| trigger.fires_on(command)) {
+            for command in WriteCommand::ALL.into_iter().filter(|&command| trigger.fires_on(command)) {
                 let resolver = self.resolver;
                 let needs = self.add_uses(Node::Fire(trigger.relation, command), &trigger.uses);
                 resolver.call(trigger.function, needs);
@@ -126,16 +126,18 @@ impl Links<'_> {
         let indexes = picture.index_expressions.iter().map(|index| (index.relation, &index.uses));
         let computed = picture.columns.iter().filter(|column| column.is_computed);
         for (relation, uses) in checks.chain(indexes).chain(computed.map(|column| (column.relation, &column.uses))) {
-            for command in [Command::Insert, Command::Update] {
+            for command in [WriteCommand::Insert, WriteCommand::Update] {
                 self.add_uses(Node::Fire(relation, command), uses);
             }
         }
         for key in &picture.foreign_keys {
-            let on_delete = if key.on_delete == Action::Cascade { Command::Delete } else { Command::Update };
-            for (action, cause, effect) in
-                [(key.on_update, Command::Update, Command::Update), (key.on_delete, Command::Delete, on_delete)]
-            {
-                if action != Action::Nothing {
+            let on_delete =
+                if key.on_delete == ForeignKeyAction::Cascade { WriteCommand::Delete } else { WriteCommand::Update };
+            for (action, cause, effect) in [
+                (key.on_update, WriteCommand::Update, WriteCommand::Update),
+                (key.on_delete, WriteCommand::Delete, on_delete),
+            ] {
+                if action != ForeignKeyAction::Nothing {
                     self.add(Node::Fire(key.target, cause), Node::Write(key.relation, effect)).own.fires_triggers =
                         true;
                 }
@@ -179,7 +181,7 @@ fn domain_defaults(picture: &rows::Picture) -> HashMap<Oid, &Uses> {
     picture.types.iter().filter(|of| of.default.is_some()).map(|of| (of.oid, &of.uses)).collect()
 }
 
-fn default_uses<'a>(column: &'a rows::Column, domains: &HashMap<Oid, &'a Uses>) -> Option<&'a Uses> {
+fn default_uses<'a>(column: &'a rows::ColumnRow, domains: &HashMap<Oid, &'a Uses>) -> Option<&'a Uses> {
     column.default.as_ref().map(|_| &column.uses).or(domains.get(&column.type_oid).copied())
 }
 
@@ -201,7 +203,7 @@ fn describe_relations(catalog: &mut Catalog, picture: &rows::Picture) {
     for row in &picture.relations {
         let Some(relation) = catalog.user.relations.by_oid_mut(row.oid) else { continue };
         relation.on_read = catalog.graph.total(Node::Open(row.oid)).behavior;
-        for (command, on_write) in Command::ALL.into_iter().zip(&mut relation.on_write) {
+        for (command, on_write) in WriteCommand::ALL.into_iter().zip(&mut relation.on_write) {
             let summary = catalog.graph.total(Node::Fire(row.oid, command));
             (on_write.behavior, on_write.has_triggers) = (summary.behavior, summary.fires_triggers);
         }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use foldhash::HashSet;
 
 use super::WriteFault;
-use crate::rows::{self, Action};
-use crate::{Catalog, Command, Relation};
+use crate::rows::{self, ForeignKeyAction};
+use crate::{Catalog, Relation, WriteCommand};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution::{Reference, Sharded, Unsharded};
 
@@ -55,7 +55,7 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFau
     });
     let fault = |(table, error): (&Relation, Error)| WriteFault {
         relation: table.oid,
-        commands: vec![Command::Insert, Command::Update],
+        commands: vec![WriteCommand::Insert, WriteCommand::Update],
         error,
     };
     unique.chain(exclusions).chain(foreign).chain(cycles).map(fault).collect()
@@ -102,12 +102,13 @@ pub fn foreign_key_fault(what: &str, from: (&Relation, &[usize]), to: (&Relation
 }
 
 /// An action that changes a row's key would leave the row on the old key's shard.
-fn action_fault(what: &str, table: &Relation, target: &Relation, foreign_key: &rows::ForeignKey) -> Option<Error> {
+fn action_fault(what: &str, table: &Relation, target: &Relation, foreign_key: &rows::ForeignKeyRow) -> Option<Error> {
     let (_, key) = table.key()?;
     let changes = |action, columns: &[i16]| {
-        columns.contains(&key.number) && (action == Action::SetDefault || action == Action::SetNull && !key.not_null)
+        columns.contains(&key.number)
+            && (action == ForeignKeyAction::SetDefault || action == ForeignKeyAction::SetNull && !key.not_null)
     };
-    let follows_reference = foreign_key.on_update == Action::Cascade
+    let follows_reference = foreign_key.on_update == ForeignKeyAction::Cascade
         && target.distribution == Reference
         && foreign_key.columns.contains(&key.number);
     let strands = follows_reference

@@ -16,9 +16,9 @@ use serde_json::json;
 pub use constraints::{foreign_key_fault, unique_fault};
 pub use restrictions::Restrictions;
 
-use super::code::{self, Graph};
-use super::oids::Layout;
-use super::{Catalog, Command, Effects, FIRST_USER_OID, Objects, Oid, OidMap, Tables, Type, TypeKind, rows};
+use super::code::{self, CallGraph};
+use super::oids::BinaryLayout;
+use super::{Catalog, Effects, FIRST_USER_OID, Objects, Oid, OidMap, Tables, Type, TypeKind, WriteCommand, rows};
 use crate::uses::Uses;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Rules, ShardMap};
@@ -116,7 +116,7 @@ impl Catalog {
             user,
             oids: Vec::new(),
             everything: Tables { unsharded: true, ..Tables::default() },
-            graph: Graph::default(),
+            graph: CallGraph::default(),
             views: HashMap::default(),
             temporary_indexes: Vec::new(),
             faults: Vec::new(),
@@ -124,8 +124,8 @@ impl Catalog {
         }
     }
 
-    fn printed_views(&self, views: &mut [rows::View]) -> HashMap<String, Arc<PrintedView>> {
-        let printed = |view: &mut rows::View| match view.definition.take() {
+    fn printed_views(&self, views: &mut [rows::ViewRow]) -> HashMap<String, Arc<PrintedView>> {
+        let printed = |view: &mut rows::ViewRow| match view.definition.take() {
             Some(text) => {
                 let definition = text.trim().trim_end_matches(';').to_owned();
                 Some(Arc::new(PrintedView { definition, uses: std::mem::take(&mut view.uses) }))
@@ -135,13 +135,13 @@ impl Catalog {
         views.iter_mut().filter_map(|view| Some((view.version.clone(), printed(view)?))).collect()
     }
 
-    fn layout(&self, of: &Type) -> Option<Layout> {
+    fn layout(&self, of: &Type) -> Option<BinaryLayout> {
         match self.type_by_oid(self.base_type(of.oid))?.kind {
-            TypeKind::Array { .. } => Some(Layout::Array),
-            TypeKind::Composite { .. } => Some(Layout::Record),
-            TypeKind::Range { element } => Some(Layout::Range { element }),
+            TypeKind::Array { .. } => Some(BinaryLayout::Array),
+            TypeKind::Composite { .. } => Some(BinaryLayout::Record),
+            TypeKind::Range { element } => Some(BinaryLayout::Range { element }),
             TypeKind::Multirange { range } => match self.type_by_oid(range)?.kind {
-                TypeKind::Range { element } => Some(Layout::Multirange { element }),
+                TypeKind::Range { element } => Some(BinaryLayout::Multirange { element }),
                 _ => None,
             },
             _ => None,
@@ -179,7 +179,7 @@ impl Catalog {
 /// Why some writes to a relation would go wrong.
 struct WriteFault {
     relation: Oid,
-    commands: Vec<Command>,
+    commands: Vec<WriteCommand>,
     error: Error,
 }
 

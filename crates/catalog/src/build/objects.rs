@@ -40,7 +40,7 @@ pub fn temporary_indexes(picture: &rows::Picture, objects: &Objects) -> Vec<Stri
     picture.indexes.iter().filter(|index| is_temporary(index.relation)).map(|index| index.name.clone()).collect()
 }
 
-fn relation(row: &rows::Relation) -> Relation {
+fn relation(row: &rows::RelationRow) -> Relation {
     let kind = match row.kind {
         _ if row.oid < FIRST_USER_OID || row.schema == ROUTER_SCHEMA => RelationKind::System,
         _ if row.schema == TEMPORARY_SCHEMA => RelationKind::Temporary,
@@ -61,7 +61,7 @@ fn add_columns(objects: &mut Objects, picture: &rows::Picture) {
         picture.types.iter().filter_map(|of| Some((of.oid, of.default.as_ref()?))).collect();
     for row in &picture.columns {
         let Some(relation) = objects.relations.by_oid_mut(row.relation) else { continue };
-        relation.columns.push(Column {
+        relation.columns.push(TableColumn {
             name: row.name.clone(),
             number: row.number,
             type_oid: row.type_oid,
@@ -82,7 +82,7 @@ fn add_columns(objects: &mut Objects, picture: &rows::Picture) {
 }
 
 fn add_links(objects: &mut Objects, picture: &rows::Picture) {
-    for &rows::Inheritance { child, parent } in &picture.inheritance {
+    for &rows::InheritanceRow { child, parent } in &picture.inheritance {
         // Indexes have partitions too, and another session's temporary table may inherit from a permanent one.
         if let Some(relation) = objects.relations.by_oid_mut(child) {
             relation.parents.push(parent);
@@ -99,7 +99,7 @@ fn add_links(objects: &mut Objects, picture: &rows::Picture) {
 fn add_sequences(objects: &mut Objects, picture: &rows::Picture) {
     let owners = picture.sequence_users.iter().filter(|user| user.owns);
     let owners: HashMap<_, _> = owners.map(|user| (user.sequence, (user.relation, user.column))).collect();
-    for &rows::Sequence { relation, increment, start, min, max, .. } in &picture.sequences {
+    for &rows::SequenceRow { relation, increment, start, min, max, .. } in &picture.sequences {
         let Some(relation) = objects.relations.by_oid_mut(relation) else { continue };
         let owner = owners.get(&relation.oid).copied();
         relation.sequence = Some(Sequence { increment, start, min, max, owner });
@@ -116,7 +116,7 @@ fn add_sequences(objects: &mut Objects, picture: &rows::Picture) {
     }
 }
 
-pub fn function(row: &rows::Function) -> Function {
+pub fn function(row: &rows::FunctionRow) -> Function {
     // A procedure's caller passes its OUT arguments too.
     let passed = row.argument_modes.as_ref().filter(|_| row.kind == 'p').map_or(row.argument_types.len(), Vec::len);
     let mut function = Function {
@@ -146,7 +146,7 @@ pub fn function(row: &rows::Function) -> Function {
     function
 }
 
-fn operator(row: &rows::Operator) -> Operator {
+fn operator(row: &rows::OperatorRow) -> Operator {
     Operator {
         oid: row.oid,
         schema: row.schema.clone(),
@@ -157,7 +157,7 @@ fn operator(row: &rows::Operator) -> Operator {
     }
 }
 
-fn type_of(row: &rows::Type) -> Type {
+fn type_of(row: &rows::TypeRow) -> Type {
     Type {
         oid: row.oid,
         schema: row.schema.clone(),
@@ -179,7 +179,7 @@ fn type_of(row: &rows::Type) -> Type {
     }
 }
 
-fn collation(row: &rows::Collation) -> Collation {
+fn collation(row: &rows::CollationRow) -> Collation {
     Collation {
         sql: names::qualified(&row.schema, &row.name),
         is_deterministic: row.is_deterministic,

@@ -35,7 +35,7 @@ pub fn find(catalog: &Catalog, picture: &rows::Picture) -> Restrictions {
             Some(Error::refused(message, "Compute the value in the statement itself."))
         })
     });
-    let is_callable = |row: &&rows::Function| !row.is_trigger && !matches!(row.language.as_str(), "c" | "internal");
+    let is_callable = |row: &&rows::FunctionRow| !row.is_trigger && !matches!(row.language.as_str(), "c" | "internal");
     let functions = picture.functions.iter().filter(is_callable).filter_map(|row| {
         let problem = problem(catalog.user.functions.by_oid(row.oid)?.reach)
             .filter(|_| row.schema != super::objects::ROUTER_SCHEMA)?;

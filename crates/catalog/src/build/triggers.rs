@@ -6,7 +6,7 @@ use super::WriteFault;
 use super::behaviors::Bodies;
 use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved};
 use crate::uses::Uses;
-use crate::{Catalog, Command, Oid, Relation, Volatility, rows};
+use crate::{Catalog, Oid, Relation, Volatility, WriteCommand, rows};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution;
 
@@ -14,11 +14,11 @@ const TIE_THE_KEY: &str = "In each query of the trigger, require the table's sha
     that key's rows are meant. Otherwise do that work in the application, in the same transaction.";
 
 /// What is wrong, and what to do instead.
-type Problem = (String, &'static str);
+type TriggerProblem = (String, &'static str);
 
 pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFault> {
     let resolver = Resolver(catalog);
-    let fault = |table: &Relation, what: &str, name: &str, commands, (problem, hint): Problem| WriteFault {
+    let fault = |table: &Relation, what: &str, name: &str, commands, (problem, hint): TriggerProblem| WriteFault {
         relation: table.oid,
         commands,
         error: Error::refused(format!("{what} \"{name}\" on {table} {problem}"), hint),
@@ -35,7 +35,7 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFau
                     .then(|| proofs.prove(trigger, table).err())?
                     .map(explain)
             })?;
-        let commands = Command::ALL.into_iter().filter(|&command| trigger.fires_on(command)).collect();
+        let commands = WriteCommand::ALL.into_iter().filter(|&command| trigger.fires_on(command)).collect();
         Some(fault(table, "trigger", &trigger.name, commands, problem))
     });
     let rules = picture.rules.iter().filter_map(|rule| {
@@ -52,19 +52,19 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFau
     let expressions = checks.chain(computed).filter_map(|(relation, what, name, uses)| {
         let table = catalog.relation_by_oid(relation)?;
         let problem = misplaced_expression(catalog, table, uses)?;
-        Some(fault(table, what, name, vec![Command::Insert, Command::Update], problem))
+        Some(fault(table, what, name, vec![WriteCommand::Insert, WriteCommand::Update], problem))
     });
     triggers.chain(rules).chain(expressions).collect()
 }
 
 /// The writes that set off a faulty one, through a cascade or another trigger, and so share its fault.
-pub(super) fn causes(catalog: &Catalog, fault: &WriteFault) -> Vec<(Oid, Command)> {
+pub(super) fn causes(catalog: &Catalog, fault: &WriteFault) -> Vec<(Oid, WriteCommand)> {
     let faulty = fault.commands.iter().map(|&command| Node::Fire(fault.relation, command));
     let write = |node| if let Node::Fire(relation, command) = node { Some((relation, command)) } else { None };
     catalog.graph.dependents(faulty).into_iter().filter_map(write).collect()
 }
 
-fn explain(unproved: Unproved) -> Problem {
+fn explain(unproved: Unproved) -> TriggerProblem {
     let hint = match unproved {
         Unproved::ChangesKey(_) => "Compute the key in the statement or in the column's default, and RETURN NEW.",
         Unproved::Untied(_) => TIE_THE_KEY,
@@ -77,7 +77,7 @@ fn explain(unproved: Unproved) -> Problem {
 }
 
 /// For a check, a generated column or a trigger's `WHEN`. No key is followed into the functions that these call.
-fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Option<Problem> {
+fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Option<TriggerProblem> {
     let mut summary = catalog.graph.total(Resolver(catalog).uses(uses));
     // A check stores nothing, so it may read the clock.
     summary.behavior.volatility = Volatility::Immutable;
@@ -90,8 +90,8 @@ fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Opt
 /// Casts and domains are applied wherever a value happens to be, mostly without being named.
 pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodies: &Bodies) -> Vec<(Oid, Error)> {
     let resolver = Resolver(catalog);
-    let is_legible = |row: &&rows::Conversion| row.function == 0 || bodies.contains_key(&row.function);
-    let fault = |row: &rows::Conversion| {
+    let is_legible = |row: &&rows::ConversionRow| row.function == 0 || bodies.contains_key(&row.function);
+    let fault = |row: &rows::ConversionRow| {
         let mut needs = resolver.uses(&row.uses);
         resolver.call(row.function, &mut needs);
         let reach = catalog.graph.total(needs).behavior.reach;
@@ -119,7 +119,7 @@ pub(super) fn event_faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<(O
 }
 
 /// Whether code that runs where `table`'s rows are uses tables that are not wholly there.
-fn misplaced_use(table: &Relation, summary: &EffectSummary) -> Option<Problem> {
+fn misplaced_use(table: &Relation, summary: &EffectSummary) -> Option<TriggerProblem> {
     const IN_THE_APPLICATION: &str = "Do that work in the application, in the same transaction.";
     let reach = summary.behavior.reach;
     let (problem, hint) = match table.distribution {

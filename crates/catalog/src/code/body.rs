@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::phrases::{Name, Phrases};
-use crate::{Command, Effects};
+use crate::phrases::{Phrases, QualifiedName};
+use crate::{Effects, WriteCommand};
 use shardwire_sql::lexer::{Kind, Lexed, Statement};
 
 /// Code with deeper brackets is not read, which bounds the work on any input.
@@ -13,14 +13,14 @@ const MAX_QUOTING: usize = 3;
 /// Code that creates more views is not read.
 const MAX_VIEWS: usize = 1000;
 const CLOCK_WORDS: &str = "current_timestamp current_date current_time localtimestamp localtime";
-const ANY_CHANGE: &[Command] = &[Command::Insert, Command::Update, Command::Delete];
+const ANY_CHANGE: &[WriteCommand] = &[WriteCommand::Insert, WriteCommand::Update, WriteCommand::Delete];
 const FROM_ENDS: &str = "select where group having order limit union intersect except returning";
 
 #[derive(Debug, Clone, Default)]
-pub struct Body {
-    pub reads: Vec<Name>,
+pub struct CodeBody {
+    pub reads: Vec<QualifiedName>,
     pub writes: Vec<Write>,
-    pub calls: Vec<Call>,
+    pub calls: Vec<CodeCall>,
     pub operators: Vec<String>,
     /// The temporary tables that it creates.
     pub temporary_tables: Vec<String>,
@@ -37,23 +37,23 @@ pub struct Body {
     /// One of its strings has the word `setval`.
     pub quotes_setval: bool,
     /// The permanent views that it creates, each with its query. That runs only if the view is used.
-    pub views: Vec<(String, Body)>,
+    pub views: Vec<(String, CodeBody)>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Write {
-    pub table: Name,
-    pub commands: &'static [Command],
+    pub table: QualifiedName,
+    pub commands: &'static [WriteCommand],
 }
 
 #[derive(Debug, Clone)]
-pub struct Call {
-    pub function: Name,
+pub struct CodeCall {
+    pub function: QualifiedName,
     /// The first argument, if it is a string constant.
     pub literal: Option<Vec<u8>>,
 }
 
-impl Body {
+impl CodeBody {
     pub fn of_text(text: &str) -> Self {
         let mut body = Self::default();
         body.read_text(text, 0);
@@ -140,7 +140,7 @@ impl Body {
             self.is_opaque = true;
         } else if code.is_word(at, "truncate") {
             let list = code.items(code.skip(at + 1, "table")..code.tokens.len());
-            list.into_iter().for_each(|item| self.note_write(code, item.start, &[Command::Truncate]));
+            list.into_iter().for_each(|item| self.note_write(code, item.start, &[WriteCommand::Truncate]));
             return Some(code.tokens.len());
         } else if let Some(view) = code.after(at, "refresh materialized view") {
             self.note_write(code, code.skip(view, "concurrently"), ANY_CHANGE);
@@ -210,24 +210,26 @@ impl Body {
             let is_constant =
                 matches!(code.spelling(list.start + 1), "," | ")") || code.after(list.start + 2, "regclass").is_some();
             let literal = code.string(list.start).filter(|_| is_constant).map(Into::into);
-            self.calls.push(Call { function: name, literal });
+            self.calls.push(CodeCall { function: name, literal });
         }
     }
 
     fn read_keyword(&mut self, code: &Statement, at: usize, quoting: usize) {
         let before = at.wrapping_sub(1);
         if let Some(table) = code.after(at, "insert into") {
-            self.note_write(code, table, &[Command::Insert]);
+            self.note_write(code, table, &[WriteCommand::Insert]);
         } else if let Some(table) = code.after(at, "delete from") {
-            self.note_write(code, table, &[Command::Delete]);
+            self.note_write(code, table, &[WriteCommand::Delete]);
         } else if let Some(table) = code.after(at, "merge into") {
             self.note_write(code, table, ANY_CHANGE);
         } else if code.after(at, "update set").is_some() {
-            let upsert =
-                self.writes.last().map(|insert| Write { table: insert.table.clone(), commands: &[Command::Update] });
+            let upsert = self
+                .writes
+                .last()
+                .map(|insert| Write { table: insert.table.clone(), commands: &[WriteCommand::Update] });
             self.writes.extend(upsert);
         } else if code.is_word(at, "update") && !code.is_any(before, "for key") {
-            self.note_write(code, at + 1, &[Command::Update]);
+            self.note_write(code, at + 1, &[WriteCommand::Update]);
         } else if code.is_word(at, "execute") {
             self.read_dynamic(code, at + 1, quoting);
         } else if code.after(at, "exception when").is_some() {
@@ -237,7 +239,7 @@ impl Body {
         }
     }
 
-    fn note_write(&mut self, code: &Statement, at: usize, commands: &'static [Command]) {
+    fn note_write(&mut self, code: &Statement, at: usize, commands: &'static [WriteCommand]) {
         self.writes.extend(code.qualified_name(code.skip(at, "only")).map(|(table, _)| Write { table, commands }));
     }
 
@@ -317,7 +319,7 @@ fn bracket_depth(code: &Statement) -> usize {
     depths.max().unwrap_or(0)
 }
 
-fn dotted(name: Name) -> String {
+fn dotted(name: QualifiedName) -> String {
     match name.schema {
         Some(prefix) => format!("{prefix}.{}", name.name),
         None => name.name,

@@ -2,12 +2,12 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Body, body::Call, built_in};
-use crate::phrases::Name;
+use super::{CodeBody, body::CodeCall, built_in};
+use crate::phrases::QualifiedName;
 use crate::uses::Uses;
 use crate::{
-    Behavior, Catalog, Command, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables, Volatility,
-    rows,
+    Behavior, Catalog, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables, Volatility,
+    WriteCommand, rows,
 };
 use shardwire_base::placement::ColoId;
 
@@ -20,9 +20,9 @@ pub enum Node {
     /// What a relation's policies or definition add to any use of it.
     Open(Oid),
     /// Writing a relation.
-    Write(Oid, Command),
+    Write(Oid, WriteCommand),
     /// What a relation's triggers, rules, checks and cascades add to a write.
-    Fire(Oid, Command),
+    Fire(Oid, WriteCommand),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -45,7 +45,7 @@ pub struct Needs {
 }
 
 #[derive(Debug, Default)]
-pub struct Graph {
+pub struct CallGraph {
     summaries: HashMap<Node, EffectSummary>,
     /// For each node, those that set it off.
     dependents: HashMap<Node, Vec<Node>>,
@@ -86,7 +86,7 @@ impl From<Node> for Needs {
     }
 }
 
-impl Graph {
+impl CallGraph {
     pub fn solve(needs: HashMap<Node, Needs>) -> Self {
         let mut dependents: HashMap<Node, Vec<Node>> = HashMap::default();
         let mut summaries = HashMap::default();
@@ -128,18 +128,18 @@ impl Graph {
 }
 
 impl<'a> Resolver<'a> {
-    pub fn relations(self, name: &Name) -> impl Iterator<Item = &'a Relation> {
+    pub fn relations(self, name: &QualifiedName) -> impl Iterator<Item = &'a Relation> {
         let candidates = self.0.system.relations.named(&name.name).chain(self.0.user.relations.named(&name.name));
         candidates.filter(|relation| name.schema.as_ref().is_none_or(|schema| *schema == relation.schema))
     }
 
-    pub fn functions(self, name: &Name) -> impl Iterator<Item = &'a Function> {
+    pub fn functions(self, name: &QualifiedName) -> impl Iterator<Item = &'a Function> {
         let candidates = self.0.system.functions.named(&name.name).chain(self.0.user.functions.named(&name.name));
         candidates.filter(|function| name.schema.as_ref().is_none_or(|schema| *schema == function.schema))
     }
 
     /// The needs of a user's function, given its body if that could be read.
-    pub fn function(self, row: &rows::Function, declared: Volatility, body: Option<&Body>) -> Needs {
+    pub fn function(self, row: &rows::FunctionRow, declared: Volatility, body: Option<&CodeBody>) -> Needs {
         let mut needs = self.uses(&row.uses);
         row.steps.iter().flatten().for_each(|&step| self.call(step, &mut needs));
         let is_table_free = match row.language.as_str() {
@@ -165,7 +165,7 @@ impl<'a> Resolver<'a> {
             read(relation, &mut needs);
             if uses.writes {
                 needs.nodes.extend(
-                    [Command::Insert, Command::Update, Command::Delete]
+                    [WriteCommand::Insert, WriteCommand::Update, WriteCommand::Delete]
                         .map(|command| Node::Write(relation.oid, command)),
                 );
             }
@@ -177,7 +177,7 @@ impl<'a> Resolver<'a> {
         needs
     }
 
-    pub fn body(self, body: &Body) -> Needs {
+    pub fn body(self, body: &CodeBody) -> Needs {
         let mut needs = self.legible_part(body);
         if body.is_opaque {
             needs.own.merge(&self.anything(Volatility::Volatile));
@@ -186,7 +186,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// What a body does, apart from its dynamic SQL.
-    pub fn legible_part(self, body: &Body) -> Needs {
+    pub fn legible_part(self, body: &CodeBody) -> Needs {
         let mut needs = Needs::default();
         needs.own.behavior.effects.merge(&body.effects);
         needs.own.behavior.reach.changes_schema = body.changes_schema;
@@ -228,7 +228,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn named_call(self, call: &Call, needs: &mut Needs) {
+    fn named_call(self, call: &CodeCall, needs: &mut Needs) {
         for function in self.functions(&call.function) {
             match (function.is_built_in().then_some(function.name.as_str()), &call.literal) {
                 (Some("set_config"), Some(name)) => {
@@ -236,7 +236,7 @@ impl<'a> Resolver<'a> {
                     needs.own.behavior.effects.merge(&Effects { settings, ..Effects::default() });
                 }
                 (Some(name @ ("nextval" | "currval" | "setval")), literal) => {
-                    let sequence = literal.as_deref().and_then(Name::parse);
+                    let sequence = literal.as_deref().and_then(QualifiedName::parse);
                     let is_at_home = sequence.is_some_and(|name| {
                         let kinds: Vec<_> = self.relations(&name).map(|sequence| &sequence.kind).collect();
                         !kinds.is_empty() && !kinds.contains(&&RelationKind::Sequence { is_spread: true })

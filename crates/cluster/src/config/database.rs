@@ -58,7 +58,7 @@ impl ColoConfig {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[databases]] entry")]
-pub(super) struct Entry {
+pub(super) struct DatabaseEntry {
     name: Spanned<String>,
     shards: Spanned<Vec<Spanned<Secret>>>,
     #[serde(default = "default_pool_size", deserialize_with = "super::server::count::<_, 100_000>")]
@@ -100,7 +100,7 @@ pub(super) struct ColoEntry {
 }
 
 pub(super) fn validate(
-    entries: &[Entry],
+    entries: &[DatabaseEntry],
     rules: &[RuleEntry],
     colos: &[ColoEntry],
     folder: &Path,
@@ -142,7 +142,7 @@ fn table_name(value: &Spanned<String>) -> Result<TableName, Problem> {
     })
 }
 
-impl Entry {
+impl DatabaseEntry {
     fn validate(&self, earlier: &[DatabaseConfig], folder: &Path) -> Result<DatabaseConfig, Problem> {
         let name = file::name(&self.name, "the database name")?;
         if earlier.iter().any(|database| database.name == name) {

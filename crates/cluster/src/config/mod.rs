@@ -31,12 +31,12 @@ pub struct Config {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Document {
+struct ConfigDocument {
     server: Option<Spanned<ServerConfig>>,
     #[serde(default)]
-    users: Vec<user::Entry>,
+    users: Vec<user::UserEntry>,
     #[serde(default)]
-    databases: Vec<database::Entry>,
+    databases: Vec<database::DatabaseEntry>,
     #[serde(default)]
     sharded_tables: Vec<database::RuleEntry>,
     #[serde(default)]
@@ -56,7 +56,7 @@ impl Config {
     }
 
     fn validate(text: &str, folder: &Path) -> Result<Self, Problem> {
-        let document: Document = toml::from_str(text)?;
+        let document: ConfigDocument = toml::from_str(text)?;
         let server = match document.server {
             Some(server) => server.get_ref().clone().validate(folder).map_err(|message| server.problem(message))?,
             None => ServerConfig::default(),

@@ -28,7 +28,7 @@ impl User {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[users]] entry")]
-pub(super) struct Entry {
+pub(super) struct UserEntry {
     name: Spanned<String>,
     password: Option<Spanned<Secret>>,
     password_env: Option<Spanned<String>>,
@@ -42,12 +42,16 @@ pub(super) struct Entry {
     shard_password_file: Option<Spanned<PathBuf>>,
 }
 
-pub(super) fn validate(entries: &[Entry], databases: &[DatabaseConfig], folder: &Path) -> Result<Vec<User>, Problem> {
+pub(super) fn validate(
+    entries: &[UserEntry],
+    databases: &[DatabaseConfig],
+    folder: &Path,
+) -> Result<Vec<User>, Problem> {
     if entries.is_empty() {
         return Err(Problem::of_whole_file("nobody can log in; add a [[users]] entry with `name` and `password`"));
     }
     let mut names = std::collections::HashSet::new();
-    let validate = |entry: &Entry| {
+    let validate = |entry: &UserEntry| {
         let user = entry.validate(databases, folder)?;
         if !names.insert(user.name.clone()) {
             return Err(entry.name.problem(format!("user {:?} is listed twice; remove one entry", user.name)));
@@ -57,7 +61,7 @@ pub(super) fn validate(entries: &[Entry], databases: &[DatabaseConfig], folder: 
     entries.iter().map(validate).collect()
 }
 
-impl Entry {
+impl UserEntry {
     fn validate(&self, databases: &[DatabaseConfig], folder: &Path) -> Result<User, Problem> {
         let name = file::name(&self.name, "the user name")?;
         for allowed in self.databases.iter().flatten() {

@@ -21,7 +21,7 @@ use self::prepared::PreparedStatements;
 pub use self::prepared::StatementKey;
 pub use self::remote::Remote;
 pub use self::replies::{Answer, Reply};
-pub use self::requests::{Request, Source};
+pub use self::requests::{Request, StatementName};
 use super::channel::Channel;
 use super::dial::{Dialed, Stream};
 use crate::target::Target;
@@ -54,7 +54,7 @@ pub struct Connection {
     reported: Vec<String>,
     awaited: VecDeque<Awaited>,
     status: Status,
-    batch: Batch,
+    batch: BatchState,
     copy: CopyState,
     fitness: Fitness,
     prepared: PreparedStatements,
@@ -120,7 +120,7 @@ pub enum ReplyAction {
 
 /// How far the extended-protocol frames since the last Sync have been pushed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Batch {
+enum BatchState {
     Synced,
     /// The shard may be holding replies back.
     Unflushed,
@@ -154,7 +154,7 @@ impl Connection {
             reported: dialed.parameters.into_iter().map(|(name, _)| name).collect(),
             awaited: VecDeque::new(),
             status: Status::Idle,
-            batch: Batch::Synced,
+            batch: BatchState::Synced,
             copy: CopyState::Off,
             fitness: Fitness::Reusable,
             prepared: PreparedStatements::default(),
@@ -201,7 +201,7 @@ impl Connection {
 
     /// Whether a Sync is owed. Outside a block, that means an implicit transaction is open.
     pub fn is_unsynced(&self) -> bool {
-        self.batch != Batch::Synced
+        self.batch != BatchState::Synced
     }
 
     pub fn is_idle(&self) -> bool {

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{Awaited, Batch, Connection, CopyState, ReplyAction, Sent, SequenceOwner};
+use super::{Awaited, BatchState, Connection, CopyState, ReplyAction, Sent, SequenceOwner};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
@@ -331,9 +331,9 @@ impl Connection {
         if let Some(error) = self.loss() {
             return Poll::Ready(Err(error.clone()));
         }
-        if self.batch == Batch::Unflushed {
+        if self.batch == BatchState::Unflushed {
             self.channel.outbox.put_slice(frontend::FLUSH);
-            self.batch = Batch::Flushed;
+            self.batch = BatchState::Flushed;
         }
         self.channel.poll_write(cx).map_err(|error| self.lose(error))
     }

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Awaited, Batch, Connection, CopyState, ReplyAction, Sent, SequenceOwner, StatementKey};
+use super::{Awaited, BatchState, Connection, CopyState, ReplyAction, Sent, SequenceOwner, StatementKey};
 use shardwire_base::error::Result;
 use shardwire_base::wire::backend::Status;
 use shardwire_base::wire::frontend::{self, Subject};
@@ -29,7 +29,7 @@ impl<'a> Request<'a> {
 
 /// Which statement a Bind names.
 #[derive(Clone, Copy)]
-pub enum Source {
+pub enum StatementName {
     Unnamed,
     Shared(StatementKey),
 }
@@ -66,7 +66,7 @@ impl Connection {
     /// Queues a statement into a portal that is not run yet.
     pub fn open_portal(&mut self, portal: &[u8], request: &Request<'_>) {
         self.parse_unnamed(request.sql, request.types, None, ReplyAction::Swallow);
-        self.bind(portal, Source::Unnamed, request, ReplyAction::Swallow);
+        self.bind(portal, StatementName::Unnamed, request, ReplyAction::Swallow);
     }
 
     /// Queues a simple query, which also acts as a Sync.
@@ -78,7 +78,7 @@ impl Connection {
         frontend::query(&mut self.channel.outbox, sql);
         self.prepared.unnamed = None;
         self.awaited.push_back(Awaited { sent: Sent::Query, action });
-        self.batch = Batch::Synced;
+        self.batch = BatchState::Synced;
     }
 
     /// Queues what makes the connection forget the values of `currval` and `lastval`.
@@ -107,7 +107,7 @@ impl Connection {
     pub fn sync(&mut self) {
         self.channel.outbox.put_slice(frontend::SYNC);
         self.awaited.push_back(Awaited { sent: Sent::Sync, action: ReplyAction::Keep });
-        self.batch = Batch::Synced;
+        self.batch = BatchState::Synced;
     }
 
     /// `serial` lets [`Self::has_unnamed`] recognise the statement later.
@@ -146,7 +146,7 @@ impl Connection {
         self.prepared.touch(key)
     }
 
-    /// Prepares a statement for [`Source::Shared`], if `accept` is content with its description.
+    /// Prepares a statement for [`StatementName::Shared`], if `accept` is content with its description.
     pub async fn prepare(
         &mut self,
         key: StatementKey,
@@ -168,12 +168,12 @@ impl Connection {
         accepted
     }
 
-    pub fn bind(&mut self, portal: &[u8], source: Source, request: &Request<'_>, action: ReplyAction) {
+    pub fn bind(&mut self, portal: &[u8], source: StatementName, request: &Request<'_>, action: ReplyAction) {
         self.unnamed_portal_abandoned &= !portal.is_empty();
         self.close_own_portal();
         let name = match source {
-            Source::Unnamed => None,
-            Source::Shared(key) => Some(key.name()),
+            StatementName::Unnamed => None,
+            StatementName::Shared(key) => Some(key.name()),
         };
         let name = name.as_ref().map_or(&[][..], |name| name);
         let oids = self.translation.map();
@@ -243,12 +243,12 @@ impl Connection {
     fn leave_copy(&mut self) {
         self.copy = CopyState::Off;
         if self.is_unsynced() {
-            self.batch = Batch::Unflushed;
+            self.batch = BatchState::Unflushed;
         }
     }
 
     fn expect(&mut self, sent: Sent, action: ReplyAction) {
         self.awaited.push_back(Awaited { sent, action });
-        self.batch = Batch::Unflushed;
+        self.batch = BatchState::Unflushed;
     }
 }

@@ -6,16 +6,16 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::control::Session;
+use crate::control::ControlSession;
 use crate::hold::SILENCE_LIMIT;
 use crate::shard::Shard;
-use crate::store::Lock;
+use crate::store::AdvisoryLock;
 use shardwire_base::error::Result;
 
-pub const BACKEND_LOCK_CLASS: i32 = Lock::CLASS + 1;
+pub const BACKEND_LOCK_CLASS: i32 = AdvisoryLock::CLASS + 1;
 
 /// Returns once every router that is not silent has answered. They keep answering for as long as the session lasts.
-pub async fn ask_for_live_backends(shard: &Shard) -> Result<Arc<Session>> {
+pub async fn ask_for_live_backends(shard: &Shard) -> Result<Arc<ControlSession>> {
     let session = shard.session().await?;
     session.expire_after(SILENCE_LIMIT).await?;
     session.batch_execute(&format!("SELECT pg_advisory_lock({BACKEND_LOCK_CLASS}, 0)")).await?;
@@ -29,7 +29,7 @@ pub async fn ask_for_live_backends(shard: &Shard) -> Result<Arc<Session>> {
 pub struct LiveBackends(HashSet<i32>);
 
 impl LiveBackends {
-    pub async fn announce(&mut self, session: &Session, shard: &Shard) -> Result<()> {
+    pub async fn announce(&mut self, session: &ControlSession, shard: &Shard) -> Result<()> {
         let is_asked = format!("SELECT NOT pg_try_advisory_xact_lock_shared({BACKEND_LOCK_CLASS}, 0)");
         let is_asked: bool = session.query_typed_one(&is_asked, &[]).await?.try_get(0)?;
         let pools = if is_asked { shard.pools.all() } else { Vec::new() };

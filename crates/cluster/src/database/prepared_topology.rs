@@ -7,19 +7,19 @@ use serde::{Deserialize, Serialize};
 
 use super::Database;
 use super::catalogs::{self, Basis};
-use crate::control::Session;
+use crate::control::ControlSession;
 use crate::shard::Shard;
-use crate::store::{Document, Lock, State, Stored};
+use crate::store::{AdvisoryLock, ClusterDocument, ShardState, Stored};
 use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::Catalog;
 
 /// What a reshard asks of the routers, through the home shard.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Request {
-    /// A router that is ready shares the advisory lock (`Lock::CLASS`, `ticket`). Above every `Lock`.
+pub struct TopologyRequest {
+    /// A router that is ready shares the advisory lock (`AdvisoryLock::CLASS`, `ticket`). Above every `AdvisoryLock`.
     pub ticket: i32,
-    pub document: Document,
+    pub document: ClusterDocument,
 }
 
 /// Done beforehand, so that clients do not wait for it.
@@ -29,17 +29,22 @@ pub struct PreparedTopology {
     pub catalog: (Catalog, Basis),
 }
 
-pub async fn prepare_topology(done: &mut Option<PreparedTopology>, home: &Session, database: &Database) -> Result<()> {
+pub async fn prepare_topology(
+    done: &mut Option<PreparedTopology>,
+    home: &ControlSession,
+    database: &Database,
+) -> Result<()> {
     let sql = "SELECT rehearsal::text FROM shardwire.reshard WHERE rehearsal IS NOT NULL";
     let Some(row) = home.query_typed_opt(sql, &[]).await? else { return Ok(()) };
-    let request: Request = serde_json::from_str(row.try_get(0)?).map_err(|error| Error::internal(error.to_string()))?;
+    let request: TopologyRequest =
+        serde_json::from_str(row.try_get(0)?).map_err(|error| Error::internal(error.to_string()))?;
     if done.as_ref().is_some_and(|done| done.ticket == request.ticket) {
         return Ok(());
     }
     let ticket = request.ticket;
     match prepare(request, database).await {
         Ok(prepared_topology) => {
-            home.batch_execute(&format!("SELECT pg_advisory_lock_shared({}, {ticket})", Lock::CLASS)).await?;
+            home.batch_execute(&format!("SELECT pg_advisory_lock_shared({}, {ticket})", AdvisoryLock::CLASS)).await?;
             *done = Some(prepared_topology);
         }
         Err(error) => tracing::warn!(database = database.name(), %error, "this router holds up a reshard"),
@@ -47,10 +52,11 @@ pub async fn prepare_topology(done: &mut Option<PreparedTopology>, home: &Sessio
     Ok(())
 }
 
-async fn prepare(request: Request, database: &Database) -> Result<PreparedTopology> {
+async fn prepare(request: TopologyRequest, database: &Database) -> Result<PreparedTopology> {
     let (current, config) = (database.topology(), database.config());
     let revision = current.stored.revision + 1;
-    let stored = Stored { state: State::Ready, revision, document: request.document, secret: current.secret.clone() };
+    let stored =
+        Stored { state: ShardState::Ready, revision, document: request.document, secret: current.secret.clone() };
     let topology = current.succeeded_by(stored, &database.server())?;
     database.expect(topology.shards.clone());
     let reach = |shard: &Arc<Shard>| {

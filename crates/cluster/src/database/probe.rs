@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 use super::live_backends::LiveBackends;
 use super::{Database, failover_monitor};
 use crate::config::Host;
-use crate::control::{Session, not_writable};
+use crate::control::{ControlSession, not_writable};
 use crate::shard::retired;
 use crate::shard::{Health, Shard};
 use shardwire_base::error::{Error, Result};
@@ -49,7 +49,7 @@ pub async fn schema_fingerprint(shard: &Shard) -> Result<String> {
 
 struct Probe {
     shard: Arc<Shard>,
-    session: Option<(Session, LiveBackends)>,
+    session: Option<(ControlSession, LiveBackends)>,
     host: Option<Host>,
     last_answer: Instant,
     next_schema_check: Instant,
@@ -167,7 +167,7 @@ impl Probe {
     }
 }
 
-async fn standing(session: &Session) -> Result<()> {
+async fn standing(session: &ControlSession) -> Result<()> {
     let row = session.query_typed_one(STANDING, &[]).await?;
     match (row.try_get(0)?, row.try_get(1)?) {
         (true, _) => Err(not_writable()),

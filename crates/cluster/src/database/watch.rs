@@ -15,11 +15,11 @@ use super::catalogs::VERSION;
 use super::probe::within;
 use crate::admission::Reason;
 use crate::config::ServerConfig;
-use crate::control::Session;
+use crate::control::ControlSession;
 use crate::hold::SILENCE_LIMIT;
 use crate::setup;
 use crate::shard::Shard;
-use crate::store::{CHANNEL, Lock, State, Stored};
+use crate::store::{AdvisoryLock, CHANNEL, ShardState, Stored};
 use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -31,7 +31,7 @@ const KEPT_SCHEMA_CHANGES: i64 = 1000;
 
 /// This router's place among the running ones.
 pub struct RouterRegistration {
-    session: Session,
+    session: ControlSession,
     home: Arc<Shard>,
     limit: Duration,
 }
@@ -53,8 +53,10 @@ impl RouterRegistration {
             let home = Arc::clone(current.home()?);
             let (session, _) = home.session_even_if_retired().await?;
             session.expire_after(SILENCE_LIMIT).await?;
-            let enter =
-                format!("SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})", Lock::Present);
+            let enter = format!(
+                "SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})",
+                AdvisoryLock::Present
+            );
             session.batch_execute(&enter).await?;
             let registration = Self { session, home, limit: server.shard_timeout };
             registration.start_running().await?;
@@ -76,8 +78,11 @@ impl RouterRegistration {
     }
 
     async fn start_running(&self) -> Result<()> {
-        let sql =
-            format!("SELECT pg_advisory_xact_lock_shared({}), pg_advisory_lock_shared({})", Lock::Hold, Lock::Running);
+        let sql = format!(
+            "SELECT pg_advisory_xact_lock_shared({}), pg_advisory_lock_shared({})",
+            AdvisoryLock::Hold,
+            AdvisoryLock::Running
+        );
         loop {
             match self.in_time(self.session.batch_execute(&sql)).await? {
                 Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {}
@@ -90,8 +95,8 @@ impl RouterRegistration {
         let sql = format!(
             "SELECT NOT pg_try_advisory_xact_lock_shared({}), state = '{}', revision, {VERSION},
                  (SELECT count(*) FROM shardwire.schema_changes) FROM shardwire.cluster",
-            Lock::Hold,
-            State::Resharding.name()
+            AdvisoryLock::Hold,
+            ShardState::Resharding.name()
         );
         let row = self.in_time(self.session.query_typed_one(&sql, &[])).await??;
         Ok(Sight {
@@ -129,7 +134,7 @@ impl RouterRegistration {
         let marks = join_all(topology.shards.iter().map(|shard| shard.session_even_if_retired()));
         for (session, cutover) in self.attend(marks).await.into_iter().flatten() {
             let Some(cutover) = cutover else { continue };
-            // This session shares `Lock::Running`, so that cutover has lost its hold and can publish no more.
+            // This session shares `AdvisoryLock::Running`, so that cutover has lost its hold and can publish no more.
             if self.look().await?.revision == topology.stored.revision {
                 let sql = "UPDATE shardwire.identity SET retired_by = NULL WHERE retired_by = $1";
                 self.in_time(session.execute(sql, &[&cutover])).await??;
@@ -207,7 +212,7 @@ impl Watcher {
                 return Ok(());
             }
         }
-        let stop = format!("SELECT pg_advisory_unlock_shared({})", Lock::Running);
+        let stop = format!("SELECT pg_advisory_unlock_shared({})", AdvisoryLock::Running);
         registration.in_time(registration.session.batch_execute(&stop)).await??;
         registration.start_running().await?;
         let sight = registration.look().await?;

@@ -24,7 +24,7 @@ pub fn connector(url: &ShardUrl) -> Result<TlsConnector, String> {
         Some(path) => Some(certificates(path)?),
         None => (url.ssl_mode >= SslMode::VerifyCa).then(|| rustls_native_certs::load_native_certs().certs),
     };
-    let verifier = Verifier {
+    let verifier = CertificateVerifier {
         trust: trusted.map(Trust::new),
         checks_name: url.ssl_mode == SslMode::VerifyFull,
         algorithms: provider.signature_verification_algorithms,
@@ -67,7 +67,7 @@ impl Trust {
 }
 
 #[derive(Debug)]
-struct Verifier {
+struct CertificateVerifier {
     /// `None` encrypts without asking who the server is. Any certificate will do then, so a signature by its key
     /// would prove nothing and is not checked either, which lets every kind of key and certificate through.
     trust: Option<Trust>,
@@ -75,7 +75,7 @@ struct Verifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

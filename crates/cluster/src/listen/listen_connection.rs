@@ -30,12 +30,12 @@ const CHANGES_AT_ONCE: usize = 1000;
 
 pub struct ListenConnection {
     shard: Arc<Shard>,
-    changes: mpsc::UnboundedSender<Change>,
+    changes: mpsc::UnboundedSender<ChannelChange>,
     task: AbortHandle,
 }
 
 /// Says that a channel may have gained its first subscriber, or lost its last.
-struct Change {
+struct ChannelChange {
     channel: String,
     applied: Option<oneshot::Sender<Result<()>>>,
 }
@@ -64,13 +64,13 @@ impl ListenConnection {
     /// Resolves once the shard listens on the channel and has delivered what was due, or has proved unreachable.
     pub fn confirm(&self, channel: &str) -> impl Future<Output = Result<()>> + use<> {
         let (applied, outcome) = oneshot::channel();
-        _ = self.changes.send(Change { channel: channel.to_owned(), applied: Some(applied) });
+        _ = self.changes.send(ChannelChange { channel: channel.to_owned(), applied: Some(applied) });
         // An ear that is dropped has a successor, which starts with every wanted channel.
         async { outcome.await.unwrap_or(Ok(())) }
     }
 
     pub fn reconsider(&self, channel: &str) {
-        _ = self.changes.send(Change { channel: channel.to_owned(), applied: None });
+        _ = self.changes.send(ChannelChange { channel: channel.to_owned(), applied: None });
     }
 }
 
@@ -84,9 +84,9 @@ struct Worker {
     shard: Arc<Shard>,
     subscriptions: Arc<Subscriptions>,
     patience: Duration,
-    queued: mpsc::UnboundedReceiver<Change>,
+    queued: mpsc::UnboundedReceiver<ChannelChange>,
     /// Changes whose outcome is still owed.
-    taken: Vec<Change>,
+    taken: Vec<ChannelChange>,
 }
 
 impl Worker {

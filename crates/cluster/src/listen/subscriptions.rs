@@ -51,10 +51,10 @@ impl Subscriptions {
 }
 
 #[derive(Default)]
-pub struct Inbox(Mutex<Queue>);
+pub struct Inbox(Mutex<NotificationQueue>);
 
 #[derive(Default)]
-struct Queue {
+struct NotificationQueue {
     frames: VecDeque<Bytes>,
     bytes: usize,
     overflowed: bool,

@@ -6,7 +6,7 @@ use super::resolve::START_AFRESH;
 use super::rule_change::deal;
 use crate::config::{DatabaseConfig, Secret, ServerConfig};
 use crate::shard::Shard;
-use crate::store::{Document, Identity, Lock, Member, State, Stored, mismatch, random_token};
+use crate::store::{AdvisoryLock, ClusterDocument, Member, ShardIdentity, ShardState, Stored, mismatch, random_token};
 use crate::topology::Topology;
 use crate::{load_catalog, verify};
 use shardwire_base::error::{Error, Result};
@@ -16,7 +16,7 @@ use shardwire_catalog::Catalog;
 
 /// The cluster that a first start would make. Changes nothing.
 pub fn preview(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topology> {
-    let document = Document {
+    let document = ClusterDocument {
         cluster: hex::encode(rand::random::<[u8; 8]>()),
         epoch: Epoch::FIRST,
         members: config.shards.iter().map(Member::new).collect(),
@@ -24,7 +24,7 @@ pub fn preview(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topolog
         colos: config.colos.iter().map(|colo| deal(colo, config.shards.len())).collect::<Result<_>>()?,
         rules: config.rules.clone(),
     };
-    let stored = Stored { state: State::Pending, revision: 1, document, secret: Secret::new(random_token()) };
+    let stored = Stored { state: ShardState::Pending, revision: 1, document, secret: Secret::new(random_token()) };
     Ok(Topology::new(stored, Shard::unclaimed(&config.shards, server)?))
 }
 
@@ -32,10 +32,10 @@ pub fn preview(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topolog
 pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
     let mut topology = preview(config, server)?;
     let mut home = topology.home()?.session().await?;
-    home.batch_execute(&format!("SELECT pg_advisory_lock({})", Lock::Setup)).await?;
-    if Identity::read(&home).await?.is_some() {
+    home.batch_execute(&format!("SELECT pg_advisory_lock({})", AdvisoryLock::Setup)).await?;
+    if ShardIdentity::read(&home).await?.is_some() {
         let earlier = Stored::read(&home).await?;
-        if earlier.state != State::Pending {
+        if earlier.state != ShardState::Pending {
             return Ok(());
         }
         // The shards that the earlier attempt claimed are ours.
@@ -50,7 +50,7 @@ pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Resu
     }
     load_catalog::spread_sequences(&topology, &catalog).await?;
     fail_point::reach("first_start.before_ready").await;
-    stored.state = State::Ready;
+    stored.state = ShardState::Ready;
     let transaction = home.transaction().await?;
     stored.write(&transaction).await?;
     transaction.commit().await?;
@@ -58,9 +58,9 @@ pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Resu
     Ok(())
 }
 
-async fn claim(shard: &Shard, identity: &Identity, stored: &Stored) -> Result<()> {
+async fn claim(shard: &Shard, identity: &ShardIdentity, stored: &Stored) -> Result<()> {
     let mut session = shard.session().await?;
-    if let Some(earlier) = Identity::read(&session).await? {
+    if let Some(earlier) = ShardIdentity::read(&session).await? {
         if stored.document.members.iter().any(|member| member.token == earlier.token) {
             let message = format!("it is the same database as shard {}", earlier.shard);
             return Err(mismatch(message, "Give each shard a database of its own."));

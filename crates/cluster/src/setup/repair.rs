@@ -1,7 +1,7 @@
 //! Mends what an abandoned cutover left half done on the shards that stay in service.
 
 use crate::load_catalog;
-use crate::store::Lock;
+use crate::store::AdvisoryLock;
 use crate::topology::Topology;
 use shardwire_base::error::Result;
 
@@ -13,7 +13,7 @@ pub async fn repair_sequences(topology: &Topology) -> Result<()> {
         return Ok(());
     }
     let home = topology.home()?.session().await?;
-    home.batch_execute(&format!("SELECT pg_advisory_lock({})", Lock::Setup)).await?;
+    home.batch_execute(&format!("SELECT pg_advisory_lock({})", AdvisoryLock::Setup)).await?;
     if home.query_typed_opt(is_needed, &[]).await?.is_some() {
         let catalog = load_catalog::load(topology, None).await?;
         load_catalog::carry_sequences(topology, topology, &catalog).await?;

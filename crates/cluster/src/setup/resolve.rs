@@ -5,9 +5,9 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
-use crate::control::Session;
+use crate::control::ControlSession;
 use crate::shard::Shard;
-use crate::store::{Document, Identity, Member, State, Stored, mismatch};
+use crate::store::{ClusterDocument, Member, ShardIdentity, ShardState, Stored, mismatch};
 use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -45,12 +45,12 @@ pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<F
     let session = home.session().await?;
     let stored = Stored::read(&session).await?;
     match stored.state {
-        State::Pending => return Ok(Found::Nothing),
-        State::Incoming => {
+        ShardState::Pending => return Ok(Found::Nothing),
+        ShardState::Incoming => {
             let message = format!("{home} is the target of a reshard that has not finished");
             return Err(mismatch(message, "Run the same \"shardwire reshard\" again, with the old config."));
         }
-        State::Ready | State::Resharding => {}
+        ShardState::Ready | ShardState::Resharding => {}
     }
     Stored::await_standbys(&session).await?;
     let home_url = home.url();
@@ -74,7 +74,7 @@ impl Stored {
     /// After a restart or a cancel, Postgres shows a commit that no standby has yet. A failover would then bring the old
     /// shards back, without what the new ones took. A later commit vouches for all before it, and is needed only until the
     /// reshard has tidied up, which is such a commit too.
-    pub async fn await_standbys(home: &Session) -> Result<()> {
+    pub async fn await_standbys(home: &ControlSession) -> Result<()> {
         let sql = "SELECT pg_logical_emit_message(true, 'shardwire', '') FROM shardwire.reshard, shardwire.cluster
                WHERE state = 'ready'";
         home.commit_replicated(sql).await.map(drop)
@@ -87,7 +87,7 @@ pub async fn follow(mut stored: Stored, token: &str, home: &ShardUrl, server: &S
     while let Some(next) = stored.document.members.first().filter(|member| member.token != token).cloned() {
         let shard = Shard::new(ShardId::HOME, next.url(home)?, None, server)?;
         let session = shard.session().await?;
-        if Identity::read(&session).await?.is_none_or(|identity| identity.token != next.token) {
+        if ShardIdentity::read(&session).await?.is_none_or(|identity| identity.token != next.token) {
             let message = format!("the database was resharded, but {shard} is no longer its home shard");
             return Err(mismatch(message, "Use the config that \"shardwire reshard\" printed."));
         }
@@ -102,9 +102,9 @@ pub async fn follow(mut stored: Stored, token: &str, home: &ShardUrl, server: &S
 
 /// The members that the config lists: those of the latest epoch that it fits.
 fn listed_members(
-    document: &Document,
+    document: &ClusterDocument,
     listed: &[Arc<Shard>],
-    answers: &[Result<Option<Identity>>],
+    answers: &[Result<Option<ShardIdentity>>],
 ) -> Result<Vec<Member>> {
     let epochs = || std::iter::once(&document.members).chain(document.former_members.iter().rev());
     let check = |members: &[Member]| {
@@ -139,7 +139,7 @@ fn listed_members(
     epochs().find_map(|members| check(members).ok()).map_or_else(|| check(&document.members), Ok)
 }
 
-fn misplaced(shard: &Shard, identity: &Identity) -> Error {
+fn misplaced(shard: &Shard, identity: &ShardIdentity) -> Error {
     let (url, position) = (shard.url(), identity.shard);
     mismatch(
         format!("{url} is shard {position}, but the config lists it at position {}", shard.id),

@@ -2,7 +2,7 @@
 
 use crate::config::{ColoConfig, DatabaseConfig};
 use crate::hold::Hold;
-use crate::store::{Document, Lock, State, Stored, mismatch};
+use crate::store::{AdvisoryLock, ClusterDocument, ShardState, Stored, mismatch};
 use crate::topology::Topology;
 use crate::{load_catalog, verify};
 use shardwire_base::error::Result;
@@ -27,7 +27,7 @@ pub(super) fn deal(colo: &ColoConfig, shard_count: usize) -> Result<Layout> {
 }
 
 /// Whether a stored layout is what the config asks for. A reshard leaves layouts that no config would deal.
-fn satisfies(layout: &Layout, colo: &ColoConfig, document: &Document, config_is_outdated: bool) -> bool {
+fn satisfies(layout: &Layout, colo: &ColoConfig, document: &ClusterDocument, config_is_outdated: bool) -> bool {
     if document.epoch == Epoch::FIRST {
         return colo.deal(document.members.len()).as_ref() == Some(layout);
     }
@@ -61,11 +61,11 @@ pub async fn proposed_rules(
     if document.colos == current.stored.document.colos && same_rules(&document.rules, &current.rules) {
         return Ok(None);
     }
-    if stored.state == State::Resharding {
+    if stored.state == ShardState::Resharding {
         let hint = "Use the stored rules until \"shardwire reshard\" has finished.";
         return Err(mismatch("the sharding rules cannot change during a reshard", hint));
     }
-    (stored.state, stored.revision) = (State::Ready, stored.revision + 1);
+    (stored.state, stored.revision) = (ShardState::Ready, stored.revision + 1);
     let proposed = Topology::new(stored, current.shards.clone());
     check_rows(current, &proposed).await?;
     Ok(Some(proposed))
@@ -84,10 +84,10 @@ pub async fn adopt_rules(current: &Topology, config: &DatabaseConfig, config_is_
     let Some(proposed) = proposed_rules(current, config, config_is_outdated).await? else { return Ok(false) };
     let home = current.home()?;
     let setup = home.session().await?;
-    setup.batch_execute(&format!("SELECT pg_advisory_lock({})", Lock::Setup)).await?;
+    setup.batch_execute(&format!("SELECT pg_advisory_lock({})", AdvisoryLock::Setup)).await?;
     let hold = Hold::take_patiently(home).await?;
     let latest = Stored::read(&setup).await?;
-    if latest.revision == current.stored.revision && latest.state != State::Resharding {
+    if latest.revision == current.stored.revision && latest.state != ShardState::Resharding {
         let catalog = check_rows(current, &proposed).await?;
         load_catalog::spread_sequences(&proposed, &catalog).await?;
         proposed.stored.write(&**hold.session()).await?;

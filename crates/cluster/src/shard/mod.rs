@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::connection::{self, Connection};
-use crate::control::{self, Session};
+use crate::control::{self, ControlSession};
 use crate::dial::{self, Dialed, Endpoint};
 use crate::pool::{Lane, Pool, Pools};
-use crate::store::Identity;
+use crate::store::ShardIdentity;
 use crate::target::{ServerRole, Target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -207,7 +207,7 @@ impl Shard {
     }
 
     /// A connection of one's own, as the URL's role.
-    pub async fn session(&self) -> Result<Session> {
+    pub async fn session(&self) -> Result<ControlSession> {
         match self.session_even_if_retired().await? {
             (_, Some(_)) if !self.admits_retired => Err(self.unreachable(&retired())),
             (session, _) => Ok(session),
@@ -215,13 +215,13 @@ impl Shard {
     }
 
     /// Also says which cutover retired the shard, if one has.
-    pub async fn session_even_if_retired(&self) -> Result<(Session, Option<String>)> {
+    pub async fn session_even_if_retired(&self) -> Result<(ControlSession, Option<String>)> {
         let open = |endpoint: Arc<Endpoint>| async move {
-            let session = Session::open(&endpoint, &self.severed()).await?;
+            let session = ControlSession::open(&endpoint, &self.severed()).await?;
             if self.token.is_none() {
                 return Ok((session, None));
             }
-            let identity = tokio::time::timeout(endpoint.connect_timeout, Identity::read(&session)).await;
+            let identity = tokio::time::timeout(endpoint.connect_timeout, ShardIdentity::read(&session)).await;
             let identity = identity.map_err(|_| {
                 Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "the server stopped answering")
             })??;
@@ -232,9 +232,9 @@ impl Shard {
     }
 
     /// What the database says that it is.
-    pub async fn identity(&self) -> Result<Option<Identity>> {
+    pub async fn identity(&self) -> Result<Option<ShardIdentity>> {
         let control = self.control().await?;
-        Identity::read(&control).await.map_err(|error| self.tag_error(error))
+        ShardIdentity::read(&control).await.map_err(|error| self.tag_error(error))
     }
 
     /// Puts the shard's name before the error's message.

@@ -23,7 +23,7 @@ pub const CHANNEL: &str = "shardwire_control";
 
 /// The router's own advisory locks, on the home shard unless noted.
 #[derive(Clone, Copy)]
-pub enum Lock {
+pub enum AdvisoryLock {
     /// Held by whoever starts the cluster or changes its rules.
     Setup = 1,
     /// Held by whoever wants the routers to stand still.
@@ -37,12 +37,12 @@ pub enum Lock {
     Standby,
 }
 
-impl Lock {
+impl AdvisoryLock {
     pub const CLASS: i32 = 0x7377_6374;
 }
 
 /// The arguments of Postgres's advisory lock functions.
-impl std::fmt::Display for Lock {
+impl std::fmt::Display for AdvisoryLock {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}, {}", Self::CLASS, *self as i32)
     }
@@ -60,7 +60,7 @@ pub fn mismatch(message: impl Into<String>, hint: impl Into<String>) -> Error {
 
 /// Which shard of which cluster a database is.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Identity {
+pub struct ShardIdentity {
     pub cluster: String,
     pub shard: ShardId,
     /// Tells this database from the ones that had its position before a reshard.
@@ -68,7 +68,7 @@ pub struct Identity {
     pub retired_by: Option<String>,
 }
 
-impl Identity {
+impl ShardIdentity {
     /// `None` if no router has claimed the database.
     pub async fn read(client: &Client) -> Result<Option<Self>> {
         let sql = "SELECT format, cluster, shard, token, retired_by FROM shardwire.identity";
@@ -120,7 +120,7 @@ impl Member {
 
 /// The map, the rules and the shards. On a retired home shard it is the pointer to the new ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Document {
+pub struct ClusterDocument {
     pub cluster: String,
     pub epoch: Epoch,
     pub members: Vec<Member>,
@@ -131,13 +131,13 @@ pub struct Document {
     pub rules: Rules,
 }
 
-impl Document {
+impl ClusterDocument {
     pub fn map(&self) -> ShardMap {
         ShardMap::new(self.epoch, self.members.len(), self.colos.clone())
     }
 
-    pub fn identities(&self) -> impl Iterator<Item = Identity> {
-        self.members.iter().zip(0..=u16::MAX).map(|(member, position)| Identity {
+    pub fn identities(&self) -> impl Iterator<Item = ShardIdentity> {
+        self.members.iter().zip(0..=u16::MAX).map(|(member, position)| ShardIdentity {
             cluster: self.cluster.clone(),
             shard: ShardId(position),
             token: member.token.clone(),
@@ -147,7 +147,7 @@ impl Document {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum ShardState {
     /// A first start has not finished.
     Pending,
     /// The new home shard of a reshard that is not known to have been published.
@@ -156,7 +156,7 @@ pub enum State {
     Resharding,
 }
 
-impl State {
+impl ShardState {
     pub fn name(self) -> &'static str {
         match self {
             Self::Pending => "pending",
@@ -170,10 +170,10 @@ impl State {
 /// The home shard's one row.
 #[derive(Clone, Debug)]
 pub struct Stored {
-    pub state: State,
+    pub state: ShardState,
     /// Grows with every change to the document.
     pub revision: i64,
-    pub document: Document,
+    pub document: ClusterDocument,
     pub secret: Secret,
 }
 
@@ -185,9 +185,10 @@ impl Stored {
         };
         let row = home.query_typed_opt(sql, &[]).await?.ok_or_else(|| damaged("it is missing".into()))?;
         let name: &str = row.try_get(0)?;
-        let states = [State::Pending, State::Incoming, State::Ready, State::Resharding];
+        let states = [ShardState::Pending, ShardState::Incoming, ShardState::Ready, ShardState::Resharding];
         let state = states.into_iter().find(|state| state.name() == name);
-        let document: Document = serde_json::from_str(row.try_get(2)?).map_err(|error| damaged(error.to_string()))?;
+        let document: ClusterDocument =
+            serde_json::from_str(row.try_get(2)?).map_err(|error| damaged(error.to_string()))?;
         let mut owners = document.colos.iter().flat_map(|colo| colo.shards().iter()).chain([ShardId::HOME]);
         if owners.any(|shard| shard.index() >= document.members.len()) {
             return Err(damaged("it lacks a shard".into()));

@@ -8,7 +8,7 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::name_of;
-use crate::control::Session;
+use crate::control::ControlSession;
 use crate::shard::Shard;
 use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
@@ -76,7 +76,7 @@ pub async fn check_table(
     Ok(try_join_all(checks).await?.into_iter().flatten().collect())
 }
 
-async fn open(shard: &Shard) -> Result<Session> {
+async fn open(shard: &Shard) -> Result<ControlSession> {
     let session = shard.session().await?;
     // An error, rather than a check of only the rows that a policy shows.
     session.batch_execute("SET row_security = off").await?;
@@ -92,7 +92,7 @@ fn tolerate_missing(shard: &Shard, error: Error) -> Result<()> {
 async fn misplaced_rows(
     topology: &Topology,
     shard: &Shard,
-    session: &Session,
+    session: &ControlSession,
     table: &Relation,
     extent: Extent,
     progress: Progress<'_>,
@@ -125,7 +125,7 @@ async fn misplaced_rows(
     Ok(example.map(|example| format!("{} has {count} on {shard}, such as {example}", name_of(table))))
 }
 
-async fn stray_rows(shard: &Shard, session: &Session, table: &Relation) -> Result<Option<String>> {
+async fn stray_rows(shard: &Shard, session: &ControlSession, table: &Relation) -> Result<Option<String>> {
     let row = session.query_typed_opt(&format!("SELECT FROM ONLY {} LIMIT 1", table.sql()), &[]).await?;
     Ok(row.map(|_| format!("{} is unsharded, but has rows on {shard}", name_of(table))))
 }

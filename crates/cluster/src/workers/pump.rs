@@ -29,13 +29,13 @@ thread_local! {
 
 #[derive(Default)]
 pub(super) struct Pump {
-    queue: Mutex<Queue>,
+    queue: Mutex<WriteQueue>,
     /// An estimate, so a lost update does no harm.
     pressure: AtomicU8,
 }
 
 #[derive(Default)]
-struct Queue {
+struct WriteQueue {
     streams: Vec<Arc<Shared>>,
     idle_pump: Option<Waker>,
 }

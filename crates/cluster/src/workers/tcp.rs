@@ -33,7 +33,7 @@ pub struct BatchedTcp {
 
 pub(super) struct Shared {
     /// `None` once the owner has closed it.
-    pub socket: Mutex<Option<Socket>>,
+    pub socket: Mutex<Option<TcpBuffers>>,
     /// That of the worker which hears of the socket's events.
     pump: Option<Arc<Pump>>,
     /// Why it is in the pump's queue, where it stands at most once.
@@ -43,7 +43,7 @@ pub(super) struct Shared {
 const WRITTEN: u8 = 1;
 const WOKEN: u8 = 2;
 
-pub(super) struct Socket {
+pub(super) struct TcpBuffers {
     stream: TcpStream,
     received: Vec<u8>,
     pub unsent: Vec<u8>,
@@ -60,7 +60,7 @@ impl BatchedTcp {
     }
 
     fn with_received(stream: TcpStream, received: Vec<u8>) -> Self {
-        let socket = Socket { stream, received, unsent: Vec::new(), failure: None, reader: None, writer: None };
+        let socket = TcpBuffers { stream, received, unsent: Vec::new(), failure: None, reader: None, writer: None };
         let shared =
             Arc::new(Shared { socket: Mutex::new(Some(socket)), pump: Pump::current(), reasons: AtomicU8::new(0) });
         Self { through_pump: Waker::from(Arc::clone(&shared)), shared }
@@ -75,7 +75,7 @@ impl BatchedTcp {
         self.poll_catch_up(self.shared.socket.lock().as_mut().ok_or(io::ErrorKind::NotConnected)?, cx)
     }
 
-    fn poll_catch_up(&self, socket: &mut Socket, cx: &Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_catch_up(&self, socket: &mut TcpBuffers, cx: &Context<'_>) -> Poll<io::Result<()>> {
         let sent = socket.poll_send(&self.through_pump);
         if sent.is_pending() {
             socket.writer = Some(cx.waker().clone());
@@ -182,7 +182,7 @@ impl Wake for Shared {
     }
 }
 
-impl Socket {
+impl TcpBuffers {
     pub fn fd(&self) -> RawFd {
         self.stream.as_raw_fd()
     }

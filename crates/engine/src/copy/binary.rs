@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::rows::{Row, Step, bad_format};
+use super::rows::{NextRow, RowBounds, bad_format};
 use shardwire_base::error::Result;
 
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
@@ -13,10 +13,10 @@ pub const TRAILER: &[u8] = b"\xff\xff";
 /// Finds where tuples end. The file header is the first row, and counts as no line.
 pub struct Tuples {
     columns: usize,
-    place: Place,
+    place: BinaryPosition,
 }
 
-enum Place {
+enum BinaryPosition {
     BeforeHeader,
     BeforeTuple,
     InTuple { next_field: usize, fields_left: usize },
@@ -24,19 +24,21 @@ enum Place {
 
 impl Tuples {
     pub fn new(columns: usize) -> Self {
-        Self { columns, place: Place::BeforeHeader }
+        Self { columns, place: BinaryPosition::BeforeHeader }
     }
 
     /// `data` starts at the current row, and is `complete` once the client has sent everything.
-    pub fn next(&mut self, data: &[u8], complete: bool) -> Result<Step> {
+    pub fn next(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         let (mut next_field, mut fields_left) = match (&self.place, data) {
-            (Place::BeforeHeader, _) => return self.header(data, complete),
-            (&Place::InTuple { next_field, fields_left }, _) => (next_field, fields_left),
-            (Place::BeforeTuple, [] | [_] | [0xff, 0xff]) => {
-                return Ok(if complete { Step::End } else { Step::Incomplete });
+            (BinaryPosition::BeforeHeader, _) => return self.header(data, complete),
+            (&BinaryPosition::InTuple { next_field, fields_left }, _) => (next_field, fields_left),
+            (BinaryPosition::BeforeTuple, [] | [_] | [0xff, 0xff]) => {
+                return Ok(if complete { NextRow::End } else { NextRow::Incomplete });
             }
-            (Place::BeforeTuple, [0xff, 0xff, ..]) => return Err(bad_format("received copy data after EOF marker")),
-            (Place::BeforeTuple, &[high, low, ..]) => match i16::from_be_bytes([high, low]) {
+            (BinaryPosition::BeforeTuple, [0xff, 0xff, ..]) => {
+                return Err(bad_format("received copy data after EOF marker"));
+            }
+            (BinaryPosition::BeforeTuple, &[high, low, ..]) => match i16::from_be_bytes([high, low]) {
                 count if usize::try_from(count) == Ok(self.columns) => (2, self.columns),
                 count => return Err(bad_format(format!("row field count is {count}, expected {}", self.columns))),
             },
@@ -49,16 +51,16 @@ impl Tuples {
             fields_left -= 1;
         }
         if fields_left == 0 && next_field <= data.len() {
-            self.place = Place::BeforeTuple;
-            return Ok(Step::Row(Row { body: next_field, length: next_field, lines: 1 }));
+            self.place = BinaryPosition::BeforeTuple;
+            return Ok(NextRow::Row(RowBounds { body: next_field, length: next_field, lines: 1 }));
         }
-        self.place = Place::InTuple { next_field, fields_left };
-        if complete { Err(bad_format("unexpected EOF in COPY data")) } else { Ok(Step::Incomplete) }
+        self.place = BinaryPosition::InTuple { next_field, fields_left };
+        if complete { Err(bad_format("unexpected EOF in COPY data")) } else { Ok(NextRow::Incomplete) }
     }
 
-    fn header(&mut self, data: &[u8], complete: bool) -> Result<Step> {
+    fn header(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         if data.len() < HEADER.len() && !complete {
-            return Ok(Step::Incomplete);
+            return Ok(NextRow::Incomplete);
         }
         if !data.starts_with(SIGNATURE) {
             return Err(bad_format("COPY file signature not recognized"));
@@ -68,15 +70,15 @@ impl Tuples {
         let extension = int32(data, SIGNATURE.len() + 4).and_then(|size| usize::try_from(size).ok());
         let length = HEADER.len() + extension.ok_or_else(|| invalid("missing length"))?;
         if data.len() < length {
-            return if complete { Err(invalid("wrong length")) } else { Ok(Step::Incomplete) };
+            return if complete { Err(invalid("wrong length")) } else { Ok(NextRow::Incomplete) };
         }
-        self.place = Place::BeforeTuple;
-        Ok(Step::Row(Row { body: length, length, lines: 0 }))
+        self.place = BinaryPosition::BeforeTuple;
+        Ok(NextRow::Row(RowBounds { body: length, length, lines: 0 }))
     }
 
     /// The line that an error belongs to, relative to the rows already found.
     pub fn lines_in_progress(&self) -> u64 {
-        u64::from(!matches!(self.place, Place::BeforeHeader))
+        u64::from(!matches!(self.place, BinaryPosition::BeforeHeader))
     }
 }
 

@@ -7,7 +7,7 @@ use memchr::{memchr, memchr2};
 use shardwire_planner::copy::{Format, Options};
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Field<'a> {
+pub enum CopyField<'a> {
     Value(Cow<'a, [u8]>),
     Null,
     Default,
@@ -69,16 +69,16 @@ impl<'o> FieldReader<'o> {
         }
     }
 
-    pub fn decode<'a>(&self, raw: &'a [u8]) -> Field<'a> {
+    pub fn decode<'a>(&self, raw: &'a [u8]) -> CopyField<'a> {
         let options = self.options;
         if raw == options.null {
-            return if self.force_not_null { Field::Value(raw.into()) } else { Field::Null };
+            return if self.force_not_null { CopyField::Value(raw.into()) } else { CopyField::Null };
         }
         if options.default.as_deref() == Some(raw) {
-            return Field::Default;
+            return CopyField::Default;
         }
         let value = if options.format == Format::Csv { self.csv_value(raw) } else { text_value(raw) };
-        if self.force_null && *value == options.null { Field::Null } else { Field::Value(value) }
+        if self.force_null && *value == options.null { CopyField::Null } else { CopyField::Value(value) }
     }
 
     fn csv_value<'a>(&self, raw: &'a [u8]) -> Cow<'a, [u8]> {
@@ -140,7 +140,7 @@ mod tests {
     fn second(options: &Options, row: &str) -> String {
         let reader = FieldReader::new(options, 1, "key");
         match reader.raw(row.as_bytes()).map(|raw| reader.decode(raw)) {
-            Some(Field::Value(value)) => String::from_utf8(value.into_owned()).unwrap(),
+            Some(CopyField::Value(value)) => String::from_utf8(value.into_owned()).unwrap(),
             Some(other) => format!("<{other:?}>"),
             None => "<Missing>".into(),
         }

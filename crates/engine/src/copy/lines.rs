@@ -4,7 +4,7 @@
 
 use memchr::{memchr_iter, memchr2, memchr3};
 
-use super::rows::{Row, Step, bad_format};
+use super::rows::{NextRow, RowBounds, bad_format};
 use shardwire_base::error::{Error, Result};
 use shardwire_planner::copy::{Format, Options};
 
@@ -19,7 +19,7 @@ pub enum EndMarker {
 
 /// The first line's ending binds all the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Ending {
+enum LineEnding {
     Unknown,
     Lf,
     Cr,
@@ -37,7 +37,7 @@ pub struct Lines {
     quote: u8,
     escape: u8,
     end_marker: EndMarker,
-    ending: Ending,
+    ending: LineEnding,
     /// How much of the current row holds no line ending.
     scanned: usize,
     quotes: Quotes,
@@ -53,31 +53,31 @@ enum Quotes {
 impl Lines {
     pub fn new(options: &Options, end_marker: EndMarker) -> Self {
         let Options { format, quote, escape, .. } = *options;
-        Self { format, quote, escape, end_marker, ending: Ending::Unknown, scanned: 0, quotes: Quotes::NoneYet }
+        Self { format, quote, escape, end_marker, ending: LineEnding::Unknown, scanned: 0, quotes: Quotes::NoneYet }
     }
 
     /// `data` starts at the current row, and is `complete` once the client has sent everything.
-    pub fn next(&mut self, data: &[u8], complete: bool) -> Result<Step> {
+    pub fn next(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         let step = match self.format {
             Format::Csv => self.scan_csv(data, complete)?,
             _ => self.scan_text(data, complete)?,
         };
         Ok(match step {
-            Step::Incomplete if complete && data.is_empty() => Step::End,
-            Step::Incomplete if complete => Step::LastRow(self.row(data, data.len(), data.len())),
+            NextRow::Incomplete if complete && data.is_empty() => NextRow::End,
+            NextRow::Incomplete if complete => NextRow::LastRow(self.row(data, data.len(), data.len())),
             step => step,
         })
     }
 
-    fn scan_text(&mut self, data: &[u8], complete: bool) -> Result<Step> {
+    fn scan_text(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         while let Some(at) = self.skip_to(data, |rest| memchr3(b'\\', b'\r', b'\n', rest)) {
             match data.get(at..).unwrap_or_default() {
                 [b'\\'] => break,
                 [b'\\', b'.', after @ ..] => {
                     return match (self.marker(after, complete)?, self.end_marker) {
-                        (Marker::Undecided, _) => Ok(Step::Incomplete),
-                        (Marker::Found, _) if at == 0 => Ok(Step::End),
-                        (Marker::Found, EndMarker::Before18) => Ok(Step::LastRow(self.row(data, at, at))),
+                        (Marker::Undecided, _) => Ok(NextRow::Incomplete),
+                        (Marker::Found, _) if at == 0 => Ok(NextRow::End),
+                        (Marker::Found, EndMarker::Before18) => Ok(NextRow::LastRow(self.row(data, at, at))),
                         (_, EndMarker::Before18) => Err(bad_format("end-of-copy marker corrupt")),
                         (_, EndMarker::Since18) => Err(bad_format("end-of-copy marker is not alone on its line")),
                     };
@@ -86,16 +86,16 @@ impl Lines {
                 _ => return self.end_line(data, at, complete),
             }
         }
-        Ok(Step::Incomplete)
+        Ok(NextRow::Incomplete)
     }
 
-    fn scan_csv(&mut self, data: &[u8], complete: bool) -> Result<Step> {
+    fn scan_csv(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         if self.end_marker == EndMarker::Before18 && self.scanned == 0 {
             match data {
-                [b'\\'] if !complete => return Ok(Step::Incomplete),
+                [b'\\'] if !complete => return Ok(NextRow::Incomplete),
                 [b'\\', b'.', after @ ..] => match self.marker(after, complete)? {
-                    Marker::Undecided => return Ok(Step::Incomplete),
-                    Marker::Found => return Ok(Step::End),
+                    Marker::Undecided => return Ok(NextRow::Incomplete),
+                    Marker::Found => return Ok(NextRow::End),
                     Marker::Absent => {}
                 },
                 _ => {}
@@ -107,11 +107,11 @@ impl Lines {
                 Quotes::Open => self.skip_to(data, |rest| memchr2(quote, escape, rest)),
                 _ => self.skip_to(data, |rest| memchr3(quote, b'\r', b'\n', rest)),
             };
-            let Some(at) = found else { return Ok(Step::Incomplete) };
+            let Some(at) = found else { return Ok(NextRow::Incomplete) };
             match (self.quotes, data.get(at) == Some(&quote)) {
                 (Quotes::Open, true) => self.quotes = Quotes::Closed,
                 (_, true) => self.quotes = Quotes::Open,
-                (Quotes::Open, false) if at + 1 == data.len() => return Ok(Step::Incomplete),
+                (Quotes::Open, false) if at + 1 == data.len() => return Ok(NextRow::Incomplete),
                 (Quotes::Open, false) => self.scanned += 1,
                 (_, false) => return self.end_line(data, at, complete),
             }
@@ -129,43 +129,42 @@ impl Lines {
     fn marker(&self, after: &[u8], complete: bool) -> Result<Marker> {
         let mismatch = || Err(bad_format("end-of-copy marker does not match previous newline style"));
         match (self.ending, after) {
-            (_, []) | (Ending::CrLf, [b'\r']) if !complete => Ok(Marker::Undecided),
-            (Ending::CrLf, [b'\n', ..]) if self.format == Format::Csv => Ok(Marker::Absent),
-            (Ending::CrLf, [b'\r', b'\n', ..])
-            | (Ending::Lf | Ending::Unknown, [b'\n', ..])
-            | (Ending::Cr | Ending::Unknown, [b'\r', ..]) => Ok(Marker::Found),
-            (Ending::CrLf, [b'\r', b'\r', ..] | [b'\n', ..]) | (Ending::Lf | Ending::Cr, [b'\r' | b'\n', ..]) => {
-                mismatch()
-            }
+            (_, []) | (LineEnding::CrLf, [b'\r']) if !complete => Ok(Marker::Undecided),
+            (LineEnding::CrLf, [b'\n', ..]) if self.format == Format::Csv => Ok(Marker::Absent),
+            (LineEnding::CrLf, [b'\r', b'\n', ..])
+            | (LineEnding::Lf | LineEnding::Unknown, [b'\n', ..])
+            | (LineEnding::Cr | LineEnding::Unknown, [b'\r', ..]) => Ok(Marker::Found),
+            (LineEnding::CrLf, [b'\r', b'\r', ..] | [b'\n', ..])
+            | (LineEnding::Lf | LineEnding::Cr, [b'\r' | b'\n', ..]) => mismatch(),
             _ => Ok(Marker::Absent),
         }
     }
 
-    fn end_line(&mut self, data: &[u8], at: usize, complete: bool) -> Result<Step> {
+    fn end_line(&mut self, data: &[u8], at: usize, complete: bool) -> Result<NextRow> {
         let (ending, width) = match (self.ending, data.get(at..).unwrap_or_default()) {
-            (Ending::Lf | Ending::Unknown, [b'\n', ..]) => (Ending::Lf, 1),
+            (LineEnding::Lf | LineEnding::Unknown, [b'\n', ..]) => (LineEnding::Lf, 1),
             (_, [b'\n', ..]) => return Err(self.stray("newline", "\\n")),
-            (Ending::CrLf | Ending::Unknown, [_]) if !complete => return Ok(Step::Incomplete),
-            (Ending::CrLf | Ending::Unknown, [_, b'\n', ..]) => (Ending::CrLf, 2),
-            (Ending::Cr | Ending::Unknown, _) => (Ending::Cr, 1),
-            (Ending::Lf | Ending::CrLf, _) => return Err(self.stray("carriage return", "\\r")),
+            (LineEnding::CrLf | LineEnding::Unknown, [_]) if !complete => return Ok(NextRow::Incomplete),
+            (LineEnding::CrLf | LineEnding::Unknown, [_, b'\n', ..]) => (LineEnding::CrLf, 2),
+            (LineEnding::Cr | LineEnding::Unknown, _) => (LineEnding::Cr, 1),
+            (LineEnding::Lf | LineEnding::CrLf, _) => return Err(self.stray("carriage return", "\\r")),
         };
         let row = self.row(data, at, at + width);
         self.ending = ending;
-        Ok(Step::Row(row))
+        Ok(NextRow::Row(row))
     }
 
-    fn row(&mut self, data: &[u8], body: usize, length: usize) -> Row {
+    fn row(&mut self, data: &[u8], body: usize, length: usize) -> RowBounds {
         let lines = self.lines_in(data.get(..body).unwrap_or_default());
         (self.scanned, self.quotes) = (0, Quotes::NoneYet);
-        Row { body, length, lines }
+        RowBounds { body, length, lines }
     }
 
     /// The lines that Postgres counts for the row being read, of which `body` is known.
     pub fn lines_in(&self, body: &[u8]) -> u64 {
         match (self.quotes, self.ending) {
             (Quotes::NoneYet, _) => 1,
-            (_, Ending::Lf) => 1 + memchr_iter(b'\n', body).count() as u64,
+            (_, LineEnding::Lf) => 1 + memchr_iter(b'\n', body).count() as u64,
             _ => lines_in_first_row(self.format, body),
         }
     }

@@ -7,8 +7,8 @@ use futures_util::FutureExt;
 
 use super::lines::EndMarker;
 use super::lookup;
-use super::row_router::{Line, RowRouter};
-use super::rows::{Row, Splitter, Step};
+use super::row_router::{CopyLine, RowRouter};
+use super::rows::{NextRow, RowBounds, Splitter};
 use super::sinks::Sinks;
 use super::stream::CopyStream;
 use crate::Execution;
@@ -38,18 +38,18 @@ struct Load<'p, 't> {
     header: Header,
     data: BytesMut,
     /// The whole rows at the start of `data` with the line that each ends on, and their bytes.
-    rows: Vec<(Row, u64)>,
+    rows: Vec<(RowBounds, u64)>,
     row_bytes: usize,
 }
 
 enum Header {
     None,
     Expected,
-    Read(Vec<u8>, Row, u64),
+    Read(Vec<u8>, RowBounds, u64),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Input {
+enum InputState {
     Open,
     Done,
 }
@@ -127,27 +127,27 @@ impl<'p, 't> Load<'p, 't> {
         loop {
             let input = self.receive(client).await?;
             let scanned = self.scan(input)?;
-            if scanned == Input::Done && input == Input::Open {
+            if scanned == InputState::Done && input == InputState::Open {
                 self.send(client).await?;
                 // Postgres ignores what follows the end marker, but waits for it.
-                while self.receive(client).await? == Input::Open {
+                while self.receive(client).await? == InputState::Open {
                     self.data.clear();
                 }
-            } else if scanned == Input::Done
+            } else if scanned == InputState::Done
                 || !self.in_batches
                 || self.row_bytes >= BATCH_BYTES
                 || self.rows.len() >= BATCH_ROWS
             {
                 self.send(client).await?;
             }
-            if scanned == Input::Done {
+            if scanned == InputState::Done {
                 return client.unless_gone(self.sinks.close(self.txn)).await;
             }
         }
     }
 
     /// Adds the client's next data, unless a shard objects to the earlier first.
-    async fn receive(&mut self, client: &mut dyn CopyStream) -> Result<Input> {
+    async fn receive(&mut self, client: &mut dyn CopyStream) -> Result<InputState> {
         self.pass_notices(client);
         client.flush().await?;
         let cancel = self.txn.cancel_handle().clone();
@@ -162,7 +162,7 @@ impl<'p, 't> Load<'p, 't> {
             let body = frame.get(HEADER_BYTES..).unwrap_or_default();
             match frame.first().copied().unwrap_or_default() {
                 b'd' => self.data.extend_from_slice(body),
-                b'c' => return Ok(Input::Done),
+                b'c' => return Ok(InputState::Done),
                 b'H' | b'S' => {}
                 b'f' => {
                     let reason = String::from_utf8_lossy(Reader(body).cstr()?).into_owned();
@@ -177,7 +177,7 @@ impl<'p, 't> Load<'p, 't> {
             }
             match (self.data.len() < enough).then(|| client.frame().now_or_never()).flatten() {
                 Some(next) => frame = next?,
-                None => return Ok(Input::Open),
+                None => return Ok(InputState::Open),
             }
         }
     }
@@ -190,18 +190,18 @@ impl<'p, 't> Load<'p, 't> {
     }
 
     /// Finds the whole rows in the data. Returns whether any can follow.
-    fn scan(&mut self, input: Input) -> Result<Input> {
+    fn scan(&mut self, input: InputState) -> Result<InputState> {
         if matches!(self.plan.placement, Placement::Home) {
             self.sinks.push_raw(&self.data.split());
             return Ok(input);
         }
         loop {
             let unread = self.data.get(self.row_bytes..).unwrap_or_default();
-            let (row, is_last) = match self.splitter.next(unread, input == Input::Done) {
-                Ok(Step::Row(row)) => (row, false),
-                Ok(Step::LastRow(row)) => (row, true),
-                Ok(Step::Incomplete) => return Ok(Input::Open),
-                Ok(Step::End) => return Ok(Input::Done),
+            let (row, is_last) = match self.splitter.next(unread, input == InputState::Done) {
+                Ok(NextRow::Row(row)) => (row, false),
+                Ok(NextRow::LastRow(row)) => (row, true),
+                Ok(NextRow::Incomplete) => return Ok(InputState::Open),
+                Ok(NextRow::End) => return Ok(InputState::Done),
                 Err(error) => {
                     // An earlier row may be bad too, and Postgres would have stopped there.
                     if !self.in_batches {
@@ -218,7 +218,7 @@ impl<'p, 't> Load<'p, 't> {
                 self.row_bytes += row.length;
             }
             if is_last {
-                return Ok(Input::Done);
+                return Ok(InputState::Done);
             }
         }
     }
@@ -257,7 +257,7 @@ impl<'p, 't> Load<'p, 't> {
 
     fn route_header(&mut self) -> Result<()> {
         let Header::Read(bytes, row, number) = &self.header else { return Ok(()) };
-        self.row_router.route_header(Line { bytes, row: *row, number: *number }, &mut self.sinks)
+        self.row_router.route_header(CopyLine { bytes, row: *row, number: *number }, &mut self.sinks)
     }
 
     fn route(&mut self, prefixes: &[Vec<u8>], converted: &[Vec<u8>]) -> Result<()> {
@@ -306,6 +306,6 @@ fn foreign_encoding(plan: &CopyIn) -> Option<&str> {
     plan.options.encoding.as_deref().filter(|_| has_text_key && plan.options.format != Format::Binary)
 }
 
-fn lines<'d>(mut data: &'d [u8], rows: &'d [(Row, u64)]) -> impl Iterator<Item = Line<'d>> {
-    rows.iter().map_while(move |&(row, number)| Some(Line { bytes: data.split_off(..row.length)?, row, number }))
+fn lines<'d>(mut data: &'d [u8], rows: &'d [(RowBounds, u64)]) -> impl Iterator<Item = CopyLine<'d>> {
+    rows.iter().map_while(move |&(row, number)| Some(CopyLine { bytes: data.split_off(..row.length)?, row, number }))
 }

@@ -14,9 +14,9 @@ mod stream;
 mod unload;
 
 pub use self::encode::put_field;
-pub use self::fields::{Field, FieldReader};
+pub use self::fields::{CopyField, FieldReader};
 pub use self::lines::EndMarker;
 pub(crate) use self::load::load;
-pub use self::rows::{Splitter, Step};
+pub use self::rows::{NextRow, Splitter};
 pub use self::stream::CopyStream;
 pub(crate) use self::unload::unload;

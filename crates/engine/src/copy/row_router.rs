@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::fields::{Field, FieldReader};
-use super::rows::Row;
+use super::fields::{CopyField, FieldReader};
+use super::rows::RowBounds;
 use super::sinks::Sinks;
 use super::{binary, lookup};
 use shardwire_base::error::{Error, Result};
@@ -16,9 +16,9 @@ use shardwire_txn::transaction::Transaction;
 
 /// A row of the client's, and the line on which it ends.
 #[derive(Clone, Copy)]
-pub struct Line<'d> {
+pub struct CopyLine<'d> {
     pub bytes: &'d [u8],
-    pub row: Row,
+    pub row: RowBounds,
     pub number: u64,
 }
 
@@ -54,18 +54,18 @@ impl<'p> RowRouter<'p> {
     }
 
     /// Every shard reads the header, and so checks it.
-    pub fn route_header(&mut self, header: Line, sinks: &mut Sinks) -> Result<()> {
+    pub fn route_header(&mut self, header: CopyLine, sinks: &mut Sinks) -> Result<()> {
         let names = self.plan.fill.names.iter().map(|name| Ok(Some(name.as_bytes())));
         let prefix =
             if self.plan.options.format == Format::Binary { Vec::new() } else { lookup::prefix(self.plan, names)? };
         let (bytes, row) =
-            ([&prefix, header.bytes].concat(), Row { body: prefix.len() + header.row.body, ..header.row });
+            ([&prefix, header.bytes].concat(), RowBounds { body: prefix.len() + header.row.body, ..header.row });
         sinks.shards.clone().iter().for_each(|shard| _ = sinks.push(shard, &bytes, row, header.number));
         Ok(())
     }
 
     /// The key field of the row, if it must be converted to UTF-8 before it can be read.
-    pub fn foreign_key<'d>(&self, line: &Line<'d>) -> Option<&'d [u8]> {
+    pub fn foreign_key<'d>(&self, line: &CopyLine<'d>) -> Option<&'d [u8]> {
         let position = self.key.as_ref()?.0.position.checked_sub(self.plan.fill.names.len())?;
         let raw = FieldReader::new(&self.plan.options, position, "").raw(line.bytes.get(..line.row.body)?)?;
         (!raw.is_ascii()).then_some(raw)
@@ -73,7 +73,13 @@ impl<'p> RowRouter<'p> {
 
     /// Fails if the row has no usable key. It is queued even so, for Postgres to say what is wrong with it.
     #[inline]
-    pub fn route(&mut self, line: Line, prefix: &[u8], converted_key: Option<&[u8]>, sinks: &mut Sinks) -> Result<()> {
+    pub fn route(
+        &mut self,
+        line: CopyLine,
+        prefix: &[u8],
+        converted_key: Option<&[u8]>,
+        sinks: &mut Sinks,
+    ) -> Result<()> {
         let mut completed = std::mem::take(&mut self.completed);
         let line = if prefix.is_empty() { line } else { self.complete(line, prefix, &mut completed) };
         let outcome = match &self.key {
@@ -92,7 +98,7 @@ impl<'p> RowRouter<'p> {
         outcome
     }
 
-    fn complete<'c>(&self, line: Line, prefix: &[u8], out: &'c mut Vec<u8>) -> Line<'c> {
+    fn complete<'c>(&self, line: CopyLine, prefix: &[u8], out: &'c mut Vec<u8>) -> CopyLine<'c> {
         out.clear();
         let mut fields = line.bytes;
         if self.plan.options.format == Format::Binary {
@@ -101,18 +107,20 @@ impl<'p> RowRouter<'p> {
         }
         out.extend_from_slice(prefix);
         out.extend_from_slice(fields);
-        let row = Row { body: line.row.body + prefix.len(), length: out.len(), ..line.row };
-        Line { bytes: out, row, number: line.number }
+        let row = RowBounds { body: line.row.body + prefix.len(), length: out.len(), ..line.row };
+        CopyLine { bytes: out, row, number: line.number }
     }
 
     #[inline]
-    fn place(&self, key: &KeyField, reader: &FieldReader, line: Line, converted_key: Option<&[u8]>) -> Verdict {
+    fn place(&self, key: &KeyField, reader: &FieldReader, line: CopyLine, converted_key: Option<&[u8]>) -> Verdict {
         let body = line.bytes.get(..line.row.body).unwrap_or_default();
         let (field, format) = match self.plan.options.format {
             Format::Binary => {
                 let range = binary::fields(body).nth(key.position).flatten();
                 (
-                    range.and_then(|range| body.get(range)).map_or(Field::Null, |value| Field::Value(value.into())),
+                    range
+                        .and_then(|range| body.get(range))
+                        .map_or(CopyField::Null, |value| CopyField::Value(value.into())),
                     wire::Format::Binary,
                 )
             }
@@ -122,20 +130,20 @@ impl<'p> RowRouter<'p> {
             },
         };
         match field {
-            Field::Value(value) => match key.column.shard_of_value(&value, format, &self.topology.map) {
+            CopyField::Value(value) => match key.column.shard_of_value(&value, format, &self.topology.map) {
                 Some(shard) => Verdict::To(shard),
                 None if self.plan.options.skips_bad_rows && key.column.key_type.read_text(&value).is_none() => {
                     Verdict::Harmless
                 }
                 None => Verdict::Unplaced,
             },
-            Field::Null if key.screens_null => Verdict::Harmless,
-            Field::Null | Field::Default => Verdict::Unplaced,
+            CopyField::Null if key.screens_null => Verdict::Harmless,
+            CopyField::Null | CopyField::Default => Verdict::Unplaced,
         }
     }
 
     #[inline]
-    fn queue(&self, shard: ShardId, line: Line, sinks: &mut Sinks) {
+    fn queue(&self, shard: ShardId, line: CopyLine, sinks: &mut Sinks) {
         let queued = sinks.push(shard, line.bytes, line.row, line.number);
         if self.translates
             && let Some(oids) = self.catalog.oids(shard)

@@ -7,7 +7,7 @@ use shardwire_base::sqlstate;
 use shardwire_planner::copy::{Format, Options};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Row {
+pub struct RowBounds {
     /// Bytes before the line ending.
     pub body: usize,
     pub length: usize,
@@ -16,10 +16,10 @@ pub struct Row {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
-    Row(Row),
+pub enum NextRow {
+    Row(RowBounds),
     /// A row that no line ending follows, nor any other row.
-    LastRow(Row),
+    LastRow(RowBounds),
     Incomplete,
     /// Whatever else the client sends is to be ignored.
     End,
@@ -46,14 +46,14 @@ impl Splitter {
     }
 
     /// Finds the row at the start of `data`. After `Incomplete`, call again with the same data and more.
-    pub fn next(&mut self, data: &[u8], complete: bool) -> Result<Step> {
+    pub fn next(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         let step = match &mut self.scanner {
             Scanner::Lines(lines) => lines.next(data, complete),
             Scanner::Tuples(tuples) => tuples.next(data, complete),
         };
         self.line += match (&step, &self.scanner) {
-            (Ok(Step::Row(row) | Step::LastRow(row)), _) => row.lines,
-            (Ok(Step::Incomplete), _) if data.len() > self.max_row_bytes => return Err(self.too_long()),
+            (Ok(NextRow::Row(row) | NextRow::LastRow(row)), _) => row.lines,
+            (Ok(NextRow::Incomplete), _) if data.len() > self.max_row_bytes => return Err(self.too_long()),
             (Ok(_), _) => 0,
             (Err(_), Scanner::Lines(lines)) => lines.lines_in(data.get(..lines.scanned()).unwrap_or_default()),
             (Err(_), Scanner::Tuples(tuples)) => tuples.lines_in_progress(),
@@ -93,15 +93,15 @@ mod tests {
         loop {
             let step = splitter.next(&data[start..end.min(data.len())], end > data.len());
             match &step {
-                Ok(Step::Row(row) | Step::LastRow(row)) => {
+                Ok(NextRow::Row(row) | NextRow::LastRow(row)) => {
                     seen.push(format!("{}:{}", splitter.line(), String::from_utf8_lossy(&data[start..][..row.body])));
                     start += row.length;
                 }
-                Ok(Step::Incomplete) => end += chunk,
-                Ok(Step::End) => {}
+                Ok(NextRow::Incomplete) => end += chunk,
+                Ok(NextRow::End) => {}
                 Err(error) => seen.push(format!("{}!{}", splitter.line(), error.message())),
             }
-            if !matches!(step, Ok(Step::Row(_) | Step::Incomplete)) {
+            if !matches!(step, Ok(NextRow::Row(_) | NextRow::Incomplete)) {
                 return seen;
             }
         }

@@ -7,7 +7,7 @@ use std::task::Poll;
 use super::binary;
 use super::line_map::LineMap;
 use super::lines::lines_in_first_row;
-use super::rows::Row;
+use super::rows::RowBounds;
 use crate::write::row_count;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -60,7 +60,7 @@ impl<'p> Sinks<'p> {
 
     /// Queues a row that ends on this line of the client's data, and returns its bytes in the queue.
     #[inline]
-    pub fn push(&mut self, shard: ShardId, bytes: &[u8], row: Row, line: u64) -> &mut [u8] {
+    pub fn push(&mut self, shard: ShardId, bytes: &[u8], row: RowBounds, line: u64) -> &mut [u8] {
         let Some(sink) = self.sinks.get_mut(shard.index()) else { return &mut [] };
         match &mut sink.lines {
             Some(lines) => lines.push(row.lines, line),

@@ -25,11 +25,11 @@ struct Output<'a> {
     client: &'a mut dyn CopyStream,
     /// What goes before the next data: binary's header, which shares a message with it.
     pending: &'static [u8],
-    state: State,
+    state: UnloadState,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum UnloadState {
     Unopened,
     Open,
 }
@@ -43,7 +43,7 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
     }
     let is_binary = plan.options.format == Format::Binary;
     let mut output =
-        Output { plan, client, pending: if is_binary { binary::HEADER } else { &[] }, state: State::Unopened };
+        Output { plan, client, pending: if is_binary { binary::HEADER } else { &[] }, state: UnloadState::Unopened };
     let count = match &plan.producer {
         Producer::Shards(shards, types) => output.relay(execution.txn, shards, types).await?,
         Producer::Read(_, names) | Producer::Write(_, names) => {
@@ -54,7 +54,7 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
     };
     execution.txn.participants_mut().for_each(|participant| participant.expect(&plan.effects));
     output.pass_notices(execution.txn);
-    if output.state == State::Open {
+    if output.state == UnloadState::Open {
         if is_binary {
             output.data(binary::TRAILER);
         }
@@ -81,7 +81,7 @@ impl Output<'_> {
     }
 
     async fn relay_one(&mut self, txn: &mut Transaction, shard: ShardId, types: &[u32]) -> Result<u64> {
-        let is_first = self.state == State::Unopened;
+        let is_first = self.state == UnloadState::Unopened;
         let mut skips_row = self.plan.options.header && !is_first;
         let mut skipped_bytes = binary::HEADER.len();
         loop {
@@ -92,7 +92,7 @@ impl Output<'_> {
             };
             match frame.first() {
                 Some(b'H') if is_first => {
-                    self.state = State::Open;
+                    self.state = UnloadState::Open;
                     self.client.out().put_slice(&frame);
                 }
                 Some(b'd') if self.plan.options.format == Format::Binary => {

@@ -4,7 +4,7 @@
 
 use foldhash::HashSet;
 
-use super::{Outcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, value};
+use super::{DdlOutcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, value};
 use crate::Execution;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
@@ -18,7 +18,7 @@ use shardwire_txn::transaction::Transaction;
 const SERVER: &str = "SELECT pg_catalog.concat(EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time()), ' ', \
     pg_catalog.current_setting('port'))";
 
-pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution<'_>) -> Result<Outcome> {
+pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let before = execution.txn.catalog().clone();
     let home = ShardSet::one(ShardId::HOME);
     join(execution.txn, &home, Access::Write, effects).await?;
@@ -55,7 +55,7 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
     sequences::follow(execution.txn, &before, &change.unparks).await.map(|()| outcome)
 }
 
-async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_>) -> Result<Outcome> {
+async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let all = all_shards(execution.txn);
     execution.txn.join(&all, Access::Write).await?;
     for shard in all.iter().filter(|_| change.is_repeatable) {

@@ -5,13 +5,13 @@
 
 use tokio_postgres::types::Type;
 
-use super::{Outcome, all_shards, on_each, other_shards, texts_by_shard};
+use super::{DdlOutcome, all_shards, on_each, other_shards, texts_by_shard};
 use crate::Execution;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
-use shardwire_catalog::phrases::Name;
+use shardwire_catalog::phrases::QualifiedName;
 use shardwire_catalog::{Oid, unique_fault};
 use shardwire_cluster::connection::Reply;
 use shardwire_cluster::store::SCHEMA_CHANGED;
@@ -19,13 +19,13 @@ use shardwire_planner::ddl::{Concurrent, Text};
 use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
 
-struct Index {
+struct ShardIndex {
     name: String,
     sql: String,
     is_valid: bool,
 }
 
-pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mut Execution<'_>) -> Result<Outcome> {
+pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let all = all_shards(execution.txn);
     if execution.txn.in_block() || execution.txn.participants().iter().any(|participant| !participant.is_idle()) {
         // Postgres knows which of these statements may run in a transaction.
@@ -36,7 +36,7 @@ pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mu
     in_order(execution.txn, text).await
 }
 
-pub async fn apply(change: &Concurrent, execution: &mut Execution<'_>) -> Result<Outcome> {
+pub async fn apply(change: &Concurrent, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let (txn, sql) = (&mut *execution.txn, execution.statement.sql());
     if let Concurrent::CreateIndex { table, unique_over: Some(columns), .. } = change {
         check_unique(txn, table, columns).await?;
@@ -67,8 +67,8 @@ async fn announce(txn: &Transaction) -> Result<()> {
 async fn check_unique(txn: &mut Transaction, table: &str, columns: &[String]) -> Result<()> {
     txn.reload_catalog().await?;
     let path = &txn.settings().search_path;
-    let table =
-        Name::parse(table.as_bytes()).and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));
+    let table = QualifiedName::parse(table.as_bytes())
+        .and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));
     match table.filter(|table| table.key().is_some_and(|(_, key)| !columns.contains(&key.name))) {
         Some(table) => Err(unique_fault(table, "a unique index")),
         None => Ok(()),
@@ -84,20 +84,20 @@ fn check_detach(txn: &Transaction, partition: Oid) -> Result<()> {
     Err(Error::refused(message, "Drop it instead, or empty it and detach it without CONCURRENTLY."))
 }
 
-async fn in_order(txn: &mut Transaction, text: &Text) -> Result<Outcome> {
-    let mut outcome = Outcome::default();
+async fn in_order(txn: &mut Transaction, text: &Text) -> Result<DdlOutcome> {
+    let mut outcome = DdlOutcome::default();
     for (shard, sql) in all_shards(txn).iter().zip(texts_by_shard(txn, text).await?) {
-        outcome = Outcome::of(alone(txn, shard, &sql).await?);
+        outcome = DdlOutcome::of(alone(txn, shard, &sql).await?);
     }
     Ok(outcome)
 }
 
 /// If a shard fails, the index is dropped from all, since a part of it would seem to be the whole.
-async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Option<&str>) -> Result<Outcome> {
-    let is_this = |index: &Index| Some(index.name.as_str()) == name;
+async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Option<&str>) -> Result<DdlOutcome> {
+    let is_this = |index: &ShardIndex| Some(index.name.as_str()) == name;
     let is_new = !indexes(txn, ShardId::HOME, table).await?.iter().any(is_this);
     let mut tried = Vec::new();
-    let mut outcome = Outcome::default();
+    let mut outcome = DdlOutcome::default();
     for shard in other_shards(txn).iter().chain([ShardId::HOME]) {
         let existing = indexes(txn, shard, table).await?;
         // IF NOT EXISTS would keep what a router that died here left behind.
@@ -106,7 +106,7 @@ async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Optio
         }
         tried.push((shard, existing));
         match alone(txn, shard, sql).await {
-            Ok(replies) => outcome = Outcome::of(replies),
+            Ok(replies) => outcome = DdlOutcome::of(replies),
             // An index of that name is someone else's.
             Err(error) if error.code() == sqlstate::DUPLICATE_TABLE && tried.len() == 1 => return Err(error),
             Err(error) => {
@@ -120,7 +120,12 @@ async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Optio
     Ok(outcome)
 }
 
-async fn undo(txn: &mut Transaction, table: &str, name: Option<&str>, tried: &[(ShardId, Vec<Index>)]) -> Result<()> {
+async fn undo(
+    txn: &mut Transaction,
+    table: &str,
+    name: Option<&str>,
+    tried: &[(ShardId, Vec<ShardIndex>)],
+) -> Result<()> {
     for (shard, existing) in tried.iter().rev() {
         for index in indexes(txn, *shard, table).await? {
             let is_new =
@@ -133,11 +138,11 @@ async fn undo(txn: &mut Transaction, table: &str, name: Option<&str>, tried: &[(
     Ok(())
 }
 
-async fn drop_index(txn: &mut Transaction, shard: ShardId, index: &Index) -> Result<()> {
+async fn drop_index(txn: &mut Transaction, shard: ShardId, index: &ShardIndex) -> Result<()> {
     alone(txn, shard, &format!("DROP INDEX CONCURRENTLY IF EXISTS {}", index.sql)).await.map(drop)
 }
 
-async fn indexes(txn: &mut Transaction, shard: ShardId, table: &str) -> Result<Vec<Index>> {
+async fn indexes(txn: &mut Transaction, shard: ShardId, table: &str) -> Result<Vec<ShardIndex>> {
     let sql = format!(
         "SELECT relname, indexrelid::pg_catalog.regclass, indisvalid \
          FROM pg_catalog.pg_index JOIN pg_catalog.pg_class c ON c.oid = indexrelid \
@@ -146,7 +151,7 @@ async fn indexes(txn: &mut Transaction, shard: ShardId, table: &str) -> Result<V
     );
     let index = |row: Vec<Option<String>>| {
         let [name, sql, is_valid] = <[_; 3]>::try_from(row).ok()?;
-        Some(Index { name: name?, sql: sql?, is_valid: is_valid? == "t" })
+        Some(ShardIndex { name: name?, sql: sql?, is_valid: is_valid? == "t" })
     };
     Ok(Reply::text_rows(&alone(txn, shard, &sql).await?)?.into_iter().filter_map(index).collect())
 }

@@ -3,7 +3,7 @@
 use super::{other_shards, value};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{Distribution, ShardId};
-use shardwire_catalog::{Catalog, Column, Relation, Volatility};
+use shardwire_catalog::{Catalog, Relation, TableColumn, Volatility};
 use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
 
@@ -30,7 +30,7 @@ pub async fn align(txn: &mut Transaction, before: &Catalog) -> Result<()> {
 }
 
 /// By rewriting the table, since an `UPDATE` would fire triggers.
-async fn copy_column(txn: &mut Transaction, table: &Relation, column: &Column) -> Result<()> {
+async fn copy_column(txn: &mut Transaction, table: &Relation, column: &TableColumn) -> Result<()> {
     let key: Vec<_> =
         table.primary_key.iter().filter_map(|&at| Some(quote::name(&table.columns.get(at)?.name))).collect();
     let (row, name) = (format!("ROW({})::pg_catalog.text", key.join(", ")), quote::name(&column.name));

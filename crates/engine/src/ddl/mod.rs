@@ -23,13 +23,13 @@ use shardwire_txn::transaction::Transaction;
 
 /// What the client is sent.
 #[derive(Default)]
-pub struct Outcome {
+pub struct DdlOutcome {
     /// Whole `DataRow` frames.
     pub rows: Vec<Bytes>,
     pub tag: String,
 }
 
-pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<Outcome> {
+pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let (home, all) = (ShardSet::one(ShardId::HOME), all_shards(execution.txn));
     match &ddl.action {
         Action::AtHome(access) => as_written(execution, &home, *access, &ddl.effects).await,
@@ -54,12 +54,12 @@ async fn as_written(
     shards: &ShardSet,
     access: Access,
     effects: &Effects,
-) -> Result<Outcome> {
+) -> Result<DdlOutcome> {
     join(execution.txn, shards, access, effects).await?;
     on_each(execution, shards, &Text::Same(execution.statement.sql().into())).await
 }
 
-async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Execution<'_>) -> Result<Outcome> {
+async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     // The diff must not take a table that another router made a moment ago for this statement's.
     execution.txn.reload_catalog().await?;
     let before = execution.txn.catalog().clone();
@@ -73,7 +73,7 @@ async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Executi
         return Ok(outcome);
     };
     let inserted = nested::run(&format!("INSERT INTO {} {}", table.sql(), fill.query), execution).await?;
-    Ok(Outcome { rows: Vec::new(), tag: format!("SELECT {}", inserted.tag.rsplit(' ').next().unwrap_or_default()) })
+    Ok(DdlOutcome { rows: Vec::new(), tag: format!("SELECT {}", inserted.tag.rsplit(' ').next().unwrap_or_default()) })
 }
 
 fn all_shards(txn: &Transaction) -> ShardSet {
@@ -90,9 +90,9 @@ async fn join(txn: &mut Transaction, shards: &ShardSet, access: Access, effects:
 }
 
 /// Runs the client's statement on shards that have joined. The client hears the home shard's answer and notices.
-async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) -> Result<Outcome> {
+async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) -> Result<DdlOutcome> {
     let texts = texts_by_shard(execution.txn, text).await?;
-    let mut heard = Outcome::default();
+    let mut heard = DdlOutcome::default();
     for (shard, sql) in all_shards(execution.txn).iter().zip(&texts).filter(|(shard, _)| shards.contains(*shard)) {
         let request = Request {
             sql,
@@ -111,13 +111,13 @@ async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) 
     Ok(heard)
 }
 
-async fn send(txn: &mut Transaction, shard: ShardId, request: &Request<'_>) -> Result<Outcome> {
+async fn send(txn: &mut Transaction, shard: ShardId, request: &Request<'_>) -> Result<DdlOutcome> {
     let connection = txn.connection(shard)?;
     connection.send(request);
-    Ok(Outcome::of(connection.replies().await?))
+    Ok(DdlOutcome::of(connection.replies().await?))
 }
 
-impl Outcome {
+impl DdlOutcome {
     fn of(replies: Vec<Reply>) -> Self {
         let mut outcome = Self::default();
         for reply in replies {

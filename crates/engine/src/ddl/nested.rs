@@ -3,13 +3,13 @@
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::Outcome;
+use super::DdlOutcome;
 use crate::{Execution, planning, rows};
 use shardwire_base::error::Result;
 use shardwire_sql::lexer::OwnedStatement;
 
 /// `sql` has the client's parameters. Its rows come as text. The future is boxed because plans can run this.
-pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Result<Outcome>> {
+pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Result<DdlOutcome>> {
     let (txn, parameters, parameter_types) = (&mut *outer.txn, outer.parameters, outer.parameter_types);
     async move {
         let owned = OwnedStatement::new(sql)?;
@@ -19,7 +19,7 @@ pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Resu
         let mut execution =
             Execution { txn, statement, parameters, parameter_types, columns, result_formats: &[], paced: false };
         let mut stream = rows::open_query(&plan.root, &mut execution).await?;
-        let mut outcome = Outcome::default();
+        let mut outcome = DdlOutcome::default();
         while let Some(row) = stream.next(execution.txn).await? {
             outcome.rows.push(row);
         }

@@ -6,7 +6,7 @@
 use foldhash::HashMap;
 
 use super::change::{announce, one_shard_per_server};
-use super::{Outcome, all_shards, on_each, value};
+use super::{DdlOutcome, all_shards, on_each, value};
 use crate::Execution;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardSet};
@@ -26,7 +26,7 @@ pub enum Changed {
 
 /// What a run did on one shard.
 #[derive(Default)]
-struct Trace {
+struct ObservedChanges {
     changed_schema: bool,
     changed_server: bool,
     made_temporary: bool,
@@ -47,7 +47,7 @@ pub async fn run(
     is_opaque: bool,
     may_diverge: bool,
     execution: &mut Execution<'_>,
-) -> Result<(Outcome, Changed)> {
+) -> Result<(DdlOutcome, Changed)> {
     if value(execution.txn, ShardId::HOME, "SHOW track_counts", &[]).await? != "on" {
         let message = "procedural code that may change the schema needs track_counts, by which the router checks it";
         return Err(Error::refused(message, "Turn track_counts on, as it is by default."));
@@ -80,11 +80,16 @@ pub async fn run(
     Ok((outcome, Changed::Schema))
 }
 
-async fn traced(shard: ShardId, text: &Text, digests: bool, execution: &mut Execution<'_>) -> Result<(Outcome, Trace)> {
+async fn traced(
+    shard: ShardId,
+    text: &Text,
+    digests: bool,
+    execution: &mut Execution<'_>,
+) -> Result<(DdlOutcome, ObservedChanges)> {
     let digest_before = if digests { digest(execution.txn, shard).await? } else { 0 };
     let before = counts(execution.txn, shard).await?;
     let outcome = on_each(execution, &ShardSet::one(shard), text).await?;
-    let mut trace = Trace::default();
+    let mut trace = ObservedChanges::default();
     for (oid, after) in counts(execution.txn, shard).await? {
         let (written, scans) = before.get(&oid).map_or((0, 0), |counts| (counts.written, counts.scans));
         match after.owner.as_str() {
@@ -120,7 +125,7 @@ async fn counts(txn: &mut Transaction, shard: ShardId) -> Result<HashMap<Oid, Co
     rows.into_iter().map(parse).collect::<Option<_>>().ok_or_else(|| Error::internal("unexpected table counters"))
 }
 
-impl Trace {
+impl ObservedChanges {
     fn check_rows(&self, catalog: &Catalog) -> Result<()> {
         let written = self.written.iter().filter_map(|&oid| catalog.relation_by_oid(oid));
         let scanned = self.scanned.iter().filter_map(|&oid| catalog.relation_by_oid(oid));

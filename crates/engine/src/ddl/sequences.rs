@@ -1,14 +1,14 @@
 //! Keeps sequences collision-free through every statement that makes, alters or sets one.
 
-use super::{Outcome, all_shards, nested, other_shards, send, value};
+use super::{DdlOutcome, all_shards, nested, other_shards, send, value};
 use crate::Execution;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::{Parameter, backend};
-use shardwire_catalog::phrases::Name;
-use shardwire_catalog::sequences::{Layout, Past, Position};
-use shardwire_catalog::{Catalog, Column, Oid, Relation, RelationKind};
+use shardwire_catalog::phrases::QualifiedName;
+use shardwire_catalog::sequences::{Past, Position, SequenceLayout};
+use shardwire_catalog::{Catalog, Oid, Relation, RelationKind, TableColumn};
 use shardwire_cluster::connection::Request;
 use shardwire_planner::ddl::{DumpQuery, SetSequence};
 use shardwire_sql::quote;
@@ -36,7 +36,11 @@ pub async fn follow(txn: &mut Transaction, before: &Catalog, unparked: &[Oid]) -
 }
 
 /// The column that a new sequence filled, when it was added to a sharded table that was there already.
-fn filled_column<'a>(sequence: &Relation, before: &Catalog, after: &'a Catalog) -> Option<(&'a Relation, &'a Column)> {
+fn filled_column<'a>(
+    sequence: &Relation,
+    before: &Catalog,
+    after: &'a Catalog,
+) -> Option<(&'a Relation, &'a TableColumn)> {
     let (table, number) = sequence.sequence?.owner.filter(|_| before.relation_by_oid(sequence.oid).is_none())?;
     before.relation_by_oid(table).filter(|old| old.position_of_number(number).is_none())?;
     let table = after.relation_by_oid(table).filter(|table| table.key().is_some())?;
@@ -48,18 +52,19 @@ async fn lay_out(
     txn: &mut Transaction,
     sequence: &Relation,
     old: Option<&Relation>,
-    filled: Option<(&Relation, &Column)>,
+    filled: Option<(&Relation, &TableColumn)>,
 ) -> Result<bool> {
     let shards = all_shards(txn);
     let mut found = positions(txn, sequence).await?;
-    let Some((mut layout, mut past)) = Layout::found(sequence, &found, shards.len()) else { return Ok(false) };
+    let Some((mut layout, mut past)) = SequenceLayout::found(sequence, &found, shards.len()) else { return Ok(false) };
     if layout.is_settled(past, &found) {
         return Ok(false);
     }
     if let Some(old) = old {
         let is_stepped =
             old.is_spread() && old.sequence.map(|of| of.increment) == sequence.sequence.map(|of| of.increment);
-        layout = Layout::new(sequence, if is_stepped { shards.len() } else { 1 }, shards.len()).unwrap_or(layout);
+        layout =
+            SequenceLayout::new(sequence, if is_stepped { shards.len() } else { 1 }, shards.len()).unwrap_or(layout);
         past = if old.is_spread() { Past::Spread } else { Past::Parked };
         for (shard, lock) in shards.iter().filter_map(|shard| Some((shard, Position::lock(sequence)?))) {
             txn.query(shard, &lock, &[]).await?;
@@ -90,7 +95,7 @@ async fn lay_out(
 /// Queues what lets the limits of these parked sequences be narrowed. `follow` parks them again.
 pub fn unpark(txn: &mut Transaction, sequences: &[Oid]) -> Result<()> {
     let catalog = txn.catalog().clone();
-    for layout in sequences.iter().filter_map(|&oid| Layout::new(catalog.relation_by_oid(oid)?, 1, 1)) {
+    for layout in sequences.iter().filter_map(|&oid| SequenceLayout::new(catalog.relation_by_oid(oid)?, 1, 1)) {
         for shard in other_shards(txn).iter() {
             txn.connection(shard)?.run(&layout.unpark());
         }
@@ -101,7 +106,7 @@ pub fn unpark(txn: &mut Transaction, sequences: &[Oid]) -> Result<()> {
 /// Parks sequences again after they were restarted.
 pub async fn park(txn: &mut Transaction, sequences: &[Oid]) -> Result<()> {
     let catalog = txn.catalog().clone();
-    for layout in sequences.iter().filter_map(|&oid| Layout::new(catalog.relation_by_oid(oid)?, 1, 1)) {
+    for layout in sequences.iter().filter_map(|&oid| SequenceLayout::new(catalog.relation_by_oid(oid)?, 1, 1)) {
         for shard in other_shards(txn).iter() {
             run_all(txn, shard, layout.settle(shard.index(), 0)).await?;
         }
@@ -109,7 +114,7 @@ pub async fn park(txn: &mut Transaction, sequences: &[Oid]) -> Result<()> {
     Ok(())
 }
 
-pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<Outcome> {
+pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let home = ShardSet::one(ShardId::HOME);
     execution.txn.join(&home, Access::Read).await?;
     let calls = if set.reads_tables {
@@ -122,7 +127,7 @@ pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<Out
         };
         send(execution.txn, ShardId::HOME, &request).await?
     };
-    let mut outcome = Outcome { rows: Vec::new(), tag: format!("SELECT {}", calls.rows.len()) };
+    let mut outcome = DdlOutcome { rows: Vec::new(), tag: format!("SELECT {}", calls.rows.len()) };
     for call in &calls.rows {
         let arguments = backend::row_text(call)?;
         let parameter =
@@ -133,7 +138,7 @@ pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<Out
             Request { parameters: &parameters, result_formats: execution.result_formats, ..Request::new(sql) };
         outcome.rows.extend(send(execution.txn, ShardId::HOME, &request).await?.rows);
         if let [Some(name), Some(value), Some(_)] = &arguments[..]
-            && let (Some(name), Ok(value)) = (Name::parse(name.as_bytes()), value.parse())
+            && let (Some(name), Ok(value)) = (QualifiedName::parse(name.as_bytes()), value.parse())
         {
             set_elsewhere(execution.txn, &name, value).await?;
         }
@@ -141,7 +146,7 @@ pub async fn set(set: &SetSequence, execution: &mut Execution<'_>) -> Result<Out
     Ok(outcome)
 }
 
-async fn set_elsewhere(txn: &mut Transaction, name: &Name, value: i64) -> Result<()> {
+async fn set_elsewhere(txn: &mut Transaction, name: &QualifiedName, value: i64) -> Result<()> {
     let find = |txn: &Transaction| {
         txn.catalog().relation(name.schema.as_deref(), &name.name, &txn.settings().search_path).cloned()
     };
@@ -152,14 +157,18 @@ async fn set_elsewhere(txn: &mut Transaction, name: &Name, value: i64) -> Result
     let (others, count) = (other_shards(txn), txn.topology().shards.len());
     txn.join(&others, Access::Read).await?;
     for shard in others.iter() {
-        run_all(txn, shard, Layout::new(&sequence, count, count).map(|layout| layout.follow(shard.index(), value)))
-            .await?;
+        run_all(
+            txn,
+            shard,
+            SequenceLayout::new(&sequence, count, count).map(|layout| layout.follow(shard.index(), value)),
+        )
+        .await?;
     }
     Ok(())
 }
 
 /// Answers from the home shard's catalog, with the furthest position that any shard has reached.
-pub async fn dump(query: &DumpQuery, execution: &mut Execution<'_>) -> Result<Outcome> {
+pub async fn dump(query: &DumpQuery, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let txn = &mut *execution.txn;
     let shards = if query.positions.is_empty() { ShardSet::one(ShardId::HOME) } else { all_shards(txn) };
     txn.join(&shards, Access::Read).await?;

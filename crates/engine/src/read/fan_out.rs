@@ -17,13 +17,13 @@ use shardwire_base::wire::Format;
 use shardwire_txn::transaction::Transaction;
 
 pub struct FanOut {
-    streams: Vec<Stream>,
+    streams: Vec<ShardStream>,
     /// The stream that gave the last row, which likely has more at hand.
     current: usize,
     trace: Option<(Arc<Trace>, String, Instant)>,
 }
 
-struct Stream {
+struct ShardStream {
     shard: ShardId,
     rows: ShardRows,
     count: u64,
@@ -51,7 +51,7 @@ impl FanOut {
         }
         for shard in shards.iter() {
             let rows = ShardRows::open(txn, shard, &run.request(sql, formats), paced).await?;
-            this.streams.push(Stream { shard, rows, count: 0, took: None });
+            this.streams.push(ShardStream { shard, rows, count: 0, took: None });
         }
         Ok(this)
     }
@@ -96,7 +96,7 @@ impl FanOut {
 
     pub async fn finish(mut self, txn: &mut Transaction) -> Result<()> {
         while self.trace.is_some() && self.next(txn).await?.is_some() {}
-        for Stream { shard, rows, count, took } in self.streams {
+        for ShardStream { shard, rows, count, took } in self.streams {
             rows.finish(txn).await?;
             if let Some((trace, sql, _)) = &self.trace {
                 trace.note_visit(sql, shard, count, took.unwrap_or_default());

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::fan_out::FanOut;
 use super::heads::Heads;
-use super::{ReadRows, Run, Source, arrays};
+use super::{ReadRows, RowSource, Run, arrays};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Key, KeyType};
 use shardwire_base::sqlstate;
@@ -42,14 +42,14 @@ impl Run {
         let source = match (&merge.locking, limit.or(ranking.map(|_| u64::MAX))) {
             (Some(locking), Some(limit)) if self.trace.is_none() => {
                 let rows = self.lock(merge, locking, limit.saturating_add(skip), &shards, txn, formats).await?;
-                Source::Held(rows.into_iter())
+                RowSource::Held(rows.into_iter())
             }
             _ => {
                 let streams = FanOut::open(txn, &shards, &self, &merge.sql, formats, paced).await?;
                 if merge.keys.is_empty() {
-                    Source::AsTheyCome(streams)
+                    RowSource::AsTheyCome(streams)
                 } else {
-                    Source::InOrder(Merger::new(streams, merge))
+                    RowSource::InOrder(Merger::new(streams, merge))
                 }
             }
         };

@@ -42,7 +42,7 @@ pub struct Binding<'a> {
 }
 
 pub struct ReadRows {
-    source: Source,
+    source: RowSource,
     /// Rows that the offset has yet to skip, and rows that the limit still allows.
     skip: u64,
     take: u64,
@@ -50,7 +50,7 @@ pub struct ReadRows {
     _budget: Budget,
 }
 
-enum Source {
+enum RowSource {
     AsTheyCome(FanOut),
     InOrder(Merger),
     Held(std::vec::IntoIter<Bytes>),
@@ -122,7 +122,7 @@ impl Run {
         txn.join(&shards, Access::Read).await?;
         if shards.len() == 1 {
             let streams = FanOut::open(txn, &shards, &self, &read.sql, formats, paced).await?;
-            return Ok(self.rows(Source::AsTheyCome(streams)));
+            return Ok(self.rows(RowSource::AsTheyCome(streams)));
         }
         self.prelude(&read.prelude, txn).await?;
         match &read.step {
@@ -132,12 +132,12 @@ impl Run {
                 let site = shards.iter().choose(&mut rand::rng()).filter(|_| !last.footprint.needs_home);
                 let site = ShardSet::one(site.unwrap_or(ShardId::HOME));
                 let streams = FanOut::open(txn, &site, &self, &last.sql, formats, paced).await?;
-                Ok(self.rows(Source::AsTheyCome(streams)))
+                Ok(self.rows(RowSource::AsTheyCome(streams)))
             }
         }
     }
 
-    fn rows(self, source: Source) -> ReadRows {
+    fn rows(self, source: RowSource) -> ReadRows {
         ReadRows { source, skip: 0, take: u64::MAX, _budget: self.budget }
     }
 }
@@ -147,9 +147,9 @@ impl ReadRows {
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
         while self.take > 0 {
             let row = match &mut self.source {
-                Source::AsTheyCome(streams) => streams.next(txn).await?,
-                Source::InOrder(merger) => merger.next(txn).await?,
-                Source::Held(rows) => rows.next(),
+                RowSource::AsTheyCome(streams) => streams.next(txn).await?,
+                RowSource::InOrder(merger) => merger.next(txn).await?,
+                RowSource::Held(rows) => rows.next(),
             };
             if row.is_none() || self.skip == 0 {
                 self.take -= 1;
@@ -162,15 +162,15 @@ impl ReadRows {
 
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         match &mut self.source {
-            Source::AsTheyCome(streams) | Source::InOrder(Merger { streams, .. }) => streams.pause(txn).await,
-            Source::Held(_) => Ok(()),
+            RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) => streams.pause(txn).await,
+            RowSource::Held(_) => Ok(()),
         }
     }
 
     pub async fn finish(self, txn: &mut Transaction) -> Result<()> {
         match self.source {
-            Source::AsTheyCome(streams) | Source::InOrder(Merger { streams, .. }) => streams.finish(txn).await,
-            Source::Held(_) => Ok(()),
+            RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) => streams.finish(txn).await,
+            RowSource::Held(_) => Ok(()),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::shares::{Share, Shares, Timing};
-use super::{Source, Values};
+use super::{WriteParameters, WrittenRows};
 use crate::read::{self, Arrays};
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
@@ -14,14 +14,19 @@ use shardwire_txn::transaction::Transaction;
 const BATCH_BYTES: usize = 4 << 20;
 
 /// Rows that have yet to be sent.
-struct Batch<'d> {
+struct PendingRows<'d> {
     deal: &'d Deal,
     empty: Arrays,
     by_shard: BTreeMap<ShardId, (Arrays, Vec<usize>)>,
     bytes: usize,
 }
 
-pub(super) async fn run(deal: &Deal, txn: &mut Transaction, values: &Values, formats: Vec<Format>) -> Result<Source> {
+pub(super) async fn run(
+    deal: &Deal,
+    txn: &mut Transaction,
+    values: &WriteParameters,
+    formats: Vec<Format>,
+) -> Result<WrittenRows> {
     let in_batches = deal.pace == Pace::Batches;
     let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 2);
     let timing = if deal.locks_rows { Timing::InTurn } else { Timing::Together };
@@ -31,7 +36,7 @@ pub(super) async fn run(deal: &Deal, txn: &mut Transaction, values: &Values, for
     let empty = Arrays::new(&deal.transport, txn).await?;
     // Each shard's portal has its snapshot from the start, so the source never sees the rows of an earlier batch.
     let mut source = read::open(&deal.source, txn, values.binding(&source_formats, in_batches)).await?;
-    let mut batch = Batch { deal, empty, by_shard: BTreeMap::new(), bytes: 0 };
+    let mut batch = PendingRows { deal, empty, by_shard: BTreeMap::new(), bytes: 0 };
     let (mut rank, mut all_have_keys) = (0, true);
     while all_have_keys && let Some(row) = source.next(txn).await? {
         if in_batches && batch.bytes >= batch_bytes {
@@ -60,12 +65,12 @@ pub(super) async fn run(deal: &Deal, txn: &mut Transaction, values: &Values, for
     if all_have_keys { Ok(shares.done()) } else { Err(deal.key.unplaced()) }
 }
 
-impl Batch<'_> {
+impl PendingRows<'_> {
     fn of(&mut self, shard: ShardId, txn: &Transaction) -> &mut (Arrays, Vec<usize>) {
         self.by_shard.entry(shard).or_insert_with(|| (self.empty.another(txn), Vec::new()))
     }
 
-    fn take(&mut self, values: &Values) -> Vec<Share> {
+    fn take(&mut self, values: &WriteParameters) -> Vec<Share> {
         self.bytes = 0;
         let share = |(shard, (mut arrays, ranks)): (ShardId, (Arrays, Vec<usize>))| {
             let mut values = values.clone();

@@ -30,13 +30,13 @@ use shardwire_txn::transaction::Transaction;
 const MOST_PARAMETERS: usize = u16::MAX as usize;
 
 pub struct Written {
-    source: Source,
+    source: WrittenRows,
     verb: Option<&'static str>,
     /// What the stages left stays charged to the budget while the last step uses it.
     _kept: Vec<Arrays>,
 }
 
-enum Source {
+enum WrittenRows {
     Read(ReadRows),
     InTurn(Box<InTurn>),
     Done { rows: VecDeque<Bytes>, count: u64, _budget: Budget },
@@ -44,7 +44,7 @@ enum Source {
 
 /// The parameters that a write's SQL takes.
 #[derive(Clone)]
-struct Values {
+struct WriteParameters {
     parameters: Vec<Parameter>,
     types: Vec<u32>,
     /// The position of the clock's parameters, while they are needed but not known.
@@ -54,7 +54,7 @@ struct Values {
 pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Written> {
     let width = execution.columns.map_or(0, <[_]>::len);
     let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
-    let mut values = Values::new(write, execution);
+    let mut values = WriteParameters::new(write, execution);
     write.check(&values.arguments())?;
     let txn = &mut *execution.txn;
     for blind in &write.blind_writes {
@@ -76,7 +76,8 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
         };
         let formats = stage.kept.as_ref().map(|transport| transport.formats());
         let mut source =
-            Source::open(&stage.step, txn, &mut values, formats.unwrap_or(vec![Format::Text; stage.width])).await?;
+            WrittenRows::open(&stage.step, txn, &mut values, formats.unwrap_or(vec![Format::Text; stage.width]))
+                .await?;
         while let Some(row) = source.next(txn).await? {
             arrays.iter_mut().try_for_each(|arrays| arrays.push(&row))?;
         }
@@ -85,12 +86,16 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
         values.types.extend(stage.kept.iter().flat_map(|transport| transport.array_types()));
         kept.extend(arrays);
     }
-    Ok(Written { source: Source::open(&write.last, txn, &mut values, formats).await?, verb: write.verb, _kept: kept })
+    Ok(Written {
+        source: WrittenRows::open(&write.last, txn, &mut values, formats).await?,
+        verb: write.verb,
+        _kept: kept,
+    })
 }
 
 impl From<ReadRows> for Written {
     fn from(rows: ReadRows) -> Self {
-        Self { source: Source::Read(rows), verb: None, _kept: Vec::new() }
+        Self { source: WrittenRows::Read(rows), verb: None, _kept: Vec::new() }
     }
 }
 
@@ -103,15 +108,15 @@ impl Written {
     /// Runs the write to its end, as Postgres does before it returns any row.
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         match &mut self.source {
-            Source::Read(rows) => rows.pause(txn).await?,
-            Source::InTurn(shards) => {
+            WrittenRows::Read(rows) => rows.pause(txn).await?,
+            WrittenRows::InTurn(shards) => {
                 let mut returned = Returned::new(txn);
                 while let Some(row) = shards.next(txn).await? {
                     returned.keep(0, row)?;
                 }
                 self.source = returned.done(shards.count());
             }
-            Source::Done { .. } => {}
+            WrittenRows::Done { .. } => {}
         }
         Ok(())
     }
@@ -122,9 +127,14 @@ impl Written {
     }
 }
 
-impl Source {
+impl WrittenRows {
     /// `formats` has one entry for each column that the step returns to its caller.
-    async fn open(step: &Step, txn: &mut Transaction, values: &mut Values, formats: Vec<Format>) -> Result<Self> {
+    async fn open(
+        step: &Step,
+        txn: &mut Transaction,
+        values: &mut WriteParameters,
+        formats: Vec<Format>,
+    ) -> Result<Self> {
         match step {
             Step::Read(read) => read::open(read, txn, values.binding(&formats, false)).await.map(Self::Read),
             Step::Spread(spread) => Ok(Self::InTurn(Box::new(InTurn::open(spread, txn, values, formats).await?))),
@@ -155,7 +165,7 @@ impl Source {
     }
 }
 
-impl Values {
+impl WriteParameters {
     fn new(write: &Write, execution: &Execution) -> Self {
         let (mut parameters, mut types) = (execution.parameters.to_vec(), execution.parameter_types.to_vec());
         let unread_clock = write.uses_clock.then_some(parameters.len());

@@ -1,7 +1,7 @@
 //! Writes every copy of a reference table, and fails unless all of them stored the same rows.
 
 use super::returned::{self, Returned};
-use super::{Source, Values, row_count};
+use super::{WriteParameters, WrittenRows, row_count};
 use crate::read::Arrays;
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
@@ -14,7 +14,7 @@ use shardwire_txn::transaction::Transaction;
 
 /// What one copy wrote. Rows may come in any order, so their hashes are added up.
 #[derive(Default, PartialEq, Eq)]
-struct Digest {
+struct WriteChecksum {
     count: u64,
     hash: i64,
 }
@@ -22,9 +22,9 @@ struct Digest {
 pub(super) async fn run(
     reference: &Reference,
     txn: &mut Transaction,
-    values: &Values,
+    values: &WriteParameters,
     formats: Vec<Format>,
-) -> Result<Source> {
+) -> Result<WrittenRows> {
     let shards = txn.topology().map.all_shards().clone();
     txn.join(&shards, Access::Write).await?;
     txn.query(ShardId::HOME, &reference.copies.lock, &[]).await?;
@@ -35,7 +35,7 @@ pub(super) async fn run(
     let (returned, home) = write_home(reference, txn, values, formats, carried.as_mut()).await?;
     let values = match carried.as_mut().zip(reference.carried.as_ref()) {
         Some((arrays, transport)) => {
-            &Values { parameters: arrays.take(), types: transport.array_types(), unread_clock: None }
+            &WriteParameters { parameters: arrays.take(), types: transport.array_types(), unread_clock: None }
         }
         None => values,
     };
@@ -50,7 +50,7 @@ pub(super) async fn run(
         ));
     }
     for (shard, mut rows) in followers {
-        let mut digest = Digest::default();
+        let mut digest = WriteChecksum::default();
         while let Some(row) = rows.next(txn).await? {
             digest.add(&returned::values(&row)?)?;
         }
@@ -82,17 +82,17 @@ pub async fn compare_copies(copies: &Copies, txn: &mut Transaction) -> Result<()
 async fn write_home(
     reference: &Reference,
     txn: &mut Transaction,
-    values: &Values,
+    values: &WriteParameters,
     mut formats: Vec<Format>,
     mut carried: Option<&mut Arrays>,
-) -> Result<(Returned, Digest)> {
+) -> Result<(Returned, WriteChecksum)> {
     let shown = formats.len();
     formats.extend(reference.carried.iter().flat_map(|transport| transport.formats()));
     let hash_at = formats.len();
     formats.extend(reference.returns_hash.then_some(Format::Binary));
     let (values, _gathered) = values.completed(&reference.home, txn).await?;
     let mut rows = ShardRows::open(txn, ShardId::HOME, &values.request(reference.home.sql(), &formats)?, false).await?;
-    let (mut returned, mut digest) = (Returned::new(txn), Digest::default());
+    let (mut returned, mut digest) = (Returned::new(txn), WriteChecksum::default());
     while let Some(row) = rows.next(txn).await? {
         let row = returned::values(&row)?;
         if shown > 0 {
@@ -109,7 +109,7 @@ async fn write_home(
     Ok((returned, digest))
 }
 
-impl Digest {
+impl WriteChecksum {
     fn add(&mut self, row: &[Option<&[u8]>]) -> Result<()> {
         self.hash = self.hash.wrapping_add(returned::int8(row.last().copied().flatten())?);
         Ok(())

@@ -2,7 +2,7 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::Source;
+use super::WrittenRows;
 use crate::budget::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardMap};
@@ -11,13 +11,13 @@ use shardwire_planner::write::{Order, Returning};
 use shardwire_txn::transaction::Transaction;
 
 /// Reads the rows of a statement that has a [`Returning`].
-pub struct Reader {
+pub struct ReturningReader {
     returning: Returning,
     shown: usize,
     pub formats: Vec<Format>,
 }
 
-pub struct Row {
+pub struct ReturnedRow {
     /// `None` if the client asked for nothing.
     pub shown: Option<Bytes>,
     /// Among the rows that its shard was sent, counted from 0.
@@ -30,7 +30,7 @@ pub struct Returned {
     budget: Budget,
 }
 
-impl Reader {
+impl ReturningReader {
     pub fn new(returning: &Returning, mut formats: Vec<Format>) -> Self {
         let shown = formats.len();
         formats.resize(shown + returning.hidden_columns(), Format::Binary);
@@ -38,9 +38,9 @@ impl Reader {
     }
 
     /// Fails if the row no longer belongs on the shard that returned it.
-    pub fn read(&self, frame: Bytes, shard: ShardId, map: &ShardMap) -> Result<Row> {
+    pub fn read(&self, frame: Bytes, shard: ShardId, map: &ShardMap) -> Result<ReturnedRow> {
         if self.shown == self.formats.len() {
-            return Ok(Row { shown: Some(frame), position: None });
+            return Ok(ReturnedRow { shown: Some(frame), position: None });
         }
         let values = values(&frame)?;
         let mut hidden = values.iter().skip(self.shown).copied();
@@ -54,7 +54,7 @@ impl Reader {
             Order::AsSent => None,
             Order::Marked => usize::try_from(int8(hidden.next().flatten())?.saturating_sub(1)).ok(),
         };
-        Ok(Row { shown: (self.shown > 0).then(|| data_row(values.iter().take(self.shown))), position })
+        Ok(ReturnedRow { shown: (self.shown > 0).then(|| data_row(values.iter().take(self.shown))), position })
     }
 }
 
@@ -71,9 +71,9 @@ impl Returned {
         Ok(())
     }
 
-    pub(super) fn done(mut self, count: u64) -> Source {
+    pub(super) fn done(mut self, count: u64) -> WrittenRows {
         self.rows.sort_by_key(|&(rank, _)| rank);
-        Source::Done { rows: self.rows.into_iter().map(|(_, row)| row).collect(), count, _budget: self.budget }
+        WrittenRows::Done { rows: self.rows.into_iter().map(|(_, row)| row).collect(), count, _budget: self.budget }
     }
 }
 

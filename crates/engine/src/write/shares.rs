@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::returned::{Reader, Returned};
-use super::{Source, Values, row_count};
+use super::returned::{Returned, ReturningReader};
+use super::{WriteParameters, WrittenRows, row_count};
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
@@ -15,7 +15,7 @@ use shardwire_txn::transaction::Transaction;
 pub(super) struct Share {
     pub shard: ShardId,
     pub sql: String,
-    pub values: Values,
+    pub values: WriteParameters,
     /// Where each of its rows stands among all the rows.
     pub ranks: Vec<usize>,
 }
@@ -28,7 +28,7 @@ pub enum Timing {
 }
 
 pub struct Shares {
-    reader: Reader,
+    reader: ReturningReader,
     timing: Timing,
     returned: Returned,
     count: u64,
@@ -36,7 +36,7 @@ pub struct Shares {
 
 impl Shares {
     pub fn new(returning: &Returning, formats: Vec<Format>, timing: Timing, txn: &Transaction) -> Self {
-        Self { reader: Reader::new(returning, formats), timing, returned: Returned::new(txn), count: 0 }
+        Self { reader: ReturningReader::new(returning, formats), timing, returned: Returned::new(txn), count: 0 }
     }
 
     /// The shares must be in shard order.
@@ -69,7 +69,7 @@ impl Shares {
         Ok(())
     }
 
-    pub(super) fn done(self) -> Source {
+    pub(super) fn done(self) -> WrittenRows {
         self.returned.done(self.count)
     }
 }

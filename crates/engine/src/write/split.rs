@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_postgres::SimpleQueryMessage;
 
 use super::shares::{Share, Shares, Timing};
-use super::{Source, Values};
+use super::{WriteParameters, WrittenRows};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -18,9 +18,9 @@ use shardwire_txn::transaction::Transaction;
 pub(super) async fn run(
     split: &Split,
     txn: &mut Transaction,
-    values: &mut Values,
+    values: &mut WriteParameters,
     formats: Vec<Format>,
-) -> Result<Source> {
+) -> Result<WrittenRows> {
     let was_unjoined = txn.participants().is_empty();
     let computed = computed_keys(split, txn, values).await?;
     let map = &txn.topology().map;
@@ -52,7 +52,11 @@ pub(super) async fn run(
 }
 
 /// On a connection that is given back at once: to hold it while waiting for the key's own could starve both pools.
-async fn computed_keys(split: &Split, txn: &mut Transaction, values: &mut Values) -> Result<Vec<Option<String>>> {
+async fn computed_keys(
+    split: &Split,
+    txn: &mut Transaction,
+    values: &mut WriteParameters,
+) -> Result<Vec<Option<String>>> {
     let Some(text) = split.keys_query() else { return Ok(Vec::new()) };
     if values.unread_clock.is_some_and(|clock| text.parameters.iter().any(|&used| used >= clock)) {
         txn.join(&txn.topology().map.shards_of(split.key.colo).clone(), Access::Read).await?;
@@ -87,9 +91,9 @@ async fn draw_identities(split: &Split, txn: &mut Transaction, keys: &mut [Optio
     Ok(())
 }
 
-fn used_by(text: &Text, values: &Values) -> Values {
+fn used_by(text: &Text, values: &WriteParameters) -> WriteParameters {
     let used =
         text.parameters.iter().filter_map(|&at| Some((values.parameters.get(at)?.clone(), *values.types.get(at)?)));
     let (parameters, types) = used.unzip();
-    Values { parameters, types, unread_clock: None }
+    WriteParameters { parameters, types, unread_clock: None }
 }

@@ -3,8 +3,8 @@
 
 use bytes::Bytes;
 
-use super::returned::Reader;
-use super::{Values, row_count};
+use super::returned::ReturningReader;
+use super::{WriteParameters, row_count};
 use crate::read::Gathered;
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
@@ -16,8 +16,8 @@ use shardwire_txn::transaction::Transaction;
 
 pub struct InTurn {
     sql: String,
-    values: Values,
-    reader: Reader,
+    values: WriteParameters,
+    reader: ReturningReader,
     waiting: std::vec::IntoIter<ShardId>,
     running: Option<(ShardId, ShardRows)>,
     count: u64,
@@ -28,7 +28,7 @@ impl InTurn {
     pub(super) async fn open(
         spread: &Spread,
         txn: &mut Transaction,
-        values: &Values,
+        values: &WriteParameters,
         formats: Vec<Format>,
     ) -> Result<Self> {
         let (values, gathered) = values.completed(&spread.statement, txn).await?;
@@ -37,7 +37,7 @@ impl InTurn {
         Ok(Self {
             sql: spread.statement.sql().to_owned(),
             values,
-            reader: Reader::new(&spread.returning, formats),
+            reader: ReturningReader::new(&spread.returning, formats),
             waiting: shards.iter().collect::<Vec<_>>().into_iter(),
             running: None,
             count: 0,

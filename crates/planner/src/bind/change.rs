@@ -14,7 +14,7 @@ use crate::key_column::KeyLength;
 use crate::write_target::{catalog_write_refusal, recall_refusal};
 use shardwire_base::error::Error;
 use shardwire_base::placement::{ColoId, Distribution, KeyType};
-use shardwire_catalog::{Command, Generated, Relation, RelationKind};
+use shardwire_catalog::{Generated, Relation, RelationKind, WriteCommand};
 use shardwire_sql::parse::*;
 
 /// Keeps planning linear. With more tables, the router checks each key that a write stores.
@@ -63,7 +63,7 @@ impl<'a> Binder<'a, '_> {
                 spread
             }
             Action::Delete { using, filter } => {
-                self.fire(&target, Command::Delete);
+                self.fire(&target, WriteCommand::Delete);
                 self.rows(start, Some(rows), using, filter.as_ref())
             }
             Action::Merge { source, on, arms } => self.merge(&target, rows, source, on, arms),
@@ -111,7 +111,7 @@ impl<'a> Binder<'a, '_> {
             });
         }
         let reads = relation.on_read.reach.touches();
-        let has_triggers = Command::ALL.iter().any(|&command| relation.has_triggers(command));
+        let has_triggers = WriteCommand::ALL.iter().any(|&command| relation.has_triggers(command));
         let is_unsafe = if reads.sharded { target.key.is_none() || has_triggers } else { reads.reference };
         if is_unsafe && matches!(relation.kind, RelationKind::View { .. }) {
             self.refuse(Error::refused(
@@ -123,7 +123,7 @@ impl<'a> Binder<'a, '_> {
     }
 
     /// Triggers see their own shard, so only their effects on the session count here.
-    fn fire(&mut self, target: &Target, command: Command) {
+    fn fire(&mut self, target: &Target, command: WriteCommand) {
         for relation in target.relation.into_iter().chain(target.key.map(|key| key.table)) {
             self.found.effects.merge(&relation.on_write(command).effects);
             if let Some(fault) = relation.write_fault(command) {
@@ -204,7 +204,7 @@ impl<'a> Binder<'a, '_> {
     }
 
     fn insert_defaults(&mut self, target: &Target, columns: &[String], width: usize, rows: &[Vec<Expr>]) {
-        self.fire(target, Command::Insert);
+        self.fire(target, WriteCommand::Insert);
         self.defaults(target, |at, name| {
             let given = if columns.is_empty() { Some(at) } else { columns.iter().position(|column| column == name) };
             let is_default =
@@ -250,7 +250,7 @@ impl<'a> Binder<'a, '_> {
     }
 
     fn assign(&mut self, target: &Target<'a>, set: &[Assignment], rows: &Spread) {
-        self.fire(target, Command::Update);
+        self.fire(target, WriteCommand::Update);
         for Assignment { columns, value } in set {
             self.expr(value);
             if matches!(value.kind, ExprKind::Default) {
@@ -301,7 +301,7 @@ impl<'a> Binder<'a, '_> {
                     }
                 }
                 MergeAction::Update(set) => self.assign(target, set, &matched),
-                MergeAction::Delete => self.fire(target, Command::Delete),
+                MergeAction::Delete => self.fire(target, WriteCommand::Delete),
                 MergeAction::Nothing => {}
             }
         }

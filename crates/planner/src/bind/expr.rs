@@ -6,7 +6,7 @@ use super::notes::{QueryNote, UseKind};
 use super::order::Order;
 use super::spread::{Need, Spread};
 use shardwire_base::placement::KeyType;
-use shardwire_sql::parse::{Call, Expr, ExprKind, Query, Sublink, Type, Window};
+use shardwire_sql::parse::{Call, Expr, ExprKind, Query, Sublink, TypeName, Window};
 
 /// How far back a tested column's table is looked for. Missing it only costs a round trip.
 const NEAREST_TABLES: usize = 64;
@@ -148,7 +148,7 @@ pub fn expands(expr: &Expr) -> bool {
 }
 
 /// The key type of a cast, or of its elements, if it changes no value of that type.
-pub fn key_type(target: &Type) -> Option<KeyType> {
+pub fn key_type(target: &TypeName) -> Option<KeyType> {
     let is_any = |names: &[&str]| !target.has_modifier && names.iter().any(|name| target.name.is_built_in(name));
     let types = [
         (KeyType::Text, &["text", "varchar"][..]),

@@ -11,7 +11,7 @@ use super::scope::{Namespace, Visible};
 use super::spread::{KeyColumn, Product, Spread};
 use shardwire_base::placement::KeyType;
 use shardwire_catalog::TypeKind;
-use shardwire_sql::parse::{Alias, Condition, Expr, ExprKind, From, Join, JoinKind, Span, Type};
+use shardwire_sql::parse::{Alias, Condition, Expr, ExprKind, From, Join, JoinKind, Span, TypeName};
 
 /// A bound item of `FROM`.
 pub struct Rows {
@@ -91,7 +91,7 @@ impl Binder<'_, '_> {
         // Several arrays are padded with NULLs to the longest.
         let catalog = self.context.catalog;
         let is_one_column = |array: &&Expr| match &array.kind {
-            ExprKind::Cast(Type { name, is_array: true, .. }) => catalog
+            ExprKind::Cast(TypeName { name, is_array: true, .. }) => catalog
                 .type_named(name.schema.as_deref(), &name.name, self.context.search_path)
                 .is_some_and(|element| element.kind == TypeKind::Base),
             _ => self.element_key_type(array).is_some(),

@@ -10,7 +10,7 @@ use crate::Context;
 use crate::footprint::Purpose;
 use shardwire_base::error::Error;
 use shardwire_base::placement::{Distribution, KeyType};
-use shardwire_catalog::{Column, Relation, RelationKind, Volatility};
+use shardwire_catalog::{Relation, RelationKind, TableColumn, Volatility};
 use shardwire_sql::lexer::OwnedStatement;
 use shardwire_sql::parse::{self, Table};
 
@@ -57,14 +57,14 @@ impl<'a> Binder<'a, '_> {
 
     pub fn fields_of(&mut self, relation: &Relation) -> Fields {
         self.spend(relation.columns.len() + 1);
-        let field = |column: &Column| {
+        let field = |column: &TableColumn| {
             let typing = self.typing(column);
             Field { name: Some(column.name.clone()), var: self.found.graph.add(typing) }
         };
         Fields { list: relation.columns.iter().map(field).collect(), is_open: false }
     }
 
-    fn typing(&self, column: &Column) -> Typing {
+    fn typing(&self, column: &TableColumn) -> Typing {
         let catalog = self.context.catalog;
         let is_exact = |oid| catalog.collation(oid).is_some_and(|collation| collation.is_deterministic);
         let key_type = KeyType::from_oid(catalog.base_type(column.type_oid));

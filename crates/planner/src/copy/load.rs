@@ -8,7 +8,7 @@ use crate::write_target::{catalog_write_refusal, needs_home, reads_clock, recall
 use crate::{Context, Outline, shard_list};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
-use shardwire_catalog::{Column, Command, Effects, Generated, Oid, Relation, RelationKind, Volatility};
+use shardwire_catalog::{Effects, Generated, Oid, Relation, RelationKind, TableColumn, Volatility, WriteCommand};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::quote;
 
@@ -51,7 +51,7 @@ pub struct Fill {
 }
 
 pub(super) fn effects(table: &Relation) -> Effects {
-    let mut effects = table.on_write(Command::Insert).effects.clone();
+    let mut effects = table.on_write(WriteCommand::Insert).effects.clone();
     table.columns.iter().for_each(|column| effects.merge(&column.default_behavior.effects));
     effects.temporary |= table.kind == RelationKind::Temporary;
     effects
@@ -88,13 +88,13 @@ pub(super) fn plan(
         ));
     }
     let given = data_columns(table, listed)?;
-    let is_omitted = |column: &&Column| given.iter().all(|other| other.name != column.name);
+    let is_omitted = |column: &&TableColumn| given.iter().all(|other| other.name != column.name);
     if let Some(refusal) = recall_refusal(table, |_, name| given.iter().all(|column| column.name != name))
         && context.map.shard_count() > 1
     {
         return Err(refusal);
     }
-    let filled: Vec<&Column> =
+    let filled: Vec<&TableColumn> =
         table.columns.iter().filter(is_omitted).filter(|column| needs_filling(table, column)).collect();
     let columns = [&filled[..], &given].concat();
     if !filled.is_empty() {
@@ -111,7 +111,7 @@ pub(super) fn plan(
                 columns.iter().position(|other| other.name == column.name).ok_or_else(|| column.unplaced())?;
             let may_skip = copy.filter.is_some() || plan.options.skips_bad_rows;
             let rejects_null =
-                columns.get(position).is_some_and(|key| key.not_null) && !table.has_triggers(Command::Insert);
+                columns.get(position).is_some_and(|key| key.not_null) && !table.has_triggers(WriteCommand::Insert);
             Placement::ByKey(KeyField { column, position, screens_null: may_skip && rejects_null })
         }
         None => {
@@ -122,7 +122,7 @@ pub(super) fn plan(
     Ok(plan)
 }
 
-fn needs_filling(table: &Relation, column: &Column) -> bool {
+fn needs_filling(table: &Relation, column: &TableColumn) -> bool {
     let varies = match table.key() {
         Some((_, key)) => key.name == column.name || reads_clock(column) || needs_home(column),
         None => column.default_behavior.volatility != Volatility::Immutable,
@@ -130,8 +130,8 @@ fn needs_filling(table: &Relation, column: &Column) -> bool {
     varies && column.generated != Generated::Expression
 }
 
-fn fill(columns: &[&Column], context: &Context) -> Fill {
-    let value = |column: &&Column| {
+fn fill(columns: &[&TableColumn], context: &Context) -> Fill {
+    let value = |column: &&TableColumn| {
         let default = column.default.as_deref().unwrap_or("NULL");
         format!("({default})::{}", base_type_sql(column, context.catalog))
     };
@@ -148,7 +148,7 @@ fn check_view(table: &Relation) -> Result<()> {
     let tables = table.on_read.reach.touches();
     if matches!(table.kind, RelationKind::View { .. })
         && (tables.sharded || tables.reference)
-        && table.has_triggers(Command::Insert)
+        && table.has_triggers(WriteCommand::Insert)
     {
         return Err(Error::refused(
             format!("cannot tell which shards a COPY to view \"{}\" belongs on", table.name),
@@ -163,7 +163,7 @@ fn check_copies_stay_equal(
     statement: &Statement,
     copy: &Copy,
     table: &Relation,
-    given: &[&Column],
+    given: &[&TableColumn],
     options: &Options,
     context: &Context,
 ) -> Result<()> {
@@ -173,7 +173,7 @@ fn check_copies_stay_equal(
         let functions = name.map(|name| context.catalog.functions(schema.as_deref(), &name, context.search_path));
         functions.into_iter().flatten().any(|function| function.volatility == Volatility::Volatile)
     };
-    let varies = |column: &&Column| column.default_behavior.volatility != Volatility::Immutable;
+    let varies = |column: &&TableColumn| column.default_behavior.volatility != Volatility::Immutable;
     let (what, hint) = if copy.filter.clone().into_iter().flatten().any(is_volatile_call) {
         ("a volatile function in WHERE", "Filter the file first.")
     } else if options.default.is_some() && options.format != Format::Binary && given.iter().any(varies) {

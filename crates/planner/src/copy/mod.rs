@@ -15,7 +15,7 @@ use super::{Context, Destination, Probes, Route, router};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Column, Command, Generated, Relation};
+use shardwire_catalog::{Generated, Relation, TableColumn, WriteCommand};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 
 #[derive(Debug)]
@@ -56,7 +56,7 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
     };
     let table = relation(name, context);
     let fault = table.and_then(|table| match copy.direction {
-        Direction::In => table.write_fault(Command::Insert),
+        Direction::In => table.write_fault(WriteCommand::Insert),
         Direction::Out => table.fault.as_ref(),
     });
     if let Some(fault) = fault {
@@ -84,7 +84,7 @@ fn check_is_on_client(copy: &Copy) -> Result<()> {
 }
 
 /// The columns of the data, in its order.
-fn data_columns<'a>(table: &'a Relation, listed: Option<&[String]>) -> Result<Vec<&'a Column>> {
+fn data_columns<'a>(table: &'a Relation, listed: Option<&[String]>) -> Result<Vec<&'a TableColumn>> {
     let named = |name: &String| {
         let unknown = || {
             Error::new(

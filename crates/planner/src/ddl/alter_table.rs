@@ -7,7 +7,7 @@ use crate::Context;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, KeyType};
 use shardwire_catalog::phrases::Phrases;
-use shardwire_catalog::{Body, Oid, Relation, Volatility, foreign_key_fault};
+use shardwire_catalog::{CodeBody, Oid, Relation, Volatility, foreign_key_fault};
 use shardwire_sql::lexer::Statement;
 
 /// The table that an `ALTER TABLE` names, and the position after its name.
@@ -54,7 +54,7 @@ fn conversion(statement: &Statement, command: Range<usize>, table: &Relation, co
     if expression.is_empty() {
         return None;
     }
-    let behavior = context.catalog.summary(&Body::of_tokens(statement, expression.clone())).behavior;
+    let behavior = context.catalog.summary(&CodeBody::of_tokens(statement, expression.clone())).behavior;
     let reads = behavior.reach.touches();
     let problem = match table.distribution {
         _ if table.key().is_some_and(|(_, key)| key.name == column) && !keeps_key(statement, expression, table) => {

@@ -3,15 +3,15 @@
 use super::{Action, Change, Ddl, Scope, Text, resolve, splice, targets};
 use crate::Context;
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::phrases::{Name, Phrases};
-use shardwire_catalog::{Body, Effects, RelationKind};
+use shardwire_catalog::phrases::{Phrases, QualifiedName};
+use shardwire_catalog::{CodeBody, Effects, RelationKind};
 use shardwire_sql::lexer::Statement;
 
 /// `CREATE TABLE AS`: the table is created, then filled as by `INSERT ... SELECT`.
 #[derive(Debug)]
 pub struct Fill {
     pub create: Change,
-    pub table: Name,
+    pub table: QualifiedName,
     pub query: String,
 }
 
@@ -33,7 +33,7 @@ pub fn create_as(statement: &Statement, context: &Context, scope: Scope) -> Resu
     let query_end = statement.find_outer(as_at..end, |at| {
         [statement.after(at, "with data"), statement.after(at, "with no data")].contains(&Some(end))
     });
-    let body = Body::of_tokens(statement, as_at + 1..query_end);
+    let body = CodeBody::of_tokens(statement, as_at + 1..query_end);
     check_sources(&body, context, scope)?;
     let empty = splice(statement, &[(query_end..end, "WITH NO DATA")]);
     Ok(Some(if statement.after(query_end, "with no data").is_some() {
@@ -77,10 +77,10 @@ pub fn select_into(statement: &Statement, context: &Context) -> Option<Result<Dd
         effects: Effects { temporary, ..Effects::default() },
         ..Action::Fill(Fill { create, table, query }).into()
     };
-    Some(check_sources(&Body::of_tokens(statement, 0..end), context, scope).map(|()| ddl))
+    Some(check_sources(&CodeBody::of_tokens(statement, 0..end), context, scope).map(|()| ddl))
 }
 
-fn check_sources(body: &Body, context: &Context, scope: Scope) -> Result<()> {
+fn check_sources(body: &CodeBody, context: &Context, scope: Scope) -> Result<()> {
     let is_temporary = |name| resolve(name, context).is_some_and(|source| source.kind == RelationKind::Temporary);
     let construct = if scope != Scope::Temporary && body.reads.iter().any(is_temporary) {
         "a permanent relation from a temporary one"

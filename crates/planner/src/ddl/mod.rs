@@ -23,8 +23,8 @@ use super::{Arguments, Context, Destination, Outline, Route, shard_list};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
-use shardwire_catalog::phrases::{Name, Phrases};
-use shardwire_catalog::{Command, Effects, Oid, Relation};
+use shardwire_catalog::phrases::{Phrases, QualifiedName};
+use shardwire_catalog::{Effects, Oid, Relation, WriteCommand};
 use shardwire_sql::lexer::{Kind, Statement};
 use shardwire_sql::parse::Span;
 
@@ -225,8 +225,8 @@ fn truncate(statement: &Statement, context: &Context, is_temporary: bool) -> Res
     let tables: Vec<_> = targets::listed(statement, 1).iter().map(|name| resolve(name, context)).collect();
     let mut effects = Effects { temporary: is_temporary, ..Effects::default() };
     for table in tables.iter().flatten() {
-        table.write_fault(Command::Truncate).cloned().map_or(Ok(()), Err)?;
-        effects.merge(&table.on_write(Command::Truncate).effects);
+        table.write_fault(WriteCommand::Truncate).cloned().map_or(Ok(()), Err)?;
+        effects.merge(&table.on_write(WriteCommand::Truncate).effects);
     }
     let restarts = (1..statement.tokens.len()).any(|at| statement.after(at, "restart identity").is_some());
     let action = if tables.iter().all(|table| is_at_home(*table)) {
@@ -245,7 +245,7 @@ fn is_at_home(relation: Option<&Relation>) -> bool {
     })
 }
 
-fn resolve<'a>(name: &Name, context: &Context<'a>) -> Option<&'a Relation> {
+fn resolve<'a>(name: &QualifiedName, context: &Context<'a>) -> Option<&'a Relation> {
     context.catalog.relation(name.schema.as_deref(), &name.name, context.search_path)
 }
 

@@ -8,7 +8,7 @@ use crate::Context;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::phrases::Phrases;
-use shardwire_catalog::{Body, Relation};
+use shardwire_catalog::{CodeBody, Relation};
 use shardwire_sql::lexer::Statement;
 
 /// Whether the query is just a call of a function that may change the schema.
@@ -29,7 +29,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
     let is_block = statement.is_word(0, "do");
     let (what, body) = match is_block {
         true => ("DO block", block(statement)),
-        false => ("routine", Body::of_tokens(statement, 1..statement.tokens.len())),
+        false => ("routine", CodeBody::of_tokens(statement, 1..statement.tokens.len())),
     };
     let summary = context.catalog.summary(&body);
     let (reach, mut effects) = (summary.behavior.reach, summary.behavior.effects);
@@ -74,14 +74,14 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
     Ok(Ddl { action, effects, unknown_names: is_block || statement.is_word(0, "call") && is_unknown() })
 }
 
-fn block(statement: &Statement) -> Body {
+fn block(statement: &Statement) -> CodeBody {
     let end = statement.tokens.len();
     let language = (1..end).find_map(|at| statement.after(at, "language"));
     let code = (1..end).filter(|&at| Some(at) != language).find_map(|at| statement.string(at));
     let is_plpgsql =
         language.is_none_or(|at| statement.spelling(at).trim_matches(['\'', '"']).eq_ignore_ascii_case("plpgsql"));
     match code.filter(|_| is_plpgsql) {
-        Some(code) => Body::of_text(&String::from_utf8_lossy(&code)),
-        None => Body { is_opaque: true, ..Body::default() },
+        Some(code) => CodeBody::of_text(&String::from_utf8_lossy(&code)),
+        None => CodeBody { is_opaque: true, ..CodeBody::default() },
     }
 }

@@ -3,7 +3,7 @@
 use super::{Action, Change, Scope, Text};
 use crate::Context;
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::Body;
+use shardwire_catalog::CodeBody;
 use shardwire_catalog::phrases::Phrases;
 use shardwire_sql::lexer::Statement;
 
@@ -84,7 +84,7 @@ fn naming_database(statement: &Statement, at: usize) -> Result<Text> {
 fn check_event_trigger(statement: &Statement, context: &Context) -> Result<()> {
     let end = statement.tokens.len();
     let call = statement.find_outer(0..end, |at| statement.is_word(at, "execute")) + 2;
-    if context.catalog.summary(&Body::of_tokens(statement, call..end)).behavior.reach.writes.is_empty() {
+    if context.catalog.summary(&CodeBody::of_tokens(statement, call..end)).behavior.reach.writes.is_empty() {
         return Ok(());
     }
     let message = "an event trigger that may write tables would store its rows once on every shard";

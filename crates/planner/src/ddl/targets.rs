@@ -3,8 +3,8 @@
 use super::resolve;
 use crate::Context;
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::phrases::{Name, Phrases};
-use shardwire_catalog::{Body, RelationKind, TEMPORARY_SCHEMA};
+use shardwire_catalog::phrases::{Phrases, QualifiedName};
+use shardwire_catalog::{CodeBody, RelationKind, TEMPORARY_SCHEMA};
 use shardwire_sql::lexer::Statement;
 
 const RELATION_KINDS: &str = "table view sequence index";
@@ -12,7 +12,7 @@ const RELATION_KINDS: &str = "table view sequence index";
 const OPTION_WORDS: &str = "table view sequence index concurrently only full freeze verbose analyze analyse";
 
 /// The names in the list of relations that follows a command's options at `at`.
-pub fn listed(statement: &Statement, mut at: usize) -> Vec<Name> {
+pub fn listed(statement: &Statement, mut at: usize) -> Vec<QualifiedName> {
     at = statement.inside(at).map_or(at, |options| options.end + 1);
     while statement.is_any(at, OPTION_WORDS) && statement.name(at + 1).is_some() {
         at += 1;
@@ -23,7 +23,7 @@ pub fn listed(statement: &Statement, mut at: usize) -> Vec<Name> {
 
 /// Whether the statement is about temporary objects, which only the home shard has.
 pub fn are_temporary(statement: &Statement, context: &Context) -> Result<bool> {
-    let is_temporary = |name: &Name| match resolve(name, context) {
+    let is_temporary = |name: &QualifiedName| match resolve(name, context) {
         Some(relation) => relation.kind == RelationKind::Temporary,
         None => name.schema.is_none() && context.catalog.is_temporary_index(&name.name) || is_in_temporary_schema(name),
     };
@@ -43,12 +43,12 @@ pub fn are_temporary(statement: &Statement, context: &Context) -> Result<bool> {
 }
 
 /// Whether a `CREATE` or `SELECT INTO` of this name makes a temporary object even without saying so.
-pub fn is_implicitly_temporary(name: &Name, context: &Context) -> bool {
+pub fn is_implicitly_temporary(name: &QualifiedName, context: &Context) -> bool {
     let is_first = || context.search_path.first().is_some_and(|schema| schema == TEMPORARY_SCHEMA);
     is_in_temporary_schema(name) || name.schema.is_none() && is_first()
 }
 
-fn is_in_temporary_schema(name: &Name) -> bool {
+fn is_in_temporary_schema(name: &QualifiedName) -> bool {
     name.schema.as_deref().is_some_and(|schema| schema == TEMPORARY_SCHEMA || schema.starts_with("pg_temp_"))
 }
 
@@ -62,16 +62,16 @@ fn creates_temporary(statement: &Statement, context: &Context) -> bool {
         })
 }
 
-fn acted_on(statement: &Statement) -> Vec<Name> {
+fn acted_on(statement: &Statement) -> Vec<QualifiedName> {
     let end = statement.tokens.len();
     let outer = |from, word| statement.find_outer(from..end, |at| statement.is_word(at, word));
-    let first = |names: Vec<Name>| Vec::from_iter(names.into_iter().next());
+    let first = |names: Vec<QualifiedName>| Vec::from_iter(names.into_iter().next());
     let kind = statement.skip(statement.skip(statement.skip(1, "or replace"), "unique"), "constraint");
     let on = outer(1, "on");
     match statement.name(0).as_deref().unwrap_or_default() {
         // A view of a temporary table is temporary itself.
         "create" if statement.is_any(kind, "view recursive") => {
-            Body::of_tokens(statement, outer(kind, "as")..end).reads
+            CodeBody::of_tokens(statement, outer(kind, "as")..end).reads
         }
         "create" if statement.is_word(kind, "rule") => first(listed(statement, outer(on, "to") + 1)),
         "create" if statement.is_word(kind, "statistics") => listed(statement, outer(on, "from") + 1),

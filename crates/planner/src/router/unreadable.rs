@@ -5,7 +5,7 @@ use crate::{Context, Destination, Route};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::Distribution;
-use shardwire_catalog::{Behavior, Command, Effects, RelationKind};
+use shardwire_catalog::{Behavior, Effects, RelationKind, WriteCommand};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::Unreadable;
 
@@ -45,7 +45,7 @@ fn behaviors(statement: &Statement, at: usize, changes_rows: bool, context: &Con
         if changes_rows {
             behavior.reach.writes.reference |=
                 behavior.reach.reads.reference || relation.distribution == Distribution::Reference;
-            Command::ALL.iter().for_each(|&command| behavior.merge(relation.on_write(command)));
+            WriteCommand::ALL.iter().for_each(|&command| behavior.merge(relation.on_write(command)));
         }
         found.push(behavior);
     }

@@ -7,7 +7,7 @@ use crate::value::Found;
 use crate::{Arguments, Footprint, Keys};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, Key, KeyType};
-use shardwire_catalog::{Command, Relation, RelationKind, Tables};
+use shardwire_catalog::{Relation, RelationKind, Tables, WriteCommand};
 use shardwire_sql::parse::{Action, Change, Span};
 
 #[derive(Default)]
@@ -147,12 +147,12 @@ fn behind_view(relation: &Relation) -> Tables {
     }
 }
 
-fn commands(change: &Change) -> &'static [Command] {
+fn commands(change: &Change) -> &'static [WriteCommand] {
     match change.action {
-        Action::Insert { upsert: None, .. } => &[Command::Insert],
-        Action::Insert { .. } => &[Command::Insert, Command::Update],
-        Action::Update { .. } => &[Command::Update],
-        Action::Delete { .. } => &[Command::Delete],
-        Action::Merge { .. } => &[Command::Insert, Command::Update, Command::Delete],
+        Action::Insert { upsert: None, .. } => &[WriteCommand::Insert],
+        Action::Insert { .. } => &[WriteCommand::Insert, WriteCommand::Update],
+        Action::Update { .. } => &[WriteCommand::Update],
+        Action::Delete { .. } => &[WriteCommand::Delete],
+        Action::Merge { .. } => &[WriteCommand::Insert, WriteCommand::Update, WriteCommand::Delete],
     }
 }

@@ -12,7 +12,7 @@ use crate::{Outline, Read, Transport};
 use shardwire_base::error::Result;
 use shardwire_base::placement::KeyType;
 use shardwire_base::type_oid;
-use shardwire_catalog::Column;
+use shardwire_catalog::TableColumn;
 use shardwire_sql::parse::{Action, Expr, ExprKind};
 
 #[derive(Debug)]
@@ -92,7 +92,7 @@ impl Planner<'_, '_> {
     }
 
     /// By itself `VALUES` gives a column one type for all its rows; in an insert each item has its column's.
-    fn typed_values(&self, subject: &Subject, rows: &[Vec<Expr>], targets: &[Option<&Column>]) -> String {
+    fn typed_values(&self, subject: &Subject, rows: &[Vec<Expr>], targets: &[Option<&TableColumn>]) -> String {
         let item = |(at, item): (usize, &Expr)| match (targets.get(at).copied().flatten(), &item.kind) {
             (Some(target), ExprKind::Default) => {
                 format!("{}::{}", default_sql(target), base_type_sql(target, self.context.catalog))
@@ -109,7 +109,7 @@ impl Planner<'_, '_> {
 
 impl<'a> Subject<'_, 'a> {
     /// The column whose type each inserted value takes; none for an element or a field of a column.
-    fn typed_targets(&self) -> Vec<Option<&'a Column>> {
+    fn typed_targets(&self) -> Vec<Option<&'a TableColumn>> {
         let statement = self.parsed.statement();
         let is_part = |name: &str| {
             let mut list = self.change.target.span.end..self.source_span().start;

@@ -9,11 +9,11 @@ use crate::splice::Edits;
 use crate::write_target::{needs_home, reads_clock};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
-use shardwire_catalog::{Column, Generated};
+use shardwire_catalog::{Generated, TableColumn};
 use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction};
 use shardwire_sql::quote;
 
-pub(super) fn default_sql(column: &Column) -> String {
+pub(super) fn default_sql(column: &TableColumn) -> String {
     format!("({})", column.default.as_deref().unwrap_or("NULL"))
 }
 
@@ -21,7 +21,7 @@ pub(super) fn default_sql(column: &Column) -> String {
 struct Speller<'s, 'a> {
     subject: &'s Subject<'s, 'a>,
     /// The columns whose defaults must be spelled out.
-    wanted: Vec<&'a Column>,
+    wanted: Vec<&'a TableColumn>,
     edits: Edits,
 }
 
@@ -50,7 +50,7 @@ impl Planner<'_, '_> {
         Ok(speller.edits)
     }
 
-    fn central_columns<'a>(&self, subject: &Subject<'_, 'a>) -> Result<Vec<&'a Column>> {
+    fn central_columns<'a>(&self, subject: &Subject<'_, 'a>) -> Result<Vec<&'a TableColumn>> {
         let key = subject.target.key().map(|(_, key)| key);
         if let Some(key) = key {
             subject.check_key_can_be_given(key)?;
@@ -61,7 +61,7 @@ impl Planner<'_, '_> {
             Distribution::Reference => false,
             Distribution::Unsharded => true,
         } && clock::pin(&subject.parsed.statement(), 1).is_none();
-        let is_central = |column: &&Column| {
+        let is_central = |column: &&TableColumn| {
             key.is_some_and(|key| key.name == column.name || needs_home(column))
                 || (!has_one_clock && reads_clock(column))
         };
@@ -76,7 +76,7 @@ impl Planner<'_, '_> {
 }
 
 impl<'a> Speller<'_, 'a> {
-    fn wanted(&self, name: &str) -> Option<&'a Column> {
+    fn wanted(&self, name: &str) -> Option<&'a TableColumn> {
         self.wanted.iter().find(|column| column.name == name).copied()
     }
 
@@ -151,8 +151,15 @@ impl<'a> Speller<'_, 'a> {
     }
 
     /// Adds the wanted columns that are not given to the list before `source`. Returns SQL for their values.
-    fn extend_columns(&mut self, listed: &[String], given: &[String], source: usize, spelled: Vec<&Column>) -> String {
-        let added: Vec<&Column> = self.wanted.iter().filter(|column| !given.contains(&column.name)).copied().collect();
+    fn extend_columns(
+        &mut self,
+        listed: &[String],
+        given: &[String],
+        source: usize,
+        spelled: Vec<&TableColumn>,
+    ) -> String {
+        let added: Vec<&TableColumn> =
+            self.wanted.iter().filter(|column| !given.contains(&column.name)).copied().collect();
         let overrides = self.subject.parsed.statement().is_word(source.wrapping_sub(3), "overriding");
         let list_end = if overrides { source - 3 } else { source };
         let names = added.iter().map(|column| quote::name(&column.name));
@@ -172,7 +179,7 @@ impl<'a> Speller<'_, 'a> {
 }
 
 impl Subject<'_, '_> {
-    fn check_key_can_be_given(&self, key: &Column) -> Result<()> {
+    fn check_key_can_be_given(&self, key: &TableColumn) -> Result<()> {
         let statement = self.parsed.statement();
         let ignores_values = || {
             (1..self.parsed.end()).any(|at| statement.is_word(at - 1, "overriding") && statement.is_word(at, "user"))

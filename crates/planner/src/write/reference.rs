@@ -10,7 +10,7 @@ use super::{Anchored, Planner, Scene};
 use crate::bind::SYSTEM_COLUMNS;
 use crate::{Outline, Transport};
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::{Column, Command, Generated, Relation, depends_on_server};
+use shardwire_catalog::{Generated, Relation, TableColumn, WriteCommand, depends_on_server};
 use shardwire_sql::parse::{Action, Assignment, ExprKind, Span};
 use shardwire_sql::quote;
 
@@ -73,7 +73,7 @@ impl Planner<'_, '_> {
             let follower = by_value(subject, &columns, &transport.select(1));
             (columns, follower, Some(transport))
         };
-        let output = |(at, column): (usize, &&Column)| {
+        let output = |(at, column): (usize, &&TableColumn)| {
             Some(carried.as_ref()?.output(at, &format!("{alias}.{}", quote::name(&column.name))))
         };
         let hidden = columns.iter().enumerate().filter_map(output).chain(hash);
@@ -106,10 +106,10 @@ fn gives_the_same_everywhere(subject: &Subject) -> bool {
 }
 
 fn has_triggers(table: &Relation) -> bool {
-    Command::ALL.into_iter().any(|command| table.has_triggers(command))
+    WriteCommand::ALL.into_iter().any(|command| table.has_triggers(command))
 }
 
-fn described(column: &Column) -> shardwire_base::wire::Column {
+fn described(column: &TableColumn) -> shardwire_base::wire::Column {
     shardwire_base::wire::Column {
         type_oid: column.type_oid,
         type_modifier: column.typmod,
@@ -126,7 +126,7 @@ fn assignments<'s>(subject: &Subject<'s, '_>) -> &'s [Assignment] {
 }
 
 /// Rows that exist are found again by their primary key, so the statement must not change that.
-fn carried_columns<'a>(subject: &Subject<'_, 'a>) -> Result<Vec<&'a Column>> {
+fn carried_columns<'a>(subject: &Subject<'_, 'a>) -> Result<Vec<&'a TableColumn>> {
     let (target, set) = (subject.target, assignments(subject));
     let refusal = |problem: &str, hint: &str| {
         let cause = "calls a volatile function or reads a table that is not a reference table";
@@ -137,7 +137,7 @@ fn carried_columns<'a>(subject: &Subject<'_, 'a>) -> Result<Vec<&'a Column>> {
         (ExprKind::Column(path, _), [name]) => path[..] == ["excluded", name],
         _ => false,
     };
-    let is_assigned = |column: &Column| set.iter().any(|assignment| assignment.columns.contains(&column.name));
+    let is_assigned = |column: &TableColumn| set.iter().any(|assignment| assignment.columns.contains(&column.name));
     let stored = target.columns.iter().filter(|column| column.generated != Generated::Expression);
     match subject.change.action {
         Action::Merge { .. } => refusal("is a MERGE", "Write it as INSERT .. ON CONFLICT, UPDATE or DELETE."),
@@ -160,15 +160,15 @@ fn carried_columns<'a>(subject: &Subject<'_, 'a>) -> Result<Vec<&'a Column>> {
 }
 
 /// The statement that makes a copy store the carried rows, which `rows` selects.
-fn by_value(subject: &Subject, columns: &[&Column], rows: &str) -> String {
+fn by_value(subject: &Subject, columns: &[&TableColumn], rows: &str) -> String {
     let (target, set) = (subject.target, assignments(subject));
     let table = subject.parsed.text(subject.change.target.name_span);
     let rows = format!("({rows}) AS carried");
-    let is_in_key = |column: &Column| {
+    let is_in_key = |column: &TableColumn| {
         target.primary_key.iter().any(|&at| target.columns.get(at).is_some_and(|key| key.name == column.name))
     };
-    let is_assigned = |column: &Column| set.iter().any(|assignment| assignment.columns.contains(&column.name));
-    let each = |wanted: &dyn Fn(&Column) -> bool, form: &dyn Fn(String, usize) -> String| -> Vec<String> {
+    let is_assigned = |column: &TableColumn| set.iter().any(|assignment| assignment.columns.contains(&column.name));
+    let each = |wanted: &dyn Fn(&TableColumn) -> bool, form: &dyn Fn(String, usize) -> String| -> Vec<String> {
         columns
             .iter()
             .zip(1..)

@@ -2,7 +2,7 @@
 
 use super::text::Parsed;
 use crate::bind::Analysis;
-use shardwire_catalog::{Command, Relation};
+use shardwire_catalog::{Relation, WriteCommand};
 use shardwire_sql::parse::{Action, Body, Change, Expr, ExprKind, From, Query, Span};
 
 pub struct Subject<'s, 'a> {
@@ -99,6 +99,6 @@ impl<'s> Subject<'s, '_> {
     }
 
     pub fn may_skip_rows(&self) -> bool {
-        self.has_conflict_clause() || self.target.has_triggers(Command::Insert)
+        self.has_conflict_clause() || self.target.has_triggers(WriteCommand::Insert)
     }
 }

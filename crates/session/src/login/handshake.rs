@@ -34,14 +34,14 @@ pub enum Opening {
 }
 
 /// Why a login ended early.
-pub enum Stop {
+pub enum LoginFailure {
     HungUp,
     Broken(io::Error),
     /// The client is told this before its connection is closed.
     Rejected(Error),
 }
 
-impl From<io::Error> for Stop {
+impl From<io::Error> for LoginFailure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::HungUp,
@@ -50,7 +50,7 @@ impl From<io::Error> for Stop {
     }
 }
 
-impl From<PgWireError> for Stop {
+impl From<PgWireError> for LoginFailure {
     fn from(error: PgWireError) -> Self {
         Self::Rejected(Error::protocol(format!("invalid login message: {error}")))
     }
@@ -95,12 +95,12 @@ impl Handshake {
         Ok(Self { stream, unread, unsent: BytesMut::new() })
     }
 
-    pub async fn opening(&mut self) -> Result<Opening, Stop> {
+    pub async fn opening(&mut self) -> Result<Opening, LoginFailure> {
         while lacks_header(&self.unread) {
             self.fill().await?;
         }
         if has_invalid_length(&self.unread) {
-            return Err(Stop::Rejected(Error::protocol("invalid length of startup packet")));
+            return Err(LoginFailure::Rejected(Error::protocol("invalid length of startup packet")));
         }
         if CancelRequest::is_cancel_request_packet(&self.unread) {
             return self.receive().await.map(Opening::Cancel);
@@ -109,13 +109,13 @@ impl Handshake {
         let (major, minor) = (version.get_u16(), version.get_u16());
         if major != Startup::PG_PROTOCOL_LATEST {
             let message = format!("unsupported frontend protocol {major}.{minor}: server supports 3.0 to 3.2");
-            return Err(Stop::Rejected(Error::refused(message, "Use a newer driver.")));
+            return Err(LoginFailure::Rejected(Error::refused(message, "Use a newer driver.")));
         }
         self.receive().await.map(Opening::Startup)
     }
 
     /// Sends what is queued and reads the client's next step of the SASL exchange.
-    pub async fn response(&mut self) -> Result<PasswordMessageFamily, Stop> {
+    pub async fn response(&mut self) -> Result<PasswordMessageFamily, LoginFailure> {
         self.flush().await?;
         while self.unread.is_empty() {
             self.fill().await?;
@@ -123,8 +123,8 @@ impl Handshake {
         match self.unread.first() {
             Some(b'p') => self.receive().await,
             // psql leaves like this to ask for a password.
-            Some(b'X') => Err(Stop::HungUp),
-            _ => Err(Stop::Rejected(Error::protocol("expected SASL response"))),
+            Some(b'X') => Err(LoginFailure::HungUp),
+            _ => Err(LoginFailure::Rejected(Error::protocol("expected SASL response"))),
         }
     }
 
@@ -146,7 +146,7 @@ impl Handshake {
     }
 
     /// The decoder refuses a length over 10,000 bytes as soon as it sees the header.
-    async fn receive<M: Message>(&mut self) -> Result<M, Stop> {
+    async fn receive<M: Message>(&mut self) -> Result<M, LoginFailure> {
         loop {
             if let Some(message) = M::decode(&mut self.unread, &DecodeContext::default())? {
                 return Ok(message);
@@ -155,9 +155,9 @@ impl Handshake {
         }
     }
 
-    async fn fill(&mut self) -> Result<(), Stop> {
+    async fn fill(&mut self) -> Result<(), LoginFailure> {
         match self.stream.read_buf(&mut self.unread).await? {
-            0 => Err(Stop::HungUp),
+            0 => Err(LoginFailure::HungUp),
             _ => Ok(()),
         }
     }

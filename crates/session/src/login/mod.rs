@@ -14,7 +14,7 @@ use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, Startu
 use pgwire::tokio::server::MaybeTls;
 use tokio::net::TcpStream;
 
-use self::handshake::{Handshake, Opening, Stop};
+use self::handshake::{Handshake, LoginFailure, Opening};
 use self::scram::Exchange;
 use self::verifiers::Verifiers;
 use super::tls::Tls;
@@ -90,22 +90,22 @@ impl Authenticator {
                     address,
                 })))
             }
-            Err(Stop::Rejected(error)) => {
+            Err(LoginFailure::Rejected(error)) => {
                 tracing::warn!(%address, reason = ?error.message(), "login refused");
                 handshake.reject(&error).await.map(|()| Greeting::Gone)
             }
-            Err(Stop::HungUp) => Ok(Greeting::Gone),
-            Err(Stop::Broken(error)) => Err(error),
+            Err(LoginFailure::HungUp) => Ok(Greeting::Gone),
+            Err(LoginFailure::Broken(error)) => Err(error),
         }
     }
 
     /// Returns the user's name, which it takes out of the startup message along with the protocol's own options.
-    async fn admit(&self, handshake: &mut Handshake, startup: &mut Startup) -> Result<String, Stop> {
+    async fn admit(&self, handshake: &mut Handshake, startup: &mut Startup) -> Result<String, LoginFailure> {
         if let Some(counter_offer) = negotiate(startup) {
             handshake.queue(&counter_offer)?;
         }
         let Some(user) = startup.parameters.remove("user").filter(|name| !name.is_empty()) else {
-            return Err(Stop::Rejected(Error::new(
+            return Err(LoginFailure::Rejected(Error::new(
                 sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,
                 "no PostgreSQL user name specified in startup packet",
             )));
@@ -116,7 +116,7 @@ impl Authenticator {
                 sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,
                 "this server accepts only connections that use TLS",
             );
-            return Err(Stop::Rejected(error.with_hint("Connect with sslmode=require or stricter.")));
+            return Err(LoginFailure::Rejected(error.with_hint("Connect with sslmode=require or stricter.")));
         }
         self.check_password(handshake, &user, tls).await?;
         handshake.queue(&Authentication::Ok)?;
@@ -124,20 +124,25 @@ impl Authenticator {
         Ok(user)
     }
 
-    async fn check_password(&self, handshake: &mut Handshake, user: &str, tls: Option<&Tls>) -> Result<(), Stop> {
+    async fn check_password(
+        &self,
+        handshake: &mut Handshake,
+        user: &str,
+        tls: Option<&Tls>,
+    ) -> Result<(), LoginFailure> {
         let certificate_hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
         handshake.queue(&Authentication::SASL(scram::mechanisms(certificate_hash)))?;
 
         let first = handshake.response().await?.into_sasl_initial_response()?;
         let message = first.data.unwrap_or_default();
         let exchange = Exchange::start(&first.auth_method, &message, certificate_hash, self.verifiers.of(user))
-            .map_err(Stop::Rejected)?;
+            .map_err(LoginFailure::Rejected)?;
         handshake.queue(&Authentication::SASLContinue(exchange.challenge.clone().into()))?;
 
         let proof = handshake.response().await?.into_sasl_response()?;
-        let Some(signature) = exchange.finish(&proof.data).map_err(Stop::Rejected)? else {
+        let Some(signature) = exchange.finish(&proof.data).map_err(LoginFailure::Rejected)? else {
             let message = format!("password authentication failed for user \"{user}\"");
-            return Err(Stop::Rejected(Error::new(sqlstate::INVALID_PASSWORD, message)));
+            return Err(LoginFailure::Rejected(Error::new(sqlstate::INVALID_PASSWORD, message)));
         };
         Ok(handshake.queue(&Authentication::SASLFinal(signature.into()))?)
     }

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use ring::{digest, hmac};
 
-use super::verifiers::Verifier;
+use super::verifiers::ScramVerifier;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -21,7 +21,7 @@ pub fn mechanisms(certificate_hash: Option<&[u8]>) -> Vec<String> {
 /// An exchange that awaits the client's proof.
 pub struct Exchange {
     pub challenge: String,
-    verifier: Verifier,
+    verifier: ScramVerifier,
     /// The client's first message, without its header.
     greeting: String,
     /// What the client's last message must hold before its proof: the channel binding and the nonce.
@@ -29,7 +29,12 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn start(mechanism: &str, message: &[u8], certificate_hash: Option<&[u8]>, verifier: Verifier) -> Result<Self> {
+    pub fn start(
+        mechanism: &str,
+        message: &[u8],
+        certificate_hash: Option<&[u8]>,
+        verifier: ScramVerifier,
+    ) -> Result<Self> {
         let message = str::from_utf8(message).map_err(|_| malformed())?;
         let (flag, greeting) = message.split_once(",,").ok_or_else(malformed)?;
         let bound_to = match (mechanism, flag, certificate_hash) {

@@ -13,43 +13,45 @@ use shardwire_base::sqlstate;
 
 const STORED_PREFIX: &str = "SCRAM-SHA-256$";
 const SALT_BYTES: usize = 16;
-type Key = [u8; digest::SHA256_OUTPUT_LEN];
+type ScramKey = [u8; digest::SHA256_OUTPUT_LEN];
 
 /// Outlives reloads: a salt that changed would set its name apart from one with a stored verifier.
-static SALT_SEED: LazyLock<hmac::Key> = LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<Key>()));
+static SALT_SEED: LazyLock<hmac::Key> =
+    LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<ScramKey>()));
 
 pub struct Verifiers {
-    by_user: HashMap<String, Verifier>,
+    by_user: HashMap<String, ScramVerifier>,
     /// Of the verifiers made here. It follows the stored ones, so that they do not stand out.
     iterations: usize,
 }
 
 #[derive(Clone)]
-pub struct Verifier {
+pub struct ScramVerifier {
     pub salt: Vec<u8>,
     pub iterations: usize,
-    pub stored_key: Key,
-    pub server_key: Key,
+    pub stored_key: ScramKey,
+    pub server_key: ScramKey,
 }
 
 impl Verifiers {
     /// Takes each user's name and password, in plain or as Postgres stores it.
     pub fn new<'a>(users: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Result<Self> {
-        let first_stored = users.clone().find_map(|(_, password)| Verifier::parse(password));
+        let first_stored = users.clone().find_map(|(_, password)| ScramVerifier::parse(password));
         let iterations = first_stored.map_or(SCRAM_ITERATIONS, |stored| stored.iterations);
-        let by_user = users.map(|(name, password)| Ok((name.to_owned(), Verifier::new(name, password, iterations)?)));
+        let by_user =
+            users.map(|(name, password)| Ok((name.to_owned(), ScramVerifier::new(name, password, iterations)?)));
         Ok(Self { by_user: by_user.collect::<Result<_>>()?, iterations })
     }
 
-    pub fn of(&self, user: &str) -> Verifier {
+    pub fn of(&self, user: &str) -> ScramVerifier {
         // Made for known users too, so that both take the same time. No password hashes to these keys.
         let decoy =
-            Verifier { salt: salt_of(user), iterations: self.iterations, stored_key: [0; _], server_key: [0; _] };
+            ScramVerifier { salt: salt_of(user), iterations: self.iterations, stored_key: [0; _], server_key: [0; _] };
         self.by_user.get(user).unwrap_or(&decoy).clone()
     }
 }
 
-impl Verifier {
+impl ScramVerifier {
     fn new(user: &str, password: &str, iterations: usize) -> Result<Self> {
         let unusable = |what: &str| {
             Error::new(sqlstate::CONFIG_FILE_ERROR, format!("the password of user {user:?} is {what}"))
@@ -81,7 +83,7 @@ impl Verifier {
         let (parameters, keys) = stored.strip_prefix(STORED_PREFIX)?.split_once('$')?;
         let (iterations, salt) = parameters.split_once(':')?;
         let (stored_key, server_key) = keys.split_once(':')?;
-        let key = |text| Key::try_from(STANDARD.decode(text).ok()?).ok();
+        let key = |text| ScramKey::try_from(STANDARD.decode(text).ok()?).ok();
         Some(Self {
             salt: STANDARD.decode(salt).ok()?,
             iterations: iterations.parse::<std::num::NonZeroU32>().ok()?.get() as usize,
@@ -100,7 +102,7 @@ mod tests {
     use super::*;
 
     fn challenge(verifiers: &Verifiers, user: &str) -> (Vec<u8>, usize) {
-        let Verifier { salt, iterations, .. } = verifiers.of(user);
+        let ScramVerifier { salt, iterations, .. } = verifiers.of(user);
         (salt, iterations)
     }
 

@@ -25,7 +25,7 @@ use shardwire_txn::participant::Participant;
 
 /// How a request was run. One with several statements counts as the last of these that applies to any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum RequestKind {
     /// `BEGIN`, `SET`, a Parse, or an error before any shard was picked.
     #[default]
     Other,
@@ -39,7 +39,7 @@ pub enum Kind {
     Explain,
 }
 
-impl Kind {
+impl RequestKind {
     const ALL: [Self; 9] = [
         Self::Other,
         Self::Commit,
@@ -70,14 +70,14 @@ impl Kind {
 
 /// The shards that a request used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Reach {
+pub enum ShardsUsed {
     #[default]
     None,
     One(ShardId),
     Several,
 }
 
-impl fmt::Display for Reach {
+impl fmt::Display for ShardsUsed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::None => f.write_str("none"),
@@ -89,7 +89,7 @@ impl fmt::Display for Reach {
 
 pub struct Meter {
     stats: Arc<Stats>,
-    request: Request,
+    request: MeteredRequest,
     transaction_started: Option<Instant>,
     /// The bytes from and to the client that have been counted.
     traffic: (u64, u64),
@@ -99,10 +99,10 @@ pub struct Meter {
 }
 
 #[derive(Default)]
-struct Request {
+struct MeteredRequest {
     started: Option<Instant>,
-    kind: Kind,
-    reach: Reach,
+    kind: RequestKind,
+    reach: ShardsUsed,
     statements: u64,
     /// Whether the statement at hand had to be planned.
     planned: bool,
@@ -112,7 +112,7 @@ impl Meter {
     pub fn new(stats: Arc<Stats>) -> Self {
         Self {
             stats,
-            request: Request::default(),
+            request: MeteredRequest::default(),
             transaction_started: None,
             traffic: (0, 0),
             // Any of the first statements may be the sample, or clients that send only a few would never count.
@@ -160,14 +160,14 @@ impl Meter {
 
     #[inline]
     pub fn relayed(&mut self, shard: ShardId) {
-        self.request.ran(Kind::Relay, Reach::One(shard));
+        self.request.ran(RequestKind::Relay, ShardsUsed::One(shard));
     }
 
     pub fn distributed(&mut self, plan: &Plan, arguments: &Arguments<'_>, shards: &ShardSet) {
-        let kind = Kind::of(plan);
+        let kind = RequestKind::of(plan);
         self.count_lookup();
-        self.request.ran(kind, shards.only().map_or(Reach::Several, Reach::One));
-        if shards.len() > 1 && !matches!(kind, Kind::Ddl | Kind::Explain) {
+        self.request.ran(kind, shards.only().map_or(ShardsUsed::Several, ShardsUsed::One));
+        if shards.len() > 1 && !matches!(kind, RequestKind::Ddl | RequestKind::Explain) {
             let text = redact::without_values(arguments.statement);
             if let Some(fan_out) = self.stats.fan_outs.lock().see(text.as_str()) {
                 fan_out.calls += 1;
@@ -180,7 +180,9 @@ impl Meter {
     pub fn committing(&mut self, participants: &[Participant]) {
         // A lone Parse also ends in a commit, of nothing.
         if self.request.statements > 0 {
-            participants.iter().for_each(|participant| self.request.ran(Kind::Commit, Reach::One(participant.shard())));
+            participants
+                .iter()
+                .for_each(|participant| self.request.ran(RequestKind::Commit, ShardsUsed::One(participant.shard())));
         }
     }
 
@@ -220,7 +222,7 @@ impl Meter {
     }
 
     #[cold]
-    fn log_slow(&self, request: &Request, duration: Duration, socket: &Socket) {
+    fn log_slow(&self, request: &MeteredRequest, duration: Duration, socket: &Socket) {
         self.stats.counters.slow_requests.add(1);
         let lexed = Lexed::new(&self.text);
         let statements = lexed.iter().flat_map(Lexed::statements);
@@ -240,10 +242,10 @@ impl Meter {
     }
 }
 
-impl Request {
+impl MeteredRequest {
     #[inline]
-    fn ran(&mut self, kind: Kind, reach: Reach) {
+    fn ran(&mut self, kind: RequestKind, reach: ShardsUsed) {
         self.kind = self.kind.max(kind);
-        self.reach = if self.reach == Reach::None || self.reach == reach { reach } else { Reach::Several };
+        self.reach = if self.reach == ShardsUsed::None || self.reach == reach { reach } else { ShardsUsed::Several };
     }
 }

@@ -8,20 +8,20 @@ use parking_lot::Mutex;
 
 use super::frequent::Frequent;
 use super::hot_keys::HotKeys;
-use super::{Kind, Reach};
+use super::{RequestKind, ShardsUsed};
 use shardwire_base::counters::{Counter, Histogram, micros};
 use shardwire_base::placement::ShardId;
 
 /// No config can have more shards.
 const MOST_SHARDS: usize = 1024;
 
-type ByKind = [Histogram; Kind::ALL.len()];
+type ByKind = [Histogram; RequestKind::ALL.len()];
 
 pub struct Stats {
     pub counters: Counters,
     pub hot_keys: HotKeys,
     /// By statement, without its values.
-    pub fan_outs: Mutex<Frequent<String, FanOut>>,
+    pub fan_outs: Mutex<Frequent<String, FanOutCounts>>,
     /// For no shard, for several, and then for each one.
     latencies: Box<[OnceLock<Box<ByKind>>]>,
     slow_micros: AtomicU64,
@@ -45,7 +45,7 @@ pub struct Counters {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct FanOut {
+pub struct FanOutCounts {
     pub calls: u64,
     /// Summed over the calls.
     pub shards: u64,
@@ -86,11 +86,11 @@ impl Stats {
     }
 
     #[inline]
-    pub(super) fn record(&self, kind: Kind, reach: Reach, duration: Duration) {
+    pub(super) fn record(&self, kind: RequestKind, reach: ShardsUsed, duration: Duration) {
         let position = match reach {
-            Reach::None => 0,
-            Reach::Several => 1,
-            Reach::One(shard) => 2 + shard.index(),
+            ShardsUsed::None => 0,
+            ShardsUsed::Several => 1,
+            ShardsUsed::One(shard) => 2 + shard.index(),
         };
         if let Some(by_kind) = self.latencies.get(position) {
             by_kind.get_or_init(Box::default)[kind as usize].record(duration);
@@ -98,11 +98,12 @@ impl Stats {
     }
 
     /// The histograms that have counted anything.
-    pub fn latencies(&self) -> impl Iterator<Item = (Kind, Reach, &Histogram)> {
-        let reaches = [Reach::None, Reach::Several].into_iter().chain((0..u16::MAX).map(ShardId).map(Reach::One));
+    pub fn latencies(&self) -> impl Iterator<Item = (RequestKind, ShardsUsed, &Histogram)> {
+        let reaches =
+            [ShardsUsed::None, ShardsUsed::Several].into_iter().chain((0..u16::MAX).map(ShardId).map(ShardsUsed::One));
         (reaches.zip(&self.latencies))
             .filter_map(|(reach, by_kind)| Some((reach, by_kind.get()?)))
-            .flat_map(|(reach, by_kind)| Kind::ALL.map(|kind| (kind, reach, &by_kind[kind as usize])))
+            .flat_map(|(reach, by_kind)| RequestKind::ALL.map(|kind| (kind, reach, &by_kind[kind as usize])))
             .filter(|(_, _, histogram)| histogram.counts().iter().any(|&count| count > 0))
     }
 

@@ -15,7 +15,7 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::wire::Format;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_catalog::{Effects, OidMap};
-use shardwire_cluster::connection::{ReplyAction, Request, Source, StatementKey};
+use shardwire_cluster::connection::{ReplyAction, Request, StatementKey, StatementName};
 use shardwire_txn::commit::unknown_outcome;
 use shardwire_txn::participant::Participant;
 
@@ -116,7 +116,7 @@ impl Session {
                 if !self.txn.participant(shard)?.has_prepared(key) {
                     Box::pin(self.prepare_on(shard, key, prepared, &request)).await?;
                 }
-                Source::Shared(key)
+                StatementName::Shared(key)
             }
             None => {
                 let participant = self.txn.participant(shard)?;
@@ -125,7 +125,7 @@ impl Session {
                     let action = if owed { ReplyAction::Keep } else { ReplyAction::Swallow };
                     participant.parse_unnamed(request.sql, request.types, Some(prepared.serial), action);
                 }
-                Source::Unnamed
+                StatementName::Unnamed
             }
         };
         self.txn.participant(shard)?.bind(portal, source, &request, action);

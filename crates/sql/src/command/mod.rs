@@ -147,14 +147,14 @@ fn begin(words: &mut Words<'_>, tag: &'static str) -> Option<Command> {
 }
 
 #[derive(Default)]
-struct Modes {
+struct ParsedModes {
     isolation: Option<String>,
     /// The last word of each setting that the modes change.
     settings: Vec<&'static str>,
 }
 
-fn modes(words: &mut Words<'_>) -> Option<Modes> {
-    let mut modes = Modes::default();
+fn modes(words: &mut Words<'_>) -> Option<ParsedModes> {
+    let mut modes = ParsedModes::default();
     while !words.is_done() {
         if !modes.settings.is_empty() {
             words.symbol(",");

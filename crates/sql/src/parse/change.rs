@@ -2,10 +2,10 @@
 
 use sqlparser::tokenizer::Token;
 
-use super::reader::{Read, Reader, unexpected};
+use super::reader::{Read, TreeReader, unexpected};
 use super::tree::*;
 
-impl Reader<'_, '_> {
+impl TreeReader<'_, '_> {
     pub fn change(&mut self) -> Read<Change> {
         let (target, action) = if self.eat("insert into") {
             (self.target(false)?, self.insert()?)

@@ -10,8 +10,8 @@ use sqlparser::ast;
 use sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use sqlparser::parser::{Parser, ParserError};
 
-use super::infix::{self, Level};
-use super::reader::{Read, Reader};
+use super::infix::{self, BindingPower};
+use super::reader::{Read, TreeReader};
 use super::tokens::Parenthesis;
 use super::tree::Expr;
 
@@ -56,14 +56,14 @@ impl Dialect for Postgres {
     }
 
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<ast::Expr, ParserError>> {
-        Some(self.keep(Reader::new(parser, self).nested(1, Reader::operand)))
+        Some(self.keep(TreeReader::new(parser, self).nested(1, TreeReader::operand)))
     }
 
     fn parse_infix(&self, parser: &mut Parser, _: &ast::Expr, level: u8) -> Option<Result<ast::Expr, ParserError>> {
         if self.delegates.take() {
             return None;
         }
-        Some(self.keep(Reader::new(parser, self).nested(1, |reader| reader.infix(level))))
+        Some(self.keep(TreeReader::new(parser, self).nested(1, |reader| reader.infix(level))))
     }
 
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
@@ -72,7 +72,7 @@ impl Dialect for Postgres {
 
     /// sqlparser asks only for the operands of `BETWEEN`, `LIKE` and `POSITION`.
     fn prec_value(&self, _: Precedence) -> u8 {
-        Level::Pattern as u8
+        BindingPower::Pattern as u8
     }
 
     fn supports_filter_during_aggregation(&self) -> bool {

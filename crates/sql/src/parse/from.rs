@@ -3,10 +3,10 @@
 use sqlparser::tokenizer::Token;
 
 use super::QUERY_DEPTH;
-use super::reader::{Read, Reader, unexpected};
+use super::reader::{Read, TreeReader, unexpected};
 use super::tree::*;
 
-impl Reader<'_, '_> {
+impl TreeReader<'_, '_> {
     pub fn tables(&mut self) -> Read<Vec<From>> {
         let tables = self.list(Self::joins)?;
         // Each name is looked up in every table, so a list is bounded as a chain of joins is.

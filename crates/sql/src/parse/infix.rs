@@ -4,12 +4,12 @@ use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Token;
 
 use super::dialect::stand_in;
-use super::reader::{Read, Reader, unexpected, word_at};
+use super::reader::{Read, TreeReader, unexpected, word_at};
 use super::tree::{Expr, ExprKind, Sublink};
 
 /// From the loosest to the tightest.
 #[derive(Clone, Copy)]
-pub enum Level {
+pub enum BindingPower {
     None,
     Or,
     And,
@@ -30,35 +30,35 @@ pub enum Level {
 /// Past this height, an operator joins its left operand's arguments and the planner no longer looks at it closely.
 const LONGEST_CHAIN: usize = 24;
 
-pub fn next_level(parser: &Parser) -> Level {
+pub fn next_level(parser: &Parser) -> BindingPower {
     let at = parser.index();
     let is_pattern = |word| matches!(word, "in" | "between" | "like" | "ilike" | "similar");
     match &parser.token_at(at).token {
-        Token::DoubleColon => Level::Cast,
-        Token::Mul => Level::Product,
+        Token::DoubleColon => BindingPower::Cast,
+        Token::Mul => BindingPower::Product,
         Token::CustomBinaryOperator(symbol) => match symbol.as_str() {
-            "=" | "<" | ">" | "<=" | ">=" | "<>" | "!=" => Level::Comparison,
-            "+" | "-" => Level::Sum,
-            "/" | "%" => Level::Product,
-            "^" => Level::Power,
-            _ => Level::OtherOperator,
+            "=" | "<" | ">" | "<=" | ">=" | "<>" | "!=" => BindingPower::Comparison,
+            "+" | "-" => BindingPower::Sum,
+            "/" | "%" => BindingPower::Product,
+            "^" => BindingPower::Power,
+            _ => BindingPower::OtherOperator,
         },
         _ => match (word_at(parser, at), word_at(parser, at + 1)) {
-            ("or", _) => Level::Or,
-            ("and", _) => Level::And,
-            ("is" | "isnull" | "notnull", _) => Level::Is,
+            ("or", _) => BindingPower::Or,
+            ("and", _) => BindingPower::And,
+            ("is" | "isnull" | "notnull", _) => BindingPower::Is,
             // `SUBSTRING(a SIMILAR b ESCAPE c)` is read as a loose list.
-            ("similar", next) if next != "to" => Level::None,
-            ("not", word) | (word, _) if is_pattern(word) => Level::Pattern,
-            ("operator", _) if parser.token_at(at + 1).token == Token::LParen => Level::OtherOperator,
-            ("at", "time" | "local") | ("overlaps", _) => Level::Zone,
-            ("collate", _) => Level::Collate,
-            _ => Level::None,
+            ("similar", next) if next != "to" => BindingPower::None,
+            ("not", word) | (word, _) if is_pattern(word) => BindingPower::Pattern,
+            ("operator", _) if parser.token_at(at + 1).token == Token::LParen => BindingPower::OtherOperator,
+            ("at", "time" | "local") | ("overlaps", _) => BindingPower::Zone,
+            ("collate", _) => BindingPower::Collate,
+            _ => BindingPower::None,
         },
     }
 }
 
-impl Reader<'_, '_> {
+impl TreeReader<'_, '_> {
     pub fn infix(&mut self, level: u8) -> Read<Expr> {
         let left = self.last_operand()?;
         if self.take(Token::DoubleColon) {

@@ -20,7 +20,7 @@ mod types;
 use sqlparser::parser::{Parser, ParserError};
 
 use self::dialect::Postgres;
-use self::reader::Reader;
+use self::reader::TreeReader;
 pub use self::tree::*;
 use super::lexer::Statement;
 
@@ -56,7 +56,7 @@ pub fn parse_with_height(statement: &Statement) -> Result<(Query, usize), Unread
     let dialect = Postgres::new(tokens::parentheses(statement));
     // The dialect counts depth itself, so that clauses count too.
     let mut parser = Parser::new(&dialect).with_recursion_limit(usize::MAX).with_tokens_with_locations(tokens);
-    match Reader::new(&mut parser, &dialect).query() {
+    match TreeReader::new(&mut parser, &dialect).query() {
         Ok(query) if parser.index() == statement.tokens.len() => Ok((query, dialect.tallest.get())),
         Err(ParserError::RecursionLimitExceeded) => Err(Unreadable::TooDeep),
         _ => Err(Unreadable::Syntax(parser.index().min(statement.tokens.len().saturating_sub(1)))),

@@ -3,8 +3,8 @@
 use sqlparser::ast::{self, DuplicateTreatment, FunctionArg, FunctionArgExpr, FunctionArguments, WindowType};
 use sqlparser::tokenizer::Token;
 
-use super::infix::Level;
-use super::reader::{Read, Reader, unexpected};
+use super::infix::BindingPower;
+use super::reader::{Read, TreeReader, unexpected};
 use super::tokens::{is_function_only, is_reserved};
 use super::tree::{Call, Expr, ExprKind, Name, Span, Sublink, Window};
 
@@ -28,11 +28,12 @@ const LOOSE_FILLERS: [&str; 16] = [
     "desc",
 ];
 
-impl Reader<'_, '_> {
+impl TreeReader<'_, '_> {
     pub fn operand(&mut self) -> Read<Expr> {
         let start = self.at();
         if let Some(symbol) = self.operator()? {
-            let level = if matches!(symbol.as_str(), "+" | "-") { Level::Sign } else { Level::OtherOperator };
+            let level =
+                if matches!(symbol.as_str(), "+" | "-") { BindingPower::Sign } else { BindingPower::OtherOperator };
             let operand = self.expr_above(level as u8)?;
             return self.node(start, ExprKind::Operator(symbol), vec![operand]);
         }
@@ -114,7 +115,7 @@ impl Reader<'_, '_> {
             "null" => (ExprKind::Null, Vec::new()),
             "true" | "false" => (ExprKind::Boolean, Vec::new()),
             "default" => (ExprKind::Default, Vec::new()),
-            "not" => (ExprKind::Other, vec![self.expr_above(Level::Not as u8)?]),
+            "not" => (ExprKind::Other, vec![self.expr_above(BindingPower::Not as u8)?]),
             "symmetric" | "asymmetric" | "variadic" => (ExprKind::Other, vec![self.nested(1, Self::operand)?]),
             "exists" if is_call => return self.subquery(start, Sublink::Exists, Vec::new()).map(Some),
             "array" if is_call => return self.subquery(start, Sublink::Array, Vec::new()).map(Some),
@@ -191,7 +192,7 @@ impl Reader<'_, '_> {
             "trim" => self.delegate(|parser| parser.parse_trim_expr())?.1,
             // sqlparser knows only some of the orders that the others' keywords may come in.
             _ => self.parenthesized(|reader| {
-                let mut args = vec![reader.expr_above(Level::Pattern as u8)?];
+                let mut args = vec![reader.expr_above(BindingPower::Pattern as u8)?];
                 while reader.eat_any(&["in", "placing", "from", "for", "similar", "escape"])
                     || reader.take(Token::Comma)
                 {

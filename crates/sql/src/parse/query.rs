@@ -4,8 +4,8 @@ use foldhash::HashMap;
 use sqlparser::tokenizer::Token;
 
 use super::QUERY_DEPTH;
-use super::infix::Level;
-use super::reader::{Read, Reader, unexpected};
+use super::infix::BindingPower;
+use super::reader::{Read, TreeReader, unexpected};
 use super::tokens::ends_select_list;
 use super::tree::*;
 
@@ -14,7 +14,7 @@ const QUERY_HEIGHT: usize = 3;
 /// Bounds the CTEs that a table's name is compared with.
 const CTES_PER_LEVEL: usize = 8;
 
-impl Reader<'_, '_> {
+impl TreeReader<'_, '_> {
     pub fn query(&mut self) -> Read<Query> {
         let measure = |reader: &mut Self| reader.measured(|reader| Ok((reader.clauses()?, QUERY_HEIGHT)));
         Ok(self.nested(QUERY_DEPTH, measure)?.0)
@@ -220,7 +220,8 @@ impl Reader<'_, '_> {
             }
         } else if self.eat_any(&["fetch first", "fetch next"]) {
             let is_implied = matches!(self.word(0), "row" | "rows");
-            limit.count = Some(if is_implied { Count::One } else { Count::Of(self.expr_above(Level::Sign as u8)?) });
+            limit.count =
+                Some(if is_implied { Count::One } else { Count::Of(self.expr_above(BindingPower::Sign as u8)?) });
             self.eat_any(&["row", "rows"]);
             limit.with_ties = self.eat("with ties");
             self.eat("only");

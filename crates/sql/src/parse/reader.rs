@@ -4,14 +4,14 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
 
 use super::dialect::Postgres;
-use super::infix::Level;
+use super::infix::BindingPower;
 use super::tokens::{Parenthesis, is_function_only, is_reserved};
 use super::tree::{Expr, ExprKind, Name, Span};
 use super::{DEEPEST, TALLEST};
 
 pub type Read<T> = Result<T, ParserError>;
 
-pub struct Reader<'r, 'p> {
+pub struct TreeReader<'r, 'p> {
     pub parser: &'r mut Parser<'p>,
     pub dialect: &'r Postgres,
 }
@@ -28,7 +28,7 @@ pub fn unexpected<T>() -> Read<T> {
     Err(ParserError::ParserError(String::new()))
 }
 
-impl<'r, 'p> Reader<'r, 'p> {
+impl<'r, 'p> TreeReader<'r, 'p> {
     pub fn new(parser: &'r mut Parser<'p>, dialect: &'r Postgres) -> Self {
         Self { parser, dialect }
     }
@@ -151,7 +151,7 @@ impl<'r, 'p> Reader<'r, 'p> {
     }
 
     pub fn expr(&mut self) -> Read<Expr> {
-        self.expr_above(Level::None as u8)
+        self.expr_above(BindingPower::None as u8)
     }
 
     pub fn exprs(&mut self) -> Read<Vec<Expr>> {

@@ -287,7 +287,7 @@ pub enum ExprKind {
     In,
     Row,
     Array,
-    Cast(Type),
+    Cast(TypeName),
     Collate(Name),
     /// `(..).name`, or `(..).*` without one.
     Field(Option<String>),
@@ -315,7 +315,7 @@ pub enum Sublink {
 }
 
 #[derive(Debug)]
-pub struct Type {
+pub struct TypeName {
     /// As the catalog spells it: `int4` for `integer`.
     pub name: Name,
     pub has_modifier: bool,

@@ -4,11 +4,11 @@ use std::num::NonZeroU32;
 
 use sqlparser::tokenizer::Token;
 
-use super::reader::{Read, Reader, word_at};
-use super::tree::{Name, Type};
+use super::reader::{Read, TreeReader, word_at};
+use super::tree::{Name, TypeName};
 
-impl Reader<'_, '_> {
-    pub fn type_name(&mut self) -> Read<Type> {
+impl TreeReader<'_, '_> {
+    pub fn type_name(&mut self) -> Read<TypeName> {
         let start = self.at();
         if self.is_standard_type() {
             self.parser.parse_data_type()?;
@@ -20,7 +20,7 @@ impl Reader<'_, '_> {
         let has_modifier = self.parenthesis(0).is_some();
         self.skip_parentheses();
         let is_array = self.array_suffix()?;
-        Ok(Type { name, has_modifier, length: self.length(start), is_array })
+        Ok(TypeName { name, has_modifier, length: self.length(start), is_array })
     }
 
     /// Read here, because sqlparser would nest a type for each `[]` and overflow the stack when it drops them.
@@ -47,11 +47,11 @@ impl Reader<'_, '_> {
         catalog_name(self.word(0), &[self.word(1)]).is_some() && *self.peek(1) != Token::Period
     }
 
-    fn standard_type(&self, start: usize) -> Type {
+    fn standard_type(&self, start: usize) -> TypeName {
         let words: Vec<&str> = (start + 1..self.at()).map(|at| word_at(self.parser, at)).collect();
         let has = |token: Token| (start..self.at()).any(|at| self.parser.token_at(at).token == token);
         let name = catalog_name(word_at(self.parser, start), &words).unwrap_or_default();
-        Type {
+        TypeName {
             name: Name { schema: None, name: name.into() },
             // `char` alone means `char(1)`.
             has_modifier: has(Token::LParen) || matches!(name, "bpchar" | "bit"),

@@ -22,7 +22,7 @@ pub struct Wait {
 }
 
 #[derive(Default)]
-pub struct Graph {
+pub struct WaitGraph {
     pub waits: HashSet<Wait>,
     /// Transactions that hold several shards. Only these are sure to belong to a router, so only these are victims.
     pub spanning: HashSet<Backend>,
@@ -35,7 +35,7 @@ pub struct Victim {
 
 type WaitsByWaiter = HashMap<Backend, Vec<Wait>>;
 
-impl Graph {
+impl WaitGraph {
     pub fn extend(&mut self, part: Self) {
         self.waits.extend(part.waits);
         self.spanning.extend(part.spanning);
@@ -113,20 +113,20 @@ mod tests {
     }
 
     /// Each wait is (waiter, blocker, shard), in the order in which they began.
-    fn graph(waits: &[(i32, i32, u16)], spanning: &[i32]) -> Graph {
+    fn graph(waits: &[(i32, i32, u16)], spanning: &[i32]) -> WaitGraph {
         let wait = |(&(waiter, blocker, shard), since)| Wait {
             waiter: backend(waiter),
             blocker: backend(blocker),
             shard: ShardId(shard),
             since,
         };
-        Graph {
+        WaitGraph {
             waits: waits.iter().zip(0..).map(wait).collect(),
             spanning: spanning.iter().copied().map(backend).collect(),
         }
     }
 
-    fn victims(graph: &Graph) -> Vec<i32> {
+    fn victims(graph: &WaitGraph) -> Vec<i32> {
         graph.victims().iter().map(|victim| victim.transaction.pid).collect()
     }
 

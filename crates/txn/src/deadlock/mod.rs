@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use self::graph::{Backend, Graph, Wait};
+use self::graph::{Backend, Wait, WaitGraph};
 use super::cancel::CancelHandle;
 use super::timeouts::in_time;
 use shardwire_base::error::{Error, Result};
@@ -113,8 +113,8 @@ impl Drop for Watch {
 }
 
 /// A shard that does not answer adds nothing, which can hide a cycle but never make one up.
-async fn look(topology: &Topology) -> Graph {
-    let mut whole = Graph::default();
+async fn look(topology: &Topology) -> WaitGraph {
+    let mut whole = WaitGraph::default();
     for part in join_all(topology.shards.iter().map(|shard| in_time(look_at(shard)))).await {
         match part {
             Ok(part) => whole.extend(part),
@@ -124,7 +124,7 @@ async fn look(topology: &Topology) -> Graph {
     whole
 }
 
-async fn look_at(shard: &Shard) -> Result<Graph> {
+async fn look_at(shard: &Shard) -> Result<WaitGraph> {
     let control = shard.control().await?;
     let mut tags = HashMap::new();
     let mut blocked: Vec<(i32, i64, Vec<i32>)> = Vec::new();
@@ -145,5 +145,5 @@ async fn look_at(shard: &Shard) -> Result<Graph> {
             blockers.into_iter().map(wait)
         })
         .collect();
-    Ok(Graph { waits, spanning: tags.values().copied().collect() })
+    Ok(WaitGraph { waits, spanning: tags.values().copied().collect() })
 }

@@ -12,7 +12,7 @@ use crate::timeouts::{SILENCE_LIMIT, in_time};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::shard::Shard;
-use shardwire_cluster::store::Lock;
+use shardwire_cluster::store::AdvisoryLock;
 use shardwire_sql::quote;
 
 /// Whether the coordinator has committed this transaction, and its synchronous standbys know that.
@@ -42,7 +42,8 @@ async fn read_and_wait(shard: &Shard, sql: &str) -> Result<Vec<String>> {
     let session = shard.session().await?;
     session.expire_after(SILENCE_LIMIT).await?;
     // A server process goes on waiting for a standby after its client has left. The lock keeps them from piling up.
-    let begin = format!("BEGIN; SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock({})", Lock::Standby);
+    let begin =
+        format!("BEGIN; SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock({})", AdvisoryLock::Standby);
     session.batch_execute(&begin).await.map_err(|error| match error.code() {
         Some(&SqlState::LOCK_NOT_AVAILABLE) => {
             Error::new(sqlstate::LOCK_NOT_AVAILABLE, format!("{shard} waits for a synchronous standby"))

@@ -31,13 +31,13 @@ pub enum SettingScope {
     Session,
 }
 
-pub type Values = BTreeMap<String, String>;
+pub type SettingValues = BTreeMap<String, String>;
 
 /// What holds for a client that has set nothing since it logged in.
 #[derive(Clone, Default)]
 pub struct Baseline {
     /// From the startup message. `RESET` goes back to these.
-    pub startup: Values,
+    pub startup: SettingValues,
     /// What the server reports under `startup`, by its own spelling of the names.
     pub reported: Vec<(String, String)>,
     pub search_path: String,
@@ -62,7 +62,7 @@ impl Baseline {
 
 pub struct Settings {
     baseline: Arc<Baseline>,
-    changed: Values,
+    changed: SettingValues,
     /// Equal for settings that replay the same; 0 for those of a new connection.
     pub fingerprint: u128,
     /// Like `fingerprint`, over the settings that can change what a statement's text means.
@@ -73,7 +73,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn new(baseline: Arc<Baseline>, changed: Values) -> Arc<Self> {
+    pub fn new(baseline: Arc<Baseline>, changed: SettingValues) -> Arc<Self> {
         let mut this =
             Self { baseline, changed, fingerprint: 0, meaning: 0, search_path: Vec::new(), search_path_digest: 0 };
         let values = this.replayed();
@@ -107,7 +107,7 @@ impl Settings {
     }
 
     /// What was set since login.
-    pub fn changed(&self) -> &Values {
+    pub fn changed(&self) -> &SettingValues {
         &self.changed
     }
 
@@ -139,7 +139,7 @@ impl Settings {
         Self::new(Arc::clone(baseline), self.changed.clone())
     }
 
-    pub fn edited(&self, edit: impl FnOnce(&mut Values)) -> Arc<Self> {
+    pub fn edited(&self, edit: impl FnOnce(&mut SettingValues)) -> Arc<Self> {
         let mut changed = self.changed.clone();
         edit(&mut changed);
         Self::new(Arc::clone(&self.baseline), changed)
@@ -183,7 +183,7 @@ mod tests {
     fn search_path_resolves_quotes_case_and_the_current_role() {
         let search_path = r#""$user", Wf , "A,""b", """#.to_owned();
         let baseline = Baseline { search_path, login_role: "app".into(), ..Baseline::default() };
-        let settings = Settings::new(Arc::new(baseline), Values::new());
+        let settings = Settings::new(Arc::new(baseline), SettingValues::new());
         assert_eq!(settings.search_path, ["app", "wf", "A,\"b"]);
         assert_eq!(settings.edited(|values| _ = values.insert(ROLE.into(), "x".into())).search_path[0], "x");
     }

@@ -3,7 +3,7 @@
 
 use super::Transaction;
 use crate::client_state::ClientState;
-use crate::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, SettingScope, Values};
+use crate::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, SettingScope, SettingValues};
 use crate::snapshot::Isolation;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -30,7 +30,7 @@ fn show(connection: &mut Connection, names: &[&str]) {
 
 impl Transaction {
     /// Tries a new client's startup settings on a shard, and learns what the server reports under them.
-    pub async fn log_in(&mut self, user: &str, startup: Values) -> Result<()> {
+    pub async fn log_in(&mut self, user: &str, startup: SettingValues) -> Result<()> {
         startup.iter().try_for_each(|(name, value)| settings::check(name, value))?;
         self.client = ClientState::new(Baseline { startup: startup.clone(), ..Baseline::default() });
         let replay = self.settings().replay();
@@ -99,7 +99,7 @@ impl Transaction {
     }
 
     pub fn discard_settings(&mut self) {
-        self.client.edit_settings(SettingScope::Session, Values::clear);
+        self.client.edit_settings(SettingScope::Session, SettingValues::clear);
     }
 
     async fn try_setting(&mut self, sql: &str, shown: &[&str]) -> Result<Vec<Option<String>>> {
@@ -204,7 +204,7 @@ impl Transaction {
     }
 
     /// The rows of that query, without the values that the client has had since login.
-    fn changed_among(&self, rows: Vec<Vec<Option<String>>>) -> Values {
+    fn changed_among(&self, rows: Vec<Vec<Option<String>>>) -> SettingValues {
         let pairs = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let pairs = pairs.filter_map(|[name, value]| name.zip(value));
         pairs

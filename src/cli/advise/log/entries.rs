@@ -4,7 +4,7 @@ use std::io::{self, BufRead};
 
 use serde::Deserialize;
 
-type Input = Box<dyn BufRead + Send>;
+type LogReader = Box<dyn BufRead + Send>;
 
 /// Positions in a record of `csvlog`.
 const CSV_PID: usize = 3;
@@ -12,7 +12,7 @@ const CSV_SEVERITY: usize = 11;
 const CSV_MESSAGE: usize = 13;
 const CSV_DETAIL: usize = 14;
 
-pub struct Entry {
+pub struct LogEntry {
     /// Empty if `log_line_prefix` has no `[%p]`.
     pub backend: String,
     pub message: String,
@@ -20,13 +20,13 @@ pub struct Entry {
 }
 
 pub enum Entries {
-    Text { input: Input, ahead: Option<Line> },
-    Csv(csv::ByteRecordsIntoIter<Input>),
-    Json(Input),
+    Text { input: LogReader, ahead: Option<LogLine> },
+    Csv(csv::ByteRecordsIntoIter<LogReader>),
+    Json(LogReader),
 }
 
 /// One line of `stderr`, with those that continue it.
-pub struct Line {
+pub struct LogLine {
     prefix: String,
     label: String,
     text: String,
@@ -50,7 +50,7 @@ fn is_label(word: &[u8]) -> bool {
 }
 
 impl Entries {
-    pub fn new(mut input: Input) -> io::Result<Self> {
+    pub fn new(mut input: LogReader) -> io::Result<Self> {
         let start = input.fill_buf()?;
         let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
         let mut first_records = csv_records(start).take(2).flatten();
@@ -63,7 +63,7 @@ impl Entries {
         })
     }
 
-    pub fn next(&mut self) -> io::Result<Option<Entry>> {
+    pub fn next(&mut self) -> io::Result<Option<LogEntry>> {
         match self {
             Self::Text { input, ahead } => next_of_text(input, ahead),
             Self::Csv(records) => {
@@ -71,7 +71,7 @@ impl Entries {
                 let record = records.find(|record| record.as_ref().map_or(true, is_log)).transpose()?;
                 Ok(record.map(|record| {
                     let field = |at| String::from_utf8_lossy(record.get(at).unwrap_or_default()).into_owned();
-                    Entry { backend: field(CSV_PID), message: field(CSV_MESSAGE), detail: field(CSV_DETAIL) }
+                    LogEntry { backend: field(CSV_PID), message: field(CSV_MESSAGE), detail: field(CSV_DETAIL) }
                 }))
             }
             Self::Json(input) => loop {
@@ -79,7 +79,7 @@ impl Entries {
                 let entry: JsonEntry = serde_json::from_str(line.trim_start_matches('\u{feff}')).unwrap_or_default();
                 if entry.error_severity == "LOG" {
                     let JsonEntry { pid, message, detail, .. } = entry;
-                    return Ok(Some(Entry { backend: pid.to_string(), message, detail }));
+                    return Ok(Some(LogEntry { backend: pid.to_string(), message, detail }));
                 }
             },
         }
@@ -91,32 +91,32 @@ fn starts_entry(record: &csv::ByteRecord) -> bool {
     record.get(CSV_PID).is_some_and(|pid| !pid.is_empty() && pid.iter().all(u8::is_ascii_digit))
 }
 
-fn read_line(input: &mut Input) -> io::Result<Option<String>> {
+fn read_line(input: &mut LogReader) -> io::Result<Option<String>> {
     let mut bytes = Vec::new();
     input.read_until(b'\n', &mut bytes)?;
     Ok((!bytes.is_empty()).then(|| String::from_utf8_lossy(&bytes).trim_end_matches(['\r', '\n']).to_owned()))
 }
 
-fn next_of_text(input: &mut Input, ahead: &mut Option<Line>) -> io::Result<Option<Entry>> {
+fn next_of_text(input: &mut LogReader, ahead: &mut Option<LogLine>) -> io::Result<Option<LogEntry>> {
     loop {
-        let Some(line) = ahead.take().map_or_else(|| Line::read(input), |line| Ok(Some(line)))? else {
+        let Some(line) = ahead.take().map_or_else(|| LogLine::read(input), |line| Ok(Some(line)))? else {
             return Ok(None);
         };
         if line.label != "LOG" {
             continue;
         }
-        *ahead = Line::read(input)?;
+        *ahead = LogLine::read(input)?;
         let detail = ahead.take_if(|next| next.label == "DETAIL").map(|next| next.text).unwrap_or_default();
         let backend = line.prefix.split('[').skip(1).filter_map(|rest| Some(rest.split_once(']')?.0));
         let backend = backend.into_iter().find(|pid| pid.parse::<u32>().is_ok()).unwrap_or_default().to_owned();
         // With `log_error_verbosity = verbose`, the SQLSTATE comes first.
         let message = line.text.strip_prefix("00000: ").unwrap_or(&line.text).to_owned();
-        return Ok(Some(Entry { backend, message, detail }));
+        return Ok(Some(LogEntry { backend, message, detail }));
     }
 }
 
-impl Line {
-    fn read(input: &mut Input) -> io::Result<Option<Self>> {
+impl LogLine {
+    fn read(input: &mut LogReader) -> io::Result<Option<Self>> {
         let Some(mut whole) = read_line(input)? else { return Ok(None) };
         while input.fill_buf()?.first() == Some(&b'\t') {
             input.consume(1);

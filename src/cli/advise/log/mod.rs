@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use self::entries::{Entries, Entry};
+use self::entries::{Entries, LogEntry};
 use super::Sample;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -55,7 +55,7 @@ impl Log {
         Ok(self.ready.pop())
     }
 
-    fn take(&mut self, Entry { backend, message, detail }: Entry) {
+    fn take(&mut self, LogEntry { backend, message, detail }: LogEntry) {
         let timed = message.strip_prefix("duration: ").and_then(|rest| rest.split_once(" ms"));
         let (millis, rest) = timed.map_or((0.0, &*message), |(millis, rest)| (millis.parse().unwrap_or(0.0), rest));
         match rest.trim_start() {

@@ -1,14 +1,14 @@
 //! Proves that `INSERT`, `UPDATE`, `DELETE` and `MERGE` find rows, and leave them, under a key of this shard.
 
-use super::queries::{Proof, Prover, Rows};
-use super::scope::{Part, Source, Value};
+use super::queries::{Proof, Prover, QueryOutput};
+use super::scope::{FromItem, Part, Value};
 use super::sources::Constraints;
 use super::{Firing, Unproved};
 use crate::Relation;
 use shardwire_sql::parse::{Action, Assignment, Change, Expr, From, MergeAction, MergeArm};
 
 impl Prover<'_, '_> {
-    pub fn change(&mut self, change: &Change) -> Proof<Rows> {
+    pub fn change(&mut self, change: &Change) -> Proof<QueryOutput> {
         let tables = self.candidates(&change.target);
         for table in &tables {
             let has_default = table.columns.iter().any(|column| column.default_behavior.reach.touches().sharded);
@@ -20,12 +20,12 @@ impl Prover<'_, '_> {
         let alias = change.target.alias.as_ref();
         let part = match &change.action {
             Action::Insert { columns, source, upsert } => {
-                let given = source.as_ref().map_or(Ok(Rows::unknown()), |query| self.query(query))?.source;
+                let given = source.as_ref().map_or(Ok(QueryOutput::unknown()), |query| self.query(query))?.source;
                 self.check_stored(&tables, columns, &given)?;
                 let overrides =
                     |at| self.scope.code.is_word(at, "overriding") && self.scope.code.is_word(at + 1, "user");
                 if (0..self.scope.code.tokens.len()).any(overrides) {
-                    self.check_stored(&tables, columns, &Source::default())?;
+                    self.check_stored(&tables, columns, &FromItem::default())?;
                 }
                 // The row that it conflicts with has its key, since every unique index includes that.
                 let tie = given.part.as_ref().map_or(super::Tie::Row, |_| self.driver());
@@ -34,7 +34,7 @@ impl Prover<'_, '_> {
                 }
                 self.add_source(target.clone(), alias);
                 if let Some(upsert) = upsert {
-                    self.add_source(Source { name: Some("excluded".into()), ..target }, None);
+                    self.add_source(FromItem { name: Some("excluded".into()), ..target }, None);
                     self.assignments(&tables, &upsert.set)?;
                     upsert.filter.iter().try_for_each(|filter| self.expr(filter))?;
                     self.sources().pop();
@@ -52,7 +52,7 @@ impl Prover<'_, '_> {
                 self.find(using, filter.as_ref())?
             }
             Action::Merge { source, on, arms } => {
-                self.add_source(Source { is_nullable: true, ..target }, alias);
+                self.add_source(FromItem { is_nullable: true, ..target }, alias);
                 self.merge(&tables, source, on, arms)?
             }
         };
@@ -83,7 +83,7 @@ impl Prover<'_, '_> {
             arm.condition.iter().try_for_each(|condition| self.expr(condition))?;
             match &arm.action {
                 MergeAction::Insert { columns, values } => {
-                    let mut given = Source::default();
+                    let mut given = FromItem::default();
                     for value in values {
                         self.expr(value)?;
                         self.append(&mut given, value, None);
@@ -113,7 +113,7 @@ impl Prover<'_, '_> {
     }
 
     /// `columns` is empty where the values are in the table's own order.
-    fn check_stored(&self, tables: &[&Relation], columns: &[String], given: &Source) -> Proof<()> {
+    fn check_stored(&self, tables: &[&Relation], columns: &[String], given: &FromItem) -> Proof<()> {
         for table in tables {
             let Some((_, key)) = table.key() else { continue };
             let position = match columns {

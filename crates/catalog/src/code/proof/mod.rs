@@ -15,12 +15,12 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use self::queries::{Prover, Rows};
-use self::routine::{RESULT, Routine, Step, StepKind};
-use self::scope::{Field, Scope, Tie, Value};
-use self::variables::{Conflict, Shape, Variables};
-use super::{Body, Node, Resolver};
-use crate::{Catalog, Command, Oid, Relation, rows};
+use self::queries::{Prover, QueryOutput};
+use self::routine::{RESULT, Routine, RoutineStep, StepKind};
+use self::scope::{FromColumn, Scope, Tie, Value};
+use self::variables::{Shape, VariableConflict, Variables};
+use super::{CodeBody, Node, Resolver};
+use crate::{Catalog, Oid, Relation, WriteCommand, rows};
 use shardwire_sql::lexer::OwnedStatement;
 use shardwire_sql::parse::{self, Query};
 
@@ -55,7 +55,7 @@ struct Argument {
 /// What only the trigger's own function has.
 #[derive(Clone, Copy)]
 struct Firing<'a> {
-    trigger: &'a rows::Trigger,
+    trigger: &'a rows::TriggerRow,
     table: &'a Relation,
 }
 
@@ -67,7 +67,7 @@ struct Parsed {
 }
 
 struct ParsedStep {
-    body: Body,
+    body: CodeBody,
     uses_sharded: bool,
     query: Option<(OwnedStatement, Query)>,
 }
@@ -75,19 +75,19 @@ struct ParsedStep {
 /// Reads each function once, however many triggers call it.
 pub struct Proofs<'a> {
     catalog: &'a Catalog,
-    functions: HashMap<Oid, &'a rows::Function>,
+    functions: HashMap<Oid, &'a rows::FunctionRow>,
     parsed: HashMap<Oid, Option<Rc<Parsed>>>,
     passes: usize,
 }
 
 impl<'a> Proofs<'a> {
-    pub fn new(catalog: &'a Catalog, functions: &'a [rows::Function]) -> Self {
+    pub fn new(catalog: &'a Catalog, functions: &'a [rows::FunctionRow]) -> Self {
         let functions = functions.iter().map(|row| (row.oid, row)).collect();
         Self { catalog, functions, parsed: HashMap::default(), passes: 0 }
     }
 
     /// `table` is a sharded or a reference table.
-    pub fn prove(&mut self, trigger: &'a rows::Trigger, table: &'a Relation) -> Result<(), Unproved> {
+    pub fn prove(&mut self, trigger: &'a rows::TriggerRow, table: &'a Relation) -> Result<(), Unproved> {
         self.passes = 0;
         let first = Invocation { function: trigger.function, arguments: Vec::new() };
         let mut pending = self.function(&first, Some(Firing { trigger, table }))?;
@@ -132,14 +132,14 @@ impl<'a> Proofs<'a> {
         outcome
     }
 
-    fn parse(&mut self, row: &rows::Function) -> Option<Rc<Parsed>> {
+    fn parse(&mut self, row: &rows::FunctionRow) -> Option<Rc<Parsed>> {
         let catalog = self.catalog;
         let read = || {
             let text = row.source.as_deref().filter(|_| matches!(row.language.as_str(), "sql" | "plpgsql"))?;
             let names: Vec<_> = numbered_parameters(row).map(|(name, _)| name.to_owned()).collect();
             let routine = Routine::read(text, row.language == "plpgsql", &names)?;
-            let parse = |step: &Step| {
-                let body = Body::of_text(&step.sql);
+            let parse = |step: &RoutineStep| {
+                let body = CodeBody::of_text(&step.sql);
                 let uses_sharded = catalog.graph.total(Resolver(catalog).body(&body)).behavior.reach.touches().sharded;
                 let is_needed = uses_sharded || !step.targets.is_empty() || !body.reads.is_empty();
                 let mut operators = body.operators.iter().flat_map(|symbol| catalog.user.operators.named(symbol));
@@ -149,14 +149,14 @@ impl<'a> Proofs<'a> {
                 ParsedStep { body, uses_sharded, query }
             };
             let steps = routine.steps.iter().map(parse).collect();
-            Some(Rc::new(Parsed { routine, steps, catches_errors: Body::of_text(text).catches_errors }))
+            Some(Rc::new(Parsed { routine, steps, catches_errors: CodeBody::of_text(text).catches_errors }))
         };
         self.parsed.entry(row.oid).or_insert_with(read).clone()
     }
 
     fn variables(
         &self,
-        row: &rows::Function,
+        row: &rows::FunctionRow,
         routine: &Routine,
         call: &Invocation,
         firing: Option<Firing<'a>>,
@@ -164,14 +164,14 @@ impl<'a> Proofs<'a> {
         let catalog = self.catalog;
         let mut variables = Variables::default();
         variables.conflict = match routine.conflict_rule.as_deref() {
-            _ if row.language == "sql" => Conflict::Column,
-            Some("use_column") => Conflict::Column,
-            Some("use_variable") => Conflict::Variable,
-            _ => Conflict::Either,
+            _ if row.language == "sql" => VariableConflict::Column,
+            Some("use_column") => VariableConflict::Column,
+            Some("use_variable") => VariableConflict::Variable,
+            _ => VariableConflict::Either,
         };
         let mut given = Vec::new();
         if let Some(Firing { trigger, table }) = firing {
-            let mut fields = Field::all_of(catalog, table);
+            let mut fields = FromColumn::all_of(catalog, table);
             let key = table.key().filter(|_| trigger.is_for_each_row()).map(|(_, key)| &key.name);
             fields.iter_mut().filter(|field| field.name.as_ref() == key).for_each(|key| key.tie = Some(Tie::Row));
             given.extend(
@@ -227,7 +227,7 @@ impl<'a> Proofs<'a> {
             };
             let rows = outcome.unwrap_or_else(|unproved| {
                 problem = problem.take().or(matters.then_some(unproved));
-                Rows::unknown()
+                QueryOutput::unknown()
             });
             match step.kind {
                 StepKind::Assignment => {
@@ -241,7 +241,7 @@ impl<'a> Proofs<'a> {
         problem.map_or(Ok(calls), Err)
     }
 
-    fn has_outputs(&self, call: &Body) -> bool {
+    fn has_outputs(&self, call: &CodeBody) -> bool {
         let procedures = call.calls.iter().flat_map(|call| Resolver(self.catalog).functions(&call.function));
         let mut rows = procedures.filter_map(|procedure| self.functions.get(&procedure.oid));
         rows.any(|row| row.argument_modes.iter().flatten().any(|mode| matches!(mode, 'o' | 'b')))
@@ -256,13 +256,14 @@ impl Firing<'_> {
 
     /// Whether every shard fires the trigger whenever one does.
     fn is_on_every_shard(self) -> bool {
-        let fires_on_rows = [Command::Insert, Command::Update, Command::Delete].map(|on| self.trigger.fires_on(on));
+        let fires_on_rows =
+            [WriteCommand::Insert, WriteCommand::Update, WriteCommand::Delete].map(|on| self.trigger.fires_on(on));
         self.table.key().is_none() || !fires_on_rows.contains(&true)
     }
 }
 
 /// The name of each parameter that has a number, and whether it is an input. SQL numbers only the inputs.
-fn numbered_parameters(row: &rows::Function) -> impl Iterator<Item = (&str, bool)> {
+fn numbered_parameters(row: &rows::FunctionRow) -> impl Iterator<Item = (&str, bool)> {
     let count = row.argument_modes.as_ref().map_or(row.argument_types.len(), Vec::len);
     let parameters = (0..count).map(|at| {
         let name = row.argument_names.as_ref().and_then(|names| names.get(at));

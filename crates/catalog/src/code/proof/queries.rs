@@ -3,20 +3,20 @@
 //! The result is then a `Part`: complete for each key that this shard has, and empty for the rest. That is enough if
 //! an enclosing query ties it, or if every other shard does the same work for its own keys.
 
-use super::scope::{Field, Level, Part, Scope, Source, Tie, Value};
+use super::scope::{FromColumn, FromItem, Part, QueryLevel, Scope, Tie, Value};
 use super::sources::Constraints;
 use super::{Argument, Firing, Invocation, Unproved};
 use crate::FunctionKind;
 use crate::code::Resolver;
-use crate::phrases::Name;
+use crate::phrases::QualifiedName;
 use shardwire_sql::parse::{Body, Call, Distinct, Expr, ExprKind, Item, Query, Select, SetKind, With};
 
 pub type Proof<T> = Result<T, Unproved>;
 
 /// What a query returns.
 #[derive(Clone, Default)]
-pub struct Rows {
-    pub source: Source,
+pub struct QueryOutput {
+    pub source: FromItem,
     /// Its first column, which may be a whole row.
     pub first: Value,
 }
@@ -25,7 +25,7 @@ pub struct Prover<'s, 'a> {
     pub scope: Scope<'s, 'a>,
     pub firing: Option<Firing<'a>>,
     /// The innermost is the last.
-    pub ctes: Vec<(String, Source)>,
+    pub ctes: Vec<(String, FromItem)>,
     /// The functions that it calls and that use sharded tables.
     pub calls: Vec<Invocation>,
     /// Whether the statement's work may be shared among the shards.
@@ -44,9 +44,9 @@ pub struct Folds {
 
 const MOST_VIEWS: usize = 32;
 
-impl Rows {
+impl QueryOutput {
     pub fn unknown() -> Self {
-        Self { source: Source { is_open: true, ..Source::default() }, first: Value::Unknown }
+        Self { source: FromItem { is_open: true, ..FromItem::default() }, first: Value::Unknown }
     }
 }
 
@@ -62,7 +62,7 @@ impl<'s, 'a> Prover<'s, 'a> {
         Self { scope, firing, ctes, calls, may_share: false, views_left: MOST_VIEWS, folds }
     }
 
-    pub fn statement(&mut self, query: &Query, may_share: bool) -> Proof<Rows> {
+    pub fn statement(&mut self, query: &Query, may_share: bool) -> Proof<QueryOutput> {
         self.may_share = may_share;
         let rows = self.query(query)?;
         self.check_shared(rows.source.part.as_ref())?;
@@ -74,12 +74,12 @@ impl<'s, 'a> Prover<'s, 'a> {
         part.filter(|part| !(part.is_covered && self.may_share)).map_or(Ok(()), |part| Err(part.unproved()))
     }
 
-    pub fn query(&mut self, query: &Query) -> Proof<Rows> {
+    pub fn query(&mut self, query: &Query) -> Proof<QueryOutput> {
         let (ctes, folds) = (self.ctes.len(), std::mem::take(&mut self.folds));
         query.with.iter().try_for_each(|with| self.with(with))?;
         query.limit.exprs().try_for_each(|limit| self.expr(limit))?;
         let calls = self.calls.len();
-        self.scope.levels.push(Level::default());
+        self.scope.levels.push(QueryLevel::default());
         let rows = match &query.body {
             Body::Select(select) => self.select(select, query)?,
             Body::Values(rows) => self.values(rows)?,
@@ -101,7 +101,7 @@ impl<'s, 'a> Prover<'s, 'a> {
 
     fn with(&mut self, with: &With) -> Proof<()> {
         if with.recursive {
-            self.ctes.extend(with.ctes.iter().map(|cte| (cte.name.clone(), Rows::unknown().source)));
+            self.ctes.extend(with.ctes.iter().map(|cte| (cte.name.clone(), QueryOutput::unknown().source)));
         }
         for cte in &with.ctes {
             let mut source = self.query(&cte.query)?.source;
@@ -115,7 +115,7 @@ impl<'s, 'a> Prover<'s, 'a> {
         Ok(())
     }
 
-    fn select(&mut self, select: &Select, query: &Query) -> Proof<Rows> {
+    fn select(&mut self, select: &Select, query: &Query) -> Proof<QueryOutput> {
         let mut constraints = Constraints::default();
         select.from.iter().try_for_each(|from| self.add_from(from, &mut constraints))?;
         constraints.filter(select.filter.as_ref());
@@ -150,8 +150,8 @@ impl<'s, 'a> Prover<'s, 'a> {
     }
 
     /// The output of the innermost query, which is driven by `part` if there is one.
-    pub fn items(&mut self, items: &[Item], part: Option<Part>) -> Proof<Rows> {
-        let mut rows = Rows::default();
+    pub fn items(&mut self, items: &[Item], part: Option<Part>) -> Proof<QueryOutput> {
+        let mut rows = QueryOutput::default();
         for Item { expr, alias } in items {
             self.expr(expr)?;
             self.append(&mut rows.source, expr, alias.clone());
@@ -169,7 +169,7 @@ impl<'s, 'a> Prover<'s, 'a> {
     }
 
     /// Adds the columns that an expression stands for. Those after an unknown number of others are left out.
-    pub fn append(&self, output: &mut Source, expr: &Expr, alias: Option<String>) {
+    pub fn append(&self, output: &mut FromItem, expr: &Expr, alias: Option<String>) {
         let rows = match &expr.kind {
             ExprKind::Star(path, _) if path.is_empty() => {
                 let sources = self.scope.levels.last().into_iter().flat_map(|level| &level.sources);
@@ -178,7 +178,7 @@ impl<'s, 'a> Prover<'s, 'a> {
             }
             ExprKind::Star(path, _) => vec![self.scope.row(path).unwrap_or_else(|| self.scope.value(expr))],
             ExprKind::Field(None) => vec![self.scope.value(expr)],
-            _ => vec![Value::Row(vec![Field::of(alias.or_else(|| output_name(expr)), &self.scope.value(expr))])],
+            _ => vec![Value::Row(vec![FromColumn::of(alias.or_else(|| output_name(expr)), &self.scope.value(expr))])],
         };
         for row in rows {
             match row {
@@ -190,17 +190,17 @@ impl<'s, 'a> Prover<'s, 'a> {
     }
 
     /// A column that is not tied yet may be tied by an enclosing query, which needs to know its type.
-    fn keep_types(&self, output: &mut Source, expr: &Expr) {
+    fn keep_types(&self, output: &mut FromItem, expr: &Expr) {
         if let (ExprKind::Column(path, _), Some(field), false) = (&expr.kind, output.fields.last_mut(), output.is_open)
         {
             field.key_type = field.key_type.or_else(|| self.scope.key_type(path));
         }
     }
 
-    fn values(&mut self, rows: &[Vec<Expr>]) -> Proof<Rows> {
+    fn values(&mut self, rows: &[Vec<Expr>]) -> Proof<QueryOutput> {
         let mut sources = Vec::new();
         for row in rows {
-            let mut source = Source::default();
+            let mut source = FromItem::default();
             for expr in row {
                 self.expr(expr)?;
                 self.append(&mut source, expr, None);
@@ -208,17 +208,23 @@ impl<'s, 'a> Prover<'s, 'a> {
             source.fields.iter_mut().zip(1..).for_each(|(field, number)| field.name = Some(format!("column{number}")));
             sources.push(source);
         }
-        Ok(Rows { source: sources.into_iter().reduce(Source::union).unwrap_or_default(), first: Value::Unknown })
+        Ok(QueryOutput {
+            source: sources.into_iter().reduce(FromItem::union).unwrap_or_default(),
+            first: Value::Unknown,
+        })
     }
 
-    fn sets(&mut self, arms: &[Query], kind: SetKind) -> Proof<Rows> {
+    fn sets(&mut self, arms: &[Query], kind: SetKind) -> Proof<QueryOutput> {
         let sources = arms.iter().map(|arm| Ok(self.query(arm)?.source)).collect::<Proof<Vec<_>>>()?;
         if let Some(part) = sources.iter().find_map(|source| source.part.as_ref())
             && (kind != SetKind::Appended || sources.iter().any(|source| source.part.is_none()))
         {
             return Err(part.unproved());
         }
-        Ok(Rows { source: sources.into_iter().reduce(Source::union).unwrap_or_default(), first: Value::Unknown })
+        Ok(QueryOutput {
+            source: sources.into_iter().reduce(FromItem::union).unwrap_or_default(),
+            first: Value::Unknown,
+        })
     }
 
     /// Proves the subqueries of an expression, and notes its calls.
@@ -238,7 +244,7 @@ impl<'s, 'a> Prover<'s, 'a> {
     }
 
     fn call(&mut self, call: &Call, args: &[Expr]) -> Proof<()> {
-        let name = Name { schema: call.name.schema.clone(), name: call.name.name.clone() };
+        let name = QualifiedName { schema: call.name.schema.clone(), name: call.name.name.clone() };
         self.folds.window |= call.over.is_some();
         self.folds.aggregate |= matches!(name.name.as_str(), "json_arrayagg" | "json_objectagg");
         for function in Resolver(self.scope.catalog).functions(&name) {

@@ -20,7 +20,7 @@ pub type Path = Vec<String>;
 
 #[derive(Default)]
 pub struct Routine {
-    pub steps: Vec<Step>,
+    pub steps: Vec<RoutineStep>,
     /// Each declaration. A name has several if an inner block hides an outer one's variable.
     pub variables: Vec<(String, Declared)>,
     pub labels: HashSet<String>,
@@ -33,7 +33,7 @@ pub struct Routine {
     alias_count: usize,
 }
 
-pub struct Step {
+pub struct RoutineStep {
     pub sql: String,
     /// The variables that receive its columns. An empty `sql` gives them unknown values.
     pub targets: Vec<Path>,
@@ -140,7 +140,7 @@ impl Routine {
         if let Some(original) = code.after(at + 1, "alias for") {
             self.variables.push((name.clone(), Declared::Any));
             let (sql, targets) = (select(code, original..end), vec![vec![name.clone()]]);
-            self.steps.push(Step { sql, targets, kind: StepKind::Assignment });
+            self.steps.push(RoutineStep { sql, targets, kind: StepKind::Assignment });
             self.add_alias(name, path(code, original).0.pop().unwrap_or_default());
         } else if let Some(next) = code.after(code.skip(code.skip(at + 1, "no"), "scroll"), "cursor") {
             let parameters = code.inside(next).map(|list| code.leading_names(list)).unwrap_or_default();
@@ -211,10 +211,10 @@ impl Routine {
             }
         }
         if kind == StepKind::Call {
-            return self.steps.push(Step { sql, targets: [targets, renamed].concat(), kind });
+            return self.steps.push(RoutineStep { sql, targets: [targets, renamed].concat(), kind });
         }
-        self.steps.push(Step { sql, targets, kind });
-        self.steps.extend((!renamed.is_empty()).then(|| Step { sql: String::new(), targets: renamed, kind }));
+        self.steps.push(RoutineStep { sql, targets, kind });
+        self.steps.extend((!renamed.is_empty()).then(|| RoutineStep { sql: String::new(), targets: renamed, kind }));
     }
 
     fn add_alias(&mut self, name: String, original: String) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::variables::{Conflict, Shape, Variables};
+use super::variables::{Shape, VariableConflict, Variables};
 use crate::{Catalog, Oid, Relation};
 use shardwire_base::placement::KeyType;
 use shardwire_sql::lexer::Statement;
@@ -23,11 +23,11 @@ pub enum Value {
     #[default]
     Unknown,
     Key(KeyType, Tie),
-    Row(Vec<Field>),
+    Row(Vec<FromColumn>),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Field {
+pub struct FromColumn {
     pub name: Option<String>,
     /// Set if equal values of its type are the same key.
     pub key_type: Option<KeyType>,
@@ -36,9 +36,9 @@ pub struct Field {
 
 /// An item of a `FROM` list.
 #[derive(Clone, Default)]
-pub struct Source {
+pub struct FromItem {
     pub name: Option<String>,
-    pub fields: Vec<Field>,
+    pub fields: Vec<FromColumn>,
     /// It may have more columns than `fields`, in any order.
     pub is_open: bool,
     /// The columns that a `USING` has merged into another table's.
@@ -61,25 +61,25 @@ pub struct Part {
 
 /// One query's sources.
 #[derive(Default)]
-pub struct Level {
-    pub sources: Vec<Source>,
+pub struct QueryLevel {
+    pub sources: Vec<FromItem>,
     /// Those that names can refer to at present, if not all.
     pub visible: Option<Range<usize>>,
 }
 
 /// A column, by the positions of its source and of itself.
-pub type Place = (usize, usize);
+pub type ColumnPosition = (usize, usize);
 
 pub struct Scope<'s, 'a> {
     pub catalog: &'a Catalog,
     pub variables: &'s Variables<'a>,
     pub code: Statement<'s>,
     /// The innermost is the last.
-    pub levels: Vec<Level>,
+    pub levels: Vec<QueryLevel>,
 }
 
 enum Meaning {
-    Column(usize, Place),
+    Column(usize, ColumnPosition),
     Row(Value),
     /// It may be a column that is not listed, or one of several.
     Unsure,
@@ -93,16 +93,16 @@ pub fn key_type_of(catalog: &Catalog, type_oid: Oid, collation: Option<Oid>) -> 
 impl Value {
     pub fn field(self, name: &str) -> Self {
         let Self::Row(fields) = self else { return Self::Unknown };
-        fields.iter().find(|field| field.name.as_deref() == Some(name)).map(Field::value).unwrap_or_default()
+        fields.iter().find(|field| field.name.as_deref() == Some(name)).map(FromColumn::value).unwrap_or_default()
     }
 
     /// The value as a function that receives it sees it, where no query drives.
     pub fn passed(self) -> Self {
         match self {
             Self::Key(key_type, _) => Self::Key(key_type, Tie::Row),
-            Self::Row(fields) => {
-                Self::Row(fields.into_iter().map(|field| Field { tie: field.tie.map(|_| Tie::Row), ..field }).collect())
-            }
+            Self::Row(fields) => Self::Row(
+                fields.into_iter().map(|field| FromColumn { tie: field.tie.map(|_| Tie::Row), ..field }).collect(),
+            ),
             Self::Unknown => Self::Unknown,
         }
     }
@@ -124,7 +124,7 @@ impl Value {
     }
 }
 
-impl Field {
+impl FromColumn {
     pub fn all_of(catalog: &Catalog, table: &Relation) -> Vec<Self> {
         let fields = table.columns.iter().map(|column| Self {
             name: Some(column.name.clone()),
@@ -146,7 +146,7 @@ impl Field {
     }
 }
 
-impl Source {
+impl FromItem {
     /// The part that it is, unless a condition has narrowed it to rows that are all here.
     pub fn untied(&self) -> Option<&Part> {
         let is_tied = |&at: &usize| self.fields.get(at).is_some_and(|field| field.tie.is_some());
@@ -215,7 +215,7 @@ impl Scope<'_, '_> {
     }
 
     /// The columns of the innermost query that hold a key wherever the condition is true.
-    pub fn implied(&self, condition: &Expr) -> Vec<(Place, Value)> {
+    pub fn implied(&self, condition: &Expr) -> Vec<(ColumnPosition, Value)> {
         let equals = |column: &Expr, values: &[Expr]| {
             let value = values.iter().map(|value| self.value(value)).reduce(Value::common)?;
             Some((self.own_column(column)?, value))
@@ -248,9 +248,9 @@ impl Scope<'_, '_> {
         }
     }
 
-    fn own_column(&self, expr: &Expr) -> Option<Place> {
+    fn own_column(&self, expr: &Expr) -> Option<ColumnPosition> {
         let ExprKind::Column(path, _) = &expr.kind else { return None };
-        let may_be_variable = self.variables.conflict != Conflict::Column && self.variables.get(path).is_some();
+        let may_be_variable = self.variables.conflict != VariableConflict::Column && self.variables.get(path).is_some();
         match self.meaning(path) {
             Meaning::Column(depth, place) if depth + 1 == self.levels.len() && !may_be_variable => Some(place),
             _ => None,
@@ -262,13 +262,13 @@ impl Scope<'_, '_> {
             Meaning::Column(depth, (source, field)) => Some(self.levels[depth].sources[source].fields[field].value()),
             Meaning::Row(row) => Some(row),
             // Postgres rejects a name that is both, unless it was told to prefer columns.
-            Meaning::Unsure if self.variables.conflict == Conflict::Either && path.len() == 1 => None,
+            Meaning::Unsure if self.variables.conflict == VariableConflict::Either && path.len() == 1 => None,
             Meaning::Unsure => Some(Value::Unknown),
             Meaning::Nothing => None,
         };
         match (column, self.variables.get(path), self.variables.conflict) {
-            (Some(column), Some(variable), Conflict::Either) => column.common(variable),
-            (_, Some(variable), Conflict::Variable) => variable,
+            (Some(column), Some(variable), VariableConflict::Either) => column.common(variable),
+            (_, Some(variable), VariableConflict::Variable) => variable,
             (column, variable, _) => column.or(variable).unwrap_or_default(),
         }
     }
@@ -293,13 +293,13 @@ impl Scope<'_, '_> {
 
     /// The whole row of the source with this name.
     pub fn row(&self, path: &[String]) -> Option<Value> {
-        let mut sources = self.levels.iter().rev().flat_map(Level::visible);
+        let mut sources = self.levels.iter().rev().flat_map(QueryLevel::visible);
         sources.find(|(_, source)| source.name.as_slice() == path).map(|(_, source)| source.row())
     }
 }
 
-impl Level {
-    fn visible(&self) -> impl Iterator<Item = (usize, &Source)> {
+impl QueryLevel {
+    fn visible(&self) -> impl Iterator<Item = (usize, &FromItem)> {
         self.sources.iter().enumerate().filter(|(at, _)| self.visible.as_ref().is_none_or(|range| range.contains(at)))
     }
 }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::Unproved;
-use super::queries::{Proof, Prover, Rows};
-use super::scope::{Field, Level, Part, Place, Scope, Source, Value};
+use super::queries::{Proof, Prover, QueryOutput};
+use super::scope::{ColumnPosition, FromColumn, FromItem, Part, QueryLevel, Scope, Value};
 use super::variables::Variables;
 use crate::code::Resolver;
-use crate::phrases::Name;
+use crate::phrases::QualifiedName;
 use crate::{Relation, RelationKind};
 use shardwire_sql::lexer::OwnedStatement;
 use shardwire_sql::parse::{self, Alias, Condition, Expr, From, Join, JoinKind, Query, Table};
@@ -24,7 +24,7 @@ pub struct Constraints<'q> {
     /// A condition, the sources that it can name, and those whose rows count only if it holds.
     conditions: Vec<(&'q Expr, Range<usize>, Range<usize>)>,
     /// A column that `USING` makes equal to another, in the rows that count.
-    copies: Vec<(Place, Place)>,
+    copies: Vec<(ColumnPosition, ColumnPosition)>,
     /// What can refer to the sources before it, and its own position.
     laterals: Vec<(Lateral<'q>, usize)>,
 }
@@ -45,11 +45,11 @@ impl<'q> Constraints<'q> {
 }
 
 impl<'a> Prover<'_, 'a> {
-    pub fn sources(&mut self) -> &mut Vec<Source> {
+    pub fn sources(&mut self) -> &mut Vec<FromItem> {
         &mut self.level().sources
     }
 
-    fn level(&mut self) -> &mut Level {
+    fn level(&mut self) -> &mut QueryLevel {
         self.scope.levels.last_mut().expect("a query opens its level before it reads its sources")
     }
 
@@ -66,18 +66,18 @@ impl<'a> Prover<'_, 'a> {
             }
             From::Subquery { query, alias, .. } => {
                 constraints.laterals.push((Lateral::Query(query), position));
-                (Rows::unknown().source, alias)
+                (QueryOutput::unknown().source, alias)
             }
             From::Functions { calls, alias } => {
                 constraints.laterals.push((Lateral::Calls(calls), position));
-                (Rows::unknown().source, alias)
+                (QueryOutput::unknown().source, alias)
             }
         };
         self.add_source(source, alias.as_ref());
         Ok(())
     }
 
-    pub fn add_source(&mut self, mut source: Source, alias: Option<&Alias>) {
+    pub fn add_source(&mut self, mut source: FromItem, alias: Option<&Alias>) {
         if let Some(alias) = alias {
             source.name.clone_from(&alias.name);
             source.rename(&alias.columns);
@@ -134,7 +134,7 @@ impl<'a> Prover<'_, 'a> {
         Ok(())
     }
 
-    fn table(&mut self, table: &Table) -> Proof<Source> {
+    fn table(&mut self, table: &Table) -> Proof<FromItem> {
         table.sample.iter().try_for_each(|argument| self.expr(argument))?;
         let name = &table.name.name;
         let is_bare = table.name.schema.is_none();
@@ -145,16 +145,16 @@ impl<'a> Prover<'_, 'a> {
             (None, Some(firing)) => self.stored(firing.table, !firing.trigger.is_for_each_row()),
             (None, None) => self.relation(table, false)?,
         };
-        Ok(Source { name: Some(name.clone()), ..source })
+        Ok(FromItem { name: Some(name.clone()), ..source })
     }
 
     /// The relations that a name could mean, since a trigger runs under its caller's `search_path`.
     pub fn candidates(&self, table: &Table) -> Vec<&'a Relation> {
-        let name = Name { schema: table.name.schema.clone(), name: table.name.name.clone() };
+        let name = QualifiedName { schema: table.name.schema.clone(), name: table.name.name.clone() };
         Resolver(self.scope.catalog).relations(&name).collect()
     }
 
-    pub fn relation(&mut self, table: &Table, is_covered: bool) -> Proof<Source> {
+    pub fn relation(&mut self, table: &Table, is_covered: bool) -> Proof<FromItem> {
         let mut sources = Vec::new();
         for relation in self.candidates(table) {
             sources.push(match &relation.kind {
@@ -163,7 +163,7 @@ impl<'a> Prover<'_, 'a> {
                 _ => return Err(Unproved::Unreadable(format!("a row security policy of {relation}"))),
             });
         }
-        let keys = |source: &Source| -> Vec<_> {
+        let keys = |source: &FromItem| -> Vec<_> {
             source.part.iter().flat_map(|part| &part.keys).map(|&at| (at, source.fields.get(at).cloned())).collect()
         };
         if sources
@@ -172,34 +172,34 @@ impl<'a> Prover<'_, 'a> {
         {
             return Err(Unproved::Unreadable(format!("\"{}\", a name of differing tables", table.name.name)));
         }
-        let both = |mut own: Source, other: Source| {
+        let both = |mut own: FromItem, other: FromItem| {
             for (field, other) in
                 own.fields.iter_mut().zip(other.fields.iter().map(Some).chain(std::iter::repeat(None)))
             {
                 if Some(&*field) != other {
-                    *field = Field::default();
+                    *field = FromColumn::default();
                     own.is_open = true;
                 }
             }
-            Source { is_open: own.is_open || own.fields.len() != other.fields.len(), ..own }
+            FromItem { is_open: own.is_open || own.fields.len() != other.fields.len(), ..own }
         };
-        let source = sources.into_iter().reduce(both).unwrap_or_else(|| Rows::unknown().source);
-        Ok(Source { name: Some(table.name.name.clone()), ..source })
+        let source = sources.into_iter().reduce(both).unwrap_or_else(|| QueryOutput::unknown().source);
+        Ok(FromItem { name: Some(table.name.name.clone()), ..source })
     }
 
-    fn stored(&self, table: &Relation, is_covered: bool) -> Source {
+    fn stored(&self, table: &Relation, is_covered: bool) -> FromItem {
         let key = table.key().and_then(|(_, key)| table.column_position(&key.name));
         let part = key.map(|key| Part { table: table.name.clone(), keys: vec![key], is_covered });
-        Source { fields: Field::all_of(self.scope.catalog, table), part, ..Source::default() }
+        FromItem { fields: FromColumn::all_of(self.scope.catalog, table), part, ..FromItem::default() }
     }
 
-    fn view(&mut self, view: &Relation, definition: &str) -> Proof<Source> {
+    fn view(&mut self, view: &Relation, definition: &str) -> Proof<FromItem> {
         let unreadable = || Unproved::Unreadable(view.to_string());
         let depth = self.scope.levels.len();
         self.views_left = self.views_left.checked_sub(1).filter(|_| depth <= DEEPEST_VIEW).ok_or_else(unreadable)?;
         let owned = OwnedStatement::new(definition).map_err(|_| unreadable())?;
         let query = parse::parse(&owned.statement()).map_err(|_| unreadable())?;
-        let (variables, levels) = (Variables::default(), (0..depth).map(|_| Level::default()).collect());
+        let (variables, levels) = (Variables::default(), (0..depth).map(|_| QueryLevel::default()).collect());
         let scope = Scope { catalog: self.scope.catalog, variables: &variables, code: owned.statement(), levels };
         let mut inner = Prover { views_left: self.views_left, ..Prover::new(scope, None) };
         let mut source = inner.query(&query)?.source;
@@ -222,7 +222,7 @@ impl<'a> Prover<'_, 'a> {
             Some(part)
         });
         self.follow(constraints);
-        if let Some(part) = self.sources().iter().find_map(Source::untied) {
+        if let Some(part) = self.sources().iter().find_map(FromItem::untied) {
             return Err(part.unproved());
         }
         for (condition, visible, _) in &constraints.conditions {

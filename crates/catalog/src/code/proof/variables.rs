@@ -3,9 +3,9 @@
 use foldhash::HashMap;
 
 use super::routine::{Declared, Path, Routine};
-use super::scope::{Field, Tie, Value, key_type_of};
+use super::scope::{FromColumn, Tie, Value, key_type_of};
 use crate::code::Resolver;
-use crate::phrases::Name;
+use crate::phrases::QualifiedName;
 use crate::{Catalog, Oid, Relation, TypeKind};
 use shardwire_base::placement::KeyType;
 
@@ -23,7 +23,7 @@ pub enum Shape<'a> {
 
 /// What a name means when it is both a variable and a column.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Conflict {
+pub enum VariableConflict {
     /// A server's setting decides, so it may be either.
     #[default]
     Either,
@@ -38,7 +38,7 @@ pub struct Variables<'a> {
     values: HashMap<String, Value>,
     /// The names that can qualify a variable.
     pub labels: Vec<String>,
-    pub conflict: Conflict,
+    pub conflict: VariableConflict,
     /// Whether an assignment has changed what is known, since this was last reset.
     pub has_changed: bool,
 }
@@ -83,7 +83,7 @@ impl<'a> Shape<'a> {
             (Self::Any, value) => value,
             (Self::Scalar(wanted), Value::Key(key_type, tie)) if key_type == wanted => Value::Key(key_type, tie),
             (Self::Row(table), Value::Row(given)) => {
-                let mut fields = Field::all_of(catalog, table);
+                let mut fields = FromColumn::all_of(catalog, table);
                 for (field, given) in fields.iter_mut().zip(given) {
                     field.tie = given.tie.filter(|_| given.key_type == field.key_type);
                 }
@@ -126,7 +126,7 @@ impl<'a> Variables<'a> {
             ([_], Some(shape @ (Shape::Scalar(_) | Shape::Row(_)))) => *shape,
             ([_, column], Some(Shape::Row(table))) => of_column(table, column),
             ([schema @ .., table, column], None) => {
-                let name = Name { schema: schema.last().cloned(), name: table.clone() };
+                let name = QualifiedName { schema: schema.last().cloned(), name: table.clone() };
                 Shape::common(Resolver(catalog).relations(&name).map(|table| of_column(table, column)))
             }
             _ => Shape::Other,
@@ -150,7 +150,7 @@ impl<'a> Variables<'a> {
             let shape = target.last().and_then(|name| self.shapes.get(name));
             let value = match row {
                 _ if targets.len() == 1 && matches!(shape, Some(Shape::Row(_) | Shape::Any)) => row.clone(),
-                Value::Row(fields) => fields.get(at).map(Field::value).unwrap_or_default(),
+                Value::Row(fields) => fields.get(at).map(FromColumn::value).unwrap_or_default(),
                 _ => Value::Unknown,
             };
             self.assign(catalog, target, value);
