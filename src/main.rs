@@ -1,3 +1,5 @@
+//! The binary: sets the allocator and runs the command line.
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -45,7 +45,8 @@ impl PortClaim {
         Self { listen: router.config().server.listen, clusters: router.services().iter().map(cluster).collect() }
     }
 
-    /// Databases may have been added or removed, as by a reload.
+    /// Fails unless the two routers serve the same shards. Only the databases that both have are compared, since a
+    /// reload may add or remove some.
     fn check_agrees(&self, holder: &Self) -> io::Result<()> {
         let shared = self.clusters.iter().filter_map(|(name, id)| Some(holder.clusters.get(name)? == id));
         if shared.reduce(|all, same| all && same) != Some(true) {
@@ -97,7 +98,8 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// In Linux's abstract namespace, which has the same scope as the port and leaves no file behind.
+/// The name of the Unix socket on which the port is offered. Linux's abstract namespace has the same scope as the port,
+/// and leaves no file behind.
 fn meeting_place(address: SocketAddr) -> String {
     format!("\0shardwire/{address}")
 }

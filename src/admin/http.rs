@@ -1,4 +1,4 @@
-//! The HTTP port: metrics and probes. One request to a connection, bounded in size, time and number.
+//! The HTTP port: metrics and probes. Each connection serves one request; size, time and connections are limited.
 
 use std::io;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use shardwire_cluster::shard::Health;
 
 const LONGEST_HEAD: u64 = 16 << 10;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
-/// Past this the oldest gives way, so that silent connections cannot keep a probe out.
+/// Past this the oldest connection is closed, so that idle ones cannot keep a probe out.
 const MOST_CONNECTIONS: usize = 128;
 
 const OK: &str = "200 OK";
@@ -61,7 +61,8 @@ async fn answer(mut stream: TcpStream, router: Arc<Router>) -> io::Result<()> {
     stream.shutdown().await
 }
 
-/// A shard that is down is down for every router, and taking them all out would stop the other shards' keys too.
+/// The router is ready while any shard is up. A shard that is down is down for every router, so failing their probes
+/// would cut off the healthy shards too.
 fn readiness(router: &Router) -> (&'static str, String) {
     if router.stopping.is_cancelled() {
         return (UNAVAILABLE, "draining\n".to_owned());

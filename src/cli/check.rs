@@ -60,7 +60,7 @@ async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
         problems.extend(together.err().filter(|error| !catalog.faults().any(|fault| fault == error)));
         problems.extend(restricted_roles::find(whole, &config.name, &topology.shards).await);
     }
-    // A lone shard runs any policy or default, so there they matter only to a later reshard.
+    // With one shard any policy or default works, so problems with them matter only to a later reshard.
     let (found, foreseen): (Vec<_>, Vec<_>) = catalog
         .problems()
         .partition(|&problem| topology.shards.len() > 1 || catalog.faults().any(|fault| fault == problem));
@@ -71,7 +71,8 @@ async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
     Ok(problems)
 }
 
-/// Reading the cluster stops at the first shard that fails with `first`, so this asks each of them.
+/// Lists every shard that cannot be reached. Reading the cluster stopped at the first error, `first`, so this tries
+/// each shard.
 async fn unusable_shards(config: &DatabaseConfig, server: &ServerConfig, first: Error) -> Result<Vec<Error>> {
     let shards = Shard::unclaimed(&config.shards, server)?;
     let sessions = join_all(shards.iter().map(|shard| shard.session())).await;

@@ -25,7 +25,8 @@ const SERVER: &str = "SELECT split_part(current_setting('server_version'), ' ', 
     (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()),
     (SELECT count(*) FROM pg_prepared_xacts WHERE database = current_database())";
 
-/// The live count starts from 0 again after a crash; the planner's is then the better one.
+/// Sums the sizes and rows of tables. The count of live tuples restarts at 0 after a crash, and `reltuples` is then
+/// used.
 const TABLES: &str = "SELECT coalesce(sum(pg_total_relation_size(oid)), 0)::int8,
     coalesce(sum(coalesce(nullif(pg_stat_get_live_tuples(oid), 0), greatest(reltuples, 0)::int8)), 0)::int8
     FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT to_regclass(name) FROM unnest($1) name)";
@@ -80,7 +81,8 @@ struct Size {
 struct ColoStatus {
     name: String,
     partitions: u32,
-    /// Over the shards that own its partitions. `None` if one of them is down, or there is nothing to weigh.
+    /// The largest size over the mean, among the shards that own the colo's partitions. `None` if one of them is down,
+    /// or all are empty.
     byte_skew: Option<f64>,
     row_skew: Option<f64>,
 }

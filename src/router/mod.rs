@@ -88,7 +88,8 @@ impl Router {
         self.services.load().values().cloned().collect()
     }
 
-    /// A login looks at these in the opposite order, so it finds whatever the one before has promised.
+    /// Installs a reloaded config. A login reads these three in the opposite order, so a user that the new
+    /// authenticator accepts is in the config, and a database in the config has a service.
     fn switch_to(&self, config: Config, authenticator: Authenticator, services: Services) {
         self.services.store(Arc::new(services));
         self.config.store(Arc::new(config));

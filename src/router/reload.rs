@@ -63,7 +63,7 @@ async fn apply(router: &Router) -> Result<Vec<&'static str>> {
         let database = service.database.config();
         service.database.topology().shards.iter().for_each(|shard| shard.pools.fit(&database));
     }
-    // Nobody could resume a database that the console no longer lists.
+    // A removed database is resumed, because the console no longer lists it and nobody could resume it later.
     let removed = router.services().into_iter().filter(|service| !services.contains_key(service.database.name()));
     removed.for_each(|service| service.database.resume());
     router.switch_to(config, authenticator, services);

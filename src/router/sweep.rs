@@ -1,4 +1,4 @@
-//! Closes clients that hold shard connections and do nothing. One sweep serves all, so no query pays for a timer.
+//! Closes clients that hold shard connections and do nothing. One periodic sweep checks all, so no query needs a timer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use shardwire_base::sqlstate;
 use shardwire_session::client_handle::{Activity, ClientHandle};
 
 pub const TICK: Duration = Duration::from_millis(500);
-/// Of the averages in `SHOW STATS`, and of the hottest keys.
+/// The period of the averages in `SHOW STATS`, and of the hottest keys.
 const STATS_PERIOD: Duration = Duration::from_secs(60);
 /// How long a client may leave its replies unread while others wait for a connection.
 const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(5);

@@ -25,7 +25,8 @@ pub async fn run(listener: TcpListener, router: Arc<Router>) {
         let (sender, evicted) = oneshot::channel();
         router.logins.lock().insert(number, sender);
         tokio::spawn(serve(socket, Arc::clone(&router), number, evicted));
-        // Only after the spawn: a drain drops this loop, and must not drop a socket with it.
+        // This waits only after the spawn, because a drain cancels this loop and must not drop an accepted socket with
+        // it.
         make_room(&router.logins, router.config().server.max_logins).await;
     }
 }
@@ -41,7 +42,7 @@ async fn serve(socket: TcpStream, router: Arc<Router>, number: u64, evicted: one
     }
 }
 
-/// Past the limit, the oldest login gets a moment to finish and then gives way.
+/// If more than `limit` logins are in progress, gives the oldest a moment to finish and then closes it.
 async fn make_room(logins: &Logins, limit: usize) {
     if logins.lock().len() > limit {
         tokio::time::sleep(Duration::from_millis(1)).await;

@@ -1,4 +1,5 @@
-//! Lets clients go between their transactions. Only the deadline ends one that is open, and never during its commit.
+//! Disconnects clients between their transactions at shutdown. Only the deadline ends an open transaction, and never
+//! during its commit.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ const TICK: Duration = Duration::from_millis(20);
 const NEWCOMER: Duration = Duration::from_secs(1);
 /// Connections that take longer to log in are not waited for.
 const LOGINS: Duration = Duration::from_secs(3);
-/// For commits that are under way at the deadline. Recovery finishes whatever is left prepared.
+/// How long to wait for commits that are under way at the deadline. Recovery finishes whatever is left prepared.
 const LAST_COMMITS: Duration = Duration::from_secs(5);
 
 /// Returns once every client has left. Nothing may be accepting connections any more.
@@ -46,7 +47,7 @@ pub async fn dismiss_the_rest(router: &Router) {
     _ = timeout(LAST_COMMITS, dismiss).await;
 }
 
-/// Admins stay until the end, to watch.
+/// The clients that the drain waits for. Those of the admin console stay until the end, so that they can watch it.
 fn applications(router: &Router) -> Vec<Arc<ClientHandle>> {
     let (config, mut clients) = (router.config(), router.clients.all());
     clients.retain(|client| !console::is_named(&client.identity.database, &config));

@@ -18,7 +18,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_cluster::config::Config;
 
 pub async fn run(config_path: &Path, config: Config) -> Result<()> {
-    // First, since a signal with no handler would kill the process.
+    // Signal handlers come first, since a signal with no handler would kill the process.
     let (hangup, mut stop) = (listen_for(SignalKind::hangup())?, StopSignals::new()?);
     raise_file_limit(&config);
     let router = tokio::select! {
@@ -57,7 +57,8 @@ pub async fn run(config_path: &Path, config: Config) -> Result<()> {
     Ok(())
 }
 
-/// Probes must see the router that stays, even if it starts only during the drain.
+/// Stops serving metrics once another router shares the port, even one that starts during the drain. Probes must reach
+/// the router that stays.
 async fn give_up_metrics(server: Option<JoinHandle<()>>, offer: Offer, router: Arc<Router>) {
     offer.until_taken(&router).await;
     server.inspect(|task| task.abort());

@@ -46,8 +46,8 @@ impl Budget {
         )))
     }
 
-    /// For rows that have somewhere else to go. It keeps this budget within `most` bytes, and leaves half of the
-    /// router's to statements that cannot run without it.
+    /// Charges for rows that could also be spilled or dropped, and returns whether they fit. It keeps this budget
+    /// within `most` bytes, and leaves half of the router's to statements that cannot run without it.
     pub fn charge_if_spare(&self, bytes: usize, most: usize) -> bool {
         let Account { statement, router, statement_limit, router_limit } = &*self.0;
         let add = |all: usize| Some(all + bytes).filter(|&all| all <= router_limit / 2);

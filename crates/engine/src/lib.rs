@@ -1,4 +1,4 @@
-//! Runs plans, one file per node.
+//! Runs the plans of statements that need several shards: reads, writes, `COPY`, schema changes and `EXPLAIN`.
 
 pub mod budget;
 pub mod copy;
@@ -22,11 +22,11 @@ pub struct Execution<'a> {
     pub txn: &'a mut Transaction,
     pub statement: Statement<'a>,
     pub parameters: &'a Parameters,
-    /// As Postgres resolved them.
+    /// The parameters' types as Postgres resolved them.
     pub parameter_types: &'a [u32],
     /// What the client was told that the statement returns.
     pub columns: Option<&'a [Column]>,
     pub result_formats: &'a [Format],
-    /// The client reads in pieces, and may run other statements in between.
+    /// The client fetches the rows in batches, and may run other statements in between.
     pub paced: bool,
 }

@@ -1,4 +1,4 @@
-//! Routes by the shape of a statement, and distributed plans by its exact text. Bounded in bytes.
+//! Caches routes by a statement's shape, and distributed plans by its exact text, within a limit in bytes.
 //!
 //! A key holds everything that planning read, so nothing is ever invalidated: old entries just age out.
 
@@ -18,8 +18,8 @@ use shardwire_txn::transaction::Transaction;
 
 /// A longer statement is mostly data, and is unlikely to come again.
 pub const LONGEST_CACHED_TEXT: usize = 128 << 10;
-/// What an entry costs besides its value: the key and the slot, those that the cache remembers of evicted entries,
-/// and room for its tables to grow.
+/// The bytes that an entry costs besides its value: its key and slot, the keys of evicted entries that the cache
+/// remembers, and room for the hash tables to grow.
 pub const ENTRY_BYTES: usize = 512;
 
 pub struct PlanCache {
@@ -65,7 +65,7 @@ enum KeyLevel {
 #[derive(Clone)]
 enum CachedPlan {
     Route(Arc<Route>),
-    /// The route depends on the values of the literals.
+    /// The route depends on the values of the literals, so it is cached under the statement's exact text.
     SeeText,
     DescribedPlan(Arc<DescribedPlan>),
 }

@@ -26,7 +26,7 @@ pub async fn route(
     cache: &PlanCache,
 ) -> Result<Arc<Route>> {
     let mut planned = planner::route(statement, &context(txn, types));
-    // No verdict, not even a refusal, may rest on a catalog that is behind the shards.
+    // An unknown name may mean that the catalog is out of date, and neither a route nor a refusal may be based on that.
     if planned.as_ref().is_ok_and(|route| route.unknown_names) {
         txn.reload_catalog().await?;
         planned = planner::route(statement, &context(txn, types));
@@ -97,7 +97,7 @@ pub(crate) async fn plan_uncached(
         }
         for (sql, types) in wanted {
             txn.cancel_handle().check()?;
-            // A position in this text would point at nothing in the client's.
+            // An error position in this generated query would mean nothing in the client's statement.
             let description = txn.describe(&sql, &types).await.map_err(|error| error.without_field(b'P'))?;
             probes.answer((sql, types), description.columns.unwrap_or_default());
         }

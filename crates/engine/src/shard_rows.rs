@@ -17,17 +17,19 @@ use shardwire_base::wire::frontend::Subject;
 use shardwire_cluster::connection::{Connection, Reply, ReplyAction, Request};
 use shardwire_txn::transaction::Transaction;
 
-/// A paused stream holds one batch. The first is small, since the size of the rows is not known yet.
+/// The size of the first batch, which is small because the size of the rows is not known yet. A paused stream holds one
+/// batch in memory.
 const FIRST_BATCH_ROWS: usize = 16;
 const BATCH_ROWS: usize = 256;
 const BATCH_BYTES: usize = 1 << 20;
 
 pub struct ShardRows {
     shard: ShardId,
-    /// Set if the stream is paced: it then fetches in batches, and the connection is free between them.
+    /// The portal's name and result formats, if the rows are fetched in batches. The connection is free between
+    /// batches.
     portal: Option<(String, Vec<Format>)>,
     buffered: VecDeque<Bytes>,
-    /// Pays for `buffered` until that is empty.
+    /// The budget that `buffered` is charged to, until it is empty.
     budget: Option<Budget>,
     batch_bytes: usize,
     widest_row: usize,
@@ -41,7 +43,8 @@ enum FetchState {
 }
 
 impl ShardRows {
-    /// Sends the request to a shard that the transaction has joined. The tag of a paced stream counts its last batch.
+    /// Sends the request to a shard that the transaction has joined. With `paced`, rows are fetched in batches, and the
+    /// command tag counts only the last batch.
     pub async fn open(txn: &mut Transaction, shard: ShardId, request: &Request<'_>, paced: bool) -> Result<Self> {
         let portal = paced.then(|| (txn.new_portal_name(), request.result_formats.to_vec()));
         let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4);

@@ -1,4 +1,4 @@
-//! Starts the plan of a statement that needs several shards: the one door from a session into the engine.
+//! Starts the plan of a statement that needs several shards. This is a session's entry point for running a plan.
 
 use super::copy::{self, CopyStream};
 use super::rows::{self, Rows};

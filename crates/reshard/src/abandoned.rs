@@ -21,7 +21,7 @@ use shardwire_sql::quote;
 const INTERVAL: Duration = Duration::from_secs(1);
 const SILENCE_SECONDS: u64 = SILENCE_LIMIT.as_secs();
 
-/// The process at the other end of routers' own connections. One that runs probes each shard every second.
+/// A router process, as seen through its control connections. A running one probes each shard every second.
 struct RouterProcess {
     /// Empty for a Unix socket.
     address: String,
@@ -48,7 +48,7 @@ pub async fn ending_abandoned_transactions<T>(
     }
 }
 
-/// Returns when the silent routers that it found are gone.
+/// Waits for a router to fall silent, then ends its transactions until it is gone.
 async fn watch(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
     let topology = super::current(config, server).await?;
     while silent_routers(&topology).await?.is_empty() {
@@ -73,7 +73,7 @@ async fn watch(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
     }
 }
 
-/// A router that froze as it started may have connections of its own to only some shards.
+/// Asks every shard, since a router that froze while starting may have control connections to only some.
 async fn silent_routers(topology: &Topology) -> Result<Vec<RouterProcess>> {
     let by_shard = try_join_all(topology.shards.iter().map(|shard| silent_routers_on(shard))).await?;
     Ok(by_shard.into_iter().flatten().collect())
@@ -89,7 +89,7 @@ async fn silent_routers_on(shard: &Shard) -> Result<Vec<RouterProcess>> {
     rows.iter().map(|row| Ok(RouterProcess { address: row.try_get(0)?, silent_seconds: row.try_get(1)? })).collect()
 }
 
-/// The pooled connections that running routers have announced, and the own connections of running processes.
+/// The pids of the pooled connections that running routers have announced, and of their control connections.
 async fn live_backends(session: &ControlSession) -> Result<Vec<i32>> {
     let sql = format!(
         "WITH own AS (

@@ -24,18 +24,21 @@ use shardwire_sql::quote;
 
 const BATCH_BYTES: usize = 256 << 10;
 const MAX_PREPARED: usize = 1000;
-/// A crash of a target ends the run anyway. Plans made while a table is small must still use its indexes later.
+/// Commits need not be durable, since a crash of a target ends the run anyway. Sequential scans are off, so that plans
+/// made while a table is small still use its indexes later.
 const SETTINGS: &str = "SET synchronous_commit = off; SET enable_seqscan = off";
-/// For the rest of a batch, whose values are read back. The database's own settings may round them.
+/// Makes values print exactly for the rest of a batch, when they are to be read back. The database's own settings may
+/// round them.
 const EXACT_OUTPUT: [&str; 2] = ["SET LOCAL extra_float_digits = 3", "SET LOCAL DateStyle = ISO"];
 
 pub struct Applier<'a> {
     plan: &'a Plan,
     source: ShardId,
     batches: BTreeMap<ShardId, ApplyBatch<'a>>,
-    /// The tables without a key whose rows can be looked up.
+    /// The tables without a key whose [`lookup`] index has been built.
     indexed: HashSet<Oid>,
-    /// The tables whose rows a `TRUNCATE` may have kept from the copy. Until it arrives, a change may find no row.
+    /// The tables that a `TRUNCATE` may have emptied before they were copied. Until that `TRUNCATE` arrives in the
+    /// stream, a change may find no row.
     emptied: HashSet<Oid>,
 }
 
@@ -44,7 +47,7 @@ struct ApplyBatch<'a> {
     shard: &'a Shard,
     session: ControlSession,
     script: String,
-    /// For each statement of `script`, the table of which it must change one row.
+    /// For each statement of `script`, the table in which it must change exactly one row, if any.
     must_change: Vec<Option<Oid>>,
     prepared: HashMap<String, usize>,
 }
@@ -70,7 +73,7 @@ impl<'a> Applier<'a> {
         Ok(Self { plan, source: source.shard.id, batches, indexed: HashSet::new(), emptied })
     }
 
-    /// The cells are by `MovedTable::columns`.
+    /// Queues one insert, update or delete. The cells are in the order of `MovedTable::columns`.
     pub async fn change(
         &mut self,
         table: &MovedTable,
@@ -110,7 +113,8 @@ impl<'a> Applier<'a> {
         Some(table.relation.oid).filter(|oid| !self.emptied.contains(oid))
     }
 
-    /// For an update of the key. Values that were not sent are taken from the old row.
+    /// Moves a row whose updated key belongs on another target. Values that the stream left out are taken from the old
+    /// row.
     async fn relocate(
         &mut self,
         table: &MovedTable,

@@ -26,10 +26,11 @@ struct Checksums {
 
 pub const NO_OTHER_WRITERS: &str =
     "Make sure that nothing else writes to the new databases, and run the command again.";
-/// Each has fewer tables than the last, and so less time in which one can be emptied.
+/// Each round compares only the tables that the last could not, which leaves less time for a `TRUNCATE` to interfere.
 const MOST_ROUNDS: usize = 30;
 
-/// A table that was emptied before its source's snapshot could read it is compared again.
+/// Compares every table's checksums. A table that was truncated before its source's snapshot could read it is compared
+/// again.
 pub async fn rows(plan: &Plan, feeds: &Feeds, monitor: &Monitor) -> Result<()> {
     let mut unproven: HashMap<_, _> =
         plan.sources.iter().flat_map(|source| &source.tables).map(|table| (table.relation.oid, table)).collect();
@@ -58,7 +59,7 @@ async fn round(
     feeds: &Feeds,
     monitor: &Monitor,
 ) -> Result<(Vec<Checksums>, Vec<Checksums>)> {
-    // No earlier order may still be running when the snapshots are taken.
+    // The feeds must have finished every earlier request, or they could apply changes beyond the snapshots.
     feeds.catch_up().await?;
     let (mut goals, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for source in &plan.sources {

@@ -24,7 +24,8 @@ use shardwire_cluster::shard::Shard;
 
 const CHUNK_BYTES: usize = 128 << 10;
 
-/// Copies the sources side by side. Returns, by source like `snapshots`, the tables that it may have found emptied.
+/// Copies the sources in parallel. Returns, in the order of `snapshots`, the tables that may have been truncated before
+/// they were read.
 pub async fn all(plan: &Arc<Plan>, snapshots: Vec<CopySnapshot>, monitor: &Arc<Monitor>) -> Result<Vec<HashSet<Oid>>> {
     let (mut tasks, mut by_source) = (JoinSet::new(), vec![HashSet::new(); snapshots.len()]);
     for (position, snapshot) in snapshots.into_iter().enumerate() {

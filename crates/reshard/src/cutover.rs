@@ -28,13 +28,13 @@ use shardwire_txn::recovery;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(8);
 const POLL: Duration = Duration::from_millis(20);
-/// For the steps that must not be cut short, lest they be left half done.
+/// A generous time limit for the steps that should not be interrupted, because they would be left half done.
 const LAST_RESORT: Duration = Duration::from_secs(5);
 
 enum Attempt {
-    /// With how long clients were held.
+    /// The new map is in service. Holds how long clients had to wait.
     Published(Duration),
-    /// With the reason.
+    /// The old shards are still in service. Holds the reason.
     GivenUp(String),
 }
 
@@ -108,7 +108,7 @@ async fn routers_are_ready(lease: &ReshardLock, ticket: i32, monitor: &Monitor) 
 }
 
 async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Duration) -> Result<Attempt> {
-    // Whatever can be done before clients wait.
+    // Everything that can be done before clients have to wait is done first.
     let sequences = feeds.alongside(Sequences::lay_out_targets(plan)).await?;
     let home = plan.from.home()?.session().await?;
     let fences = try_join_all(plan.sources.iter().map(|source| fence::Fence::new(&source.shard, &plan.logins))).await?;
@@ -127,7 +127,7 @@ async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Dur
         Err(_) => Ok(Some(late())),
     };
     if obstacle != Ok(None) {
-        // Routers would do the same once released, but only after turning some clients away.
+        // Routers would put the sources back in service themselves once released, but only after failing some clients.
         let resume = async {
             try_join_all(fences.iter().map(fence::Fence::lift)).await?;
             setup::repair_sequences(&plan.from).await
@@ -143,7 +143,8 @@ async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Dur
     Ok(Attempt::Published(started.elapsed()))
 }
 
-/// Stops all writes to the sources, and brings the targets level with them. Returns what stood in the way.
+/// Stops all writes to the sources, and applies the last changes to the targets. Returns the reason if the attempt must
+/// be given up.
 async fn freeze(
     plan: &Plan,
     feeds: &Feeds,
@@ -169,7 +170,8 @@ async fn freeze(
     Ok(views_are_behind.then(|| "a materialized view was refreshed".into()))
 }
 
-/// The commit point. It runs on the hold's own session, so it cannot happen once the routers have been released.
+/// Stores the new map, which is the commit point. It runs on the session that holds the routers, so it cannot happen
+/// once they have been released.
 async fn publish(plan: &Plan, hold: &Hold) -> Result<()> {
     let sql = "WITH settled AS (UPDATE shardwire.reshard SET sequences_unsettled = false, rehearsal = NULL)
                UPDATE shardwire.cluster SET state = 'ready', revision = $1, document = $2::text::jsonb

@@ -56,7 +56,8 @@ pub async fn schema(program: &Path, plan: &Plan) -> Result<String> {
     Ok(for_server(run(&mut command).await?))
 }
 
-/// libpq would look in the user's home folder instead, and knows `sslrootcert=system` only from version 16 on.
+/// Writes the system's root certificates to a file for `pg_dump`. libpq would look in the user's home folder instead,
+/// and knows `sslrootcert=system` only from version 16 on.
 fn system_roots() -> io::Result<NamedTempFile> {
     let mut file = NamedTempFile::new()?;
     for certificate in rustls_native_certs::load_native_certs().certs {

@@ -1,6 +1,6 @@
-//! Follows the sources, each in a task of its own, exactly as far as it is told to.
+//! Applies each source's stream of changes, in a task of its own, exactly up to the position that is requested.
 //!
-//! Whoever asks may stop waiting at any time: the task finishes the order, and is ready for the next.
+//! A caller may stop waiting at any time: the task still finishes the request, and is then ready for the next.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -24,14 +24,14 @@ use shardwire_catalog::Oid;
 use shardwire_cluster::control::ControlSession;
 
 const REST: Duration = Duration::from_millis(50);
-/// A round that is this quick leaves little for the next.
+/// The targets count as caught up once a round of applying changes takes less than this.
 const CLOSE_ENOUGH: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Goal {
     /// All that has committed by now.
     Present,
-    /// The same, and safe from a crash of the targets.
+    /// Like `Present`, and durable if a target crashes.
     Durable,
     /// All that committed before this position, and nothing else.
     Exactly(Lsn),
@@ -45,7 +45,7 @@ pub struct Feeds {
 }
 
 impl Feeds {
-    /// `streams` is by source, each with the tables that the copy may have found emptied.
+    /// `streams` has one entry for each source, with the tables that may have been truncated before they were copied.
     pub fn start(
         plan: &Arc<Plan>,
         streams: impl Iterator<Item = (Changes, HashSet<Oid>)>,
@@ -74,7 +74,7 @@ impl Feeds {
         Self { orders, _tasks: tasks }
     }
 
-    /// `goals` is by source.
+    /// Applies changes until each source has reached its goal. `goals` is in the order of the sources.
     pub async fn reach(&self, goals: impl IntoIterator<Item = Goal>) -> Result<()> {
         let gone = || Error::internal("the task that applies changes has ended");
         let order = async |(orders, goal): (&mpsc::Sender<Order>, Goal)| {
@@ -90,7 +90,8 @@ impl Feeds {
         loop {
             let started = Instant::now();
             self.reach(std::iter::repeat(Goal::Present)).await?;
-            // Far-away servers are never quick, but their rounds stop getting shorter.
+            // Rounds to distant servers are never that quick, so it is also enough that they have stopped getting
+            // shorter.
             let took = started.elapsed();
             if took < CLOSE_ENOUGH || (previous <= took && took < CLOSE_ENOUGH * 8) {
                 return Ok(());
@@ -123,7 +124,8 @@ struct Feed<'a> {
     by_name: HashMap<(&'a str, &'a str), &'a MovedTable>,
     /// By OID: the table, and for each of its columns the position in the source's tuples.
     layouts: HashMap<u32, (&'a MovedTable, Vec<usize>)>,
-    /// Where the transaction that has begun, and of which nothing is applied yet, commits.
+    /// The commit position of the next transaction, whose `Begin` has been read and none of whose changes are applied
+    /// yet.
     next_commit: Option<Lsn>,
 }
 

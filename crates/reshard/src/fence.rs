@@ -1,4 +1,5 @@
-//! Closes a source to everyone else. A connection either exists when they are all ended, or sees that it is retired.
+//! Fences a source off for the cutover. It is marked as retired and then its connections are ended, so any connection
+//! is either ended or sees the mark.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use shardwire_cluster::control::{APPLICATION_NAME, ControlSession};
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::AdvisoryLock;
 
-/// The last query of a router's connection for notifications. A client's `LISTEN` never reaches a shard.
+/// Matches the last query of a router's listen connection. A client's own `LISTEN` never reaches a shard.
 const ONLY_LISTENS: &str = r#"^((UN)?LISTEN ("[^"]*")+;)+$"#;
 const POLL: Duration = Duration::from_millis(2);
 
@@ -72,7 +73,7 @@ impl<'a> Fence<'a> {
         Ok(None)
     }
 
-    /// Any role may end its own connections.
+    /// Ends these backends, logging in as their role if needed, since any role may end its own.
     async fn terminate(&self, role: &str, pids: &[i32]) -> Result<()> {
         let sql = format!("SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.unnest(ARRAY{pids:?}) pid");
         let outcome = self.session.batch_execute(&sql).await.map_err(Error::from);
@@ -84,7 +85,8 @@ impl<'a> Fence<'a> {
         }
     }
 
-    /// Whoever prepared it, its commit would come too late for the targets.
+    /// Whether the source has a prepared transaction, from a router or not. Its commit would come too late to reach the
+    /// targets.
     pub async fn has_prepared(&self) -> Result<bool> {
         let sql = "SELECT FROM pg_prepared_xacts WHERE database = current_database() LIMIT 1";
         Ok(self.session.query_typed_opt(sql, &[]).await?.is_some())

@@ -19,7 +19,7 @@ use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::{AdvisoryLock, CHANNEL, Member, ShardIdentity, ShardState, mismatch};
 use shardwire_cluster::topology::Topology;
 
-/// A command that is frozen or cut off loses its lease after this long.
+/// A command that is frozen or cut off loses its [`ReshardLock`] after this long.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 const DELETE: &str = "DELETE FROM shardwire.reshard";
 
@@ -156,7 +156,7 @@ impl Job {
                 source::unpublish(&session, &source.restore).await?;
                 Ok::<_, Error>(session.batch_execute(DELETE).await?)
             };
-            // It may have been dropped by now, and nothing that is left on it holds any WAL.
+            // A failure is only logged: the retired database may have been dropped, and nothing left on it retains WAL.
             if let Err(error) = tidy.await {
                 tracing::warn!("cannot drop the publication on a retired shard: {error}");
             }
@@ -185,7 +185,7 @@ impl ReshardLock {
         }
     }
 
-    /// A lease on a home shard that has since been retired excludes nobody.
+    /// Fails if the lock was taken on a home shard that has since been retired, where it excludes nobody.
     pub fn check_covers(&self, topology: &Topology) -> Result<()> {
         if topology.home()?.token() == self.home.as_deref() { Ok(()) } else { Err(already_running()) }
     }
@@ -213,7 +213,8 @@ impl ReshardLock {
         server: &ServerConfig,
         targets: Targets,
     ) -> Result<Option<JobEnding>> {
-        // A cutover publishes on the session of its hold. Once that has ended, the outcome is settled.
+        // A cutover publishes the map on the session that holds the routers. Once that session's lock is free, the
+        // outcome can no longer change.
         self.session.batch_execute(&format!("SELECT pg_advisory_xact_lock_shared({})", AdvisoryLock::Hold)).await?;
         let topology = current(config, server).await?;
         let Some(job) = Job::read(&topology).await? else { return Ok(None) };

@@ -69,7 +69,7 @@ pub struct ReshardOutcome {
     pub retired: Vec<ShardUrl>,
 }
 
-/// Changes nothing. `None` if the request has been carried out already.
+/// Checks a request and returns its plan, changing nothing. `None` if it has been carried out already.
 pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &ReshardRequest) -> Result<Option<Plan>> {
     let Inspection { topology, .. } = Database::inspect(config, server).await?;
     if progress(&topology).await?.is_some_and(|status| status.step != ReshardStep::Interrupted) {
@@ -177,7 +177,7 @@ async fn attempt(
     let mut job = Job::new(&plan);
     lease.begin(&job, current).await?;
     fail_point::reach("reshard.begun").await;
-    // Only from here on does the schema stand still.
+    // The schema is read again, because schema changes are refused only from here on.
     plan.survey().await?;
     job.note_identities(&plan);
     lease.save(&job).await?;
@@ -191,7 +191,8 @@ async fn attempt(
     }
 }
 
-/// A former primary may go on answering this command, while the routers use its successor.
+/// Resolves with an error if any shard fails over. The former primary might go on answering this command while the
+/// routers use the new one.
 async fn failover(plan: &Plan) -> Error {
     let shards: Vec<_> = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets()).collect();
     let (_, position, _) =
@@ -217,7 +218,8 @@ async fn transfer(
     }
     fail_point::reach("reshard.published_tables").await;
 
-    // Before any transaction opens on a target: on a shared server, a slot would wait for it for ever.
+    // The slots are made before any transaction opens on a target. On a server that the two share, creating a slot
+    // would wait for that transaction for ever.
     let (mut slots, mut snapshots) = (Vec::new(), Vec::new());
     for source in &plan.sources {
         let (slot, snapshot) = ReplicationSlot::create(plan, &source.shard, monitor).await?;

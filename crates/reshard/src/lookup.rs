@@ -13,7 +13,7 @@ use shardwire_sql::quote;
 
 const PREFIX: &str = "shardwire_reshard_";
 
-/// What the index holds, for a row whose value at each position of `MovedTable::columns` is spelled by `value`.
+/// The SQL expression that the index holds. `value` gives the SQL for the value at a position of `MovedTable::columns`.
 pub fn hash(table: &MovedTable, value: impl FnMut(usize) -> String) -> Option<String> {
     let values: Vec<_> = table.hashable.iter().copied().map(value).collect();
     (table.unique_key.is_empty() && !values.is_empty())
@@ -24,7 +24,8 @@ pub fn hash_of_columns(table: &MovedTable) -> Option<String> {
     hash(table, |position| quote::name(&table.columns[position].name))
 }
 
-/// The session must have no transaction open. The lock is against the feeds of other sources.
+/// Creates the index. The session must have no transaction open. The advisory lock keeps the feeds of other sources
+/// from creating it at the same time.
 pub async fn build(target: &ControlSession, table: &MovedTable) -> Result<()> {
     let Some(hash) = hash_of_columns(table) else { return Ok(()) };
     let (oid, name) = (table.relation.oid, table.relation.sql());

@@ -20,7 +20,7 @@ const MAX_SHARDS: usize = 1024;
 const RANGES_SHOWN: usize = 3;
 
 pub struct Plan {
-    /// The shards of both topologies ask no database what it is, so they still connect once it is retired.
+    /// The shards of `from` and `to` skip the identity check when they connect, so they still reach a retired database.
     pub from: Topology,
     pub to: Topology,
     /// Positions in `from`.
@@ -35,7 +35,7 @@ pub struct Plan {
 
 pub struct SourceShard {
     pub shard: Arc<Shard>,
-    /// Those whose rows this shard hands on.
+    /// The tables whose rows are copied from this shard.
     pub tables: Vec<MovedTable>,
 }
 
@@ -100,7 +100,7 @@ impl Plan {
         self.to.shards.iter().map(|shard| &**shard).filter(|shard| self.targets.contains(shard.id))
     }
 
-    /// Its schema is the one that is copied, and so are its reference tables.
+    /// The source whose schema and reference tables are copied.
     pub(super) fn first_source(&self) -> Result<&Shard> {
         self.sources.first().map(|source| &*source.shard).ok_or_else(|| Error::internal("no shard moves"))
     }

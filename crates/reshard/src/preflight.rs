@@ -30,7 +30,7 @@ pub async fn check(plan: &Plan, request: &ReshardRequest, interrupted: Option<&J
     }
     problems.extend(check_slots(plan).await.err());
     problems.extend(check_contents(plan).await.err());
-    // Otherwise the operator has done without them so far, and gets only a warning.
+    // If the source cannot prepare transactions either, nothing gets worse, and the operator gets only a warning.
     if can_prepare(plan.first_source()?).await? {
         let message = "max_prepared_transactions is 0, so writes to several shards would start to fail";
         let problem = mismatch(message, "Set it to at least max_connections, and restart the server.");
@@ -99,7 +99,8 @@ async fn check_slots(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// One schema is copied, and unsharded rows from the home shard alone, so anything else would be left behind.
+/// Checks that the shards' schemas agree, and that only the home shard has unsharded rows. Anything else would be lost,
+/// since one schema is copied, and unsharded rows only from the home shard.
 async fn check_contents(plan: &Plan) -> Result<()> {
     let mut findings: Vec<_> = verify::schema::differences(&plan.from).await?.iter().map(ToString::to_string).collect();
     for table in verify::tables(&plan.from, &plan.catalog).await? {
@@ -167,7 +168,8 @@ async fn check_prerequisites(source: &Shard, target: &Shard) -> Result<()> {
     Err(mismatch(format!("its server lacks {}", missing.join(", ")), "The schema uses them, so add them there."))
 }
 
-/// It is the one schema that a target has already, so the right to create schemas does not cover it.
+/// Checks that the role may create objects in `public`. A target has that schema already, so the right to create
+/// schemas does not cover it.
 async fn check_public_schema(source: &Shard, target: &Shard) -> Result<()> {
     let is_used = "SELECT FROM pg_depend d WHERE refclassid = 'pg_namespace'::regclass
                    AND refobjid = to_regnamespace('public') AND classid <> 'pg_extension'::regclass

@@ -13,7 +13,7 @@ use shardwire_cluster::store::mismatch;
 /// Each object's catalog, OID and version.
 type Versions = BTreeSet<(Oid, Oid, i64)>;
 
-/// By source, from before they were copied.
+/// The versions of each source's objects, from before the schema was copied.
 pub struct Schemas(Vec<Versions>);
 
 impl Schemas {
@@ -21,7 +21,7 @@ impl Schemas {
         try_join_all(plan.sources.iter().map(|source| versions(&source.shard))).await.map(Self)
     }
 
-    /// Quick enough for the time in which clients are held.
+    /// Fails if a source's schema has changed. It is quick enough to run while clients wait for the cutover.
     pub async fn check_unchanged(&self, plan: &Plan) -> Result<()> {
         for ((then, now), source) in self.0.iter().zip(&Self::read(plan).await?.0).zip(&plan.sources) {
             let Some((catalog, object, _)) = now.symmetric_difference(then).next() else { continue };

@@ -1,5 +1,7 @@
-//! Restarts every sequence above all that was drawn anywhere. The targets' are laid out before clients wait, so that
-//! only those that have moved since are left. A shard that stays in service can have none changed until then.
+//! Restarts every sequence above the highest value that any shard has given out.
+//!
+//! The targets' sequences are set before clients wait, so the cutover need only redo those that have advanced since.
+//! Those of a shard that stays in service can be changed only during the cutover.
 
 use std::collections::HashMap;
 
@@ -18,7 +20,7 @@ use shardwire_cluster::shard::Shard;
 pub struct Sequences<'a> {
     plan: &'a Plan,
     all: Vec<&'a Relation>,
-    /// By target: what was last run for each sequence.
+    /// For each target, the statements that were run for each sequence before the cutover.
     ahead: HashMap<ShardId, Vec<String>>,
 }
 
@@ -33,7 +35,8 @@ impl<'a> Sequences<'a> {
         Ok(this)
     }
 
-    /// Returns an obstacle, if a sequence is locked.
+    /// Sets the sequences on all shards of the new map. Returns a reason to give the attempt up, if a sequence is
+    /// locked.
     pub async fn carry(&self, home: &ControlSession) -> Result<Option<String>> {
         let scripts = self.scripts(self.plan.to.map.all_shards()).await?;
         if self.plan.moved.len() < self.plan.from.shards.len() && !self.all.is_empty() {
@@ -63,7 +66,7 @@ impl<'a> Sequences<'a> {
             let (shard, done) = (self.plan.to.shard(id)?, self.ahead.get(&id));
             let mut script = String::from("SET LOCAL lock_timeout = 100; SET LOCAL synchronous_commit = on;");
             if self.plan.targets.contains(id) {
-                // Or event triggers would write rows that the sources lack.
+                // Otherwise event triggers would write rows that the sources lack.
                 script += "SET LOCAL session_replication_role = replica;";
             }
             let due =

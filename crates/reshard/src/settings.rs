@@ -21,7 +21,7 @@ pub async fn copy(plan: &Plan, target: &Shard) -> Result<()> {
     set_missing(plan, target, "COMMIT").await
 }
 
-/// Changes nothing.
+/// Checks that the settings can be copied, in transactions that are rolled back.
 pub async fn try_out(plan: &Plan, target: &Shard) -> Result<()> {
     set_missing(plan, target, "ROLLBACK").await
 }

@@ -1,4 +1,5 @@
-//! A temporary replication slot. It ends with its connection, so no way of dying leaves WAL piling up on a source.
+//! A temporary replication slot. It ends with its connection, so WAL cannot pile up on a source however the command
+//! dies.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -24,10 +25,11 @@ use shardwire_cluster::shard::Shard;
 use shardwire_txn::recovery;
 
 const FEEDBACK_EVERY: Duration = Duration::from_secs(1);
-/// What may wait to be applied; beyond either, the source waits. A larger message waits alone.
+/// How many messages, and how many bytes, may be queued for applying before the source has to wait. A larger message is
+/// queued alone.
 const BACKLOG: usize = 32;
 const BACKLOG_BYTES: usize = 1 << 20;
-/// The type of a message of WAL, and three positions and times, come before its data.
+/// The bytes before the data of an `XLogData` message: its type, two positions and a time.
 const WAL_HEADER_BYTES: usize = 25;
 
 /// Begins the names of this process's slots.
@@ -52,7 +54,7 @@ pub struct Changes {
 }
 
 impl ReplicationSlot {
-    /// Also returns the source as it was at the slot's start.
+    /// Creates a slot, and returns it with a snapshot of the source as of the slot's start.
     pub async fn create(plan: &Plan, source: &Shard, monitor: &Monitor) -> Result<(Self, CopySnapshot)> {
         let startup = [
             ("replication", "database"),
@@ -103,7 +105,8 @@ impl ReplicationSlot {
     }
 }
 
-/// New slots and table locks wait for open transactions, and no router may be there to finish one that is in doubt.
+/// Runs recovery every second until it is dropped. New slots and table locks wait for prepared transactions, and no
+/// router may be running to finish one that is in doubt.
 pub async fn clear_the_way(plan: &Plan, source: &Shard, monitor: &Monitor) -> Infallible {
     let mut seconds = 0u64;
     loop {
@@ -150,10 +153,11 @@ async fn receive(mut reader: impl AsyncRead + Unpin, sender: &mpsc::Sender<Waiti
     }
 }
 
-/// Goes on while nothing is read, as during the copy, so that the server knows that this process is alive.
+/// Sends status updates even while nothing is read, as during the copy, so that the server keeps the connection.
 ///
-/// Under `synchronous_standby_names = '*'`, any stream that reports a flushed position counts as a standby. Yet only such
-/// a report advances the slot. So it names a position for which no commit waits any more, and is withdrawn at once.
+/// Under `synchronous_standby_names = '*'`, any stream that reports a flushed position counts as a standby, yet only
+/// such a report advances the slot. So each report names a position that no commit waits for any more, and is withdrawn
+/// at once by a report of none.
 async fn give_feedback(mut writer: impl AsyncWrite + Unpin, confirmed: &AtomicU64) -> Result<Infallible> {
     let mut reported = 0;
     loop {

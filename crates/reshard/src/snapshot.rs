@@ -13,7 +13,8 @@ pub struct CopySnapshot(ControlSession);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reading {
     Exact,
-    /// The table has had a new file since the snapshot. If `TRUNCATE` made it, the snapshot's rows were gone.
+    /// The table has been rewritten since the snapshot. If that was a `TRUNCATE`, the snapshot's rows may have been
+    /// missed.
     MaybeEmptied,
 }
 
@@ -39,9 +40,9 @@ impl CopySnapshot {
         &self.0
     }
 
-    /// Call this after reading a table.
+    /// Releases a table's lock after it has been read, and tells whether the rows read were surely the snapshot's.
     pub async fn let_go(&self, table: &MovedTable) -> Result<Reading> {
-        // The column is the snapshot's, and the function's value the present one.
+        // `relfilenode` is read as of the snapshot, and `pg_relation_filenode` gives the current value.
         let sql = "SELECT relfilenode = pg_relation_filenode(oid) FROM pg_class WHERE oid = $1::text::regclass";
         let is_same = self.0.query_one(sql, &[&table.relation.sql()]).await?.try_get(0)?;
         self.0.batch_execute("ROLLBACK TO unlocked").await?;

@@ -1,4 +1,4 @@
-//! Publishes a source's tables, and takes that back. No step queues the application behind a lock for long.
+//! Creates and drops the publication of a source's tables. No step blocks the application behind a lock for long.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(300);
 
 pub async fn publish(source: &SourceShard) -> Result<()> {
     let session = source.shard.session().await?;
-    // First, or the updates of a table without a key would fail from the moment that it is published.
+    // Replica identities are set first, or updates of a table without a key would fail as soon as it is published.
     for table in source.tables.iter().filter(|table| table.replaced_identity.is_some()) {
         patiently(&session, &format!("ALTER TABLE ONLY {} REPLICA IDENTITY FULL", table.relation.sql())).await?;
     }
@@ -23,7 +23,8 @@ pub async fn publish(source: &SourceShard) -> Result<()> {
     // From 18 on, an update fails if its replica identity has a generated column that is not published.
     let options = if version(&source.shard).await? >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
     let create = format!("CREATE PUBLICATION {PUBLICATION} {tables} {options}");
-    // Its locks get in the way of nothing but vacuum, which gives way only to a longer wait than `patiently` allows.
+    // This skips `patiently`. Its locks block only vacuum, and autovacuum yields only to a longer wait than that
+    // allows.
     session.batch_execute(&create).await.map_err(|error| source.shard.tag_error(error))
 }
 

@@ -35,7 +35,8 @@ impl<'a> ApplyStatement<'a> {
     }
 
     pub fn update(table: &'a MovedTable, old: &[Cell<'a>], new: &[Cell<'a>]) -> Self {
-        // No UPDATE can give such an identity column a value, nor do without any.
+        // An UPDATE cannot set a `GENERATED ALWAYS` identity column, and needs a column to set. In those cases the row
+        // is deleted and inserted again.
         let is_fixed = |column: &TableColumn| column.generated == Generated::IdentityAlways;
         if table.columns.iter().any(is_fixed) || new.iter().all(|cell| *cell == Cell::Unchanged) {
             let mut statement = Self::delete(table, old);

@@ -1,4 +1,4 @@
-//! One table of one source: which columns travel, how a row is found again, and where each row goes.
+//! One table of one source: which columns are copied, how a row is identified, and which target each row goes to.
 
 use std::collections::HashMap;
 
@@ -26,14 +26,14 @@ pub enum Destination {
 
 pub struct MovedTable {
     pub relation: Relation,
-    /// Without generated ones, which the target computes.
+    /// The columns to copy. Generated ones are left out, since the target computes them.
     pub columns: Vec<TableColumn>,
     pub destination: Destination,
     /// Positions in `columns` that tell rows apart. If there are none, rows are matched by all their values.
     pub unique_key: Vec<usize>,
     /// Positions in `columns` whose values Postgres can hash.
     pub hashable: Vec<usize>,
-    /// What its `REPLICA IDENTITY` was, if that has to be `FULL` for the time being.
+    /// The table's original `REPLICA IDENTITY`, if it must be `FULL` during the reshard.
     pub replaced_identity: Option<String>,
     pub rows: u64,
     pub bytes: u64,

@@ -45,7 +45,7 @@ pub async fn writers(plan: &Plan, source: &SourceShard) -> Result<BTreeMap<Shard
     Ok(writers)
 }
 
-/// Returns the statements that `finish` is to run after the copy.
+/// Claims a target and creates the schema on it. Returns the statements that [`finish`] must run after the copy.
 pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<String>> {
     let prepare = async {
         claim(plan, shard).await?;
@@ -64,7 +64,7 @@ pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<Str
     prepare.await.map_err(|error| shard.tag_error(error))
 }
 
-/// Statement by statement, since one transaction cannot hold the locks of a large schema.
+/// Runs the schema script a statement at a time, since one transaction cannot hold the locks of a large schema.
 async fn restore(shard: &Shard, session: &ControlSession, script: &str) -> Result<()> {
     for statement in Lexed::new(script)?.statements() {
         let Err(error) = session.batch_execute(statement.sql()).await else { continue };
@@ -79,7 +79,8 @@ async fn restore(shard: &Shard, session: &ControlSession, script: &str) -> Resul
     Ok(())
 }
 
-/// An empty database may have extensions, and the schemas that they are in.
+/// Removes `CREATE SCHEMA` for the schemas that the target has already. An empty database may have extensions, and the
+/// schemas that they are in.
 async fn without_present_schemas(shard: &Shard, script: &str) -> Result<String> {
     let sql = "SELECT DISTINCT format(E'\\nCREATE SCHEMA %s;\\n', extnamespace::regnamespace) FROM pg_extension
                WHERE extnamespace >= 16384";
@@ -152,7 +153,7 @@ pub async fn wipe(shard: &Shard, job: &Job) -> Result<()> {
     if let Some((kind, name)) = objects(&session).await?.first() {
         return Err(mismatch(format!("cannot drop the {kind} {name}"), "Drop the database, and create it again."));
     }
-    // Left in place, they would apply to everything that the next run makes.
+    // Default privileges that were left in place would apply to everything that the next run creates.
     for row in session.query_typed(include_str!("default_privileges.sql"), &[]).await? {
         session.batch_execute(row.try_get(0)?).await?;
     }

@@ -6,7 +6,7 @@ use super::target::writer;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 
-/// Changes with each `REFRESH`; after a concurrent one, once its statistics are in.
+/// A query whose result changes with each `REFRESH`; after a concurrent one, only once its statistics are flushed.
 const VERSION: &str = "SELECT coalesce(string_agg(concat_ws(' ', relfilenode, pg_stat_get_tuples_inserted(oid),
         pg_stat_get_tuples_deleted(oid)), ',' ORDER BY oid), '')
     FROM pg_class WHERE relkind = 'm'";
@@ -17,12 +17,14 @@ const SETTINGS: &str = "RESET lc_monetary; RESET xmloption; RESET array_nulls; R
 
 #[derive(Default)]
 pub struct MaterializedViews {
-    /// Of the old home shard's views, when the new one's were last refreshed. Empty if there are none.
+    /// The old home shard's result of [`VERSION`] when the new one's views were last refreshed. Empty if there are no
+    /// views.
     version: String,
 }
 
 impl MaterializedViews {
-    /// A cutover may be put off for long, and must not take a view back to before the application's last `REFRESH`.
+    /// Refreshes the new home shard's views if the old ones have changed. A cutover may be delayed for long, and must
+    /// not take a view back to before the application's last `REFRESH`.
     pub async fn keep_up(&mut self, plan: &Plan, feeds: &Feeds) -> Result<()> {
         let version = version(plan).await?;
         if version != self.version {
@@ -51,7 +53,7 @@ async fn refresh(plan: &Plan) -> Result<()> {
     let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
     let (home, mut failure) = (writer(plan.to.home()?).await?, None);
     home.batch_execute(SETTINGS).await?;
-    // One that reads another fails until that one has rows.
+    // A view that reads another fails until that one is populated, so failures are retried while any view succeeds.
     while !views.is_empty() {
         let mut waiting = Vec::new();
         for &view in &views {

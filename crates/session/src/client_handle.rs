@@ -107,7 +107,7 @@ impl ClientHandle {
         (ACTIVITIES[packed as usize & 3], packed >> 2)
     }
 
-    /// Ends the client's connection with this error, as soon as it waits for anything but a commit.
+    /// Disconnects the client with this error, at the next point where its session waits for anything but a commit.
     pub fn dismiss(&self, code: &str, reason: &str) {
         self.dismissal.get_or_init(|| Error::new(code, reason).with_severity("FATAL"));
         self.dismissed.store(true, Ordering::SeqCst);
@@ -119,7 +119,8 @@ impl ClientHandle {
         self.dismiss(sqlstate::ADMIN_SHUTDOWN, "terminating connection due to administrator command");
     }
 
-    /// Has the client terminate itself when it is next between transactions, which no other task can know for sure.
+    /// Asks the session to disconnect its client when it is next between transactions. Only the session's own task can
+    /// know that without a race.
     pub fn terminate_when_idle(&self) {
         if !self.leaves_when_idle.swap(true, Ordering::SeqCst) {
             self.waker.wake();
@@ -145,7 +146,7 @@ impl ClientHandle {
 #[derive(Default)]
 pub struct Clients(Mutex<HashMap<i32, Arc<ClientHandle>>>);
 
-/// Keeps a client listed while it lives.
+/// Keeps a client in [`Clients`] until this is dropped.
 pub struct Registration<'a> {
     clients: &'a Clients,
     pub client_handle: Arc<ClientHandle>,

@@ -31,7 +31,7 @@ impl Listener {
             } else {
                 txn.commit().await?
             };
-        // As in Postgres, a listener hears its own notifications before it is told that the server is ready.
+        // As in Postgres, a listening client gets its own notifications before `ReadyForQuery`.
         if let Some(subscriber) = &self.0 {
             subscriber.catch_up(&notifying).await;
         }

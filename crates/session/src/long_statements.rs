@@ -1,4 +1,4 @@
-//! A statement takes some hundred bytes for each token until it has run, so the long ones of all clients take turns.
+//! Limits how many very long statements run at once, since each takes some hundred bytes a token until it has run.
 
 use std::sync::Arc;
 
@@ -13,11 +13,11 @@ use shardwire_txn::transaction::Transaction;
 pub const LONG_TOKENS: usize = 50_000;
 const TOKENS_AT_ONCE: usize = 2_000_000;
 
-/// Holds a permit for each token that the router's long statements may have together.
+/// A semaphore with one permit for each token that all long statements in the router may have at once.
 #[derive(Clone)]
 pub struct LongStatements(Arc<Semaphore>);
 
-/// One client's share of those permits.
+/// The permits of [`LongStatements`] that one client holds.
 pub type Turn = Option<OwnedSemaphorePermit>;
 
 impl Default for LongStatements {

@@ -19,7 +19,7 @@ use shardwire_sql::digest::Digest;
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 use shardwire_txn::transaction::Transaction;
 
-/// The text of one client's named statements, in all.
+/// The limit on the total text of one client's named statements.
 const MOST_TEXT_BYTES: usize = 64 << 20;
 
 pub struct Prepared {
@@ -27,9 +27,9 @@ pub struct Prepared {
     pub serial: u64,
     pub command: Option<Command>,
     pub naming: Naming,
-    /// From a comment of its `PREPARE`, which may stand outside the statement's own text.
+    /// The routing hint in a comment of its `PREPARE`, which may stand outside the statement's own text.
     pub hint: OnceLock<Hint>,
-    /// With the epoch of the shard map at that time, since a reshard can change the OIDs in it.
+    /// The description, and the shard map's epoch when it was made, since a reshard can change the OIDs in it.
     described: OnceLock<(Arc<Description>, Epoch)>,
     source: OwnedStatement,
     declared_types: Vec<u32>,
@@ -101,7 +101,7 @@ impl Prepared {
         self.statement().text.len() > LONGEST_CACHED_TEXT
     }
 
-    /// Known at once for a named statement, and on request for the unnamed one.
+    /// The parameter and column types. A named statement is described at Parse, and the unnamed one only on request.
     pub fn description(&self) -> Option<&Arc<Description>> {
         self.described.get().map(|(description, _)| description)
     }
@@ -110,7 +110,7 @@ impl Prepared {
         Arc::clone(&self.described.get_or_init(|| (description, epoch)).0)
     }
 
-    /// As Postgres resolved them, once it has been asked.
+    /// The parameter types as Postgres resolved them, or as the client declared them until the statement is described.
     pub fn types(&self) -> &[u32] {
         self.description().map_or(&self.declared_types, |description| &description.parameter_types)
     }
@@ -147,7 +147,7 @@ impl Prepared {
         Some(successor)
     }
 
-    /// Whether the client can go on using this statement as it was told of `earlier`.
+    /// Whether this statement has the description that the client was given for `earlier`, apart from user types' OIDs.
     pub fn can_replace(&self, earlier: &Self) -> bool {
         self.description().map(|now| without_user_oids(now))
             == earlier.description().map(|told| without_user_oids(told))
@@ -162,7 +162,7 @@ impl Prepared {
     }
 }
 
-/// 0, which leaves the type to Postgres, for a user type.
+/// Keeps the OID of a built-in type, and turns that of a user type into 0, which lets Postgres infer it.
 fn built_in(oid: u32) -> u32 {
     if oid < FIRST_USER_OID { oid } else { 0 }
 }
@@ -172,7 +172,8 @@ fn without_user_oids(description: &Description) -> (Vec<u32>, Vec<(&str, u32, i3
     (description.parameter_types.iter().map(|&oid| built_in(oid)).collect(), columns.collect())
 }
 
-/// Drivers recognise this by its routine, and prepare the statement again.
+/// Postgres's error for a changed result type. Drivers recognize it by its routine name, and prepare the statement
+/// again.
 pub fn changed_result() -> Error {
     Error::new(sqlstate::FEATURE_NOT_SUPPORTED, "cached plan must not change result type")
         .with_field(b'R', "RevalidateCachedQuery")
@@ -210,7 +211,8 @@ impl Statements {
         self.too_long_to_cache > 0 || self.unnamed.as_ref().is_some_and(|unnamed| unnamed.is_too_long_to_cache())
     }
 
-    /// An unnamed statement may be shared with other clients until it is described, which holds for one alone.
+    /// Like [`Self::get`], but first makes a private copy of an unnamed statement. It may be shared with other clients,
+    /// and a description is valid for only one.
     pub fn get_to_describe(&mut self, name: &[u8]) -> Result<Arc<Prepared>> {
         let found = self.get(name)?;
         if !name.is_empty() || found.description().is_some() {

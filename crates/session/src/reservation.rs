@@ -41,7 +41,7 @@ impl MemoryReservation {
         if self.router.fetch_add(more, Relaxed) + more <= limit {
             return Ok(());
         }
-        // At once, so that no other client is turned away for what this one held.
+        // The bytes are released at once, so that no other client is refused because of them.
         self.router.fetch_sub(std::mem::take(&mut self.own), Relaxed);
         Err(Error::new(
             sqlstate::OUT_OF_MEMORY,

@@ -18,12 +18,12 @@ use shardwire_txn::recovery;
 /// What the services of one router share.
 #[derive(Clone)]
 pub struct Common {
-    /// Catalog generations keep the databases' entries apart.
+    /// One cache serves all databases: its keys include the catalog generation, which differs between them.
     pub plans: Arc<PlanCache>,
     pub(crate) statements: Arc<StatementCache>,
     pub gathered_bytes: Arc<AtomicUsize>,
     pub temp_files: Arc<TempFileUsage>,
-    /// What clients hold of large messages.
+    /// The bytes of large messages that all clients hold.
     pub message_bytes: Arc<AtomicUsize>,
     pub(crate) long_statements: LongStatements,
     pub workers: Arc<Workers>,

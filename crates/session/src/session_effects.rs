@@ -34,12 +34,12 @@ impl SessionEffects {
         })
     }
 
-    /// Learns what a statement that has run on `shard` did to the session.
+    /// Reads back what a statement that has run on `shard` did to the session.
     pub async fn follow(&self, shard: ShardId, txn: &mut Transaction) -> Result<()> {
         self.follow_on(shard, &ShardSet::one(shard), txn).await
     }
 
-    /// The same for a statement that may have run on any of the transaction's shards.
+    /// Like [`Self::follow`], for a statement that may have run on any of the transaction's shards.
     pub async fn follow_distributed(&self, txn: &mut Transaction) -> Result<()> {
         let Some(first) = txn.participants().first().map(|participant| participant.shard()) else { return Ok(()) };
         let mut shards = txn.shards_with_current_settings();
@@ -58,7 +58,7 @@ impl SessionEffects {
         if route.alters_defaults {
             txn.defer(Deferred::Reconnect);
         }
-        // No rollback takes a seed back, and it must not reach the next client.
+        // No rollback undoes a random seed, so the connections are closed before another client can get them.
         if calls.iter().any(|(name, _)| name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("seed"))) {
             txn.participants_mut().for_each(|participant| participant.spoil());
         }

@@ -1,4 +1,4 @@
-//! A client's end of the wire. Every error from here is fatal to that client alone.
+//! A client's socket and its buffers. Every error from here is fatal to that client alone.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -38,7 +38,7 @@ pub struct Socket {
     written: u64,
 }
 
-/// The stream under a TLS session cannot be exchanged, so only a plain one is batched.
+/// Only plain TCP uses batched I/O, because the stream under an established TLS session cannot be replaced.
 type ClientStream = Either<BatchedTcp, MaybeTls>;
 
 fn migrate_stream(stream: &mut ClientStream) -> std::io::Result<()> {
@@ -179,7 +179,7 @@ impl Socket {
         let written = self.channel.poll_write(cx).map_err(gone);
         self.written += (queued - self.channel.outbox.len()) as u64;
         let left = written.is_pending().then_some(self.channel.outbox.len());
-        // Any progress starts the stall's clock again.
+        // Any progress restarts the timer for a stalled client.
         if std::mem::replace(&mut self.stalled_at, left) != left {
             self.client_handle.set_activity(if left.is_some() { Activity::Stalled } else { Activity::Active });
         }
@@ -189,12 +189,13 @@ impl Socket {
         written
     }
 
-    /// For while the router waits on shards: sends what is queued, and is ready only if the client is gone.
+    /// Sends what is queued, and is ready only once the client is gone. It is polled while the router waits for shards.
     pub fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         if let Poll::Ready(Err(error)) = self.poll_flush(cx) {
             return Poll::Ready(error);
         }
-        // What a client sends before a proper goodbye is still run, as by Postgres.
+        // As in Postgres, what a client sent before a Terminate still runs, so reading stops before the end of the
+        // stream.
         while self.channel.inbox.len() < READ_AHEAD_BYTES && !self.channel.inbox.ends_with(TERMINATE) {
             if let Err(error) = ready!(self.poll_read(cx)) {
                 return Poll::Ready(error);

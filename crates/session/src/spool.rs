@@ -49,7 +49,7 @@ enum ChunkLocation {
     File { offset: usize, length: usize },
 }
 
-/// Made at the first write.
+/// The file is created at the first write.
 struct TempFile {
     file: Option<Arc<File>>,
     length: usize,
@@ -58,7 +58,7 @@ struct TempFile {
 }
 
 impl Spool {
-    /// `limit` is on the bytes of `usage`.
+    /// `limit` is the most bytes that all temporary files counted in `usage` may hold.
     pub fn new(budget: Budget, usage: Arc<TempFileUsage>, limit: usize) -> Self {
         let file = TempFile { file: None, length: 0, usage, limit };
         Self { blocks: Vec::new(), unsealed: Vec::new(), rows: 0, recent: None, budget, file }
@@ -159,7 +159,7 @@ impl Drop for TempFile {
     }
 }
 
-/// A slow disk must not hold up the other clients of the thread.
+/// Runs file I/O on a blocking thread, so that a slow disk does not hold up the worker's other clients.
 async fn off_the_worker<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
         Error::new(sqlstate::IO_ERROR, format!("the router cannot keep a cursor's rows in a temporary file: {error}"))

@@ -1,4 +1,4 @@
-//! From a client that has proved who it is to one that is ready for its first statement.
+//! Takes an authenticated client to its first statement: picks its database and applies its startup settings.
 
 use std::sync::Arc;
 
@@ -97,7 +97,7 @@ fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(
     }
 }
 
-/// As in Postgres, a parameter of its own wins over one in `options`.
+/// The settings in a startup message. As in Postgres, a separate parameter wins over the same one in `options`.
 fn startup_settings(parameters: &[(String, String)]) -> Result<SettingValues> {
     let mut settings = SettingValues::new();
     for (name, value) in parameters {
@@ -113,7 +113,7 @@ fn startup_settings(parameters: &[(String, String)]) -> Result<SettingValues> {
             _ => _ = settings.insert(name.to_ascii_lowercase(), value.clone()),
         }
     }
-    // Every connection has this already, and asyncpg sends it in quotes.
+    // UTF-8 is dropped, since every connection has it already. asyncpg sends the name in quotes.
     settings.retain(|name, value| {
         let letters = value.chars().filter(char::is_ascii_alphanumeric).collect::<String>();
         name != "client_encoding" || !letters.eq_ignore_ascii_case("utf8")

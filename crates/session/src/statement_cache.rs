@@ -15,7 +15,7 @@ use shardwire_sql::lexer::Kind;
 const LONGEST_SHARED_TEXT: usize = 4 << 10;
 
 pub struct StatementCache {
-    /// By a quick hash, so a hit is compared with the text.
+    /// Keyed by a fast hash that may collide, so a hit is compared with the text.
     statements: Cache<u64, Arc<Prepared>, StatementWeight, RandomState>,
     hasher: RandomState,
 }
@@ -43,7 +43,7 @@ impl StatementCache {
         (found.statement().text == sql && found.types() == types).then_some(found)
     }
 
-    /// Text without parameters is left out: it is likely to hold values, and not to come again.
+    /// Caches a statement. A query without parameters is left out: it likely has its values inline, and will not recur.
     pub fn keep(&self, prepared: &Arc<Prepared>) {
         let statement = prepared.statement();
         let is_reusable =

@@ -1,7 +1,7 @@
 //! The commit barrier, which lets a reader take snapshots of all shards that see each transaction wholly or not at all.
 //!
 //! A commit over several shards holds a shared advisory lock on its coordinator, from its commit point until every
-//! shard has followed. While a reader holds that lock exclusively on all shards, no commit is halfway.
+//! shard has committed. While a reader holds that lock exclusively on all shards, no commit is halfway.
 
 use deadpool_postgres::{ClientWrapper, Object};
 use futures_util::future::try_join_all;
@@ -21,7 +21,7 @@ pub const BARRIER_LOCK: i64 = i64::from_be_bytes(*b"shardwir");
 
 /// While this is held, snapshots taken on any shards agree. That is certain only once `open` has succeeded.
 pub struct CommitBarrier {
-    /// Those that hold the lock: one for each shard, in order.
+    /// The connections that hold the lock: one for each shard, in order.
     connections: Vec<Object>,
 }
 
@@ -58,7 +58,7 @@ impl CommitBarrier {
     }
 
     async fn hold(&mut self, shard: &Shard) -> Result<()> {
-        // Kept before the lock is asked for, so that a wait which is abandoned closes the connection too.
+        // The connection is stored before the lock is requested, so that `Drop` closes it if the wait is abandoned.
         self.connections.push(shard.control().await?);
         let limit = SILENCE_LIMIT.as_millis();
         let sql = format!(
@@ -68,7 +68,8 @@ impl CommitBarrier {
         Ok(self.connection(self.connections.len() - 1)?.batch_execute(&sql).await?)
     }
 
-    /// A router that died past its commit point holds the lock no longer, but its commit is not finished.
+    /// Commits the prepared parts of transactions that are already decided. A router that died after its commit point
+    /// no longer holds the lock, but its commit may still be halfway.
     async fn finish_decided(&self, topology: &Topology, logins: &[Login]) -> Result<()> {
         let on_one_shard = async |shard: &Shard| {
             let connection = self.connection(shard.id.index())?;

@@ -16,7 +16,7 @@ pub enum BlockState {
     Failed,
 }
 
-/// What takes effect only at the commit.
+/// An action that takes effect only when the transaction commits.
 #[derive(Clone)]
 pub enum Deferred {
     /// The statement's text.
@@ -24,14 +24,14 @@ pub enum Deferred {
     Listen(String),
     /// `None` is every channel.
     Unlisten(Option<String>),
-    /// The defaults of a role or a database changed, which only a new connection takes up.
+    /// The defaults of a role or a database changed. Only new connections see them, so the pooled ones are closed.
     Reconnect,
 }
 
 #[derive(Default)]
 pub(crate) struct Block {
     pub state: BlockState,
-    /// What a connection that joins the block runs first.
+    /// The statements that a connection replays when it joins the block.
     prologue: Vec<BlockStep>,
     pub deferred: Vec<Deferred>,
     serial: u64,
@@ -50,7 +50,7 @@ pub(crate) struct Savepoint {
     name: String,
     serial: u64,
     client: Revertible,
-    /// How many actions had been deferred.
+    /// How many actions had been deferred when the savepoint was set.
     deferred: usize,
 }
 
@@ -97,7 +97,8 @@ impl Block {
         self.prologue.push(step);
     }
 
-    /// Queues `BEGIN` and the modes on a connection that joins. `begin` stands in if the client sent no `BEGIN`.
+    /// Queues `BEGIN` and the transaction modes on a connection that joins. `begin` is used if the client sent no
+    /// `BEGIN`.
     #[inline]
     pub fn replay_opening(&self, participant: &mut Participant, begin: Option<&str>) {
         let opening = &self.prologue[..self.first_savepoint()];

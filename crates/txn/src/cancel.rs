@@ -58,7 +58,7 @@ impl CancelHandle {
         _ = sent.await;
     }
 
-    /// Fails if a cancel came while no shard was at work.
+    /// Fails if a cancel request is pending, as when one arrived while no shard was running a statement.
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.take_reason().map_or(Ok(()), Err)
@@ -97,7 +97,7 @@ impl CancelHandle {
         self.0.state.lock().targets.clone()
     }
 
-    /// Waits until no cancel is on its way to a shard.
+    /// Waits until no cancel request is still being sent to a shard.
     pub(super) async fn quiet(&self) {
         self.wait_for(|| (self.0.state.lock().in_flight == 0).then_some(())).await;
     }

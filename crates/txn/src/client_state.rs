@@ -9,9 +9,10 @@ use shardwire_catalog::Catalog;
 
 pub struct ClientState {
     current: Revertible,
-    /// As of the last commit.
+    /// The state as of the last commit, which a rollback restores.
     committed: Revertible,
-    /// Settings that a function changed. Only after the commit does it show whether they were local.
+    /// Settings that a function changed, each with the shard that it ran on. Whether a change was `LOCAL` can be seen
+    /// only after the commit.
     pub unsure_settings: Vec<(ShardId, String)>,
     pub sequences: SequenceAffinity,
 }
@@ -21,7 +22,7 @@ pub struct ClientState {
 pub struct Revertible {
     /// The settings that will hold after the commit.
     lasting: Arc<Settings>,
-    /// The same with `SET LOCAL` on top.
+    /// The settings in force now: `lasting` with `SET LOCAL` applied on top.
     effective: Arc<Settings>,
     private_catalog: Option<PrivateCatalog>,
     changed_schema: bool,
@@ -59,7 +60,8 @@ impl ClientState {
         &self.committed.effective
     }
 
-    /// A change of the default transaction modes holds only from the next transaction on.
+    /// The settings to give a connection. A change of the default transaction modes must apply only from the next
+    /// transaction on, so a connection that is about to run `BEGIN` gets the settings from before such a change.
     #[inline]
     pub fn settings_for(&self, sync: SettingsSync) -> &Settings {
         let (now, before) = (&self.current.effective, &self.committed.effective);
@@ -75,7 +77,8 @@ impl ClientState {
         }
     }
 
-    /// Makes the custom settings among `names` known. No rollback undoes that, so it also changes the `saved` states.
+    /// Records that the custom settings among `names` exist. In Postgres no rollback undoes that, so the savepoints'
+    /// states in `saved` are changed too.
     pub fn define_settings<'a, 'b>(
         &'b mut self,
         names: impl Iterator<Item = &'a str>,
@@ -125,7 +128,8 @@ impl ClientState {
         self.current.changed_schema = true;
     }
 
-    /// A committed schema change belongs in the shared catalog. Returns whether there was one.
+    /// Drops this transaction's schema change from the private catalog after the commit, since the shared catalog will
+    /// hold it. Returns whether there was a change.
     pub fn publish_schema_change(&mut self) -> bool {
         let changed = std::mem::take(&mut self.current.changed_schema);
         if changed {
@@ -151,7 +155,7 @@ impl ClientState {
     pub fn end_transaction(&mut self) {
         let (current, committed) = (&mut self.current, &mut self.committed);
         self.unsure_settings.clear();
-        // The comparisons spare an ordinary transaction the reference counting.
+        // Comparing pointers first saves an ordinary transaction from updating reference counts.
         if !Arc::ptr_eq(&current.effective, &current.lasting) {
             current.effective = Arc::clone(&current.lasting);
         }

@@ -1,4 +1,4 @@
-//! The cluster as one client sees it: a shard map that holds still during a transaction, and the shared catalog.
+//! The cluster as one client sees it: a shard map that is fixed during a transaction, and the shared catalog.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ pub struct ClusterView {
     edition: u64,
     topology: Arc<Topology>,
     catalog: Arc<Catalog>,
-    /// The last one before each reshard that happened while the client was connected.
+    /// The last catalog before each reshard that happened while the client was connected.
     former_catalogs: Vec<Arc<Catalog>>,
     /// Present during a transaction. A pause or a cutover waits until all permits are returned.
     permit: Option<Permit>,
@@ -54,7 +54,8 @@ impl ClusterView {
         &self.catalog
     }
 
-    /// Starts a statement. The first of a transaction waits while the database is paused or held.
+    /// Starts a statement. The first statement of a transaction waits while the database is paused, or while a cutover
+    /// or a schema change holds new transactions back.
     #[inline]
     pub async fn enter(&mut self, cancel: &CancelHandle, has_pinned: bool) -> Result<()> {
         let begins = self.permit.is_none();

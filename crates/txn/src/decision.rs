@@ -1,7 +1,7 @@
-//! What a two-phase commit leaves in the shards, which is all that recovery has to go by.
+//! The records that a two-phase commit leaves on the shards, which are all that recovery has to work from.
 //!
-//! A transaction is committed if and only if its id is in `shardwire.decisions` on its coordinator. The row stays until no
-//! shard holds the transaction prepared.
+//! A transaction is committed if and only if its id is in `shardwire.decisions` on its coordinator. The row stays until
+//! no shard holds the transaction prepared.
 
 use std::fmt;
 
@@ -10,7 +10,8 @@ use shardwire_cluster::topology::Topology;
 
 const PREFIX: &str = "shardwire";
 
-/// The name of one shard's prepared part. Names are per server, and shards or clusters may share a server.
+/// The name given to `PREPARE TRANSACTION` on one shard. It includes the cluster and the shard, because names must be
+/// unique on a server, and shards or clusters may share one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PreparedName {
     pub cluster: String,

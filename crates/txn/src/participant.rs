@@ -21,7 +21,8 @@ pub struct Participant {
     pub may_have_written: bool,
     /// It ran a statement that may call `nextval` or `setval`.
     pub(super) used_sequence: bool,
-    /// It holds state that Postgres does not show, such as a seed, so it stays pinned until the client discards that.
+    /// It holds state that no query reveals, such as a random seed, so it stays pinned until the client runs
+    /// `DISCARD ALL`.
     pub(super) has_hidden_state: bool,
     /// It notified, touched a temporary object or holds a cursor, so Postgres cannot prepare it.
     pub unpreparable: bool,
@@ -32,7 +33,7 @@ pub struct Participant {
     lease: Lease,
 }
 
-/// How long the client needs this very connection.
+/// How long the client must keep this particular connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum PinLevel {
     /// It did nothing that cannot be replayed on another.
@@ -40,7 +41,8 @@ pub(super) enum PinLevel {
     Transaction,
     /// It holds state that cannot move, such as a temporary table.
     Pinned,
-    /// This transaction may have added such state, or removed the last of it.
+    /// This transaction may have added state that pins the connection, or removed the last of it. Postgres is asked
+    /// when the transaction ends.
     MaybePinned,
 }
 
@@ -97,7 +99,7 @@ impl Participant {
         }
     }
 
-    /// Releases the locks taken since the last savepoint, as an error on this shard would have.
+    /// Fails the shard's transaction, which releases the locks taken since the last savepoint, as an error there would.
     pub(super) async fn force_failure(&mut self) {
         self.interrupt().await;
         if self.status() != Status::Failed {

@@ -24,14 +24,14 @@ use shardwire_cluster::pool::{Lane, Lease, Pool};
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::target::{ServerRole, Target};
 
-/// As a slice, this is the connections that have joined the transaction, in the order of their targets.
+/// Dereferences to the connections that have joined the transaction, sorted by target.
 pub struct Participants {
-    /// `None` is the login in each shard's URL.
+    /// The role to connect as. `None` means the login in each shard's URL.
     login: Option<Login>,
     cancel: CancelHandle,
     deadlocks: Arc<Deadlocks>,
-    /// With the statement that tags a connection for the deadlock detector. It is declared before the connections, so
-    /// that it is dropped before they go to other clients.
+    /// The registration with the deadlock detector, and the statement that tags a connection for it. The field is
+    /// declared before the connections, so that it is dropped before they go to other clients.
     watch: Option<(Watch, String)>,
     joined: Vec<Participant>,
     /// Pinned connections that the present transaction has not used.
@@ -85,7 +85,8 @@ impl Participants {
         std::mem::take(&mut self.joined)
     }
 
-    /// A shard that is held already, or else a random one among those that can serve soonest.
+    /// A shard that the client already has a connection to, or else a random one, preferring those that are reachable
+    /// and have a free connection.
     pub fn any_shard(&self, cluster: &ClusterView) -> ShardId {
         let held = self.joined.first().map(Participant::shard);
         if let Some(shard) = held.or_else(|| self.parked.iter().map(Participant::shard).min()) {
@@ -107,7 +108,8 @@ impl Participants {
         Ok(cluster.topology().shard(target.shard)?.pool(target.role, self.login(), lane))
     }
 
-    /// A connection with no transaction open: the client's pinned one, or else one from the pool. It has not joined.
+    /// Takes a connection with no transaction open: the client's pinned one, or else one from the pool. It does not
+    /// join the transaction.
     pub async fn take(
         &mut self,
         cluster: &ClusterView,
@@ -160,7 +162,7 @@ impl Participants {
         })?
     }
 
-    /// Parks a connection that is pinned, and gives any other back to its pool.
+    /// Keeps a pinned connection for the client's next transaction, and gives any other back to its pool.
     pub fn put_away(&mut self, mut participant: Participant) -> Result<()> {
         if !participant.is_pinned() {
             return Ok(());
@@ -173,13 +175,14 @@ impl Participants {
         Ok(())
     }
 
-    /// Queues on a new connection what it has missed of the block. `begin` stands in if the client sent no `BEGIN`.
+    /// Queues on a joining connection the block's `BEGIN`, modes and savepoints, and the deadlock detector's tag.
+    /// `begin` is used if the client sent no `BEGIN`.
     #[inline]
     pub fn introduce(&mut self, participant: &mut Participant, block: &Block, begin: Option<&str>) {
         block.replay_opening(participant, begin);
-        // A pinned connection holds locks too, so it counts as the first.
+        // A pinned connection may hold locks between transactions, so it counts as the transaction's first connection.
         if let Some(first) = self.parked.first().or(self.joined.first()) {
-            // Before the savepoints, so that no rollback to one of them drops the tag.
+            // The tag comes before the savepoints, so that no `ROLLBACK TO` releases it.
             let (_, tag) = self.watch.get_or_insert_with(|| {
                 let watch = self.deadlocks.watch(first.shard(), first.pid(), self.cancel.clone());
                 (watch, deadlock::tag(first.shard(), first.pid()))
@@ -198,7 +201,8 @@ impl Participants {
             .collect()
     }
 
-    /// Only closing a connection ends state that Postgres does not show, such as a seed.
+    /// Marks for closing the connections with state that no query reveals, such as a random seed. Nothing else resets
+    /// it.
     pub fn discard_hidden_state(&mut self) {
         for participant in self.parked.iter_mut().chain(&mut self.joined) {
             if std::mem::take(&mut participant.has_hidden_state) {
@@ -232,8 +236,8 @@ impl Participants {
         join_all(self.iter_mut().map(Participant::roll_back)).await;
     }
 
-    /// Readies an open block for the client's silence: shards stop their statement timers, and connections on which
-    /// the transaction has done nothing that matters go back to their pools.
+    /// Prepares an open block to wait for the client. A Sync stops the shards' statement timers, and if the transaction
+    /// has done nothing that cannot be replayed, its connections go back to their pools.
     pub async fn rest(&mut self) -> Result<()> {
         if !self.is_empty() && self.iter().all(|participant| participant.pin_level == PinLevel::Incidental) {
             Box::pin(self.roll_back()).await;

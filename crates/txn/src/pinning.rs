@@ -23,7 +23,8 @@ const LEFTOVER_STATE: &str = "SELECT CASE WHEN pg_catalog.pg_my_temp_schema() <>
     ELSE pg_catalog.set_config('temp_buffers', \
       CASE pg_catalog.current_setting('temp_buffers') WHEN '800kB' THEN '101' ELSE '100' END, true) IS NULL END";
 
-/// The client cannot go on as if it still had its locks and tables, so this ends its connection.
+/// The error for a lost pinned connection. It is fatal, since the client must not go on as if it still had its locks
+/// and temporary tables.
 pub fn lost(cause: &str) -> Error {
     let message = "the connection that held this session's temporary tables, advisory locks or cursors is gone";
     Error::new(sqlstate::ADMIN_SHUTDOWN, format!("{message}: {cause}")).with_severity("FATAL")
@@ -60,7 +61,7 @@ impl Participant {
     /// Lets the connection go back to its pool, or has it closed if the next client could tell what this one did.
     async fn unpin(&mut self) {
         self.pin_level = PinLevel::Transaction;
-        // Dynamic SQL may have set a seed, which cannot be asked for.
+        // Dynamic SQL may have called `setseed`, which no query reveals, so the seed is replaced with a random one.
         self.query(&format!("{LEFTOVER_STATE}, pg_catalog.setseed({})", rand::random::<f64>()), ReplyAction::Keep);
         let answer = self.answer().await;
         if self.settle().await.is_err() || !answer.is_ok_and(|answer| answer.value() == Some("f")) {

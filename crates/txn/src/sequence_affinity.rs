@@ -18,9 +18,9 @@ pub struct SequenceAffinity {
     last: LastNextval,
     /// The client has called `currval` or `lastval`, so it is worth looking for its connection.
     has_read_currval: bool,
-    /// A statement that calls one of them may still fail.
+    /// A statement that calls `currval` or `lastval` has been sent and not yet answered.
     awaits_currval: bool,
-    /// Some of the client's values were on a connection that it no longer has.
+    /// The client has called `nextval` on a connection that it no longer has, so `currval` may miss a value.
     has_lost: bool,
     statement: SequenceUse,
     /// Where this transaction last called `nextval` for a sharded table.
@@ -41,8 +41,8 @@ struct SequenceUse {
     advances: bool,
     reads_currval: bool,
     is_sharded: bool,
-    /// Nothing is discarded, since that would waste the values that a sequence with `CACHE` has reserved. This is safe
-    /// only while no client calls `currval`.
+    /// Whether to skip `DISCARD SEQUENCES`, which would waste the values that a sequence with `CACHE` has reserved.
+    /// This is safe only while no client calls `currval`.
     keeps_caches: bool,
 }
 
@@ -59,7 +59,7 @@ impl SequenceAffinity {
         }
     }
 
-    /// The mark of the connection that would serve the client best.
+    /// The mark to look for when taking a connection from the pool, if the client uses sequences.
     #[inline]
     pub fn wanted(&self) -> Option<u64> {
         (self.has_read_currval || self.statement.advances).then_some(self.mark)
@@ -78,8 +78,8 @@ impl SequenceAffinity {
         self.statement = SequenceUse { advances, reads_currval, is_sharded, keeps_caches };
     }
 
-    /// The shard for a statement that calls `currval`: `routed` if it has one, or else that of the last `nextval`.
-    /// `None` leaves it to the shards that the transaction holds.
+    /// The shard for a statement that calls `currval`: `routed` if its keys pick one, or else the shard of the last
+    /// `nextval`. With `None`, it runs on a shard that the transaction already holds.
     pub fn shard_for_currval(
         &self,
         routed: Option<ShardId>,
@@ -127,7 +127,7 @@ impl SequenceAffinity {
         self.statement = SequenceUse::default();
     }
 
-    /// Every statement so far has been answered.
+    /// Notes that every statement so far has been answered.
     #[inline]
     pub fn end_batch(&mut self) {
         self.awaits_currval = false;

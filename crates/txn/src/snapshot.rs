@@ -16,7 +16,8 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardSet;
 use shardwire_cluster::pool::Lane;
 
-/// How long commits are held up for snapshots that do not come. They are then let through for as long.
+/// How long commits are blocked while the snapshots are taken. If that is not enough, commits run for as long again
+/// before the next attempt.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_millis(500);
 
 /// How long a snapshot lasts.
@@ -27,7 +28,7 @@ pub enum Isolation {
 }
 
 impl Isolation {
-    /// From the level's name, or its first word.
+    /// Reads an isolation level's name, or its first word.
     pub fn named(level: &str) -> Self {
         let is_read = level.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("read"));
         if is_read { Self::PerStatement } else { Self::PerTransaction }
@@ -61,7 +62,8 @@ impl Snapshot {
         client: &ClientState,
         block: &Block,
     ) -> Result<()> {
-        // Every connection is taken before commits are held up, so that they never wait on a pool.
+        // All connections are taken before the barrier closes, so that commits are never blocked during a wait for a
+        // pool.
         for shard in ShardSet::all(cluster.topology().shards.len()).iter() {
             let participant =
                 participants.take(cluster, client, shard.into(), Lane::Main, SettingsSync::ToBegin).await?;

@@ -51,7 +51,7 @@ pub enum ConsoleCommand {
     Reconnect(Option<String>),
     KillClient(i32),
     Shutdown,
-    /// What drivers send by themselves, with its tag.
+    /// A statement that drivers send by themselves, such as `SET`. It does nothing, and is answered with this tag.
     Ignored(&'static str),
 }
 

@@ -34,7 +34,7 @@ const RESERVED_CLIENTS: usize = 16;
 const LONGEST_MESSAGE: usize = 64 << 10;
 const MOST_NAMED: usize = 256;
 
-/// What drivers insist on knowing.
+/// The `ParameterStatus` values that drivers need in order to connect.
 const PARAMETERS: [(&str, &str); 7] = [
     ("server_version", concat!("15.0 (shardwire ", env!("CARGO_PKG_VERSION"), ")")),
     ("server_encoding", "UTF8"),
@@ -45,7 +45,7 @@ const PARAMETERS: [(&str, &str); 7] = [
     ("standard_conforming_strings", "on"),
 ];
 
-/// A configured database of the same name wins.
+/// Whether this database name means the console. A configured database of the same name wins.
 pub fn is_named(database: &str, config: &Config) -> bool {
     NAMES.contains(&database) && config.database(database).is_none()
 }
@@ -116,7 +116,7 @@ impl Console<'_> {
             if skipping && tag != b'S' {
                 continue;
             }
-            // A reload may have taken the right away.
+            // A reload may have revoked the user's admin right.
             check_admin(&self.admin.identity.user, self.router)?;
             match self.handle(&frame).await {
                 Err(error) if error.is_fatal() => return Err(error),

@@ -19,7 +19,7 @@ struct TrafficReport {
 type Figure = fn(&Totals) -> u64;
 
 impl TrafficReport {
-    /// A reshard starts the pools' times again.
+    /// How much a figure has grown. It saturates, because a reshard resets the pools' wait times.
     fn growth(&self, figure: Figure) -> u64 {
         figure(&self.total).saturating_sub(figure(&self.earlier))
     }

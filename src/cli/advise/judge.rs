@@ -18,7 +18,8 @@ use shardwire_sql::command::Command;
 use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
 use shardwire_sql::redact::without_values;
 
-/// Two keys share a shard at most half the time, so they are unlikely to in every one of so many trials.
+/// How many sets of made-up keys are routed. Two keys share a shard at most half the time, so they are unlikely to do
+/// so in every trial.
 const TRIALS: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -46,7 +47,7 @@ pub struct Finding {
     pub cost: Cost,
     #[serde(flatten)]
     pub tally: Tally,
-    /// Without its values.
+    /// The statement's text, without its values.
     pub sql: String,
     pub reasons: Vec<String>,
 }
@@ -56,7 +57,7 @@ pub struct Workload {
     pub costs: BTreeMap<Cost, Tally>,
     /// `BEGIN`, `SET`, catalog queries and all else that uses none of the application's objects.
     pub housekeeping: Tally,
-    /// Without the calls that need only one shard.
+    /// The findings by shape and cost, leaving out calls that need only one shard.
     pub findings: HashMap<(u128, Cost), Finding>,
 }
 
@@ -162,7 +163,8 @@ impl<'s> Judge<'s> {
         Ok((cost, reasons(route, cost)))
     }
 
-    /// A constant that became a parameter may have lost its type. It is then taken for text.
+    /// Asks Postgres for the parameter types. A constant that `pg_stat_statements` made a parameter may have lost its
+    /// type, and is then taken for text.
     async fn parameter_types(&self, statement: &Statement<'_>) -> Result<Vec<u32>> {
         let mut types = vec![0; parameter_count(statement)];
         loop {
@@ -215,7 +217,8 @@ fn reasons(route: &Route, cost: Cost) -> Vec<String> {
     reasons
 }
 
-/// It reads the system's tables, as drivers and this command do, or nothing of the application's.
+/// Whether the statement reads system tables, as drivers and this command do, or uses none of the application's
+/// objects.
 fn is_housekeeping(statement: &Statement<'_>, Context { catalog, search_path, .. }: &Context<'_>) -> bool {
     let mut uses_own_objects = false;
     for (at, name) in (0..statement.tokens.len()).filter_map(|at| Some((at, statement.name(at)?))) {
@@ -239,7 +242,8 @@ fn is_single_shard(route: &Route, statement: &Statement<'_>, recorded: &[Paramet
         route.destination(&Arguments { statement, parameters, types: &[] }, context.map) != Destination::Distributed
     };
     let count = parameter_count(statement);
-    // Thirty-two digits are a key of every type. The keys in an array are unknown, so it may need any shard.
+    // A string of 32 digits is valid as a text, integer or uuid key. The keys in an array are unknown, so it may need
+    // any shard.
     let made_up = |trial| Vec::from_iter((0..count).map(|at| Parameter::text(format!("{:032}", trial * count + at))));
     if count <= recorded.len() { fits(recorded) } else { (0..TRIALS).all(|trial| fits(&made_up(trial))) }
 }

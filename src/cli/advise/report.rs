@@ -27,7 +27,7 @@ const COSTS: [(Cost, &str); 7] = [
 pub struct Report {
     shards: usize,
     total: Tally,
-    /// No part of `total`.
+    /// The calls that use none of the application's objects, which `total` leaves out.
     housekeeping: Tally,
     costs: Vec<CostShare>,
     worst: Vec<Finding>,

@@ -20,7 +20,7 @@ pub struct ColoSpread {
     pub name: String,
     /// By shard.
     pub rows: Vec<u64>,
-    /// Over the shards that own its partitions.
+    /// The largest row count over the mean, among the shards that own the colo's partitions.
     pub skew: Option<f64>,
     pub tables: Vec<TableSpread>,
 }
@@ -33,9 +33,9 @@ pub struct TableSpread {
     /// The fraction of its pages that was read.
     pub sampled: f64,
     pub keys_seen: u64,
-    /// No number of shards can split one key's rows.
+    /// The largest key's fraction of the rows. No number of shards can split one key's rows.
     pub largest_key_share: f64,
-    /// No shard takes these.
+    /// The rows with a NULL or unreadable key, which no shard would accept.
     pub rows_without_key: u64,
 }
 

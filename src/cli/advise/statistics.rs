@@ -51,7 +51,7 @@ pub async fn read(client: &Client) -> Result<Vec<Sample>> {
     rows.iter().map(sample).collect()
 }
 
-/// Postgres puts a `$n` for each constant, even where its grammar takes none.
+/// Makes a recorded text valid SQL. Postgres puts a `$n` for each constant, even where its grammar allows none.
 fn restore(text: &str) -> String {
     let Ok(owned) = OwnedStatement::new(text) else { return text.into() };
     let statement = owned.statement();

@@ -32,7 +32,7 @@ pub struct Defaults {
 pub struct ImportedDatabase {
     pub name: String,
     pub reference_tables: Vec<String>,
-    /// Whose role the shard URLs name, where the entries name none.
+    /// The login to put in the shard URLs, for entries that name no user.
     pub owner: Option<Login>,
     shards: Vec<ImportedShard>,
     pool_size: u32,
@@ -85,7 +85,7 @@ pub fn read(entries: Vec<Section>, defaults: &Defaults, notes: &mut Notes) -> Re
         let server = Server::read(entry, &name)?;
         clusters.entry(name).or_default().entry(number).or_default().push(server);
     }
-    // The larger of two that share a server is the sharded one; the smaller is a way to reach one shard directly.
+    // Of two databases that share a shard, the one with more shards is kept. The other only reaches a shard directly.
     let mut clusters = Vec::from_iter(clusters);
     clusters.sort_by_key(|(_, shards)| std::cmp::Reverse(shards.len()));
     let mut databases: Vec<ImportedDatabase> = Vec::new();
@@ -199,7 +199,7 @@ impl ImportedDatabase {
         Ok(Self { name, reference_tables: Vec::new(), owner: None, shards, pool_size })
     }
 
-    /// A second name for the very same shards is no overlap.
+    /// Whether the two share a shard. A second name for exactly the same shards does not count.
     fn overlaps(&self, other: &Self) -> bool {
         let is_alias = self.shards.len() == other.shards.len()
             && self.shards.iter().zip(&other.shards).all(|(ours, theirs)| ours.is_same(theirs));

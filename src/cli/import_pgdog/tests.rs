@@ -1,3 +1,5 @@
+//! Tests of converting PgDog's files to a config.
+
 use super::*;
 use shardwire_base::placement::HashFunction;
 

@@ -93,7 +93,8 @@ fn read(mut entry: Section, databases: &mut [ImportedDatabase], notes: &mut Note
     Ok(grants)
 }
 
-/// Our users have one password, and at most one role of their own.
+/// Merges one user's grants. A user here has one password and at most one shard role, so grants that differ are
+/// dropped.
 fn merge(grants: &[Grant], notes: &mut Notes) -> Option<UserSection> {
     let Grant { user, password, .. } = grants.first()?;
     let own_login = grants.iter().find(|grant| !grant.is_owner).and_then(|grant| grant.logins.first());

@@ -27,7 +27,7 @@ impl Tuples {
         Self { columns, place: BinaryPosition::BeforeHeader }
     }
 
-    /// `data` starts at the current row, and is `complete` once the client has sent everything.
+    /// Finds the next row. `data` starts at the current row; `complete` says that the client has sent everything.
     pub fn next(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         let (mut next_field, mut fields_left) = match (&self.place, data) {
             (BinaryPosition::BeforeHeader, _) => return self.header(data, complete),

@@ -52,7 +52,7 @@ impl<'o> FieldReader<'o> {
         Some(row.len())
     }
 
-    /// Hands over the pieces of quoted text, and returns its width with the closing quote.
+    /// Passes the pieces of quoted text to `piece`, and returns the text's length including the closing quote.
     fn unquote(&self, text: &[u8], mut piece: impl FnMut(&[u8])) -> Option<usize> {
         let Options { quote, escape, .. } = *self.options;
         let mut rest = text;
@@ -117,7 +117,7 @@ fn text_value(raw: &[u8]) -> Cow<'_, [u8]> {
     finish(value, raw, rest)
 }
 
-/// Most fields need no decoding, and so no allocation.
+/// Completes a decoded value. Most fields need no decoding, and are then borrowed from `raw`.
 fn finish<'a>(mut decoded: Vec<u8>, raw: &'a [u8], rest: &[u8]) -> Cow<'a, [u8]> {
     if rest.len() == raw.len() {
         return raw.into();

@@ -1,12 +1,12 @@
-//! Turns a line number of one shard's share of a file back into the line of the whole file, in bounded memory.
+//! Maps a line number in the rows that one shard was sent back to the line of the client's file, in bounded memory.
 //!
-//! A shard reports a bad row before it is further behind than the socket buffers between it and the router, so only
-//! the most recent lines are remembered, at a byte each.
+//! A shard can lag behind the router only by what the socket buffers hold, so its errors are about recent lines. Only
+//! those are remembered, at a byte each.
 
 use std::collections::VecDeque;
 
 const REMEMBERED: usize = 1 << 20;
-/// An entry that skips this many lines of the file and stands for no line of the shard's.
+/// An entry of `gaps` that skips this many lines of the file, and stands for no line sent to the shard.
 const LONG_GAP: u8 = u8::MAX;
 
 #[derive(Clone, Copy, Default)]
@@ -26,7 +26,7 @@ impl Mark {
 pub struct LineMap {
     first_row: Mark,
     oldest: Mark,
-    /// For each line of the shard's after `oldest`, how many lines before it went elsewhere.
+    /// For each line sent to the shard after `oldest`, how many lines just before it went to other shards.
     gaps: VecDeque<u8>,
     newest_in_file: u64,
 }

@@ -17,7 +17,7 @@ pub enum EndMarker {
     Since18,
 }
 
-/// The first line's ending binds all the others.
+/// As in Postgres, every line must end the way that the first one does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum LineEnding {
     Unknown,
@@ -38,7 +38,7 @@ pub struct Lines {
     escape: u8,
     end_marker: EndMarker,
     ending: LineEnding,
-    /// How much of the current row holds no line ending.
+    /// How many bytes of the current row have been scanned without finding its end.
     scanned: usize,
     quotes: Quotes,
 }
@@ -56,7 +56,7 @@ impl Lines {
         Self { format, quote, escape, end_marker, ending: LineEnding::Unknown, scanned: 0, quotes: Quotes::NoneYet }
     }
 
-    /// `data` starts at the current row, and is `complete` once the client has sent everything.
+    /// Finds the next row. `data` starts at the current row; `complete` says that the client has sent everything.
     pub fn next(&mut self, data: &[u8], complete: bool) -> Result<NextRow> {
         let step = match self.format {
             Format::Csv => self.scan_csv(data, complete)?,

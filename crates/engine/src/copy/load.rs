@@ -33,11 +33,11 @@ struct Load<'p, 't> {
     splitter: Splitter,
     row_router: RowRouter<'p>,
     in_batches: bool,
-    /// The values of the filled columns, if they are the same for all rows.
+    /// The values of the omitted columns that the router fills in, if they are the same for all rows.
     prefix: Vec<u8>,
     header: Header,
     data: BytesMut,
-    /// The whole rows at the start of `data` with the line that each ends on, and their bytes.
+    /// The complete rows at the start of `data`, each with the line that it ends on. `row_bytes` is their total length.
     rows: Vec<(RowBounds, u64)>,
     row_bytes: usize,
 }
@@ -58,7 +58,7 @@ enum InputState {
 pub async fn load(plan: &CopyIn, execution: &mut Execution<'_>, client: &mut dyn CopyStream) -> Result<String> {
     let mut load = Load::new(plan, execution.txn);
     if let Some(response) = client.unless_gone(load.start()).await? {
-        invite(plan, &response, client.out());
+        send_copy_in_response(plan, &response, client.out());
         if let Err(error) = load.run(client).await {
             return Err(client.unless_gone(load.sinks.abandon(load.txn, error).map(Ok)).await?);
         }
@@ -69,8 +69,8 @@ pub async fn load(plan: &CopyIn, execution: &mut Execution<'_>, client: &mut dyn
     load.count().map(|count| format!("COPY {count}"))
 }
 
-/// The shards' `CopyInResponse`, without the columns that the router fills.
-fn invite(plan: &CopyIn, response: &[u8], out: &mut BytesMut) {
+/// Sends the client the shards' `CopyInResponse`, without the columns that the router fills in.
+fn send_copy_in_response(plan: &CopyIn, response: &[u8], out: &mut BytesMut) {
     let Some(&[format, high, low]) = response.get(HEADER_BYTES..).and_then(<[u8]>::first_chunk) else { return };
     let columns = u16::from_be_bytes([high, low]).saturating_sub(plan.fill.names.len() as u16);
     put_frame(out, b'G', |out| {
@@ -146,7 +146,7 @@ impl<'p, 't> Load<'p, 't> {
         }
     }
 
-    /// Adds the client's next data, unless a shard objects to the earlier first.
+    /// Reads more of the client's data, or fails if a shard first rejects earlier rows.
     async fn receive(&mut self, client: &mut dyn CopyStream) -> Result<InputState> {
         self.pass_notices(client);
         client.flush().await?;
@@ -189,7 +189,7 @@ impl<'p, 't> Load<'p, 't> {
         }
     }
 
-    /// Finds the whole rows in the data. Returns whether any can follow.
+    /// Finds the complete rows in the data. Returns whether more can follow.
     fn scan(&mut self, input: InputState) -> Result<InputState> {
         if matches!(self.plan.placement, Placement::Home) {
             self.sinks.push_raw(&self.data.split());
@@ -233,7 +233,8 @@ impl<'p, 't> Load<'p, 't> {
             .await
     }
 
-    /// The prefix of each row if they differ, and the keys that are not ASCII in UTF-8.
+    /// Asks Postgres for each row's filled-in columns, if they differ between rows, and for the UTF-8 form of each key
+    /// that is not ASCII.
     async fn look_up(&mut self) -> Result<(Vec<Vec<u8>>, Vec<Vec<u8>>)> {
         let encoding = foreign_encoding(self.plan);
         let lines = lines(&self.data, &self.rows).take_while(|_| encoding.is_some());

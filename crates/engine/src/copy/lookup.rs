@@ -1,6 +1,6 @@
-//! What only Postgres can tell about a batch of rows: the defaults of omitted columns, and keys in another encoding.
+//! Asks Postgres what only it knows about a batch of rows: defaults of omitted columns, and keys in another encoding.
 //!
-//! A connection that is copying answers nothing else, so these run between the statements that load each batch.
+//! A connection in `COPY` answers nothing else, so these queries run between the statements that load each batch.
 
 use super::encode::put_field;
 use crate::shard_rows::ShardRows;
@@ -11,7 +11,7 @@ use shardwire_cluster::connection::Request;
 use shardwire_planner::copy::{CopyIn, Format};
 use shardwire_txn::transaction::Transaction;
 
-/// For each of `count` rows, the fields that go before the client's.
+/// For each of `count` rows, the encoded defaults that are put before the client's fields.
 pub async fn prefixes(plan: &CopyIn, txn: &mut Transaction, count: usize) -> Result<Vec<Vec<u8>>> {
     let format = if plan.options.format == Format::Binary { wire::Format::Binary } else { wire::Format::Text };
     let parameters = &[Parameter::text(count.to_string())];

@@ -34,7 +34,7 @@ pub struct RowRouter<'p> {
 
 enum Verdict {
     To(ShardId),
-    /// Postgres will skip it or reject it, wherever it goes.
+    /// The row has no usable key, but Postgres will skip or reject it on any shard.
     Harmless,
     Unplaced,
 }
@@ -53,7 +53,7 @@ impl<'p> RowRouter<'p> {
         Self { plan, key, topology, catalog, translates, completed: Vec::new() }
     }
 
-    /// Every shard reads the header, and so checks it.
+    /// Queues the header for every shard, so that Postgres checks it.
     pub fn route_header(&mut self, header: CopyLine, sinks: &mut Sinks) -> Result<()> {
         let names = self.plan.fill.names.iter().map(|name| Ok(Some(name.as_bytes())));
         let prefix =
@@ -71,7 +71,8 @@ impl<'p> RowRouter<'p> {
         (!raw.is_ascii()).then_some(raw)
     }
 
-    /// Fails if the row has no usable key. It is queued even so, for Postgres to say what is wrong with it.
+    /// Queues a row for its shards. If it has no usable key this fails, but the row is still queued, so that Postgres
+    /// can report what is wrong with it.
     #[inline]
     pub fn route(
         &mut self,

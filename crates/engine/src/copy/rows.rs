@@ -11,7 +11,7 @@ pub struct RowBounds {
     /// Bytes before the line ending.
     pub body: usize,
     pub length: usize,
-    /// More than one for CSV with quoted line breaks.
+    /// How many lines the row spans: more than one for CSV with quoted line breaks.
     pub lines: u64,
 }
 

@@ -75,7 +75,7 @@ impl<'p> Sinks<'p> {
         sink.unsent.split_at_mut(start).1
     }
 
-    /// Queues bytes that are not cut into rows, so that the shards count the client's own lines.
+    /// Queues bytes without splitting them into rows. The shards' line numbers are then the same as the client's.
     pub fn push_raw(&mut self, bytes: &[u8]) {
         each(&self.shards, &mut self.sinks).for_each(|(_, sink)| sink.unsent.extend_from_slice(bytes));
     }
@@ -93,7 +93,7 @@ impl<'p> Sinks<'p> {
         Ok(())
     }
 
-    /// Resolves only if a shard rejects what it was sent. Nothing is lost if it is dropped.
+    /// Resolves only if a shard rejects data that it was sent. Nothing is lost if the future is dropped.
     pub async fn rejection(&mut self, txn: &mut Transaction) -> Error {
         let (shard, error) = poll_fn(|cx| {
             for (shard, sink) in each(&self.shards, &mut self.sinks).filter(|(_, sink)| sink.is_open) {
@@ -173,7 +173,8 @@ impl<'p> Sinks<'p> {
         error.with_field(CONTEXT, format!("{before}{line}{after}"))
     }
 
-    /// Errors without a line come from the end of the statement, such as those of foreign keys.
+    /// The line of the data that an error is about. Errors without a line, such as those of foreign keys, come from the
+    /// end of the statement, and so rank last.
     fn rank(&self, error: &Error) -> u64 {
         error.field(CONTEXT).and_then(|context| Some(self.find_line(&context)?.1)).unwrap_or(u64::MAX)
     }

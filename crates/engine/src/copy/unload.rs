@@ -23,7 +23,7 @@ use shardwire_txn::transaction::Transaction;
 struct Output<'a> {
     plan: &'a CopyOut,
     client: &'a mut dyn CopyStream,
-    /// What goes before the next data: binary's header, which shares a message with it.
+    /// The binary format's file header until it is sent, which is in the same message as the first data.
     pending: &'static [u8],
     state: UnloadState,
 }
@@ -64,7 +64,8 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
 }
 
 impl Output<'_> {
-    /// All shards start at once, so that their snapshots are close, and are read one after the other.
+    /// Relays the shards' own `COPY` output. All start at once, so that their snapshots are close in time, and are read
+    /// one after the other.
     async fn relay(&mut self, txn: &mut Transaction, shards: &ShardSet, types: &[u32]) -> Result<u64> {
         let access = if matches!(self.plan.producer, Producer::Shards(..)) { self.plan.access } else { Access::Read };
         self.client.unless_gone(txn.join(shards, access)).await?;

@@ -1,4 +1,4 @@
-//! Applies a schema change on all its shards in the client's transaction, then judges it by the catalog that it left.
+//! Applies a schema change on all its shards in the client's transaction, then checks the catalog that results.
 //!
 //! A refusal is an error like any other, so the change is rolled back everywhere.
 
@@ -14,7 +14,7 @@ use shardwire_cluster::store::SCHEMA_CHANGED;
 use shardwire_planner::ddl::{Change, Scope};
 use shardwire_txn::transaction::Transaction;
 
-/// Differs between any two running servers, and needs no privilege.
+/// A query whose result differs between any two running servers, and which needs no privilege.
 const SERVER: &str = "SELECT pg_catalog.concat(EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time()), ' ', \
     pg_catalog.current_setting('port'))";
 
@@ -28,7 +28,8 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
         return execution.txn.catalog().fault_beyond(&before).cloned().map_or(Ok(outcome), Err);
     }
     if change.is_unseen {
-        // Reading the catalog again costs far more than the statement, and a dump has several of these for each table.
+        // The catalog is not reloaded, since this statement changes nothing in it. A reload costs far more than the
+        // statement, and a dump has several of these for each table.
         let all = all_shards(execution.txn);
         execution.txn.join(&all, Access::Write).await?;
         announce(execution.txn).await?;
@@ -37,7 +38,8 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
     let mut outcome = attempt(change, &before, execution).await?;
     let txn = &mut *execution.txn;
     if txn.changed_schema() && !txn.holds_routers() && review::reroutes(&txn.database().catalog(), txn.catalog()) {
-        // The transactions that a hold waits for may themselves be waiting for this statement's locks.
+        // `hold_routers` waits for all other transactions, and they may be waiting for this statement's locks. So the
+        // statement is undone first, and run again afterwards.
         if change.is_repeatable {
             end_savepoint(txn, "ROLLBACK TO shardwire_change").await?;
             txn.take_notices().for_each(drop);

@@ -92,7 +92,8 @@ async fn in_order(txn: &mut Transaction, text: &Text) -> Result<DdlOutcome> {
     Ok(outcome)
 }
 
-/// If a shard fails, the index is dropped from all, since a part of it would seem to be the whole.
+/// Builds an index on each shard. If one fails, the index is dropped from all, since it would otherwise seem to exist
+/// everywhere.
 async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Option<&str>) -> Result<DdlOutcome> {
     let is_this = |index: &ShardIndex| Some(index.name.as_str()) == name;
     let is_new = !indexes(txn, ShardId::HOME, table).await?.iter().any(is_this);
@@ -100,14 +101,14 @@ async fn create_index(txn: &mut Transaction, sql: &str, table: &str, name: Optio
     let mut outcome = DdlOutcome::default();
     for shard in other_shards(txn).iter().chain([ShardId::HOME]) {
         let existing = indexes(txn, shard, table).await?;
-        // IF NOT EXISTS would keep what a router that died here left behind.
+        // A router that died during an earlier attempt may have left an invalid index, which IF NOT EXISTS would keep.
         for leftover in existing.iter().filter(|index| is_new && is_this(index) && !index.is_valid) {
             drop_index(txn, shard, leftover).await?;
         }
         tried.push((shard, existing));
         match alone(txn, shard, sql).await {
             Ok(replies) => outcome = DdlOutcome::of(replies),
-            // An index of that name is someone else's.
+            // The name belongs to an index that this statement did not make, so nothing is dropped.
             Err(error) if error.code() == sqlstate::DUPLICATE_TABLE && tried.len() == 1 => return Err(error),
             Err(error) => {
                 if let Err(error) = undo(txn, table, name.filter(|_| is_new), &tried).await {

@@ -29,7 +29,7 @@ pub async fn align(txn: &mut Transaction, before: &Catalog) -> Result<()> {
     Ok(())
 }
 
-/// By rewriting the table, since an `UPDATE` would fire triggers.
+/// Copies one column from the home shard to the others. It rewrites the table, since an `UPDATE` would fire triggers.
 async fn copy_column(txn: &mut Transaction, table: &Relation, column: &TableColumn) -> Result<()> {
     let key: Vec<_> =
         table.primary_key.iter().filter_map(|&at| Some(quote::name(&table.columns.get(at)?.name))).collect();

@@ -60,7 +60,7 @@ async fn as_written(
 }
 
 async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
-    // The diff must not take a table that another router made a moment ago for this statement's.
+    // The new table is found by comparing catalogs, so one that another router just made must already be in `before`.
     execution.txn.reload_catalog().await?;
     let before = execution.txn.catalog().clone();
     let outcome = change::apply(&fill.create, effects, execution).await?;
@@ -68,7 +68,7 @@ async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Executi
     let is_temporary = fill.create.scope == Scope::Temporary;
     let mut created =
         after.relations().filter(|table| table.name == fill.table.name && before.relation_by_oid(table.oid).is_none());
-    // Without a new table, it was IF NOT EXISTS.
+    // If there is no new table, IF NOT EXISTS skipped the statement.
     let Some(table) = created.find(|table| is_temporary == (table.schema == TEMPORARY_SCHEMA)) else {
         return Ok(outcome);
     };
@@ -89,10 +89,10 @@ async fn join(txn: &mut Transaction, shards: &ShardSet, access: Access, effects:
     shards.iter().try_for_each(|shard| txn.participant(shard).map(|participant| participant.expect(effects)))
 }
 
-/// Runs the client's statement on shards that have joined. The client hears the home shard's answer and notices.
+/// Runs the client's statement on shards that have joined. The client gets the home shard's result and notices.
 async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) -> Result<DdlOutcome> {
     let texts = texts_by_shard(execution.txn, text).await?;
-    let mut heard = DdlOutcome::default();
+    let mut at_home = DdlOutcome::default();
     for (shard, sql) in all_shards(execution.txn).iter().zip(&texts).filter(|(shard, _)| shards.contains(*shard)) {
         let request = Request {
             sql,
@@ -102,13 +102,13 @@ async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) 
         };
         let outcome = send(execution.txn, shard, &request).await;
         if shard == ShardId::HOME {
-            heard = outcome?;
+            at_home = outcome?;
         } else {
             execution.txn.participant(shard)?.take_notices();
             outcome.map_err(|error| explain_difference(error, shard))?;
         }
     }
-    Ok(heard)
+    Ok(at_home)
 }
 
 async fn send(txn: &mut Transaction, shard: ShardId, request: &Request<'_>) -> Result<DdlOutcome> {
@@ -131,7 +131,7 @@ impl DdlOutcome {
     }
 }
 
-/// For an error that the home shard did not have.
+/// Explains an error that another shard raised after the statement succeeded on the home shard.
 fn explain_difference(error: Error, shard: ShardId) -> Error {
     if error.code() == sqlstate::UNDEFINED_TABLE {
         let hint = "Only the home shard has temporary tables: write the columns out. `shardwire verify` shows other differences.";

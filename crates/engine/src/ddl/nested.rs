@@ -8,7 +8,8 @@ use crate::{Execution, planning, rows};
 use shardwire_base::error::Result;
 use shardwire_sql::lexer::OwnedStatement;
 
-/// `sql` has the client's parameters. Its rows come as text. The future is boxed because plans can run this.
+/// Runs `sql` with the client's parameters, and returns its rows as text. The future is boxed because the call is
+/// recursive.
 pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Result<DdlOutcome>> {
     let (txn, parameters, parameter_types) = (&mut *outer.txn, outer.parameters, outer.parameter_types);
     async move {

@@ -1,7 +1,7 @@
-//! Runs procedural code on the home shard, and learns from Postgres's counters what it did.
+//! Runs procedural code on the home shard, and learns from Postgres's statistics counters what it did.
 //!
-//! Code that changed the schema runs on the other shards too, and must have written no rows. Any other code has run
-//! its course, and must have kept to the rows that the home shard has in full.
+//! Code that changed the schema is then run on the other shards too, and must have written no rows. Any other code runs
+//! only there, so it must have used no sharded table and written no reference table.
 
 use foldhash::HashMap;
 
@@ -30,7 +30,7 @@ struct ObservedChanges {
     changed_schema: bool,
     changed_server: bool,
     made_temporary: bool,
-    /// What it added to the digest of the schema, if that was asked.
+    /// How much the run changed the schema's digest, if that was measured.
     difference: i64,
     written: Vec<Oid>,
     scanned: Vec<Oid>,
@@ -140,7 +140,8 @@ impl ObservedChanges {
         })
     }
 
-    /// Building an index scans a table too, so scans count only against code that could not be read.
+    /// Refuses code that changed the schema and also used rows. Building an index scans a table too, so scans count
+    /// only if the router could not read the code.
     fn check_schema_change(&self, catalog: &Catalog, is_opaque: bool) -> Result<()> {
         let differs = |&oid: &Oid| {
             catalog.relation_by_oid(oid).is_some_and(|table| table.distribution != Distribution::Reference)

@@ -1,4 +1,5 @@
-//! Compares the catalog before and after a schema change, and refuses what would strand rows or go unenforced.
+//! Compares the catalog before and after a schema change, and refuses one that would leave rows on the wrong shard or a
+//! constraint unenforced.
 
 use super::{all_shards, copies, value};
 use shardwire_base::error::{Error, Result};
@@ -34,7 +35,8 @@ pub async fn check(change: &Change, before: &Catalog, txn: &mut Transaction) -> 
     Ok(())
 }
 
-/// The refusal that a change earns by cutting stored keys short. Only beforehand do the rows show that.
+/// The error for a change that would truncate stored shard keys. This must run before the change, while the rows still
+/// have the longer keys.
 pub async fn cut_keys(change: &Change, txn: &mut Transaction) -> Result<Option<Error>> {
     let catalog = txn.catalog().clone();
     let limited = change.key_limit.and_then(|(oid, limit)| Some((catalog.relation_by_oid(oid)?, limit)));
@@ -84,7 +86,7 @@ fn describe(table: &Relation) -> String {
     }
 }
 
-/// The refusal that a change of this table earns unless it is empty.
+/// The error for this change of a table, if it is safe only while the table is empty.
 fn unsound_with_rows(old: &Relation, new: &Relation, converts_columns: bool) -> Option<Error> {
     if Placement::of(old) != Placement::of(new) {
         let message =
@@ -113,7 +115,8 @@ fn unsound_with_rows(old: &Relation, new: &Relation, converts_columns: bool) -> 
     })
 }
 
-/// Row security or an old snapshot can hide rows; then only a table without any pages counts as empty.
+/// Whether any shard may have a row that meets `condition`. Where row security or an old snapshot can hide rows, only a
+/// table without any pages counts as empty.
 async fn has_rows(txn: &mut Transaction, table: &Relation, condition: &str) -> Result<bool> {
     let sql = format!(
         "SELECT EXISTS (SELECT FROM {} WHERE {condition}) \

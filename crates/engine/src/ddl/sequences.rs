@@ -1,4 +1,6 @@
-//! Keeps sequences collision-free through every statement that makes, alters or sets one.
+//! Keeps shards from generating the same sequence values, through every statement that makes, alters or sets one.
+//!
+//! A sequence is either spread, with different values for each shard, or parked: usable only on the home shard.
 
 use super::{DdlOutcome, all_shards, nested, other_shards, send, value};
 use crate::Execution;
@@ -18,7 +20,8 @@ use shardwire_txn::transaction::Transaction;
 const IS_RECENT: &str = "SELECT least(pg_catalog.age(c.xmin), pg_catalog.age(s.xmin)) <= 0 \
     FROM pg_catalog.pg_class c JOIN pg_catalog.pg_sequence s ON s.seqrelid = c.oid WHERE c.oid = $1";
 
-/// Lays out each sequence that a schema change made, altered or gave another kind of user, and those in `unparked`.
+/// Spreads or parks each sequence that a schema change made or altered, or that is now used by another kind of table,
+/// and those in `unparked`.
 pub async fn follow(txn: &mut Transaction, before: &Catalog, unparked: &[Oid]) -> Result<()> {
     let after = txn.catalog().clone();
     let mut has_changed = false;
@@ -47,7 +50,7 @@ fn filled_column<'a>(
     Some((table, table.columns.get(table.position_of_number(number)?)?))
 }
 
-/// Returns whether anything had to be done.
+/// Spreads or parks one sequence on all shards. Returns whether anything had to be changed.
 async fn lay_out(
     txn: &mut Transaction,
     sequence: &Relation,
@@ -77,7 +80,7 @@ async fn lay_out(
         next = layout.next_after_renumbering(next);
     }
     for shard in shards.iter() {
-        // Each shard has numbered its own rows from the start.
+        // Each shard filled the new column from the sequence's start, so the values collide until they are renumbered.
         let renumber = filled.map(|(table, column)| {
             let name = quote::name(&column.name);
             format!(
@@ -92,7 +95,8 @@ async fn lay_out(
     Ok(true)
 }
 
-/// Queues what lets the limits of these parked sequences be narrowed. `follow` parks them again.
+/// Queues statements that move these parked sequences off their limits, so that the limits can be narrowed. [`follow`]
+/// parks them again.
 pub fn unpark(txn: &mut Transaction, sequences: &[Oid]) -> Result<()> {
     let catalog = txn.catalog().clone();
     for layout in sequences.iter().filter_map(|&oid| SequenceLayout::new(catalog.relation_by_oid(oid)?, 1, 1)) {
@@ -167,7 +171,8 @@ async fn set_elsewhere(txn: &mut Transaction, name: &QualifiedName, value: i64) 
     Ok(())
 }
 
-/// Answers from the home shard's catalog, with the furthest position that any shard has reached.
+/// Answers a dump's query about sequences from the home shard's catalog, with the furthest position that any shard has
+/// reached.
 pub async fn dump(query: &DumpQuery, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let txn = &mut *execution.txn;
     let shards = if query.positions.is_empty() { ShardSet::one(ShardId::HOME) } else { all_shards(txn) };

@@ -23,12 +23,12 @@ pub struct Arrays {
 }
 
 impl Arrays {
-    /// With a budget of its own, which it holds until it is dropped.
+    /// The arrays get a budget of their own, which stays charged until they are dropped.
     pub async fn new(transport: &Transport, txn: &mut Transaction) -> Result<Self> {
         Self::charged_to(Budget::new(txn), transport, txn).await
     }
 
-    /// The transaction must hold the shards that give the rows and take them, with no reply in flight.
+    /// The transaction must have joined the shards that produce and receive the rows, and have no reply in flight.
     pub(super) async fn charged_to(budget: Budget, transport: &Transport, txn: &mut Transaction) -> Result<Self> {
         check_settings(transport, txn).await?;
         Ok(Self::empty(transport.element_types(), transport.float_arrays(), budget))
@@ -69,7 +69,7 @@ impl Arrays {
         Ok(())
     }
 
-    /// The rows so far, which it then forgets.
+    /// Returns the arrays as parameters, and starts empty ones.
     pub fn take(&mut self) -> Vec<Parameter> {
         let rows = std::mem::take(&mut self.rows);
         let columns = self.columns.iter_mut().zip(&self.elements);

@@ -18,7 +18,7 @@ use shardwire_txn::transaction::Transaction;
 
 pub struct FanOut {
     streams: Vec<ShardStream>,
-    /// The stream that gave the last row, which likely has more at hand.
+    /// The stream that gave the last row. It is polled first, since it likely has more buffered.
     current: usize,
     trace: Option<(Arc<Trace>, String, Instant)>,
 }
@@ -27,7 +27,7 @@ struct ShardStream {
     shard: ShardId,
     rows: ShardRows,
     count: u64,
-    /// Set once its last row is taken, if the statement is traced.
+    /// The time until the stream's last row, if the statement is traced for `EXPLAIN ANALYZE`.
     took: Option<Duration>,
 }
 

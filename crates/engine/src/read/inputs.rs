@@ -1,4 +1,5 @@
-//! Fetches the inputs of a last statement, small ones first, so that their values narrow the rest.
+//! Fetches the inputs of the query that combines the shards' results. Small ones go first, so that their values can
+//! filter the rest.
 
 use super::Run;
 use super::arrays::{self, Arrays};
@@ -9,7 +10,7 @@ use shardwire_base::wire::{Format, Parameter, backend};
 use shardwire_planner::read::{Filter, Input, MOST_FILTER_VALUES, Size};
 use shardwire_txn::transaction::Transaction;
 
-/// Keeps the choice of the next input linear in their number.
+/// Only this many inputs are compared when choosing the next, so that the total cost stays linear in their number.
 const MOST_CONSIDERED: usize = 16;
 
 struct Fetcher<'f> {
@@ -17,12 +18,12 @@ struct Fetcher<'f> {
     inputs: &'f [Input],
     /// The arrays of each input that is fetched.
     fetched: Vec<Option<Vec<Parameter>>>,
-    /// Row counts, which stop at what is too many for a filter.
+    /// Each input's row count, capped at the number that is too many to use as a filter.
     counts: Vec<Option<u64>>,
 }
 
 impl Run {
-    /// Adds their arrays to the parameters.
+    /// Fetches the inputs, and appends their arrays to the parameters.
     pub(super) async fn inputs(&mut self, inputs: &[Input], txn: &mut Transaction) -> Result<()> {
         let mut fetcher =
             Fetcher { run: self, inputs, fetched: vec![None; inputs.len()], counts: vec![None; inputs.len()] };
@@ -40,7 +41,8 @@ impl Run {
 }
 
 impl Fetcher<'_> {
-    /// Returns a position in `waiting`. Rows are counted only where inputs could each narrow the other.
+    /// Picks the input to fetch next, as a position in `waiting`. Rows are counted only if the inputs could each filter
+    /// the other.
     async fn choose(&mut self, waiting: &[usize], txn: &mut Transaction) -> Result<usize> {
         let has_no_better_time =
             |input: &Input| input.filters.iter().all(|filter| self.fetched[filter.input].is_some());
@@ -58,7 +60,7 @@ impl Fetcher<'_> {
         Ok((0..waiting.len()).min_by_key(|&position| self.counts[waiting[position]]).unwrap_or(0))
     }
 
-    /// A plain `EXPLAIN` fetches nothing.
+    /// False for `EXPLAIN` without `ANALYZE`, which fetches nothing.
     fn has_rows(&self) -> bool {
         self.run.trace.as_ref().is_none_or(|trace| trace.runs())
     }
@@ -82,11 +84,11 @@ impl Fetcher<'_> {
             rows += 1;
         }
         streams.finish(txn).await?;
-        // A sample that was cut short says nothing.
+        // A sample that was cut short lacks values, so it cannot be used as a filter.
         Ok(if input.size == Size::Sample && rows > MOST_FILTER_VALUES { Vec::new() } else { arrays.take() })
     }
 
-    /// Runs SQL with the input's filters as parameters, on the shards that they leave.
+    /// Runs `sql` with the input's filters as parameters, on the shards that can hold matching rows.
     async fn open(&self, input: &Input, sql: &str, formats: &[Format], txn: &mut Transaction) -> Result<FanOut> {
         let (mut run, mut shards) = (self.run.clone(), self.run.shards(&input.footprint, txn));
         for filter in &input.filters {
@@ -103,7 +105,7 @@ impl Fetcher<'_> {
         FanOut::open(txn, &shards, &run, sql, formats, false).await
     }
 
-    /// `None` unless the filter's source is fetched and small.
+    /// The distinct values to filter by. `None` unless the filter's source has been fetched and is small.
     fn values(&self, filter: &Filter) -> Option<Vec<&[u8]>> {
         let array =
             self.fetched[filter.input].as_ref()?.get(filter.column)?.value.as_ref().filter(|_| self.has_rows())?;

@@ -1,5 +1,5 @@
-//! A limited read that locks its rows, as a queue's worker sends it. Each shard would lock as many rows as the limit
-//! allows, and other workers would skip them; here only the rows that are returned stay locked.
+//! A read with `LIMIT` that locks its rows, as a job queue's worker sends it. Each shard would lock as many rows as the
+//! limit allows, and other workers would skip them; here only the rows that are returned stay locked.
 
 use bytes::{Bytes, BytesMut};
 
@@ -14,10 +14,11 @@ use shardwire_base::wire::{Format, Parameter};
 use shardwire_planner::read::{Locking, Merge, Ranking};
 use shardwire_txn::transaction::Transaction;
 
-/// How often the surplus is let go before it is kept, when other transactions take rows in between.
+/// How many times to try releasing the locks on surplus rows. An attempt fails if other transactions take rows in
+/// between, and after the last the surplus stays locked.
 const ATTEMPTS: usize = 3;
 
-/// A row under its sort key, or under its hidden columns if Postgres ranks it.
+/// A row's sort key (or its hidden columns, if Postgres does the sorting), its shard, and the row.
 type Keyed = (Vec<u8>, ShardId, Bytes);
 
 struct Locker<'l> {
@@ -40,7 +41,8 @@ impl Run {
         let wanted = usize::try_from(wanted.min(i64::MAX as u64)).unwrap_or(usize::MAX);
         let locker = Locker { run: self, merge, locking, formats };
         let rows = if merge.hidden == 0 {
-            // A worker that cannot wait may start anywhere, so that no shard's rows are always last.
+            // With SKIP LOCKED there is no wait, and so no deadlock. A random first shard keeps any shard's rows from
+            // always coming last.
             let first = if locking.skips_locked { rand::random_range(0..shards.len()) } else { 0 };
             let mut rows = Vec::new();
             for shard in shards.iter().skip(first).chain(shards.iter().take(first)) {
@@ -85,7 +87,7 @@ impl Locker<'_> {
         self.sorted(rows, txn).await
     }
 
-    /// In shard order, so that two readers that wait for locks do not deadlock.
+    /// Locks up to `each` rows on every shard. It goes in shard order, so that two such readers do not deadlock.
     async fn take_from_all(&self, shards: &ShardSet, each: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
         let mut rows = Vec::new();
         for shard in shards.iter() {

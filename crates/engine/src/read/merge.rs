@@ -56,7 +56,7 @@ impl Run {
         Ok(ReadRows { skip, take: limit.unwrap_or(u64::MAX), ..self.rows(source) })
     }
 
-    /// `None` for NULL, and for a value that the shards will reject.
+    /// The value of a `LIMIT` or `OFFSET`. `None` for NULL, and for a value that the shards will reject.
     fn count(&self, number: Option<Number>, clause: &str, code: &str) -> Result<Option<u64>> {
         let value = number.and_then(|number| match number {
             Number::Constant(value) => Some(value),
@@ -84,7 +84,7 @@ impl Merger {
     }
 
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
-        // All are watched at once, so that one shard's error is not held up by another's work.
+        // All streams are polled together, so that one shard's error does not wait for another shard's rows.
         poll_fn(|cx| {
             for at in (0..self.behind.len()).rev() {
                 let Poll::Ready(row) = self.streams.poll(self.behind[at].0, cx, txn)? else { continue };

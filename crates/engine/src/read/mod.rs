@@ -1,4 +1,5 @@
-//! Runs the plan of a read. All its shards are joined first and in order, so that two reads cannot starve each other.
+//! Runs the plan of a read. All its shards are joined first and in order, so that two reads cannot each hold a
+//! connection that the other waits for.
 
 mod arrays;
 mod exact_text;
@@ -46,7 +47,7 @@ pub struct ReadRows {
     /// Rows that the offset has yet to skip, and rows that the limit still allows.
     skip: u64,
     take: u64,
-    /// What the source holds stays charged until it is done.
+    /// Keeps the rows that `source` holds charged to the budget until they are dropped.
     _budget: Budget,
 }
 
@@ -102,7 +103,7 @@ impl Run {
         Request { sql, types: &self.types, parameters: &self.parameters, result_formats }
     }
 
-    /// Never empty: where no row can match, a shard that is held says so.
+    /// The shards to read, never none: if no row can match, some shard still runs the query to give the empty result.
     fn shards(&self, footprint: &Footprint, txn: &Transaction) -> ShardSet {
         let shards = footprint.possible_shards(&self.arguments(), &txn.topology().map);
         if shards.is_empty() { ShardSet::one(txn.any_shard()) } else { shards }

@@ -75,7 +75,7 @@ fn signed(big_endian: &[u8], key: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
-/// Every NaN is equal and above infinity, and the two zeros are equal.
+/// Encodes a float in Postgres's order: all NaNs are equal and above infinity, and the two zeros are equal.
 fn float(value: &[u8], key: &mut Vec<u8>) -> Option<()> {
     let number = match value.try_into() {
         Ok(single) => f64::from(f32::from_be_bytes(single)),
@@ -85,7 +85,7 @@ fn float(value: &[u8], key: &mut Vec<u8>) -> Option<()> {
     signed(&(if number < 0.0 { -magnitude } else { magnitude }).to_be_bytes(), key)
 }
 
-/// The digits are in base 10,000, with no zero at either end.
+/// Encodes a binary `numeric`, whose digits are in base 10,000 with no zero at either end.
 fn numeric(value: &[u8], key: &mut Vec<u8>) -> Option<()> {
     let (header, digits) = value.split_first_chunk::<8>()?;
     let (rank, is_negative) = match u16::from_be_bytes([header[4], header[5]]) {

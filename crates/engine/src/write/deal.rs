@@ -1,4 +1,4 @@
-//! Reads the rows of a query, and hands each to the shard that owns its key.
+//! Repartitions the rows of a query: reads them, and inserts each on the shard that owns its key.
 
 use std::collections::BTreeMap;
 

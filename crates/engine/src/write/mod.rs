@@ -32,7 +32,7 @@ const MOST_PARAMETERS: usize = u16::MAX as usize;
 pub struct Written {
     source: WrittenRows,
     verb: Option<&'static str>,
-    /// What the stages left stays charged to the budget while the last step uses it.
+    /// The rows that earlier stages returned, which stay charged to the budget while the last step uses them.
     _kept: Vec<Arrays>,
 }
 
@@ -47,7 +47,7 @@ enum WrittenRows {
 struct WriteParameters {
     parameters: Vec<Parameter>,
     types: Vec<u32>,
-    /// The position of the clock's parameters, while they are needed but not known.
+    /// The position of the parameters for the current time, if the write needs them and they have not been read yet.
     unread_clock: Option<usize>,
 }
 
@@ -63,7 +63,8 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
             return Err(blind.refusal.clone());
         }
     }
-    // Only a lone split learns its shards before it needs any. All else takes them now, so that it does so in order.
+    // A plain `INSERT .. VALUES` joins only its keys' shards, once it knows them. Any other write joins all of its
+    // shards now, so that they are joined in order.
     if !(write.stages.is_empty() && matches!(write.last, Step::Split(_))) {
         txn.join(&write.shards(&values.arguments(), &txn.topology().map), Access::Read).await?;
         values.read_clock(txn).await?;
@@ -169,7 +170,8 @@ impl WriteParameters {
     fn new(write: &Write, execution: &Execution) -> Self {
         let (mut parameters, mut types) = (execution.parameters.to_vec(), execution.parameter_types.to_vec());
         let unread_clock = write.uses_clock.then_some(parameters.len());
-        // A client may use every parameter that the protocol can number.
+        // A client may already use all 65,535 parameters, so the clock's are left out if they are unused and do not
+        // fit.
         if write.uses_clock || parameters.len() + clock::TYPES.len() <= MOST_PARAMETERS {
             parameters.extend(clock::TYPES.map(|_| Parameter { value: None, format: Format::Binary }));
             types.extend(clock::TYPES);
@@ -204,7 +206,8 @@ impl WriteParameters {
         Ok(())
     }
 
-    /// With all that the statement needs from other shards. That is charged to the budget until the second is dropped.
+    /// These parameters plus the rows that the statement needs from other shards. The rows stay charged to the budget
+    /// until the returned `Gathered` is dropped.
     async fn completed(&self, statement: &Anchored, txn: &mut Transaction) -> Result<(Self, Option<read::Gathered>)> {
         let Anchored::Gathering(finish) = statement else { return Ok((self.clone(), None)) };
         let gathered = read::gather(finish, txn, &self.parameters, &self.types).await?;

@@ -40,7 +40,7 @@ pub(super) async fn run(
         None => values,
     };
     let hash_format = &[Format::Binary][..usize::from(reference.returns_hash)];
-    // Whoever holds the lock on the home shard is the only one to ask for it elsewhere.
+    // Only the holder of the home shard's lock asks for it on other shards, so these can run at once without deadlock.
     let mut followers = Vec::new();
     for shard in shards.iter().filter(|&shard| shard != ShardId::HOME) {
         txn.connection(shard)?.run(&reference.copies.lock);
@@ -55,7 +55,7 @@ pub(super) async fn run(
             digest.add(&returned::values(&row)?)?;
         }
         digest.count = row_count(&rows.finish(txn).await?);
-        // The client has heard them from the home shard.
+        // The client gets the same notices from the home shard.
         txn.connection(shard)?.take_notices();
         if digest != home {
             return Err(diverged(&reference.copies, shard, digest.count == home.count));
@@ -67,7 +67,7 @@ pub(super) async fn run(
     Ok(returned.done(home.count))
 }
 
-/// Every shard must be joined, with the table locked.
+/// Fails if the copies of a reference table differ. Every shard must have joined, with the table locked.
 pub async fn compare_copies(copies: &Copies, txn: &mut Transaction) -> Result<()> {
     let Some(audit) = &copies.audit else { return Ok(()) };
     let home = txn.query(ShardId::HOME, audit, &[]).await?;

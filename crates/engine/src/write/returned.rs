@@ -18,9 +18,9 @@ pub struct ReturningReader {
 }
 
 pub struct ReturnedRow {
-    /// `None` if the client asked for nothing.
+    /// The row with only the client's columns. `None` if it asked for none.
     pub shown: Option<Bytes>,
-    /// Among the rows that its shard was sent, counted from 0.
+    /// The row's position among those that its shard was sent, counted from 0.
     pub position: Option<usize>,
 }
 
@@ -63,7 +63,7 @@ impl Returned {
         Self { rows: Vec::new(), budget: Budget::new(txn) }
     }
 
-    /// Rows are given back by `rank`, and as they were kept where that is equal.
+    /// Holds a row until the end. Rows are returned in order of `rank`, and in order of arrival where ranks are equal.
     pub fn keep(&mut self, rank: usize, row: Bytes) -> Result<()> {
         let hint = "Return fewer columns, write fewer rows at a time, or raise the setting under [server].";
         self.budget.charge(row.len()).map_err(|error| error.with_hint(hint))?;

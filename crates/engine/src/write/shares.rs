@@ -16,11 +16,12 @@ pub(super) struct Share {
     pub shard: ShardId,
     pub sql: String,
     pub values: WriteParameters,
-    /// Where each of its rows stands among all the rows.
+    /// The position of each of its rows among all the rows of the insert.
     pub ranks: Vec<usize>,
 }
 
-/// Statements that lock existing rows go in turn, so that two of them cannot deadlock across shards.
+/// Whether the shards run at once or one after the other. Statements that lock existing rows run in shard order, so
+/// that two of them cannot deadlock across shards.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Timing {
     Together,

@@ -1,4 +1,4 @@
-//! `INSERT .. VALUES` under many keys.
+//! Splits an `INSERT .. VALUES` with many keys into one statement for each shard.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,7 +32,8 @@ pub(super) async fn run(
     }
     txn.join(&by_shard.keys().copied().collect::<ShardSet>(), Access::Write).await?;
     if was_unjoined && !computed.is_empty() && txn.in_block() {
-        // The keys were drawn on another connection. What `currval` would say on these is some other client's.
+        // The keys came from `nextval` on another connection. On these, `currval` would return some other client's
+        // value.
         txn.participants_mut().for_each(|participant| participant.run("DISCARD SEQUENCES"));
     }
     values.read_clock(txn).await?;
@@ -51,7 +52,8 @@ pub(super) async fn run(
     if all_have_keys { Ok(shares.done()) } else { Err(split.key.unplaced()) }
 }
 
-/// On a connection that is given back at once: to hold it while waiting for the key's own could starve both pools.
+/// Has Postgres evaluate the keys that are not constants. It uses a side query, because holding one shard's connection
+/// while waiting for another's could exhaust both pools.
 async fn computed_keys(
     split: &Split,
     txn: &mut Transaction,
@@ -67,12 +69,12 @@ async fn computed_keys(
     let (_, replies) = txn.ask(|connection| connection.send(&request)).await?;
     let mut keys: Vec<_> =
         Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect();
-    draw_identities(split, txn, &mut keys).await?;
+    generate_identities(split, txn, &mut keys).await?;
     Ok(keys)
 }
 
-/// Draws, as the router's own role, the identity keys that the client's role may not draw by itself.
-async fn draw_identities(split: &Split, txn: &mut Transaction, keys: &mut [Option<String>]) -> Result<()> {
+/// Calls `nextval` as the router's own role, for the identity keys whose sequence the client's role may not use.
+async fn generate_identities(split: &Split, txn: &mut Transaction, keys: &mut [Option<String>]) -> Result<()> {
     let undrawn = split.undrawn(keys);
     let Some(identity) = split.identity.as_ref().filter(|_| !undrawn.is_empty()) else { return Ok(()) };
     // The client's own transaction may hold a lock on the sequence, and then this would wait for ever.
@@ -83,11 +85,11 @@ async fn draw_identities(split: &Split, txn: &mut Transaction, keys: &mut [Optio
     );
     let shard = Arc::clone(txn.topology().shard(txn.any_shard())?);
     let replies = shard.control().await?.simple_query(&sql).await?;
-    let drawn = replies.iter().filter_map(|reply| match reply {
+    let generated = replies.iter().filter_map(|reply| match reply {
         SimpleQueryMessage::Row(row) => row.get(0),
         _ => None,
     });
-    undrawn.into_iter().zip(drawn).for_each(|(key, value)| *key = Some(value.to_owned()));
+    undrawn.into_iter().zip(generated).for_each(|(key, value)| *key = Some(value.to_owned()));
     Ok(())
 }
 

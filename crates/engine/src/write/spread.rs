@@ -1,5 +1,5 @@
-//! One statement on several shards, one after the other. Two that change the same rows then queue, as they would in
-//! one Postgres; side by side, each could win on another shard and wait for the other.
+//! Runs one write on several shards, one after the other. Two writes of the same rows then queue, as they would in one
+//! Postgres. In parallel, each could lock the rows on a different shard first and wait for the other.
 
 use bytes::Bytes;
 
@@ -64,7 +64,7 @@ impl InTurn {
         }
     }
 
-    /// Of the shards that are done.
+    /// How many rows were written on the shards that are done.
     pub fn count(&self) -> u64 {
         self.count
     }

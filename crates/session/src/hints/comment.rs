@@ -54,7 +54,7 @@ fn in_comment(comment: &str) -> Result<Option<Hint>> {
     Ok(None)
 }
 
-/// Up to a space or a comma, or in quotes that are doubled inside.
+/// Reads a hint's value, which ends at a space or a comma, or is in quotes with any inner quotes doubled.
 fn value(text: &str) -> Result<String> {
     let missing =
         || Error::new(sqlstate::INVALID_PARAMETER_VALUE, "a routing hint has no value, or lacks its closing quote");

@@ -1,5 +1,5 @@
 //! Routing hints: a comment or a setting that names a shard, or a key that stands for one. A comment wins over a
-//! setting. Without either, a statement pays one comparison and one scan for a colon.
+//! setting. A statement without either costs only one comparison and one scan for a colon.
 
 mod comment;
 mod steer;
@@ -28,7 +28,7 @@ pub enum Hint {
 
 #[derive(Default)]
 pub struct Hints {
-    /// In the statement that is about to be routed.
+    /// The hint in a comment of the statement that is about to be routed.
     pub commented: Option<Hint>,
     set: Option<Hint>,
     /// The fingerprint of the settings that `set` was read from.
@@ -73,7 +73,7 @@ impl Hints {
         arguments: &Arguments<'_>,
         txn: &Transaction,
     ) -> Result<Destination> {
-        // A statement that only changes settings may be the one that takes a bad hint back.
+        // A statement that only changes settings ignores hints, so that a client can always reset an invalid one.
         if route.only_settings {
             return Ok(destination);
         }

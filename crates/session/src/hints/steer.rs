@@ -1,5 +1,5 @@
-//! What a hint may do. It narrows which shard's rows a statement sees. It never decides where a row is stored, and
-//! never sends to one shard what must reach all.
+//! Applies a routing hint to a statement. A hint narrows which shard's rows the statement sees. It never decides where
+//! a row is stored, and never sends to one shard what must reach all.
 
 use super::Hint;
 use shardwire_base::access::Access;
@@ -11,12 +11,12 @@ use shardwire_planner::{Arguments, Confinement, Context, Destination, Footprint,
 
 /// Commands after which the shards still agree, though only one ran them.
 const UPKEEP: &str = "vacuum analyze analyse reindex cluster checkpoint";
-/// Clients know types by the home shard's OIDs, and some sequences are drawn from only there.
+/// Names that need the home shard: clients know types by its OIDs, and some sequences give values only there.
 const HOME_NAMES: [&str; 5] = ["pg_type", "nextval", "currval", "setval", "lastval"];
 
 pub struct Steering<'a> {
     pub route: &'a Route,
-    /// Where it would go without the hint.
+    /// Where the statement would run without the hint.
     pub destination: Destination,
     pub arguments: &'a Arguments<'a>,
     pub context: Context<'a>,
@@ -53,7 +53,7 @@ impl Steering<'_> {
         }
     }
 
-    /// The statement's own keys win, so the hint speaks only for tables that it gives none.
+    /// Applies a key hint to the tables for which the statement gives no key. The statement's own keys win.
     fn supply_key(&self, footprint: &Footprint, key: &str) -> Result<Destination> {
         let (unkeyed, keyed): (Vec<_>, Vec<_>) = footprint
             .scans
@@ -79,7 +79,7 @@ impl Steering<'_> {
         self.confine(footprint, shard)
     }
 
-    /// For a statement in which the planner sees no sharded table that one shard could handle.
+    /// Applies a shard hint to a statement in which the planner found no scan of a sharded table.
     fn move_to(&self, shard: ShardId) -> Result<Destination> {
         let is_upkeep = self.arguments.statement.is_any(0, UPKEEP);
         if self.destination == Destination::Anywhere || is_upkeep || self.reads_what_every_shard_has() {
@@ -93,7 +93,8 @@ impl Steering<'_> {
         }
     }
 
-    /// With no table to say which colo the key is of, it counts only if every colo that it fits agrees.
+    /// Applies a key hint to a statement with no sharded table. The key's colo is then unknown, so the hint counts only
+    /// if all colos whose key type fits put it on the same shard.
     fn move_near(&self, key: &str) -> Destination {
         let is_movable = match self.destination {
             Destination::Anywhere => true,
@@ -123,7 +124,8 @@ impl Steering<'_> {
         locality.is_ok_and(|locality| locality.is_local && !locality.moves_key)
     }
 
-    /// Such as the statistics views, or a function that reads a sharded table. Any name counts for all that it could be.
+    /// Whether the statement only reads things that any shard can answer for itself, such as the statistics views or a
+    /// function that reads a sharded table. Each name is checked as every object that it could refer to.
     fn reads_what_every_shard_has(&self) -> bool {
         let Route { describable, access, effects, .. } = self.route;
         let tokens = 0..self.arguments.statement.tokens.len();

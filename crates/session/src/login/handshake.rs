@@ -80,7 +80,8 @@ impl Handshake {
         };
         let stream = match acceptor {
             None => MaybeTls::Plain(socket),
-            // Anybody on the way could have put these bytes there, and they would pass for encrypted ones.
+            // These bytes arrived before TLS began. An attacker could have injected them, and they would pass for
+            // encrypted.
             Some(_) if !unread.is_empty() => {
                 return Err(io::Error::other("received unencrypted data after SSL request"));
             }
@@ -122,7 +123,7 @@ impl Handshake {
         }
         match self.unread.first() {
             Some(b'p') => self.receive().await,
-            // psql leaves like this to ask for a password.
+            // psql disconnects like this before it prompts for a password.
             Some(b'X') => Err(LoginFailure::HungUp),
             _ => Err(LoginFailure::Rejected(Error::protocol("expected SASL response"))),
         }
@@ -163,7 +164,8 @@ impl Handshake {
     }
 }
 
-/// A packet that is too short for a header never gets one, so its length is judged as soon as it is there.
+/// Whether more bytes are needed for a header. An invalid length ends the wait, since such a packet may never have a
+/// whole header.
 fn lacks_header(packet: &[u8]) -> bool {
     packet.len() < HEADER_BYTES && !has_invalid_length(packet)
 }

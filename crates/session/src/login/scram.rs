@@ -40,7 +40,8 @@ impl Exchange {
         let bound_to = match (mechanism, flag, certificate_hash) {
             (BOUND, "p=tls-server-end-point", Some(hash)) => hash,
             (PLAIN, "n", _) | (PLAIN, "y", None) => &[],
-            // The client could have bound its login, so somebody took that offer out on the way.
+            // The client supports channel binding and thinks that the server does not, so an attacker removed the
+            // offer.
             (PLAIN, "y", Some(_)) => {
                 return Err(Error::new(
                     sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,

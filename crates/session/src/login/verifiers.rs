@@ -15,13 +15,14 @@ const STORED_PREFIX: &str = "SCRAM-SHA-256$";
 const SALT_BYTES: usize = 16;
 type ScramKey = [u8; digest::SHA256_OUTPUT_LEN];
 
-/// Outlives reloads: a salt that changed would set its name apart from one with a stored verifier.
+/// The seed of the salts made here. It survives reloads, since a salt that changed would show that its name has no
+/// stored verifier.
 static SALT_SEED: LazyLock<hmac::Key> =
     LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<ScramKey>()));
 
 pub struct Verifiers {
     by_user: HashMap<String, ScramVerifier>,
-    /// Of the verifiers made here. It follows the stored ones, so that they do not stand out.
+    /// The iteration count of the verifiers made here. It copies that of the stored ones, so that the two look alike.
     iterations: usize,
 }
 
@@ -44,7 +45,7 @@ impl Verifiers {
     }
 
     pub fn of(&self, user: &str) -> ScramVerifier {
-        // Made for known users too, so that both take the same time. No password hashes to these keys.
+        // The decoy is made for known users too, so that both cases take the same time. No password hashes to its keys.
         let decoy =
             ScramVerifier { salt: salt_of(user), iterations: self.iterations, stored_key: [0; _], server_key: [0; _] };
         self.by_user.get(user).unwrap_or(&decoy).clone()

@@ -11,7 +11,8 @@ use foldhash::HashMap;
 pub const CAPACITY: usize = 512;
 
 pub struct Frequent<Item, Tally> {
-    /// Each with how many strangers it can still outlast.
+    /// Each item's credit and tally. The credit rises when the item is seen, and falls when a new item finds no room.
+    /// At zero the item is evicted.
     entries: HashMap<Item, (u64, Tally)>,
 }
 

@@ -115,7 +115,8 @@ impl Meter {
             request: MeteredRequest::default(),
             transaction_started: None,
             traffic: (0, 0),
-            // Any of the first statements may be the sample, or clients that send only a few would never count.
+            // The first sample comes at a random point, or clients that send only a few statements would never be
+            // counted.
             statements_until_sample: rand::random_range(0..hot_keys::SAMPLE),
             text: String::new(),
         }
@@ -134,7 +135,7 @@ impl Meter {
         }
     }
 
-    /// The plan cache lacks what the statement needs.
+    /// Notes that the statement missed the plan cache.
     pub fn planning(&mut self) {
         self.request.planned = true;
     }

@@ -20,9 +20,9 @@ type ByKind = [Histogram; RequestKind::ALL.len()];
 pub struct Stats {
     pub counters: Counters,
     pub hot_keys: HotKeys,
-    /// By statement, without its values.
+    /// The statements that used several shards, by their text without values.
     pub fan_outs: Mutex<Frequent<String, FanOutCounts>>,
-    /// For no shard, for several, and then for each one.
+    /// Indexed by the shards that a request used: none, several, and then each single shard.
     latencies: Box<[OnceLock<Box<ByKind>>]>,
     slow_micros: AtomicU64,
     /// The totals at the start of the current period, and of the previous one.
@@ -107,7 +107,7 @@ impl Stats {
             .filter(|(_, _, histogram)| histogram.counts().iter().any(|&count| count > 0))
     }
 
-    /// The pools keep the time that clients have waited for them.
+    /// `wait_micros` is the time that clients have waited for connections, which the pools count.
     pub fn totals(&self, wait_micros: u64) -> Totals {
         let counters = &self.counters;
         Totals {

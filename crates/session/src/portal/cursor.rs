@@ -13,9 +13,9 @@ use shardwire_base::wire::Format;
 use shardwire_engine::budget::Budget;
 use shardwire_sql::command::{Declare, Direction};
 
-/// What lets a cursor go back although it was not declared `SCROLL`.
+/// The rows that a cursor has passed, which let it go back although it was not declared `SCROLL`.
 pub(super) enum History {
-    /// It is a portal, was declared `NO SCROLL`, or locks its rows.
+    /// Going back is an error: this is a protocol-level portal, was declared `NO SCROLL`, or locks its rows.
     Forbidden,
     Kept {
         rows: Vec<Bytes>,
@@ -29,7 +29,7 @@ pub(super) enum History {
 impl History {
     const MOST_BYTES: usize = 1 << 20;
 
-    /// `None` is the end of the rows.
+    /// Records a row that the cursor has passed. `None` is the end of the rows.
     pub fn note(&mut self, row: Option<&Bytes>) {
         let Self::Kept { rows, budget, is_past_end } = self else { return };
         *is_past_end = row.is_none();
@@ -64,7 +64,7 @@ impl PlanRun {
         self.pause(cx).await
     }
 
-    /// Readies a cursor that has only gone forward to go anywhere.
+    /// Stores all rows of a cursor that has so far only gone forward, so that it can move in any direction.
     async fn rewind(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
         match std::mem::replace(&mut self.history, History::NotKept) {
             History::Kept { rows, is_past_end, .. } => {
@@ -93,7 +93,7 @@ impl PlanRun {
         Ok(())
     }
 
-    /// Sends the rows that it passes if there are `formats` for them. Returns how many there were.
+    /// Moves the cursor, and returns how many rows it yields. They are sent to the client only if `formats` is given.
     pub async fn move_cursor(
         &mut self,
         direction: Direction,
@@ -126,7 +126,8 @@ impl PlanRun {
         Ok(count)
     }
 
-    /// Shards have been asked for rows in one format. Another is possible only by starting again, unnoticed.
+    /// Switches to the result formats of a `FETCH`. The shards were already asked for other formats, so this restarts
+    /// the query, which is allowed only if the client cannot tell.
     async fn use_formats(&mut self, formats: &[Format], cx: &mut RunContext<'_>) -> Result<()> {
         let columns = self.columns().map_or(0, <[_]>::len);
         if (0..columns).all(|at| Format::at(formats, at) == Format::at(&self.bound.formats, at)) {

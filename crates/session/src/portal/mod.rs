@@ -17,7 +17,7 @@ use shardwire_base::wire::frontend::Formats;
 use shardwire_base::wire::{Column, Parameter};
 
 pub struct Portal {
-    /// Orders the portal among savepoints.
+    /// Compared with a savepoint's serial, this tells whether `ROLLBACK TO` closes the portal.
     pub serial: u64,
     pub life: PortalLife,
     pub state: PortalState,
@@ -46,7 +46,7 @@ pub struct Relayed {
     /// Empty unless values in the rows may need their OIDs translated.
     pub formats: Formats,
     pub session_effects: Option<Box<SessionEffects>>,
-    /// Once it has run, the transaction has no need of its connection.
+    /// The statement only reads or changes settings, so once it has run the transaction need not keep its connection.
     pub incidental: bool,
 }
 
@@ -58,7 +58,7 @@ pub struct BoundStatement {
 }
 
 impl BoundStatement {
-    /// What Postgres checks at Bind.
+    /// Checks the numbers of parameters and result formats, as Postgres does at Bind.
     pub fn check_counts(&self, required: usize, columns: Option<&[Column]>) -> Result<()> {
         let (given, formats) = (self.parameters.len(), self.formats.len());
         if given != required {

@@ -120,7 +120,7 @@ impl PlanRun {
         }
         Ok(Some(match self.finish(cx).await? {
             None => format!("SELECT {sent}"),
-            // Postgres counts only the last piece of what a write returned.
+            // When a write's rows are fetched in batches, Postgres's command tag counts only the last batch.
             Some(tag) if self.position > sent => {
                 format!("{}{sent}", tag.trim_end_matches(|c: char| c.is_ascii_digit()))
             }
@@ -128,7 +128,7 @@ impl PlanRun {
         }))
     }
 
-    /// `paced` says that the client reads in pieces, and may run other statements in between.
+    /// `paced` says that the client fetches the rows in batches, and may run other statements in between.
     pub(super) async fn start(&mut self, paced: bool, cx: &mut RunContext<'_>) -> Result<()> {
         let mut execution = Execution {
             txn: cx.txn,
@@ -154,7 +154,7 @@ impl PlanRun {
         let row = row.map_err(|error| self.without_position(error))?;
         self.history.note(row.as_ref());
         let Some(row) = row else { return Ok(None) };
-        // Another router has changed the table, and this one has yet to hear of it.
+        // Another router has changed the table, and this router's catalog is out of date.
         if Some(backend::row_values(&row)?.len()) != self.columns().map(<[_]>::len) {
             cx.txn.database().reload_catalog().await?;
             return Err(changed_result());
@@ -206,7 +206,7 @@ impl PlanRun {
         Ok(tag)
     }
 
-    /// A position in a statement that the router wrote would point at nothing in the client's.
+    /// Removes an error's position, which refers to SQL that the router wrote and not to the client's statement.
     fn without_position(&self, error: Error) -> Error {
         if self.route.describable { error.without_field(b'P') } else { error }
     }

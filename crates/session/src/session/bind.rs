@@ -33,7 +33,8 @@ impl Session {
         self.open_portal(bind.portal, bound, ReplyAction::Keep).await
     }
 
-    /// Readies the session for a new portal of this name.
+    /// Readies the session for a new portal of this name: closes the old unnamed portal, or checks that the name is
+    /// free.
     #[inline]
     pub(super) async fn make_way(&mut self, name: &[u8]) -> Result<()> {
         if self.portals.has_pending() {

@@ -111,7 +111,7 @@ impl Session {
             }
             _ => Err(portal::missing("cursor", name)),
         };
-        // A cursor that holds its rows is none the worse for an error.
+        // A committed cursor `WITH HOLD` has stored its rows, so it stays usable after an error.
         if moved.is_ok() || portal.life == PortalLife::Held {
             self.portals.put(name, portal);
         }

@@ -1,4 +1,4 @@
-//! Describe, of statements and portals.
+//! Handles the extended protocol's Describe message, for statements and portals.
 
 use std::sync::Arc;
 
@@ -88,7 +88,8 @@ impl Session {
         }
         let returning = |columns| Arc::new(Description { parameter_types: prepared.types().to_vec(), columns });
         let description = match &prepared.command {
-            // These two depend on what their names stand for at the moment, so they are not kept.
+            // What `EXECUTE` and `FETCH` return depends on what their names refer to now, so their descriptions are not
+            // cached.
             Some(Command::Execute { name, explain, .. }) if explain.is_empty() => {
                 let named = self.statements.get(name.as_bytes()).ok();
                 return Ok(returning(named.and_then(|named| named.description()?.columns.clone())));

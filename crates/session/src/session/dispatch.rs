@@ -25,7 +25,7 @@ pub(super) enum Dispatch {
 }
 
 impl Session {
-    /// Comes before a statement is routed, since it settles which map and catalog hold for it.
+    /// Fixes the shard map and the catalog for a statement, so it must be called before the statement is routed.
     #[inline]
     pub(super) async fn enter(&mut self) -> Result<()> {
         if self.txn.must_reload() {
@@ -78,7 +78,7 @@ impl Session {
     #[inline]
     pub(super) fn destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
         let destination = match route.destination(arguments, &self.txn.topology().map) {
-            // Like NOTIFY, so that one client's notifications keep their order.
+            // `pg_notify` runs on the home shard, as NOTIFY does, so that one client's notifications keep their order.
             Destination::Anywhere if route.effects.notifies && self.txn.participants().is_empty() => {
                 Destination::Shard(ShardId::HOME)
             }

@@ -1,4 +1,4 @@
-//! Execute and Close.
+//! Handles the extended protocol's Execute and Close messages.
 
 use bytes::BufMut;
 
@@ -13,7 +13,8 @@ use shardwire_cluster::connection::ReplyAction;
 use shardwire_txn::participant::Participant;
 
 impl Session {
-    /// A portal that the router does not know may be a cursor that a function opened.
+    /// Starts relaying to the shard that has this portal. One that the router does not know may be a cursor that a
+    /// function opened.
     #[inline]
     pub(super) async fn relay_to_portal(&mut self, name: &[u8]) -> Result<&mut Participant> {
         let shard = match self.portals.get(name).map(|portal| &portal.state) {
@@ -78,7 +79,7 @@ impl Session {
                 self.reply(backend::EMPTY_QUERY).map(|()| None)
             }
             PortalState::Command(bound) => {
-                // Put back first, since the command may end the transaction and its portals.
+                // The portal is put back first, since the command may end the transaction and close its portals.
                 self.portals.put(name, portal);
                 self.check_not_failed(bound.prepared.command.as_ref())?;
                 let command = bound.prepared.command.as_ref().ok_or_else(cannot_run)?;
@@ -101,7 +102,7 @@ impl Session {
     }
 
     pub(super) async fn close(&mut self, subject: Subject, name: &[u8]) -> Result<()> {
-        // An error in what is still owed would have this Close skipped.
+        // Earlier requests are answered first: if one of them fails, Postgres would skip this Close.
         self.drain().await?;
         match subject {
             Subject::Statement => self.statements.remove(name),

@@ -16,7 +16,7 @@ impl Session {
     pub(super) async fn sync(&mut self) -> Result<()> {
         let commits = self.txn.commits_by_sync();
         if let Some(shard) = self.batch.relaying.filter(|_| commits || self.txn.block() == BlockState::Explicit) {
-            // Behind the statement, so that the whole exchange is one round trip.
+            // The Sync is sent right behind the statement, so that the whole exchange is one round trip.
             let participant = self.txn.participant(shard)?;
             if participant.is_unsynced() {
                 participant.sync();
@@ -121,7 +121,7 @@ impl Session {
         Ok(())
     }
 
-    /// In a failed block Postgres takes nothing but a way out of it.
+    /// In a failed block, Postgres accepts only the commands that end it or roll back to a savepoint.
     #[inline]
     pub(super) fn check_not_failed(&self, command: Option<&Command>) -> Result<()> {
         if self.txn.block() != BlockState::Failed || command.is_some_and(Command::leaves_failure) {

@@ -53,7 +53,7 @@ pub struct Session {
     batch: Batch,
     hints: Hints,
     listener: Listener,
-    /// The settings as the client last heard of them, in `ParameterStatus` messages.
+    /// The settings as last reported to the client in `ParameterStatus` messages.
     reported_settings: Arc<Settings>,
     meter: Meter,
 }
@@ -66,11 +66,11 @@ struct Batch {
     parse_owed: bool,
     /// The shard that the last relayed frames went to.
     relaying: Option<ShardId>,
-    /// Lasts until the client is next told that the router is ready, or is waited for.
+    /// The permits for a very long statement, held until the next `ReadyForQuery` or wait for the client.
     turn: Turn,
 }
 
-/// What the client connected to, and what else it could have.
+/// The kind of database that the client connected to, and the names of all databases.
 pub struct DatabaseChoice {
     pub purpose: Purpose,
     /// What `pg_database` lists.
@@ -121,7 +121,7 @@ impl Session {
         }
     }
 
-    /// Serves the client on this thread, and returns it if it should go on elsewhere.
+    /// Serves the client on this worker thread. Returns the session if it should move to another worker.
     async fn run_on_worker(mut self: Box<Self>) -> Option<(WorkerId, Box<Self>)> {
         self.socket.migrate();
         match self.serve().await {
@@ -156,7 +156,8 @@ impl Session {
         self.socket.close().await;
     }
 
-    /// Ends when the client says goodbye, with a fatal error, or with the worker to move to.
+    /// Handles messages until the client sends Terminate, an error is fatal, or the session should move to the worker
+    /// that is returned.
     async fn serve(&mut self) -> Result<Option<WorkerId>> {
         loop {
             if self.socket.has_long_statement() && WorkerId::current() != WorkerId::Shared {
@@ -172,7 +173,7 @@ impl Session {
             match (frame[0], self.batch.phase) {
                 (b'X', _) => return Ok(None),
                 (b'Q' | b'F', Phase::InBatch) => {
-                    // An error in the batch before it has the message skipped.
+                    // As in Postgres, this message is skipped if an earlier one in the batch failed.
                     if let Err(error) = Box::pin(self.answer_batch()).await {
                         Box::pin(self.fail(error)).await?;
                         self.batch.phase = Phase::Skipping;
@@ -211,7 +212,7 @@ impl Session {
         if frame.len() >= LONG_TOKENS
             && let Message::Query(sql) | Message::Parse { sql, .. } = &message
         {
-            // The tokens are dropped before the wait, and read again after it.
+            // The tokens are dropped before the wait to free their memory, and the text is lexed again after it.
             let tokens = Lexed::new(sql).map_or(0, |lexed| lexed.statements().map(|one| one.tokens.len()).sum());
             Box::pin(self.wait_for_turn(tokens)).await?;
         }

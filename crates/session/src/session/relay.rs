@@ -67,7 +67,7 @@ impl Session {
         .await
     }
 
-    /// Sends a reply of the router's own, in its turn.
+    /// Sends a reply that the router made itself, after any replies that the relayed shard still owes.
     #[inline]
     pub(super) fn reply(&mut self, frame: &'static [u8]) -> Result<()> {
         match self.batch.relaying {
@@ -77,7 +77,7 @@ impl Session {
         Ok(())
     }
 
-    /// Says so if the shard was lost while a write's commit was on its way.
+    /// Turns the error into "outcome unknown" if the shard was lost while it may have been committing a write.
     pub(super) fn mark_in_doubt(&self, error: Error) -> Error {
         match self.relay_participant() {
             Some(participant) if participant.may_have_written && participant.loss().is_some() => {
@@ -137,7 +137,8 @@ impl Session {
         })
     }
 
-    /// Waits for the description before anything runs: rows of another shape must not reach the client.
+    /// Prepares the statement on a shard, and waits for its description before anything runs. Rows with other columns
+    /// than the client was told of must not reach it.
     async fn prepare_on(
         &mut self,
         shard: ShardId,

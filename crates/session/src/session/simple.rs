@@ -123,7 +123,8 @@ impl Session {
         self.drain().await.map(|()| tag)
     }
 
-    /// Postgres parses a whole message before it runs any of it, so it checks the syntax of any that is not cached.
+    /// Has a shard check the syntax of a whole message, unless all its statements are known to parse. Postgres runs
+    /// none of a message that has a syntax error anywhere.
     pub(super) async fn check_syntax(&mut self, lexed: &Lexed<'_>) -> Result<()> {
         // Only a statement that the parser has read has a footprint.
         let is_known = |statement: Statement<'_>| match Command::parse(&statement) {
@@ -143,7 +144,8 @@ impl Session {
             return Ok(());
         };
         let Ok(control) = shard.control().await else { return Ok(()) };
-        // The comma stops Postgres before it analyses anything. An error at the comma means that all else was valid.
+        // The added comma is a syntax error, so Postgres analyzes nothing. An error at the comma means that all before
+        // it was valid.
         let text = format!("{}\n;,", first.text);
         let at_comma = ErrorPosition::Original(text.chars().count() as u32);
         match control.prepare(&text).await {

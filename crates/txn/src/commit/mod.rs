@@ -1,7 +1,7 @@
 //! Commits a transaction that may have written several shards, on all of them or on none.
 //!
-//! This file picks the cheapest way that is atomic. Shards whose commit can neither fail nor change anything are left
-//! open for the caller to end afterwards, so their locks last until the writes are visible.
+//! This file picks the cheapest way that is atomic. A shard whose commit can neither fail nor change anything is left
+//! open for the caller to end afterwards, so that its locks last until the writes are visible.
 
 mod two_phase;
 mod vote;
@@ -47,7 +47,8 @@ pub(crate) async fn commit_several(
     participants.stop_cancels().await;
 
     let (mut writers, mut readers): (Vec<_>, Vec<_>) = votes.into_iter().partition(|vote| vote.wrote);
-    // The commit of a reader with a held cursor can fail. It is the commit point if it can be, and else precedes it.
+    // A shard that only read can still fail to commit, if it declared a cursor `WITH HOLD`. One such shard becomes the
+    // coordinator if all writers can be prepared. The others commit before the writers do.
     readers.retain(|vote| vote.close_cursors.is_some());
     if !writers.is_empty()
         && writers.iter().all(Vote::can_prepare)
@@ -109,7 +110,8 @@ async fn commit_writers(
     two_phase.run(settings_interfere, client.changed_schema()).await
 }
 
-/// A transaction that fails leaves no cursor behind.
+/// Closes the held cursors of readers that committed before the transaction failed. In Postgres, a failed transaction
+/// leaves no cursor behind.
 async fn close_committed_cursors(participants: &mut Participants, readers: &[Vote]) {
     for reader in readers {
         if let (Ok(participant), Some(sql)) = (participants.get(reader.shard), &reader.close_cursors)
@@ -136,14 +138,14 @@ pub(crate) async fn commit_one(participant: &mut Participant) -> Result<()> {
     })
 }
 
-/// Sends a statement that ends a transaction, and goes by its tag alone. After the tag, Postgres may still report a
-/// cancel that came too late, or close the connection.
+/// Sends a statement that ends a transaction, and takes the outcome from its command tag alone. After the tag, Postgres
+/// may still report a cancel that came too late, or close the connection.
 async fn end_with(participant: &mut Participant, sql: &str, tag: &str) -> Result<()> {
     participant.query(sql, ReplyAction::Keep);
     let outcome = loop {
         match participant.reply().await {
             Ok(Reply::Complete(given)) if given == tag => break Ok(()),
-            // This is how a transaction that had failed already answers, with no error.
+            // Postgres answers with this tag, and no error, if the transaction had already failed.
             Ok(Reply::Complete(given)) if given == "ROLLBACK" => {
                 break Err(Error::new(
                     sqlstate::TRANSACTION_ROLLBACK,

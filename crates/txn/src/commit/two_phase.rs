@@ -36,7 +36,7 @@ pub struct TwoPhase<'a> {
     id: String,
     coordinator: Writer<'a>,
     others: Vec<Voter<'a>>,
-    /// The coordinator was told to commit, and only recovery can find out whether that holds.
+    /// The coordinator was told to commit, but only recovery can find out whether it did.
     is_in_doubt: bool,
 }
 
@@ -89,11 +89,12 @@ impl<'a> TwoPhase<'a> {
         decided
     }
 
-    /// The coordinator keeps the client's role: its commit runs the query of a held cursor.
+    /// Inserts the transaction's id on the coordinator, uncommitted. The connection keeps the client's role, because
+    /// its commit may run the query of a cursor `WITH HOLD`.
     async fn insert_decision(&mut self) -> Result<()> {
         let (overrides, limit) = (overrides(&self.coordinator, "LOCAL"), SILENCE_LIMIT.as_millis());
         let participant = &mut *self.coordinator.participant;
-        // A client can ask for plans and parameters in its notices and errors, and these would hold the secret.
+        // A client can have plans and parameters sent to it as notices, and those would reveal the cluster's secret.
         let sql = format!(
             "{overrides} SET LOCAL client_min_messages = error; SET LOCAL lock_timeout = 0; \
              SET LOCAL idle_in_transaction_session_timeout = {limit}"
@@ -128,7 +129,8 @@ impl<'a> TwoPhase<'a> {
         confirmed.map_err(|cause| unknown_outcome(participant.shard_name(), &cause))
     }
 
-    /// Never fails: what is not finished here is finished by recovery, the same way.
+    /// Commits or rolls back the prepared parts on the chosen shards. It never fails: recovery finishes whatever is
+    /// left, with the same outcome.
     async fn finish(&mut self, outcome: Decision, chosen: impl Fn(ShardId) -> bool) {
         let others = self.others.iter_mut().filter(|other| other.prepared && chosen(other.name.shard));
         let finishes = join_all(others.map(|other| other.finish(outcome, self.topology, self.logins)));
@@ -159,7 +161,8 @@ impl Voter<'_> {
         if outlast_transaction {
             participant.forget_settings();
         }
-        // The role that prepares is the one that may finish, so it must be a login that recovery knows.
+        // Only a superuser or the role that prepared a transaction may finish it. So it is prepared as the login role,
+        // which recovery can connect as.
         let as_login = format!("SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; {overrides}");
         participant.query(&format!("{as_login} SET LOCAL client_min_messages = warning"), ReplyAction::Swallow);
         let (name, notices) = (self.name.to_string(), participant.notice_count());
@@ -177,7 +180,7 @@ impl Voter<'_> {
     async fn finish(&mut self, outcome: Decision, topology: &Topology, logins: &[Login]) {
         let participant = &mut *self.writer.participant;
         participant.query(&outcome.statement(&self.name), ReplyAction::Swallow);
-        // Another connection may do, and then the client still reads its own writes.
+        // If this connection fails, another is tried at once, so that the client still reads its own writes.
         if participant.settle().await.is_err()
             && let Err(error) = recovery::finish_by_name(topology, logins, &self.name, outcome).await
         {
@@ -209,7 +212,7 @@ fn explain_refusal(error: Error) -> Error {
         .with_hint("Write one key in each such transaction, or replace pg_notify() with a NOTIFY statement.")
 }
 
-/// Shows the coordinator that the router is alive for as long as `work` takes.
+/// Sends empty queries to the coordinator while `work` runs, so that its idle timeouts do not end the session.
 async fn with_heartbeat<T>(coordinator: &mut Participant, work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     loop {

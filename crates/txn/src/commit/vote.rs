@@ -1,4 +1,4 @@
-//! Asks a shard what its part of the transaction holds, since the router can only guess that from the statements.
+//! Asks a shard before the commit whether it wrote and can be prepared, which the router can only guess from the SQL.
 
 use crate::participant::Participant;
 use shardwire_base::error::{Error, Result};
@@ -30,7 +30,8 @@ pub struct Vote {
     /// The value of `synchronous_commit` that is durable, and no weaker than the client's.
     pub durable_level: &'static str,
     pub has_set_role: bool,
-    /// Present if its commit runs the query of a cursor `WITH HOLD`, which can fail.
+    /// The statements that close its cursors `WITH HOLD`, if it declared any. The commit runs their queries, and so can
+    /// fail.
     pub close_cursors: Option<String>,
     /// It holds a cursor or has used a foreign table.
     is_unpreparable: bool,
@@ -40,7 +41,7 @@ pub struct Vote {
 }
 
 impl Vote {
-    /// Runs the deferred checks and triggers first, since they may write too.
+    /// Asks a shard for its vote. Deferred constraints and triggers run first, since they may write too.
     pub async fn collect(participant: &mut Participant) -> Result<Self> {
         if participant.status() == Status::Idle {
             participant.begin("BEGIN");
@@ -72,11 +73,11 @@ impl Vote {
         self.allows_prepared && !self.is_unpreparable && !self.may_be_unpreparable
     }
 
-    /// The coordinator alone is never prepared, so it is the writer that is least likely to allow that. If two do not,
-    /// Postgres says so and nothing is committed.
+    /// The writer with the highest rank becomes the coordinator. Only the coordinator is never prepared, so the rank
+    /// favors a shard that cannot be. If another cannot be either, its `PREPARE` fails and nothing is committed.
     pub fn rank_as_coordinator(&self) -> impl Ord + use<> {
         let Self { allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, shard, .. } = *self;
-        // A statement over several shards marks them all, but temporary tables are on the home shard.
+        // A statement over several shards marks them all as pinned, but temporary tables exist only on the home shard.
         let may_have_temporary_tables = is_pinned && shard == ShardId::HOME;
         (!allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, may_have_temporary_tables, shard)
     }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use shardwire_base::placement::ShardId;
 
-/// A server process. A transaction goes by the one that it started on.
+/// A server process. A transaction over several shards is identified by the backend of its first connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Backend {
     pub shard: ShardId,
@@ -17,7 +17,7 @@ pub struct Wait {
     pub waiter: Backend,
     pub blocker: Backend,
     pub shard: ShardId,
-    /// Microseconds by that shard's clock. It tells one wait from the next, and which came last.
+    /// When the wait began, in microseconds by that shard's clock. It tells two waits apart, and orders them.
     pub since: i64,
 }
 
@@ -45,8 +45,8 @@ impl WaitGraph {
         Self { waits: &self.waits & &other.waits, spanning: &self.spanning & &other.spanning }
     }
 
-    /// Adds transactions in the order in which they began to wait; one that closes a cycle is a victim. So a later
-    /// waiter never changes the verdict on an earlier one, whenever a router happens to look.
+    /// Adds transactions to the graph in the order in which they began to wait; one that closes a cycle is a victim. A
+    /// later waiter thus never changes whether an earlier one is a victim, whenever a router reads the graph.
     pub fn victims(&self) -> Vec<Victim> {
         let mut all = WaitsByWaiter::new();
         for wait in &self.waits {

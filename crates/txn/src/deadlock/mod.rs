@@ -23,12 +23,13 @@ use shardwire_cluster::database::Database;
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::topology::Topology;
 
-/// Also how old a transaction must be for the shards to be asked about it.
+/// The time between checks, and how old a transaction must be to cause one.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// The upper half of a tag's first key. The lower half is the shard, and the second key is the pid.
 const TAG_MARK: i32 = i16::from_be_bytes(*b"sw") as i32;
 
-/// Waits for a row name no database, so backends are matched to this shard by their own.
+/// Lists a shard's tags and lock waits. A wait for a row names no database in `pg_locks`, so the database is taken from
+/// `pg_stat_activity`.
 const LOCKS: &str = "SELECT l.pid, l.granted, l.classid::int8, l.objid::int8, \
         (extract(epoch FROM l.waitstart) * 1000000)::int8, CASE WHEN NOT l.granted THEN pg_blocking_pids(l.pid) END \
     FROM pg_catalog.pg_locks l JOIN pg_catalog.pg_stat_activity a USING (pid) \
@@ -63,7 +64,7 @@ pub fn tag(first_shard: ShardId, first_pid: i32) -> String {
 impl Deadlocks {
     pub fn spawn(database: &Arc<Database>) -> Arc<Self> {
         let deadlocks = Arc::new(Self::default());
-        tokio::spawn(Arc::clone(&deadlocks).patrol(Arc::downgrade(database)));
+        tokio::spawn(Arc::clone(&deadlocks).run(Arc::downgrade(database)));
         deadlocks
     }
 
@@ -73,7 +74,7 @@ impl Deadlocks {
         Watch { deadlocks: Arc::clone(self), first, since }
     }
 
-    async fn patrol(self: Arc<Self>, database: Weak<Database>) {
+    async fn run(self: Arc<Self>, database: Weak<Database>) {
         while let Some(topology) = database.upgrade().map(|database| database.topology()) {
             if self.watched.lock().values().any(|watched| watched.since.elapsed() >= LOOK_EVERY) {
                 self.break_cycles(&topology).await;
@@ -88,7 +89,8 @@ impl Deadlocks {
         if !graph.victims().iter().any(|victim| self.watched.lock().contains_key(&victim.transaction)) {
             return;
         }
-        // Shards answer at different moments. Waits seen both times did all exist at one moment, in between.
+        // Shards answer at different moments, so one reading may show a cycle that never existed. Waits that are in
+        // both readings did all exist at once.
         let confirmed = graph.common_with(&look(topology).await);
         let cancels = confirmed.victims().into_iter().filter_map(|victim| {
             let watched = self.watched.lock();
@@ -105,14 +107,15 @@ impl Deadlocks {
 impl Drop for Watch {
     fn drop(&mut self) {
         let mut watched = self.deadlocks.watched.lock();
-        // The connection may have been lent again already.
+        // The connection may already be in use by another transaction, whose entry must stay.
         if watched.get(&self.first).is_some_and(|watched| watched.since == self.since) {
             watched.remove(&self.first);
         }
     }
 }
 
-/// A shard that does not answer adds nothing, which can hide a cycle but never make one up.
+/// Reads the lock waits of all shards. One that does not answer adds nothing, which can hide a cycle but never invent
+/// one.
 async fn look(topology: &Topology) -> WaitGraph {
     let mut whole = WaitGraph::default();
     for part in join_all(topology.shards.iter().map(|shard| in_time(look_at(shard)))).await {

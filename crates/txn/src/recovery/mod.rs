@@ -1,4 +1,4 @@
-//! Finishes the commits that a dead router or a crashed shard left prepared. Any router does it, for all of them.
+//! Finishes the commits that a dead router or a crashed shard left prepared, whichever router began them.
 //!
 //! Nothing is guessed from age: a transaction is rolled back only once its coordinator can no longer commit it.
 
@@ -26,7 +26,8 @@ use shardwire_cluster::shard::Shard;
 use shardwire_cluster::topology::Topology;
 
 const ROUND_EVERY: Duration = Duration::from_secs(1);
-/// Younger transactions are left alone only to save work: their owners are nearly always about to finish.
+/// Younger prepared transactions are skipped only to save work: the router that began one is nearly always about to
+/// finish it.
 const OVERDUE_AFTER: Duration = Duration::from_millis(500);
 const DECISIONS_AT_ONCE: usize = 20_000;
 
@@ -53,7 +54,7 @@ pub fn spawn(database: &Arc<Database>) -> Arc<AtomicUsize> {
     gauge
 }
 
-/// Finishes every prepared transaction whose owner is gone, and returns how many are still prepared.
+/// Finishes every prepared transaction whose router is gone, and returns how many are still prepared.
 pub async fn settle(topology: &Topology, logins: &[Login]) -> Result<usize> {
     let mut left = 0;
     for shard in &topology.shards {
@@ -64,7 +65,7 @@ pub async fn settle(topology: &Topology, logins: &[Login]) -> Result<usize> {
     Ok(left)
 }
 
-/// For an owner that knows the outcome but has lost its connection.
+/// Finishes a prepared transaction for a router that knows the outcome, but has lost the connection that prepared it.
 pub async fn finish_by_name(
     topology: &Topology,
     logins: &[Login],
@@ -81,16 +82,19 @@ pub async fn finish_by_name(
     .await
 }
 
-/// Returns whether more decisions wait to be forgotten than one round takes.
+/// Finishes overdue prepared transactions, and deletes the decisions that none needs any more. Returns whether so many
+/// were deleted that the next round should start at once.
 async fn round(topology: &Topology, logins: &[Login], in_doubt: &AtomicUsize) -> bool {
-    // Read before the names: a transaction decided by now was prepared by now, so they show all that is left of it.
+    // Decisions are read before the list of prepared transactions. A transaction is prepared before it is decided, so
+    // that list includes every unfinished part of these.
     let decisions = join_all(topology.shards.iter().map(|shard| in_time(decisions_on(shard)))).await;
     let counts = join_all(topology.shards.iter().map(|shard| recover(topology, logins, shard))).await;
     in_doubt.store(counts.iter().flatten().sum(), Ordering::Relaxed);
     if decisions.iter().flatten().all(Vec::is_empty) {
         return false;
     }
-    // A part that is finished on its primary alone would be prepared again after a failover, and need its decision.
+    // The list must hold for the standbys too. A part that is finished only on the primary would reappear as prepared
+    // after a failover, and need its decision.
     let Ok(names) = try_join_all(topology.shards.iter().map(|shard| in_time(names_on(shard)))).await else {
         return false;
     };
@@ -145,8 +149,8 @@ async fn finish(prepared: &PreparedPart, outcome: Decision, shard: &Shard, login
     finished
 }
 
-/// Tries the owner's own insert. A conflict means that it committed, success that it never can, and a wait that it is
-/// still at work.
+/// Finds out a transaction's outcome by inserting its id into `shardwire.decisions`, as its router did. A conflict
+/// means that it committed, success that it never can, and a lock wait that it is still running (`None`).
 async fn ask(coordinator: &Shard, id: &str) -> Result<Option<Decision>> {
     let mut control = coordinator.control().await?;
     // Never committed: dropping it rolls it back.

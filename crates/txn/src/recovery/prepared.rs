@@ -36,7 +36,7 @@ impl PreparedPart {
         for row in control.query(&control.prepare_cached(SCAN).await?, &[]).await? {
             let name = PreparedName::parse(row.try_get(0)?);
             let Some(name) = name.filter(|name| name.cluster == cluster && name.shard == shard) else { continue };
-            // A clock that was set back must not make it wait.
+            // The absolute value keeps a clock that was set back from delaying recovery.
             let age = Duration::try_from_secs_f64(row.try_get::<_, f64>(2)?.abs()).unwrap_or_default();
             let owner: Option<String> = row.try_get(1)?;
             let within_rights = row.try_get::<_, Option<bool>>(3)? == Some(true);
@@ -73,7 +73,7 @@ impl PreparedPart {
     }
 }
 
-/// Outside any pool, because every pooled connection may be waiting for this transaction's locks.
+/// Runs the statement on a new connection, because every pooled one may be waiting for this transaction's locks.
 async fn run_as(shard: &Shard, login: Option<&Login>, statement: &str) -> Result<()> {
     let mut connection = shard.connect(ServerRole::Primary, login).await?;
     connection.query(SETTINGS, ReplyAction::Swallow);

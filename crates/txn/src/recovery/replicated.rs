@@ -1,8 +1,8 @@
-//! Reads what a failover cannot take back.
+//! Reads decisions and prepared transactions in a way that no failover can undo.
 //!
-//! A commit normally shows only once the synchronous standbys have it. It shows earlier if its wait for them is
-//! cancelled, or if the server restarts. Standbys receive the log in order, so a later commit that does wait for them
-//! proves that they have everything before it.
+//! A commit normally becomes visible only once the synchronous standbys have it. It is visible earlier if its wait for
+//! them is cancelled, or if the server restarts. Standbys receive WAL in order, so a later commit that does wait for
+//! them proves that they have everything before it.
 
 use futures_util::future::BoxFuture;
 use tokio_postgres::Client;
@@ -51,7 +51,7 @@ async fn read_and_wait(shard: &Shard, sql: &str) -> Result<Vec<String>> {
         _ => error.into(),
     })?;
     let row = session.query_typed_one(sql, &[]).await?;
-    // Only a transaction that wrote to the log waits, and locking a row does that.
+    // Only a commit that wrote WAL waits for the standbys, and locking a row writes some.
     session.batch_execute("SELECT FROM shardwire.identity FOR KEY SHARE").await?;
     let warnings = session.warnings();
     session.batch_execute("COMMIT").await?;

@@ -13,14 +13,14 @@ use shardwire_sql::lexer::OwnedStatement;
 
 pub const ROLE: &str = "role";
 pub const AUTHORIZATION: &str = "session_authorization";
-/// Follows from the role. It is kept to be reported, and cannot be set.
+/// This setting follows from the role. It is kept to be reported to the client, and cannot be set.
 pub const SUPERUSER: &str = "is_superuser";
 const DEFAULT_ISOLATION: &str = "default_transaction_isolation";
 pub const CONSISTENT_READS: &str = "shardwire.consistent_reads";
 pub const MULTI_SHARD: &str = "shardwire.multi_shard";
 pub const MULTI_COLO: &str = "shardwire.multi_colo";
 
-/// They belong to the open transaction, and are never replayed as settings.
+/// The settings that belong to the open transaction. They are never replayed with the session's settings.
 pub const MODES: [&str; 3] = ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];
 
 /// How long a `SET` lasts.
@@ -33,16 +33,17 @@ pub enum SettingScope {
 
 pub type SettingValues = BTreeMap<String, String>;
 
-/// What holds for a client that has set nothing since it logged in.
+/// The settings of a client that has changed none since it logged in.
 #[derive(Clone, Default)]
 pub struct Baseline {
     /// From the startup message. `RESET` goes back to these.
     pub startup: SettingValues,
-    /// What the server reports under `startup`, by its own spelling of the names.
+    /// The `ParameterStatus` values that the server reports with `startup` applied, with the names as it spells them.
     pub reported: Vec<(String, String)>,
     pub search_path: String,
     pub login_role: String,
-    /// It may come from the database or the role, and decides whether a consistent read takes one snapshot.
+    /// The value of `default_transaction_isolation`, which may come from the database or the role. It decides whether a
+    /// consistent read keeps one snapshot for the whole transaction.
     pub default_isolation: Option<String>,
     /// Custom settings that the client has ever set. Postgres knows them from then on, if only as `''`.
     pub defined: BTreeSet<String>,
@@ -63,11 +64,11 @@ impl Baseline {
 pub struct Settings {
     baseline: Arc<Baseline>,
     changed: SettingValues,
-    /// Equal for settings that replay the same; 0 for those of a new connection.
+    /// A hash that is equal for settings that are replayed alike. It is 0 for the settings of a new connection.
     pub fingerprint: u128,
     /// Like `fingerprint`, over the settings that can change what a statement's text means.
     pub meaning: u128,
-    /// With `$user` resolved.
+    /// The schemas of `search_path`, with `$user` resolved.
     pub search_path: Vec<String>,
     pub search_path_digest: u128,
 }
@@ -118,7 +119,7 @@ impl Settings {
         }
     }
 
-    /// Whether a transaction begins in the same modes under both.
+    /// Whether `BEGIN` gives the same transaction modes under both sets of settings.
     pub fn begins_like(&self, other: &Self) -> bool {
         [DEFAULT_ISOLATION, "default_transaction_read_only", "default_transaction_deferrable"]
             .iter()

@@ -10,22 +10,25 @@ use shardwire_base::error::Result;
 use shardwire_cluster::connection::ReplyAction;
 use shardwire_sql::quote;
 
-/// Held at their values at login, since a connection opened later, or to another shard, may have other defaults.
+/// These are always replayed, with their values at login unless the client changed them. A connection opened later, or
+/// to another shard, may have other defaults.
 const HELD_FROM_LOGIN: [&str; 4] = ["datestyle", "intervalstyle", "timezone", DEFAULT_ISOLATION];
 
 /// Which settings a connection is given when it is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SettingsSync {
-    /// The client's present ones.
+    /// The client's current settings.
     Current,
-    /// Those under which its `BEGIN` gets the transaction's modes. It has to catch up afterwards.
+    /// The settings under which `BEGIN` gets the transaction's modes. [`Participant::catch_up`] must apply the current
+    /// ones afterwards.
     ToBegin,
-    /// None: it keeps whatever it has.
+    /// The connection keeps whatever settings it has.
     Any,
 }
 
 impl Participant {
-    /// Applies `settings` for good. This waits, so that a later failure of the client's statement cannot undo it.
+    /// Applies `settings` to the connection's session. It waits for them to commit, so that a later failure of the
+    /// client's statement cannot roll them back.
     pub(crate) async fn adopt(&mut self, settings: &Settings) -> Result<()> {
         self.query(&settings.replay().join("; "), ReplyAction::Swallow);
         self.settings = None;
@@ -66,7 +69,8 @@ impl Settings {
         statements
     }
 
-    /// `None` is a setting's default. The role comes last, since it may lack the right to set the others.
+    /// The names and values to replay, in order; `None` is a setting's default. The role comes last, since it may lack
+    /// the right to set the others.
     pub(super) fn replayed(&self) -> Vec<(&str, Option<&str>)> {
         let baseline = &*self.baseline;
         let held = HELD_FROM_LOGIN.into_iter().chain(["search_path"]);

@@ -45,7 +45,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Before any shard has joined, a borrowed connection says whether the statement is valid.
+    /// Runs `sql` on every shard that has joined. If none has, a side query checks that the statement is valid.
     async fn run_everywhere(&mut self, sql: &str) -> Result<()> {
         if self.participants.is_empty() {
             return self.try_out(|connection| connection.run(sql)).await.map(drop);

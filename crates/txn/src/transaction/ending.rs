@@ -85,7 +85,7 @@ impl Transaction {
         self.participants.iter_mut().for_each(|participant| participant.catch_up(self.client.settings()));
         self.participants.settle().await?;
         commit_several(&mut self.participants, &self.cluster, &self.client).await?;
-        // Only now can a listener that wakes up see every row.
+        // Notifications are sent after the commit, so that a listener that wakes up sees the rows on every shard.
         if let Err(error) = self.queue_notifications().await {
             tracing::warn!(%error, "a committed transaction's NOTIFY was not sent");
         }
@@ -93,7 +93,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// The writes are safe by now, and these shards have nothing to commit, so a failure here changes nothing.
+    /// Ends the transaction on the shards that were only read. The writes are committed, so errors are ignored.
     async fn release_readers(&mut self) {
         if self.participants.iter().any(|participant| !participant.is_idle()) {
             self.participants.iter_mut().for_each(Participant::send_commit);
@@ -101,7 +101,8 @@ impl Transaction {
         }
     }
 
-    /// Without a writer the home shard sends them, so that one client's notifications keep their order.
+    /// Queues the deferred `NOTIFY` statements on a shard that wrote. If none did, the home shard sends them, so that
+    /// one client's notifications keep their order.
     async fn queue_notifications(&mut self) -> Result<()> {
         for action in std::mem::take(&mut self.block.deferred) {
             if let Deferred::Notify(sql) = action {
@@ -141,7 +142,7 @@ impl Transaction {
         if self.has_savepoint() {
             join_all(self.participants.iter_mut().map(Participant::force_failure)).await;
         }
-        // A shard that was lost, or that failed before its savepoints were replayed, takes the savepoints with it.
+        // The savepoints are unusable if a shard was lost, or failed before they were replayed on it.
         let keeps_savepoints =
             |participant: &Participant| participant.status() == Status::Failed && participant.loss().is_none();
         if !(self.has_savepoint() && self.participants.iter().all(keeps_savepoints)) {
@@ -177,7 +178,7 @@ impl Transaction {
         }
     }
 
-    /// Readies an open block for the time until the client's next message.
+    /// Prepares an open block to wait for the client's next message.
     pub async fn rest(&mut self) -> Result<()> {
         self.client.sequences.end_batch();
         self.participants.rest().await

@@ -71,7 +71,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Readies a shard for a statement that any can answer, passing over those that are down.
+    /// Joins some shard for a statement that any shard can answer, skipping those that are down.
     pub async fn join_any(&mut self, access: Access) -> Result<ShardId> {
         let mut attempts = self.topology().shards.len();
         loop {
@@ -84,7 +84,8 @@ impl Transaction {
         }
     }
 
-    /// A shard that is held already, or else a random one among those that can serve soonest.
+    /// A shard that the client already has a connection to, or else a random one, preferring those that are reachable
+    /// and have a free connection.
     pub fn any_shard(&self) -> ShardId {
         self.participants.any_shard(&self.cluster)
     }

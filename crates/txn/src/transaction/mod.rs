@@ -1,9 +1,10 @@
 //! A client's transaction over any number of shards.
 //!
-//! The router, not a shard, knows the transaction's status. A connection joins when a statement first needs its
-//! shard, and is then brought to where the others are: settings, `BEGIN`, savepoints.
+//! The router, not a shard, knows the transaction's status. A connection joins when a statement first needs its shard,
+//! and then replays the client's settings, `BEGIN` and savepoints.
 //!
-//! The state is in five parts with one job each. The files of this folder hold the steps that need several of them.
+//! The state is split into the fields of [`Transaction`], with one job each. The files of this folder hold the steps
+//! that need several of them.
 
 mod control;
 mod ending;
@@ -39,7 +40,8 @@ use shardwire_cluster::target::Target;
 use shardwire_cluster::topology::Topology;
 
 pub struct Transaction {
-    /// Declared before `cluster`, so that the connections are let go before a cutover that waits for them goes on.
+    /// Declared before `cluster`, so that the connections are released before the admission permit that a cutover waits
+    /// for.
     participants: Participants,
     cluster: ClusterView,
     block: Block,
@@ -65,7 +67,7 @@ impl Transaction {
         }
     }
 
-    /// Starts a statement: waits while the database is held, and takes up the current map and catalog.
+    /// Starts a statement: waits while new transactions are held back, and picks up the current map and catalog.
     #[inline]
     pub async fn enter(&mut self) -> Result<()> {
         self.client.sequences.end_statement();
@@ -95,7 +97,7 @@ impl Transaction {
         self.client.catalog(self.cluster.catalog())
     }
 
-    /// Today's OID of a type that the client may have looked up before a reshard.
+    /// The current OID of a type that the client may have looked up before a reshard.
     pub fn present_type(&self, oid: Oid) -> Result<Oid> {
         self.cluster.present_type(self.catalog(), oid)
     }
@@ -109,7 +111,7 @@ impl Transaction {
         self.cluster.holds_routers()
     }
 
-    /// What all statements in this router have gathered, against its budget.
+    /// The bytes of rows that all statements in this router hold, which `gather_bytes_per_router` limits.
     pub fn gathered_bytes(&self) -> &Arc<AtomicUsize> {
         &self.gathered_bytes
     }

@@ -8,7 +8,8 @@ use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 
 impl Transaction {
-    /// At the end of a transaction, parks the connections that still hold such state and lets the others go.
+    /// At the end of a transaction, keeps the connections that still hold state that pins them, and releases the
+    /// others.
     pub(super) async fn review_pins(&mut self) -> Result<()> {
         for mut participant in self.participants.take_joined() {
             if participant.pin_level == PinLevel::MaybePinned && participant.is_idle() {
@@ -35,12 +36,12 @@ impl Transaction {
         self.participants.settle().await
     }
 
-    /// For `DISCARD ALL`.
+    /// Has the connections with state that no query reveals closed, for `DISCARD ALL`.
     pub fn discard_hidden_state(&mut self) {
         self.participants.discard_hidden_state();
     }
 
-    /// For `DISCARD SEQUENCES` and `DISCARD ALL`.
+    /// Forgets the values for `currval` and `lastval`, for `DISCARD SEQUENCES` and `DISCARD ALL`.
     pub fn forget_sequence_values(&mut self) {
         self.client.sequences = SequenceAffinity::new();
         self.participants.iter_mut().for_each(|participant| participant.used_sequence = false);

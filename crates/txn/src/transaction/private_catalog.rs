@@ -33,7 +33,7 @@ impl Transaction {
         self.client.changed_schema()
     }
 
-    /// Looks again for names that the catalog lacks.
+    /// Reloads the catalog, for a statement that uses a name which it lacks.
     pub async fn reload_catalog(&mut self) -> Result<()> {
         if self.client.has_private_catalog() || self.participants.first().is_some_and(Participant::is_pinned) {
             return self.load_private_catalog().await;
@@ -48,7 +48,8 @@ impl Transaction {
         let request = Request { parameters: &parameters, ..Request::new(catalog::QUERY) };
         let mut oids = vec![None; self.topology().shards.len()];
         let home = if self.participants.is_empty() {
-            // Between transactions, so that the coming statement is still alone in its own.
+            // The catalog is read in a transaction of its own, so that the coming statement is still the first in the
+            // client's.
             let mut participant = self.take_connection(ShardId::HOME.into(), Lane::Main, SettingsSync::Current).await?;
             let answer = participant.read_catalog(&request).await;
             participant.sync();

@@ -11,7 +11,7 @@ use shardwire_cluster::connection::{Connection, Reply, ReplyAction, Request};
 use shardwire_cluster::restricted_roles;
 use shardwire_sql::quote;
 
-/// The settings that change along with these.
+/// Adds the settings that Postgres changes along with those in `names`.
 fn with_companions(names: &[String]) -> Vec<&str> {
     let mut names: Vec<_> = names.iter().map(String::as_str).collect();
     if names.contains(&AUTHORIZATION) {
@@ -23,7 +23,7 @@ fn with_companions(names: &[String]) -> Vec<&str> {
     names
 }
 
-/// `SHOW` takes no snapshot, so `SET TRANSACTION` may still follow.
+/// Queues a `SHOW` for each name. Unlike `SELECT` it takes no snapshot, so `SET TRANSACTION` may still follow.
 fn show(connection: &mut Connection, names: &[&str]) {
     names.iter().for_each(|name| connection.send(&Request::new(&format!("SHOW {}", quote::name(name)))));
 }
@@ -112,7 +112,8 @@ impl Transaction {
         Ok(Reply::text_rows(&replies.await?)?.into_iter().flatten().collect())
     }
 
-    /// Follows `set_config` calls whose names and scope are known, after their statement has run on `shard`.
+    /// Reads back the values from `set_config` calls whose names and scope are known, after their statement has run on
+    /// `shard`.
     pub async fn follow_settings(&mut self, shard: ShardId, names: &[String], scope: SettingScope) -> Result<()> {
         if names.is_empty() {
             return Ok(());
@@ -131,7 +132,8 @@ impl Transaction {
         Ok(())
     }
 
-    /// The shards whose connections have the client's settings, so that any difference there is a statement's doing.
+    /// The shards whose connections were given the client's current settings, so that any difference found there was
+    /// made by a statement.
     pub fn shards_with_current_settings(&self) -> ShardSet {
         let current = self
             .participants
@@ -140,9 +142,10 @@ impl Transaction {
         current.map(|participant| participant.shard()).collect()
     }
 
-    /// Follows a statement that may have changed any setting, or these custom ones, in either scope.
+    /// Reads back the settings after a statement that may have changed any of them, including those in `custom`,
+    /// locally or for the session.
     ///
-    /// If shards changed one setting to different values, the first shard's holds.
+    /// If shards changed one setting to different values, the first shard's value wins.
     pub async fn follow_any_settings(&mut self, shards: &ShardSet, custom: &[String]) -> Result<()> {
         let sql = self.changed_settings_query(custom.iter());
         let before = self.client.settings().changed().clone();
@@ -170,7 +173,8 @@ impl Transaction {
         Ok(())
     }
 
-    /// After the commit, what is still set was not local.
+    /// Reads back, after the commit, the settings that functions changed. A change that is still in force was not
+    /// `LOCAL`.
     pub(super) async fn keep_lasting_settings(&mut self) -> Result<()> {
         let unsure = std::mem::take(&mut self.client.unsure_settings);
         let sql = self.changed_settings_query(unsure.iter().map(|(_, name)| name));
@@ -203,7 +207,7 @@ impl Transaction {
         })
     }
 
-    /// The rows of that query, without the values that the client has had since login.
+    /// Reads the rows of [`Self::changed_settings_query`], leaving out the values that the client has had since login.
     fn changed_among(&self, rows: Vec<Vec<Option<String>>>) -> SettingValues {
         let pairs = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let pairs = pairs.filter_map(|[name, value]| name.zip(value));

@@ -1,4 +1,4 @@
-//! Asks Postgres a question in the client's context, without tying the transaction to a shard for it.
+//! Side queries: the router's own queries under the client's settings, which join no new shard to the transaction.
 
 use super::Transaction;
 use super::joining::is_connection_failure;
@@ -17,7 +17,7 @@ enum SideQuery {
     ReadOnly,
     /// It changes the connection, so it is asked in a block that is rolled back.
     RolledBack,
-    /// Like `RolledBack`, and it makes its own settings.
+    /// Like `RolledBack`, but the query applies the settings that it needs by itself.
     OwnSettings,
 }
 
@@ -32,12 +32,13 @@ impl Transaction {
         }
     }
 
-    /// The replies to what `ask` queues. On a connection that the transaction holds, its effects stay.
+    /// Returns the replies to the requests that `ask` queues. Their effects are rolled back, unless they ran on a
+    /// connection that has joined the transaction.
     pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
         self.side_query(SideQuery::RolledBack, ask).await.map(|(_, replies)| replies)
     }
 
-    /// Like [`Self::try_out`] between transactions, but `ask` finds whatever settings the connection had.
+    /// Like [`Self::try_out`] between transactions, but the client's settings are not applied to the connection first.
     pub(super) async fn try_on_any_settings(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
         self.side_query(SideQuery::OwnSettings, ask).await.map(|(_, replies)| replies)
     }
@@ -79,7 +80,7 @@ impl Transaction {
         }
     }
 
-    /// One round trip, on a connection that goes straight back.
+    /// Runs a side query in one round trip, on a connection that is released right afterwards.
     async fn borrow(
         &mut self,
         shard: ShardId,

@@ -86,7 +86,7 @@ impl Entries {
     }
 }
 
-/// A statement in a line of `stderr` may have as many commas, but not a process id in this place.
+/// Whether this is a `csvlog` record. A line of `stderr` may have as many commas, but no process id in this field.
 fn starts_entry(record: &csv::ByteRecord) -> bool {
     record.get(CSV_PID).is_some_and(|pid| !pid.is_empty() && pid.iter().all(u8::is_ascii_digit))
 }

@@ -15,7 +15,8 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_sql::lexer::OwnedStatement;
 
-/// Backends that have ended never say more, so their last statements are let go in batches.
+/// A backend that has ended logs nothing more, so once this many statements wait for a duration, all are counted
+/// without one.
 const MOST_WAITING: usize = 10_000;
 
 pub struct Log {
@@ -78,7 +79,7 @@ fn unreadable(name: &str, error: &std::io::Error) -> Error {
     Error::new(sqlstate::IO_ERROR, format!("cannot read {name}: {error}"))
 }
 
-/// Planning happens in `bind`, so its time counts, but not as a call.
+/// Reads one logged step. Planning happens in `bind`, so that step's time counts, but it is not a call.
 fn sample(text: &str, detail: &str, millis: f64) -> Option<Sample> {
     let (step, sql) = text.split_once(": ")?;
     let calls = match step.split(' ').next()? {

@@ -1,3 +1,5 @@
+//! Tests of reading statements from server logs in each format.
+
 use super::*;
 
 /// Each as `calls millis sql parameters`, sorted.
