@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<Response>);
 
-/// Behind one pointer, so that a `Result` on the keyed path stays in registers.
+/// Boxed in [`Error`], so that a `Result` on the path of a single-shard query stays in registers.
 #[derive(Clone, Default, PartialEq, Eq)]
 struct Response {
     fields: Vec<(u8, Vec<u8>)>,
@@ -24,7 +24,8 @@ impl Error {
         Self(Box::default()).with_severity("ERROR").with_field(b'C', code).with_field(b'M', message)
     }
 
-    /// A refusal names the construct and says what to write instead.
+    /// Refuses a statement that the router does not support. `message` names the construct, and `hint` says what to
+    /// write instead.
     pub fn refused(message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::new(sqlstate::FEATURE_NOT_SUPPORTED, message).with_hint(hint)
     }
@@ -49,7 +50,7 @@ impl Error {
         Self(Box::new(Response { fields, is_from_postgres: true }))
     }
 
-    /// Marks an error that repeats one of Postgres's, so that it is not taken for the router's own verdict.
+    /// Marks an error as copied from Postgres, so that it is not mistaken for one that the router raised.
     pub fn on_behalf_of_postgres(mut self) -> Self {
         self.0.is_from_postgres = true;
         self

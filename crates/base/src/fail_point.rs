@@ -1,7 +1,7 @@
 //! Lets a test stop the router at a named step. Without the `fail-points` feature none of it is compiled in.
 //!
-//! `SHARDWIRE_FAIL_POINTS` holds `step=action` pairs, separated by commas. The action `exit` ends the process on the
-//! spot, as SIGKILL would, and `panic` panics. `wait:FILE` creates `FILE.reached` and holds the step until `FILE` exists.
+//! `SHARDWIRE_FAIL_POINTS` holds `step=action` pairs, separated by commas. The action `exit` ends the process at once,
+//! as SIGKILL would, and `panic` panics. `wait:FILE` creates `FILE.reached` and blocks the step until `FILE` exists.
 
 #[cfg(not(feature = "fail-points"))]
 pub async fn reach(_step: &str) {}

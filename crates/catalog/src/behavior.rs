@@ -48,7 +48,7 @@ pub struct Effects {
     pub advances_sequence: bool,
     /// It may call `currval` or `lastval`.
     pub reads_currval: bool,
-    /// It leaves state that can be neither read nor undone, such as the seed of `random()`.
+    /// It may leave session state that can be neither read back nor reset, such as the seed of `random()`.
     pub hidden_state: bool,
 }
 
@@ -112,12 +112,12 @@ impl Effects {
         self.hidden_state |= other.hidden_state;
     }
 
-    /// Without what bears on where a statement runs, or on how its transaction commits.
+    /// Drops the effects that matter only for where a statement runs, or for how its transaction commits.
     pub fn left_on_connection(self) -> Self {
         Self { transaction_lock: false, temporary: false, notifies: false, ..self }
     }
 
-    /// The use of sequences does not count, since any connection can be readied for it.
+    /// Ignores `nextval` and `currval`, since any pooled connection can be made ready for those.
     pub fn is_empty(&self) -> bool {
         *self
             == Self { advances_sequence: self.advances_sequence, reads_currval: self.reads_currval, ..Self::default() }

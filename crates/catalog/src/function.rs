@@ -14,7 +14,7 @@ pub struct Function {
     /// How many arguments a call may have, given defaults and `VARIADIC`.
     pub argument_counts: RangeInclusive<usize>,
     pub returns_set: bool,
-    /// As declared.
+    /// As declared in `CREATE FUNCTION`, whatever the body does.
     pub volatility: Volatility,
     pub reach: Reach,
     pub effects: Effects,

@@ -1,4 +1,4 @@
-//! An immutable picture of a database's relations, functions and types. No I/O.
+//! An immutable snapshot of a database's relations, functions and types. No I/O.
 //!
 //! Every OID here is the home shard's. What the catalog says a piece of user code may do is an upper bound: it may
 //! claim too much, never too little.
@@ -46,20 +46,20 @@ pub const FIRST_USER_OID: Oid = 16384;
 pub struct Catalog {
     /// Differs between any two catalogs that this process built.
     pub generation: u64,
-    /// What users' casts and the checks of domains may do. Any statement may set one off without naming it.
+    /// What users' casts and domain checks may do. Any statement may run one without naming it.
     pub conversion_effects: Effects,
     pub event_trigger_effects: Effects,
     /// Whether any sequence has a `CACHE` above 1.
     pub has_cached_sequences: bool,
-    /// Shared by all catalogs of a database, since no schema change touches it.
+    /// The built-in objects. All catalogs of a database share them, since no schema change touches them.
     system: Arc<Objects>,
     user: Objects,
-    /// By shard.
+    /// Indexed by shard. `None` for a shard whose OIDs are not known to differ from the home shard's.
     oids: Vec<Option<OidMap>>,
     /// The distributions that have tables.
     everything: Tables,
     graph: code::CallGraph,
-    /// By version.
+    /// View definitions, keyed by the version hash that `query.sql` computes.
     views: HashMap<String, Arc<build::PrintedView>>,
     temporary_indexes: Vec<String>,
     faults: Vec<(Oid, Error)>,
@@ -73,7 +73,8 @@ struct Objects {
     operators: Names<Operator>,
     types: Names<Type>,
     collations: HashMap<Oid, Collation>,
-    /// Built-in functions that can reach any table. Each catalog has its own copies, among its users' functions.
+    /// Built-in functions whose reach depends on which tables exist. Each catalog keeps its own copies of them among
+    /// its user functions.
     schema_dependent: Vec<Function>,
 }
 
@@ -102,7 +103,7 @@ impl Catalog {
         names::visible(self.user.operators.named(symbol), schema, search_path)
     }
 
-    /// Resolves a type's own name, such as `int4`; keywords such as `integer` are the grammar's.
+    /// Resolves a type's catalog name, such as `int4`. Keywords such as `integer` are translated by the parser.
     pub fn type_named(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Option<&Type> {
         names::first(self.system.types.named(name).chain(self.user.types.named(name)), schema, search_path)
     }
@@ -137,17 +138,17 @@ impl Catalog {
         self.faults.iter().map(|(_, error)| error)
     }
 
-    /// The faults, and the policies and defaults that would have statements on their tables refused.
+    /// The faults, plus the policies and defaults because of which statements on their tables are refused.
     pub fn problems(&self) -> impl Iterator<Item = &Error> {
         self.faults().chain(&self.restrictions.tables)
     }
 
-    /// Why statements cannot call some functions. An application that never does is not affected.
+    /// An error for each function that statements may not call. An application that never calls one is not affected.
     pub fn refused_functions(&self) -> &[Error] {
         &self.restrictions.functions
     }
 
-    /// A fault that an earlier catalog lacks. Renaming a table that has one makes no new fault.
+    /// A fault that is new since an earlier catalog. Renaming a table that already has one does not count.
     pub fn fault_beyond(&self, earlier: &Self) -> Option<&Error> {
         let mut surplus: HashMap<Oid, isize> = HashMap::default();
         for (catalog, weight) in [(self, 1), (earlier, -1)] {

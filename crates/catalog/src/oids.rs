@@ -26,7 +26,7 @@ pub struct OidMap {
     types_to_home: HashMap<Oid, Oid>,
     types_to_shard: HashMap<Oid, Oid>,
     relations_to_home: HashMap<Oid, Oid>,
-    /// By the home shard's OID, for user types that may hold an OID.
+    /// The layouts of the user types whose binary values may hold an OID, keyed by the home shard's type OID.
     layouts: Arc<HashMap<Oid, BinaryLayout>>,
 }
 
@@ -149,7 +149,7 @@ fn word<'a>(rest: &mut &'a mut [u8]) -> Option<&'a mut [u8; 4]> {
     rest.split_off_mut(..4)?.try_into().ok()
 }
 
-/// A value after its length. NULL counts as empty.
+/// Reads a length-prefixed value. NULL counts as empty.
 fn item<'a>(rest: &mut &'a mut [u8]) -> Option<&'a mut [u8]> {
     let length = i32::from_be_bytes(*word(rest)?);
     rest.split_off_mut(..usize::try_from(length).unwrap_or(0))

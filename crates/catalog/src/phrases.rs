@@ -1,4 +1,4 @@
-//! Reads the few shapes that procedural code and utility statements share, from tokens alone.
+//! Reads keyword phrases, qualified names and lists from tokens, for procedural code and utility statements.
 //!
 //! As with `Statement` itself, a position past the end matches nothing.
 
@@ -34,13 +34,14 @@ pub trait Phrases {
     /// Reads `name`, `schema.name` or `database.schema.name`, and gives the position after it.
     fn qualified_name(&self, at: usize) -> Option<(QualifiedName, usize)>;
 
-    /// The first position outside brackets that `is_wanted`; else that of an unmatched closing bracket, or the end.
+    /// The first position outside brackets for which `is_wanted` holds; else that of an unmatched closing bracket, or
+    /// the end.
     fn find_outer(&self, range: Range<usize>, is_wanted: impl FnMut(usize) -> bool) -> usize;
 
     /// The tokens between the parenthesis at `at` and its partner.
     fn inside(&self, at: usize) -> Option<Range<usize>>;
 
-    /// Splits a list at its own commas.
+    /// Splits a list at its top-level commas.
     fn items(&self, list: Range<usize>) -> Vec<Range<usize>>;
 
     /// The name that each item of a list starts with.

@@ -26,13 +26,14 @@ pub struct Relation {
     pub children: Vec<Oid>,
     /// Whether row security is on.
     pub has_row_security: bool,
-    /// What its row security policies may do, whenever it is read or written. For a view: all that its definition may.
+    /// What its row security policies may do, whenever it is read or written. For a view, what its definition may do.
     pub on_read: Behavior,
-    /// By `WriteCommand`.
+    /// Indexed by `WriteCommand`.
     pub(super) on_write: [OnWrite; 4],
-    /// Why no statement may read or write it, for a table that was made behind the router's back.
+    /// Why every statement on it is refused. A table can get a fault by being created or altered directly on the
+    /// shards.
     pub fault: Option<Error>,
-    /// Changes whenever Postgres writes a table anew, or restarts a sequence.
+    /// Postgres's `relfilenode`, which changes whenever a table is rewritten or a sequence is restarted.
     pub file: Oid,
     pub sequence: Option<Sequence>,
 }
@@ -61,8 +62,8 @@ pub enum RelationKind {
     },
     MaterializedView,
     Sequence {
-        /// Whether every shard draws from it. If not, it belongs to an unsharded or reference table, and only the home
-        /// shard does.
+        /// Whether `nextval` may run on every shard. If not, only the home shard gives out its values, as for a
+        /// sequence of an unsharded or reference table.
         is_spread: bool,
     },
     Foreign,
@@ -151,7 +152,7 @@ impl Relation {
         self.columns.binary_search_by_key(&number, |column| column.number).ok()
     }
 
-    /// Whether it is a sequence that every shard draws from.
+    /// Whether it is a sequence from which every shard takes values.
     pub fn is_spread(&self) -> bool {
         self.kind == RelationKind::Sequence { is_spread: true }
     }

@@ -134,7 +134,7 @@ pub struct IndexExpressionRow {
 pub struct ConversionRow {
     pub oid: Oid,
     pub description: String,
-    /// A cast's; 0 for a check.
+    /// The cast's function, or 0 for a domain check.
     pub function: Oid,
     pub uses: Uses,
 }
@@ -169,7 +169,7 @@ pub struct RuleRow {
 pub struct ViewRow {
     pub relation: Oid,
     pub version: String,
-    /// Left out, with `uses`, if the version is a known one.
+    /// `None`, with `uses` empty, if the router already has this version of the view.
     pub definition: Option<String>,
     pub uses: Uses,
     /// The security options that are on.
@@ -187,7 +187,7 @@ pub struct SequenceRow {
     pub cycles: bool,
 }
 
-/// A column that owns a sequence, or whose default draws from it.
+/// A column that owns a sequence, or whose default takes values from it.
 #[derive(Deserialize)]
 pub struct SequenceUserRow {
     pub sequence: Oid,

@@ -1,7 +1,8 @@
-//! Lays a sequence out over the shards so that no two of them ever draw the same value.
+//! Configures a sequence on each shard so that no two shards ever give out the same value.
 //!
 //! A *spread* sequence with step `i` on `N` shards has the increment `N * i`, and shard `s` starts `s * i` after the
-//! home shard. Any other is *parked*: it counts as usual on the home shard, and is used up on the rest.
+//! home shard. Any other is *parked*: it counts as usual on the home shard, and is set to its limit on the other
+//! shards, so that `nextval` fails there.
 //!
 //! Every shard would wrap to the same value, so a sequence with `CYCLE` is parked, and cycles on the home shard only.
 
@@ -9,7 +10,7 @@ use super::{Relation, RelationKind, Sequence};
 use shardwire_base::error::{Error, Result};
 use shardwire_sql::quote;
 
-/// Where a sequence stands on one shard.
+/// The state of a sequence on one shard.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Position {
     increment: i128,
@@ -48,7 +49,7 @@ impl Position {
         )
     }
 
-    /// Keeps others from drawing until the transaction ends, by setting an option to what it is.
+    /// SQL that blocks other sessions' `nextval` until the transaction ends, by setting an option to its current value.
     pub fn lock(sequence: &Relation) -> Option<String> {
         Some(format!("ALTER SEQUENCE {} MINVALUE {}", sequence.sql(), sequence.sequence?.min))
     }
@@ -62,11 +63,12 @@ impl Position {
         }
     }
 
-    /// The `last_value` and `is_called` of a spread sequence, had one server drawn all its values. `positions` is by shard.
+    /// The `last_value` and `is_called` that a spread sequence would have on a single server. `positions` is indexed by
+    /// shard.
     pub fn furthest(positions: &[Self]) -> Option<(i128, bool)> {
-        // A shard that has not drawn is ahead of the home shard only by its offset.
-        let drawn = positions.iter().take(1).chain(positions.iter().filter(|at| at.is_called));
-        drawn.max_by_key(|at| at.last * at.increment.signum()).map(|at| (at.last, at.is_called))
+        // A shard that has given out no value is ahead of the home shard only by its offset, so it is ignored.
+        let used = positions.iter().take(1).chain(positions.iter().filter(|at| at.is_called));
+        used.max_by_key(|at| at.last * at.increment.signum()).map(|at| (at.last, at.is_called))
     }
 
     pub fn is_called(self) -> bool {
@@ -83,7 +85,8 @@ impl<'a> SequenceLayout<'a> {
         Some(Self { relation, options, step, shards })
     }
 
-    /// Tells the past and the step from the positions alone, by shard, even if the last change reached only some.
+    /// Infers the present layout and the step from each shard's position, even if the last change reached only some
+    /// shards.
     pub fn found(relation: &'a Relation, positions: &[Position], shards: usize) -> Option<(Self, Past)> {
         let mut layout = Self::new(relation, 1, shards)?;
         let (home, count) = (positions.first()?, positions.len() as i128);
@@ -97,7 +100,7 @@ impl<'a> SequenceLayout<'a> {
         Some((layout, if is_parked { Past::Parked } else { Past::Independent }))
     }
 
-    /// Whether the positions, by shard, are already as they should be.
+    /// Whether every shard already has the wanted layout. `positions` is indexed by shard.
     pub fn is_settled(&self, past: Past, positions: &[Position]) -> bool {
         let home = positions.first().map_or(0, |home| home.last);
         let is_in_step = |(shard, at): (usize, &Position)| {
@@ -114,10 +117,10 @@ impl<'a> SequenceLayout<'a> {
         }
     }
 
-    /// The first value beyond all that were drawn. `positions` is by shard.
+    /// The first value beyond all that any shard has given out. `positions` is indexed by shard.
     pub fn next(&self, past: Past, positions: &[Position]) -> i128 {
-        let drawn_from = if past == Past::Parked { 1 } else { positions.len() };
-        let candidates = positions.iter().take(drawn_from).zip(0..).map(|(position, shard)| match past {
+        let shards_used = if past == Past::Parked { 1 } else { positions.len() };
+        let candidates = positions.iter().take(shards_used).zip(0..).map(|(position, shard)| match past {
             _ if position.is_called => position.last + self.step,
             Past::Spread => position.last - shard * self.step,
             _ => position.last,
@@ -125,7 +128,7 @@ impl<'a> SequenceLayout<'a> {
         candidates.max_by_key(|value| value * self.step.signum()).unwrap_or(self.options.start.into())
     }
 
-    /// Makes a shard go on from `next`, which is the home shard's next value.
+    /// SQL that gives a shard its layout, such that the home shard's next value is `next`.
     pub fn settle(&self, shard: usize, next: i128) -> Vec<String> {
         let (start, next) = match shard {
             1.. if !self.relation.is_spread() => (self.limit(), self.limit() + self.step),
@@ -137,17 +140,18 @@ impl<'a> SequenceLayout<'a> {
         std::iter::once(alter).chain((restart != next).then(|| self.set_next(next))).collect()
     }
 
-    /// What another shard does after `setval` gave the home shard this value.
+    /// SQL for another shard, after `setval` gave the home shard this value.
     pub fn follow(&self, shard: usize, value: i64) -> String {
         self.set_next(self.offset(shard, value.into()))
     }
 
-    /// Takes a parked sequence back to a value that its limits can be narrowed around.
+    /// SQL that moves a parked sequence off its limit, so that `ALTER SEQUENCE` can narrow its range.
     pub fn unpark(&self) -> String {
         format!("ALTER SEQUENCE {} START {} RESTART", self.relation.sql(), self.options.start)
     }
 
-    /// For values that a shard drew before the sequence was spread: SQL for what `column` would have been.
+    /// SQL that maps a value of `column`, which a shard gave out before the sequence was spread, to the value that the
+    /// spread sequence would have given.
     pub fn renumbered(&self, shard: usize, column: &str) -> String {
         let (start, first) = (self.options.start, self.offset(shard, self.options.start.into()));
         format!("({column}::pg_catalog.numeric - ({start})) * {} + ({first})", self.shards)
@@ -175,7 +179,7 @@ impl<'a> SequenceLayout<'a> {
         value.min(self.options.max.into()).max(self.options.min.into())
     }
 
-    /// Past the limit, the sequence is used up.
+    /// SQL that makes `next` the next value. If `next` is past the limit, the sequence is left exhausted.
     fn set_next(&self, next: i128) -> String {
         let (name, value) = (quote::literal(&self.relation.sql()), self.clamp(next));
         format!("SELECT pg_catalog.setval({name}, {value}, {})", value != next)

@@ -14,7 +14,7 @@ pub struct Uses {
     pub relations: Vec<Oid>,
     /// Whether any of `relations` may be written.
     pub writes: bool,
-    /// Whether it holds `CURRENT_TIMESTAMP` or one of its kin.
+    /// Whether it holds `CURRENT_TIMESTAMP`, `CURRENT_DATE` or a similar keyword that reads the clock.
     pub reads_clock: bool,
     /// The names that it gives to `set_config`. A computed name is missed.
     pub settings: Vec<String>,
@@ -29,7 +29,7 @@ impl From<Option<String>> for Uses {
                 ":funcid" | ":opfuncid" | ":aggfnoid" | ":winfnoid" => uses.functions.extend(word.parse::<Oid>()),
                 ":relid" => uses.relations.extend(word.parse::<Oid>()),
                 ":commandType" => uses.writes |= matches!(word, "2" | "3" | "4" | "5"),
-                // The higher codes are CURRENT_USER and its kin.
+                // The higher codes are CURRENT_USER and similar keywords, which do not read the clock.
                 ":op" => uses.reads_clock |= word.parse::<u8>().is_ok_and(|code| code <= 8),
                 _ => {}
             }
@@ -49,7 +49,8 @@ impl From<Option<String>> for Uses {
     }
 }
 
-/// The first constant in a node tree, if it could be a name. Its bytes are printed as numbers, after four of a header.
+/// The first constant in a node tree, if it could be a setting's name. Postgres prints its bytes as numbers, of which
+/// the first four are the length header.
 fn first_name(tree: &str) -> Option<String> {
     let bytes = tree.split_once(":constvalue ")?.1.split_once('[')?.1.split_once(']')?.0.split_whitespace().skip(4);
     let bytes = bytes.map(|byte| byte.parse::<u8>().ok().filter(u8::is_ascii_graphic)).collect::<Option<Vec<_>>>()?;

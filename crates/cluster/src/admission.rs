@@ -1,4 +1,5 @@
-//! Lets transactions in, unless the database is paused or held. An open gate costs a few atomic operations.
+//! Admits new transactions, unless an operator has paused the database or a [`Hold`](crate::hold::Hold) is in force.
+//! While neither is, admission costs a few atomic operations.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,7 +18,8 @@ pub struct Admission {
     /// A bit for each `Reason`.
     closed: AtomicU8,
     inside: AtomicUsize,
-    /// Transactions inside that are themselves asking for a hold, which cannot wait for them.
+    /// Admitted transactions that are themselves asking for a hold. The hold does not wait for them, or it would
+    /// deadlock.
     excused: AtomicUsize,
     changed: Notify,
 }
@@ -34,7 +36,7 @@ impl Admission {
         }
         self.inside.fetch_add(1, SeqCst);
         let permit = Permit(Arc::clone(self));
-        // Whoever closed the gate meanwhile may not have seen this transaction.
+        // Checked again, because whoever closed admission meanwhile may not have counted this transaction.
         (self.closed.load(SeqCst) == 0).then_some(permit)
     }
 
@@ -56,7 +58,7 @@ impl Admission {
         self.closed.load(SeqCst) & reason as u8 != 0
     }
 
-    /// Waits until the open transactions have ended, or the gate is opened again.
+    /// Waits until the admitted transactions have ended, or `reason` no longer closes admission.
     pub async fn drained(&self, reason: Reason) {
         let excused = || if matches!(reason, Reason::Held) { self.excused.load(SeqCst) } else { 0 };
         self.when(|| (self.inside.load(SeqCst) <= excused() || !self.is_closed(reason)).then_some(())).await;

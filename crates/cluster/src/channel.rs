@@ -1,4 +1,5 @@
-//! A socket with a buffer each way. Buffers grow with the traffic and shrink at rest, so an idle peer costs little.
+//! A socket with a read and a write buffer. They grow with the traffic and shrink afterwards, so an idle peer costs
+//! little.
 
 use std::io;
 use std::pin::{Pin, pin};
@@ -11,7 +12,7 @@ use crate::workers::WorkerId;
 
 const SMALLEST_READ: usize = 2 << 10;
 const LARGEST_READ: usize = 128 << 10;
-/// A buffer that grew past this is freed at rest.
+/// A buffer that grew past this is freed by [`Channel::rest`].
 const KEPT_AT_REST: usize = 4 << 10;
 
 pub struct Channel<S> {
@@ -22,7 +23,7 @@ pub struct Channel<S> {
     largest_write: usize,
     /// TLS may still hold bytes that it accepted.
     unflushed: bool,
-    /// The thread that hears of its events.
+    /// The worker whose runtime receives the socket's readiness events.
     pub worker_id: WorkerId,
 }
 
@@ -72,7 +73,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         Poll::Ready(Ok(()))
     }
 
-    /// Has the current worker hear of the socket's events. If that fails, the former one passes them on.
+    /// Registers the socket with the current worker. If that fails, the former worker goes on receiving its events.
     #[inline]
     pub fn migrate(&mut self, register: impl FnOnce(&mut S) -> io::Result<()>) {
         let here = WorkerId::current();

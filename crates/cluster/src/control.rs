@@ -18,10 +18,11 @@ use shardwire_base::sqlstate;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// Tells this process's own connections from those of every other.
+/// Distinguishes this process's control connections from those of other routers in `pg_stat_activity`.
 pub static APPLICATION_NAME: LazyLock<String> = LazyLock::new(|| format!("shardwire {:08x}", rand::random::<u32>()));
 
-/// Values as text must read back exactly, and be the same on every shard. Writes must survive a failover.
+/// The settings of every control connection. Values as text must read back exactly, and be the same on every shard.
+/// Writes must survive a failover.
 ///
 /// A server that is read-only by its own configuration counts as demoted, but a database's or role's default does not.
 pub const SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
@@ -41,7 +42,7 @@ pub const SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     WHERE current_setting('default_transaction_read_only') = 'on' AND name = 'default_transaction_read_only'
         AND source IN ('database', 'user', 'database user', 'global', 'client')";
 
-/// A connection of its own, for work that leaves state on it. Dropping it closes it, and so frees its locks.
+/// A dedicated control connection, for work that leaves state on it. Dropping it closes it, and so frees its locks.
 pub struct ControlSession {
     client: Client,
     notified: Arc<Notify>,
@@ -56,7 +57,7 @@ impl ControlSession {
         let url = &endpoint.url;
         let mut config = tokio_postgres::Config::new();
         config.user(&url.login.role).dbname(&url.database).application_name(&*APPLICATION_NAME);
-        // The stream that it is given is encrypted already, if it should be.
+        // tokio-postgres gets a stream that is already encrypted, if the URL asks for that.
         config.ssl_mode(tokio_postgres::config::SslMode::Disable);
         if let Some(password) = &url.login.password {
             config.password(password.expose());
@@ -118,7 +119,7 @@ impl ControlSession {
         Ok(self.batch_execute(&sql).await?)
     }
 
-    /// For a pool, which then decides when the connection closes.
+    /// Hands the connection over to a pool, which then decides when it closes.
     pub(crate) fn into_parts(self) -> (Client, JoinHandle<()>) {
         self.closes.disarm();
         (self.client, self.task)

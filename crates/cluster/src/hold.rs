@@ -1,8 +1,9 @@
-//! Makes every router stand still, through two advisory locks on the home shard.
+//! A *hold* stops transactions on every router, through two advisory locks on the home shard.
 //!
-//! A router shares `AdvisoryLock::Running` while it lets transactions in, and gives it up, once those have ended, when it sees
-//! `AdvisoryLock::Hold` taken. The holder takes both. Locks end with their sessions, and silent sessions expire, so neither a
-//! dead holder nor a dead router keeps the others waiting.
+//! A router shares `AdvisoryLock::Running` while it admits transactions. When it sees `AdvisoryLock::Hold` taken, it
+//! stops admitting them, waits for the open ones to end, and releases `Running`. The holder takes both locks. Locks end
+//! with their sessions, and idle sessions time out, so neither a dead holder nor a dead router keeps the others
+//! waiting.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +18,9 @@ use crate::store::{AdvisoryLock, CHANNEL};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
-/// After this long without a word, a router or a holder counts as gone.
+/// The session of a router or a holder times out, and loses its locks, after being idle for this long.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(5);
-/// How long clients are kept waiting at a stretch, for an open transaction to end.
+/// How long one attempt at a hold keeps clients waiting while open transactions end.
 const PATIENCE: Duration = Duration::from_millis(500);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(15);
 
@@ -30,7 +31,7 @@ pub struct Hold {
 }
 
 impl Hold {
-    /// `None` if some transaction outlasted `patience`; the routers are then released again.
+    /// Takes the hold. `None` if some transaction stayed open for longer than `patience`; the routers then resume.
     pub async fn take(session: ControlSession, patience: Duration) -> Result<Option<Self>> {
         session.expire_after(SILENCE_LIMIT).await?;
         let ask = format!(
@@ -47,7 +48,7 @@ impl Hold {
         Ok(Some(Self { session: session.kept_alive(), excuse: None }))
     }
 
-    /// Tries again and again, and lets clients through in between.
+    /// Retries until `GIVE_UP_AFTER`, and lets clients run between attempts.
     pub async fn take_patiently(home: &Shard) -> Result<Self> {
         let deadline = Instant::now() + GIVE_UP_AFTER;
         while Instant::now() < deadline {
@@ -60,7 +61,7 @@ impl Hold {
         Err(Error::new(sqlstate::LOCK_NOT_AVAILABLE, message).with_hint("End the long transactions, and try again."))
     }
 
-    /// The session that holds the locks. What succeeds on it was done while the routers stood still.
+    /// The session that holds the locks. If a statement succeeds on it, the hold was still in force.
     pub fn session(&self) -> &ControlSession {
         &self.session
     }

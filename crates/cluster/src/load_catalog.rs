@@ -12,11 +12,11 @@ use shardwire_base::error::Result;
 use shardwire_catalog::sequences::{Position, SequenceLayout};
 use shardwire_catalog::{Catalog, OIDS_QUERY, QUERY, Relation};
 
-/// A shard that takes longer keeps its last known OIDs, until a later load finds it well.
+/// A shard that takes longer keeps its last known OIDs, until it answers a later load.
 const OIDS_TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 3;
 
-/// With `previous`, what cannot have changed is not read again.
+/// Loads the catalog. Built-in objects and unchanged views are taken from `previous`, if it is given.
 pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<Catalog> {
     let home = topology.home()?;
     let system;
@@ -53,8 +53,8 @@ async fn oids(shard: &Shard) -> Option<String> {
     tokio::time::timeout(OIDS_TIMEOUT, answer).await.ok()?
 }
 
-/// Makes the sequences that the shards already have collision-free. It can be repeated, also after a crash, but no
-/// client may be drawing from a sequence that is not laid out yet.
+/// Configures the shards' existing sequences so that no two shards give out the same value. It can be repeated, also
+/// after a crash, but meanwhile no client may call `nextval` on a sequence that is not configured yet.
 pub async fn spread_sequences(topology: &Topology, catalog: &Catalog) -> Result<()> {
     for sequence in catalog.relations().filter(|relation| relation.sequence.is_some()) {
         let positions = positions(topology, sequence).await?;
@@ -67,7 +67,8 @@ pub async fn spread_sequences(topology: &Topology, catalog: &Catalog) -> Result<
     Ok(())
 }
 
-/// Makes the sequences of `to` go on above all that the shards of `from` drew. `catalog` is that of `to`.
+/// Makes the sequences of `to` continue beyond every value that the shards of `from` gave out. `catalog` is that of
+/// `to`.
 pub async fn carry_sequences(from: &Topology, to: &Topology, catalog: &Catalog) -> Result<()> {
     for sequence in catalog.relations().filter(|relation| relation.sequence.is_some()) {
         let positions = positions(from, sequence).await?;
@@ -88,7 +89,8 @@ async fn positions(topology: &Topology, sequence: &Relation) -> Result<Vec<Posit
     Ok(positions)
 }
 
-/// In shard order but for the home shard, which is last: `SequenceLayout::found` can then tell how far a crashed run got.
+/// Applies a layout in shard order, but to the home shard last, so that `SequenceLayout::found` can tell how far a
+/// crashed run got.
 async fn settle(topology: &Topology, layout: &SequenceLayout<'_>, next: i128) -> Result<()> {
     for shard in topology.shards.iter().skip(1).chain(topology.shards.first()) {
         let script = layout.settle(shard.id.index(), next).join("; ");

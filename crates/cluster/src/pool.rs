@@ -21,7 +21,7 @@ use shardwire_base::error::Result;
 pub struct Pools {
     owner: RolePools,
     others: Mutex<HashMap<Login, RolePools>>,
-    /// For a connection, when none was idle.
+    /// How long clients waited for a connection when none was idle.
     pub waits: Histogram,
     has_seen_currval: AtomicBool,
 }
@@ -35,7 +35,8 @@ struct RolePools {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lane {
     Main,
-    /// For logins, `SET` and Parse while transactions hold every connection: one of those may be waiting on them.
+    /// A separate pool for logins, `SET` and Parse, for when transactions hold every main connection. One of those
+    /// transactions may be waiting for the client that needs the spare.
     Spare,
 }
 
@@ -46,7 +47,7 @@ impl RolePools {
 }
 
 impl Pools {
-    /// `None` is the login in the shard's URL.
+    /// The pool of a login. `None` means the login in the shard's URL.
     pub(crate) fn get(&self, login: Option<&Login>, lane: Lane) -> Arc<Pool> {
         let Some(login) = login else { return self.owner.lane(lane) };
         let mut others = self.others.lock();
@@ -70,7 +71,7 @@ impl Pools {
         self.all().iter().for_each(|(_, pool)| pool.discard());
     }
 
-    /// Also fails everything that waits for this shard's replies.
+    /// Like [`Self::discard_all`], and also fails every statement that waits for this shard's replies.
     pub fn sever_all(&self) {
         for (_, pool) in self.all() {
             pool.discard();
@@ -78,7 +79,7 @@ impl Pools {
         }
     }
 
-    /// Takes up a new pool size, and closes the pools of logins that no user has any more.
+    /// Applies a new pool size, and closes the pools of logins that no user has any more.
     pub fn fit(&self, config: &DatabaseConfig) {
         let mut others = self.others.lock();
         others.retain(|login, _| config.logins.contains(login));
@@ -89,7 +90,7 @@ impl Pools {
         self.all().iter().map(|(_, pool)| pool.census()).sum()
     }
 
-    /// Every pool, with its role if that is not the owner's.
+    /// Every pool, with its role's name unless that is the role in the shard's URL.
     pub fn all(&self) -> Vec<(Option<String>, Arc<Pool>)> {
         let others = self.others.lock();
         let roles = others.iter().map(|(login, pools)| (Some(login.role.clone()), pools));
@@ -131,9 +132,9 @@ struct PoolState {
     /// The most recently used last.
     #[expect(clippy::vec_box, reason = "connections are large and move on every query")]
     idle: Vec<Box<Connection>>,
-    /// Idle, lent or being opened, but not set aside.
+    /// The connections that count against `size`: idle, lent or being opened, but not those in `aside`.
     open: usize,
-    /// Pinned to a client, and not counted as open.
+    /// The connections that are pinned to a client, and do not count against `size`.
     aside: usize,
     size: usize,
     generation: u64,
@@ -142,8 +143,8 @@ struct PoolState {
 }
 
 impl Pool {
-    /// An idle connection, if there is one: by preference the one with this sequence mark, or else one with
-    /// these settings on this thread.
+    /// Takes an idle connection, if there is one. It prefers the one that holds the `currval` values of client `mark`,
+    /// then one with these settings on this worker, then one with these settings on any worker.
     pub fn take_idle(self: &Arc<Self>, settings: u128, mark: Option<u64>) -> Option<Lease> {
         loop {
             let mut state = self.state.lock();
@@ -192,7 +193,7 @@ impl Pool {
         state.idle.is_empty() && state.open >= size
     }
 
-    /// Waits for a turn, however long that takes, and connects if the turn comes without a connection.
+    /// Waits in line for a slot, without a timeout, and calls `connect` if the slot has no live connection.
     pub async fn lease(
         self: &Arc<Self>,
         size: usize,
@@ -292,7 +293,7 @@ enum SlotCount {
 }
 
 impl PoolSlot {
-    /// Gives the slot back empty if it has no connection that is alive.
+    /// Fails with the empty slot if it has no live connection.
     fn into_lease(mut self) -> Result<Lease, Self> {
         self.connection.take_if(|connection| !connection.is_silent());
         let Some(connection) = &mut self.connection else { return Err(self) };
@@ -322,7 +323,7 @@ impl Drop for PoolSlot {
 pub struct Lease(PoolSlot);
 
 impl Lease {
-    /// Stops counting a pinned connection against the pool, for as many again as the pool's size.
+    /// Stops counting a pinned connection against the pool's size. At most `size` connections are set aside at once.
     pub fn set_aside(&mut self) {
         let mut state = self.0.pool.state.lock();
         if self.0.count == SlotCount::Open && state.aside < state.size {

@@ -1,3 +1,5 @@
+//! Refuses users who would get more rights than the shard role of the same name.
+//!
 //! A user without `shard_user` acts as the role in the shards' URLs. If a role with fewer rights has that user's name,
 //! the config almost surely means that role, and going on would bypass its grants and row security.
 
@@ -34,7 +36,8 @@ pub fn refusal(user: &str) -> Error {
     Error::new(sqlstate::CONFIG_FILE_ERROR, message).with_hint(hint)
 }
 
-/// A refusal for each such user of the database. Shards that do not answer are passed over: each login asks again.
+/// An error for each of the database's users who would get too many rights. Shards that do not answer are skipped,
+/// since each login checks again.
 pub async fn find(config: &Config, database: &str, shards: &[Arc<Shard>]) -> Vec<Error> {
     let users = config.users.iter().filter(|user| user.shard_login.is_none() && user.may_use(database));
     let ask = async |shard: &Shard| -> Result<Vec<String>> {
@@ -56,7 +59,7 @@ pub async fn find(config: &Config, database: &str, shards: &[Arc<Shard>]) -> Vec
     found.iter().map(|user| refusal(user)).collect()
 }
 
-/// Fails with the first of them.
+/// Fails with the first error that [`find`] returns.
 pub async fn check(config: &Config, database: &str, shards: &[Arc<Shard>]) -> Result<()> {
     find(config, database, shards).await.into_iter().next().map_or(Ok(()), Err)
 }

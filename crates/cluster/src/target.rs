@@ -9,7 +9,7 @@ pub struct Target {
     pub role: ServerRole,
 }
 
-/// Which of a shard's servers is meant. Standbys only stand by for a failover, so no statement goes to one.
+/// Which of a shard's servers is meant. Standbys are used only for failover, so no statement goes to one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ServerRole {
     Primary,

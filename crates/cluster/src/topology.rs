@@ -11,13 +11,13 @@ use shardwire_base::placement::{Rules, ShardId, ShardMap};
 pub struct Topology {
     pub map: ShardMap,
     pub rules: Rules,
-    /// By `ShardId`.
+    /// Indexed by `ShardId`.
     pub shards: Vec<Arc<Shard>>,
     /// Hex digits, the same through every reshard.
     pub cluster_id: String,
-    /// Opens the functions of the `shardwire` schema to users' roles. Send it only as a bind parameter.
+    /// Lets users' roles call the functions of the `shardwire` schema. Send it only as a bind parameter.
     pub secret: Secret,
-    /// What all this was made from.
+    /// The stored state that the other fields were derived from.
     pub stored: Stored,
 }
 
@@ -34,7 +34,7 @@ impl Topology {
         }
     }
 
-    /// With the members at these addresses.
+    /// A topology whose shards are reached at `urls`, in the order of the stored members.
     pub fn at(stored: Stored, urls: Vec<ShardUrl>, server: &ServerConfig) -> Result<Self> {
         let shards = (stored.document.identities().zip(urls))
             .map(|(identity, url)| Shard::new(identity.shard, url, Some(identity.token), server))

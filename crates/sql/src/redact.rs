@@ -1,4 +1,4 @@
-//! A statement as operators may see it: every literal and comment is gone, and the length is bounded.
+//! Redacts a statement for logs and statistics: every literal and comment is removed, and the length is bounded.
 
 use crate::lexer::{Kind, Statement};
 
@@ -48,7 +48,7 @@ pub fn without_values(statement: &Statement<'_>) -> String {
     text
 }
 
-/// `SET`, also as a part of `ALTER`, takes a bare word or a quoted name as its value too.
+/// The position from which words and quoted names are values, as in `SET x TO word` or `ALTER .. SET x TO word`.
 fn first_setting_value(statement: &Statement<'_>) -> usize {
     let may_set = statement.is_word(0, "set") || statement.is_word(0, "alter");
     let tokens = if may_set { statement.tokens.len() } else { 0 };

@@ -1,4 +1,5 @@
-//! The hash functions of the stored format. Their results are the same on every machine and in every release.
+//! The hash functions that place rows. Stored rows depend on their results, which must be the same on every machine and
+//! in every release.
 
 use std::fmt;
 
@@ -60,7 +61,7 @@ fn partition_hash(bytes: &[u8]) -> u64 {
         state = mix(add(state, words(block)));
     }
     let [a, b, c] = words(tail);
-    // The lowest byte of the last word stays free.
+    // As in Postgres, the lowest byte of the last word holds no input.
     let [_, b, c] = finish(add(state, [a, b, c << 8]));
     (u64::from(b) << 32 | u64::from(c)).wrapping_add(COLUMN_COMBINER)
 }

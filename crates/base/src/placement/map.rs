@@ -1,4 +1,5 @@
-//! The shard map. Every partition of every colo has exactly one owner.
+//! The shard map. A *colo* (colocation group) is a set of tables whose rows with equal keys are on the same shard. Its
+//! keys hash to partitions, and exactly one shard owns each partition.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -14,7 +15,7 @@ pub struct ColoId(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Partition(pub u32);
 
-/// Counts the maps that a cluster has had.
+/// The version of the shard map. Each reshard raises it by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch(pub i64);
 
@@ -32,7 +33,7 @@ impl fmt::Display for Epoch {
     }
 }
 
-/// Where one colo's partitions are.
+/// Which shard owns each of one colo's partitions.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "StoredLayout", into = "StoredLayout")]
 pub struct Layout {
@@ -64,7 +65,7 @@ impl Layout {
         (!owners.is_empty()).then_some(Self { name, hash, owners, shards })
     }
 
-    /// Deals the partitions of the `from` shards to the `to` shards, and leaves the others where they are.
+    /// Divides the partitions of the `from` shards among the `to` shards, and leaves the others where they are.
     pub fn moved(&self, from: &ShardSet, to: &[ShardId]) -> Self {
         let mut owners = self.owners.clone();
         let moving: Vec<_> = owners.iter_mut().filter(|owner| from.contains(**owner)).collect();
@@ -113,7 +114,7 @@ impl fmt::Debug for Layout {
     }
 }
 
-/// As evenly as possible, the earlier shards taking the extra.
+/// The owner of each partition, in contiguous runs of nearly equal length. Earlier shards take the remainder.
 fn contiguous(partitions: usize, shards: &[ShardId]) -> impl Iterator<Item = ShardId> + use<'_> {
     shards.iter().enumerate().flat_map(move |(position, &shard)| {
         std::iter::repeat_n(shard, partitions / shards.len() + usize::from(position < partitions % shards.len()))
@@ -158,7 +159,7 @@ pub struct ShardMap {
 }
 
 impl ShardMap {
-    /// Stands for the owner in a colo that the map lacks: no such shard exists, so the statement fails.
+    /// Returned as the owner of a key whose colo is not in the map. No such shard exists, so the statement fails.
     const NOWHERE: ShardId = ShardId(u16::MAX);
 
     pub fn new(epoch: Epoch, shard_count: usize, colos: Vec<Layout>) -> Self {

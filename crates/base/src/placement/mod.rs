@@ -1,4 +1,5 @@
-//! Key → partition → shard. Rows outlive the code, so nothing here changes without a migration.
+//! Maps a key to a partition, and the partition to a shard. Stored rows depend on the result, so changing it needs a
+//! data migration.
 
 mod hash;
 mod key;

@@ -1,4 +1,4 @@
-//! Which tables are sharded, by what. A table has one distribution or none: rules that disagree are an error.
+//! The rules that say which tables are sharded, and by which column. Rules that disagree about a table are an error.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub enum Distribution {
     Unsharded,
 }
 
-/// Without a schema it names the table in every schema.
+/// A table's name. Without a schema, it matches the tables of that name in every schema.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: Option<String>,
@@ -71,7 +71,7 @@ impl fmt::Display for TableName {
     }
 }
 
-/// How closely a rule names a table; the closest wins. `None` if it is about other tables.
+/// How specifically a rule names a table; the most specific rule wins. `None` if the rule does not match the table.
 fn closeness(rule_schema: Option<&str>, rule_table: Option<&str>, schema: &str, table: &str) -> Option<u8> {
     let matches = rule_schema.is_none_or(|name| name == schema) && rule_table.is_none_or(|name| name == table);
     matches.then_some(2 * u8::from(rule_table.is_some()) + u8::from(rule_schema.is_some()))

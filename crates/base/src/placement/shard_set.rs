@@ -1,4 +1,4 @@
-//! Shards by position. A set is always sorted, because connections and locks are taken in shard order.
+//! Shard ids, and sets of them. A set is always sorted, because connections and locks are taken in shard order.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 pub struct ShardId(pub u16);
 
 impl ShardId {
-    /// Holds the rows of unsharded tables, and the map.
+    /// The home shard, which holds the rows of unsharded tables and the stored shard map.
     pub const HOME: Self = Self(0);
 
     pub fn index(self) -> usize {

@@ -1,4 +1,4 @@
-//! A frame is a tag byte, a length that counts itself, and a body.
+//! Reads and writes protocol frames. A frame is a tag byte, a length that counts itself, and a body.
 
 use bytes::{BufMut, BytesMut};
 

@@ -39,7 +39,7 @@ pub enum Message<'a> {
     Sync,
     Flush,
     FunctionCall,
-    /// COPY data, or its end, that outlived a failed COPY.
+    /// A `CopyData`, `CopyDone` or `CopyFail` that arrives after its COPY has failed.
     StrayCopy,
 }
 
@@ -129,7 +129,7 @@ pub fn parse(out: &mut BytesMut, name: &[u8], sql: &str, types: impl ExactSizeIt
     });
 }
 
-/// `adjust` may change the copy of each binary value in place; it gets the parameter's position.
+/// Appends a Bind. `adjust` gets the position and the copied bytes of each binary parameter, and may change the bytes.
 pub fn bind(
     out: &mut BytesMut,
     portal: &[u8],

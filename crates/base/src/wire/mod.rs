@@ -1,4 +1,4 @@
-//! Frames and value encodings. No I/O, and no panic on any bytes.
+//! The Postgres wire protocol's frames and value encodings. Nothing here does I/O, or panics on any input.
 
 pub mod backend;
 mod frame;
@@ -73,7 +73,7 @@ impl Column {
     }
 }
 
-/// What Postgres says of a statement without running it.
+/// A statement's parameter types and result columns, as Describe returns them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Description {
     pub parameter_types: Vec<u32>,

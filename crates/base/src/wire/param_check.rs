@@ -1,10 +1,12 @@
-//! A quick look at whether a bound value can be of its type. Only Postgres has the verdict.
+//! Guesses cheaply whether a bound value is invalid for its type. The guess can be wrong, so only Postgres may reject a
+//! value.
 
 use super::{Format, Parameter};
 use crate::type_oid;
 
 impl Parameter {
-    /// Values of types that are not known here pass.
+    /// Whether Postgres would probably reject the value. For a type that is not known here, only the text encoding is
+    /// checked.
     pub fn looks_invalid(&self, type_oid: u32) -> bool {
         let Some(value) = self.value.as_deref() else { return false };
         if self.format == Format::Binary && !matches!(type_oid, type_oid::TEXT | type_oid::VARCHAR) {

@@ -1,4 +1,5 @@
-//! Links all of a database's code into one graph, and writes what each piece may do onto its object.
+//! Builds the call graph of all of a database's code, and records on each function, column and relation what its code
+//! may do.
 
 use foldhash::HashMap;
 
@@ -15,12 +16,12 @@ pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'
     let legible = picture.functions.iter().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql"));
     let bodies =
         legible.map(|row| (row.oid, (row, CodeBody::of_text(row.source.as_deref().unwrap_or_default())))).collect();
-    let mut participants = Links { resolver: Resolver(catalog), needs: HashMap::default() };
-    participants.add_functions(picture, &bodies);
-    participants.add_relations();
-    participants.add_definitions(picture);
-    participants.add_reactions(picture);
-    catalog.graph = CallGraph::solve(participants.needs);
+    let mut builder = GraphBuilder { resolver: Resolver(catalog), needs: HashMap::default() };
+    builder.add_functions(picture, &bodies);
+    builder.add_relations();
+    builder.add_definitions(picture);
+    builder.add_reactions(picture);
+    catalog.graph = CallGraph::solve(builder.needs);
     describe_functions(catalog, picture);
     describe_defaults(catalog, picture);
     describe_relations(catalog, picture);
@@ -28,12 +29,12 @@ pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'
     bodies
 }
 
-struct Links<'a> {
+struct GraphBuilder<'a> {
     resolver: Resolver<'a>,
     needs: HashMap<Node, Needs>,
 }
 
-impl Links<'_> {
+impl GraphBuilder<'_> {
     fn add(&mut self, node: Node, needs: impl Into<Needs>) -> &mut Needs {
         let all = self.needs.entry(node).or_default();
         all.add(needs.into());
@@ -163,7 +164,8 @@ fn describe_functions(catalog: &mut Catalog, picture: &rows::Picture) {
     }
 }
 
-/// Describes the code that no statement names, and the sequences' caches.
+/// Records the effects of code that runs without being named (casts, domain checks and event triggers), and whether any
+/// sequence has a cache.
 fn describe_implicit_code(catalog: &mut Catalog, picture: &rows::Picture) {
     let resolver = Resolver(catalog);
     let (mut conversions, mut event_triggers) = (Needs::default(), Needs::default());
@@ -208,7 +210,7 @@ fn describe_relations(catalog: &mut Catalog, picture: &rows::Picture) {
             (on_write.behavior, on_write.has_triggers) = (summary.behavior, summary.fires_triggers);
         }
     }
-    // These two run their query on the home shard, without the router.
+    // A materialized or temporary view runs its query on the home shard, where the router cannot route it.
     for row in &picture.views {
         let (Some(relation), Some(view)) = (catalog.relation_by_oid(row.relation), catalog.views.get(&row.version))
         else {

@@ -1,4 +1,5 @@
-//! Gives each table its distribution: a child its parents', and any other table what the rules say.
+//! Gives each table its distribution. A partition or inheritance child takes its parents'; any other table follows the
+//! rules.
 
 use foldhash::HashMap;
 
@@ -89,7 +90,8 @@ fn key_type(catalog: &Catalog, table: &Relation, distribution: Distribution, rul
     Ok(Some(key_type))
 }
 
-/// A sequence stays on the home shard only if no sharded table uses it, and another table does or it has `CYCLE`.
+/// Marks the sequences from which every shard takes values. A sequence is kept to the home shard only if no sharded
+/// table uses it, and either another table uses it or it has `CYCLE`.
 fn spread_sequences(catalog: &mut Catalog, picture: &rows::Picture) {
     let mut has_sharded_user: HashMap<Oid, bool> = HashMap::default();
     for user in &picture.sequence_users {

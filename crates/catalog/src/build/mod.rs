@@ -1,4 +1,5 @@
-//! Builds a catalog from what the shards returned. A table that breaks a rule gets a fault; the rest stay usable.
+//! Builds a catalog from the results of the catalog queries. A table that breaks a sharding rule gets a *fault*, the
+//! error with which statements on it are refused; the other tables stay usable.
 
 mod behaviors;
 mod constraints;
@@ -25,10 +26,10 @@ use shardwire_base::placement::{Rules, ShardMap};
 
 /// Run on the home shard, with `Catalog::query_argument` or `Catalog::system_argument` as its parameter.
 pub const QUERY: &str = include_str!("../query.sql");
-/// Run on each other shard.
+/// Run on every shard but the home shard, to read its OIDs for users' types and relations.
 pub const OIDS_QUERY: &str = include_str!("../oids.sql");
 
-/// What is kept of a view from one catalog to the next, since printing it takes locks.
+/// A view's definition, reused from one catalog to the next because `pg_get_viewdef` takes locks.
 #[derive(Debug)]
 pub(super) struct PrintedView {
     definition: String,
@@ -58,7 +59,8 @@ impl Catalog {
         Ok(Self::new(Arc::new(system), Objects::default()))
     }
 
-    /// The next catalog. `oids` is by shard; where it has no answer, this catalog's map is kept.
+    /// Builds the next catalog from the results of `QUERY` (`home`) and of `OIDS_QUERY` (`oids`, indexed by shard). A
+    /// shard that did not answer keeps the OID map that it has in this catalog.
     pub fn rebuild(&self, home: &str, oids: &[Option<String>], rules: &Rules, map: &ShardMap) -> Result<Self> {
         let mut picture: rows::Picture = parse(home)?;
         let views = self.printed_views(&mut picture.views);
@@ -163,7 +165,8 @@ impl Catalog {
         self.faults.push((fault.relation, fault.error));
     }
 
-    /// A statement on a parent also reaches its children's rows.
+    /// Applies `change` to a relation and its ancestors, since a statement on a parent also reaches its children's
+    /// rows.
     fn for_self_and_ancestors(&mut self, oid: Oid, mut change: impl FnMut(&mut super::Relation)) {
         let mut seen = foldhash::HashSet::default();
         let mut pending = vec![oid];

@@ -1,4 +1,4 @@
-//! Turns rows into objects, as yet without distributions or behaviors.
+//! Turns the rows of the catalog query into catalog objects. Their distributions and behaviors are filled in later.
 
 use std::sync::Arc;
 

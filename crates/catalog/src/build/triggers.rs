@@ -1,6 +1,6 @@
 //! Finds the triggers, rules and checks that would put a row on the wrong shard, or use rows that their shard lacks.
 //!
-//! Such code runs on the shard of the row that fired it. It is sound there if it stays within that row's key.
+//! Such code runs on the shard of the row that fired it. That is correct if it uses only rows that have the same key.
 
 use super::WriteFault;
 use super::behaviors::Bodies;
@@ -57,7 +57,7 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFau
     triggers.chain(rules).chain(expressions).collect()
 }
 
-/// The writes that set off a faulty one, through a cascade or another trigger, and so share its fault.
+/// The writes that cause a faulty write, through a cascade or another trigger, and so must be refused too.
 pub(super) fn causes(catalog: &Catalog, fault: &WriteFault) -> Vec<(Oid, WriteCommand)> {
     let faulty = fault.commands.iter().map(|&command| Node::Fire(fault.relation, command));
     let write = |node| if let Node::Fire(relation, command) = node { Some((relation, command)) } else { None };
@@ -76,7 +76,8 @@ fn explain(unproved: Unproved) -> TriggerProblem {
     (unproved.to_string(), hint)
 }
 
-/// For a check, a generated column or a trigger's `WHEN`. No key is followed into the functions that these call.
+/// Checks a `CHECK` constraint, a generated column or a trigger's `WHEN`. Keys are not traced into the functions that
+/// these call, so any use of a sharded table is a problem.
 fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Option<TriggerProblem> {
     let mut summary = catalog.graph.total(Resolver(catalog).uses(uses));
     // A check stores nothing, so it may read the clock.
@@ -87,7 +88,8 @@ fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Opt
     })
 }
 
-/// Casts and domains are applied wherever a value happens to be, mostly without being named.
+/// Finds the casts and domain checks that use tables in a way that not every shard can. Postgres applies them on
+/// whichever shard has the value, mostly without the statement naming them.
 pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodies: &Bodies) -> Vec<(Oid, Error)> {
     let resolver = Resolver(catalog);
     let is_legible = |row: &&rows::ConversionRow| row.function == 0 || bodies.contains_key(&row.function);
@@ -105,7 +107,8 @@ pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodi
     picture.conversions.iter().filter(is_legible).filter_map(fault).collect()
 }
 
-/// Every shard fires an event trigger, so it would see only that shard's rows, and store its own on each.
+/// Finds the event triggers that use a sharded table. Every shard fires them, so each run would see only one shard's
+/// rows, and what it stores would be stored on every shard.
 pub(super) fn event_faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<(Oid, Error)> {
     let fault = |&oid: &Oid| {
         let summary = catalog.graph.total(Node::Call(oid));
@@ -118,7 +121,7 @@ pub(super) fn event_faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<(O
     picture.event_triggers.iter().filter_map(fault).collect()
 }
 
-/// Whether code that runs where `table`'s rows are uses tables that are not wholly there.
+/// Why code that runs on the shards of `table` would use rows that are not there, or write only one copy of them.
 fn misplaced_use(table: &Relation, summary: &EffectSummary) -> Option<TriggerProblem> {
     const IN_THE_APPLICATION: &str = "Do that work in the application, in the same transaction.";
     let reach = summary.behavior.reach;

@@ -86,7 +86,7 @@ impl CodeBody {
         lexed.statements().for_each(|code| self.read(&code, quoting));
     }
 
-    /// Reads up to a semicolon. In PL/pgSQL that may be several openers, such as `IF .. THEN`, and one statement.
+    /// Reads the tokens up to a semicolon. In PL/pgSQL, clauses such as `IF .. THEN` may come before the one statement.
     fn read(&mut self, code: &Statement, quoting: usize) {
         if bracket_depth(code) > MAX_BRACKETS {
             self.is_opaque = true;
@@ -174,7 +174,7 @@ impl CodeBody {
         }
         let view = (start..as_at).find(|&at| code.is_word(at, "view")).filter(|_| creates("view"));
         if let Some((name, _)) = view.and_then(|at| code.qualified_name(at + 1)) {
-            // No valid query has this word, and reading one that has could recurse without a bound.
+            // No valid query contains `CREATE`, and reading one that does could recurse without a bound.
             let has_more = (as_at..end).any(|at| code.is_word(at, "create"));
             self.is_opaque |= has_more || self.views.len() >= MAX_VIEWS;
             if !self.is_opaque {
@@ -243,7 +243,8 @@ impl CodeBody {
         self.writes.extend(code.qualified_name(code.skip(at, "only")).map(|(table, _)| Write { table, commands }));
     }
 
-    /// Reads the expression after `EXECUTE`. A constant is read as code. Of a template, only a schema change is known.
+    /// Reads the expression after `EXECUTE`. A constant string is read as code. A string built at run time is
+    /// understood only if it is a plain schema change; any other makes the body opaque.
     fn read_dynamic(&mut self, code: &Statement, start: usize, quoting: usize) {
         let end = code.find_outer(start..usize::MAX, |at| code.is_any(at, "into using loop execute"));
         let first = if code.is_word(start, "format") { start + 2 } else { start };

@@ -69,7 +69,8 @@ pub fn effects_of_symbol(symbol: &str) -> Effects {
         advances_sequence: matches!(symbol, "nextval" | "nextval_oid" | "setval" | "setval_oid" | "setval3_oid"),
         reads_currval: matches!(symbol, "currval" | "currval_oid" | "lastval"),
         hidden_state,
-        // Like an advisory lock, such state is kept on the home shard unless a key says otherwise.
+        // Treated as a session advisory lock, so that the state is kept on the home shard unless a key routes the
+        // statement.
         session_lock: hidden_state,
         ..Effects::default()
     }

@@ -1,4 +1,5 @@
-//! Follows code through all that it calls and fires, to a fixed point, so that recursion is no special case.
+//! The call graph of a database's code. Effects spread from callees to callers until nothing changes, so recursion
+//! needs no special case.
 
 use foldhash::{HashMap, HashSet};
 
@@ -28,7 +29,7 @@ pub enum Node {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct EffectSummary {
     pub behavior: Behavior,
-    /// Every shard has system tables, but clients see the home shard's.
+    /// The code should run on the home shard, as when it reads system tables: clients must see the home shard's.
     pub prefers_home: bool,
     pub fires_triggers: bool,
     /// It runs code that could not be read.
@@ -37,7 +38,7 @@ pub struct EffectSummary {
     pub colos: Vec<ColoId>,
 }
 
-/// What a piece of code does itself, and what it sets off.
+/// What a piece of code does itself, and the nodes that it calls or fires.
 #[derive(Debug, Default)]
 pub struct Needs {
     pub own: EffectSummary,
@@ -47,11 +48,12 @@ pub struct Needs {
 #[derive(Debug, Default)]
 pub struct CallGraph {
     summaries: HashMap<Node, EffectSummary>,
-    /// For each node, those that set it off.
+    /// For each node, the nodes that call or fire it.
     dependents: HashMap<Node, Vec<Node>>,
 }
 
-/// Turns names and OIDs into needs. Code runs under its caller's `search_path`, so a bare name means every match.
+/// Resolves the names and OIDs in code to [`Needs`]. Code runs under its caller's `search_path`, so an unqualified name
+/// stands for the objects of that name in every schema.
 #[derive(Clone, Copy)]
 pub struct Resolver<'a>(pub &'a Catalog);
 
@@ -109,7 +111,7 @@ impl CallGraph {
         Self { summaries, dependents }
     }
 
-    /// These nodes, and all that set one of them off, directly or not.
+    /// These nodes, and every node that calls or fires one of them, directly or not.
     pub fn dependents(&self, nodes: impl Iterator<Item = Node>) -> HashSet<Node> {
         let (mut found, mut pending) = (HashSet::default(), Vec::from_iter(nodes));
         while let Some(node) = pending.pop() {
@@ -254,7 +256,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    /// The potential of code that could not be read. Postgres lets only volatile functions write.
+    /// The worst case, for code that could not be read. Postgres lets only volatile functions write.
     fn anything(self, volatility: Volatility) -> EffectSummary {
         let mut behavior = Behavior { volatility, ..Behavior::default() };
         behavior.reach.reads = self.0.everything;

@@ -29,7 +29,8 @@ pub struct DatabaseConfig {
     pub pool_size: usize,
     pub multi_shard: Guard,
     pub multi_colo: Guard,
-    /// Their colo ids are positions in `colos`. Route by the topology's rules, which are the stored ones.
+    /// The rules as configured; their colo ids are positions in `colos`. Routing must use the topology's stored rules
+    /// instead.
     pub rules: Rules,
     pub colos: Vec<ColoConfig>,
     /// The shard roles of the users who may use this database.
@@ -176,7 +177,8 @@ impl DatabaseEntry {
             if urls.iter().any(|other| other.same_database(&url)) {
                 return Err(text.problem(format!("{url} is listed twice; each shard needs a database of its own")));
             }
-            // A second name for the very same shards is an alias; any other overlap would mix two maps.
+            // Listing the same shards in the same order under a second name is an alias. Any other overlap would mix
+            // two shard maps.
             let overlaps = |database: &&DatabaseConfig| {
                 database.shards.iter().position(|other| other.same_database(&url)).is_some_and(|at| at != urls.len())
             };

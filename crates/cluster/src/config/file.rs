@@ -62,7 +62,8 @@ impl Problem {
     }
 }
 
-/// Text pasted from a web page has characters that look like TOML's own. This looks outside the line's strings.
+/// Advice for a line with curly quotes or special spaces, as in text pasted from a web page. Only the part before the
+/// line's first string or comment is searched.
 fn lookalike(text: &str, offset: usize) -> Option<&'static str> {
     let start = text.get(..offset)?.rfind('\n').map_or(0, |at| at + 1);
     let before_strings = text[start..].split(['\n', '"', '\'', '#']).next()?;

@@ -30,7 +30,7 @@ pub struct ServerConfig {
     pub log_format: LogFormat,
     #[serde(deserialize_with = "level")]
     pub log_level: tracing::Level,
-    /// Zero turns the log off.
+    /// Statements that take longer are logged. Zero turns that off.
     #[serde(rename = "slow_statement_ms", deserialize_with = "millis::<_, 0>")]
     pub slow_statement: Duration,
     #[serde(deserialize_with = "count::<_, 10_000_000>")]
@@ -48,7 +48,7 @@ pub struct ServerConfig {
     pub idle_in_transaction_timeout: Duration,
     #[serde(rename = "pool_timeout_ms", deserialize_with = "millis::<_, 1>")]
     pub pool_timeout: Duration,
-    /// For each host of a shard.
+    /// Applies to each of a shard's hosts separately.
     #[serde(rename = "connect_timeout_ms", deserialize_with = "millis::<_, 1>")]
     pub connect_timeout: Duration,
     /// How long a shard may leave the router's probes unanswered before its statements are failed.

@@ -117,7 +117,7 @@ impl ShardUrl {
         self.database == other.database && self.hosts.iter().any(|host| other.hosts.contains(host))
     }
 
-    /// The whole URL but for the password, as `parse` and libpq read it.
+    /// The whole URL without the password, in a form that `parse` and libpq read.
     pub fn without_password(&self) -> String {
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
         let mode = SSL_MODES.iter().find(|(_, mode)| *mode == self.ssl_mode && *mode != SslMode::Prefer);

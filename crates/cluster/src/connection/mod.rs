@@ -32,7 +32,8 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_catalog::Catalog;
 
-/// What the lexer, the planner and the key hash assume of every connection, and an end to the lock waits of a dead router.
+/// The settings that the lexer, the planner and the key hash assume of every connection. The check interval lets a
+/// backend that waits for a lock notice that its router has died.
 pub(crate) const STARTUP: [(&str, &str); 8] = [
     ("client_encoding", "UTF8"),
     ("standard_conforming_strings", "on"),
@@ -66,7 +67,7 @@ pub struct Connection {
     /// The fingerprint of the settings in force between transactions, if they are known.
     pub settings: Option<u128>,
     pub sequence_owner: SequenceOwner,
-    /// A `DISCARD SEQUENCES` is on its way, so `drawn` holds only if that succeeds.
+    /// A `DISCARD SEQUENCES` has been queued, so `sequence_owner` is right only if that succeeds.
     is_discarding: bool,
 }
 
@@ -74,7 +75,7 @@ pub struct Connection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SequenceOwner {
     Nobody,
-    /// Those of the client that has this mark.
+    /// The values of the client that this number identifies.
     Marked(u64),
     Unknown,
 }
@@ -95,14 +96,14 @@ enum Sent {
     Describe,
     Execute,
     Query,
-    /// A simple query of one statement that commits by itself. Its tag turns it into `Committed`.
+    /// A simple query of one statement that commits by itself. It becomes `Committed` at its `CommandComplete`.
     Autocommit,
     /// Only `ReadyForQuery` is still to come, perhaps behind the error of a cancel that came too late.
     Committed,
-    /// A simple query between transactions that nobody waits for. Neither its error nor its status is passed on.
+    /// A simple query that the router sends between transactions. Neither its error nor its status is passed on.
     Preface,
     Sync,
-    /// Nothing: the router makes up this reply, in its turn.
+    /// Nothing was sent. The router supplies this reply itself, in order with the shard's replies.
     Nothing(&'static [u8]),
 }
 
@@ -118,7 +119,7 @@ pub enum ReplyAction {
     Swallow,
 }
 
-/// How far the extended-protocol frames since the last Sync have been pushed.
+/// Whether extended-protocol frames have been queued since the last Sync, and whether a Flush followed them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum BatchState {
     Synced,
@@ -199,7 +200,7 @@ impl Connection {
         !self.awaited.is_empty()
     }
 
-    /// Whether a Sync is owed. Outside a block, that means an implicit transaction is open.
+    /// Whether frames were queued since the last Sync. Outside a block, that means an implicit transaction is open.
     pub fn is_unsynced(&self) -> bool {
         self.batch != BatchState::Synced
     }
@@ -227,7 +228,8 @@ impl Connection {
         self.is_idle() && matches!(self.fitness, Fitness::Reusable) && self.remote.is_undisturbed()
     }
 
-    /// An idle connection has nothing to say unless its server is going away. This costs no system call.
+    /// Whether nothing has arrived. A server writes to an idle connection only when it is closing it. This costs no
+    /// system call.
     pub fn is_silent(&mut self) -> bool {
         self.channel.inbox.is_empty() && self.channel.poll_read(&mut Context::from_waker(Waker::noop())).is_pending()
     }
@@ -240,7 +242,7 @@ impl Connection {
         self.channel.migrate(Migrate::migrate);
     }
 
-    /// Names the catalog whose OIDs the callers use.
+    /// Sets the catalog by which OIDs are translated between this shard and the home shard.
     pub fn translate_by(&mut self, catalog: &Arc<Catalog>) {
         self.translation.follow(catalog, self.target.shard);
     }
@@ -250,7 +252,7 @@ impl Connection {
         std::mem::take(&mut self.notices)
     }
 
-    /// Leaves nothing of the last borrower behind.
+    /// Clears what the last client left, before the connection goes back to its pool.
     pub fn rest(&mut self) {
         self.notices.clear();
         self.prepared.unnamed = None;

@@ -1,6 +1,6 @@
 //! Runs the router's catalog queries on a client's connection, but not under the client's planner settings.
 //!
-//! After `SET enable_nestloop = off`, for one, their cost is so high that Postgres spends seconds compiling them.
+//! After `SET enable_nestloop = off`, for example, their estimated cost is so high that Postgres spends seconds on JIT.
 
 use super::{Answer, Connection, Request};
 use shardwire_base::error::Result;
@@ -19,7 +19,8 @@ const ENTER: &str = "SELECT pg_catalog.json_object_agg(name, old) FROM (
 const LEAVE: &str = "SELECT pg_catalog.set_config(key, value, true) FROM pg_catalog.json_each_text($1)";
 
 impl Connection {
-    /// After an error the transaction is rolled back, which restores the settings too.
+    /// Runs `request` under fixed planner settings, and restores the client's. After an error, the rollback restores
+    /// them.
     pub async fn read_catalog(&mut self, request: &Request<'_>) -> Result<Answer> {
         self.send(&Request::new(ENTER));
         self.send(request);

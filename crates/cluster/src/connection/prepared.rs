@@ -25,7 +25,7 @@ pub(super) struct PreparedStatements {
     named: HashMap<StatementKey, Usage>,
     text_bytes: usize,
     clock: u64,
-    /// Which of its borrower's statements is the unnamed one.
+    /// The serial number of the client's statement that is now the connection's unnamed statement.
     pub unnamed: Option<u64>,
 }
 
@@ -35,7 +35,7 @@ struct Usage {
 }
 
 impl PreparedStatements {
-    /// Whether the statement is there; asking counts as using it.
+    /// Whether the statement is prepared. Asking marks it as recently used.
     pub fn touch(&mut self, key: StatementKey) -> bool {
         self.clock += 1;
         self.named.get_mut(&key).map(|usage| usage.last_used = self.clock).is_some()

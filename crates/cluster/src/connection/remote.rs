@@ -1,4 +1,4 @@
-//! What other tasks may do to a connection that they do not hold.
+//! A handle through which other tasks can cancel a connection's statement, or fail the connection, without holding it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -43,7 +43,7 @@ impl Remote {
         }
     }
 
-    /// The cancel counts as in flight from this call on, and for ever if the server does not confirm it.
+    /// Sends a cancel request. It counts as in flight from this call until the server confirms it, which may be never.
     pub fn cancel(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
         self.cancels.fetch_add(1, Ordering::SeqCst);
         let this = Arc::clone(self);
@@ -54,7 +54,7 @@ impl Remote {
         }
     }
 
-    /// Fails whoever waits on the connection, for a server that has stopped answering.
+    /// Fails the task that waits on the connection. Used when the server has stopped answering.
     pub fn sever(&self) {
         self.severed.store(true, Ordering::SeqCst);
         self.waiter.wake();

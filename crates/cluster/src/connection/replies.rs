@@ -57,14 +57,15 @@ enum Next {
     /// Nothing is awaited.
     Idle,
     /// The inbox holds no whole frame.
-    Hungry,
+    Incomplete,
     MadeUp(&'static [u8]),
     /// This many bytes at the front of the inbox are a frame to keep.
     Frame(usize),
 }
 
 impl Connection {
-    /// The next reply that is kept. After an error, later requests up to a Sync are gone, and that Sync is queued.
+    /// The next reply that is kept. After an error, the later requests up to the next Sync are dropped, as Postgres
+    /// drops them, and a Sync is queued if there is none.
     pub async fn reply(&mut self) -> Result<Reply> {
         poll_fn(|cx| self.poll_reply(cx)).await
     }
@@ -107,7 +108,7 @@ impl Connection {
         self.notices.len() > count || count == MOST_NOTICES
     }
 
-    /// Every kept reply that is awaited.
+    /// Reads all outstanding replies, and returns those that are kept.
     pub async fn replies(&mut self) -> Result<Vec<Reply>> {
         let mut replies = Vec::new();
         while let Some(reply) = poll_fn(|cx| self.poll_next(cx)).await? {
@@ -116,7 +117,7 @@ impl Connection {
         Ok(replies)
     }
 
-    /// Reads and drops everything that is awaited, failing any COPY. Returns the first error among it.
+    /// Reads and drops all outstanding replies, failing any COPY. Returns the first error among them.
     pub async fn settle(&mut self) -> Result<()> {
         let mut outcome = Ok(());
         loop {
@@ -151,7 +152,7 @@ impl Connection {
         while out.len() < enough {
             match self.next_kept()? {
                 Next::Idle => break,
-                Next::Hungry => ready!(self.poll_exchange(cx))?,
+                Next::Incomplete => ready!(self.poll_exchange(cx))?,
                 Next::MadeUp(reply) => out.put_slice(reply),
                 Next::Frame(length) => {
                     let length = self.run_of_rows(length);
@@ -163,7 +164,8 @@ impl Connection {
         Poll::Ready(Ok(()))
     }
 
-    /// Extends a kept row over the whole rows behind it, which are kept too.
+    /// Extends `length` over the complete `DataRow` frames that follow a kept row, so that they are relayed in one
+    /// copy.
     fn run_of_rows(&self, mut length: usize) -> usize {
         let inbox = &self.channel.inbox[..];
         if inbox[0] == b'D' && !self.translation.rewrites_rows() {
@@ -181,7 +183,7 @@ impl Connection {
         loop {
             let frame = match self.next_kept()? {
                 Next::Idle => return Poll::Ready(Ok(None)),
-                Next::Hungry => {
+                Next::Incomplete => {
                     ready!(self.poll_exchange(cx))?;
                     continue;
                 }
@@ -219,7 +221,7 @@ impl Connection {
             }
             let length = match frame_length(&self.channel.inbox) {
                 Ok(Some(length)) if length <= self.channel.inbox.len() => length,
-                Ok(_) => return Ok(Next::Hungry),
+                Ok(_) => return Ok(Next::Incomplete),
                 Err(error) => return Err(self.lose(error)),
             };
             match self.examine(awaited, length)? {
@@ -229,7 +231,8 @@ impl Connection {
         }
     }
 
-    /// Takes note of the frame at the front of the inbox, which belongs to `awaited`.
+    /// Updates the connection's state for the first frame of the inbox, which answers `awaited`, and decides whether to
+    /// keep it.
     fn examine(&mut self, awaited: Awaited, length: usize) -> Result<ReplyAction> {
         let frame = &mut self.channel.inbox[..length];
         let tag = frame[0];
@@ -259,12 +262,14 @@ impl Connection {
                 self.finish_sync(awaited)?;
                 return Ok(ReplyAction::Swallow);
             }
-            // Settings are the router's to report, and this change may be one that it did not expect.
+            // The router reports settings to clients itself. It may not have expected this change, so the settings are
+            // now unknown.
             b'S' => {
                 self.settings = None;
                 return Ok(ReplyAction::Swallow);
             }
-            // Only a LISTEN inside a function can cause this, and it must not follow the connection.
+            // Only a LISTEN inside a function can cause a notification here, and the next client must not inherit that
+            // LISTEN.
             b'A' => {
                 self.spoil();
                 return Ok(ReplyAction::Swallow);
@@ -299,8 +304,8 @@ impl Connection {
             // The server's own code tells a shutdown from a timeout.
             return lost.with_field(b'C', error.code());
         }
-        // A demoted server says this too, and only a new connection finds the writable one.
-        // A shared statement whose result type has changed would go on failing for clients that prepare it afresh.
+        // A demoted server also raises the read-only error, and only a new connection finds the writable server. A
+        // shared statement whose result type has changed would go on failing for clients that prepare it afresh.
         if error.code() == sqlstate::READ_ONLY_SQL_TRANSACTION
             || (awaited.sent == Sent::SharedBind && error.code() == sqlstate::FEATURE_NOT_SUPPORTED)
         {

@@ -40,7 +40,7 @@ impl Connection {
         self.send_own(request, ReplyAction::Keep);
     }
 
-    /// Queues a statement whose replies are dropped, but for an error.
+    /// Queues a statement whose replies are dropped, except for an error.
     pub fn run(&mut self, sql: &str) {
         self.send_own(&Request::new(sql), ReplyAction::Swallow);
     }
@@ -58,7 +58,7 @@ impl Connection {
         self.own_portal_open = true;
     }
 
-    /// Queues a check that these are values of these types.
+    /// Queues a statement that fails unless each parameter is a valid value of its type.
     pub fn check_values(&mut self, types: &[u32], parameters: &Parameters) {
         self.send_own(&Request { sql: "SELECT", types, parameters, result_formats: &[] }, ReplyAction::Swallow);
     }
@@ -85,7 +85,8 @@ impl Connection {
     pub fn discard_sequences(&mut self) {
         const SQL: &str = "DISCARD SEQUENCES";
         if self.is_idle() {
-            // In a transaction of its own, so that the client's statement is still alone in its one.
+            // Sent as a transaction of its own, so that the client's statement is still the only one in its
+            // transaction.
             frontend::query(&mut self.channel.outbox, SQL);
             self.prepared.unnamed = None;
             self.awaited.push_back(Awaited { sent: Sent::Preface, action: ReplyAction::Swallow });
@@ -95,7 +96,8 @@ impl Connection {
         (self.sequence_owner, self.is_discarding) = (SequenceOwner::Nobody, true);
     }
 
-    /// Queues a simple query of one statement. If no transaction is open, its tag means that it has committed.
+    /// Queues a simple query of one statement. If no transaction is open, its `CommandComplete` means that it has
+    /// committed.
     pub fn autocommit(&mut self, sql: &str) {
         let is_alone = self.status == Status::Idle && !self.is_unsynced();
         self.query(sql, ReplyAction::Keep);
@@ -133,7 +135,7 @@ impl Connection {
         self.describe(Subject::Statement, b"", ReplyAction::Keep);
     }
 
-    /// Queues `request`, which may refer by `name` to a statement that exists only while it runs.
+    /// Queues `request`, with `probe` prepared under `name` just while it runs, so that `request` can refer to it.
     pub fn send_with_probe(&mut self, name: &str, probe: &str, types: &[u32], request: &Request<'_>) {
         // After an error the probe is left behind, until the next one replaces it.
         self.close(Subject::Statement, name.as_bytes(), ReplyAction::Swallow);
@@ -146,7 +148,7 @@ impl Connection {
         self.prepared.touch(key)
     }
 
-    /// Prepares a statement for [`StatementName::Shared`], if `accept` is content with its description.
+    /// Prepares a statement for [`StatementName::Shared`], and keeps it only if `accept` approves its description.
     pub async fn prepare(
         &mut self,
         key: StatementKey,
@@ -191,7 +193,8 @@ impl Connection {
         self.expect(Sent::Describe, action);
     }
 
-    /// `formats` may be left empty if no column is known to hold OIDs.
+    /// Queues an Execute. `formats` are the portal's result formats, and may be left empty if no column is known to
+    /// hold OIDs.
     pub fn execute(&mut self, portal: &[u8], max_rows: u32, formats: &[Format], action: ReplyAction) {
         if formats.contains(&Format::Binary) && self.translation.map().is_some() {
             self.describe(Subject::Portal, portal, ReplyAction::Swallow);
@@ -210,7 +213,7 @@ impl Connection {
         self.unnamed_portal_abandoned = true;
     }
 
-    /// An open portal keeps its tables in use, and its name taken.
+    /// Closes portals that are no longer needed, since an open portal keeps its tables in use and its name taken.
     fn close_own_portal(&mut self) {
         if std::mem::take(&mut self.own_portal_open) {
             self.close(Subject::Portal, OWN_PORTAL, ReplyAction::Swallow);

@@ -1,4 +1,5 @@
-//! Keeps the catalog fresh. A reload returns a catalog whose loading began after the call, and callers share one.
+//! Reloads the catalog. A reload returns a catalog whose loading began after the call, and concurrent callers share one
+//! load.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,15 +17,16 @@ use crate::topology::Topology;
 use shardwire_base::error::Result;
 use shardwire_catalog::Catalog;
 
-/// Differs after each schema change made through a router.
+/// An SQL expression whose value changes with each schema change made through a router.
 pub const VERSION: &str = "(SELECT count(*) || ':' || coalesce(max(id), 0) FROM shardwire.schema_changes)";
 const FINGERPRINT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What the shards looked like just before the catalog was loaded.
+/// The schema version and fingerprints from just before the catalog was loaded. A later difference means that it is
+/// stale.
 #[derive(Default)]
 pub struct Basis {
     pub version: String,
-    /// By shard; `None` for one that did not answer.
+    /// Indexed by shard; `None` for a shard that did not answer.
     fingerprints: Vec<Option<String>>,
     fingerprint_cost: Duration,
 }
@@ -47,7 +49,7 @@ async fn fingerprint_if_up(shard: &Shard) -> Option<String> {
 }
 
 impl Database {
-    /// If the schema has changed, the other routers hear of it at once.
+    /// Reloads the catalog, and notifies the other routers if the schema has changed.
     pub async fn reload_catalog(&self) -> Result<Arc<Catalog>> {
         let known = self.basis.load_full();
         let catalog = self.reload_quietly().await?;
@@ -55,7 +57,7 @@ impl Database {
             let topology = self.topology();
             let notify =
                 async { Ok(topology.home()?.control().await?.batch_execute(&format!("NOTIFY {CHANNEL}")).await?) };
-            // They also poll, so a failure only makes them late.
+            // The other routers also poll, so a failure only delays their reload.
             notify
                 .await
                 .unwrap_or_else(|error: shardwire_base::error::Error| tracing::debug!(%error, "cannot notify routers"));

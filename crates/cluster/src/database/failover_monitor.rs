@@ -1,7 +1,7 @@
 //! Notices that a standby was promoted, also while the former primary still answers or hangs.
 //!
-//! Whatever the former primary commits after that is lost. So each of a shard's other hosts is asked many times a
-//! second, over a connection that stays open.
+//! Whatever the former primary commits after the promotion is lost. So each of a shard's other hosts is polled many
+//! times a second, over a connection that stays open.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -18,13 +18,14 @@ use shardwire_base::sqlstate;
 
 const POLL: Duration = Duration::from_millis(50);
 const RETRY_UNREACHABLE: Duration = Duration::from_millis(150);
-/// A server writes each login that it refuses to its log.
+/// Longer than the other pauses, because a server logs each login that it refuses.
 const RETRY_REFUSED: Duration = Duration::from_secs(1);
 
-/// Takes the shard off each former primary.
+/// Closes the shard's connections to the former primary after each failover.
 pub(super) async fn run(shard: &Shard) -> ! {
     loop {
-        // A reload may change the list of hosts, and severs the shard's own connections if it does.
+        // A config reload may change the list of hosts. It then cancels this token, and monitoring starts again with
+        // the new list.
         let severed = shard.severed();
         shard.leave_former_primary();
         severed.run_until_cancelled(next_failover(shard)).await;

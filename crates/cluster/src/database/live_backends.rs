@@ -14,7 +14,8 @@ use shardwire_base::error::Result;
 
 pub const BACKEND_LOCK_CLASS: i32 = AdvisoryLock::CLASS + 1;
 
-/// Returns once every router that is not silent has answered. They keep answering for as long as the session lasts.
+/// Returns once every responsive router has had time to lock its backends' pids. Routers keep those locks up to date
+/// for as long as the returned session lasts.
 pub async fn ask_for_live_backends(shard: &Shard) -> Result<Arc<ControlSession>> {
     let session = shard.session().await?;
     session.expire_after(SILENCE_LIMIT).await?;
@@ -24,7 +25,7 @@ pub async fn ask_for_live_backends(shard: &Shard) -> Result<Arc<ControlSession>>
     Ok(session)
 }
 
-/// The backends whose locks one session holds.
+/// The pids for which one probe's session holds the advisory lock.
 #[derive(Default)]
 pub struct LiveBackends(HashSet<i32>);
 

@@ -35,7 +35,7 @@ pub struct Database {
     server: ArcSwap<ServerConfig>,
     topology: ArcSwap<Topology>,
     catalog: ArcSwap<Catalog>,
-    /// Raised after either of those two is replaced.
+    /// Incremented after the topology or the catalog is replaced.
     edition: AtomicU64,
     basis: ArcSwap<Basis>,
     reloads_requested: AtomicU64,
@@ -47,7 +47,7 @@ pub struct Database {
     topology_changed: tokio::sync::watch::Sender<()>,
 }
 
-/// What a router would work with, found without changing anything.
+/// The topology and the catalog that a router would start with, read without changing anything.
 pub struct Inspection {
     pub topology: Topology,
     pub catalog: Catalog,
@@ -66,7 +66,8 @@ pub enum Standing {
 }
 
 impl Database {
-    /// The home shard has to be up; at the first start, all of them.
+    /// Opens the database and starts its background tasks. The home shard has to be up; at the first start, every shard
+    /// does.
     pub async fn open(config: &DatabaseConfig, server: &ServerConfig) -> Result<Arc<Self>> {
         let agreed = establish(config, server).await?;
         let (registration, newer) = RouterRegistration::join(&agreed, server).await?;
@@ -163,7 +164,7 @@ impl Database {
         self.catalog.load_full()
     }
 
-    /// The shards of the topology that a reshard is about to switch to, so that listeners can be there first.
+    /// The shards that a reshard is about to switch to, so that `LISTEN` connections to them can be opened beforehand.
     pub fn upcoming_shards(&self) -> Vec<Arc<Shard>> {
         self.upcoming.load().to_vec()
     }
@@ -180,7 +181,8 @@ impl Database {
         self.topology_changed.subscribe()
     }
 
-    /// `None` while the database is paused or held. Read the topology and the catalog after this.
+    /// Admits a transaction; `None` while the database is paused or held. Read the topology and the catalog only
+    /// afterwards.
     pub fn try_admit(&self) -> Option<Permit> {
         self.admission.try_admit()
     }
@@ -223,8 +225,8 @@ impl Database {
         let _no_reload = self.reloads_served.lock().await;
         let old = self.topology();
         let (topology, (catalog, basis)) = match prepared_topology {
-            Some(rehearsed) if rehearsed.topology.stored.document == topology.stored.document => {
-                (Topology::new(topology.stored, rehearsed.topology.shards), rehearsed.catalog)
+            Some(prepared) if prepared.topology.stored.document == topology.stored.document => {
+                (Topology::new(topology.stored, prepared.topology.shards), prepared.catalog)
             }
             _ => {
                 // New servers may have other built-in objects.
@@ -257,7 +259,7 @@ pub async fn establish(config: &DatabaseConfig, server: &ServerConfig) -> Result
     }
 }
 
-/// The stored topology once it has the config's rules. `None` before the first start.
+/// Stores the config's rules if they are new, and returns the stored topology. `None` before the first start.
 async fn agree(config: &DatabaseConfig, server: &ServerConfig) -> Result<Option<Topology>> {
     loop {
         let Found::Cluster { topology, config_is_outdated } = setup::resolve(config, server).await? else {

@@ -14,15 +14,16 @@ use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::Catalog;
 
-/// What a reshard asks of the routers, through the home shard.
+/// A reshard's request that every router prepare for a new topology. It is stored on the home shard.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TopologyRequest {
-    /// A router that is ready shares the advisory lock (`AdvisoryLock::CLASS`, `ticket`). Above every `AdvisoryLock`.
+    /// A router that is ready takes the advisory lock (`AdvisoryLock::CLASS`, `ticket`) in shared mode. The ticket is
+    /// greater than every `AdvisoryLock` value.
     pub ticket: i32,
     pub document: ClusterDocument,
 }
 
-/// Done beforehand, so that clients do not wait for it.
+/// The next topology and its catalog, loaded before the cutover so that clients do not wait for them.
 pub struct PreparedTopology {
     ticket: i32,
     pub topology: Topology,

@@ -17,12 +17,12 @@ use shardwire_base::sqlstate;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const OVERDUE: Duration = Duration::from_millis(500);
-/// Looking for schema changes may take this fraction of one connection's time.
+/// The pause between checks for schema changes is at least this many times the duration of one check.
 const SCHEMA_CHECK_SHARE: u32 = 100;
 const STANDING: &str =
     "SELECT current_setting('transaction_read_only') = 'on', retired_by IS NOT NULL FROM shardwire.identity";
 
-/// Changes whenever a permanent object does, since that writes a catalog row anew.
+/// A query whose result changes whenever a permanent object does, since that gives a catalog row a new `xmin`.
 const SCHEMA_FINGERPRINT: &str = "
     WITH permanent AS (SELECT oid, xmin FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't')
     SELECT count(*) || ':' || coalesce(sum(xmin::text::bigint), 0) FROM (
@@ -41,7 +41,7 @@ const SCHEMA_FINGERPRINT: &str = "
         UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
     ) AS objects";
 
-/// Taken before a catalog is loaded, this tells whether that catalog is still good.
+/// Taken before a catalog is loaded and compared later, to tell whether that catalog is stale.
 pub async fn schema_fingerprint(shard: &Shard) -> Result<String> {
     let control = shard.control().await?;
     Ok(control.query_one(&control.prepare_cached(SCHEMA_FINGERPRINT).await?, &[]).await?.try_get(0)?)
@@ -151,7 +151,7 @@ impl Probe {
         Ok(())
     }
 
-    /// Schema changes made directly on a shard announce themselves in no other way.
+    /// Polls for schema changes made directly on the shard, of which no router is notified.
     fn check_schema(&mut self, database: &Arc<Database>) {
         if Instant::now() < self.next_schema_check {
             return;
@@ -176,7 +176,8 @@ async fn standing(session: &ControlSession) -> Result<()> {
     }
 }
 
-/// A timeout in two halves, so that a router that was itself frozen does not blame the shard.
+/// A timeout in two halves. If the router itself was suspended past the first, the shard still has the second in which
+/// to answer.
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     tokio::pin!(work);
     match timeout(limit / 2, &mut work).await {

@@ -1,7 +1,8 @@
-//! Follows the home shard: holds, new maps and rules, and schema changes.
+//! Watches the home shard for holds, new maps and rules, and schema changes.
 //!
-//! After a hold the gate opens only once this router has caught up. While the home shard is out of reach the gate is
-//! open, since the other shards' keys must not notice; a retired shard turns the router away by itself.
+//! After a hold, admission reopens only once this router has loaded what changed. While the home shard is unreachable,
+//! admission stays open so that the other shards keep serving. A router that misses a cutover meanwhile cannot use the
+//! old shards, because each is marked as retired.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -29,14 +30,14 @@ const POLL_WHILE_DRAINING: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_millis(200);
 const KEPT_SCHEMA_CHANGES: i64 = 1000;
 
-/// This router's place among the running ones.
+/// This router's session on the home shard, whose shared advisory locks show that the router is running.
 pub struct RouterRegistration {
     session: ControlSession,
     home: Arc<Shard>,
     limit: Duration,
 }
 
-struct Sight {
+struct HomeState {
     is_held: bool,
     is_resharding: bool,
     revision: i64,
@@ -45,7 +46,8 @@ struct Sight {
 }
 
 impl RouterRegistration {
-    /// Waits out any hold. Returns the newest topology too, if that is not the given one.
+    /// Registers this router, after waiting for any hold to end. Also returns the newest topology, if that is not the
+    /// given one.
     pub async fn join(topology: &Topology, server: &ServerConfig) -> Result<(Self, Option<Topology>)> {
         let mut newer = None;
         loop {
@@ -91,7 +93,7 @@ impl RouterRegistration {
         }
     }
 
-    async fn look(&self) -> Result<Sight> {
+    async fn look(&self) -> Result<HomeState> {
         let sql = format!(
             "SELECT NOT pg_try_advisory_xact_lock_shared({}), state = '{}', revision, {VERSION},
                  (SELECT count(*) FROM shardwire.schema_changes) FROM shardwire.cluster",
@@ -99,7 +101,7 @@ impl RouterRegistration {
             ShardState::Resharding.name()
         );
         let row = self.in_time(self.session.query_typed_one(&sql, &[])).await??;
-        Ok(Sight {
+        Ok(HomeState {
             is_held: row.try_get(0)?,
             is_resharding: row.try_get(1)?,
             revision: row.try_get(2)?,
@@ -134,7 +136,8 @@ impl RouterRegistration {
         let marks = join_all(topology.shards.iter().map(|shard| shard.session_even_if_retired()));
         for (session, cutover) in self.attend(marks).await.into_iter().flatten() {
             let Some(cutover) = cutover else { continue };
-            // This session shares `AdvisoryLock::Running`, so that cutover has lost its hold and can publish no more.
+            // This session shares `AdvisoryLock::Running`, so that cutover has lost its hold and can no longer publish
+            // a map.
             if self.look().await?.revision == topology.stored.revision {
                 let sql = "UPDATE shardwire.identity SET retired_by = NULL WHERE retired_by = $1";
                 self.in_time(session.execute(sql, &[&cutover])).await??;
@@ -151,7 +154,7 @@ pub async fn run(database: Weak<Database>, registration: RouterRegistration) {
     while let Some(database) = database.upgrade() {
         if let Err(error) = watcher.round(&database).await {
             tracing::debug!(database = database.name(), %error, "lost sight of the home shard");
-            // A hold may well outlive one lost connection, so the gate stays as it is for one more try.
+            // A hold may still be in force after one lost connection, so admission reopens only if rejoining fails too.
             if watcher.registration.take().is_none() {
                 database.admission.open(Reason::Held);
                 sleep(RETRY).await;
@@ -169,21 +172,21 @@ impl Watcher {
     async fn round(&mut self, database: &Arc<Database>) -> Result<()> {
         let Some(registration) = &self.registration else { return self.rejoin(database).await };
         let topology = database.topology();
-        let sight = registration.look().await?;
-        if sight.is_held {
-            return self.stand_still(database).await;
+        let state = registration.look().await?;
+        if state.is_held {
+            return self.wait_out_hold(database).await;
         }
-        if sight.revision != topology.stored.revision {
+        if state.revision != topology.stored.revision {
             return self.rejoin(database).await;
         }
-        if sight.version != database.basis.load().version {
+        if state.version != database.basis.load().version {
             registration.attend(database.reload_quietly()).await?;
         }
-        if sight.schema_changes > KEPT_SCHEMA_CHANGES {
+        if state.schema_changes > KEPT_SCHEMA_CHANGES {
             let sql = "DELETE FROM shardwire.schema_changes WHERE id < (SELECT max(id) FROM shardwire.schema_changes)";
             registration.in_time(registration.session.batch_execute(sql)).await??;
         }
-        if sight.is_resharding {
+        if state.is_resharding {
             registration
                 .attend(super::prepared_topology::prepare_topology(
                     &mut self.prepared_topology,
@@ -203,7 +206,7 @@ impl Watcher {
         Ok(())
     }
 
-    async fn stand_still(&mut self, database: &Arc<Database>) -> Result<()> {
+    async fn wait_out_hold(&mut self, database: &Arc<Database>) -> Result<()> {
         let Some(registration) = &self.registration else { return Ok(()) };
         database.admission.close(Reason::Held);
         while timeout(POLL_WHILE_DRAINING, database.admission.drained(Reason::Held)).await.is_err() {
@@ -215,11 +218,11 @@ impl Watcher {
         let stop = format!("SELECT pg_advisory_unlock_shared({})", AdvisoryLock::Running);
         registration.in_time(registration.session.batch_execute(&stop)).await??;
         registration.start_running().await?;
-        let sight = registration.look().await?;
-        if sight.is_resharding || sight.revision != database.topology().stored.revision {
+        let state = registration.look().await?;
+        if state.is_resharding || state.revision != database.topology().stored.revision {
             return self.rejoin(database).await;
         }
-        if sight.version != database.basis.load().version {
+        if state.version != database.basis.load().version {
             registration.attend(database.reload_quietly()).await?;
         }
         database.admission.open(Reason::Held);
@@ -227,7 +230,8 @@ impl Watcher {
     }
 
     async fn rejoin(&mut self, database: &Arc<Database>) -> Result<()> {
-        // Were it kept, a holder would wait for the old session while the new one waited for the holder.
+        // Close the old session first. Otherwise a hold would wait for the old session while the new one waited for the
+        // hold.
         self.registration = None;
         let prepared_topology = self.prepared_topology.take();
         let (registration, newer) = RouterRegistration::join(&database.topology(), &database.server()).await?;

@@ -1,5 +1,5 @@
-//! Which of a shard's hosts is its primary. A promotion starts a higher timeline, so a writable host on a lower one is a
-//! former primary that has come back, without the latest rows.
+//! Tracks which of a shard's hosts is its primary. A promotion starts a higher timeline, so a writable host on a lower
+//! one is a former primary that has come back, without the latest rows.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Weak};
@@ -22,7 +22,7 @@ pub trait Opened {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Primary {
-    /// In the URL's list of hosts.
+    /// The host's position in the URL's list of hosts.
     pub position: usize,
     pub timeline: u32,
 }
@@ -34,7 +34,7 @@ impl Primary {
     }
 }
 
-/// The host that last took a connection.
+/// The primary, as far as is known: the host that last accepted a connection.
 #[derive(Default)]
 pub struct Current(watch::Sender<Option<Primary>>);
 
@@ -42,7 +42,8 @@ pub struct Current(watch::Sender<Option<Primary>>);
 type Address = (Vec<Host>, String);
 
 impl Current {
-    /// What is known of a database outlasts a reload or a new map, for as long as something is there to use it.
+    /// Shared by all endpoints with the same hosts and database, so that the known primary survives a reload or a new
+    /// map.
     pub fn of(url: &ShardUrl) -> Arc<Self> {
         static KNOWN: LazyLock<Mutex<HashMap<Address, Weak<Current>>>> = LazyLock::new(Mutex::default);
         let mut known = KNOWN.lock();
@@ -57,7 +58,8 @@ impl Current {
         *self.0.borrow()
     }
 
-    /// The same host may go back to a lower timeline, as after `pg_upgrade`.
+    /// Records `found` as the primary, unless it is another host on a lower timeline. The same host may go back to a
+    /// lower timeline, as after `pg_upgrade`.
     pub fn accept(&self, found: Primary) -> Result<()> {
         let mut outcome = Ok(());
         self.0.send_if_modified(|current| match *current {
@@ -73,7 +75,8 @@ impl Current {
 }
 
 impl Endpoint {
-    /// The primary's. It is known only for a list of hosts, and only once one of them has taken a connection.
+    /// The primary's timeline. It is known only if the URL lists several hosts, and one of them has accepted a
+    /// connection.
     pub fn timeline(&self) -> Option<u32> {
         self.current.get().map(|primary| primary.timeline)
     }

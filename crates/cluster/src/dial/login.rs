@@ -1,4 +1,4 @@
-//! Logs a relay connection in. Nothing is read past the last reply, so the stream is handed over idle and whole.
+//! Logs in to a shard. Nothing is read past the last reply, so the caller gets an idle stream with no bytes missing.
 
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use crate::config::Login;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Reader, put_frame, utf8};
 
-/// Far above any message of a login, and far below what the text of another protocol reads as.
+/// Far above any message of a login, and far below the length that another protocol's text would be misread as.
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 pub struct Dialed {
     pub stream: Stream,
-    /// What the server reported.
+    /// The server's `ParameterStatus` names and values.
     pub parameters: Vec<(String, String)>,
     pub pid: i32,
     pub canceller: Canceller,
@@ -121,7 +121,7 @@ async fn authenticate(stream: &mut Stream, login: &Login) -> Result<()> {
         let mut body = Reader(&body);
         let mut out = BytesMut::new();
         match (body.u32()?, &mut scram) {
-            // Not in the middle of SCRAM: the server has to prove that it knows the password too.
+            // `AuthenticationOk` is not accepted during SCRAM: the server has to prove that it knows the password too.
             (0, None) => return Ok(()),
             (3, None) => frontend::password_message(password()?, &mut out).map_err(failed)?,
             (5, None) => {

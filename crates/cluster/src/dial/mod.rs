@@ -36,7 +36,7 @@ pub struct Endpoint {
     current: Arc<Current>,
 }
 
-/// A way to reach one server again, whatever its name resolves to by then.
+/// A server's resolved address, so that a cancel request reaches the same server whatever its name resolves to by then.
 #[derive(Clone)]
 pub enum Route {
     Unix(PathBuf),
@@ -60,7 +60,7 @@ impl Endpoint {
         self.url.hosts.get(self.current.get().unwrap_or_default().position)
     }
 
-    /// Offers a fresh socket to the hosts until `start` accepts one, beginning with the host that last worked.
+    /// Tries the hosts until `start` succeeds on a new socket to one, beginning with the host that last worked.
     pub async fn connect<T: Opened, F>(&self, start: impl Fn(Stream, Route) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -69,7 +69,7 @@ impl Endpoint {
         if let [only] = &hosts[..] {
             return self.in_time(self.connect_to(only, start)).await;
         }
-        let attempt = async |position: usize| (position, self.hear(position, start).await);
+        let attempt = async |position: usize| (position, self.try_host(position, start).await);
         let mut causes = Vec::new();
         let mut judge = |(position, outcome): (usize, Result<(Primary, T)>)| {
             let accepted = outcome.and_then(|(found, connection)| self.current.accept(found).map(|()| connection));
@@ -85,7 +85,7 @@ impl Endpoint {
                     }
                 }
             }
-            // Nothing is known of earlier failovers, so every host is heard.
+            // Nothing is known of earlier failovers, so every host is tried, and the one on the highest timeline wins.
             None => {
                 let mut outcomes = join_all((0..hosts.len()).map(attempt)).await;
                 outcomes.sort_by_key(|(_, outcome)| Reverse(outcome.as_ref().ok().map(|(found, _)| found.timeline)));
@@ -95,7 +95,7 @@ impl Endpoint {
         connection.ok_or_else(|| failed(causes.join("; ")))
     }
 
-    async fn hear<T: Opened, F>(&self, position: usize, start: &impl Fn(Stream, Route) -> F) -> Result<(Primary, T)>
+    async fn try_host<T: Opened, F>(&self, position: usize, start: &impl Fn(Stream, Route) -> F) -> Result<(Primary, T)>
     where
         F: Future<Output = Result<T>>,
     {

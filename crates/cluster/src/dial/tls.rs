@@ -13,7 +13,7 @@ use tokio_rustls::{TlsConnector, rustls};
 
 use crate::config::{ShardUrl, SslMode};
 
-/// Keys that ring cannot verify: P-521, Ed448, and RSA keys that are restricted to PSS.
+/// Signature schemes that the `ring` crate cannot verify: P-521, Ed448, and RSA keys that are restricted to PSS.
 const UNVERIFIABLE_SCHEMES: [u16; 5] = [0x0603, 0x0808, 0x0809, 0x080a, 0x080b];
 
 pub fn connector(url: &ShardUrl) -> Result<TlsConnector, String> {
@@ -87,7 +87,7 @@ impl ServerCertVerifier for CertificateVerifier {
         let Some(trust) = &self.trust else { return Ok(ServerCertVerified::assertion()) };
         let parsed = ParsedCertificate::try_from(certificate)?;
         let (roots, algorithms) = (&trust.roots, self.algorithms.all);
-        // A self-signed certificate that is its own `sslrootcert` is common, and no chain that webpki accepts.
+        // A self-signed certificate that is its own `sslrootcert` is common, but webpki does not accept it as a chain.
         if !trust.certificates.contains(certificate) {
             rustls::client::verify_server_cert_signed_by_trust_anchor(&parsed, roots, intermediates, now, algorithms)?;
         }

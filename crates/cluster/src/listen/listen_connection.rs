@@ -22,7 +22,7 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::{HEADER_BYTES, Reader, frame_length, frontend, utf8};
 use shardwire_sql::quote;
 
-/// Short, because what a shard raises between its restart and the next attempt is not heard.
+/// Short, because notifications sent between a shard's restart and the next attempt to connect are lost.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// A server that vanished without closing the socket is only noticed by asking it something.
 const PING_AFTER: Duration = Duration::from_secs(1);
@@ -65,7 +65,7 @@ impl ListenConnection {
     pub fn confirm(&self, channel: &str) -> impl Future<Output = Result<()>> + use<> {
         let (applied, outcome) = oneshot::channel();
         _ = self.changes.send(ChannelChange { channel: channel.to_owned(), applied: Some(applied) });
-        // An ear that is dropped has a successor, which starts with every wanted channel.
+        // If this connection was dropped, its replacement listens on every wanted channel from the start.
         async { outcome.await.unwrap_or(Ok(())) }
     }
 
@@ -85,7 +85,7 @@ struct Worker {
     subscriptions: Arc<Subscriptions>,
     patience: Duration,
     queued: mpsc::UnboundedReceiver<ChannelChange>,
-    /// Changes whose outcome is still owed.
+    /// Changes that were taken from the queue, and whose senders have not been told the outcome yet.
     taken: Vec<ChannelChange>,
 }
 
@@ -102,7 +102,7 @@ impl Worker {
                         () = failover => continue,
                     };
                     tracing::warn!(shard = %self.shard, %error, "lost the connection for notifications");
-                    // The shard may be back already, so only a failed dial answers those who wait.
+                    // The shard may be back already, so waiting clients get an error only if reconnecting fails.
                     tokio::time::sleep(RETRY_AFTER).await;
                 }
                 Err(error) => {
@@ -147,7 +147,7 @@ impl Worker {
         }
     }
 
-    /// Postgres sends the notifications that are due before it answers.
+    /// Makes a round trip. Postgres sends any pending notifications before it answers.
     async fn ping(&mut self, socket: &mut Channel<Stream>) -> Result<()> {
         socket.outbox.extend_from_slice(frontend::SYNC);
         self.exchange(socket).await
@@ -159,7 +159,8 @@ impl Worker {
             relay_until_ready(socket, &self.subscriptions).await
         };
         let outcome = timeout(self.patience, exchange).await.unwrap_or_else(|_| Err(broken("no answer in time")));
-        // A new connection would be refused the same command, and nobody may wait for ever.
+        // A new connection would fail on the same command, so the waiting clients get the error instead of waiting for
+        // ever.
         if outcome.as_ref().is_err_and(|error| !error.is_fatal()) {
             self.answer(&outcome);
         }

@@ -1,6 +1,7 @@
-//! `LISTEN` for many clients over one connection to each shard, since a trigger notifies where its row is.
+//! Serves `LISTEN` for many clients over one connection to each shard. Every shard is needed, since a trigger's
+//! `NOTIFY` runs on the shard of its row.
 //!
-//! A notification is raised on one shard and heard by one connection, so each subscriber gets it once.
+//! A notification is sent on one shard and received by one connection, so each subscriber gets it once.
 
 mod listen_connection;
 mod subscriptions;
@@ -62,7 +63,7 @@ async fn follow_topology(hub: Weak<Hub>, mut changes: watch::Receiver<()>) {
 impl Hub {
     fn cover_every_shard(&self) {
         let mut listen_connections = self.listen_connections.lock();
-        // A reshard's targets too: another router may use them before this one has switched.
+        // Include a reshard's new shards: another router may use them before this one has switched.
         let mut shards = self.database.upcoming_shards();
         shards.extend_from_slice(&self.database.topology().shards);
         listen_connections.retain(|listen_connection| shards.iter().any(|shard| listen_connection.is_on(shard)));
@@ -79,7 +80,7 @@ impl Hub {
 }
 
 impl Subscriber {
-    /// On return, every shard that can be reached is listened to. It is an error if there is none.
+    /// Subscribes to a channel on every shard that can be reached. Fails if none can.
     pub async fn listen(&mut self, channel: &str) -> Result<()> {
         let is_new = self.channels.insert(channel.to_owned());
         self.hub.subscriptions.add(channel, &self.inbox);
@@ -98,7 +99,7 @@ impl Subscriber {
         outcome
     }
 
-    /// Waits until what these shards have notified so far is queued.
+    /// Waits until the notifications that these shards have sent so far are in this subscriber's queue.
     pub async fn catch_up(&self, shards: &ShardSet) {
         let Some(channel) = self.channels.first() else { return };
         let is_asked =

@@ -14,7 +14,8 @@ const INBOX_MEGABYTES: usize = 16;
 
 #[derive(Default)]
 pub struct Subscriptions {
-    /// Inboxes by their address. A channel that nobody listens on has no entry.
+    /// For each channel, its subscribers' inboxes, keyed by memory address. A channel that nobody listens on has no
+    /// entry.
     channels: RwLock<HashMap<String, HashMap<usize, Arc<Inbox>>>>,
 }
 

@@ -38,7 +38,7 @@ pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Resu
         if earlier.state != ShardState::Pending {
             return Ok(());
         }
-        // The shards that the earlier attempt claimed are ours.
+        // Reuse the interrupted attempt's cluster id, so that the shards that it claimed are accepted.
         topology.stored.document.cluster = earlier.document.cluster;
     }
     let catalog = topology.check_first_start().await?;

@@ -1,12 +1,12 @@
-//! Mends what an abandoned cutover left half done on the shards that stay in service.
+//! Repairs what an abandoned cutover left half done on the shards that stay in service.
 
 use crate::load_catalog;
 use crate::store::AdvisoryLock;
 use crate::topology::Topology;
 use shardwire_base::error::Result;
 
-/// Lays the sequences out for this topology again, if a cutover had begun to lay them out for the next one.
-/// Every router does this before it lets transactions in, so nobody draws from them meanwhile.
+/// Configures the sequences for this topology again, if a cutover had begun to change them for the next one. Every
+/// router does this before it admits transactions, so nobody calls `nextval` meanwhile.
 pub async fn repair_sequences(topology: &Topology) -> Result<()> {
     let is_needed = "SELECT FROM shardwire.reshard WHERE sequences_unsettled";
     if topology.home()?.control().await?.query_typed_opt(is_needed, &[]).await?.is_none() {

@@ -1,4 +1,5 @@
-//! Finds the cluster that a config means. The config's list must be the stored one, now or before a reshard.
+//! Finds the cluster that a config refers to. The config must list the stored shards, either the present ones or those
+//! from before a reshard.
 
 use std::sync::Arc;
 
@@ -25,7 +26,7 @@ pub enum Found {
     },
 }
 
-/// Changes nothing. Only the home shard has to be up.
+/// Reads the stored topology through the config's shards, and changes nothing. Only the home shard has to be up.
 pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<Found> {
     let listed = Shard::unclaimed(&config.shards, server)?;
     let answers = join_all(listed.iter().map(|shard| shard.identity())).await;
@@ -69,11 +70,12 @@ pub(super) const START_AFRESH: &str =
     "To use a database in a new cluster, run DROP SCHEMA shardwire CASCADE in it first.";
 
 impl Stored {
-    /// Waits until the synchronous standbys have a cutover that was read from this home shard. Call it before acting on one.
+    /// Waits until the synchronous standbys have replicated a cutover that was read from this home shard. Call it
+    /// before acting on a new map.
     ///
-    /// After a restart or a cancel, Postgres shows a commit that no standby has yet. A failover would then bring the old
-    /// shards back, without what the new ones took. A later commit vouches for all before it, and is needed only until the
-    /// reshard has tidied up, which is such a commit too.
+    /// After a restart or a cancel, Postgres can show a commit that no standby has yet. A failover would then bring the
+    /// old shards back, without the writes that the new ones took. Once a later commit is replicated, so are all before
+    /// it, so this makes one. That is needed only until the reshard has deleted its job, which is such a commit too.
     pub async fn await_standbys(home: &ControlSession) -> Result<()> {
         let sql = "SELECT pg_logical_emit_message(true, 'shardwire', '') FROM shardwire.reshard, shardwire.cluster
                WHERE state = 'ready'";
@@ -81,7 +83,8 @@ impl Stored {
     }
 }
 
-/// Follows the pointers on retired home shards. `token` is that of the shard that `stored` was read from.
+/// Follows the maps on retired home shards to the present home shard, and returns what is stored there. `token`
+/// identifies the shard that `stored` was read from.
 pub async fn follow(mut stored: Stored, token: &str, home: &ShardUrl, server: &ServerConfig) -> Result<Stored> {
     let mut token = token.to_owned();
     while let Some(next) = stored.document.members.first().filter(|member| member.token != token).cloned() {
@@ -100,7 +103,7 @@ pub async fn follow(mut stored: Stored, token: &str, home: &ShardUrl, server: &S
     Ok(stored)
 }
 
-/// The members that the config lists: those of the latest epoch that it fits.
+/// The stored members that the config's list stands for: those of the latest epoch that matches it.
 fn listed_members(
     document: &ClusterDocument,
     listed: &[Arc<Shard>],
@@ -124,7 +127,8 @@ fn listed_members(
                     let message = format!("{shard} has never been a shard, so it lacks that shard's rows");
                     return Err(mismatch(message, RESTORE));
                 }
-                // It is checked when it comes back. Until then, its address says which member it is.
+                // An unreachable shard's identity is checked when it comes back. Until then, its address says which
+                // member it is.
                 (Err(_), Some(member)) if is_at(member) || !epochs().flatten().any(is_at) => {}
                 (Err(_), _) => return Err(mismatch(format!("{shard} is down, and was not at this position"), RESTORE)),
             }

@@ -26,7 +26,8 @@ pub(super) fn deal(colo: &ColoConfig, shard_count: usize) -> Result<Layout> {
     Ok(layout)
 }
 
-/// Whether a stored layout is what the config asks for. A reshard leaves layouts that no config would deal.
+/// Whether a stored layout is what the config asks for. After a reshard the match is loose, since a reshard leaves
+/// layouts that no config would produce.
 fn satisfies(layout: &Layout, colo: &ColoConfig, document: &ClusterDocument, config_is_outdated: bool) -> bool {
     if document.epoch == Epoch::FIRST {
         return colo.deal(document.members.len()).as_ref() == Some(layout);
@@ -37,7 +38,8 @@ fn satisfies(layout: &Layout, colo: &ColoConfig, document: &ClusterDocument, con
             || colo.shards.as_ref().is_none_or(|shards| layout.shards().iter().all(|shard| shards.contains(&shard))))
 }
 
-/// The topology under the config's rules, if they are not the stored ones. Fails if it would strand any row.
+/// The topology under the config's rules, if they are not the stored ones. Fails if any row would then be on the wrong
+/// shard.
 pub async fn proposed_rules(
     current: &Topology,
     config: &DatabaseConfig,
@@ -80,7 +82,7 @@ fn same_rules(a: &Rules, b: &Rules) -> bool {
 
 /// Stores the config's rules if they differ, and says whether they did. Every router then follows them.
 pub async fn adopt_rules(current: &Topology, config: &DatabaseConfig, config_is_outdated: bool) -> Result<bool> {
-    // A config that is going to be refused should not hold anybody up.
+    // Checked before taking the hold, so that a config that will be refused does not stall clients.
     let Some(proposed) = proposed_rules(current, config, config_is_outdated).await? else { return Ok(false) };
     let home = current.home()?;
     let setup = home.session().await?;

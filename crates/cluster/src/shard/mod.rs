@@ -22,7 +22,8 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 
-/// A read-only default that is set on the database or on a role does not mean that the server was demoted.
+/// Asks whether the server is writable, and which shard it is. A read-only default that is set on the database or on a
+/// role does not mean that the server was demoted.
 const IDENTIFY: &str = "SELECT pg_catalog.pg_is_in_recovery(),
         CASE WHEN pg_catalog.current_setting('default_transaction_read_only') = 'on' THEN (
             SELECT setting FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'
@@ -43,9 +44,11 @@ pub enum Health {
 pub struct Shard {
     pub id: ShardId,
     pub pools: Pools,
-    /// What the database must prove to be. `None` takes any, for one that is not a shard yet.
+    /// The token that the database's `shardwire.identity` must hold. `None` accepts any database, for one that is not a
+    /// shard yet.
     token: Option<String>,
-    /// For commands that only look: a cutover that died may have left the shard retired.
+    /// Whether control connections open even if the shard is retired, as a crashed cutover may have left it. Set for
+    /// commands that only read.
     admits_retired: bool,
     endpoint: ArcSwap<Endpoint>,
     control: deadpool_postgres::Pool,
@@ -53,11 +56,11 @@ pub struct Shard {
     /// Its probe is overdue or has failed. A hang shows here long before it shows in `health`.
     pub(crate) doubtful: AtomicBool,
     last_failure: Mutex<Option<Error>>,
-    /// Closes the router's own connections; replaced after each use.
+    /// Cancelling this closes the control connections. It is then replaced by a new token.
     severed: Mutex<CancellationToken>,
-    /// Of the primary that the open connections lead to.
+    /// The timeline of the primary that the open connections lead to.
     timeline: Mutex<Option<u32>>,
-    /// Brings the next probe forward.
+    /// Notified to run the next probe at once.
     pub(crate) suspect: Notify,
 }
 
@@ -66,7 +69,7 @@ impl Shard {
         Ok(Self::at(id, Arc::new(Endpoint::new(url, server.connect_timeout)?), token, false))
     }
 
-    /// The same shard, whose own-query connections also open if it is retired.
+    /// A copy of the shard whose control connections open even if it is retired.
     pub(crate) fn for_inspection(&self) -> Arc<Self> {
         Self::at(self.id, self.endpoint(), self.token.clone(), true)
     }
@@ -88,7 +91,7 @@ impl Shard {
         })
     }
 
-    /// Databases by position, without any check of what they are.
+    /// A shard for each URL, numbered by position, whose identity is not checked.
     pub fn unclaimed(urls: &[ShardUrl], server: &ServerConfig) -> Result<Vec<Arc<Self>>> {
         urls.iter().zip(0..=u16::MAX).map(|(url, id)| Self::new(ShardId(id), url.clone(), None, server)).collect()
     }
@@ -97,7 +100,8 @@ impl Shard {
         self.endpoint.load().url.clone()
     }
 
-    /// For other programs, which could not tell a former primary from the present one.
+    /// The URL with only the primary's host, for other programs, which could not tell a former primary from the present
+    /// one.
     pub async fn url_of_primary(&self) -> Result<ShardUrl> {
         self.session().await?;
         let endpoint = self.endpoint();
@@ -147,7 +151,7 @@ impl Shard {
         self.open_on_primary(open).await
     }
 
-    /// Starts again if a failover comes in between, since the former primary may never answer.
+    /// Runs `open`, and starts again if a failover happens meanwhile, since the former primary may never answer.
     async fn open_on_primary<T, F>(&self, open: impl Fn(Arc<Endpoint>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -163,9 +167,9 @@ impl Shard {
         }
     }
 
-    /// Severs every connection if there has been a failover since the last call. Returns the primary's timeline.
+    /// Closes every connection if there has been a failover since the last call. Returns the primary's timeline.
     ///
-    /// Each new connection comes after such a call, so none to the new primary is severed.
+    /// This is called before each new connection is opened, so no connection to the new primary is closed.
     pub(crate) fn leave_former_primary(&self) -> Option<u32> {
         let mut timeline = self.timeline.lock();
         let present = self.endpoint.load().timeline();
@@ -206,7 +210,7 @@ impl Shard {
         self.control.get().await.map_err(|_| failure())
     }
 
-    /// A connection of one's own, as the URL's role.
+    /// A dedicated control connection, logged in as the URL's role.
     pub async fn session(&self) -> Result<ControlSession> {
         match self.session_even_if_retired().await? {
             (_, Some(_)) if !self.admits_retired => Err(self.unreachable(&retired())),
@@ -214,7 +218,7 @@ impl Shard {
         }
     }
 
-    /// Also says which cutover retired the shard, if one has.
+    /// Like [`Self::session`], but also opens on a retired shard, and returns the id of the cutover that retired it.
     pub async fn session_even_if_retired(&self) -> Result<(ControlSession, Option<String>)> {
         let open = |endpoint: Arc<Endpoint>| async move {
             let session = ControlSession::open(&endpoint, &self.severed()).await?;
@@ -231,7 +235,7 @@ impl Shard {
         self.open_on_primary(open).await
     }
 
-    /// What the database says that it is.
+    /// The database's row of `shardwire.identity`, if it has one.
     pub async fn identity(&self) -> Result<Option<ShardIdentity>> {
         let control = self.control().await?;
         ShardIdentity::read(&control).await.map_err(|error| self.tag_error(error))
@@ -248,7 +252,8 @@ impl Shard {
         self.endpoint.load_full()
     }
 
-    /// A mistyped address or password must not take a working shard out of service.
+    /// Fails if the new URL does not work while the present one does, so that a mistyped address or password cannot
+    /// take a working shard out of service.
     pub(crate) async fn check_readdress(&self, other: &Self) -> Result<()> {
         if self.url() != other.url()
             && let Err(error) = other.session_even_if_retired().await
@@ -259,7 +264,7 @@ impl Shard {
         Ok(())
     }
 
-    /// Takes over another's address and certificates. Transactions under way finish where they are.
+    /// Switches to the address and certificates of `other`. Open transactions finish on their present connections.
     pub(crate) fn readdress(&self, other: &Self) {
         let mut timeline = self.timeline.lock();
         if self.endpoint.swap(other.endpoint()).url != other.url() {
@@ -282,7 +287,7 @@ impl Shard {
         self.sever_control();
     }
 
-    /// Is cancelled when the router's own connections are next severed.
+    /// A token that is cancelled when the control connections are next closed by [`Self::sever_control`].
     pub(crate) fn severed(&self) -> CancellationToken {
         self.severed.lock().clone()
     }

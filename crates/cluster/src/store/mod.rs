@@ -26,9 +26,9 @@ pub const CHANNEL: &str = "shardwire_control";
 pub enum AdvisoryLock {
     /// Held by whoever starts the cluster or changes its rules.
     Setup = 1,
-    /// Held by whoever wants the routers to stand still.
+    /// Held by whoever wants every router to stop admitting transactions; see [`crate::hold`].
     Hold,
-    /// Shared by the routers that are letting transactions in.
+    /// Shared by the routers that are admitting transactions.
     Running,
     Reshard,
     /// Shared by the connections over which routers watch the home shard, which a cutover must leave open.
@@ -63,7 +63,7 @@ pub fn mismatch(message: impl Into<String>, hint: impl Into<String>) -> Error {
 pub struct ShardIdentity {
     pub cluster: String,
     pub shard: ShardId,
-    /// Tells this database from the ones that had its position before a reshard.
+    /// A random id that distinguishes this database from those that had its position before a reshard.
     pub token: String,
     pub retired_by: Option<String>,
 }
@@ -111,14 +111,14 @@ impl Member {
         Self { token: random_token(), address: url.without_password() }
     }
 
-    /// Where to find it, with the credentials of the shard that pointed to it.
+    /// Its stored address, with the login of `home`, the shard whose map lists it.
     pub fn url(&self, home: &ShardUrl) -> Result<ShardUrl> {
         let url = ShardUrl::parse(&self.address, Path::new("/")).map_err(Error::internal)?;
         Ok(ShardUrl { login: home.login.clone(), ..url })
     }
 }
 
-/// The map, the rules and the shards. On a retired home shard it is the pointer to the new ones.
+/// The map, the rules and the shards. On a retired home shard it lists the new shards, so that routers can find them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterDocument {
     pub cluster: String,
@@ -150,7 +150,7 @@ impl ClusterDocument {
 pub enum ShardState {
     /// A first start has not finished.
     Pending,
-    /// The new home shard of a reshard that is not known to have been published.
+    /// On the new home shard of a reshard, until the cutover is known to have published the new map.
     Incoming,
     Ready,
     Resharding,
@@ -167,7 +167,7 @@ impl ShardState {
     }
 }
 
-/// The home shard's one row.
+/// The one row of `shardwire.cluster` on the home shard, with the cluster's secret.
 #[derive(Clone, Debug)]
 pub struct Stored {
     pub state: ShardState,

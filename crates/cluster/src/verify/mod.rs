@@ -12,12 +12,12 @@ use shardwire_base::error::Result;
 use shardwire_base::placement::Distribution;
 use shardwire_catalog::{Catalog, Relation, RelationKind};
 
-/// For people.
+/// A table's name as it appears in messages.
 pub fn name_of(table: &Relation) -> String {
     format!("{:?}", format!("{}.{}", table.schema, table.name))
 }
 
-/// The users' tables that store rows themselves, by name. Those of an extension are its own business.
+/// The users' tables that store rows themselves, sorted by name. Tables that belong to an extension are left out.
 pub async fn tables<'a>(topology: &Topology, catalog: &'a Catalog) -> Result<Vec<&'a Relation>> {
     let sql = "SELECT oid FROM pg_class c WHERE relkind = 'r' AND relnamespace::regnamespace::text <> 'shardwire'
                AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e'))";

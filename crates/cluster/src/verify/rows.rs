@@ -24,10 +24,10 @@ pub enum Extent {
     UntilFirstProblem,
 }
 
-/// Is told of each batch of rows that has been checked.
+/// Called with the number of rows in each batch that has been checked.
 type Progress<'a> = &'a (dyn Fn(u64) + Sync);
 
-/// Of a set of rows, in any order. Those of disjoint sets add up.
+/// A checksum of a set of rows that does not depend on their order. The checksums of disjoint sets add up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Checksum {
     pub rows: i64,
@@ -78,12 +78,12 @@ pub async fn check_table(
 
 async fn open(shard: &Shard) -> Result<ControlSession> {
     let session = shard.session().await?;
-    // An error, rather than a check of only the rows that a policy shows.
+    // Makes a policy raise an error, instead of silently hiding rows from the check.
     session.batch_execute("SET row_security = off").await?;
     Ok(session)
 }
 
-/// The comparison of schemas reports a missing table or column.
+/// Ignores a missing table or column, since the comparison of schemas reports those.
 fn tolerate_missing(shard: &Shard, error: Error) -> Result<()> {
     let missing = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN, SqlState::INVALID_SCHEMA_NAME];
     if missing.iter().any(|state| state.code() == error.code()) { Ok(()) } else { Err(shard.tag_error(error)) }
@@ -130,7 +130,8 @@ async fn stray_rows(shard: &Shard, session: &ControlSession, table: &Relation) -
     Ok(row.map(|_| format!("{} is unsharded, but has rows on {shard}", name_of(table))))
 }
 
-/// Writers lock a reference table in shard order too, so no copy is caught in the middle of a commit.
+/// Compares a reference table's copies. They are locked in shard order, as writers lock them, so that none is read in
+/// the middle of a commit.
 async fn compare_copies(topology: &Topology, table: &Relation, progress: Progress<'_>) -> Result<Vec<String>> {
     let mut copies = Vec::new();
     for shard in &topology.shards {

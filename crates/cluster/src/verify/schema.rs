@@ -50,7 +50,7 @@ pub async fn differences(topology: &Topology) -> Result<Vec<Difference>> {
     Ok(others.iter().flat_map(|(shard, found)| compare((home, expected), (shard, found))).collect())
 }
 
-/// Each side is a name and what is there.
+/// Each argument is a shard's name and the outline of its schema.
 fn compare((first, expected): (&str, &Outline), (second, found): (&str, &Outline)) -> Vec<Difference> {
     let changed = expected.iter().filter_map(|(object, definition)| match found.get(object) {
         None => Some((object, format!("is on {first}, but not on {second}"))),

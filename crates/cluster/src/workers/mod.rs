@@ -1,4 +1,4 @@
-//! The threads that serve clients. A client and its shard connections sit on one, so a query wakes no other.
+//! The threads that serve clients. A client and its shard connections are on one thread, so a query wakes no other.
 //!
 //! Clients are packed onto as few workers as can carry the load, because a busy thread takes many events from each
 //! wake-up. More workers are put to use as those fill, up to one for each core.
@@ -30,9 +30,9 @@ pub use self::tcp::BatchedTcp;
 pub const STACK_BYTES: usize = 16 << 20;
 
 const BALANCE_EVERY: Duration = Duration::from_millis(200);
-/// The share of a core past which a worker is full.
+/// More workers are put to use once one of them takes more than this share of a core.
 const FULL: f64 = 0.7;
-/// Workers are given up when the rest would stay below this share.
+/// A worker is taken out of use when the others would on average stay below this share of a core.
 const ROOMY: f64 = 0.45;
 
 thread_local! {
@@ -69,7 +69,8 @@ impl Workers {
         Ok(this)
     }
 
-    /// Where the client with this random number belongs for now.
+    /// The worker that should serve a client at present. `client` is a random number that stays the same for that
+    /// client.
     #[inline]
     pub fn worker_of(&self, client: u32) -> WorkerId {
         WorkerId::Worker((client % self.in_use.load(Ordering::Relaxed) as u32) as u16)
@@ -115,7 +116,8 @@ fn start_worker(number: u16, open_ring: fn() -> Option<Ring>) -> io::Result<Hand
     Ok(handle)
 }
 
-/// The share of a core that it uses over the next interval. A timer of its own would make each of its sleeps dearer.
+/// The share of a core that a worker uses over the next interval. The caller does the waiting, because a timer on the
+/// worker's runtime would make each of its sleeps more expensive.
 async fn measure_load(worker: &Handle) -> f64 {
     let used = async || {
         let read = worker.spawn(async { Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)) });
@@ -126,7 +128,7 @@ async fn measure_load(worker: &Handle) -> f64 {
     used().await.saturating_sub(before).div_duration_f64(started.elapsed())
 }
 
-/// Grows fast and shrinks slowly.
+/// Doubles when a worker is overloaded, and shrinks by one at a time.
 fn workers_needed(loads: &[f64]) -> usize {
     if loads.iter().any(|&load| load > FULL) {
         loads.len() * 2

@@ -1,7 +1,7 @@
 //! Does the reads and writes that a worker's streams have queued, a batch at a time.
 //!
-//! The pump is a task, so it runs behind those that are ready now, and by then they have all queued their writes. A
-//! worker with few clients gains nothing by that, and there streams make their own calls.
+//! The pump is a task, so it runs after the tasks that are ready now, and by then they have all queued their writes. A
+//! worker with few clients gains nothing by batching, so its streams make their own system calls.
 
 use std::cell::OnceCell;
 use std::future::poll_fn;
@@ -30,7 +30,7 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Pump {
     queue: Mutex<WriteQueue>,
-    /// An estimate, so a lost update does no harm.
+    /// Rises when the worker makes many writes between sleeps. It is an estimate, so a lost update does no harm.
     pressure: AtomicU8,
 }
 
@@ -56,7 +56,7 @@ impl Pump {
         self.pressure.load(Relaxed) >= CROWDED
     }
 
-    /// Returns whether the worker is crowded.
+    /// Counts a write, and returns whether the worker is busy enough to batch.
     #[inline]
     pub fn count_write(&self) -> bool {
         self.pressure.store((self.pressure.load(Relaxed) + 1).min(MOST_PRESSURE), Relaxed);
@@ -88,7 +88,8 @@ impl Pump {
     }
 }
 
-/// Whatever the ring leaves undone, the streams do by themselves. Only a pump ever locks several of them.
+/// Does one batch of transfers. The streams finish whatever the ring leaves undone. Only a pump ever locks several
+/// streams at once, so this cannot deadlock.
 fn serve(streams: &[Arc<Shared>], ring: &mut Ring, buffers: &mut [[u8; SMALL_BYTES]]) {
     let mut locked: SmallVec<[_; BATCH]> =
         streams.iter().map(|stream| (stream.dequeue(), stream.socket.lock())).collect();

@@ -10,7 +10,7 @@ pub(super) enum Transfer<'a> {
     Receive(RawFd, &'a mut [u8]),
 }
 
-/// After a failure it transfers nothing.
+/// One worker's io_uring. After a failure it transfers nothing, and the streams make their own system calls.
 #[cfg_attr(test, derive(Default))]
 pub(super) struct Ring {
     #[cfg(target_os = "linux")]
@@ -30,13 +30,15 @@ impl Ring {
 
 #[cfg(target_os = "linux")]
 impl Ring {
-    /// For this thread alone. It fails before Linux 6.0, and where io_uring is forbidden, as by Docker's default.
+    /// Opens a ring that only this thread may use. It fails before Linux 6.0, and where io_uring is forbidden, as by
+    /// Docker's default.
     pub fn open() -> std::io::Result<Self> {
         let uring = io_uring::IoUring::builder().setup_single_issuer().setup_submit_all().build(MOST_CALLS as u32)?;
         Ok(Self { uring: Some(uring) })
     }
 
-    /// Returns the bytes that each transfer moved, at the place that it names: 0 if it failed or was not made.
+    /// Returns how many bytes each transfer moved, at the index given with that transfer: 0 if it failed or was not
+    /// made.
     pub fn transfer(&mut self, transfers: &mut [(usize, Transfer<'_>)]) -> [usize; MOST_CALLS] {
         use io_uring::opcode::{Recv, Send};
         use io_uring::types::Fd;

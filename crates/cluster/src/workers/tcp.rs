@@ -1,7 +1,8 @@
 //! A TCP stream whose small reads and writes a busy worker does together with those of its other streams.
 //!
-//! To its owner it is a plain stream with slightly larger kernel buffers: bytes keep their order, and those that a write
-//! accepted are sent without another call. Only before closing it must the owner wait for [`BatchedTcp::poll_sent`].
+//! To its owner it is a plain stream with slightly larger kernel buffers: bytes keep their order, and those that a
+//! write accepted are sent without another call. Only before closing it must the owner wait for
+//! [`BatchedTcp::poll_sent`].
 
 use std::io;
 use std::net::SocketAddr;
@@ -34,9 +35,9 @@ pub struct BatchedTcp {
 pub(super) struct Shared {
     /// `None` once the owner has closed it.
     pub socket: Mutex<Option<TcpBuffers>>,
-    /// That of the worker which hears of the socket's events.
+    /// The pump of the worker whose runtime receives the socket's events.
     pump: Option<Arc<Pump>>,
-    /// Why it is in the pump's queue, where it stands at most once.
+    /// Why the stream is in the pump's queue: `WRITTEN`, `WOKEN` or both. It is queued at most once.
     reasons: AtomicU8,
 }
 
@@ -142,7 +143,8 @@ impl Migrate for BatchedTcp {
         let socket = guard.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         socket.send_now()?;
         let moved = Self::with_received(super::register_here(&socket.stream)?, std::mem::take(&mut socket.received));
-        // Under the same lock, or the former pump could read ahead into it.
+        // Cleared under the same lock, or the former worker's pump could read bytes into the old buffer, where they
+        // would be lost.
         *guard = None;
         drop(guard);
         *self = moved;
@@ -151,7 +153,7 @@ impl Migrate for BatchedTcp {
 }
 
 impl Drop for BatchedTcp {
-    /// The socket's wakers point back at `shared`, so it has to be taken out.
+    /// The socket's wakers point back at `shared`, so the socket has to be taken out to break the reference cycle.
     fn drop(&mut self) {
         if let Some(mut socket) = self.shared.socket.lock().take() {
             _ = socket.send_now();
@@ -169,7 +171,8 @@ impl Shared {
         }
     }
 
-    /// Leaves the queue. Returns whether the socket had an event, of which its owner must hear.
+    /// Marks the stream as no longer queued. Returns whether the socket had an event, for which its owner must be
+    /// woken.
     pub fn dequeue(&self) -> bool {
         self.reasons.swap(0, Ordering::AcqRel) & WOKEN != 0
     }
@@ -195,12 +198,12 @@ impl TcpBuffers {
     pub fn receive(&mut self, bytes: &[u8]) {
         self.received.extend_from_slice(bytes);
         if (1..SMALL_BYTES).contains(&bytes.len()) {
-            // The socket is empty, and this is how to tell Tokio.
+            // A short read means that the socket is drained. Returning `WouldBlock` clears Tokio's readiness flag.
             _ = self.stream.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
         }
     }
 
-    /// Sends what the pump's batch left, and wakes the owner if there is news.
+    /// Sends what the pump's batch left unsent, and wakes the owner if it can make progress or the send failed.
     pub fn finish_turn(&mut self, shared: &Arc<Shared>, was_woken: bool) {
         let failed =
             !self.unsent.is_empty() && matches!(self.poll_send(&Arc::clone(shared).into()), Poll::Ready(Err(_)));

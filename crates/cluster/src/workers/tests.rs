@@ -1,3 +1,5 @@
+//! Tests of how many workers are used, and that batched streams lose and reorder no bytes.
+
 use std::io::{Read, Write};
 
 use rand::rngs::StdRng;
@@ -15,7 +17,7 @@ fn a_full_worker_brings_in_more_and_idle_ones_are_given_up() {
     assert_eq!(workers_needed(&[0.2, 0.2]), 1);
 }
 
-/// One with a ring, if the kernel allows that, and one whose ring has failed.
+/// Two workers: one with a ring, if the kernel allows that, and one whose ring has failed.
 fn workers() -> [Handle; 2] {
     [start_worker(0, || Some(Ring::open().unwrap_or_default())), start_worker(1, || Some(Ring::default()))]
         .map(Result::unwrap)
@@ -85,7 +87,7 @@ async fn a_slow_reader_gets_every_accepted_byte_before_the_stream_is_closed() {
     }
 }
 
-/// Returns how many bytes it accepted before it was full.
+/// Writes to a new stream until it blocks. Returns both ends, and how many bytes the stream accepted.
 async fn fill() -> (BatchedTcp, std::net::TcpStream, usize) {
     let (mut stream, far) = pair();
     let mut accepted = 0;

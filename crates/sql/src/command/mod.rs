@@ -28,7 +28,7 @@ pub enum Command {
     Savepoint(String),
     Release(String),
     RollbackTo(String),
-    /// `PREPARE TRANSACTION` and what finishes it.
+    /// `PREPARE TRANSACTION`, `COMMIT PREPARED` or `ROLLBACK PREPARED`.
     TwoPhase,
     SetMode {
         isolation: Option<String>,
@@ -39,7 +39,7 @@ pub enum Command {
         names: Vec<String>,
         local: bool,
     },
-    /// Also `SET … TO DEFAULT`. No name means all.
+    /// `RESET`, or `SET … TO DEFAULT`. A `name` of `None` means `RESET ALL`.
     Reset {
         name: Option<String>,
         local: bool,
@@ -72,7 +72,7 @@ pub enum Command {
     Notify {
         payload_bytes: usize,
     },
-    /// It starts like one of the others, and Postgres can say what is wrong with the rest.
+    /// It starts like one of the other commands but does not parse. Postgres supplies the syntax error.
     Malformed,
 }
 
@@ -112,7 +112,7 @@ const PARSERS: [(&str, Parser); 22] = [
 ];
 
 impl Command {
-    /// `None` for a statement that is the planner's.
+    /// `None` for a statement that is not a session command, and so goes to the planner.
     #[inline]
     pub fn parse(statement: &Statement<'_>) -> Option<Self> {
         let first = statement.spelling(0);
@@ -185,7 +185,7 @@ fn end(words: &mut Words<'_>, commit: bool) -> Option<Command> {
     Some(if commit { Command::Commit { chain } } else { Command::Rollback { chain } })
 }
 
-/// The name of a setting, also where the grammar has words of its own for it.
+/// Reads the name of a setting, including those with their own syntax, such as `TIME ZONE`.
 fn setting_name(words: &mut Words<'_>) -> Option<String> {
     const SPELLINGS: [(&[&str], &str); 7] = [
         (&["time", "zone"], "timezone"),
@@ -271,7 +271,7 @@ fn explains_execute(words: &mut Words<'_>) -> bool {
 
 fn execute(words: &mut Words<'_>) -> Option<Command> {
     let (explain, name, arguments) = (0..words.at - 1, words.name()?, words.parenthesised()?);
-    // Parentheses must hold something.
+    // Two tokens are an empty `()`, which is a syntax error.
     (arguments.len() != 2).then_some(Command::Execute { name, arguments, explain })
 }
 

@@ -1,3 +1,5 @@
+//! Tests of how session commands are parsed.
+
 use super::*;
 use crate::lexer::OwnedStatement;
 

@@ -34,7 +34,7 @@ impl Words<'_> {
         self.word(word).then_some(self)
     }
 
-    /// Skips the `WORK` or `TRANSACTION` that means nothing.
+    /// Skips an optional `WORK` or `TRANSACTION`.
     pub fn noise(&mut self) -> &mut Self {
         _ = self.word("work") || self.word("transaction");
         self
@@ -79,7 +79,7 @@ impl Words<'_> {
         (!rest.is_empty()).then_some(rest)
     }
 
-    /// Leaves the remaining tokens for Postgres to judge.
+    /// Skips the remaining tokens, which Postgres will check, and returns `value`.
     pub fn skip_rest<T>(&mut self, value: T) -> T {
         self.rest();
         value

@@ -164,7 +164,7 @@ impl Nesting {
         self.parentheses == 0 && !self.in_body
     }
 
-    /// The last token so far may be `ATOMIC` or `END`.
+    /// Tracks entering and leaving a `BEGIN ATOMIC` body. Called after each word that could be `ATOMIC` or `END`.
     fn follow_body(&mut self, so_far: &Statement<'_>) {
         let Some(before) = so_far.tokens.len().checked_sub(2) else { return };
         if so_far.is_word(before + 1, "atomic") && self.parentheses == 0 {

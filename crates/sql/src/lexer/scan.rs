@@ -145,7 +145,7 @@ fn string_end(text: &[u8], open: usize, backslashes: bool) -> Result<usize> {
     Ok(end)
 }
 
-/// Unlike a string, it has no doubled quote.
+/// The end of a bit string, in which a doubled quote is not an escape.
 fn bit_string_end(text: &[u8], mut open: usize) -> Result<usize> {
     loop {
         let end = open + 2 + memchr(b'\'', &text[open + 1..]).ok_or_else(|| unterminated("bit string literal"))?;

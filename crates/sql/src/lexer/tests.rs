@@ -1,3 +1,5 @@
+//! Tests that tokens, statements and literal values are read as Postgres reads them.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -53,7 +53,7 @@ impl TreeReader<'_, '_> {
         Ok(columns)
     }
 
-    /// The conflict target names an index, and Postgres allows it no subquery.
+    /// Reads `ON CONFLICT`. The conflict target is skipped: it names an index, and Postgres allows no subquery in it.
     fn upsert(&mut self) -> Read<Option<Upsert>> {
         self.after("on constraint", Self::label)?;
         self.skip_parentheses();

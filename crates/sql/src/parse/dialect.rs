@@ -1,7 +1,7 @@
 //! The hooks through which sqlparser hands over each expression as it reads it.
 //!
-//! Every operand lands on a stack as a node of our tree, and sqlparser holds a stand-in. Its own tree therefore stays
-//! one level deep, however long a chain is.
+//! Every operand is pushed on a stack as a node of our tree, and sqlparser gets a placeholder. Its own tree therefore
+//! stays one level deep, however long a chain of operators is.
 
 use std::any::TypeId;
 use std::cell::{Cell, RefCell};

@@ -27,7 +27,8 @@ pub enum BindingPower {
     Cast,
 }
 
-/// Past this height, an operator joins its left operand's arguments and the planner no longer looks at it closely.
+/// Past this height, a chain of operators is flattened into one `ExprKind::Other` node, which the planner treats as
+/// opaque.
 const LONGEST_CHAIN: usize = 24;
 
 pub fn next_level(parser: &Parser) -> BindingPower {
@@ -47,7 +48,7 @@ pub fn next_level(parser: &Parser) -> BindingPower {
             ("or", _) => BindingPower::Or,
             ("and", _) => BindingPower::And,
             ("is" | "isnull" | "notnull", _) => BindingPower::Is,
-            // `SUBSTRING(a SIMILAR b ESCAPE c)` is read as a loose list.
+            // In `SUBSTRING(a SIMILAR b ESCAPE c)`, `SIMILAR` separates arguments and is not an operator.
             ("similar", next) if next != "to" => BindingPower::None,
             ("not", word) | (word, _) if is_pattern(word) => BindingPower::Pattern,
             ("operator", _) if parser.token_at(at + 1).token == Token::LParen => BindingPower::OtherOperator,
@@ -137,10 +138,10 @@ impl TreeReader<'_, '_> {
             return self.node(left.span.start, kind, std::iter::once(left).chain(others).collect());
         }
         // The operator stays in the tree, since it may be a user's.
-        let participant = self.node(left.span.end, kind, others)?;
+        let operation = self.node(left.span.end, kind, others)?;
         match left.kind {
-            ExprKind::Other => self.append(left, vec![participant]),
-            _ => self.node(left.span.start, ExprKind::Other, vec![left, participant]),
+            ExprKind::Other => self.append(left, vec![operation]),
+            _ => self.node(left.span.start, ExprKind::Other, vec![left, operation]),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Our lexer's tokens to a syntax tree in which every node knows its tokens.
+//! Parses our lexer's tokens into a syntax tree in which every node knows its range of tokens.
 //!
 //! sqlparser reads expressions and types, under a dialect that gives it Postgres's precedence and the forms that it
 //! lacks. The clauses around them are walked here on the same parser, because its own spans cannot be trusted. A
@@ -26,13 +26,14 @@ use super::lexer::Statement;
 
 /// A token costs about 300 bytes until the statement is routed.
 const MOST_TOKENS: usize = 2_000_000;
-/// Postgres itself gives up on longer chains, or takes minutes.
+/// The most `UNION`, `INTERSECT` and `EXCEPT` keywords. Postgres itself gives up on longer chains, or takes minutes.
 const MOST_SET_OPERATORS: usize = 10_000;
 const MOST_CONNECTIVES: usize = 100_000;
-/// Open parentheses, calls and the like; a subquery counts as [`QUERY_DEPTH`] of them.
+/// The deepest nesting of parentheses, calls and the like. A subquery counts as [`QUERY_DEPTH`] levels.
 const DEEPEST: usize = 1000;
 const QUERY_DEPTH: usize = 20;
-/// Bounds the stack of whatever walks the tree. Chains of `AND`, `OR`, operators and `UNION` are flat.
+/// The greatest height of the tree, which bounds the stack of whatever walks it. Chains of `AND`, `OR`, operators and
+/// `UNION` are flat.
 const TALLEST: usize = 250;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

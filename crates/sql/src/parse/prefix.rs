@@ -8,7 +8,7 @@ use super::reader::{Read, TreeReader, unexpected};
 use super::tokens::{is_function_only, is_reserved};
 use super::tree::{Call, Expr, ExprKind, Name, Span, Sublink, Window};
 
-/// The reserved words that stand between loose arguments.
+/// The reserved words that may stand between the arguments of an [`ExprKind::Loose`] call, such as `XMLELEMENT`.
 const LOOSE_FILLERS: [&str; 16] = [
     "as",
     "on",
@@ -54,9 +54,9 @@ impl TreeReader<'_, '_> {
         self.node(start, ExprKind::Value(start), Vec::new())
     }
 
-    pub fn subquery(&mut self, start: usize, participant: Sublink, args: Vec<Expr>) -> Read<Expr> {
+    pub fn subquery(&mut self, start: usize, sublink: Sublink, args: Vec<Expr>) -> Read<Expr> {
         let (query, height) = self.measured(|reader| Ok((reader.parenthesized(Self::query)?, 1)))?;
-        let mut expr = self.node(start, ExprKind::Subquery(participant, Box::new(query)), args)?;
+        let mut expr = self.node(start, ExprKind::Subquery(sublink, Box::new(query)), args)?;
         expr.height = expr.height.max(height);
         Ok(expr)
     }
@@ -102,7 +102,8 @@ impl TreeReader<'_, '_> {
         }
     }
 
-    /// `None` for a name. Its large frame is off the stack while nested calls are read.
+    /// Reads an operand that starts with a keyword; `None` if the word is a name. It is a separate function so that its
+    /// large stack frame is gone while nested calls are read.
     fn keyword(&mut self) -> Read<Option<Expr>> {
         let start = self.at();
         let word = self.word(0).to_owned();
@@ -218,7 +219,8 @@ impl TreeReader<'_, '_> {
         Ok((ExprKind::Call(Box::new(call)), vec![inside]))
     }
 
-    /// Reads every word that could be a column as one, which at worst finds too many.
+    /// Reads the arguments of an XML or JSON function that has its own syntax. Every word that could be a column is
+    /// read as one, which at worst finds too many columns.
     fn loose_arguments(&mut self) -> Read<Vec<Expr>> {
         self.parenthesized(|reader| {
             let mut args = Vec::new();

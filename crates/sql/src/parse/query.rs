@@ -11,7 +11,7 @@ use super::tree::*;
 
 /// What a query adds to the height of the tree.
 const QUERY_HEIGHT: usize = 3;
-/// Bounds the CTEs that a table's name is compared with.
+/// This many CTEs count as one level of the tree's height, which bounds the CTEs that a table's name is compared with.
 const CTES_PER_LEVEL: usize = 8;
 
 impl TreeReader<'_, '_> {

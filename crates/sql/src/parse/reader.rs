@@ -192,7 +192,8 @@ impl<'r, 'p> TreeReader<'r, 'p> {
         Ok(height)
     }
 
-    /// Reads a part whose height is measured by itself. `read` also says how many levels it adds.
+    /// Runs `read`, and returns its result with the height of that subtree alone. `read` also returns how many levels
+    /// it adds.
     pub fn measured<T>(&mut self, read: impl FnOnce(&mut Self) -> Read<(T, usize)>) -> Read<(T, usize)> {
         let beside = self.dialect.tallest.replace(0);
         let (part, levels) = read(self)?;

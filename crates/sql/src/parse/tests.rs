@@ -1,3 +1,5 @@
+//! Tests of the parser's precedence, its coverage of Postgres's syntax, and its limits on size and depth.
+
 use super::*;
 use crate::lexer::OwnedStatement;
 
@@ -70,8 +72,8 @@ fn never_stops_before_the_end() {
 
 #[test]
 fn long_chains_stay_flat() {
-    for participant in [" OR a = 1", " AND a", " || a", " UNION SELECT 1", ", 1"] {
-        assert!(read(&format!("SELECT a{}", participant.repeat(10_000))).is_ok(), "{participant}");
+    for term in [" OR a = 1", " AND a", " || a", " UNION SELECT 1", ", 1"] {
+        assert!(read(&format!("SELECT a{}", term.repeat(10_000))).is_ok(), "{term}");
     }
 }
 

@@ -1,4 +1,5 @@
-//! Our tokens as sqlparser's, one for one, so that its position is ours. The values of literals are left out.
+//! Translates our tokens to sqlparser's, one for one, so that both have the same positions. The values of literals are
+//! left out.
 
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace, Word};
@@ -37,9 +38,10 @@ fn token(statement: &Statement, at: usize) -> Token {
     match statement.kind(at) {
         Some(Kind::QuotedName) => plain(name(), Some('"')),
         Some(Kind::Word) if follows_period => plain(name(), Some('"')),
-        // sqlparser would apply it to the nearest operand, behind the dialect's back.
+        // Not marked as a keyword, or sqlparser would apply it to the nearest operand without calling the dialect.
         Some(Kind::Word) if statement.is_word(at, "collate") => plain(name(), None),
-        // sqlparser would read a type after it among a call's arguments, to any depth.
+        // Not marked as a keyword, or among a call's arguments sqlparser would read a type after it, with no limit on
+        // depth.
         Some(Kind::Word) if statement.is_word(at, "returning") => plain(name(), None),
         Some(Kind::Word) => Token::make_word(&name(), None),
         Some(Kind::String | Kind::BitString) => Token::SingleQuotedString(String::new()),
@@ -64,7 +66,7 @@ fn token(statement: &Statement, at: usize) -> Token {
     }
 }
 
-/// By position; only the entries of opening parentheses mean anything.
+/// One entry for each token; only those of opening parentheses mean anything.
 pub fn parentheses(statement: &Statement) -> Vec<Parenthesis> {
     let mut found = vec![Parenthesis::default(); statement.tokens.len()];
     let mut open = Vec::new();

@@ -234,7 +234,7 @@ pub struct Upsert {
     pub filter: Option<Expr>,
 }
 
-/// Several columns only where one subquery gives them all.
+/// An item of `SET`. It has several columns only if one value gives them all, as in `(a, b) = (SELECT ..)`.
 #[derive(Debug)]
 pub struct Assignment {
     pub columns: Vec<String>,
@@ -283,7 +283,7 @@ pub enum ExprKind {
     Operator(String),
     /// `ANY (..)`, as the right side of an operator.
     Any,
-    /// The first argument against the others.
+    /// `a IN (b, c)`. The first argument is the tested value, and the others are the list.
     In,
     Row,
     Array,
@@ -297,7 +297,7 @@ pub enum ExprKind {
         has_else: bool,
     },
     Call(Box<Call>),
-    /// `In` has the tested value as its argument.
+    /// With `Sublink::In`, the expression's one argument is the tested value.
     Subquery(Sublink, Box<Query>),
     /// Syntax in which a name may be a label as well as a column, such as `XMLELEMENT`.
     Loose(String),
@@ -319,7 +319,8 @@ pub struct TypeName {
     /// As the catalog spells it: `int4` for `integer`.
     pub name: Name,
     pub has_modifier: bool,
-    /// The token of a modifier that is one number. Narrow, since every node of the tree is as large as a type.
+    /// The token position of a modifier that is one number, as in `varchar(10)`. It has 32 bits because the size of
+    /// `TypeName` sets the size of every expression node.
     pub length: Option<NonZeroU32>,
     pub is_array: bool,
 }
@@ -338,7 +339,7 @@ pub struct Call {
 }
 
 impl Expr {
-    /// The expressions directly inside, short of subqueries.
+    /// The expressions directly inside this one, without entering subqueries.
     pub fn children(&self) -> impl Iterator<Item = &Expr> {
         let call = match &self.kind {
             ExprKind::Call(call) => Some(call),
@@ -357,7 +358,7 @@ impl Expr {
         }
     }
 
-    /// Whether the test holds for this expression or one inside it, short of subqueries.
+    /// Whether the test holds for this expression or one inside it, without entering subqueries.
     pub fn any(&self, test: &dyn Fn(&Expr) -> bool) -> bool {
         test(self) || self.children().any(|child| child.any(test))
     }

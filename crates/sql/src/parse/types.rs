@@ -23,7 +23,8 @@ impl TreeReader<'_, '_> {
         Ok(TypeName { name, has_modifier, length: self.length(start), is_array })
     }
 
-    /// Read here, because sqlparser would nest a type for each `[]` and overflow the stack when it drops them.
+    /// Reads `ARRAY` and `[]` after a type. sqlparser would nest a type for each `[]`, and overflow the stack when it
+    /// drops them.
     fn array_suffix(&mut self) -> Read<bool> {
         let mut is_array = self.eat("array");
         while self.take(Token::LBracket) {

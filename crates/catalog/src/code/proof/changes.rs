@@ -1,4 +1,4 @@
-//! Proves that `INSERT`, `UPDATE`, `DELETE` and `MERGE` find rows, and leave them, under a key of this shard.
+//! Proves that `INSERT`, `UPDATE`, `DELETE` and `MERGE` read and store only rows whose keys belong to this shard.
 
 use super::queries::{Proof, Prover, QueryOutput};
 use super::scope::{FromItem, Part, Value};
@@ -27,7 +27,7 @@ impl Prover<'_, '_> {
                 if (0..self.scope.code.tokens.len()).any(overrides) {
                     self.check_stored(&tables, columns, &FromItem::default())?;
                 }
-                // The row that it conflicts with has its key, since every unique index includes that.
+                // A conflicting row has the same shard key as the new row, since every unique index includes the key.
                 let tie = given.part.as_ref().map_or(super::Tie::Row, |_| self.driver());
                 for key in target.part.take().into_iter().flat_map(|part| part.keys) {
                     target.fields.get_mut(key).into_iter().for_each(|key| key.tie = Some(tie));
@@ -112,7 +112,7 @@ impl Prover<'_, '_> {
         Ok(())
     }
 
-    /// `columns` is empty where the values are in the table's own order.
+    /// Checks that new rows get a key of this shard. `columns` is empty if the values are in the table's own order.
     fn check_stored(&self, tables: &[&Relation], columns: &[String], given: &FromItem) -> Proof<()> {
         for table in tables {
             let Some((_, key)) = table.key() else { continue };

@@ -24,7 +24,7 @@ use crate::{Catalog, Oid, Relation, WriteCommand, rows};
 use shardwire_sql::lexer::OwnedStatement;
 use shardwire_sql::parse::{self, Query};
 
-/// How many passes over a function, its own or a called one, the proof of one trigger may take.
+/// The most passes that the proof of one trigger may take, over its function and all that this calls.
 const MOST_PASSES: usize = 500;
 
 /// Why a trigger is not known to stay on its shard.
@@ -35,7 +35,7 @@ pub enum Unproved {
     Untied(String),
     /// It stores a row of this table under any key.
     Misplaced(String),
-    /// What uses a sharded table in a way that cannot be followed.
+    /// The code named here uses a sharded table in a way that the proof cannot follow.
     Unreadable(String),
 }
 
@@ -52,7 +52,7 @@ struct Argument {
     value: Value,
 }
 
-/// What only the trigger's own function has.
+/// The trigger and its table. Only the trigger's own function has this context; the functions that it calls do not.
 #[derive(Clone, Copy)]
 struct Firing<'a> {
     trigger: &'a rows::TriggerRow,
@@ -72,7 +72,7 @@ struct ParsedStep {
     query: Option<(OwnedStatement, Query)>,
 }
 
-/// Reads each function once, however many triggers call it.
+/// Proves triggers, and parses each function once however many triggers call it.
 pub struct Proofs<'a> {
     catalog: &'a Catalog,
     functions: HashMap<Oid, &'a rows::FunctionRow>,
@@ -86,7 +86,7 @@ impl<'a> Proofs<'a> {
         Self { catalog, functions, parsed: HashMap::default(), passes: 0 }
     }
 
-    /// `table` is a sharded or a reference table.
+    /// Proves one trigger. `table` is the sharded or reference table that it is on.
     pub fn prove(&mut self, trigger: &'a rows::TriggerRow, table: &'a Relation) -> Result<(), Unproved> {
         self.passes = 0;
         let first = Invocation { function: trigger.function, arguments: Vec::new() };
@@ -111,7 +111,8 @@ impl<'a> Proofs<'a> {
             return if uses_sharded { Err(unreadable()) } else { Ok(Vec::new()) };
         };
         let mut variables = self.variables(row, &parsed.routine, call, firing);
-        // Each pass can only lose knowledge, and one that loses none holds for any order of the steps.
+        // A pass can only forget facts about variables. Once one forgets none, the result holds for any order of the
+        // steps.
         let outcome = loop {
             self.passes += 1;
             if self.passes > MOST_PASSES {
@@ -207,7 +208,8 @@ impl<'a> Proofs<'a> {
     ) -> Result<Vec<Invocation>, Unproved> {
         let catalog = self.catalog;
         let (mut calls, mut problem) = (Vec::new(), None);
-        // Each shard would count, or undo, only its own part of a statement that several shards share.
+        // If every shard runs its own part of a statement, `FOUND`, `ROW_COUNT` and an exception handler see only that
+        // part.
         let may_share = !parsed.routine.counts_rows && !parsed.catches_errors;
         for (step, ParsedStep { body, uses_sharded, query }) in parsed.routine.steps.iter().zip(&parsed.steps) {
             let is_transition = |name: &str| firing.is_some_and(|firing| firing.is_transition_table(name));
@@ -249,7 +251,8 @@ impl<'a> Proofs<'a> {
 }
 
 impl Firing<'_> {
-    /// Whether the name is that of `REFERENCING NEW TABLE` or `OLD TABLE`, and that holds one shard's rows only.
+    /// Whether the name is a transition table (`REFERENCING NEW TABLE` or `OLD TABLE`) of a sharded table, and so holds
+    /// one shard's rows only.
     fn is_transition_table(self, name: &str) -> bool {
         self.table.key().is_some() && self.trigger.transition_tables.iter().flatten().any(|own| own == name)
     }

@@ -1,7 +1,8 @@
-//! Proves one query. One of its tables may be left untied, to *drive* it, if all the others are tied to that one.
+//! Proves that one query uses only this shard's rows. One table, the *driver*, may be left untied (free to have any
+//! key) if the keys of all the others are tied to its key.
 //!
-//! The result is then a `Part`: complete for each key that this shard has, and empty for the rest. That is enough if
-//! an enclosing query ties it, or if every other shard does the same work for its own keys.
+//! The result is then a `Part`: it has all the rows for each key of this shard, and none for other keys. That is enough
+//! if an enclosing query ties it, or if every other shard does the same work for its own keys.
 
 use super::scope::{FromColumn, FromItem, Part, QueryLevel, Scope, Tie, Value};
 use super::sources::Constraints;
@@ -24,11 +25,11 @@ pub struct QueryOutput {
 pub struct Prover<'s, 'a> {
     pub scope: Scope<'s, 'a>,
     pub firing: Option<Firing<'a>>,
-    /// The innermost is the last.
+    /// The CTEs in scope, innermost last.
     pub ctes: Vec<(String, FromItem)>,
-    /// The functions that it calls and that use sharded tables.
+    /// The query's calls of functions that use sharded tables, which are still to be proved.
     pub calls: Vec<Invocation>,
-    /// Whether the statement's work may be shared among the shards.
+    /// Whether it is correct for each shard to run the statement on its own rows only.
     pub may_share: bool,
     /// How many more views may be read.
     pub views_left: usize,
@@ -69,7 +70,7 @@ impl<'s, 'a> Prover<'s, 'a> {
         Ok(rows)
     }
 
-    /// A part may be acted on only if the other shards act on the rest.
+    /// Fails for a result that has only this shard's rows, unless the other shards run the statement on the rest.
     pub fn check_shared(&self, part: Option<&Part>) -> Proof<()> {
         part.filter(|part| !(part.is_covered && self.may_share)).map_or(Ok(()), |part| Err(part.unproved()))
     }
@@ -149,7 +150,7 @@ impl<'s, 'a> Prover<'s, 'a> {
         Tie::Driver(self.scope.levels.len())
     }
 
-    /// The output of the innermost query, which is driven by `part` if there is one.
+    /// The output columns of the innermost query. `part` is its driver, if it has one.
     pub fn items(&mut self, items: &[Item], part: Option<Part>) -> Proof<QueryOutput> {
         let mut rows = QueryOutput::default();
         for Item { expr, alias } in items {
@@ -168,7 +169,8 @@ impl<'s, 'a> Prover<'s, 'a> {
         Ok(rows)
     }
 
-    /// Adds the columns that an expression stands for. Those after an unknown number of others are left out.
+    /// Adds the columns that an expression expands to. Once it is not known how many there are, later ones are left
+    /// out.
     pub fn append(&self, output: &mut FromItem, expr: &Expr, alias: Option<String>) {
         let rows = match &expr.kind {
             ExprKind::Star(path, _) if path.is_empty() => {

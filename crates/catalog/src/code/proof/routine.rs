@@ -12,7 +12,7 @@ use shardwire_sql::lexer::{Kind, Lexed, Statement};
 
 /// The variable that stands for what `RETURN` gives.
 pub const RESULT: &str = "return value";
-/// Named parameters count too, and Postgres allows 100 of those.
+/// Bounds the aliases of one routine. Named parameters count as aliases of `$n`, and Postgres allows 100 of those.
 const MOST_ALIASES: usize = 200;
 
 /// A variable, or a field of one, as it is written: `total`, `new.id` or `label.total`.
@@ -42,11 +42,11 @@ pub struct RoutineStep {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum StepKind {
-    /// Its rows are looked at, or stored as `INTO` does.
+    /// The routine uses its rows, or stores them as `INTO` does.
     Query,
     /// Its one value is assigned.
     Assignment,
-    /// Nothing looks at the rows that it returns.
+    /// The routine ignores any rows that it returns.
     Command,
     /// `CALL`, which assigns to its targets only if the procedure has output parameters.
     Call,

@@ -8,7 +8,7 @@ use shardwire_base::placement::KeyType;
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Expr, ExprKind};
 
-/// Why all the rows that have some value as their key are on this shard.
+/// Why a key value is known to belong to this shard.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Tie {
     /// It is the key of the row that fired the trigger.
@@ -29,7 +29,7 @@ pub enum Value {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct FromColumn {
     pub name: Option<String>,
-    /// Set if equal values of its type are the same key.
+    /// Set if the column's type and collation are fit for a shard key, so that equal values are the same key.
     pub key_type: Option<KeyType>,
     pub tie: Option<Tie>,
 }
@@ -48,7 +48,7 @@ pub struct FromItem {
     pub is_nullable: bool,
 }
 
-/// Rows of which this shard has only those of its own keys.
+/// A set of rows that is spread over the shards. This shard sees only those with its own keys.
 #[derive(Clone)]
 pub struct Part {
     /// The table that they come from.
@@ -59,22 +59,22 @@ pub struct Part {
     pub is_covered: bool,
 }
 
-/// One query's sources.
+/// The `FROM` items of one query.
 #[derive(Default)]
 pub struct QueryLevel {
     pub sources: Vec<FromItem>,
-    /// Those that names can refer to at present, if not all.
+    /// The positions of the sources that a name can refer to at present. `None` means all.
     pub visible: Option<Range<usize>>,
 }
 
-/// A column, by the positions of its source and of itself.
+/// The position of a source in its query, and of a column in that source.
 pub type ColumnPosition = (usize, usize);
 
 pub struct Scope<'s, 'a> {
     pub catalog: &'a Catalog,
     pub variables: &'s Variables<'a>,
     pub code: Statement<'s>,
-    /// The innermost is the last.
+    /// The enclosing queries, innermost last.
     pub levels: Vec<QueryLevel>,
 }
 
@@ -96,7 +96,8 @@ impl Value {
         fields.iter().find(|field| field.name.as_deref() == Some(name)).map(FromColumn::value).unwrap_or_default()
     }
 
-    /// The value as a function that receives it sees it, where no query drives.
+    /// The value as seen inside a function that receives it. The caller's driver is unknown there, so every tie becomes
+    /// `Tie::Row`.
     pub fn passed(self) -> Self {
         match self {
             Self::Key(key_type, _) => Self::Key(key_type, Tie::Row),
@@ -147,7 +148,7 @@ impl FromColumn {
 }
 
 impl FromItem {
-    /// The part that it is, unless a condition has narrowed it to rows that are all here.
+    /// The item's [`Part`], unless a condition has narrowed the item to keys of this shard.
     pub fn untied(&self) -> Option<&Part> {
         let is_tied = |&at: &usize| self.fields.get(at).is_some_and(|field| field.tie.is_some());
         self.part.as_ref().filter(|part| !part.keys.iter().any(is_tied))
@@ -165,7 +166,7 @@ impl FromItem {
         self.fields.iter_mut().zip(names).for_each(|(field, name)| field.name = Some(name.clone()));
     }
 
-    /// The rows of both, under the first one's names.
+    /// The result of a set operation on two items, with the first one's column names.
     pub fn union(mut self, other: Self) -> Self {
         self.is_open |= other.is_open;
         self.fields.truncate(other.fields.len());

@@ -18,14 +18,14 @@ const DEEPEST_VIEW: usize = 8;
 const LONGEST_CHAIN: usize = 64;
 const ALL: Range<usize> = 0..usize::MAX;
 
-/// What a query says about its sources. Each range is one of positions among them.
+/// The conditions that a query puts on its `FROM` items. Each range holds positions of those items.
 #[derive(Default)]
 pub struct Constraints<'q> {
-    /// A condition, the sources that it can name, and those whose rows count only if it holds.
+    /// Each condition, with the sources that it can name and the sources whose rows it filters.
     conditions: Vec<(&'q Expr, Range<usize>, Range<usize>)>,
-    /// A column that `USING` makes equal to another, in the rows that count.
+    /// Pairs of columns that `USING` makes equal. The first is in a source whose rows the join filters.
     copies: Vec<(ColumnPosition, ColumnPosition)>,
-    /// What can refer to the sources before it, and its own position.
+    /// The lateral subqueries and function calls, each with its position. They can refer to the sources before them.
     laterals: Vec<(Lateral<'q>, usize)>,
 }
 
@@ -209,7 +209,8 @@ impl<'a> Prover<'_, 'a> {
         Ok(source)
     }
 
-    /// Ties the innermost query's sources, and proves its conditions. Returns the part that drives it, if it needs one.
+    /// Ties the innermost query's sources to known keys, and proves its conditions. Returns its driver, if it needs
+    /// one.
     pub fn tie(&mut self, constraints: &Constraints) -> Proof<Option<Part>> {
         self.follow(constraints);
         let driver = self.driver();

@@ -1,4 +1,4 @@
-//! Which of a routine's variables always hold a key of this shard.
+//! Tracks which of a routine's variables always hold a key of this shard.
 
 use foldhash::HashMap;
 
@@ -24,7 +24,7 @@ pub enum Shape<'a> {
 /// What a name means when it is both a variable and a column.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum VariableConflict {
-    /// A server's setting decides, so it may be either.
+    /// The server's `plpgsql.variable_conflict` decides, so it may be either.
     #[default]
     Either,
     Column,
