@@ -125,12 +125,12 @@ fn shards(page: &mut Page<'_>, services: &[Arc<Service>]) -> fmt::Result {
     let up = shards.iter().map(|(labels, shard)| (labels.clone(), (shard.health() == Health::Up).into()));
     page.gauges("shard_up", "Whether the shard answered its last probe.", up)?;
     let connections = shards.iter().flat_map(|(labels, shard)| {
-        let census = shard.pools.census();
-        [("active", census.lent), ("idle", census.idle)]
+        let counts = shard.pools.counts();
+        [("active", counts.lent), ("idle", counts.idle)]
             .map(|(state, count)| (with(labels, "state", state), count as u64))
     });
     page.gauges("pool_connections", "Connections to the shard, over all roles.", connections)?;
-    let waiting = shards.iter().map(|(labels, shard)| (labels.clone(), shard.pools.census().waiting as u64));
+    let waiting = shards.iter().map(|(labels, shard)| (labels.clone(), shard.pools.counts().waiting as u64));
     page.gauges("pool_waiting_clients", "Clients that wait for a connection to the shard.", waiting)?;
     let waits = shards.iter().map(|(labels, shard)| (labels.clone(), &shard.pools.waits));
     page.histograms("pool_wait_seconds", "Waits for a connection when none was idle, with the time to open one.", waits)

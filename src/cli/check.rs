@@ -8,7 +8,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::{Config, DatabaseConfig, ServerConfig};
-use shardwire_cluster::database::{Database, Inspection, Standing};
+use shardwire_cluster::database::{ConfigMatch, Database, Inspection};
 use shardwire_cluster::restricted_roles;
 use shardwire_cluster::setup;
 use shardwire_cluster::shard::Shard;
@@ -53,7 +53,7 @@ async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
     describe(&inspection);
     if problems.is_empty() {
         let together = match standing {
-            Standing::NeverStarted => topology.check_first_start().await.map(drop),
+            ConfigMatch::NeverStarted => topology.check_first_start().await.map(drop),
             _ => setup::check_servers(topology.shards.iter().map(|shard| &**shard)).await,
         };
         // A first start stops at the schema's first fault, and all of those are listed below.
@@ -115,10 +115,12 @@ fn describe(Inspection { topology, catalog, standing }: &Inspection) {
     say!("  reference tables: {}", count(&|table| table == Distribution::Reference));
     let epoch = topology.map.epoch;
     match standing {
-        Standing::NeverStarted => say!("  map: none yet; the first start will store this one"),
-        Standing::Current => say!("  map: epoch {epoch}, as configured"),
-        Standing::NewRules => say!("  map: epoch {epoch}; the next start will store the new rules, which move no row"),
-        Standing::Outdated => {
+        ConfigMatch::NeverStarted => say!("  map: none yet; the first start will store this one"),
+        ConfigMatch::Current => say!("  map: epoch {epoch}, as configured"),
+        ConfigMatch::NewRules => {
+            say!("  map: epoch {epoch}; the next start will store the new rules, which move no row")
+        }
+        ConfigMatch::Outdated => {
             say!("  map: epoch {epoch}; a reshard has replaced the configured shards with those above")
         }
     }

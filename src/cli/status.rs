@@ -16,7 +16,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, ShardId};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
-use shardwire_cluster::database::{Database, Inspection, Standing};
+use shardwire_cluster::database::{ConfigMatch, Database, Inspection};
 use shardwire_cluster::shard::Shard;
 use shardwire_reshard::{self as reshard};
 
@@ -142,7 +142,7 @@ impl DatabaseReport {
             let (byte_skew, row_skew) = (skew_of(|size| size.bytes), skew_of(|size| size.rows));
             ColoStatus { name: layout.name.clone(), partitions: layout.partitions(), byte_skew, row_skew }
         });
-        let epoch = (*standing != Standing::NeverStarted).then_some(topology.map.epoch.0);
+        let epoch = (*standing != ConfigMatch::NeverStarted).then_some(topology.map.epoch.0);
         Ok(Self {
             name,
             epoch,

@@ -52,5 +52,5 @@ fn holds_others_up(router: &Router, client: &ClientHandle) -> bool {
     let Some(service) = router.service(&client.identity.database) else { return false };
     let topology = service.database.topology();
     let mut pools = topology.shards.iter().flat_map(|shard| shard.pools.all());
-    client.cancel.has_targets() && pools.any(|(_, pool)| pool.census().waiting > 0)
+    client.cancel.has_targets() && pools.any(|(_, pool)| pool.counts().waiting > 0)
 }

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use crate::admin::console;
 use crate::ports::PAUSE_AFTER_FAILURE;
 use crate::router::{Logins, Router};
-use shardwire_session::login::{Arrival, Greeting};
+use shardwire_session::login::{AuthenticatedClient, StartupOutcome};
 use shardwire_session::startup;
 
 pub async fn run(listener: TcpListener, router: Arc<Router>) {
@@ -51,7 +51,7 @@ async fn make_room(logins: &Logins, limit: usize) {
     }
 }
 
-async fn greet(socket: TcpStream, router: &Router, evicted: oneshot::Receiver<()>) -> Option<Box<Arrival>> {
+async fn greet(socket: TcpStream, router: &Router, evicted: oneshot::Receiver<()>) -> Option<Box<AuthenticatedClient>> {
     let authenticator = router.authenticator();
     let greeting = tokio::select! {
         greeting = authenticator.greet(socket) => greeting.inspect_err(|error| tracing::debug!(%error, "a login failed")).ok()?,
@@ -59,9 +59,9 @@ async fn greet(socket: TcpStream, router: &Router, evicted: oneshot::Receiver<()
         _ = evicted => return None,
     };
     match greeting {
-        Greeting::Client(arrival) => return Some(arrival),
-        Greeting::Cancel { pid, secret } => router.clients.cancel(pid, &secret).await,
-        Greeting::Gone => {}
+        StartupOutcome::Client(arrival) => return Some(arrival),
+        StartupOutcome::Cancel { pid, secret } => router.clients.cancel(pid, &secret).await,
+        StartupOutcome::Gone => {}
     }
     None
 }

@@ -128,7 +128,7 @@ CREATE TEMP TABLE staged AS SELECT 'k' || n AS key FROM generate_series(1, 9) n;
 INSERT INTO dealt SELECT key FROM staged;
 SELECT shard_key FROM dealt;
 
--- test: backward: not for a held NO SCROLL cursor [fails]
+-- test: backward: not for a held NO SCROLL cursor [fails, simple]
 DECLARE c NO SCROLL CURSOR WITH HOLD FOR SELECT id FROM tickets ORDER BY id;
 FETCH ABSOLUTE 4 FROM c;
 FETCH ABSOLUTE 4 FROM c;

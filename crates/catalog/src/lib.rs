@@ -161,7 +161,7 @@ impl Catalog {
 
     /// What a piece of code may do, apart from any dynamic SQL of its own.
     pub fn summary(&self, body: &CodeBody) -> EffectSummary {
-        self.graph.total(code::Resolver(self).legible_part(body))
+        self.graph.total(code::Resolver(self).static_part(body))
     }
 
     fn is_deterministic(&self, collation: Option<Oid>) -> bool {

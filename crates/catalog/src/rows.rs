@@ -9,7 +9,7 @@ use crate::uses::Uses;
 pub type ColumnNumber = i16;
 
 #[derive(Deserialize)]
-pub struct Picture {
+pub struct CatalogRows {
     pub relations: Vec<RelationRow>,
     pub columns: Vec<ColumnRow>,
     pub inheritance: Vec<InheritanceRow>,

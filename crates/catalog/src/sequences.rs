@@ -22,7 +22,7 @@ pub struct Position {
 
 /// How a sequence was laid out until now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Past {
+pub enum PreviousLayout {
     /// Each shard counted by itself.
     Independent,
     Spread,
@@ -87,42 +87,42 @@ impl<'a> SequenceLayout<'a> {
 
     /// Infers the present layout and the step from each shard's position, even if the last change reached only some
     /// shards.
-    pub fn found(relation: &'a Relation, positions: &[Position], shards: usize) -> Option<(Self, Past)> {
+    pub fn found(relation: &'a Relation, positions: &[Position], shards: usize) -> Option<(Self, PreviousLayout)> {
         let mut layout = Self::new(relation, 1, shards)?;
         let (home, count) = (positions.first()?, positions.len() as i128);
-        let Some(second) = positions.get(1) else { return Some((layout, Past::Independent)) };
+        let Some(second) = positions.get(1) else { return Some((layout, PreviousLayout::Independent)) };
         layout.step = home.increment;
         if second.start != home.start && second.increment == (second.start - home.start) * count {
             layout.step = second.start - home.start;
-            return Some((layout, Past::Spread));
+            return Some((layout, PreviousLayout::Spread));
         }
         let is_parked = positions.iter().skip(1).all(|position| position.start == layout.limit());
-        Some((layout, if is_parked { Past::Parked } else { Past::Independent }))
+        Some((layout, if is_parked { PreviousLayout::Parked } else { PreviousLayout::Independent }))
     }
 
     /// Whether every shard already has the wanted layout. `positions` is indexed by shard.
-    pub fn is_settled(&self, past: Past, positions: &[Position]) -> bool {
+    pub fn is_settled(&self, past: PreviousLayout, positions: &[Position]) -> bool {
         let home = positions.first().map_or(0, |home| home.last);
         let is_in_step = |(shard, at): (usize, &Position)| {
             at.increment == self.increment()
                 && (at.last - self.offset(shard, home)).checked_rem(at.increment) == Some(0)
         };
         match past {
-            Past::Spread => self.relation.is_spread() && positions.iter().enumerate().all(is_in_step),
-            Past::Parked => {
+            PreviousLayout::Spread => self.relation.is_spread() && positions.iter().enumerate().all(is_in_step),
+            PreviousLayout::Parked => {
                 !self.relation.is_spread()
                     && positions.iter().skip(1).all(|at| at.is_called && at.last == self.limit() && !at.cycles)
             }
-            Past::Independent => self.shards == 1,
+            PreviousLayout::Independent => self.shards == 1,
         }
     }
 
     /// The first value beyond all that any shard has given out. `positions` is indexed by shard.
-    pub fn next(&self, past: Past, positions: &[Position]) -> i128 {
-        let shards_used = if past == Past::Parked { 1 } else { positions.len() };
+    pub fn next(&self, past: PreviousLayout, positions: &[Position]) -> i128 {
+        let shards_used = if past == PreviousLayout::Parked { 1 } else { positions.len() };
         let candidates = positions.iter().take(shards_used).zip(0..).map(|(position, shard)| match past {
             _ if position.is_called => position.last + self.step,
-            Past::Spread => position.last - shard * self.step,
+            PreviousLayout::Spread => position.last - shard * self.step,
             _ => position.last,
         });
         candidates.max_by_key(|value| value * self.step.signum()).unwrap_or(self.options.start.into())

@@ -27,7 +27,7 @@ pub struct Admission {
 /// Held for the length of a client's transaction.
 pub struct Permit(Arc<Admission>);
 
-pub struct Excuse(Arc<Admission>);
+pub struct HoldExemption(Arc<Admission>);
 
 impl Admission {
     pub fn try_admit(self: &Arc<Self>) -> Option<Permit> {
@@ -64,10 +64,10 @@ impl Admission {
         self.when(|| (self.inside.load(SeqCst) <= excused() || !self.is_closed(reason)).then_some(())).await;
     }
 
-    pub fn excuse(self: &Arc<Self>) -> Excuse {
+    pub fn excuse(self: &Arc<Self>) -> HoldExemption {
         self.excused.fetch_add(1, SeqCst);
         self.changed.notify_waiters();
-        Excuse(Arc::clone(self))
+        HoldExemption(Arc::clone(self))
     }
 
     async fn when<T>(&self, check: impl Fn() -> Option<T>) -> T {
@@ -91,7 +91,7 @@ impl Drop for Permit {
     }
 }
 
-impl Drop for Excuse {
+impl Drop for HoldExemption {
     fn drop(&mut self) {
         self.0.excused.fetch_sub(1, SeqCst);
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::error::SqlState;
 
-use crate::admission::Excuse;
+use crate::admission::HoldExemption;
 use crate::control::ControlSession;
 use crate::shard::Shard;
 use crate::store::{AdvisoryLock, CHANNEL};
@@ -27,7 +27,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(15);
 /// While this lives, no router has a transaction open. Routers read the map and the catalog again when it ends.
 pub struct Hold {
     session: Arc<ControlSession>,
-    pub(crate) excuse: Option<Excuse>,
+    pub(crate) excuse: Option<HoldExemption>,
 }
 
 impl Hold {

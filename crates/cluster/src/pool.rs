@@ -86,8 +86,8 @@ impl Pools {
         std::iter::once(&self.owner).chain(others.values()).for_each(|pools| pools.main.resize(config.pool_size));
     }
 
-    pub fn census(&self) -> Census {
-        self.all().iter().map(|(_, pool)| pool.census()).sum()
+    pub fn counts(&self) -> PoolCounts {
+        self.all().iter().map(|(_, pool)| pool.counts()).sum()
     }
 
     /// Every pool, with its role's name unless that is the role in the shard's URL.
@@ -108,7 +108,7 @@ pub struct Pool {
 }
 
 #[derive(Default)]
-pub struct Census {
+pub struct PoolCounts {
     pub idle: usize,
     pub lent: usize,
     /// Clients that wait for a connection.
@@ -116,7 +116,7 @@ pub struct Census {
     pub longest_wait: Duration,
 }
 
-impl std::iter::Sum for Census {
+impl std::iter::Sum for PoolCounts {
     fn sum<I: Iterator<Item = Self>>(pools: I) -> Self {
         pools.fold(Self::default(), |all, one| Self {
             idle: all.idle + one.idle,
@@ -164,10 +164,10 @@ impl Pool {
         }
     }
 
-    pub fn census(&self) -> Census {
+    pub fn counts(&self) -> PoolCounts {
         let state = self.state.lock();
         let mut waiters = state.waiters.iter().filter(|(waiter, _)| !waiter.is_closed());
-        Census {
+        PoolCounts {
             idle: state.idle.len(),
             lent: state.open - state.idle.len() + state.aside,
             waiting: waiters.clone().count(),

@@ -83,7 +83,7 @@ async fn checksums(shard: &Shard, snapshot: CopySnapshot, tables: Vec<&MovedTabl
         let checksum =
             Checksum::of(snapshot.client(), &table.relation).await.map_err(|error| shard.tag_error(error))?;
         checksums.by_table.insert(table.relation.oid, checksum);
-        if snapshot.let_go(table).await.map_err(|error| shard.tag_error(error))? == Reading::MaybeEmptied {
+        if snapshot.unlock_table(table).await.map_err(|error| shard.tag_error(error))? == Reading::MaybeEmptied {
             checksums.emptied.insert(table.relation.oid);
         }
     }

@@ -35,7 +35,8 @@ pub async fn all(plan: &Arc<Plan>, snapshots: Vec<CopySnapshot>, monitor: &Arc<M
             let (writers, mut emptied) = (target::writers(&plan, source).await?, HashSet::new());
             for table in &source.tables {
                 copy_table(&plan, table, (&source.shard, snapshot.client()), &writers, &monitor).await?;
-                if snapshot.let_go(table).await.map_err(|error| source.shard.tag_error(error))? == Reading::MaybeEmptied
+                if snapshot.unlock_table(table).await.map_err(|error| source.shard.tag_error(error))?
+                    == Reading::MaybeEmptied
                 {
                     emptied.insert(table.relation.oid);
                 }

@@ -178,7 +178,7 @@ async fn attempt(
     lease.begin(&job, current).await?;
     fail_point::reach("reshard.begun").await;
     // The schema is read again, because schema changes are refused only from here on.
-    plan.survey().await?;
+    plan.read_schema().await?;
     job.note_identities(&plan);
     lease.save(&job).await?;
 
@@ -213,7 +213,7 @@ async fn transfer(
     for source in &plan.sources {
         tokio::select! {
             published = source::publish(source) => published?,
-            never = slot::clear_the_way(plan, &source.shard, monitor) => match never {},
+            never = slot::keep_recovering(plan, &source.shard, monitor) => match never {},
         }
     }
     fail_point::reach("reshard.published_tables").await;

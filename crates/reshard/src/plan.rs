@@ -80,7 +80,7 @@ impl Plan {
     }
 
     /// Reads the schema again.
-    pub(super) async fn survey(&mut self) -> Result<()> {
+    pub(super) async fn read_schema(&mut self) -> Result<()> {
         self.catalog = catalog_under(&self.to, &self.from, Some(&self.catalog)).await?;
         self.list_tables().await
     }

@@ -70,7 +70,7 @@ impl ReplicationSlot {
         };
         let row = tokio::select! {
             row = create => row.map_err(|error| source.tag_error(error))?,
-            never = clear_the_way(plan, source, monitor) => match never {},
+            never = keep_recovering(plan, source, monitor) => match never {},
         };
         let [_, Some(start), Some(snapshot), ..] = &row[..] else {
             return Err(Error::protocol("a slot has no snapshot"));
@@ -107,7 +107,7 @@ impl ReplicationSlot {
 
 /// Runs recovery every second until it is dropped. New slots and table locks wait for prepared transactions, and no
 /// router may be running to finish one that is in doubt.
-pub async fn clear_the_way(plan: &Plan, source: &Shard, monitor: &Monitor) -> Infallible {
+pub async fn keep_recovering(plan: &Plan, source: &Shard, monitor: &Monitor) -> Infallible {
     let mut seconds = 0u64;
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;

@@ -41,7 +41,7 @@ impl CopySnapshot {
     }
 
     /// Releases a table's lock after it has been read, and tells whether the rows read were surely the snapshot's.
-    pub async fn let_go(&self, table: &MovedTable) -> Result<Reading> {
+    pub async fn unlock_table(&self, table: &MovedTable) -> Result<Reading> {
         // `relfilenode` is read as of the snapshot, and `pg_relation_filenode` gives the current value.
         let sql = "SELECT relfilenode = pg_relation_filenode(oid) FROM pg_class WHERE oid = $1::text::regclass";
         let is_same = self.0.query_one(sql, &[&table.relation.sql()]).await?.try_get(0)?;

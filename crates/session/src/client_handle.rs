@@ -11,7 +11,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use pgwire::tokio::server::MaybeTls;
 
-use super::login::Arrival;
+use super::login::AuthenticatedClient;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_txn::cancel::CancelHandle;
@@ -55,7 +55,7 @@ pub struct ClientIdentity {
 }
 
 impl ClientIdentity {
-    pub fn of(arrival: &Arrival, database: &str, application: Option<&String>) -> Self {
+    pub fn of(arrival: &AuthenticatedClient, database: &str, application: Option<&String>) -> Self {
         Self {
             user: arrival.user.clone(),
             database: database.to_owned(),

@@ -60,7 +60,7 @@ impl SessionEffects {
         }
         // No rollback undoes a random seed, so the connections are closed before another client can get them.
         if calls.iter().any(|(name, _)| name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("seed"))) {
-            txn.participants_mut().for_each(|participant| participant.spoil());
+            txn.participants_mut().for_each(|participant| participant.close_after_use());
         }
         let known: Option<Vec<_>> = calls.iter().map(|(name, local)| name.as_ref().zip(*local)).collect();
         match known.filter(|_| route.only_settings) {

@@ -190,7 +190,7 @@ impl Socket {
     }
 
     /// Sends what is queued, and is ready only once the client is gone. It is polled while the router waits for shards.
-    pub fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+    pub fn poll_disconnect(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         if let Poll::Ready(Err(error)) = self.poll_flush(cx) {
             return Poll::Ready(error);
         }
@@ -209,7 +209,7 @@ impl Socket {
     pub async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Pending => self.poll_departure(cx).map(Err),
+            Poll::Pending => self.poll_disconnect(cx).map(Err),
             done => done,
         })
         .await
@@ -257,7 +257,7 @@ impl CopyStream for Socket {
         Self::poll_flush(self, cx)
     }
 
-    fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
-        Self::poll_departure(self, cx)
+    fn poll_disconnect(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        Self::poll_disconnect(self, cx)
     }
 }

@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use tokio::io::AsyncWriteExt;
 
 use super::client_handle::{ClientIdentity, Clients, Registration};
-use super::login::Arrival;
+use super::login::AuthenticatedClient;
 use super::reservation::MemoryReservation;
 use super::service::Service;
 use super::session::{DatabaseChoice, Purpose, Session};
@@ -23,20 +23,20 @@ const MAINTENANCE_DATABASE: &str = "postgres";
 
 /// Serves the client until it leaves. `service` finds a database by its name.
 pub async fn serve(
-    mut arrival: Box<Arrival>,
+    mut arrival: Box<AuthenticatedClient>,
     config: Arc<Config>,
     clients: &Clients,
     service: impl Fn(&str) -> Option<Arc<Service>>,
 ) {
     let (admitted, registration) = match Box::pin(admit(&arrival, &config, clients, service)).await {
         Ok(admitted) => admitted,
-        Err(error) => return Box::pin(turn_away(&mut arrival, error)).await,
+        Err(error) => return Box::pin(reject(&mut arrival, error)).await,
     };
     admitted.into_session(*arrival, &registration, config).run().await;
 }
 
 /// Tells a client that has logged in why it cannot stay.
-pub async fn turn_away(arrival: &mut Arrival, error: Error) {
+pub async fn reject(arrival: &mut AuthenticatedClient, error: Error) {
     tracing::debug!(user = ?arrival.user, database = ?arrival.database, %error, "turned a client away");
     let mut out = BytesMut::new();
     backend::error(&mut out, &error.with_severity("FATAL"));
@@ -51,7 +51,12 @@ struct Admitted {
 }
 
 impl Admitted {
-    fn into_session(self, arrival: Arrival, registration: &Registration<'_>, config: Arc<Config>) -> Box<Session> {
+    fn into_session(
+        self,
+        arrival: AuthenticatedClient,
+        registration: &Registration<'_>,
+        config: Arc<Config>,
+    ) -> Box<Session> {
         let client_handle = Arc::clone(&registration.client_handle);
         let reservation =
             MemoryReservation::new(Arc::clone(&self.service.common.message_bytes), config.server.max_message_bytes);
@@ -61,7 +66,7 @@ impl Admitted {
 }
 
 async fn admit<'a>(
-    arrival: &Arrival,
+    arrival: &AuthenticatedClient,
     config: &Config,
     clients: &'a Clients,
     service: impl Fn(&str) -> Option<Arc<Service>>,

@@ -8,4 +8,4 @@ pub mod quote;
 pub mod redact;
 
 /// Over twice what the deepest statement needs in a debug build. Only the part in use takes memory.
-pub const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 16 << 20;

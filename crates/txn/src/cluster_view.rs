@@ -14,8 +14,8 @@ use shardwire_cluster::topology::Topology;
 
 pub struct ClusterView {
     database: Arc<Database>,
-    /// The value of [`Database::edition`] when `topology` was copied, so that one comparison shows any change since.
-    edition: u64,
+    /// The value of [`Database::change_count`] when `topology` was copied, so that one comparison shows any change since.
+    change_count: u64,
     topology: Arc<Topology>,
     catalog: Arc<Catalog>,
     /// The last catalog before each reshard that happened while the client was connected.
@@ -28,7 +28,7 @@ pub struct ClusterView {
 impl ClusterView {
     pub fn new(database: Arc<Database>) -> Self {
         Self {
-            edition: database.edition(),
+            change_count: database.change_count(),
             topology: database.topology(),
             catalog: database.catalog(),
             former_catalogs: Vec::new(),
@@ -65,7 +65,7 @@ impl ClusterView {
                 None => Box::pin(cancel.unless_cancelled(self.database.admit())).await?,
             });
         }
-        if self.edition != self.database.edition() {
+        if self.change_count != self.database.change_count() {
             self.refresh(begins, has_pinned)?;
         }
         Ok(())
@@ -75,14 +75,14 @@ impl ClusterView {
     #[cold]
     fn refresh(&mut self, begins: bool, has_pinned: bool) -> Result<()> {
         if begins {
-            let (edition, topology) = (self.database.edition(), self.database.topology());
+            let (change_count, topology) = (self.database.change_count(), self.database.topology());
             if topology.map.epoch != self.topology.map.epoch {
                 if has_pinned {
                     return Err(pinning::lost("the database has moved to other shards"));
                 }
                 self.former_catalogs.push(Arc::clone(&self.catalog));
             }
-            (self.edition, self.topology) = (edition, topology);
+            (self.change_count, self.topology) = (change_count, topology);
         }
         self.catalog = self.database.catalog();
         Ok(())

@@ -4,9 +4,10 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::cancel::CancelHandle;
+use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend::Status;
-use shardwire_cluster::connection::{Connection, ReplyAction};
+use shardwire_cluster::connection::{Connection, Reply, ReplyAction};
 use shardwire_cluster::pool::Lease;
 use shardwire_cluster::target::Target;
 
@@ -81,6 +82,22 @@ impl Participant {
         self.pin_level = self.pin_level.max(PinLevel::Transaction);
     }
 
+    /// Queues the router's own statements on an idle connection.
+    ///
+    /// The connection's default transaction modes are a client's. Under `SERIALIZABLE READ ONLY DEFERRABLE` even a
+    /// `SELECT` of no table would wait for other clients' transactions to end.
+    pub(super) fn query_between_transactions(&mut self, sql: &str, action: ReplyAction) {
+        self.query(&format!("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {sql}"), action);
+    }
+
+    /// The same, and returns the rows.
+    pub(super) async fn ask_between_transactions(&mut self, sql: &str) -> Result<Vec<Vec<Option<String>>>> {
+        self.query_between_transactions(sql, ReplyAction::Keep);
+        let replies = self.replies().await;
+        self.settle().await?;
+        Reply::text_rows(&replies?)
+    }
+
     /// Queues the commit of whatever is open.
     pub(super) fn send_commit(&mut self) {
         if self.status() != Status::Idle {
@@ -130,7 +147,7 @@ impl Drop for Participant {
     fn drop(&mut self) {
         self.cancel.remove_target(self.lease.remote());
         if self.is_pinned() {
-            self.lease.spoil();
+            self.lease.close_after_use();
         }
     }
 }

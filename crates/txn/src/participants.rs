@@ -96,7 +96,7 @@ impl Participants {
         let from_random = shards.iter().cycle().skip(rand::random_range(0..shards.len().max(1))).take(shards.len());
         let delay = |shard: &&Arc<Shard>| {
             let pool = shard.pool(ServerRole::Primary, self.login(), Lane::Main);
-            (shard.is_doubtful() || pool.is_unreachable(), pool.is_exhausted(size))
+            (shard.is_probe_overdue() || pool.is_unreachable(), pool.is_exhausted(size))
         };
         let mut candidates = from_random.clone();
         let best = candidates.find(|shard| delay(shard) == (false, false)).or_else(|| from_random.min_by_key(delay));
@@ -142,7 +142,7 @@ impl Participants {
             && sync != SettingsSync::Any
             && let Err(error) = Box::pin(participant.adopt(settings)).await
         {
-            self.put_away(participant)?;
+            self.park_or_release(participant)?;
             return Err(error);
         }
         participant.translate_by(client.catalog(cluster.catalog()));
@@ -163,7 +163,7 @@ impl Participants {
     }
 
     /// Keeps a pinned connection for the client's next transaction, and gives any other back to its pool.
-    pub fn put_away(&mut self, mut participant: Participant) -> Result<()> {
+    pub fn park_or_release(&mut self, mut participant: Participant) -> Result<()> {
         if !participant.is_pinned() {
             return Ok(());
         }
@@ -178,7 +178,7 @@ impl Participants {
     /// Queues on a joining connection the block's `BEGIN`, modes and savepoints, and the deadlock detector's tag.
     /// `begin` is used if the client sent no `BEGIN`.
     #[inline]
-    pub fn introduce(&mut self, participant: &mut Participant, block: &Block, begin: Option<&str>) {
+    pub fn replay_block(&mut self, participant: &mut Participant, block: &Block, begin: Option<&str>) {
         block.replay_opening(participant, begin);
         // A pinned connection may hold locks between transactions, so it counts as the transaction's first connection.
         if let Some(first) = self.parked.first().or(self.joined.first()) {
@@ -206,7 +206,7 @@ impl Participants {
     pub fn discard_hidden_state(&mut self) {
         for participant in self.parked.iter_mut().chain(&mut self.joined) {
             if std::mem::take(&mut participant.has_hidden_state) {
-                participant.spoil();
+                participant.close_after_use();
             }
         }
     }

@@ -7,7 +7,6 @@ use super::participant::{Participant, PinLevel};
 use shardwire_base::error::Error;
 use shardwire_base::sqlstate;
 use shardwire_catalog::Effects;
-use shardwire_cluster::connection::ReplyAction;
 
 /// Whether the session has temporary objects, and whether it has other state.
 const IMMOVABLE_STATE: &str = "SELECT EXISTS (SELECT FROM pg_catalog.pg_depend \
@@ -46,12 +45,9 @@ impl Participant {
     /// Asks Postgres whether the connection still holds state that cannot move, and unpins it if not. Returns whether
     /// it has temporary objects.
     pub(crate) async fn review_pin(&mut self) -> bool {
-        self.query(IMMOVABLE_STATE, ReplyAction::Keep);
-        let answer = self.answer().await;
-        _ = self.settle().await;
+        let rows = self.ask_between_transactions(IMMOVABLE_STATE).await.unwrap_or_default();
         // If Postgres could not say, the connection stays pinned.
-        let [has_temporary_objects, has_other_state] = [0, 1]
-            .map(|at| answer.as_ref().ok().and_then(|answer| answer.rows.first()?.get(at)?.as_deref()) != Some("f"));
+        let [has_temporary_objects, has_other_state] = [0, 1].map(|at| !is_false(&rows, at));
         if !has_temporary_objects && !has_other_state && !self.has_hidden_state {
             self.unpin().await;
         }
@@ -62,10 +58,9 @@ impl Participant {
     async fn unpin(&mut self) {
         self.pin_level = PinLevel::Transaction;
         // Dynamic SQL may have called `setseed`, which no query reveals, so the seed is replaced with a random one.
-        self.query(&format!("{LEFTOVER_STATE}, pg_catalog.setseed({})", rand::random::<f64>()), ReplyAction::Keep);
-        let answer = self.answer().await;
-        if self.settle().await.is_err() || !answer.is_ok_and(|answer| answer.value() == Some("f")) {
-            self.spoil();
+        let sql = format!("{LEFTOVER_STATE}, pg_catalog.setseed({})", rand::random::<f64>());
+        if !self.ask_between_transactions(&sql).await.is_ok_and(|rows| is_false(&rows, 0)) {
+            self.close_after_use();
         }
     }
 
@@ -73,4 +68,8 @@ impl Participant {
     pub fn expect_held_cursor(&mut self) {
         self.pin_level = PinLevel::MaybePinned;
     }
+}
+
+fn is_false(rows: &[Vec<Option<String>>], column: usize) -> bool {
+    rows.first().and_then(|row| row.get(column)?.as_deref()) == Some("f")
 }

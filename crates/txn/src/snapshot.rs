@@ -77,7 +77,7 @@ impl Snapshot {
         loop {
             let barrier = CommitBarrier::close(cluster.database()).await?;
             for mut participant in participants.take_joined() {
-                participants.introduce(&mut participant, block, Some(begin));
+                participants.replay_block(&mut participant, block, Some(begin));
                 participant.keep_for_transaction();
                 participant.run("SELECT 1");
                 participants.insert(participant);

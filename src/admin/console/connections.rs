@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::table::ResultTable;
 use crate::router::Router;
 use shardwire_cluster::connection::Remote;
-use shardwire_cluster::pool::{Census, Pool};
+use shardwire_cluster::pool::{Pool, PoolCounts};
 use shardwire_cluster::shard::Shard;
 use shardwire_session::client_handle::{ClientHandle, ClientStatus};
 use shardwire_session::service::Service;
@@ -48,20 +48,20 @@ pub fn pools(router: &Router) -> ResultTable {
         *held.entry(client.identity.database.clone()).or_default() += 1;
     }
     let counted = role_pools(router).into_iter().map(|pool| {
-        let mut census: Census = pool.lanes.iter().map(|lane| lane.census()).sum();
+        let mut counts: PoolCounts = pool.lanes.iter().map(|lane| lane.counts()).sum();
         let database = &pool.service.database;
-        census.waiting += held.remove(database.name()).filter(|_| database.is_paused()).unwrap_or(0);
-        (pool, census)
+        counts.waiting += held.remove(database.name()).filter(|_| database.is_paused()).unwrap_or(0);
+        (pool, counts)
     });
     ResultTable::of(counted)
         .text("database", |(pool, _)| pool.service.database.name().to_owned())
         .text("user", |(pool, _)| pool.role.clone())
-        .number("cl_active", |(_, census)| census.lent)
-        .number("cl_waiting", |(_, census)| census.waiting)
-        .number("sv_active", |(_, census)| census.lent)
-        .number("sv_idle", |(_, census)| census.idle)
-        .number("maxwait", |(_, census)| census.longest_wait.as_secs())
-        .number("maxwait_us", |(_, census)| census.longest_wait.subsec_micros())
+        .number("cl_active", |(_, counts)| counts.lent)
+        .number("cl_waiting", |(_, counts)| counts.waiting)
+        .number("sv_active", |(_, counts)| counts.lent)
+        .number("sv_idle", |(_, counts)| counts.idle)
+        .number("maxwait", |(_, counts)| counts.longest_wait.as_secs())
+        .number("maxwait_us", |(_, counts)| counts.longest_wait.subsec_micros())
         .text("pool_mode", |_| "transaction".to_owned())
         .number("shard", |(pool, _)| pool.shard.id.0)
         .number("pool_size", |(pool, _)| pool.service.database.config().pool_size)
@@ -71,7 +71,7 @@ pub fn pools(router: &Router) -> ResultTable {
 pub fn clients(router: &Router) -> ResultTable {
     let mut clients = router.clients.all();
     clients.sort_by_key(|client| client.connected);
-    let participants = |remotes: Vec<Arc<Remote>>| {
+    let links = |remotes: Vec<Arc<Remote>>| {
         let each: Vec<_> = remotes.iter().map(|remote| format!("{}:{}", remote.shard, remote.pid)).collect();
         (!each.is_empty()).then(|| each.join(","))
     };
@@ -89,7 +89,7 @@ pub fn clients(router: &Router) -> ResultTable {
         .text("addr", |client| client.identity.address.ip().to_string())
         .number("port", |client| client.identity.address.port())
         .text("connect_time", |client| timestamp(client.connected))
-        .text_or_null("link", |client| participants(client.cancel.targets()))
+        .text_or_null("link", |client| links(client.cancel.targets()))
         .text("tls", |client| if client.identity.encrypted { "yes" } else { "no" }.to_owned())
         .text("application_name", |client| client.identity.application.clone())
         .number("id", |client| client.pid)

@@ -21,10 +21,10 @@ use shardwire_base::wire::backend::{self, Status};
 use shardwire_base::wire::frontend::{Formats, Message, Subject};
 use shardwire_cluster::config::Config;
 use shardwire_session::client_handle::{Activity, ClientHandle, ClientIdentity, Registration};
-use shardwire_session::login::Arrival;
+use shardwire_session::login::AuthenticatedClient;
 use shardwire_session::reservation::MemoryReservation;
 use shardwire_session::socket::Socket;
-use shardwire_session::startup::turn_away;
+use shardwire_session::startup::reject;
 use shardwire_sql::lexer::{Lexed, OwnedStatement};
 use shardwire_txn::cancel::CancelHandle;
 
@@ -50,10 +50,10 @@ pub fn is_named(database: &str, config: &Config) -> bool {
     NAMES.contains(&database) && config.database(database).is_none()
 }
 
-pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
+pub async fn serve(mut arrival: Box<AuthenticatedClient>, router: &Arc<Router>) {
     let registration = match admit(&arrival, router) {
         Ok(registration) => registration,
-        Err(error) => return turn_away(&mut arrival, error).await,
+        Err(error) => return reject(&mut arrival, error).await,
     };
     let admin = &registration.client_handle;
     let socket = Socket::new(
@@ -69,7 +69,7 @@ pub async fn serve(mut arrival: Box<Arrival>, router: &Arc<Router>) {
     console.socket.close().await;
 }
 
-fn admit<'a>(arrival: &Arrival, router: &'a Router) -> Result<Registration<'a>> {
+fn admit<'a>(arrival: &AuthenticatedClient, router: &'a Router) -> Result<Registration<'a>> {
     check_admin(&arrival.user, router)?;
     let application = arrival.parameters.iter().find(|(name, _)| name == "application_name");
     let identity = ClientIdentity::of(arrival, &arrival.database, application.map(|(_, value)| value));

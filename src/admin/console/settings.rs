@@ -62,8 +62,8 @@ pub fn config(router: &Router) -> ResultTable {
 
 pub fn databases(router: &Router) -> ResultTable {
     let connections = |shard: &Arc<Shard>| {
-        let census = shard.pools.census();
-        census.idle + census.lent
+        let counts = shard.pools.counts();
+        counts.idle + counts.lent
     };
     ResultTable::of(router.services().into_iter().map(|service| Arc::clone(&service.database)))
         .text("name", |database| database.name().to_owned())

@@ -137,7 +137,7 @@ fn reason(key: &str) -> &'static str {
             "every statement runs on a primary"
         }
         "two_phase_commit" | "two_phase_commit_auto" => "a write to several shards always commits in two phases",
-        "rewrite" => "inserts of many rows and updates of a shard key need no setting",
+        "rewrite" => "inserts of many rows need no setting, and an update that moves a row to another shard is refused",
         "prepared_statements" | "prepared_statements_limit" => "prepared statements always work",
         "statement_timeout" | "query_timeout" => "use ALTER ROLE … SET statement_timeout on the shards",
         "healthcheck_port" => "the health endpoints are served on `metrics_listen`",

@@ -87,19 +87,19 @@ async fn a_commit_is_in_doubt_until_its_decider_is_back() {
     cluster.on_each(NOTES).await;
     let (config, http) = Http::add_to(Config::new(&cluster));
     let router = Router::start(config).await;
-    let (mut client, decider) = (router.wire().await, cluster.connect(1).await);
+    let (mut client, coordinator) = (router.wire().await, cluster.connect(1).await);
     let insert = |shard| format!("INSERT INTO notes VALUES ('{}', 'whole')", cluster.key_on(shard));
     client.query(&format!("BEGIN; {}; {}", insert(0), insert(1))).await;
 
-    // A standby that never comes keeps the decider from answering.
-    decider.run("ALTER SYSTEM SET synchronous_standby_names = 'nobody'").await;
-    decider.run("SELECT pg_reload_conf()").await;
+    // A standby that never comes keeps the coordinator from answering.
+    coordinator.run("ALTER SYSTEM SET synchronous_standby_names = 'nobody'").await;
+    coordinator.run("SELECT pg_reload_conf()").await;
     let probe = cluster.connect(1).await;
     tokio::spawn(async move { while probe.try_rows("CREATE TABLE probe (); DROP TABLE probe").await.is_ok() {} });
     let stuck = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
-    eventually("commits wait for the standby", async || decider.value(stuck).await == "1").await;
+    eventually("commits wait for the standby", async || coordinator.value(stuck).await == "1").await;
     client.send(&[frame::query("COMMIT")]).await;
-    eventually("the decider has committed", async || decider.value(stuck).await == "2").await;
+    eventually("the coordinator has committed", async || coordinator.value(stuck).await == "2").await;
     servers[1].crash();
 
     assert_eq!(frame::error_code(&client.until("Z").await).unwrap(), "08007");

@@ -1,4 +1,4 @@
-//! Stops a router, or crashes a shard, at each step of a commit and of recovery. The last shard is the decider.
+//! Stops a router, or crashes a shard, at each step of a commit and of recovery. The last shard is the coordinator.
 
 use std::path::PathBuf;
 
@@ -108,11 +108,11 @@ async fn recovery_that_dies_at_any_step_is_taken_up_again() {
 #[tokio::test]
 async fn recovery_leaves_a_slow_commit_alone() {
     let bank = Bank::new().await;
-    let decider = bank.cluster.connect(2).await;
+    let coordinator = bank.cluster.connect(2).await;
     let asking = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'";
     let outcome = pay_out_around(&bank, "commit.prepared", async || {
-        eventually("recovery asks the decider", async || !decider.rows(asking).await.is_empty()).await;
-        eventually("recovery gives up", async || decider.rows(asking).await.is_empty()).await;
+        eventually("recovery asks the coordinator", async || !coordinator.rows(asking).await.is_empty()).await;
+        eventually("recovery gives up", async || coordinator.rows(asking).await.is_empty()).await;
         assert_eq!(bank.prepared().await.len(), 2);
     });
     assert_eq!((outcome.await, bank.balances().await), (None, PAID.to_vec()));

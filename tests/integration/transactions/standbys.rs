@@ -7,7 +7,7 @@ use crate::support::{Cluster, Config, Postgres, Sql, eventually};
 
 const WAITING: &str = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
 
-/// Only the shard at `position` has a standby, which is down. The last shard is the decider.
+/// Only the shard at `position` has a standby, which is down. The last shard is the coordinator.
 async fn bank_with_stopped_standby(position: usize) -> (Bank, [Postgres; 3]) {
     let (steady, primary) = (Postgres::new(&[]), Postgres::new(&[]));
     let cluster = Cluster::on(&[0, 1, 2].map(|shard| if shard == position { &primary } else { &steady })).await;
@@ -57,7 +57,7 @@ async fn a_decision_that_no_standby_has_is_not_acted_on() {
             if restarts {
                 let admin = primary.connect("postgres").await;
                 let waiting = format!("SELECT {WAITING}");
-                eventually("the decider waits", async || !admin.rows(&waiting).await.is_empty()).await;
+                eventually("the coordinator waits", async || !admin.rows(&waiting).await.is_empty()).await;
                 primary.crash();
                 primary.start();
             } else {
@@ -107,11 +107,11 @@ async fn recovery_waits_for_the_standby_whatever_the_database_prefers_and_keeps_
     bank.router.kill();
     standby.start();
     // This is what a router leaves that dies just after its commit point.
-    let (participant, decider) = (bank.cluster.connect(1).await, bank.cluster.connect(2).await);
-    let cluster = decider.value("SELECT cluster FROM shardwire.identity").await;
+    let (participant, coordinator) = (bank.cluster.connect(1).await, bank.cluster.connect(2).await);
+    let cluster = coordinator.value("SELECT cluster FROM shardwire.identity").await;
     participant.run(&format!("ALTER DATABASE {} SET synchronous_commit = local", bank.cluster.name(1))).await;
     participant.run(&format!("BEGIN; {}; PREPARE TRANSACTION 'shardwire:{cluster}:2:1:ab'", bank.credit(1, 5))).await;
-    decider.run(&format!("INSERT INTO shardwire.decisions VALUES ('ab'); {}", bank.credit(2, -5))).await;
+    coordinator.run(&format!("INSERT INTO shardwire.decisions VALUES ('ab'); {}", bank.credit(2, -5))).await;
     standby.stop();
 
     bank.router.restart().await;

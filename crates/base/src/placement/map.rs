@@ -49,7 +49,7 @@ impl Layout {
     pub const MAX_PARTITIONS: u32 = 65_536;
 
     /// The first layout of a colo. `None` without shards or with a number of partitions that is out of range.
-    pub fn deal(name: &str, hash: HashFunction, partitions: u32, shards: &[ShardId]) -> Option<Self> {
+    pub fn initial(name: &str, hash: HashFunction, partitions: u32, shards: &[ShardId]) -> Option<Self> {
         if shards.is_empty() || partitions > Self::MAX_PARTITIONS {
             return None;
         }
@@ -169,8 +169,9 @@ impl ShardMap {
     /// A new cluster whose colos all have the default layout.
     pub fn even(shard_count: usize, colos: &[&str]) -> Self {
         let shards: Vec<_> = ShardSet::all(shard_count).iter().collect();
-        let deal = |name: &&str| Layout::deal(name, HashFunction::SipHash, Layout::DEFAULT_PARTITIONS, &shards);
-        Self::new(Epoch::FIRST, shard_count, colos.iter().filter_map(deal).collect())
+        let initial_layout =
+            |name: &&str| Layout::initial(name, HashFunction::SipHash, Layout::DEFAULT_PARTITIONS, &shards);
+        Self::new(Epoch::FIRST, shard_count, colos.iter().filter_map(initial_layout).collect())
     }
 
     pub fn shard_count(&self) -> usize {
@@ -215,7 +216,7 @@ mod tests {
     use super::*;
 
     fn dealt(hash: HashFunction, partitions: u32, shards: u16) -> Layout {
-        Layout::deal("colo", hash, partitions, &(0..shards).map(ShardId).collect::<Vec<_>>()).unwrap()
+        Layout::initial("colo", hash, partitions, &(0..shards).map(ShardId).collect::<Vec<_>>()).unwrap()
     }
 
     fn counts(layout: &Layout, shards: u16) -> Vec<usize> {

@@ -3,7 +3,7 @@
 
 use foldhash::HashMap;
 
-use crate::code::{CallGraph, CodeBody, Needs, Node, Resolver};
+use crate::code::{CallGraph, CodeBody, DirectEffects, Node, Resolver};
 use crate::rows::{self, ForeignKeyAction};
 use crate::uses::Uses;
 use crate::{Behavior, Catalog, Oid, RelationKind, Volatility, WriteCommand};
@@ -12,7 +12,7 @@ use shardwire_base::error::Error;
 /// The functions whose text could be read.
 pub type Bodies<'a> = HashMap<Oid, (&'a rows::FunctionRow, CodeBody)>;
 
-pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'a> {
+pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::CatalogRows) -> Bodies<'a> {
     let legible = picture.functions.iter().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql"));
     let bodies =
         legible.map(|row| (row.oid, (row, CodeBody::of_text(row.source.as_deref().unwrap_or_default())))).collect();
@@ -31,21 +31,21 @@ pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::Picture) -> Bodies<'
 
 struct GraphBuilder<'a> {
     resolver: Resolver<'a>,
-    needs: HashMap<Node, Needs>,
+    needs: HashMap<Node, DirectEffects>,
 }
 
 impl GraphBuilder<'_> {
-    fn add(&mut self, node: Node, needs: impl Into<Needs>) -> &mut Needs {
+    fn add(&mut self, node: Node, needs: impl Into<DirectEffects>) -> &mut DirectEffects {
         let all = self.needs.entry(node).or_default();
         all.add(needs.into());
         all
     }
 
-    fn add_uses(&mut self, node: Node, uses: &Uses) -> &mut Needs {
+    fn add_uses(&mut self, node: Node, uses: &Uses) -> &mut DirectEffects {
         self.add(node, self.resolver.uses(uses))
     }
 
-    fn add_functions(&mut self, picture: &rows::Picture, bodies: &Bodies) {
+    fn add_functions(&mut self, picture: &rows::CatalogRows, bodies: &Bodies) {
         for row in &picture.functions {
             let declared =
                 self.resolver.0.user.functions.by_oid(row.oid).map_or(Volatility::Volatile, |own| own.volatility);
@@ -58,7 +58,7 @@ impl GraphBuilder<'_> {
         for relation in self.resolver.0.relations() {
             let (oid, storage) = (relation.oid, Resolver::storage(relation));
             let is_temporary = relation.kind == RelationKind::Temporary;
-            self.add(Node::Open(oid), Needs::default()).own.colos =
+            self.add(Node::Open(oid), DirectEffects::default()).own.colos =
                 Vec::from_iter(relation.key().map(|(colo, _)| colo));
             let read = &mut self.add(Node::Read(oid), Node::Open(oid)).own.behavior;
             (read.reach.reads, read.effects.temporary) = (storage, is_temporary);
@@ -79,7 +79,7 @@ impl GraphBuilder<'_> {
         }
     }
 
-    fn add_definitions(&mut self, picture: &rows::Picture) {
+    fn add_definitions(&mut self, picture: &rows::CatalogRows) {
         let catalog = self.resolver.0;
         for row in &picture.views {
             let Some(view) = catalog.views.get(&row.version) else { continue };
@@ -106,12 +106,12 @@ impl GraphBuilder<'_> {
             if let Some(uses) = default_uses(column, &domain_defaults) {
                 self.add_uses(insert, uses);
             } else if !column.identity.is_empty() {
-                self.add(insert, Needs::default()).own.behavior.effects.advances_sequence = true;
+                self.add(insert, DirectEffects::default()).own.behavior.effects.advances_sequence = true;
             }
         }
     }
 
-    fn add_reactions(&mut self, picture: &rows::Picture) {
+    fn add_reactions(&mut self, picture: &rows::CatalogRows) {
         for trigger in &picture.triggers {
             for command in WriteCommand::ALL.into_iter().filter(|&command| trigger.fires_on(command)) {
                 let resolver = self.resolver;
@@ -147,7 +147,7 @@ impl GraphBuilder<'_> {
     }
 }
 
-fn describe_functions(catalog: &mut Catalog, picture: &rows::Picture) {
+fn describe_functions(catalog: &mut Catalog, picture: &rows::CatalogRows) {
     for row in &picture.functions {
         let summary = catalog.graph.total(Node::Call(row.oid));
         if let Some(function) = catalog.user.functions.by_oid_mut(row.oid) {
@@ -166,9 +166,9 @@ fn describe_functions(catalog: &mut Catalog, picture: &rows::Picture) {
 
 /// Records the effects of code that runs without being named (casts, domain checks and event triggers), and whether any
 /// sequence has a cache.
-fn describe_implicit_code(catalog: &mut Catalog, picture: &rows::Picture) {
+fn describe_implicit_code(catalog: &mut Catalog, picture: &rows::CatalogRows) {
     let resolver = Resolver(catalog);
-    let (mut conversions, mut event_triggers) = (Needs::default(), Needs::default());
+    let (mut conversions, mut event_triggers) = (DirectEffects::default(), DirectEffects::default());
     for conversion in &picture.conversions {
         conversions.add(resolver.uses(&conversion.uses));
         resolver.call(conversion.function, &mut conversions);
@@ -179,7 +179,7 @@ fn describe_implicit_code(catalog: &mut Catalog, picture: &rows::Picture) {
     catalog.has_cached_sequences = picture.sequences.iter().any(|sequence| sequence.cache > 1);
 }
 
-fn domain_defaults(picture: &rows::Picture) -> HashMap<Oid, &Uses> {
+fn domain_defaults(picture: &rows::CatalogRows) -> HashMap<Oid, &Uses> {
     picture.types.iter().filter(|of| of.default.is_some()).map(|of| (of.oid, &of.uses)).collect()
 }
 
@@ -187,7 +187,7 @@ fn default_uses<'a>(column: &'a rows::ColumnRow, domains: &HashMap<Oid, &'a Uses
     column.default.as_ref().map(|_| &column.uses).or(domains.get(&column.type_oid).copied())
 }
 
-fn describe_defaults(catalog: &mut Catalog, picture: &rows::Picture) {
+fn describe_defaults(catalog: &mut Catalog, picture: &rows::CatalogRows) {
     let domains = domain_defaults(picture);
     for row in &picture.columns {
         let Some(uses) = default_uses(row, &domains) else { continue };
@@ -201,7 +201,7 @@ fn describe_defaults(catalog: &mut Catalog, picture: &rows::Picture) {
     }
 }
 
-fn describe_relations(catalog: &mut Catalog, picture: &rows::Picture) {
+fn describe_relations(catalog: &mut Catalog, picture: &rows::CatalogRows) {
     for row in &picture.relations {
         let Some(relation) = catalog.user.relations.by_oid_mut(row.oid) else { continue };
         relation.on_read = catalog.graph.total(Node::Open(row.oid)).behavior;

@@ -10,7 +10,7 @@ use crate::{Catalog, Relation, WriteCommand};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution::{Reference, Sharded, Unsharded};
 
-pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFault> {
+pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<WriteFault> {
     let unique = picture.indexes.iter().filter(|index| index.is_unique).filter_map(|index| {
         let table = catalog.relation_by_oid(index.relation)?;
         let (_, key) = table.key()?;

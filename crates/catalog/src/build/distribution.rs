@@ -7,7 +7,7 @@ use crate::{Catalog, Generated, Oid, Relation, RelationKind, Tables, rows};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, KeyType, Rules, ShardMap};
 
-pub fn assign(catalog: &mut Catalog, picture: &rows::Picture, rules: &Rules, map: &ShardMap) {
+pub fn assign(catalog: &mut Catalog, picture: &rows::CatalogRows, rules: &Rules, map: &ShardMap) {
     for oid in parents_first(catalog) {
         let Some(table) = catalog.relation_by_oid(oid) else { continue };
         let placed = place(catalog, table, rules)
@@ -92,7 +92,7 @@ fn key_type(catalog: &Catalog, table: &Relation, distribution: Distribution, rul
 
 /// Marks the sequences from which every shard takes values. A sequence is kept to the home shard only if no sharded
 /// table uses it, and either another table uses it or it has `CYCLE`.
-fn spread_sequences(catalog: &mut Catalog, picture: &rows::Picture) {
+fn spread_sequences(catalog: &mut Catalog, picture: &rows::CatalogRows) {
     let mut has_sharded_user: HashMap<Oid, bool> = HashMap::default();
     for user in &picture.sequence_users {
         let is_sharded = catalog.relation_by_oid(user.relation).is_some_and(|table| table.key().is_some());

@@ -50,7 +50,7 @@ impl Catalog {
 
     /// A catalog of nothing but the objects that come with Postgres, to `rebuild` others from.
     pub fn of_system(picture: &str) -> Result<Self> {
-        let mut picture: rows::Picture = parse(picture)?;
+        let mut picture: rows::CatalogRows = parse(picture)?;
         let (dependent, plain): (Vec<_>, _) =
             picture.functions.drain(..).partition(|row| code::depends_on_schema(&row.name));
         picture.functions = plain;
@@ -62,7 +62,7 @@ impl Catalog {
     /// Builds the next catalog from the results of `QUERY` (`home`) and of `OIDS_QUERY` (`oids`, indexed by shard). A
     /// shard that did not answer keeps the OID map that it has in this catalog.
     pub fn rebuild(&self, home: &str, oids: &[Option<String>], rules: &Rules, map: &ShardMap) -> Result<Self> {
-        let mut picture: rows::Picture = parse(home)?;
+        let mut picture: rows::CatalogRows = parse(home)?;
         let views = self.printed_views(&mut picture.views);
         let mut catalog = Self::new(self.system.clone(), objects::collect(&picture, &views));
         catalog.views = views;

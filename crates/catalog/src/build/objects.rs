@@ -11,7 +11,7 @@ use shardwire_sql::quote;
 /// Holds the router's own tables, which no sharding rule applies to.
 pub const ROUTER_SCHEMA: &str = "shardwire";
 
-pub fn collect(picture: &rows::Picture, views: &HashMap<String, Arc<PrintedView>>) -> Objects {
+pub fn collect(picture: &rows::CatalogRows, views: &HashMap<String, Arc<PrintedView>>) -> Objects {
     let mut objects = Objects {
         relations: picture.relations.iter().map(relation).collect(),
         functions: picture.functions.iter().map(function).collect(),
@@ -35,7 +35,7 @@ pub fn collect(picture: &rows::Picture, views: &HashMap<String, Arc<PrintedView>
     objects
 }
 
-pub fn temporary_indexes(picture: &rows::Picture, objects: &Objects) -> Vec<String> {
+pub fn temporary_indexes(picture: &rows::CatalogRows, objects: &Objects) -> Vec<String> {
     let is_temporary = |oid| objects.relations.by_oid(oid).is_some_and(|table| table.kind == RelationKind::Temporary);
     picture.indexes.iter().filter(|index| is_temporary(index.relation)).map(|index| index.name.clone()).collect()
 }
@@ -56,7 +56,7 @@ fn relation(row: &rows::RelationRow) -> Relation {
     relation
 }
 
-fn add_columns(objects: &mut Objects, picture: &rows::Picture) {
+fn add_columns(objects: &mut Objects, picture: &rows::CatalogRows) {
     let domain_defaults: HashMap<_, _> =
         picture.types.iter().filter_map(|of| Some((of.oid, of.default.as_ref()?))).collect();
     for row in &picture.columns {
@@ -81,7 +81,7 @@ fn add_columns(objects: &mut Objects, picture: &rows::Picture) {
     }
 }
 
-fn add_links(objects: &mut Objects, picture: &rows::Picture) {
+fn add_links(objects: &mut Objects, picture: &rows::CatalogRows) {
     for &rows::InheritanceRow { child, parent } in &picture.inheritance {
         // Indexes have partitions too, and another session's temporary table may inherit from a permanent one.
         if let Some(relation) = objects.relations.by_oid_mut(child) {
@@ -96,7 +96,7 @@ fn add_links(objects: &mut Objects, picture: &rows::Picture) {
     }
 }
 
-fn add_sequences(objects: &mut Objects, picture: &rows::Picture) {
+fn add_sequences(objects: &mut Objects, picture: &rows::CatalogRows) {
     let owners = picture.sequence_users.iter().filter(|user| user.owns);
     let owners: HashMap<_, _> = owners.map(|user| (user.sequence, (user.relation, user.column))).collect();
     for &rows::SequenceRow { relation, increment, start, min, max, .. } in &picture.sequences {

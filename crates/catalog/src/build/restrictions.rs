@@ -15,7 +15,7 @@ pub struct Restrictions {
     pub functions: Vec<Error>,
 }
 
-pub fn find(catalog: &Catalog, picture: &rows::Picture) -> Restrictions {
+pub fn find(catalog: &Catalog, picture: &rows::CatalogRows) -> Restrictions {
     let reach = |uses: &Uses| catalog.graph.total(Resolver(catalog).uses(uses)).behavior.reach;
     let policies = picture.policies.iter().filter_map(|policy| {
         let table = catalog.relation_by_oid(policy.relation).filter(|table| table.has_row_security)?;

@@ -16,7 +16,7 @@ const TIE_THE_KEY: &str = "In each query of the trigger, require the table's sha
 /// What is wrong, and what to do instead.
 type TriggerProblem = (String, &'static str);
 
-pub(super) fn faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<WriteFault> {
+pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<WriteFault> {
     let resolver = Resolver(catalog);
     let fault = |table: &Relation, what: &str, name: &str, commands, (problem, hint): TriggerProblem| WriteFault {
         relation: table.oid,
@@ -90,7 +90,7 @@ fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Opt
 
 /// Finds the casts and domain checks that use tables in a way that not every shard can. Postgres applies them on
 /// whichever shard has the value, mostly without the statement naming them.
-pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodies: &Bodies) -> Vec<(Oid, Error)> {
+pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::CatalogRows, bodies: &Bodies) -> Vec<(Oid, Error)> {
     let resolver = Resolver(catalog);
     let is_legible = |row: &&rows::ConversionRow| row.function == 0 || bodies.contains_key(&row.function);
     let fault = |row: &rows::ConversionRow| {
@@ -109,7 +109,7 @@ pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::Picture, bodi
 
 /// Finds the event triggers that use a sharded table. Every shard fires them, so each run would see only one shard's
 /// rows, and what it stores would be stored on every shard.
-pub(super) fn event_faults(catalog: &Catalog, picture: &rows::Picture) -> Vec<(Oid, Error)> {
+pub(super) fn event_faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<(Oid, Error)> {
     let fault = |&oid: &Oid| {
         let summary = catalog.graph.total(Node::Call(oid));
         let is_unsound = summary.behavior.reach.touches().sharded && !summary.is_opaque;

@@ -40,7 +40,7 @@ pub struct EffectSummary {
 
 /// What a piece of code does itself, and the nodes that it calls or fires.
 #[derive(Debug, Default)]
-pub struct Needs {
+pub struct DirectEffects {
     pub own: EffectSummary,
     pub nodes: Vec<Node>,
 }
@@ -52,7 +52,7 @@ pub struct CallGraph {
     dependents: HashMap<Node, Vec<Node>>,
 }
 
-/// Resolves the names and OIDs in code to [`Needs`]. Code runs under its caller's `search_path`, so an unqualified name
+/// Resolves the names and OIDs in code to [`DirectEffects`]. Code runs under its caller's `search_path`, so an unqualified name
 /// stands for the objects of that name in every schema.
 #[derive(Clone, Copy)]
 pub struct Resolver<'a>(pub &'a Catalog);
@@ -75,24 +75,24 @@ impl EffectSummary {
     }
 }
 
-impl Needs {
+impl DirectEffects {
     pub fn add(&mut self, other: Self) {
         self.own.merge(&other.own);
         self.nodes.extend(other.nodes);
     }
 }
 
-impl From<Node> for Needs {
+impl From<Node> for DirectEffects {
     fn from(node: Node) -> Self {
         Self { own: EffectSummary::default(), nodes: vec![node] }
     }
 }
 
 impl CallGraph {
-    pub fn solve(needs: HashMap<Node, Needs>) -> Self {
+    pub fn solve(needs: HashMap<Node, DirectEffects>) -> Self {
         let mut dependents: HashMap<Node, Vec<Node>> = HashMap::default();
         let mut summaries = HashMap::default();
-        for (node, Needs { own, nodes }) in needs {
+        for (node, DirectEffects { own, nodes }) in needs {
             nodes.into_iter().for_each(|needed| dependents.entry(needed).or_default().push(node));
             summaries.insert(node, own);
         }
@@ -122,8 +122,8 @@ impl CallGraph {
         found
     }
 
-    pub fn total(&self, needs: impl Into<Needs>) -> EffectSummary {
-        let Needs { mut own, nodes } = needs.into();
+    pub fn total(&self, needs: impl Into<DirectEffects>) -> EffectSummary {
+        let DirectEffects { mut own, nodes } = needs.into();
         nodes.iter().filter_map(|node| self.summaries.get(node)).for_each(|summary| own.merge(summary));
         own
     }
@@ -141,7 +141,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The needs of a user's function, given its body if that could be read.
-    pub fn function(self, row: &rows::FunctionRow, declared: Volatility, body: Option<&CodeBody>) -> Needs {
+    pub fn function(self, row: &rows::FunctionRow, declared: Volatility, body: Option<&CodeBody>) -> DirectEffects {
         let mut needs = self.uses(&row.uses);
         row.steps.iter().flatten().for_each(|&step| self.call(step, &mut needs));
         let is_table_free = match row.language.as_str() {
@@ -160,8 +160,8 @@ impl<'a> Resolver<'a> {
         needs
     }
 
-    pub fn uses(self, uses: &Uses) -> Needs {
-        let mut needs = Needs::default();
+    pub fn uses(self, uses: &Uses) -> DirectEffects {
+        let mut needs = DirectEffects::default();
         uses.functions.iter().for_each(|&function| self.call(function, &mut needs));
         for relation in uses.relations.iter().filter_map(|&oid| self.0.relation_by_oid(oid)) {
             read(relation, &mut needs);
@@ -179,8 +179,8 @@ impl<'a> Resolver<'a> {
         needs
     }
 
-    pub fn body(self, body: &CodeBody) -> Needs {
-        let mut needs = self.legible_part(body);
+    pub fn body(self, body: &CodeBody) -> DirectEffects {
+        let mut needs = self.static_part(body);
         if body.is_opaque {
             needs.own.merge(&self.anything(Volatility::Volatile));
         }
@@ -188,8 +188,8 @@ impl<'a> Resolver<'a> {
     }
 
     /// What a body does, apart from its dynamic SQL.
-    pub fn legible_part(self, body: &CodeBody) -> Needs {
-        let mut needs = Needs::default();
+    pub fn static_part(self, body: &CodeBody) -> DirectEffects {
+        let mut needs = DirectEffects::default();
         needs.own.behavior.effects.merge(&body.effects);
         needs.own.behavior.reach.changes_schema = body.changes_schema;
         if body.reads_clock {
@@ -219,7 +219,7 @@ impl<'a> Resolver<'a> {
         needs
     }
 
-    pub fn call(self, oid: Oid, needs: &mut Needs) {
+    pub fn call(self, oid: Oid, needs: &mut DirectEffects) {
         let Some(function) = self.0.system.functions.by_oid(oid).or_else(|| self.0.user.functions.by_oid(oid)) else {
             return;
         };
@@ -230,7 +230,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn named_call(self, call: &CodeCall, needs: &mut Needs) {
+    fn named_call(self, call: &CodeCall, needs: &mut DirectEffects) {
         for function in self.functions(&call.function) {
             match (function.is_built_in().then_some(function.name.as_str()), &call.literal) {
                 (Some("set_config"), Some(name)) => {
@@ -284,7 +284,7 @@ impl<'a> Resolver<'a> {
     }
 }
 
-fn read(relation: &Relation, needs: &mut Needs) {
+fn read(relation: &Relation, needs: &mut DirectEffects) {
     match relation.kind {
         RelationKind::System => needs.own.prefers_home = true,
         _ => needs.nodes.push(Node::Read(relation.oid)),

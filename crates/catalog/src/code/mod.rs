@@ -7,5 +7,5 @@ mod proof;
 
 pub use body::CodeBody;
 pub use built_in::{depends_on_schema, depends_on_server, describe_built_in};
-pub use graph::{CallGraph, EffectSummary, Needs, Node, Resolver};
+pub use graph::{CallGraph, DirectEffects, EffectSummary, Node, Resolver};
 pub use proof::{Proofs, Unproved};

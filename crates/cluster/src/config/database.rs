@@ -47,13 +47,13 @@ pub struct ColoConfig {
 
 impl ColoConfig {
     /// The layout that this colo gets when it is new.
-    pub fn deal(&self, shard_count: usize) -> Option<Layout> {
+    pub fn initial_layout(&self, shard_count: usize) -> Option<Layout> {
         let shards = self.shards.clone().unwrap_or_else(|| ShardSet::all(shard_count).iter().collect());
         let partitions = self.partitions.or(match self.hash {
             HashFunction::SipHash => Some(Layout::DEFAULT_PARTITIONS),
             HashFunction::Postgres => Layout::DEFAULT_PARTITIONS.checked_next_multiple_of(shards.len() as u32),
         })?;
-        Layout::deal(&self.name, self.hash, partitions, &shards)
+        Layout::initial(&self.name, self.hash, partitions, &shards)
     }
 }
 

@@ -42,7 +42,7 @@ fn a_byte_order_mark_and_crlf_change_nothing() {
 #[test]
 fn a_postgres_colo_gets_a_multiple_of_its_shards_as_partitions() {
     let text = format!("{GOOD}[[colos]]\ndatabase = 'dbos'\nname = 'shard_key'\nhash = 'postgres'");
-    let layout = parse(&text).unwrap().databases[0].colos[0].deal(3).unwrap();
+    let layout = parse(&text).unwrap().databases[0].colos[0].initial_layout(3).unwrap();
     assert_eq!((layout.partitions(), layout.owners()[4]), (4098, ShardId(1)));
 }
 

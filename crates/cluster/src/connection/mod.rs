@@ -218,7 +218,7 @@ impl Connection {
     }
 
     /// Has the pool close this connection instead of lending it again.
-    pub fn spoil(&mut self) {
+    pub fn close_after_use(&mut self) {
         if matches!(self.fitness, Fitness::Reusable) {
             self.fitness = Fitness::Spoiled;
         }

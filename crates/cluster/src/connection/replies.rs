@@ -271,7 +271,7 @@ impl Connection {
             // Only a LISTEN inside a function can cause a notification here, and the next client must not inherit that
             // LISTEN.
             b'A' => {
-                self.spoil();
+                self.close_after_use();
                 return Ok(ReplyAction::Swallow);
             }
             _ => {}
@@ -309,7 +309,7 @@ impl Connection {
         if error.code() == sqlstate::READ_ONLY_SQL_TRANSACTION
             || (awaited.sent == Sent::SharedBind && error.code() == sqlstate::FEATURE_NOT_SUPPORTED)
         {
-            self.spoil();
+            self.close_after_use();
         }
         self.copy = CopyState::Off;
         self.prepared.unnamed = None;

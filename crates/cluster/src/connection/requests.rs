@@ -224,7 +224,7 @@ impl Connection {
     }
 
     /// Has `reply` relayed after the replies that are still awaited, unless one of them is an error.
-    pub fn make_up(&mut self, reply: &'static [u8]) {
+    pub fn queue_fake_reply(&mut self, reply: &'static [u8]) {
         self.awaited.push_back(Awaited { sent: Sent::Nothing(reply), action: ReplyAction::Keep });
     }
 

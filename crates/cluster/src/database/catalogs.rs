@@ -24,20 +24,20 @@ const FINGERPRINT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The schema version and fingerprints from just before the catalog was loaded. A later difference means that it is
 /// stale.
 #[derive(Default)]
-pub struct Basis {
+pub struct CatalogVersion {
     pub version: String,
     /// Indexed by shard; `None` for a shard that did not answer.
     fingerprints: Vec<Option<String>>,
     fingerprint_cost: Duration,
 }
 
-pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<(Catalog, Basis)> {
+pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<(Catalog, CatalogVersion)> {
     let home = topology.home()?;
     let version = home.control().await?.query_typed_one(&format!("SELECT {VERSION}"), &[]).await;
     let version = version.map_err(|error| home.tag_error(error))?.try_get(0)?;
     let started = Instant::now();
     let fingerprints = join_all(topology.shards.iter().map(|shard| fingerprint_if_up(shard))).await;
-    let basis = Basis { version, fingerprints, fingerprint_cost: started.elapsed() };
+    let basis = CatalogVersion { version, fingerprints, fingerprint_cost: started.elapsed() };
     Ok((load_catalog::load(topology, previous).await?, basis))
 }
 
@@ -72,7 +72,7 @@ impl Database {
             let requested = self.reloads_requested.load(SeqCst);
             let (catalog, basis) = load(&self.topology(), Some(&self.catalog())).await?;
             self.catalog.store(Arc::new(catalog));
-            self.edition.fetch_add(1, SeqCst);
+            self.change_count.fetch_add(1, SeqCst);
             self.basis.store(Arc::new(basis));
             *served = requested;
         }

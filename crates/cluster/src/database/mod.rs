@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
-use self::catalogs::Basis;
+use self::catalogs::CatalogVersion;
 pub use self::live_backends::{BACKEND_LOCK_CLASS, ask_for_live_backends};
 use self::prepared_topology::PreparedTopology;
 use self::watch::RouterRegistration;
@@ -36,8 +36,8 @@ pub struct Database {
     topology: ArcSwap<Topology>,
     catalog: ArcSwap<Catalog>,
     /// Incremented after the topology or the catalog is replaced.
-    edition: AtomicU64,
-    basis: ArcSwap<Basis>,
+    change_count: AtomicU64,
+    basis: ArcSwap<CatalogVersion>,
     reloads_requested: AtomicU64,
     /// Locked while the catalog or the topology is replaced.
     reloads_served: tokio::sync::Mutex<u64>,
@@ -51,12 +51,12 @@ pub struct Database {
 pub struct Inspection {
     pub topology: Topology,
     pub catalog: Catalog,
-    pub standing: Standing,
+    pub standing: ConfigMatch,
 }
 
 /// How a config relates to what the shards have stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum ConfigMatch {
     NeverStarted,
     Current,
     /// It has rules that the next start will store.
@@ -72,7 +72,7 @@ impl Database {
         let agreed = establish(config, server).await?;
         let (registration, newer) = RouterRegistration::join(&agreed, server).await?;
         let topology = newer.unwrap_or(agreed);
-        let (catalog, basis) = registration.attend(catalogs::load(&topology, None)).await?;
+        let (catalog, basis) = registration.keep_alive_during(catalogs::load(&topology, None)).await?;
         for fault in catalog.faults() {
             tracing::warn!(database = config.name, "{fault}");
         }
@@ -82,7 +82,7 @@ impl Database {
             server: ArcSwap::from_pointee(server.clone()),
             topology: ArcSwap::from_pointee(topology),
             catalog: ArcSwap::from_pointee(catalog),
-            edition: AtomicU64::new(0),
+            change_count: AtomicU64::new(0),
             basis: ArcSwap::from_pointee(basis),
             reloads_requested: AtomicU64::new(0),
             reloads_served: tokio::sync::Mutex::new(0),
@@ -99,13 +99,13 @@ impl Database {
     /// Reads the map and the catalog that `open` would end up with, and changes nothing.
     pub async fn inspect(config: &DatabaseConfig, server: &ServerConfig) -> Result<Inspection> {
         let (topology, standing) = match setup::resolve(config, server).await? {
-            Found::Nothing => (setup::preview(config, server)?, Standing::NeverStarted),
+            Found::Nothing => (setup::preview(config, server)?, ConfigMatch::NeverStarted),
             Found::Cluster { topology, config_is_outdated } => {
                 let shards = topology.shards.iter().map(|shard| shard.for_inspection()).collect();
                 let topology = Topology::new(topology.stored, shards);
                 match setup::proposed_rules(&topology, config, config_is_outdated).await? {
-                    Some(proposed) => (proposed, Standing::NewRules),
-                    None => (topology, if config_is_outdated { Standing::Outdated } else { Standing::Current }),
+                    Some(proposed) => (proposed, ConfigMatch::NewRules),
+                    None => (topology, if config_is_outdated { ConfigMatch::Outdated } else { ConfigMatch::Current }),
                 }
             }
         };
@@ -156,8 +156,8 @@ impl Database {
 
     /// While this stays the same, so do the topology and the catalog. Reading it writes to no shared memory.
     #[inline]
-    pub fn edition(&self) -> u64 {
-        self.edition.load(SeqCst)
+    pub fn change_count(&self) -> u64 {
+        self.change_count.load(SeqCst)
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -239,7 +239,7 @@ impl Database {
         self.catalog.store(Arc::new(catalog));
         self.basis.store(Arc::new(basis));
         self.topology.store(Arc::clone(&topology));
-        self.edition.fetch_add(1, SeqCst);
+        self.change_count.fetch_add(1, SeqCst);
         old.shards.iter().filter(|shard| !topology.has(shard)).for_each(|shard| shard.sever());
         topology.shards.iter().filter(|shard| !old.has(shard)).for_each(|shard| self.probe(shard));
         self.topology_changed.send_replace(());

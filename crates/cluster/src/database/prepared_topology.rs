@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::Database;
-use super::catalogs::{self, Basis};
+use super::catalogs::{self, CatalogVersion};
 use crate::control::ControlSession;
 use crate::shard::Shard;
 use crate::store::{AdvisoryLock, ClusterDocument, ShardState, Stored};
@@ -27,7 +27,7 @@ pub struct TopologyRequest {
 pub struct PreparedTopology {
     ticket: i32,
     pub topology: Topology,
-    pub catalog: (Catalog, Basis),
+    pub catalog: (Catalog, CatalogVersion),
 }
 
 pub async fn prepare_topology(

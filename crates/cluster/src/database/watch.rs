@@ -67,7 +67,7 @@ impl RouterRegistration {
             if current.has(&registration.home) {
                 if registration.look().await?.is_resharding {
                     registration.lift_abandoned_retirement(current).await?;
-                    registration.attend(setup::repair_sequences(current)).await?;
+                    registration.keep_alive_during(setup::repair_sequences(current)).await?;
                 }
                 return Ok((registration, newer));
             }
@@ -111,7 +111,7 @@ impl RouterRegistration {
     }
 
     /// Keeps the session from expiring during slow work.
-    pub async fn attend<T>(&self, work: impl Future<Output = T>) -> T {
+    pub async fn keep_alive_during<T>(&self, work: impl Future<Output = T>) -> T {
         tokio::pin!(work);
         loop {
             if let Ok(value) = timeout(POLL, &mut work).await {
@@ -134,7 +134,7 @@ impl RouterRegistration {
     /// Puts shards back in service that a cutover retired before it died.
     async fn lift_abandoned_retirement(&self, topology: &Topology) -> Result<()> {
         let marks = join_all(topology.shards.iter().map(|shard| shard.session_even_if_retired()));
-        for (session, cutover) in self.attend(marks).await.into_iter().flatten() {
+        for (session, cutover) in self.keep_alive_during(marks).await.into_iter().flatten() {
             let Some(cutover) = cutover else { continue };
             // This session shares `AdvisoryLock::Running`, so that cutover has lost its hold and can no longer publish
             // a map.
@@ -180,7 +180,7 @@ impl Watcher {
             return self.rejoin(database).await;
         }
         if state.version != database.basis.load().version {
-            registration.attend(database.reload_quietly()).await?;
+            registration.keep_alive_during(database.reload_quietly()).await?;
         }
         if state.schema_changes > KEPT_SCHEMA_CHANGES {
             let sql = "DELETE FROM shardwire.schema_changes WHERE id < (SELECT max(id) FROM shardwire.schema_changes)";
@@ -188,7 +188,7 @@ impl Watcher {
         }
         if state.is_resharding {
             registration
-                .attend(super::prepared_topology::prepare_topology(
+                .keep_alive_during(super::prepared_topology::prepare_topology(
                     &mut self.prepared_topology,
                     &registration.session,
                     database,
@@ -223,7 +223,7 @@ impl Watcher {
             return self.rejoin(database).await;
         }
         if state.version != database.basis.load().version {
-            registration.attend(database.reload_quietly()).await?;
+            registration.keep_alive_during(database.reload_quietly()).await?;
         }
         database.admission.open(Reason::Held);
         Ok(())
@@ -236,9 +236,9 @@ impl Watcher {
         let prepared_topology = self.prepared_topology.take();
         let (registration, newer) = RouterRegistration::join(&database.topology(), &database.server()).await?;
         match newer {
-            Some(newer) => registration.attend(database.switch_to(newer, prepared_topology)).await?,
+            Some(newer) => registration.keep_alive_during(database.switch_to(newer, prepared_topology)).await?,
             None if registration.look().await?.version != database.basis.load().version => {
-                registration.attend(database.reload_quietly()).await?;
+                registration.keep_alive_during(database.reload_quietly()).await?;
             }
             None => {}
         }

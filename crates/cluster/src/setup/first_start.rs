@@ -3,7 +3,7 @@
 use futures_util::future::try_join_all;
 
 use super::resolve::START_AFRESH;
-use super::rule_change::deal;
+use super::rule_change::initial_layout;
 use crate::config::{DatabaseConfig, Secret, ServerConfig};
 use crate::shard::Shard;
 use crate::store::{AdvisoryLock, ClusterDocument, Member, ShardIdentity, ShardState, Stored, mismatch, random_token};
@@ -21,7 +21,7 @@ pub fn preview(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topolog
         epoch: Epoch::FIRST,
         members: config.shards.iter().map(Member::new).collect(),
         former_members: Vec::new(),
-        colos: config.colos.iter().map(|colo| deal(colo, config.shards.len())).collect::<Result<_>>()?,
+        colos: config.colos.iter().map(|colo| initial_layout(colo, config.shards.len())).collect::<Result<_>>()?,
         rules: config.rules.clone(),
     };
     let stored = Stored { state: ShardState::Pending, revision: 1, document, secret: Secret::new(random_token()) };

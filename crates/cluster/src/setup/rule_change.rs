@@ -9,10 +9,10 @@ use shardwire_base::error::Result;
 use shardwire_base::placement::{ColoId, Distribution, Epoch, HashFunction, Layout, Rule, Rules};
 use shardwire_catalog::{Catalog, Relation};
 
-pub(super) fn deal(colo: &ColoConfig, shard_count: usize) -> Result<Layout> {
+pub(super) fn initial_layout(colo: &ColoConfig, shard_count: usize) -> Result<Layout> {
     let name = &colo.name;
     let fits = |layout: &Layout| layout.shards().iter().all(|shard| shard.index() < shard_count);
-    let layout = colo.deal(shard_count).filter(fits).ok_or_else(|| {
+    let layout = colo.initial_layout(shard_count).filter(fits).ok_or_else(|| {
         mismatch(format!("colo {name:?} names a shard that does not exist"), "Correct its [[colos]] entry.")
     })?;
     let shards = colo.shards.as_ref().map_or(shard_count, Vec::len);
@@ -30,7 +30,7 @@ pub(super) fn deal(colo: &ColoConfig, shard_count: usize) -> Result<Layout> {
 /// layouts that no config would produce.
 fn satisfies(layout: &Layout, colo: &ColoConfig, document: &ClusterDocument, config_is_outdated: bool) -> bool {
     if document.epoch == Epoch::FIRST {
-        return colo.deal(document.members.len()).as_ref() == Some(layout);
+        return colo.initial_layout(document.members.len()).as_ref() == Some(layout);
     }
     layout.hash == colo.hash
         && colo.partitions.is_none_or(|partitions| partitions == layout.partitions())
@@ -53,8 +53,8 @@ pub async fn proposed_rules(
         ids.push(ColoId(position.unwrap_or(document.colos.len()) as u16));
         match position {
             Some(at) if satisfies(&document.colos[at], colo, document, config_is_outdated) => {}
-            Some(at) => document.colos[at] = deal(colo, document.members.len())?,
-            None => document.colos.push(deal(colo, document.members.len())?),
+            Some(at) => document.colos[at] = initial_layout(colo, document.members.len())?,
+            None => document.colos.push(initial_layout(colo, document.members.len())?),
         }
     }
     let renumbered = |rule: &Rule| Some(Rule { colo: *ids.get(usize::from(rule.colo.0))?, ..rule.clone() });

@@ -112,7 +112,7 @@ impl Shard {
         self.health.lock().clone()
     }
 
-    pub fn is_doubtful(&self) -> bool {
+    pub fn is_probe_overdue(&self) -> bool {
         self.doubtful.load(Ordering::Relaxed)
     }
 

@@ -25,10 +25,6 @@ use self::pump::Pump;
 use self::ring::Ring;
 pub use self::tcp::BatchedTcp;
 
-/// For every thread that plans: over twice what the deepest statement needs in a debug build.
-/// Only the part in use takes memory.
-pub const STACK_BYTES: usize = 16 << 20;
-
 const BALANCE_EVERY: Duration = Duration::from_millis(200);
 /// More workers are put to use once one of them takes more than this share of a core.
 const FULL: f64 = 0.7;

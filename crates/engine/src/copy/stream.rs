@@ -22,7 +22,7 @@ pub trait CopyStream: Send {
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>>;
 
     /// Sends what is queued, and is ready only once the client is gone.
-    fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<Error>;
+    fn poll_disconnect(&mut self, cx: &mut Context<'_>) -> Poll<Error>;
 }
 
 impl dyn CopyStream + '_ {
@@ -39,7 +39,7 @@ impl dyn CopyStream + '_ {
     pub(crate) async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Pending => self.poll_departure(cx).map(Err),
+            Poll::Pending => self.poll_disconnect(cx).map(Err),
             done => done,
         })
         .await

@@ -9,7 +9,7 @@ use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::{Parameter, backend};
 use shardwire_catalog::phrases::QualifiedName;
-use shardwire_catalog::sequences::{Past, Position, SequenceLayout};
+use shardwire_catalog::sequences::{Position, PreviousLayout, SequenceLayout};
 use shardwire_catalog::{Catalog, Oid, Relation, RelationKind, TableColumn};
 use shardwire_cluster::connection::Request;
 use shardwire_planner::ddl::{DumpQuery, SetSequence};
@@ -68,7 +68,7 @@ async fn lay_out(
             old.is_spread() && old.sequence.map(|of| of.increment) == sequence.sequence.map(|of| of.increment);
         layout =
             SequenceLayout::new(sequence, if is_stepped { shards.len() } else { 1 }, shards.len()).unwrap_or(layout);
-        past = if old.is_spread() { Past::Spread } else { Past::Parked };
+        past = if old.is_spread() { PreviousLayout::Spread } else { PreviousLayout::Parked };
         for (shard, lock) in shards.iter().filter_map(|shard| Some((shard, Position::lock(sequence)?))) {
             txn.query(shard, &lock, &[]).await?;
         }

@@ -10,7 +10,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::access::Access;
 use shardwire_base::wire::{Format, Parameter, Parameters, backend};
 use shardwire_cluster::connection::Request;
-use shardwire_planner::read::Prelude;
+use shardwire_planner::read::InitPlans;
 use shardwire_planner::{self as planner, Finish};
 use shardwire_txn::transaction::Transaction;
 
@@ -46,7 +46,7 @@ pub async fn clock(txn: &mut Transaction) -> Result<[Parameter; 2]> {
 }
 
 impl Run {
-    pub(super) async fn prelude(&mut self, prelude: &Prelude, txn: &mut Transaction) -> Result<()> {
+    pub(super) async fn prelude(&mut self, prelude: &InitPlans, txn: &mut Transaction) -> Result<()> {
         for check in &prelude.checks {
             txn.query(txn.any_shard(), check, &[]).await?;
         }

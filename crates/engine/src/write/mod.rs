@@ -1,7 +1,7 @@
 //! Runs a write over several shards. It only ever writes inside a block, so an error anywhere undoes all of it.
 
-mod deal;
 mod reference;
+mod repartition;
 mod returned;
 mod shares;
 mod split;
@@ -140,7 +140,7 @@ impl WrittenRows {
             Step::Read(read) => read::open(read, txn, values.binding(&formats, false)).await.map(Self::Read),
             Step::Spread(spread) => Ok(Self::InTurn(Box::new(InTurn::open(spread, txn, values, formats).await?))),
             Step::Split(split) => split::run(split, txn, values, formats).await,
-            Step::Deal(deal) => deal::run(deal, txn, values, formats).await,
+            Step::Repartition(repartition) => repartition::run(repartition, txn, values, formats).await,
             Step::Reference(reference) => reference::run(reference, txn, values, formats).await,
         }
     }

@@ -12,7 +12,7 @@ use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Format;
 use shardwire_cluster::connection::Reply;
-use shardwire_planner::write::{Dealt, Split, Text};
+use shardwire_planner::write::{RoutedRows, Split, Text};
 use shardwire_txn::transaction::Transaction;
 
 pub(super) async fn run(
@@ -26,7 +26,7 @@ pub(super) async fn run(
     let map = &txn.topology().map;
     let placed = split.place(&values.arguments(), &computed, map);
     let all_have_keys = placed.iter().all(|(shard, _)| shard.is_some());
-    let mut by_shard: BTreeMap<ShardId, Vec<Dealt>> = BTreeMap::new();
+    let mut by_shard: BTreeMap<ShardId, Vec<RoutedRows>> = BTreeMap::new();
     for (shard, row) in placed {
         by_shard.entry(shard.unwrap_or_else(|| split.key.judge(map))).or_default().push(row);
     }
@@ -37,7 +37,7 @@ pub(super) async fn run(
         txn.participants_mut().for_each(|participant| participant.run("DISCARD SEQUENCES"));
     }
     values.read_clock(txn).await?;
-    let share = |(shard, rows): (ShardId, Vec<Dealt>)| {
+    let share = |(shard, rows): (ShardId, Vec<RoutedRows>)| {
         let text = split.statement(&rows);
         Share {
             shard,
@@ -75,13 +75,13 @@ async fn computed_keys(
 
 /// Calls `nextval` as the router's own role, for the identity keys whose sequence the client's role may not use.
 async fn generate_identities(split: &Split, txn: &mut Transaction, keys: &mut [Option<String>]) -> Result<()> {
-    let undrawn = split.undrawn(keys);
-    let Some(identity) = split.identity.as_ref().filter(|_| !undrawn.is_empty()) else { return Ok(()) };
+    let missing_identities = split.missing_identities(keys);
+    let Some(identity) = split.identity.as_ref().filter(|_| !missing_identities.is_empty()) else { return Ok(()) };
     // The client's own transaction may hold a lock on the sequence, and then this would wait for ever.
     let sql = format!(
         "SET LOCAL lock_timeout = '5s'; SELECT {} FROM generate_series(1, {})",
         identity.default,
-        undrawn.len()
+        missing_identities.len()
     );
     let shard = Arc::clone(txn.topology().shard(txn.any_shard())?);
     let replies = shard.control().await?.simple_query(&sql).await?;
@@ -89,7 +89,7 @@ async fn generate_identities(split: &Split, txn: &mut Transaction, keys: &mut [O
         SimpleQueryMessage::Row(row) => row.get(0),
         _ => None,
     });
-    undrawn.into_iter().zip(generated).for_each(|(key, value)| *key = Some(value.to_owned()));
+    missing_identities.into_iter().zip(generated).for_each(|(key, value)| *key = Some(value.to_owned()));
     Ok(())
 }
 

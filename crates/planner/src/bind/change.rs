@@ -240,7 +240,7 @@ impl<'a> Binder<'a, '_> {
         let mut product = Product::default();
         if let Some((key, proposed)) = target.key.zip(proposed) {
             // Every unique index holds the key, so the row that conflicts has the proposed one.
-            self.found.graph.participant(proposed, key.var);
+            self.found.graph.link(proposed, key.var);
             let own = KeyColumn { var: key.var, colo: key.colo, is_never_null: true };
             product = Product { parts: vec![Spread::Split(vec![own])], equalities: vec![(key.var, proposed)] };
         }

@@ -48,9 +48,8 @@ impl Binder<'_, '_> {
                 self.found.home_by_default.push(self.site(expr.span.start));
             }
             ExprKind::Loose(_) => self.notes.uses[first_use..].iter_mut().for_each(|used| used.kind = UseKind::Unsure),
-            ExprKind::Subquery(participant, query) => {
-                let note =
-                    self.query_in(query, if *participant == Sublink::Array { Order::Seen } else { Order::Unseen });
+            ExprKind::Subquery(sublink, query) => {
+                let note = self.query_in(query, if *sublink == Sublink::Array { Order::Seen } else { Order::Unseen });
                 self.demand(query, note, None);
             }
             _ => {}

@@ -232,7 +232,7 @@ impl Binder<'_, '_> {
         let key_type = graph.key_type(left).filter(|_| graph.are_comparable(left, right));
         let merged = graph.add(Typing { key_type, ..Typing::default() });
         if key_type.is_some() {
-            sides.iter().for_each(|&side| graph.participant(side, merged));
+            sides.iter().for_each(|&side| graph.link(side, merged));
             graph.bound(merged, Bound::any_of(sides.into_iter().map(Bound::Var).collect()));
         }
         merged
@@ -245,7 +245,7 @@ impl Binder<'_, '_> {
         condition.equalities.push((column.left, column.right));
         for (var, by) in [(column.left, column.right), (column.right, column.left)] {
             if filtered.contains(&var) {
-                self.found.graph.participant(var, by);
+                self.found.graph.link(var, by);
             }
         }
     }

@@ -86,7 +86,7 @@ impl Graph {
         self.columns[var.0].1.push(bound);
     }
 
-    pub fn participant(&mut self, var: Var, by: Var) {
+    pub fn link(&mut self, var: Var, by: Var) {
         if self.are_comparable(var, by) {
             self.bound(var, Bound::Var(by));
         }

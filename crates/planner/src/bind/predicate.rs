@@ -27,7 +27,7 @@ impl Binder<'_, '_> {
             }
             for (var, bound) in self.implied(conjunct) {
                 match bound {
-                    Bound::Var(other) if membership(conjunct).is_some() => self.found.graph.participant(other, var),
+                    Bound::Var(other) if membership(conjunct).is_some() => self.found.graph.link(other, var),
                     Bound::Var(other) if !conjunct.any(&|e| matches!(e.kind, ExprKind::Subquery(..))) => {
                         equalities.push((var, other));
                     }

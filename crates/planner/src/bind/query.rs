@@ -166,7 +166,7 @@ impl Binder<'_, '_> {
         for field in &mut fields.list {
             let defined = field.var;
             field.var = graph.add(graph.typing(defined));
-            graph.participant(field.var, defined);
+            graph.link(field.var, defined);
         }
         cte.references.push(fields.vars().collect());
         self.outermost = self.outermost.min(cte.outermost);
@@ -239,10 +239,7 @@ impl Binder<'_, '_> {
             let key_type = inputs.as_ref().and(graph.key_type(field.var));
             field.var = self.keyed(key_type);
             let Some(inputs) = inputs else { continue };
-            inputs
-                .iter()
-                .filter(|_| !query.limit.is_set())
-                .for_each(|&input| self.found.graph.participant(input, field.var));
+            inputs.iter().filter(|_| !query.limit.is_set()).for_each(|&input| self.found.graph.link(input, field.var));
             keys.extend(common_key(&arms, &inputs, field.var));
             self.found.graph.bound(field.var, Bound::any_of(inputs.into_iter().map(Bound::Var).collect()));
         }

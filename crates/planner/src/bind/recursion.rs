@@ -22,7 +22,7 @@ impl Binder<'_, '_> {
         let step = self.query(step);
         for (at, (working, start)) in working.vars().zip(first.fields.vars()).enumerate() {
             if step.fields.at(at).is_some_and(|next| self.found.graph.bounding(next).contains(&working)) {
-                self.found.graph.participant(working, start);
+                self.found.graph.link(working, start);
             }
         }
         [first, step]

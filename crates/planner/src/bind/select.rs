@@ -74,7 +74,7 @@ impl Binder<'_, '_> {
         if is_affordable && !query.limit.is_set() && in_sets.is_empty() && !has_positions {
             for (input, output) in outputs.copies().filter(|(input, _)| own.contains(input)) {
                 if partitions.iter().chain(&distinct_by).all(|vars| vars.contains(&input)) {
-                    self.found.graph.participant(input, output);
+                    self.found.graph.link(input, output);
                 }
             }
         }
@@ -139,7 +139,7 @@ impl Binder<'_, '_> {
 
     fn copy(&mut self, input: Var) -> Var {
         let output = self.found.graph.add(self.found.graph.typing(input));
-        self.found.graph.participant(output, input);
+        self.found.graph.link(output, input);
         output
     }
 

@@ -138,8 +138,8 @@ impl<'a> Binder<'a, '_> {
         self.found.view_height -= height;
         let pairs: Vec<(Var, Var)> = note.fields.vars().zip(fields.vars()).filter(|_| !note.fields.is_open).collect();
         for &(inner, outer) in &pairs {
-            self.found.graph.participant(inner, outer);
-            self.found.graph.participant(outer, inner);
+            self.found.graph.link(inner, outer);
+            self.found.graph.link(outer, inner);
         }
         note.spread.renamed(pairs.into_iter())
     }

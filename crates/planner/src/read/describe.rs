@@ -1,6 +1,6 @@
 //! How the plan of a read shows itself, and what it weighs.
 
-use super::{Finish, Input, Merge, Number, Prelude, Read, Size, Step};
+use super::{Finish, InitPlans, Input, Merge, Number, Read, Size, Step};
 use crate::{Arguments, Footprint, Outline, shard_list};
 use shardwire_base::placement::ShardMap;
 
@@ -49,7 +49,7 @@ impl Input {
     }
 }
 
-impl Prelude {
+impl InitPlans {
     fn weight(&self) -> usize {
         self.subqueries.iter().map(|subquery| subquery.read.weight()).chain(self.checks.iter().map(String::len)).sum()
     }
@@ -75,7 +75,7 @@ impl Viewer<'_> {
         self.prelude(&read.prelude).into_iter().chain(inputs).fold(outline, Outline::child)
     }
 
-    fn prelude(&self, prelude: &Prelude) -> Vec<Outline> {
+    fn prelude(&self, prelude: &InitPlans) -> Vec<Outline> {
         let clock = prelude.reads_clock.then(|| Outline::new("Read the clock once"));
         let subqueries = prelude
             .subqueries

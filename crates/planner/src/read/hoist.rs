@@ -42,8 +42,8 @@ impl<'a> Planner<'a, '_> {
             let ready: Vec<_> = candidates.iter().filter(|(query, _)| !waits(&text, query, &candidates)).collect();
             let is_last = ready.len() == candidates.len();
             let mut known = HashMap::<String, String>::default();
-            for &(query, participant) in ready {
-                let sql = self.nested(&own_types).needed_rows(&text, participant, query);
+            for &(query, sublink) in ready {
+                let sql = self.nested(&own_types).needed_rows(&text, sublink, query);
                 let Some((sql, _)) = sql.and_then(|sql| text.detach(query.span, sql)) else { continue };
                 // The statement is nothing but this subquery under its CTEs.
                 if sql == text.statement().sql() {
@@ -91,9 +91,9 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// A query for as much of a subquery's rows as its expression can tell apart. `None` until it is described.
-    pub fn needed_rows(&mut self, text: &Text, participant: Sublink, query: &Query) -> Option<String> {
+    pub fn needed_rows(&mut self, text: &Text, sublink: Sublink, query: &Query) -> Option<String> {
         let sql = text.slice(query.span);
-        Some(match participant {
+        Some(match sublink {
             Sublink::Exists => format!("SELECT true FROM ({sql}) AS part LIMIT 1"),
             Sublink::In if self.has_plain_equality(text, query)? => format!("SELECT DISTINCT * FROM ({sql}) AS part"),
             _ => sql.to_owned(),
@@ -202,7 +202,7 @@ fn candidates<'q>(text: &'q Text) -> Vec<(&'q Query, Sublink)> {
         };
         match part {
             _ if !is_chosen => {}
-            Part::Sublink(participant, _) if !query.limit.is_set() => found.push((query, participant)),
+            Part::Sublink(sublink, _) if !query.limit.is_set() => found.push((query, sublink)),
             _ => found.push((query, Sublink::Array)),
         }
         !is_chosen

@@ -21,7 +21,7 @@ mod walk;
 use self::finish::Site;
 pub use self::finish::{Filter, Final, Input, Size};
 pub use self::merge::{Locking, Merge, Number, Order, Ranking, SortKey};
-pub use self::prepare::Prelude;
+pub use self::prepare::InitPlans;
 pub use self::semi_join::MOST_FILTER_VALUES;
 use self::text::Text;
 use super::bind::too_complex;
@@ -41,7 +41,7 @@ pub struct Read {
     pub footprint: Footprint,
     /// It calls `currval` or `lastval`, which only the connection that drew the value can answer.
     pub recalls_sequence: bool,
-    pub prelude: Prelude,
+    pub prelude: InitPlans,
     pub step: Step,
 }
 
@@ -59,7 +59,7 @@ pub struct Finish {
     pub footprint: Footprint,
     /// That of the statement as it was given.
     pub sources: Footprint,
-    pub prelude: Prelude,
+    pub prelude: InitPlans,
     pub inputs: Vec<Input>,
 }
 

@@ -17,7 +17,7 @@ const LONGEST_EXPANSION: usize = 4 << 20;
 
 /// What runs before a statement, and gives it parameters after the client's: the clock's, then each subquery's.
 #[derive(Debug, Default)]
-pub struct Prelude {
+pub struct InitPlans {
     pub reads_clock: bool,
     /// Statements that only check the client's rights on a view.
     pub checks: Vec<String>,
@@ -25,8 +25,8 @@ pub struct Prelude {
 }
 
 impl<'a> Planner<'a, '_> {
-    pub fn prepare(&mut self, mut text: Text<'a>) -> Result<(Text<'a>, Prelude)> {
-        let mut prelude = Prelude::default();
+    pub fn prepare(&mut self, mut text: Text<'a>) -> Result<(Text<'a>, InitPlans)> {
+        let mut prelude = InitPlans::default();
         while let Some(sql) = expand_views(&text, &mut prelude.checks)? {
             text = self.text(&sql)?;
         }

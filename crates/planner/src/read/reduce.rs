@@ -18,11 +18,11 @@ impl Finisher<'_, '_, '_> {
         let tested = match role {
             Part::Arm(..) if self.has_untyped_items(query) => return false,
             Part::Arm(SetKind::Distinct, _) => Some(Sublink::In),
-            Part::Sublink(participant @ (Sublink::Exists | Sublink::In), _) => Some(participant),
+            Part::Sublink(sublink @ (Sublink::Exists | Sublink::In), _) => Some(sublink),
             _ => None,
         };
         let open = self.planner.probes.open();
-        tested.and_then(|participant| self.reduce_tested(participant, query)).is_some()
+        tested.and_then(|sublink| self.reduce_tested(sublink, query)).is_some()
             || (!self.waits(open) && self.reduce_ordered(query).is_some())
     }
 
@@ -36,11 +36,11 @@ impl Finisher<'_, '_, '_> {
     }
 
     /// For `EXISTS`, `IN` and an arm of `UNION`, neither order nor repeats matter.
-    fn reduce_tested(&mut self, participant: Sublink, query: &Query) -> Option<()> {
+    fn reduce_tested(&mut self, sublink: Sublink, query: &Query) -> Option<()> {
         let note = self.text.note(query).ok().filter(|note| note.spread.is_split() && !note.is_correlated)?;
-        let sql = self.planner.needed_rows(self.text, participant, query)?;
+        let sql = self.planner.needed_rows(self.text, sublink, query)?;
         let (mut draft, _) = self.draft(query.span, sql, Size::Filtered)?;
-        if participant == Sublink::In && !note.fields.is_open {
+        if sublink == Sublink::In && !note.fields.is_open {
             draft.provides = note.fields.vars().map(Some).collect();
             draft.filterable = self.filterable(query, note);
         }

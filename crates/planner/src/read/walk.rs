@@ -69,8 +69,8 @@ impl<'q> Parts<'q> {
 
     fn expr(&mut self, expr: &'q Expr) {
         expr.children().for_each(|child| self.expr(child));
-        if let ExprKind::Subquery(participant, query) = &expr.kind {
-            self.0.push(Part::Sublink(*participant, query));
+        if let ExprKind::Subquery(sublink, query) = &expr.kind {
+            self.0.push(Part::Sublink(*sublink, query));
         }
     }
 

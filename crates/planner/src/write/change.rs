@@ -112,7 +112,7 @@ impl<'a> Planner<'a, '_> {
             Action::Merge { arms, .. }
                 if arms.iter().any(|arm| matches!(arm.action, MergeAction::Insert { .. })) && !is_local()? =>
             {
-                self.merge(subject, key).map(Step::Deal)
+                self.merge(subject, key).map(Step::Repartition)
             }
             Action::Insert { .. } if subject.rows().is_some() || subject.returns_in_order() || !is_local()? => {
                 if subject.may_skip_rows() && !change.returning.is_empty() {
@@ -140,7 +140,7 @@ impl<'a> Planner<'a, '_> {
             Some(rows) if subject.is_self_contained(subject.source_span()) => {
                 self.split(subject, rows, key, position, returning).map(Step::Split)
             }
-            _ => self.deal(subject, key, position, returning).map(Step::Deal),
+            _ => self.repartition(subject, key, position, returning).map(Step::Repartition),
         }
     }
 

@@ -3,10 +3,10 @@
 //! A source row may go to one shard alone only if the rows that it can match and the row that it would insert have the
 //! same key. So the statement must equate the key with an expression, and insert that same expression.
 
-use super::deal::Pace;
+use super::repartition::Pace;
 use super::subject::Subject;
 use super::text::list;
-use super::{Deal, Planner, Returning};
+use super::{Planner, Repartition, Returning};
 use crate::Transport;
 use crate::bind::Var;
 use crate::key_column::KeyColumn;
@@ -15,7 +15,7 @@ use shardwire_sql::parse::{Action, Expr, ExprKind, From, MergeAction, MergeArm, 
 use shardwire_sql::quote;
 
 impl Planner<'_, '_> {
-    pub(super) fn merge(&mut self, subject: &Subject, key: KeyColumn) -> Result<Deal> {
+    pub(super) fn merge(&mut self, subject: &Subject, key: KeyColumn) -> Result<Repartition> {
         let (parsed, change) = (subject.parsed, subject.change);
         let Action::Merge { source: source_item, on, arms } = &change.action else {
             return Err(Error::internal("not a MERGE"));
@@ -57,7 +57,7 @@ impl Planner<'_, '_> {
             parsed.between(from.end, parsed.end()),
         );
         let pace = if arms.iter().any(|arm| arm.by_source) { Pace::AllAtOnceEverywhere } else { Pace::AllAtOnce };
-        Ok(Deal {
+        Ok(Repartition {
             source: self.read(&transport.source(&source))?,
             transport,
             key,

@@ -7,11 +7,11 @@ mod ahead;
 mod change;
 mod changed;
 mod collations;
-mod deal;
 mod defaults;
 mod identity;
 mod merge;
 mod reference;
+mod repartition;
 mod returning;
 mod row_ids;
 mod row_security;
@@ -24,11 +24,11 @@ use std::sync::Arc;
 
 pub use self::change::{Anchored, Spread};
 use self::changed::Apart;
-pub use self::deal::{Deal, Pace};
 pub use self::reference::{Copies, Reference};
+pub use self::repartition::{Pace, Repartition};
 pub use self::returning::{Order, Returning};
 pub use self::row_security::BlindWrite;
-pub use self::split::{Dealt, Split, Text};
+pub use self::split::{RoutedRows, Split, Text};
 use self::text::Parsed;
 use super::{Arguments, Context, Footprint, Outline, Probes, Read, Transport, clock};
 use shardwire_base::error::{Error, Result};
@@ -66,7 +66,7 @@ pub enum Step {
     Read(Arc<Read>),
     Spread(Spread),
     Split(Split),
-    Deal(Deal),
+    Repartition(Repartition),
     Reference(Reference),
 }
 
@@ -167,7 +167,7 @@ impl Step {
             Self::Read(read) => scene.read(read),
             Self::Spread(spread) => spread.outline(scene),
             Self::Split(split) => split.outline(),
-            Self::Deal(deal) => deal.outline(scene),
+            Self::Repartition(repartition) => repartition.outline(scene),
             Self::Reference(reference) => reference.outline(scene),
         }
     }
@@ -178,7 +178,7 @@ impl Step {
                 Self::Read(read) => read.weight(),
                 Self::Spread(spread) => spread.statement.weight(),
                 Self::Split(split) => split.weight(),
-                Self::Deal(deal) => deal.sql.len() + deal.source.weight(),
+                Self::Repartition(repartition) => repartition.sql.len() + repartition.source.weight(),
                 Self::Reference(reference) => reference.home.weight() + reference.follower.len(),
             }
     }

@@ -56,7 +56,7 @@ pub struct Text {
 }
 
 /// A row's position in the statement, and its key as text if that was computed and is not NULL.
-pub type Dealt<'k> = (usize, Option<&'k str>);
+pub type RoutedRows<'k> = (usize, Option<&'k str>);
 
 impl Planner<'_, '_> {
     pub(super) fn split(
@@ -136,7 +136,7 @@ impl Split {
     }
 
     /// The identity keys that [`Self::keys_query`] left for the router to draw.
-    pub fn undrawn<'k>(&self, computed: &'k mut [Option<String>]) -> Vec<&'k mut Option<String>> {
+    pub fn missing_identities<'k>(&self, computed: &'k mut [Option<String>]) -> Vec<&'k mut Option<String>> {
         let pairs = self.rows.iter().filter(|row| row.constant.is_none()).zip(computed);
         pairs.filter(|(row, key)| row.draws_identity && key.is_none()).map(|(_, key)| key).collect()
     }
@@ -147,7 +147,7 @@ impl Split {
         arguments: &Arguments,
         computed: &'k [Option<String>],
         map: &ShardMap,
-    ) -> Vec<(Option<ShardId>, Dealt<'k>)> {
+    ) -> Vec<(Option<ShardId>, RoutedRows<'k>)> {
         let mut computed = computed.iter().map(Option::as_deref);
         let place = |(position, row): (usize, &Row)| match &row.constant {
             Some(value) => (self.shard_of(value, arguments, map), (position, None)),
@@ -171,7 +171,7 @@ impl Split {
     }
 
     /// The statement that inserts these rows.
-    pub fn statement(&self, rows: &[Dealt]) -> Text {
+    pub fn statement(&self, rows: &[RoutedRows]) -> Text {
         let mut text = Text::default();
         text.push(&self.head);
         for (number, (row, computed)) in (1..).zip(rows.iter().filter_map(|&(at, key)| Some((self.rows.get(at)?, key))))

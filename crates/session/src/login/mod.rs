@@ -32,18 +32,18 @@ pub struct Authenticator {
     tls_required: bool,
 }
 
-pub enum Greeting {
+pub enum StartupOutcome {
     Cancel {
         pid: i32,
         secret: Vec<u8>,
     },
-    Client(Box<Arrival>),
+    Client(Box<AuthenticatedClient>),
     /// The client hung up, or was turned away and told why.
     Gone,
 }
 
 /// A client that has been sent `AuthenticationOk` and nothing after it.
-pub struct Arrival {
+pub struct AuthenticatedClient {
     pub stream: MaybeTls,
     pub unread: BytesMut,
     pub user: String,
@@ -64,14 +64,14 @@ impl Authenticator {
         })
     }
 
-    pub async fn greet(&self, socket: TcpStream) -> io::Result<Greeting> {
+    pub async fn greet(&self, socket: TcpStream) -> io::Result<StartupOutcome> {
         let address = socket.peer_addr()?;
         let mut handshake = Handshake::negotiate(socket, self.tls.as_ref().map(|tls| &tls.acceptor)).await?;
 
         let admitted = match handshake.opening().await {
             // Older drivers cancel without TLS even when their connection has it.
             Ok(Opening::Cancel(request)) => {
-                return Ok(Greeting::Cancel { pid: request.pid, secret: request.secret_key.to_bytes().to_vec() });
+                return Ok(StartupOutcome::Cancel { pid: request.pid, secret: request.secret_key.to_bytes().to_vec() });
             }
             Ok(Opening::Startup(mut startup)) => {
                 self.admit(&mut handshake, &mut startup).await.map(|user| (user, startup.parameters))
@@ -81,7 +81,7 @@ impl Authenticator {
         match admitted {
             Ok((user, mut parameters)) => {
                 let database = parameters.remove("database").filter(|name| !name.is_empty());
-                Ok(Greeting::Client(Box::new(Arrival {
+                Ok(StartupOutcome::Client(Box::new(AuthenticatedClient {
                     stream: handshake.stream,
                     unread: handshake.unread,
                     database: database.unwrap_or_else(|| user.clone()),
@@ -92,9 +92,9 @@ impl Authenticator {
             }
             Err(LoginFailure::Rejected(error)) => {
                 tracing::warn!(%address, reason = ?error.message(), "login refused");
-                handshake.reject(&error).await.map(|()| Greeting::Gone)
+                handshake.reject(&error).await.map(|()| StartupOutcome::Gone)
             }
-            Err(LoginFailure::HungUp) => Ok(Greeting::Gone),
+            Err(LoginFailure::HungUp) => Ok(StartupOutcome::Gone),
             Err(LoginFailure::Broken(error)) => Err(error),
         }
     }

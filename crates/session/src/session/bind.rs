@@ -27,7 +27,7 @@ impl Session {
         if let tokens @ LONG_TOKENS.. = prepared.statement().tokens.len() {
             Box::pin(self.wait_for_turn(tokens)).await?;
         }
-        self.make_way(bind.portal).await?;
+        self.free_portal_name(bind.portal).await?;
         self.hints.commented = prepared.commented_hint()?;
         let bound = BoundStatement { prepared, parameters: bind.parameters, formats: bind.result_formats };
         self.open_portal(bind.portal, bound, ReplyAction::Keep).await
@@ -36,7 +36,7 @@ impl Session {
     /// Readies the session for a new portal of this name: closes the old unnamed portal, or checks that the name is
     /// free.
     #[inline]
-    pub(super) async fn make_way(&mut self, name: &[u8]) -> Result<()> {
+    pub(super) async fn free_portal_name(&mut self, name: &[u8]) -> Result<()> {
         if self.portals.has_pending() {
             Box::pin(self.start_pending_runs()).await?;
         }

@@ -29,7 +29,7 @@ impl Session {
         if !declare.hold && !self.txn.in_block() {
             self.txn.require_block("DECLARE CURSOR")?;
         }
-        self.make_way(declare.name.as_bytes()).await?;
+        self.free_portal_name(declare.name.as_bytes()).await?;
         let source = OwnedStatement::new(statement.slice(declare.query.clone()))?;
         let prepared = Prepared::new(source, types.to_vec(), Naming::Unnamed);
         let query = prepared.statement();

@@ -57,7 +57,7 @@ impl Session {
         poll_fn(|cx| {
             while participant.is_busy() {
                 match participant.poll_relay(cx, socket.out(), FULL_BYTES)? {
-                    Poll::Pending => return socket.poll_departure(cx).map(Err),
+                    Poll::Pending => return socket.poll_disconnect(cx).map(Err),
                     Poll::Ready(()) if participant.is_busy() => ready!(socket.poll_flush(cx))?,
                     Poll::Ready(()) => {}
                 }
@@ -71,7 +71,7 @@ impl Session {
     #[inline]
     pub(super) fn reply(&mut self, frame: &'static [u8]) -> Result<()> {
         match self.batch.relaying {
-            Some(shard) if self.is_owed_replies() => self.txn.participant(shard)?.make_up(frame),
+            Some(shard) if self.is_owed_replies() => self.txn.participant(shard)?.queue_fake_reply(frame),
             _ => self.socket.out().put_slice(frame),
         }
         Ok(())

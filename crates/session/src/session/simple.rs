@@ -65,7 +65,7 @@ impl Session {
         self.meter.statement(statement);
         let command = Command::parse(statement);
         self.check_not_failed(command.as_ref())?;
-        self.make_way(b"").await?;
+        self.free_portal_name(b"").await?;
         match &command {
             None => {}
             Some(Command::Show | Command::Execute { .. } | Command::Fetch { .. }) => {

@@ -142,12 +142,12 @@ impl<'a> TwoPhase<'a> {
         if participant.status() == Status::Idle && participant.loss().is_none() {
             let sql =
                 format!("SELECT pg_catalog.pg_advisory_unlock_shared({BARRIER_LOCK}); RESET idle_session_timeout");
-            participant.query(&sql, ReplyAction::Swallow);
+            participant.query_between_transactions(&sql, ReplyAction::Swallow);
             if participant.settle().await.is_ok() {
                 return;
             }
         }
-        participant.spoil();
+        participant.close_after_use();
     }
 }
 

@@ -30,7 +30,7 @@ impl Participant {
     /// Applies `settings` to the connection's session. It waits for them to commit, so that a later failure of the
     /// client's statement cannot roll them back.
     pub(crate) async fn adopt(&mut self, settings: &Settings) -> Result<()> {
-        self.query(&settings.replay().join("; "), ReplyAction::Swallow);
+        self.query_between_transactions(&settings.replay().join("; "), ReplyAction::Swallow);
         self.settings = None;
         self.settle().await?;
         self.settings = Some(settings.fingerprint);

@@ -162,7 +162,7 @@ impl Transaction {
     /// no savepoint is left. Fails if one of them held something that outlives the transaction.
     pub fn abandon(&mut self) -> Result<()> {
         let was_pinned = self.participants.iter().any(Participant::is_pinned);
-        self.participants.iter_mut().for_each(|participant| participant.spoil());
+        self.participants.iter_mut().for_each(|participant| participant.close_after_use());
         self.participants.release();
         self.block.forget_savepoints();
         if was_pinned { Err(pinning::lost("the router had an internal error")) } else { Ok(()) }

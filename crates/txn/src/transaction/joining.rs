@@ -30,7 +30,7 @@ impl Transaction {
             Ok(at) => at,
             Err(_) => {
                 let mut participant = self.take_connection(target, Lane::Main, SettingsSync::ToBegin).await?;
-                self.participants.introduce(&mut participant, &self.block, None);
+                self.participants.replay_block(&mut participant, &self.block, None);
                 self.participants.insert(participant)
             }
         };

@@ -20,7 +20,7 @@ impl Transaction {
                     self.client.invalidate_catalog(self.cluster.catalog());
                 }
             }
-            self.participants.put_away(participant)?;
+            self.participants.park_or_release(participant)?;
         }
         Ok(())
     }

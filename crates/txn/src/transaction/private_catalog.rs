@@ -54,7 +54,7 @@ impl Transaction {
             let answer = participant.read_catalog(&request).await;
             participant.sync();
             participant.roll_back().await;
-            self.participants.put_away(participant).and(answer)?
+            self.participants.park_or_release(participant).and(answer)?
         } else {
             self.join_one(ShardId::HOME, Access::Read).await?;
             let asked = if changed_schema { self.participants.len() } else { 1 };

@@ -7,7 +7,7 @@ use crate::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, Set
 use crate::snapshot::Isolation;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
-use shardwire_cluster::connection::{Connection, Reply, ReplyAction, Request};
+use shardwire_cluster::connection::{Connection, Reply, Request};
 use shardwire_cluster::restricted_roles;
 use shardwire_sql::quote;
 
@@ -179,9 +179,7 @@ impl Transaction {
         let unsure = std::mem::take(&mut self.client.unsure_settings);
         let sql = self.changed_settings_query(unsure.iter().map(|(_, name)| name));
         for shard in unsure.iter().map(|(shard, _)| *shard).collect::<ShardSet>().iter() {
-            let participant = self.participant(shard)?;
-            participant.query(&sql, ReplyAction::Keep);
-            let rows = Reply::text_rows(&participant.replies().await?)?;
+            let rows = self.participant(shard)?.ask_between_transactions(&sql).await?;
             let found = self.changed_among(rows);
             self.client.edit_settings(SettingScope::Session, |values| {
                 for (_, name) in unsure.iter().filter(|(on, _)| *on == shard) {

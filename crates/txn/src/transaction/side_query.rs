@@ -99,7 +99,7 @@ impl Transaction {
         let mut participant =
             self.take_connection(shard.into(), if exhausted { Lane::Spare } else { Lane::Main }, sync).await?;
         if begin.is_some() {
-            self.participants.introduce(&mut participant, &self.block, begin);
+            self.participants.replay_block(&mut participant, &self.block, begin);
             ask(&mut participant);
             participant.query("ROLLBACK", ReplyAction::Swallow);
         } else {
@@ -108,6 +108,6 @@ impl Transaction {
         }
         let replies = participant.replies().await;
         participant.roll_back().await;
-        self.participants.put_away(participant).and(replies).map(|replies| (shard, replies))
+        self.participants.park_or_release(participant).and(replies).map(|replies| (shard, replies))
     }
 }

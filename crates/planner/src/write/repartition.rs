@@ -16,7 +16,7 @@ use shardwire_catalog::TableColumn;
 use shardwire_sql::parse::{Action, Expr, ExprKind};
 
 #[derive(Debug)]
-pub struct Deal {
+pub struct Repartition {
     pub source: Arc<Read>,
     pub transport: Transport,
     pub key: KeyColumn,
@@ -41,13 +41,13 @@ pub enum Pace {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn deal(
+    pub(super) fn repartition(
         &mut self,
         subject: &Subject,
         key: KeyColumn,
         position: usize,
         returning: Returning,
-    ) -> Result<Deal> {
+    ) -> Result<Repartition> {
         let (parsed, span) = (subject.parsed, subject.source_span());
         let targets = subject.typed_targets();
         let mut source =
@@ -79,7 +79,7 @@ impl Planner<'_, '_> {
         let sql = format!("{head} SELECT {items} FROM {rows} {tail}{}", returning.sql(subject.change));
         let updates = matches!(subject.change.action, Action::Insert { upsert: Some(_), .. });
         let pace = if updates { Pace::AllAtOnce } else { Pace::Batches };
-        Ok(Deal {
+        Ok(Repartition {
             source: self.read(&transport.source(&source))?,
             transport,
             key,
@@ -122,7 +122,7 @@ impl<'a> Subject<'_, 'a> {
     }
 }
 
-impl Deal {
+impl Repartition {
     pub(super) fn outline(&self, scene: &Scene) -> Outline {
         Outline::new(format!("Deal rows to {} by {}", self.key.table, self.key.name))
             .detail("SQL", &self.sql)

@@ -8,35 +8,35 @@ use crate::read::{self, Arrays};
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::{Format, backend};
-use shardwire_planner::write::{Deal, Pace};
+use shardwire_planner::write::{Pace, Repartition};
 use shardwire_txn::transaction::Transaction;
 
 const BATCH_BYTES: usize = 4 << 20;
 
 /// Rows that have yet to be sent.
 struct PendingRows<'d> {
-    deal: &'d Deal,
+    repartition: &'d Repartition,
     empty: Arrays,
     by_shard: BTreeMap<ShardId, (Arrays, Vec<usize>)>,
     bytes: usize,
 }
 
 pub(super) async fn run(
-    deal: &Deal,
+    repartition: &Repartition,
     txn: &mut Transaction,
     values: &WriteParameters,
     formats: Vec<Format>,
 ) -> Result<WrittenRows> {
-    let in_batches = deal.pace == Pace::Batches;
+    let in_batches = repartition.pace == Pace::Batches;
     let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 2);
-    let timing = if deal.locks_rows { Timing::InTurn } else { Timing::Together };
-    let mut shares = Shares::new(&deal.returning, formats, timing, txn);
-    let source_formats = deal.transport.formats();
-    let key_format = Format::at(&source_formats, deal.key_position);
-    let empty = Arrays::new(&deal.transport, txn).await?;
+    let timing = if repartition.locks_rows { Timing::InTurn } else { Timing::Together };
+    let mut shares = Shares::new(&repartition.returning, formats, timing, txn);
+    let source_formats = repartition.transport.formats();
+    let key_format = Format::at(&source_formats, repartition.key_position);
+    let empty = Arrays::new(&repartition.transport, txn).await?;
     // Each shard's portal has its snapshot from the start, so the source never sees the rows of an earlier batch.
-    let mut source = read::open(&deal.source, txn, values.binding(&source_formats, in_batches)).await?;
-    let mut batch = PendingRows { deal, empty, by_shard: BTreeMap::new(), bytes: 0 };
+    let mut source = read::open(&repartition.source, txn, values.binding(&source_formats, in_batches)).await?;
+    let mut batch = PendingRows { repartition, empty, by_shard: BTreeMap::new(), bytes: 0 };
     let (mut rank, mut all_have_keys) = (0, true);
     while all_have_keys && let Some(row) = source.next(txn).await? {
         if in_batches && batch.bytes >= batch_bytes {
@@ -44,25 +44,25 @@ pub(super) async fn run(
             shares.run(&batch.take(values), txn).await?;
         }
         let (key, map) =
-            (backend::row_values(&row)?.nth(deal.key_position).transpose()?.flatten(), &txn.topology().map);
-        let shard = key.and_then(|key| deal.key.shard_of_value(key, key_format, map));
+            (backend::row_values(&row)?.nth(repartition.key_position).transpose()?.flatten(), &txn.topology().map);
+        let shard = key.and_then(|key| repartition.key.shard_of_value(key, key_format, map));
         all_have_keys = shard.is_some();
-        let (arrays, ranks) = batch.of(shard.unwrap_or_else(|| deal.key.judge(map)), txn);
+        let (arrays, ranks) = batch.of(shard.unwrap_or_else(|| repartition.key.judge(map)), txn);
         arrays.push(&row)?;
         ranks.push(rank);
         (rank, batch.bytes) = (rank + 1, batch.bytes + row.len());
     }
     source.finish(txn).await?;
     // Without any row, one shard must still check privileges and fire statement triggers.
-    let idle = match deal.pace {
+    let idle = match repartition.pace {
         Pace::AllAtOnceEverywhere => usize::MAX,
         Pace::Batches | Pace::AllAtOnce => usize::from(rank == 0),
     };
-    for shard in txn.topology().map.shards_of(deal.key.colo).iter().take(idle) {
+    for shard in txn.topology().map.shards_of(repartition.key.colo).iter().take(idle) {
         batch.of(shard, txn);
     }
     shares.run(&batch.take(values), txn).await?;
-    if all_have_keys { Ok(shares.done()) } else { Err(deal.key.unplaced()) }
+    if all_have_keys { Ok(shares.done()) } else { Err(repartition.key.unplaced()) }
 }
 
 impl PendingRows<'_> {
@@ -75,8 +75,8 @@ impl PendingRows<'_> {
         let share = |(shard, (mut arrays, ranks)): (ShardId, (Arrays, Vec<usize>))| {
             let mut values = values.clone();
             values.parameters.extend(arrays.take());
-            values.types.extend(self.deal.transport.array_types());
-            Share { shard, sql: self.deal.sql.clone(), values, ranks }
+            values.types.extend(self.repartition.transport.array_types());
+            Share { shard, sql: self.repartition.sql.clone(), values, ranks }
         };
         std::mem::take(&mut self.by_shard).into_iter().map(share).collect()
     }
