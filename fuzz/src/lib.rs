@@ -5,7 +5,7 @@ use bytes::{Bytes, BytesMut};
 use shardwire_base::error::Error;
 use shardwire_base::wire::frontend::{self, Message};
 use shardwire_base::wire::{HEADER_BYTES, backend, frame_length};
-use shardwire_engine::copy::{EndMarker, Field, FieldReader, Splitter, Step, put_field};
+use shardwire_engine::copy::{EndMarker, CopyField, FieldReader, Splitter, NextRow, put_field};
 use shardwire_planner::copy::{Format, Options};
 use shardwire_sql::lexer::{Kind, Lexed, OwnedStatement, Statement};
 
@@ -107,10 +107,10 @@ pub fn copy(data: &[u8]) {
     }
     let (reader, first) = (FieldReader::new(&options, usize::from(choice >> 6), ""), FieldReader::new(&options, 0, ""));
     for raw in whole.iter().flatten().filter_map(|(_, row)| reader.raw(row)) {
-        let Field::Value(value) = reader.decode(raw) else { continue };
+        let CopyField::Value(value) = reader.decode(raw) else { continue };
         let mut written = Vec::new();
         put_field(&options, Some(&value), false, &mut written);
-        assert_eq!(first.raw(&written).map(|raw| first.decode(raw)), Some(Field::Value(value)));
+        assert_eq!(first.raw(&written).map(|raw| first.decode(raw)), Some(CopyField::Value(value)));
     }
 }
 
@@ -126,16 +126,16 @@ fn split<'a>(
     loop {
         let step = splitter.next(&data[start..end.min(data.len())], end > data.len());
         match &step {
-            Ok(Step::Row(row) | Step::LastRow(row)) => {
+            Ok(NextRow::Row(row) | NextRow::LastRow(row)) => {
                 rows.push(Ok((splitter.line(), &data[start..][..row.body])));
                 start += row.length;
             }
-            Ok(Step::Incomplete) if end > data.len() => panic!("more data is wanted after the end"),
-            Ok(Step::Incomplete) => end += chunk,
-            Ok(Step::End) => {}
+            Ok(NextRow::Incomplete) if end > data.len() => panic!("more data is wanted after the end"),
+            Ok(NextRow::Incomplete) => end += chunk,
+            Ok(NextRow::End) => {}
             Err(error) => rows.push(Err(error.clone())),
         }
-        if !matches!(step, Ok(Step::Row(_) | Step::Incomplete)) {
+        if !matches!(step, Ok(NextRow::Row(_) | NextRow::Incomplete)) {
             return rows;
         }
     }

@@ -49,7 +49,10 @@ impl Cluster {
         let mut cluster = Self { shards: Vec::new() };
         for (shard, server) in servers.enumerate() {
             let name = format!("test_{id:08x}_{shard}");
-            connect(&server).await.run(&format!("CREATE DATABASE {name} TEMPLATE template0 {options}")).await;
+            connect(&server)
+                .await
+                .run(&format!("CREATE DATABASE {name} TEMPLATE template0 STRATEGY FILE_COPY {options}"))
+                .await;
             cluster.shards.push(Database { server, name });
         }
         cluster

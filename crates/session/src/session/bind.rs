@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use bytes::BufMut;
-
 use super::Session;
 use super::dispatch::Dispatch;
 use crate::long_statements::LONG_TOKENS;

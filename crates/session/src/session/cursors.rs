@@ -1,8 +1,6 @@
 //! `DECLARE`, `FETCH` and `CLOSE`. A cursor over a single shard is that shard's own. One over several is a
 //! paused plan in the router.
 
-use bytes::BufMut;
-
 use super::Session;
 use super::dispatch::Dispatch;
 use crate::portal::{self, BoundStatement, Portal, PortalLife, PortalState, Relayed};

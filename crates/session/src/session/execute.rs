@@ -1,7 +1,5 @@
 //! Handles the extended protocol's Execute and Close messages.
 
-use bytes::BufMut;
-
 use super::Session;
 use crate::portal::{self, Portal, PortalState};
 use shardwire_base::access::Access;
