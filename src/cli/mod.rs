@@ -103,6 +103,7 @@ impl CliCommand {
 
 fn to_end(command: impl Future<Output = Result<()>>) -> Result<()> {
     logs::for_command();
+    shardwire_cluster::control::identify_as_command();
     let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).enable_all().build();
     runtime.map_err(no_threads)?.block_on(command)
 }

@@ -20,7 +20,7 @@ pub struct Admission {
     inside: AtomicUsize,
     /// Admitted transactions that are themselves asking for a hold. The hold does not wait for them, or it would
     /// deadlock.
-    excused: AtomicUsize,
+    exempt: AtomicUsize,
     changed: Notify,
 }
 
@@ -60,12 +60,12 @@ impl Admission {
 
     /// Waits until the admitted transactions have ended, or `reason` no longer closes admission.
     pub async fn drained(&self, reason: Reason) {
-        let excused = || if matches!(reason, Reason::Held) { self.excused.load(SeqCst) } else { 0 };
-        self.when(|| (self.inside.load(SeqCst) <= excused() || !self.is_closed(reason)).then_some(())).await;
+        let exempt = || if matches!(reason, Reason::Held) { self.exempt.load(SeqCst) } else { 0 };
+        self.when(|| (self.inside.load(SeqCst) <= exempt() || !self.is_closed(reason)).then_some(())).await;
     }
 
-    pub fn excuse(self: &Arc<Self>) -> HoldExemption {
-        self.excused.fetch_add(1, SeqCst);
+    pub fn exempt_from_hold(self: &Arc<Self>) -> HoldExemption {
+        self.exempt.fetch_add(1, SeqCst);
         self.changed.notify_waiters();
         HoldExemption(Arc::clone(self))
     }
@@ -85,7 +85,7 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let admission = &self.0;
         let left = admission.inside.fetch_sub(1, SeqCst) - 1;
-        if admission.closed.load(SeqCst) != 0 && left <= admission.excused.load(SeqCst) {
+        if admission.closed.load(SeqCst) != 0 && left <= admission.exempt.load(SeqCst) {
             admission.changed.notify_waiters();
         }
     }
@@ -93,7 +93,7 @@ impl Drop for Permit {
 
 impl Drop for HoldExemption {
     fn drop(&mut self) {
-        self.0.excused.fetch_sub(1, SeqCst);
+        self.0.exempt.fetch_sub(1, SeqCst);
     }
 }
 
@@ -122,7 +122,7 @@ mod tests {
     #[test]
     fn a_hold_does_not_wait_for_the_transaction_that_asked_for_it() {
         let admission = Arc::<Admission>::default();
-        let (_permit, _excuse) = (admission.try_admit().unwrap(), admission.excuse());
+        let (_permit, _excuse) = (admission.try_admit().unwrap(), admission.exempt_from_hold());
         admission.close(Reason::Held);
         admission.close(Reason::Paused);
         assert!(admission.drained(Reason::Held).now_or_never().is_some());

@@ -83,7 +83,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     }
 
     /// Gives back the memory of a large exchange.
-    pub fn rest(&mut self) {
+    pub fn shrink_buffers(&mut self) {
         if self.read_size > KEPT_AT_REST && self.inbox.is_empty() {
             (self.inbox, self.read_size) = (BytesMut::new(), SMALLEST_READ);
         }

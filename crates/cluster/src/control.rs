@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -18,7 +18,17 @@ use shardwire_base::sqlstate;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// Distinguishes this process's control connections from those of other routers in `pg_stat_activity`.
-pub static APPLICATION_NAME: LazyLock<String> = LazyLock::new(|| format!("shardwire {:08x}", rand::random::<u32>()));
+pub static APPLICATION_NAME: LazyLock<String> = LazyLock::new(|| {
+    let kind = if IS_COMMAND.get().is_some() { " command" } else { "" };
+    format!("shardwire{kind} {:08x}", rand::random::<u32>())
+});
+static IS_COMMAND: OnceLock<()> = OnceLock::new();
+
+/// For a process that is no router, before it connects. A reshard would otherwise take it for a router that has frozen
+/// whenever it is quiet.
+pub fn identify_as_command() {
+    IS_COMMAND.get_or_init(|| ());
+}
 
 /// The settings of every control connection. Values as text must read back exactly, and be the same on every shard.
 /// Writes must survive a failover.
@@ -174,4 +184,19 @@ fn check_server(version: Option<&str>, encoding: Option<&str>) -> Result<()> {
 
 pub(super) fn not_writable() -> Error {
     Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, "the server is read-only")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn servers_before_postgres_15_are_refused_by_version() {
+        assert!(
+            check_server(Some("14.13 (Debian 14.13-1)"), Some("UTF8")).unwrap_err().message().contains("Postgres 14")
+        );
+        assert!(
+            check_server(Some("15.0"), Some("UTF8")).is_ok() && check_server(Some("18beta1"), Some("UTF8")).is_ok()
+        );
+    }
 }

@@ -27,7 +27,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(15);
 /// While this lives, no router has a transaction open. Routers read the map and the catalog again when it ends.
 pub struct Hold {
     session: Arc<ControlSession>,
-    pub(crate) excuse: Option<HoldExemption>,
+    pub(crate) exemption: Option<HoldExemption>,
 }
 
 impl Hold {
@@ -45,7 +45,7 @@ impl Hold {
                 outcome => outcome?,
             }
         }
-        Ok(Some(Self { session: session.kept_alive(), excuse: None }))
+        Ok(Some(Self { session: session.kept_alive(), exemption: None }))
     }
 
     /// Retries until `GIVE_UP_AFTER`, and lets clients run between attempts.

@@ -314,7 +314,7 @@ impl Drop for PoolSlot {
             SlotCount::Open => {}
         }
         let mut connection = self.connection.take().filter(|connection| connection.is_reusable());
-        connection.iter_mut().for_each(|connection| connection.rest());
+        connection.iter_mut().for_each(|connection| connection.shrink_buffers());
         self.pool.pass_on(connection, self.generation);
     }
 }

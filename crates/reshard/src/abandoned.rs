@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use shardwire_base::error::Result;
 use shardwire_cluster::config::{DatabaseConfig, ServerConfig};
-use shardwire_cluster::control::{APPLICATION_NAME, ControlSession};
+use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::database::{BACKEND_LOCK_CLASS, ask_for_live_backends};
 use shardwire_cluster::hold::SILENCE_LIMIT;
 use shardwire_cluster::shard::Shard;
@@ -82,18 +82,19 @@ async fn silent_routers(topology: &Topology) -> Result<Vec<RouterProcess>> {
 async fn silent_routers_on(shard: &Shard) -> Result<Vec<RouterProcess>> {
     let sql = format!(
         "SELECT coalesce(host(client_addr), ''), date_part('epoch', now() - max(state_change)) FROM pg_stat_activity
-         WHERE datname = current_database() AND application_name ~ '^shardwire [0-9a-f]{{8}}$' AND application_name <> $1
+         WHERE datname = current_database() AND application_name ~ '^shardwire [0-9a-f]{{8}}$'
          GROUP BY application_name, 1 HAVING max(state_change) < now() - interval '{SILENCE_SECONDS} s'"
     );
-    let rows = shard.control().await?.query(&sql, &[&*APPLICATION_NAME]).await?;
+    let rows = shard.control().await?.query(&sql, &[]).await?;
     rows.iter().map(|row| Ok(RouterProcess { address: row.try_get(0)?, silent_seconds: row.try_get(1)? })).collect()
 }
 
-/// The pids of the pooled connections that running routers have announced, and of their control connections.
+/// The pids of the pooled connections that running routers have announced, of their control connections, and of
+/// the connections of commands.
 async fn live_backends(session: &ControlSession) -> Result<Vec<i32>> {
     let sql = format!(
         "WITH own AS (
-             SELECT pid FROM pg_stat_activity WHERE application_name = $1 OR application_name IN (
+             SELECT pid FROM pg_stat_activity WHERE application_name ~ '^shardwire command ' OR application_name IN (
                  SELECT application_name FROM pg_stat_activity
                  WHERE datname = current_database() AND application_name ~ '^shardwire [0-9a-f]{{8}}$'
                      AND state_change >= now() - interval '{SILENCE_SECONDS} s')
@@ -102,7 +103,7 @@ async fn live_backends(session: &ControlSession) -> Result<Vec<i32>> {
              SELECT objid::int FROM pg_locks JOIN own USING (pid)
              WHERE locktype = 'advisory' AND classid = {BACKEND_LOCK_CLASS})"
     );
-    Ok(session.query_one(&sql, &[&*APPLICATION_NAME]).await?.try_get(0)?)
+    Ok(session.query_one(&sql, &[]).await?.try_get(0)?)
 }
 
 /// A query that ends the abandoned transactions of its own role, and returns their pids as one text.

@@ -11,8 +11,8 @@ use tokio_postgres::SimpleQueryMessage;
 use super::pgoutput::Cell;
 use super::plan::SourceShard;
 use super::statement::ApplyStatement;
-use super::table::{Destination, MovedTable};
-use super::{Plan, compare, lookup, target};
+use super::table::{MovedTable, RowDestination};
+use super::{ReshardPlan, compare, lookup, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
@@ -32,7 +32,7 @@ const SETTINGS: &str = "SET synchronous_commit = off; SET enable_seqscan = off";
 const EXACT_OUTPUT: [&str; 2] = ["SET LOCAL extra_float_digits = 3", "SET LOCAL DateStyle = ISO"];
 
 pub struct Applier<'a> {
-    plan: &'a Plan,
+    plan: &'a ReshardPlan,
     source: ShardId,
     batches: BTreeMap<ShardId, ApplyBatch<'a>>,
     /// The tables without a key whose [`lookup`] index has been built.
@@ -43,7 +43,7 @@ pub struct Applier<'a> {
 }
 
 struct ApplyBatch<'a> {
-    plan: &'a Plan,
+    plan: &'a ReshardPlan,
     shard: &'a Shard,
     session: ControlSession,
     script: String,
@@ -53,7 +53,7 @@ struct ApplyBatch<'a> {
 }
 
 impl<'a> Applier<'a> {
-    pub async fn connect(plan: &'a Plan, source: &SourceShard, emptied: HashSet<Oid>) -> Result<Self> {
+    pub async fn connect(plan: &'a ReshardPlan, source: &SourceShard, emptied: HashSet<Oid>) -> Result<Self> {
         let mut batches = BTreeMap::new();
         for (id, session) in target::writers(plan, source).await? {
             session.batch_execute(SETTINGS).await?;
@@ -145,7 +145,7 @@ impl<'a> Applier<'a> {
         self.emptied.remove(&table.relation.oid);
         let name = table.relation.sql();
         for ApplyBatch { session, .. } in self.batches.values() {
-            let (Destination::ByKey { .. }, Some(key), 2..) =
+            let (RowDestination::ByKey { .. }, Some(key), 2..) =
                 (table.destination, table.columns.first(), self.plan.moved.len())
             else {
                 session.batch_execute(&format!("DELETE FROM ONLY {name}")).await?;

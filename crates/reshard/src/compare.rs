@@ -4,12 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use futures_util::future::{try_join, try_join_all};
 
-use super::Plan;
+use super::ReshardPlan;
 use super::feed::{Feeds, Goal};
 use super::monitor::Monitor;
 use super::slot::ReplicationSlot;
 use super::snapshot::{CopySnapshot, Reading};
-use super::table::{Destination, MovedTable};
+use super::table::{MovedTable, RowDestination};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::sqlstate;
@@ -31,7 +31,7 @@ const MOST_ROUNDS: usize = 30;
 
 /// Compares every table's checksums. A table that was truncated before its source's snapshot could read it is compared
 /// again.
-pub async fn rows(plan: &Plan, feeds: &Feeds, monitor: &Monitor) -> Result<()> {
+pub async fn rows(plan: &ReshardPlan, feeds: &Feeds, monitor: &Monitor) -> Result<()> {
     let mut unproven: HashMap<_, _> =
         plan.sources.iter().flat_map(|source| &source.tables).map(|table| (table.relation.oid, table)).collect();
     for _ in 0..MOST_ROUNDS {
@@ -54,7 +54,7 @@ pub async fn rows(plan: &Plan, feeds: &Feeds, monitor: &Monitor) -> Result<()> {
 /// A new slot ties a snapshot of a source to a position in its stream. With the changes applied up to there and no
 /// further, snapshots of the targets must add up to the same.
 async fn round(
-    plan: &Plan,
+    plan: &ReshardPlan,
     tables: &HashMap<Oid, &MovedTable>,
     feeds: &Feeds,
     monitor: &Monitor,
@@ -100,7 +100,7 @@ fn check(table: &MovedTable, sources: &[Checksums], targets: &[Checksums]) -> Re
         total
     };
     let (expected, per_copy) =
-        (total(sources), if table.destination == Destination::Everywhere { 1 } else { targets.len() });
+        (total(sources), if table.destination == RowDestination::Everywhere { 1 } else { targets.len() });
     let Some(found) = targets.chunks(per_copy).map(total).find(|found| *found != expected) else { return Ok(()) };
     let name = verify::name_of(&table.relation);
     let is_computed = |column: &TableColumn| column.generated == Generated::Expression;

@@ -14,7 +14,7 @@ use tokio_postgres::{Client, CopyInSink};
 use super::monitor::Monitor;
 use super::snapshot::{CopySnapshot, Reading};
 use super::table::MovedTable;
-use super::{Plan, target};
+use super::{ReshardPlan, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
@@ -26,7 +26,11 @@ const CHUNK_BYTES: usize = 128 << 10;
 
 /// Copies the sources in parallel. Returns, in the order of `snapshots`, the tables that may have been truncated before
 /// they were read.
-pub async fn all(plan: &Arc<Plan>, snapshots: Vec<CopySnapshot>, monitor: &Arc<Monitor>) -> Result<Vec<HashSet<Oid>>> {
+pub async fn all(
+    plan: &Arc<ReshardPlan>,
+    snapshots: Vec<CopySnapshot>,
+    monitor: &Arc<Monitor>,
+) -> Result<Vec<HashSet<Oid>>> {
     let (mut tasks, mut by_source) = (JoinSet::new(), vec![HashSet::new(); snapshots.len()]);
     for (position, snapshot) in snapshots.into_iter().enumerate() {
         let (plan, monitor) = (Arc::clone(plan), Arc::clone(monitor));
@@ -75,7 +79,7 @@ impl Outlet<'_> {
 }
 
 async fn copy_table(
-    plan: &Plan,
+    plan: &ReshardPlan,
     table: &MovedTable,
     (source, snapshot): (&Shard, &Client),
     writers: &BTreeMap<ShardId, ControlSession>,

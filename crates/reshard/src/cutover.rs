@@ -15,7 +15,7 @@ use super::monitor::Monitor;
 use super::schemas::Schemas;
 use super::sequences::Sequences;
 use super::views::MaterializedViews;
-use super::{Plan, fence};
+use super::{ReshardPlan, fence};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::sqlstate;
@@ -45,8 +45,8 @@ struct Before<'a> {
 }
 
 pub async fn run(
-    lease: &ReshardLock,
-    plan: &Plan,
+    lock: &ReshardLock,
+    plan: &ReshardPlan,
     feeds: &Feeds,
     schemas: &Schemas,
     monitor: &Monitor,
@@ -56,11 +56,11 @@ pub async fn run(
         ticket: rand::random_range(1000..i32::MAX),
         document: plan.to.stored.document.clone(),
     };
-    lease.session.execute("UPDATE shardwire.reshard SET rehearsal = $1::text::jsonb", &[&to_json(&request)?]).await?;
-    lease.session.batch_execute(&format!("NOTIFY {CHANNEL}")).await?;
+    lock.session.execute("UPDATE shardwire.reshard SET rehearsal = $1::text::jsonb", &[&to_json(&request)?]).await?;
+    lock.session.batch_execute(&format!("NOTIFY {CHANNEL}")).await?;
     let (mut retry_after, mut views) = (FIRST_RETRY, MaterializedViews::default());
     loop {
-        feeds.alongside(routers_are_ready(lease, request.ticket, monitor)).await?;
+        feeds.alongside(routers_are_ready(lock, request.ticket, monitor)).await?;
         fail_point::reach("reshard.routers_ready").await;
         views.keep_up(plan, feeds).await?;
         let before = Before { schemas, views: &views };
@@ -80,7 +80,7 @@ pub async fn run(
 }
 
 /// Waits until every running router has shown that it reaches the targets.
-async fn routers_are_ready(lease: &ReshardLock, ticket: i32, monitor: &Monitor) -> Result<()> {
+async fn routers_are_ready(lock: &ReshardLock, ticket: i32, monitor: &Monitor) -> Result<()> {
     let sql = format!(
         "SELECT coalesce(host(client_addr), 'an unknown address') FROM (
              SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = {} AND mode = 'ShareLock'
@@ -91,7 +91,7 @@ async fn routers_are_ready(lease: &ReshardLock, ticket: i32, monitor: &Monitor) 
         AdvisoryLock::Present as i32
     );
     for round in 1u64.. {
-        let rows = lease.session.query_typed(&sql, &[]).await?;
+        let rows = lock.session.query_typed(&sql, &[]).await?;
         let late = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
         if late.is_empty() {
             break;
@@ -107,7 +107,7 @@ async fn routers_are_ready(lease: &ReshardLock, ticket: i32, monitor: &Monitor) 
     Ok(())
 }
 
-async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Duration) -> Result<Attempt> {
+async fn attempt(plan: &ReshardPlan, feeds: &Feeds, before: &Before<'_>, max_pause: Duration) -> Result<Attempt> {
     // Everything that can be done before clients have to wait is done first.
     let sequences = feeds.alongside(Sequences::lay_out_targets(plan)).await?;
     let home = plan.from.home()?.session().await?;
@@ -146,7 +146,7 @@ async fn attempt(plan: &Plan, feeds: &Feeds, before: &Before<'_>, max_pause: Dur
 /// Stops all writes to the sources, and applies the last changes to the targets. Returns the reason if the attempt must
 /// be given up.
 async fn freeze(
-    plan: &Plan,
+    plan: &ReshardPlan,
     feeds: &Feeds,
     fences: &[fence::Fence<'_>],
     before: &Before<'_>,
@@ -172,7 +172,7 @@ async fn freeze(
 
 /// Stores the new map, which is the commit point. It runs on the session that holds the routers, so it cannot happen
 /// once they have been released.
-async fn publish(plan: &Plan, hold: &Hold) -> Result<()> {
+async fn publish(plan: &ReshardPlan, hold: &Hold) -> Result<()> {
     let sql = "WITH settled AS (UPDATE shardwire.reshard SET sequences_unsettled = false, rehearsal = NULL)
                UPDATE shardwire.cluster SET state = 'ready', revision = $1, document = $2::text::jsonb
                WHERE state = 'resharding' AND revision = $1::int8 - 1

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 
-use super::Plan;
+use super::ReshardPlan;
 use super::preflight::version;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -35,7 +35,7 @@ pub async fn check_program(program: &Path, source: &Shard) -> Result<()> {
 }
 
 /// A script that a server can run as one query.
-pub async fn schema(program: &Path, plan: &Plan) -> Result<String> {
+pub async fn schema(program: &Path, plan: &ReshardPlan) -> Result<String> {
     let source = plan.first_source()?;
     let mut url = source.url_of_primary().await?;
     let newer = if version(source).await? >= 17 { "-c transaction_timeout=0" } else { "" };

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::SimpleQueryMessage;
 
-use super::Plan;
+use super::ReshardPlan;
 use super::apply::Applier;
 use super::monitor::Monitor;
 use super::pgoutput::{Cell, LogicalMessage, Lsn};
@@ -47,7 +47,7 @@ pub struct Feeds {
 impl Feeds {
     /// `streams` has one entry for each source, with the tables that may have been truncated before they were copied.
     pub fn start(
-        plan: &Arc<Plan>,
+        plan: &Arc<ReshardPlan>,
         streams: impl Iterator<Item = (Changes, HashSet<Oid>)>,
         monitor: &Arc<Monitor>,
     ) -> Self {
@@ -131,7 +131,7 @@ struct Feed<'a> {
 
 impl<'a> Feed<'a> {
     async fn connect(
-        plan: &'a Plan,
+        plan: &'a ReshardPlan,
         source: &'a SourceShard,
         changes: Changes,
         emptied: HashSet<Oid>,

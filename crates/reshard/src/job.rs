@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio_postgres::GenericClient;
 use tokio_postgres::error::SqlState;
 
-use super::{Plan, current, lookup, source, target};
+use super::{ReshardPlan, current, lookup, source, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
@@ -59,7 +59,7 @@ pub fn to_json(value: &impl Serialize) -> Result<String> {
 }
 
 impl Job {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &ReshardPlan) -> Self {
         let members = plan.from.stored.document.members.iter().zip(&plan.from.shards);
         let sources =
             members.filter(|(_, shard)| plan.moved.contains(shard.id)).map(|(member, shard)| RecordedSource {
@@ -71,7 +71,7 @@ impl Job {
         Self { sources: sources.collect(), targets: plan.targets.iter().filter_map(member).collect() }
     }
 
-    pub fn note_identities(&mut self, plan: &Plan) {
+    pub fn note_identities(&mut self, plan: &ReshardPlan) {
         for (entry, source) in self.sources.iter_mut().zip(&plan.sources) {
             entry.restore = source::restoring_statements(source);
         }
@@ -102,7 +102,7 @@ impl Job {
         members.any(|member| self.targets.iter().any(|(_, target)| target.token == member.token))
     }
 
-    pub fn has_targets_of(&self, plan: &Plan) -> bool {
+    pub fn has_targets_of(&self, plan: &ReshardPlan) -> bool {
         let is_same = |((id, member), shard): (&(ShardId, Member), &Shard)| {
             *id == shard.id && member.url(&shard.url()).is_ok_and(|url| url.same_database(&shard.url()))
         };

@@ -40,7 +40,7 @@ pub use self::abandoned::ending_abandoned_transactions;
 use self::feed::Feeds;
 use self::job::{Job, ReshardLock};
 use self::monitor::Monitor;
-pub use self::plan::Plan;
+pub use self::plan::ReshardPlan;
 use self::slot::ReplicationSlot;
 use self::status::ReshardStep;
 pub use self::status::{ReshardStatus, progress};
@@ -70,7 +70,11 @@ pub struct ReshardOutcome {
 }
 
 /// Checks a request and returns its plan, changing nothing. `None` if it has been carried out already.
-pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &ReshardRequest) -> Result<Option<Plan>> {
+pub async fn check(
+    config: &DatabaseConfig,
+    server: &ServerConfig,
+    request: &ReshardRequest,
+) -> Result<Option<ReshardPlan>> {
     let Inspection { topology, .. } = Database::inspect(config, server).await?;
     if progress(&topology).await?.is_some_and(|status| status.step != ReshardStep::Interrupted) {
         return Err(job::already_running());
@@ -79,7 +83,7 @@ pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &Res
         return Ok(None);
     }
     let interrupted = Job::read(&topology).await?.filter(|job| !job.is_published(&topology));
-    let plan = Plan::new(&topology, config, server, request).await?;
+    let plan = ReshardPlan::new(&topology, config, server, request).await?;
     if interrupted.as_ref().is_some_and(|job| !job.has_targets_of(&plan)) {
         let hint = "Run that command again, or undo it with \"shardwire reshard --abort\".";
         return Err(mismatch("a reshard to other databases was interrupted", hint));
@@ -92,17 +96,17 @@ pub async fn check(config: &DatabaseConfig, server: &ServerConfig, request: &Res
 }
 
 pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &ReshardRequest) -> Result<ReshardOutcome> {
-    let lease = ReshardLock::take(&database::establish(config, server).await?).await?;
-    lease.wrap_up(config, server, job::Targets::MustBeWiped).await?;
+    let lock = ReshardLock::take(&database::establish(config, server).await?).await?;
+    lock.wrap_up(config, server, job::Targets::MustBeWiped).await?;
     let before = current(config, server).await?;
     if !is_done(&before, request) {
-        lease.check_covers(&before)?;
+        lock.check_covers(&before)?;
         let outcome = tokio::select! {
-            outcome = attempt(&lease, &before, config, server, request) => outcome,
+            outcome = attempt(&lock, &before, config, server, request) => outcome,
             () = interruption() => Err(Error::new(sqlstate::QUERY_CANCELED, "interrupted")),
         };
         // Whether a failed run was published can only be read from the shards.
-        let tidied = lease.wrap_up(config, server, job::Targets::MustBeWiped).await;
+        let tidied = lock.wrap_up(config, server, job::Targets::MustBeWiped).await;
         match (outcome, tidied) {
             (Err(error), Ok(Some(job::JobEnding::Undone) | None)) => {
                 eprintln!("The reshard is undone: the old shards are still in service.");
@@ -129,8 +133,8 @@ pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Resha
 /// Returns whether there was anything to undo.
 pub async fn abort(config: &DatabaseConfig, server: &ServerConfig) -> Result<bool> {
     let Found::Cluster { topology, .. } = setup::resolve(config, server).await? else { return Ok(false) };
-    let lease = ReshardLock::take(&topology).await?;
-    match lease.wrap_up(config, server, job::Targets::MayBeGone).await? {
+    let lock = ReshardLock::take(&topology).await?;
+    match lock.wrap_up(config, server, job::Targets::MayBeGone).await? {
         Some(job::JobEnding::Completed) => {
             let hint = "To go back, reshard again, to empty databases.";
             Err(mismatch("the cutover has already happened, so the reshard cannot be undone", hint))
@@ -166,34 +170,34 @@ async fn interruption() {
 }
 
 async fn attempt(
-    lease: &ReshardLock,
+    lock: &ReshardLock,
     current: &Topology,
     config: &DatabaseConfig,
     server: &ServerConfig,
     request: &ReshardRequest,
 ) -> Result<()> {
-    let mut plan = Plan::new(current, config, server, request).await?;
+    let mut plan = ReshardPlan::new(current, config, server, request).await?;
     preflight::check(&plan, request, None).await?;
     let mut job = Job::new(&plan);
-    lease.begin(&job, current).await?;
+    lock.begin(&job, current).await?;
     fail_point::reach("reshard.begun").await;
     // The schema is read again, because schema changes are refused only from here on.
     plan.read_schema().await?;
     job.note_identities(&plan);
-    lease.save(&job).await?;
+    lock.save(&job).await?;
 
     let plan = Arc::new(plan);
     let monitor = Arc::new(Monitor::new(&plan));
     tokio::select! {
-        outcome = transfer(lease, &plan, &monitor, request) => outcome,
-        error = monitor.run(lease, &plan, request.max_wal_bytes, server.shard_timeout) => Err(error),
+        outcome = transfer(lock, &plan, &monitor, request) => outcome,
+        error = monitor.run(lock, &plan, request.max_wal_bytes, server.shard_timeout) => Err(error),
         error = failover(&plan) => Err(error),
     }
 }
 
 /// Resolves with an error if any shard fails over. The former primary might go on answering this command while the
 /// routers use the new one.
-async fn failover(plan: &Plan) -> Error {
+async fn failover(plan: &ReshardPlan) -> Error {
     let shards: Vec<_> = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets()).collect();
     let (_, position, _) =
         select_all(shards.iter().map(|shard| Box::pin(failover_monitor::next_failover(shard)))).await;
@@ -201,8 +205,8 @@ async fn failover(plan: &Plan) -> Error {
 }
 
 async fn transfer(
-    lease: &ReshardLock,
-    plan: &Arc<Plan>,
+    lock: &ReshardLock,
+    plan: &Arc<ReshardPlan>,
     monitor: &Arc<Monitor>,
     request: &ReshardRequest,
 ) -> Result<()> {
@@ -244,5 +248,5 @@ async fn transfer(
     fail_point::reach("reshard.compared").await;
 
     monitor.enter(ReshardStep::CuttingOver);
-    cutover::run(lease, plan, &feeds, &schemas, monitor, request.max_pause).await
+    cutover::run(lock, plan, &feeds, &schemas, monitor, request.max_pause).await
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::job::{ReshardLock, to_json};
 use super::status::{ReshardStatus, ReshardStep};
-use super::{Plan, slot};
+use super::{ReshardPlan, slot};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::shard::Shard;
@@ -32,7 +32,7 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &ReshardPlan) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
             step: Mutex::new((ReshardStep::Preparing, Instant::now())),
@@ -64,10 +64,10 @@ impl Monitor {
     }
 
     /// Returns only with a reason to stop.
-    pub async fn run(&self, lease: &ReshardLock, plan: &Plan, max_wal_bytes: u64, patience: Duration) -> Error {
+    pub async fn run(&self, lock: &ReshardLock, plan: &ReshardPlan, max_wal_bytes: u64, patience: Duration) -> Error {
         let mut last_line = Instant::now();
         loop {
-            let status = match self.tick(lease, plan, max_wal_bytes, patience).await {
+            let status = match self.tick(lock, plan, max_wal_bytes, patience).await {
                 Ok(status) => status,
                 Err(error) => return error,
             };
@@ -85,8 +85,8 @@ impl Monitor {
 
     async fn tick(
         &self,
-        lease: &ReshardLock,
-        plan: &Plan,
+        lock: &ReshardLock,
+        plan: &ReshardPlan,
         max_wal_bytes: u64,
         patience: Duration,
     ) -> Result<ReshardStatus> {
@@ -114,7 +114,7 @@ impl Monitor {
         };
         let json = to_json(&status)?;
         let stored = async {
-            Ok(lease.session.execute("UPDATE shardwire.reshard SET progress = $1::text::jsonb", &[&json]).await?)
+            Ok(lock.session.execute("UPDATE shardwire.reshard SET progress = $1::text::jsonb", &[&json]).await?)
         };
         in_time(plan.from.home()?, patience, stored).await?;
         Ok(status)

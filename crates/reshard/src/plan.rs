@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indicatif::{HumanBytes, HumanCount};
 
 use super::ReshardRequest;
-use super::table::{Destination, MovedTable};
+use super::table::{MovedTable, RowDestination};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Layout, ShardId, ShardSet};
 use shardwire_catalog::Catalog;
@@ -19,7 +19,7 @@ use shardwire_cluster::topology::Topology;
 const MAX_SHARDS: usize = 1024;
 const RANGES_SHOWN: usize = 3;
 
-pub struct Plan {
+pub struct ReshardPlan {
     /// The shards of `from` and `to` skip the identity check when they connect, so they still reach a retired database.
     pub from: Topology,
     pub to: Topology,
@@ -39,7 +39,7 @@ pub struct SourceShard {
     pub tables: Vec<MovedTable>,
 }
 
-impl Plan {
+impl ReshardPlan {
     pub(super) async fn new(
         current: &Topology,
         config: &DatabaseConfig,
@@ -159,7 +159,7 @@ async fn catalog_under(to: &Topology, from: &Topology, previous: Option<&Catalog
     load_catalog::load(&Topology::new(to.stored.clone(), vec![Arc::clone(from.home()?)]), previous).await
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for ReshardPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Plan: the number of shards goes from {} to {}.", self.from.shards.len(), self.to.shards.len())?;
         for target in self.targets() {
@@ -172,9 +172,9 @@ impl fmt::Display for Plan {
     }
 }
 
-impl Plan {
+impl ReshardPlan {
     fn describe(&self, f: &mut fmt::Formatter<'_>, source: &SourceShard, target: ShardId) -> fmt::Result {
-        let mut line = |what: String, share: f64, is_included: &dyn Fn(&Destination) -> bool| {
+        let mut line = |what: String, share: f64, is_included: &dyn Fn(&RowDestination) -> bool| {
             let tables = source.tables.iter().filter(|table| is_included(&table.destination));
             let (rows, bytes) = tables.fold((0, 0), |(rows, bytes), table| (rows + table.rows, bytes + table.bytes));
             let (rows, bytes) = (HumanCount((rows as f64 * share) as u64), HumanBytes((bytes as f64 * share) as u64));
@@ -185,11 +185,13 @@ impl Plan {
             if !moving.is_empty() && self.to.rules.sharded.iter().any(|rule| rule.colo == id) {
                 let share = moving.len() as f64 / old.partitions_on(source.shard.id) as f64;
                 let what = format!("colo {:?}, {} partitions ({})", old.name, moving.len(), ranges(&moving));
-                line(what, share, &|to| matches!(to, Destination::ByKey { colo, .. } if *colo == id))?;
+                line(what, share, &|to| matches!(to, RowDestination::ByKey { colo, .. } if *colo == id))?;
             }
         }
-        for (what, kind) in [("reference tables", Destination::Everywhere), ("unsharded tables", Destination::Home)] {
-            let is_for_target = kind == Destination::Everywhere || target == ShardId::HOME;
+        for (what, kind) in
+            [("reference tables", RowDestination::Everywhere), ("unsharded tables", RowDestination::Home)]
+        {
+            let is_for_target = kind == RowDestination::Everywhere || target == ShardId::HOME;
             if is_for_target && source.tables.iter().any(|table| table.destination == kind) {
                 line(what.into(), 1.0, &|to| *to == kind)?;
             }

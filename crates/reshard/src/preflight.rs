@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tokio_postgres::Row;
 
 use super::job::Job;
-use super::{Plan, ReshardRequest, dump, settings, target};
+use super::{ReshardPlan, ReshardRequest, dump, settings, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
 use shardwire_base::sqlstate;
@@ -15,7 +15,7 @@ use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify;
 
 /// `interrupted` is an earlier run of the same command, whose leftovers do not count.
-pub async fn check(plan: &Plan, request: &ReshardRequest, interrupted: Option<&Job>) -> Result<()> {
+pub async fn check(plan: &ReshardPlan, request: &ReshardRequest, interrupted: Option<&Job>) -> Result<()> {
     let all = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets());
     setup::check_servers(all).await?;
     let is_sharded = plan.to.shards.len() > 1;
@@ -60,7 +60,7 @@ pub async fn obstacles(source: &Shard) -> Result<Vec<Error>> {
 }
 
 /// The targets on which writes to several shards would be refused.
-pub async fn without_two_phase_commit(plan: &Plan) -> Result<Vec<&Shard>> {
+pub async fn without_two_phase_commit(plan: &ReshardPlan) -> Result<Vec<&Shard>> {
     let mut unable = Vec::new();
     for shard in plan.targets().filter(|_| plan.to.shards.len() > 1) {
         if !can_prepare(shard).await? {
@@ -81,7 +81,7 @@ pub async fn version(shard: &Shard) -> Result<i32> {
 }
 
 /// Each source needs a slot, and each server one more for the comparison.
-async fn check_slots(plan: &Plan) -> Result<()> {
+async fn check_slots(plan: &ReshardPlan) -> Result<()> {
     let sql = "SELECT pg_postmaster_start_time() || current_setting('port'), least(
                    current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots),
                    current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication))";
@@ -101,7 +101,7 @@ async fn check_slots(plan: &Plan) -> Result<()> {
 
 /// Checks that the shards' schemas agree, and that only the home shard has unsharded rows. Anything else would be lost,
 /// since one schema is copied, and unsharded rows only from the home shard.
-async fn check_contents(plan: &Plan) -> Result<()> {
+async fn check_contents(plan: &ReshardPlan) -> Result<()> {
     let mut findings: Vec<_> = verify::schema::differences(&plan.from).await?.iter().map(ToString::to_string).collect();
     for table in verify::tables(&plan.from, &plan.catalog).await? {
         if table.distribution == Distribution::Unsharded {
@@ -114,7 +114,7 @@ async fn check_contents(plan: &Plan) -> Result<()> {
     Err(mismatch("the shards do not pass \"verify\"", "Mend that first.").with_detail(findings.join("\n")))
 }
 
-async fn check_target(plan: &Plan, shard: &Shard, source_version: i32, interrupted: Option<&Job>) -> Result<()> {
+async fn check_target(plan: &ReshardPlan, shard: &Shard, source_version: i32, interrupted: Option<&Job>) -> Result<()> {
     let version = version(shard).await?;
     if version < source_version {
         let message = format!("it runs Postgres {version}, which may not take a schema from {source_version}");

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures_util::future::try_join_all;
 
-use super::{Plan, preflight};
+use super::{ReshardPlan, preflight};
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::Oid;
 use shardwire_cluster::shard::Shard;
@@ -17,12 +17,12 @@ type Versions = BTreeSet<(Oid, Oid, i64)>;
 pub struct Schemas(Vec<Versions>);
 
 impl Schemas {
-    pub async fn read(plan: &Plan) -> Result<Self> {
+    pub async fn read(plan: &ReshardPlan) -> Result<Self> {
         try_join_all(plan.sources.iter().map(|source| versions(&source.shard))).await.map(Self)
     }
 
     /// Fails if a source's schema has changed. It is quick enough to run while clients wait for the cutover.
-    pub async fn check_unchanged(&self, plan: &Plan) -> Result<()> {
+    pub async fn check_unchanged(&self, plan: &ReshardPlan) -> Result<()> {
         for ((then, now), source) in self.0.iter().zip(&Self::read(plan).await?.0).zip(&plan.sources) {
             let Some((catalog, object, _)) = now.symmetric_difference(then).next() else { continue };
             preflight::obstacles(&source.shard).await?.into_iter().next().map_or(Ok(()), Err)?;

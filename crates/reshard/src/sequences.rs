@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::error::SqlState;
 
-use super::Plan;
+use super::ReshardPlan;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_catalog::Relation;
@@ -18,14 +18,14 @@ use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::shard::Shard;
 
 pub struct Sequences<'a> {
-    plan: &'a Plan,
+    plan: &'a ReshardPlan,
     all: Vec<&'a Relation>,
     /// For each target, the statements that were run for each sequence before the cutover.
     ahead: HashMap<ShardId, Vec<String>>,
 }
 
 impl<'a> Sequences<'a> {
-    pub async fn lay_out_targets(plan: &'a Plan) -> Result<Self> {
+    pub async fn lay_out_targets(plan: &'a ReshardPlan) -> Result<Self> {
         let all = plan.catalog.relations().filter(|relation| relation.sequence.is_some()).collect();
         let mut this = Self { plan, all, ahead: HashMap::new() };
         let scripts = this.scripts(&plan.targets).await?;

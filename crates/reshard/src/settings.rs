@@ -1,6 +1,6 @@
 //! `ALTER DATABASE` and `ALTER ROLE ... IN DATABASE` settings, which a schema dump leaves out.
 
-use super::Plan;
+use super::ReshardPlan;
 use shardwire_base::error::{Error, Result};
 use shardwire_cluster::shard::Shard;
 use shardwire_sql::quote;
@@ -17,16 +17,16 @@ struct StoredSetting {
     value: String,
 }
 
-pub async fn copy(plan: &Plan, target: &Shard) -> Result<()> {
+pub async fn copy(plan: &ReshardPlan, target: &Shard) -> Result<()> {
     set_missing(plan, target, "COMMIT").await
 }
 
 /// Checks that the settings can be copied, in transactions that are rolled back.
-pub async fn try_out(plan: &Plan, target: &Shard) -> Result<()> {
+pub async fn try_out(plan: &ReshardPlan, target: &Shard) -> Result<()> {
     set_missing(plan, target, "ROLLBACK").await
 }
 
-async fn set_missing(plan: &Plan, target: &Shard, ending: &str) -> Result<()> {
+async fn set_missing(plan: &ReshardPlan, target: &Shard, ending: &str) -> Result<()> {
     let (present, session) = (list(target).await?, target.session().await?);
     for setting in list(plan.first_source()?).await?.iter().filter(|setting| !present.contains(setting)) {
         let sql = format!("BEGIN; {}; {ending}", setting.statement(&target.url().database));

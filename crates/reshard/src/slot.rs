@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 
-use super::Plan;
+use super::ReshardPlan;
 use super::monitor::Monitor;
 use super::pgoutput::Lsn;
 use super::snapshot::CopySnapshot;
@@ -55,7 +55,7 @@ pub struct Changes {
 
 impl ReplicationSlot {
     /// Creates a slot, and returns it with a snapshot of the source as of the slot's start.
-    pub async fn create(plan: &Plan, source: &Shard, monitor: &Monitor) -> Result<(Self, CopySnapshot)> {
+    pub async fn create(plan: &ReshardPlan, source: &Shard, monitor: &Monitor) -> Result<(Self, CopySnapshot)> {
         let startup = [
             ("replication", "database"),
             ("client_encoding", "UTF8"),
@@ -107,7 +107,7 @@ impl ReplicationSlot {
 
 /// Runs recovery every second until it is dropped. New slots and table locks wait for prepared transactions, and no
 /// router may be running to finish one that is in doubt.
-pub async fn keep_recovering(plan: &Plan, source: &Shard, monitor: &Monitor) -> Infallible {
+pub async fn keep_recovering(plan: &ReshardPlan, source: &Shard, monitor: &Monitor) -> Infallible {
     let mut seconds = 0u64;
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use tokio_postgres::Row;
 
-use super::Plan;
+use super::ReshardPlan;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
 use shardwire_base::sqlstate;
@@ -14,7 +14,7 @@ use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Destination {
+pub enum RowDestination {
     /// The key is the first of `MovedTable::columns`.
     ByKey {
         colo: ColoId,
@@ -28,7 +28,7 @@ pub struct MovedTable {
     pub relation: Relation,
     /// The columns to copy. Generated ones are left out, since the target computes them.
     pub columns: Vec<TableColumn>,
-    pub destination: Destination,
+    pub destination: RowDestination,
     /// Positions in `columns` that tell rows apart. If there are none, rows are matched by all their values.
     pub unique_key: Vec<usize>,
     /// Positions in `columns` whose values Postgres can hash.
@@ -40,7 +40,7 @@ pub struct MovedTable {
 }
 
 impl MovedTable {
-    pub async fn list(plan: &Plan, source: &Shard) -> Result<Vec<Self>> {
+    pub async fn list(plan: &ReshardPlan, source: &Shard) -> Result<Vec<Self>> {
         let rows = source.control().await?.query_typed(include_str!("tables.sql"), &[]).await?;
         let mut facts = HashMap::new();
         for row in &rows {
@@ -49,9 +49,11 @@ impl MovedTable {
         let mut tables = Vec::new();
         for relation in verify::tables(&plan.from, &plan.catalog).await? {
             let destination = match (relation.distribution, relation.key_type) {
-                (Distribution::Sharded { colo, .. }, Some(key_type)) => Destination::ByKey { colo, key_type },
-                (Distribution::Reference, _) if plan.moved.iter().next() == Some(source.id) => Destination::Everywhere,
-                (Distribution::Unsharded, _) if source.id == ShardId::HOME => Destination::Home,
+                (Distribution::Sharded { colo, .. }, Some(key_type)) => RowDestination::ByKey { colo, key_type },
+                (Distribution::Reference, _) if plan.moved.iter().next() == Some(source.id) => {
+                    RowDestination::Everywhere
+                }
+                (Distribution::Unsharded, _) if source.id == ShardId::HOME => RowDestination::Home,
                 _ => continue,
             };
             // A missing table is reported with the other differences between the schemas.
@@ -62,7 +64,7 @@ impl MovedTable {
         Ok(tables)
     }
 
-    fn new(relation: &Relation, destination: Destination, facts: &Row) -> Result<Self> {
+    fn new(relation: &Relation, destination: RowDestination, facts: &Row) -> Result<Self> {
         let key = relation.key().map(|(_, column)| &column.name);
         let mut columns = relation.columns.clone();
         columns.retain(|column| column.generated != Generated::Expression);
@@ -102,11 +104,11 @@ impl MovedTable {
     }
 
     /// The target of a row of `source` that has this key, as text. `None` stands for every target.
-    pub fn target_of(&self, plan: &Plan, source: ShardId, key: Option<&[u8]>) -> Result<Option<ShardId>> {
+    pub fn target_of(&self, plan: &ReshardPlan, source: ShardId, key: Option<&[u8]>) -> Result<Option<ShardId>> {
         let (colo, key_type) = match self.destination {
-            Destination::Everywhere => return Ok(None),
-            Destination::Home => return Ok(Some(ShardId::HOME)),
-            Destination::ByKey { colo, key_type } => (colo, key_type),
+            RowDestination::Everywhere => return Ok(None),
+            RowDestination::Home => return Ok(Some(ShardId::HOME)),
+            RowDestination::ByKey { colo, key_type } => (colo, key_type),
         };
         let key = key.and_then(|text| key_type.read_text(text));
         let key = key.filter(|key| plan.from.map.shard_of(colo, key) == source).ok_or_else(|| {

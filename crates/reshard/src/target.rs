@@ -7,7 +7,7 @@ use tokio_postgres::error::SqlState;
 
 use super::job::Job;
 use super::plan::SourceShard;
-use super::{Plan, settings};
+use super::{ReshardPlan, settings};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_cluster::control::{APPLICATION_NAME, ControlSession};
@@ -37,7 +37,7 @@ pub async fn writer(shard: &Shard) -> Result<ControlSession> {
 }
 
 /// A connection to each target that the source has rows for.
-pub async fn writers(plan: &Plan, source: &SourceShard) -> Result<BTreeMap<ShardId, ControlSession>> {
+pub async fn writers(plan: &ReshardPlan, source: &SourceShard) -> Result<BTreeMap<ShardId, ControlSession>> {
     let mut writers = BTreeMap::new();
     for id in plan.fed_by(source).iter() {
         writers.insert(id, writer(plan.to.shard(id)?).await?);
@@ -46,7 +46,7 @@ pub async fn writers(plan: &Plan, source: &SourceShard) -> Result<BTreeMap<Shard
 }
 
 /// Claims a target and creates the schema on it. Returns the statements that [`finish`] must run after the copy.
-pub async fn prepare(plan: &Plan, shard: &Shard, schema: &str) -> Result<Vec<String>> {
+pub async fn prepare(plan: &ReshardPlan, shard: &Shard, schema: &str) -> Result<Vec<String>> {
     let prepare = async {
         claim(plan, shard).await?;
         settings::copy(plan, shard).await?;
@@ -88,7 +88,7 @@ async fn without_present_schemas(shard: &Shard, script: &str) -> Result<String> 
     rows.iter().try_fold(script.to_owned(), |script, row| Ok(script.replacen(row.try_get::<_, &str>(0)?, "\n", 1)))
 }
 
-async fn claim(plan: &Plan, shard: &Shard) -> Result<()> {
+async fn claim(plan: &ReshardPlan, shard: &Shard) -> Result<()> {
     let identity = plan.to.stored.document.identities().find(|identity| identity.shard == shard.id);
     let identity = identity.ok_or_else(|| Error::internal("a target is not in the new map"))?;
     let mut session = shard.session().await?;

@@ -1,6 +1,6 @@
 //! Materialized views, whose rows can be neither copied nor followed, only computed again on the new home shard.
 
-use super::Plan;
+use super::ReshardPlan;
 use super::feed::Feeds;
 use super::target::writer;
 use shardwire_base::error::Result;
@@ -25,7 +25,7 @@ pub struct MaterializedViews {
 impl MaterializedViews {
     /// Refreshes the new home shard's views if the old ones have changed. A cutover may be delayed for long, and must
     /// not take a view back to before the application's last `REFRESH`.
-    pub async fn keep_up(&mut self, plan: &Plan, feeds: &Feeds) -> Result<()> {
+    pub async fn keep_up(&mut self, plan: &ReshardPlan, feeds: &Feeds) -> Result<()> {
         let version = version(plan).await?;
         if version != self.version {
             feeds.catch_up().await?;
@@ -35,19 +35,19 @@ impl MaterializedViews {
         Ok(())
     }
 
-    pub async fn are_behind(&self, plan: &Plan) -> Result<bool> {
+    pub async fn are_behind(&self, plan: &ReshardPlan) -> Result<bool> {
         Ok(version(plan).await? != self.version)
     }
 }
 
-async fn version(plan: &Plan) -> Result<String> {
+async fn version(plan: &ReshardPlan) -> Result<String> {
     if !plan.moved.contains(ShardId::HOME) {
         return Ok(String::new());
     }
     Ok(plan.from.home()?.control().await?.query_typed_one(VERSION, &[]).await?.try_get(0)?)
 }
 
-async fn refresh(plan: &Plan) -> Result<()> {
+async fn refresh(plan: &ReshardPlan) -> Result<()> {
     let populated = "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND relispopulated ORDER BY oid";
     let rows = plan.from.home()?.control().await?.query_typed(populated, &[]).await?;
     let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;

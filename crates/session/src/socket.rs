@@ -228,8 +228,8 @@ impl Socket {
         self.channel.migrate(migrate_stream);
     }
 
-    pub fn rest(&mut self) {
-        self.channel.rest();
+    pub fn shrink_buffers(&mut self) {
+        self.channel.shrink_buffers();
     }
 }
 

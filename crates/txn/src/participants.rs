@@ -238,7 +238,7 @@ impl Participants {
 
     /// Prepares an open block to wait for the client. A Sync stops the shards' statement timers, and if the transaction
     /// has done nothing that cannot be replayed, its connections go back to their pools.
-    pub async fn rest(&mut self) -> Result<()> {
+    pub async fn end_batch(&mut self) -> Result<()> {
         if !self.is_empty() && self.iter().all(|participant| participant.pin_level == PinLevel::Incidental) {
             Box::pin(self.roll_back()).await;
             self.release();

@@ -18,8 +18,6 @@ pub struct SequenceAffinity {
     last: LastNextval,
     /// The client has called `currval` or `lastval`, so it is worth looking for its connection.
     has_read_currval: bool,
-    /// A statement that calls `currval` or `lastval` has been sent and not yet answered.
-    awaits_currval: bool,
     /// The client has called `nextval` on a connection that it no longer has, so `currval` may miss a value.
     has_lost: bool,
     statement: SequenceUse,
@@ -52,7 +50,6 @@ impl SequenceAffinity {
             mark: rand::random(),
             last: LastNextval::Never,
             has_read_currval: false,
-            awaits_currval: false,
             has_lost: false,
             statement: SequenceUse::default(),
             latest_sharded: None,
@@ -70,7 +67,7 @@ impl SequenceAffinity {
     pub fn expect(&mut self, effects: &Effects, is_sharded: bool, has_cached_sequences: bool, topology: &Topology) {
         let Effects { advances_sequence: advances, reads_currval, .. } = *effects;
         if reads_currval {
-            (self.has_read_currval, self.awaits_currval) = (true, true);
+            self.has_read_currval = true;
             topology.shards.iter().for_each(|shard| shard.pools.note_currval());
         }
         let is_currval_used = || topology.shards.iter().any(|shard| shard.pools.has_seen_currval());
@@ -127,17 +124,11 @@ impl SequenceAffinity {
         self.statement = SequenceUse::default();
     }
 
-    /// Notes that every statement so far has been answered.
-    #[inline]
-    pub fn end_batch(&mut self) {
-        self.awaits_currval = false;
-    }
-
     /// Gives a new mark to the connections that called `nextval`, so that the values on earlier ones no longer count.
     #[inline]
     pub fn end_transaction(&mut self, participants: &mut [Participant]) {
         let earlier = SequenceOwner::Marked(self.mark);
-        (self.statement, self.latest_sharded, self.awaits_currval) = (SequenceUse::default(), None, false);
+        (self.statement, self.latest_sharded) = (SequenceUse::default(), None);
         for (at, participant) in participants.iter_mut().filter(|participant| participant.used_sequence).enumerate() {
             (self.mark, self.last) = match at {
                 0 => (self.mark.wrapping_add(1), LastNextval::On(participant.shard())),
@@ -151,14 +142,15 @@ impl SequenceAffinity {
 
     /// Replaces Postgres's "currval is not yet defined in this session", where that holds only for the connection.
     pub fn explain(&self, error: Error) -> Error {
-        let is_undefined = self.awaits_currval && error.code() == sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE;
+        let is_undefined = error.code() == sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE
+            && ["currval", "lastval"].iter().any(|function| error.message().contains(function));
         if is_undefined && self.has_lost { out_of_reach() } else { error }
     }
 }
 
 fn out_of_reach() -> Error {
     Error::refused(
-        "currval and lastval cannot reach the connection that drew the value",
-        "Read the value with RETURNING, or call them in the transaction that drew it, on the same shard.",
+        "currval and lastval cannot reach the connection that called nextval",
+        "Read the value with RETURNING, or call them in the transaction that called nextval, on the same shard.",
     )
 }

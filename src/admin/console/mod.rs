@@ -142,7 +142,7 @@ impl Console<'_> {
                 return Ok(frame);
             }
             self.socket.flush().await?;
-            self.socket.rest();
+            self.socket.shrink_buffers();
             self.admin.set_activity(Activity::Idle);
             poll_fn(|cx| self.socket.poll_read(cx)).await?;
         }

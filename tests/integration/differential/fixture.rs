@@ -47,8 +47,9 @@ impl Fixture {
         let Variant { shards, database_options, more_schema, more_rows } = *variant;
         let cluster = Cluster::with_options(shards, database_options).await;
         let plain = Cluster::with_options(1, database_options).await;
+        plain.stop_tracking().await;
         cluster.on_each(&format!("{SCHEMA}{more_schema}")).await;
-        plain.on_each(&format!("{SCHEMA}{more_schema}{ROWS}{more_rows} ANALYZE")).await;
+        plain.on_each(&format!("{SCHEMA}{more_schema}{ROWS}{more_rows}")).await;
         let config = Config::new(&cluster).database(&format!("reference_tables = {REFERENCE_TABLES:?}")).append(RULES);
         let router = Router::start(config).await;
         router.connect().await.run("SELECT 1").await;

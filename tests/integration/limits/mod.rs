@@ -23,6 +23,7 @@ struct Setup {
 impl Setup {
     async fn new(configure: impl FnOnce(Config) -> Config) -> Self {
         let cluster = Cluster::new(2).await;
+        cluster.stop_tracking().await;
         for shard in 0..2 {
             let key = cluster.key_on(shard);
             let fill = format!("INSERT INTO notes SELECT '{key}', n FROM generate_series({shard} + 1, 100, 2) n");

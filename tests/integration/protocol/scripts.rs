@@ -43,6 +43,7 @@ async fn a_syntax_error_stops_its_whole_message_also_when_it_was_seen_before() {
         &[query(&format!("BEGIN;{delete};ROLLBACK"))],
         &[query("SELEC")],
         &[query(&format!("{delete};COMMIT;SELEC"))],
+        &[query(&format!("{delete};COMMIT;CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT 1"))],
         &[query("SELECT count(*) FROM items")],
     ])
     .await;

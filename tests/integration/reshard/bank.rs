@@ -36,7 +36,7 @@ impl Load {
                 while !stop.load(Ordering::Relaxed) {
                     acknowledged.push(transfer(&client).await);
                     count.fetch_add(1, Ordering::Relaxed);
-                    tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
                 }
                 acknowledged
             }));

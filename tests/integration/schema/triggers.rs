@@ -15,6 +15,7 @@ const LOG: &str = "CREATE TABLE log (id int, shard_key varchar); CREATE TABLE se
 async fn triggers_that_would_misplace_rows_are_refused() {
     let setup = Setup::new().await;
     setup.client.run(LOG).await;
+    let doubling: String = (0..40).map(|n| format!(", a{} AS (SELECT * FROM a{n} p, a{n} q)", n + 1)).collect();
     let cases = [
         (trigger("jobs", "NEW.shard_key := lower(NEW.shard_key)"), "may change the shard key"),
         (trigger("jobs", "SELECT 'other' INTO NEW.shard_key"), "may change the shard key"),
@@ -34,6 +35,20 @@ async fn triggers_that_would_misplace_rows_are_refused() {
             trigger("jobs", "NEW := NULL; INSERT INTO log VALUES (1, NEW.shard_key)").replace("BEFORE", "AFTER"),
             "another shard",
         ),
+        (
+            trigger("jobs", "DECLARE r record; BEGIN FOR r IN EXECUTE 'SELECT 1 FROM jobs' LOOP RAISE 'taken'; END LOOP; END"),
+            "cannot follow",
+        ),
+        (
+            trigger(
+                "jobs",
+                "DECLARE k varchar; BEGIN UPDATE jobs SET note = 'z' WHERE shard_key = NEW.shard_key AND note = NEW.shard_key
+                 RETURNING note INTO k; INSERT INTO log VALUES (1, k); END",
+            ),
+            "another shard",
+        ),
+        (trigger("jobs", "INSERT INTO log VALUES (1, NEW.shard_key)").replace("BEFORE INSERT", "AFTER DELETE"), "NULL key"),
+        (trigger("jobs", &format!("PERFORM FROM (WITH a0 AS (TABLE log){doubling} TABLE a40) s")), "another shard"),
         (trigger("jobs", "UPDATE seats SET n = n + 1 WHERE org_id = NEW.id + 1"), "another colo"),
         (trigger("jobs", "UPDATE plans SET label = 'used'"), "reference table"),
         (trigger("jobs", "INSERT INTO settings VALUES (NEW.id)"), "unsharded table"),

@@ -101,6 +101,14 @@ impl Cluster {
         self.keys_on(shard).next().unwrap()
     }
 
+    /// Keeps very long or very many statements out of the file that `shards_that_ran` reads for other tests.
+    /// It holds for connections that are opened later.
+    pub async fn stop_tracking(&self) {
+        for Database { server, name } in &self.shards {
+            connect(server).await.run(&format!("ALTER DATABASE {name} SET pg_stat_statements.track = none")).await;
+        }
+    }
+
     /// Starts a new count for `shards_that_ran`.
     pub async fn forget_statements(&self) {
         for database in &self.shards {
@@ -115,7 +123,7 @@ impl Cluster {
     /// expression in any case. Constants in the text read `$1`, so match on a table's name.
     pub async fn shards_that_ran(&self, pattern: &str) -> Vec<usize> {
         let sql = "SELECT FROM pg_stat_statements JOIN pg_database d ON d.oid = dbid \
-                   WHERE datname = $1 AND calls > 0 AND query ~* $2";
+                   WHERE CASE WHEN datname = $1 AND calls > 0 THEN query ~* $2 END";
         let mut shards = Vec::new();
         for (shard, database) in self.shards.iter().enumerate() {
             if !connect(&database.server).await.query(sql, &[&database.name, &pattern]).await.unwrap().is_empty() {

@@ -46,6 +46,7 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
     while !condition().await {
         assert!(started.elapsed() < PATIENCE, "gave up waiting until: {what}");
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        // Most conditions open connections, so a long wait would otherwise keep a core busy.
+        tokio::time::sleep((started.elapsed() / 4).clamp(Duration::from_millis(20), Duration::from_millis(400))).await;
     }
 }

@@ -69,6 +69,7 @@ fn explain(unproved: Unproved) -> TriggerProblem {
         Unproved::ChangesKey(_) => "Compute the key in the statement or in the column's default, and RETURN NEW.",
         Unproved::Untied(_) => TIE_THE_KEY,
         Unproved::Misplaced(_) => "Give NEW's or OLD's shard key as the key, and do not update keys.",
+        Unproved::NullKey(_) => "Test TG_OP, or write coalesce(NEW.key, OLD.key).",
         Unproved::Unreadable(_) => {
             "Use plain statements on tables, in PL/pgSQL or in SQL with a quoted body, or do that work in the application."
         }

@@ -139,7 +139,7 @@ enum CopyState {
 enum Fitness {
     Reusable,
     /// Works, but must not serve another transaction.
-    Spoiled,
+    MustClose,
     Lost(Error),
 }
 
@@ -220,7 +220,7 @@ impl Connection {
     /// Has the pool close this connection instead of lending it again.
     pub fn close_after_use(&mut self) {
         if matches!(self.fitness, Fitness::Reusable) {
-            self.fitness = Fitness::Spoiled;
+            self.fitness = Fitness::MustClose;
         }
     }
 
@@ -253,10 +253,10 @@ impl Connection {
     }
 
     /// Clears what the last client left, before the connection goes back to its pool.
-    pub fn rest(&mut self) {
+    pub fn shrink_buffers(&mut self) {
         self.notices.clear();
         self.prepared.unnamed = None;
-        self.channel.rest();
+        self.channel.shrink_buffers();
     }
 
     fn lose(&mut self, cause: impl std::fmt::Display) -> Error {

@@ -306,6 +306,7 @@ impl Connection {
         }
         // A demoted server also raises the read-only error, and only a new connection finds the writable server. A
         // shared statement whose result type has changed would go on failing for clients that prepare it afresh.
+        // Other errors of a Bind have that code too, and for them the new connection is merely wasted.
         if error.code() == sqlstate::READ_ONLY_SQL_TRANSACTION
             || (awaited.sent == Sent::SharedBind && error.code() == sqlstate::FEATURE_NOT_SUPPORTED)
         {

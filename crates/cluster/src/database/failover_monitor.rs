@@ -55,7 +55,11 @@ async fn watch(shard: &Shard, position: usize) -> Infallible {
 async fn poll_until_primary(shard: &Shard, position: usize) -> Result<()> {
     let endpoint = &*shard.endpoint();
     let Some(host) = endpoint.other_host(position) else { return Ok(()) };
-    let startup = [("application_name".to_owned(), format!("{} failover monitor", *APPLICATION_NAME))];
+    let startup = [
+        ("application_name".to_owned(), format!("{} failover monitor", *APPLICATION_NAME)),
+        // A standby rejects every query if the database's default is `SERIALIZABLE`.
+        ("default_transaction_isolation".to_owned(), "read committed".to_owned()),
+    ];
     let log_in = |stream, route| dial::log_in(stream, route, endpoint, &endpoint.url.login, &startup);
     let mut connection = endpoint.connect_to_host(host, log_in).await?;
     while endpoint.other_host(position).is_some() {

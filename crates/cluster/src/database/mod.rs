@@ -207,9 +207,9 @@ impl Database {
 
     /// Waits until the caller's transaction, which must have a `Permit`, is the only one open on any router.
     pub async fn hold_routers(&self) -> Result<Hold> {
-        let excuse = self.admission.excuse();
+        let exemption = self.admission.exempt_from_hold();
         let mut hold = Hold::take_patiently(self.topology().home()?).await?;
-        hold.excuse = Some(excuse);
+        hold.exemption = Some(exemption);
         Ok(hold)
     }
 

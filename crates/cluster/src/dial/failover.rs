@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{Endpoint, Route, Stream, failed};
+use super::{DialRoute, Endpoint, Stream, failed};
 use crate::config::{Host, ShardUrl};
 use shardwire_base::error::Result;
 
@@ -92,7 +92,7 @@ impl Endpoint {
     }
 
     /// Connects to this host, whether or not it is the primary.
-    pub async fn connect_to_host<T, F>(&self, host: &Host, start: impl Fn(Stream, Route) -> F) -> Result<T>
+    pub async fn connect_to_host<T, F>(&self, host: &Host, start: impl Fn(Stream, DialRoute) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {

@@ -7,7 +7,7 @@ use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Endpoint, Opened, Route, Stream, failed};
+use super::{DialRoute, Endpoint, Opened, Stream, failed};
 use crate::config::Login;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Reader, put_frame, utf8};
@@ -25,7 +25,7 @@ pub struct Dialed {
 
 #[derive(Clone)]
 pub struct Canceller {
-    route: Route,
+    route: DialRoute,
     timeout: Duration,
     /// The process id and its secret.
     key: Vec<u8>,
@@ -51,7 +51,7 @@ impl Canceller {
 
 pub async fn log_in(
     mut stream: Stream,
-    route: Route,
+    route: DialRoute,
     endpoint: &Endpoint,
     login: &Login,
     startup: &[(String, String)],

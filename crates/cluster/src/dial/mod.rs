@@ -38,7 +38,7 @@ pub struct Endpoint {
 
 /// A server's resolved address, so that a cancel request reaches the same server whatever its name resolves to by then.
 #[derive(Clone)]
-pub enum Route {
+pub enum DialRoute {
     Unix(PathBuf),
     Tcp(SocketAddr),
     Tls(SocketAddr, TlsConnector, ServerName<'static>),
@@ -61,7 +61,7 @@ impl Endpoint {
     }
 
     /// Tries the hosts until `start` succeeds on a new socket to one, beginning with the host that last worked.
-    pub async fn connect<T: Opened, F>(&self, start: impl Fn(Stream, Route) -> F) -> Result<T>
+    pub async fn connect<T: Opened, F>(&self, start: impl Fn(Stream, DialRoute) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -95,7 +95,11 @@ impl Endpoint {
         connection.ok_or_else(|| failed(causes.join("; ")))
     }
 
-    async fn try_host<T: Opened, F>(&self, position: usize, start: &impl Fn(Stream, Route) -> F) -> Result<(Primary, T)>
+    async fn try_host<T: Opened, F>(
+        &self,
+        position: usize,
+        start: &impl Fn(Stream, DialRoute) -> F,
+    ) -> Result<(Primary, T)>
     where
         F: Future<Output = Result<T>>,
     {
@@ -111,18 +115,18 @@ impl Endpoint {
         outcome.unwrap_or_else(|_| Err(failed(format!("no answer within {:?}", self.connect_timeout))))
     }
 
-    async fn connect_to<T, F>(&self, host: &Host, start: &impl Fn(Stream, Route) -> F) -> Result<T>
+    async fn connect_to<T, F>(&self, host: &Host, start: &impl Fn(Stream, DialRoute) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         if let Some(path) = host.socket_path() {
-            let route = Route::Unix(path);
+            let route = DialRoute::Unix(path);
             return start(route.open().await?, route).await;
         }
         let socket = tcp((host.name.as_str(), host.port)).await?;
         let address = socket.peer_addr().map_err(failed)?;
         let name = ServerName::try_from(host.name.clone()).unwrap_or_else(|_| address.ip().into());
-        let (plain, encrypted) = (Route::Tcp(address), Route::Tls(address, self.tls.clone(), name));
+        let (plain, encrypted) = (DialRoute::Tcp(address), DialRoute::Tls(address, self.tls.clone(), name));
         let (first, second) = match self.url.ssl_mode {
             SslMode::Disable => (plain, None),
             SslMode::Allow => (plain, Some(encrypted)),
@@ -130,7 +134,7 @@ impl Endpoint {
             SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => (encrypted, None),
         };
         let (outcome, second) = match (first.negotiate(socket).await, second) {
-            (Ok(stream @ Stream::Tcp(_)), Some(plain @ Route::Tcp(_))) => return start(stream, plain).await,
+            (Ok(stream @ Stream::Tcp(_)), Some(plain @ DialRoute::Tcp(_))) => return start(stream, plain).await,
             (Ok(stream), second) => match first.demand(stream) {
                 Ok(stream) => (start(stream, first).await, second),
                 Err(error) => return Err(error),
@@ -155,7 +159,7 @@ async fn tcp(address: impl tokio::net::ToSocketAddrs) -> Result<BatchedTcp> {
     Ok(BatchedTcp::new(socket))
 }
 
-impl Route {
+impl DialRoute {
     async fn open(&self) -> Result<Stream> {
         match self {
             Self::Unix(path) => UnixStream::connect(path).await.map(Stream::Unix).map_err(failed),

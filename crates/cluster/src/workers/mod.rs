@@ -27,9 +27,9 @@ pub use self::tcp::BatchedTcp;
 
 const BALANCE_EVERY: Duration = Duration::from_millis(200);
 /// More workers are put to use once one of them takes more than this share of a core.
-const FULL: f64 = 0.7;
+const GROW_ABOVE: f64 = 0.7;
 /// A worker is taken out of use when the others would on average stay below this share of a core.
-const ROOMY: f64 = 0.45;
+const SHRINK_BELOW: f64 = 0.45;
 
 thread_local! {
     static CURRENT_WORKER: Cell<WorkerId> = const { Cell::new(WorkerId::Shared) };
@@ -126,9 +126,9 @@ async fn measure_load(worker: &Handle) -> f64 {
 
 /// Doubles when a worker is overloaded, and shrinks by one at a time.
 fn workers_needed(loads: &[f64]) -> usize {
-    if loads.iter().any(|&load| load > FULL) {
+    if loads.iter().any(|&load| load > GROW_ABOVE) {
         loads.len() * 2
-    } else if loads.iter().sum::<f64>() < ROOMY * (loads.len() as f64 - 1.0) {
+    } else if loads.iter().sum::<f64>() < SHRINK_BELOW * (loads.len() as f64 - 1.0) {
         loads.len() - 1
     } else {
         loads.len()

@@ -19,8 +19,8 @@ use super::tcp::{SMALL_BYTES, Shared, consume};
 const BATCH: usize = MOST_CALLS / 2;
 
 /// Each write adds 1 to the pressure, and each sleep of the worker takes this much off.
-const RELIEF: u8 = 2;
-const CROWDED: u8 = 16;
+const PRESSURE_PER_SLEEP: u8 = 2;
+const BATCH_ABOVE: u8 = 16;
 const MOST_PRESSURE: u8 = 64;
 
 thread_local! {
@@ -52,19 +52,19 @@ impl Pump {
     }
 
     #[inline]
-    pub fn is_crowded(&self) -> bool {
-        self.pressure.load(Relaxed) >= CROWDED
+    pub fn should_batch(&self) -> bool {
+        self.pressure.load(Relaxed) >= BATCH_ABOVE
     }
 
     /// Counts a write, and returns whether the worker is busy enough to batch.
     #[inline]
     pub fn count_write(&self) -> bool {
         self.pressure.store((self.pressure.load(Relaxed) + 1).min(MOST_PRESSURE), Relaxed);
-        self.is_crowded()
+        self.should_batch()
     }
 
     pub fn count_sleep(&self) {
-        self.pressure.store(self.pressure.load(Relaxed).saturating_sub(RELIEF), Relaxed);
+        self.pressure.store(self.pressure.load(Relaxed).saturating_sub(PRESSURE_PER_SLEEP), Relaxed);
     }
 
     pub fn enqueue(&self, stream: Arc<Shared>) {

@@ -96,7 +96,7 @@ impl AsyncRead for BatchedTcp {
             consume(&mut socket.received, count);
             return Poll::Ready(Ok(()));
         }
-        let batches = self.shared.pump.as_ref().is_some_and(|pump| pump.is_crowded());
+        let batches = self.shared.pump.as_ref().is_some_and(|pump| pump.should_batch());
         let waker = if batches { &self.through_pump } else { cx.waker() };
         let read = Pin::new(&mut socket.stream).poll_read(&mut Context::from_waker(waker), buffer);
         if read.is_pending() {

@@ -113,7 +113,7 @@ impl Run {
         let mut shards = read.shards(&self.arguments(), &txn.topology().map);
         if read.recalls_sequence && (shards.len() > 1 || (shards.is_empty() && txn.held().len() != 1)) {
             return Err(Error::refused(
-                "currval and lastval cannot tell which shard drew the value",
+                "currval and lastval cannot tell which shard called nextval",
                 "Read the value with RETURNING, or call them in a transaction that has used one shard.",
             ));
         }

@@ -88,7 +88,7 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
     let analysis = parsed.analyze(context)?;
     if analysis.findings.recalls_sequence {
         return Err(Error::refused(
-            "currval and lastval in a write over several shards cannot tell which shard drew the value",
+            "currval and lastval in a write over several shards cannot tell which shard called nextval",
             "Read the value with RETURNING, and pass it as a parameter.",
         ));
     }

@@ -124,7 +124,7 @@ impl<'a> Subject<'_, 'a> {
 
 impl Repartition {
     pub(super) fn outline(&self, scene: &Scene) -> Outline {
-        Outline::new(format!("Deal rows to {} by {}", self.key.table, self.key.name))
+        Outline::new(format!("Send rows to {} by {}", self.key.table, self.key.name))
             .detail("SQL", &self.sql)
             .child(scene.read(&self.source))
     }

@@ -15,8 +15,7 @@ const STORED_PREFIX: &str = "SCRAM-SHA-256$";
 const SALT_BYTES: usize = 16;
 type ScramKey = [u8; digest::SHA256_OUTPUT_LEN];
 
-/// The seed of the salts made here. It survives reloads, since a salt that changed would show that its name has no
-/// stored verifier.
+/// The seed of the salts made here while no user has a stored verifier. It survives reloads.
 static SALT_SEED: LazyLock<hmac::Key> =
     LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<ScramKey>()));
 
@@ -24,6 +23,9 @@ pub struct Verifiers {
     by_user: HashMap<String, ScramVerifier>,
     /// The iteration count of the verifiers made here. It copies that of the stored ones, so that the two look alike.
     iterations: usize,
+    /// The seed of the salts made here. Stored verifiers have the same salt on every router and after every restart. So
+    /// if there are any, the seed comes from one, and a name's salt does not show whether it is a user's.
+    seed: hmac::Key,
 }
 
 #[derive(Clone)]
@@ -38,22 +40,29 @@ impl Verifiers {
     /// Takes each user's name and password, in plain or as Postgres stores it.
     pub fn new<'a>(users: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Result<Self> {
         let first_stored = users.clone().find_map(|(_, password)| ScramVerifier::parse(password));
-        let iterations = first_stored.map_or(SCRAM_ITERATIONS, |stored| stored.iterations);
+        let (iterations, seed) = match first_stored {
+            Some(stored) => (stored.iterations, hmac::Key::new(hmac::HMAC_SHA256, &stored.server_key)),
+            None => (SCRAM_ITERATIONS, SALT_SEED.clone()),
+        };
         let by_user =
-            users.map(|(name, password)| Ok((name.to_owned(), ScramVerifier::new(name, password, iterations)?)));
-        Ok(Self { by_user: by_user.collect::<Result<_>>()?, iterations })
+            users.map(|(name, password)| Ok((name.to_owned(), ScramVerifier::new(name, password, &seed, iterations)?)));
+        Ok(Self { by_user: by_user.collect::<Result<_>>()?, iterations, seed })
     }
 
     pub fn of(&self, user: &str) -> ScramVerifier {
         // The decoy is made for known users too, so that both cases take the same time. No password hashes to its keys.
-        let decoy =
-            ScramVerifier { salt: salt_of(user), iterations: self.iterations, stored_key: [0; _], server_key: [0; _] };
+        let decoy = ScramVerifier {
+            salt: salt_of(user, &self.seed),
+            iterations: self.iterations,
+            stored_key: [0; _],
+            server_key: [0; _],
+        };
         self.by_user.get(user).unwrap_or(&decoy).clone()
     }
 }
 
 impl ScramVerifier {
-    fn new(user: &str, password: &str, iterations: usize) -> Result<Self> {
+    fn new(user: &str, password: &str, seed: &hmac::Key, iterations: usize) -> Result<Self> {
         let unusable = |what: &str| {
             Error::new(sqlstate::CONFIG_FILE_ERROR, format!("the password of user {user:?} is {what}"))
                 .with_hint("Give the password itself, or the whole SCRAM-SHA-256 value of pg_authid.rolpassword.")
@@ -64,7 +73,8 @@ impl ScramVerifier {
         if password.strip_prefix("md5").is_some_and(|hash| hash.len() == 32 && hex::decode(hash).is_ok()) {
             return Err(unusable("an MD5 hash, which cannot check a SCRAM login"));
         }
-        Self::derive(password, salt_of(user), iterations).ok_or_else(|| Error::internal("a SCRAM key has a wrong size"))
+        Self::derive(password, salt_of(user, seed), iterations)
+            .ok_or_else(|| Error::internal("a SCRAM key has a wrong size"))
     }
 
     fn derive(password: &str, salt: Vec<u8>, iterations: usize) -> Option<Self> {
@@ -94,8 +104,8 @@ impl ScramVerifier {
     }
 }
 
-fn salt_of(user: &str) -> Vec<u8> {
-    hmac::sign(&SALT_SEED, user.as_bytes()).as_ref().iter().copied().take(SALT_BYTES).collect()
+fn salt_of(user: &str, seed: &hmac::Key) -> Vec<u8> {
+    hmac::sign(seed, user.as_bytes()).as_ref().iter().copied().take(SALT_BYTES).collect()
 }
 
 #[cfg(test)]

@@ -34,7 +34,7 @@ impl Session {
             BlockState::None | BlockState::Implicit => self.commit().await,
             BlockState::Explicit => {
                 self.keep_participants_of_portals()?;
-                self.txn.rest().await
+                self.txn.end_batch().await
             }
             BlockState::Failed => Ok(()),
         }

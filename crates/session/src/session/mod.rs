@@ -258,7 +258,7 @@ impl Session {
         }
         self.batch.turn = None;
         self.socket.flush().await?;
-        self.socket.rest();
+        self.socket.shrink_buffers();
         let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };
         self.socket.client_handle().set_activity(activity);
         poll_fn(|cx| {

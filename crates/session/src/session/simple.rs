@@ -22,7 +22,7 @@ use shardwire_planner::Route;
 use shardwire_sql::command::Command;
 use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
 use shardwire_txn::block::BlockState;
-use tokio_postgres::error::ErrorPosition;
+use tokio_postgres::error::DbError;
 
 impl Session {
     #[inline]
@@ -144,18 +144,10 @@ impl Session {
             return Ok(());
         };
         let Ok(control) = shard.control().await else { return Ok(()) };
-        // The added comma is a syntax error, so Postgres analyzes nothing. An error at the comma means that all before
-        // it was valid.
-        let text = format!("{}\n;,", first.text);
-        let at_comma = ErrorPosition::Original(text.chars().count() as u32);
-        match control.prepare(&text).await {
-            Err(error)
-                if error.as_db_error().is_some_and(|error| {
-                    error.code().code() == sqlstate::SYNTAX_ERROR && error.position() != Some(&at_comma)
-                }) =>
-            {
-                Err(error.into())
-            }
+        // Valid text gets as far as the complaint that it holds several statements, which points at no position.
+        let is_in_text = |error: &DbError| error.code().code() == sqlstate::SYNTAX_ERROR && error.position().is_some();
+        match control.prepare(&format!("{}\n;SELECT", first.text)).await {
+            Err(error) if error.as_db_error().is_some_and(is_in_text) => Err(error.into()),
             _ => Ok(()),
         }
     }

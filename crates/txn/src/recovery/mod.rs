@@ -152,6 +152,10 @@ async fn finish(prepared: &PreparedPart, outcome: Decision, shard: &Shard, login
 /// Finds out a transaction's outcome by inserting its id into `shardwire.decisions`, as its router did. A conflict
 /// means that it committed, success that it never can, and a lock wait that it is still running (`None`).
 async fn ask(coordinator: &Shard, id: &str) -> Result<Option<Decision>> {
+    // A former primary has no decision either, but it cannot get this read confirmed by a synchronous standby.
+    if replicated::is_decided(coordinator, &*coordinator.control().await?, id).await? {
+        return Ok(Some(Decision::Commit));
+    }
     let mut control = coordinator.control().await?;
     // Never committed: dropping it rolls it back.
     let trial = control.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start().await?;

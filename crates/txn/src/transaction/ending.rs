@@ -138,7 +138,6 @@ impl Transaction {
     /// Reacts to a statement's error as Postgres does: locks are let go at once, back to the last savepoint.
     pub async fn fail(&mut self) -> Result<()> {
         let in_block = self.block.is_explicit();
-        self.client.sequences.end_batch();
         if self.has_savepoint() {
             join_all(self.participants.iter_mut().map(Participant::force_failure)).await;
         }
@@ -179,9 +178,8 @@ impl Transaction {
     }
 
     /// Prepares an open block to wait for the client's next message.
-    pub async fn rest(&mut self) -> Result<()> {
-        self.client.sequences.end_batch();
-        self.participants.rest().await
+    pub async fn end_batch(&mut self) -> Result<()> {
+        self.participants.end_batch().await
     }
 
     /// Lets go of everything that belongs to one transaction.

@@ -19,7 +19,7 @@ use super::fixture::{Fixture, STANDARD, Variant};
 
 const THREE_SHARDS: Variant = Variant {
     more_schema: include_str!("schema.sql"),
-    more_rows: "INSERT INTO visits SELECT shard_key, id, due FROM tickets WHERE urgent AND due IS NOT NULL;",
+    more_rows: "INSERT INTO visits SELECT shard_key, id, due FROM tickets WHERE urgent AND due IS NOT NULL; ANALYZE",
     ..STANDARD
 };
 const VARIANTS: [Variant; 2] =
@@ -32,6 +32,7 @@ async fn generated_queries_get_the_answers_of_plain_postgres() {
     let (mut same, mut refused, mut wrong) = (0, 0, 0);
     for (index, variant) in VARIANTS.iter().enumerate() {
         let mut fixture = Fixture::new(variant, &[]).await;
+        fixture.cluster.stop_tracking().await;
         let (mut router, mut plain) = (fixture.router_session().await, fixture.plain_session().await);
         for seed in (first..first + count).filter(|seed| seed % VARIANTS.len() == index) {
             let (script, mode) = (Generator::script(seed), MODES[seed % MODES.len()]);

@@ -60,6 +60,11 @@ impl Prover<'_, '_> {
         if let Some(part) = part.as_ref().filter(|_| tables.iter().all(|table| table.key().is_none())) {
             return Err(part.unproved());
         }
+        // `RETURNING` shows the stored row, in which `SET` or a trigger may have changed any column but the key.
+        let is_key = |name: &String| tables.iter().all(|table| table.key().is_some_and(|(_, key)| key.name == *name));
+        for field in self.sources().first_mut().into_iter().flat_map(|target| &mut target.fields) {
+            field.tie = field.tie.filter(|_| field.name.as_ref().is_some_and(is_key));
+        }
         self.items(&change.returning, part)
     }
 
@@ -113,7 +118,7 @@ impl Prover<'_, '_> {
     }
 
     /// Checks that new rows get a key of this shard. `columns` is empty if the values are in the table's own order.
-    fn check_stored(&self, tables: &[&Relation], columns: &[String], given: &FromItem) -> Proof<()> {
+    fn check_stored(&mut self, tables: &[&Relation], columns: &[String], given: &FromItem) -> Proof<()> {
         for table in tables {
             let Some((_, key)) = table.key() else { continue };
             let position = match columns {
@@ -126,6 +131,9 @@ impl Prover<'_, '_> {
             });
             if !is_placed {
                 return Err(Unproved::Misplaced(table.name.clone()));
+            }
+            if !key.not_null {
+                self.nullable_target = Some(table.name.clone());
             }
         }
         Ok(())

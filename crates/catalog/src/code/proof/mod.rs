@@ -21,7 +21,7 @@ use self::scope::{FromColumn, Scope, Tie, Value};
 use self::variables::{Shape, VariableConflict, Variables};
 use super::{CodeBody, Node, Resolver};
 use crate::{Catalog, Oid, Relation, WriteCommand, rows};
-use shardwire_sql::lexer::OwnedStatement;
+use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
 use shardwire_sql::parse::{self, Query};
 
 /// The most passes that the proof of one trigger may take, over its function and all that this calls.
@@ -35,6 +35,8 @@ pub enum Unproved {
     Untied(String),
     /// It stores a row of this table under any key.
     Misplaced(String),
+    /// It stores a row of this table under the key of `NEW` on a delete, or of `OLD` on an insert, which is NULL.
+    NullKey(String),
     /// The code named here uses a sharded table in a way that the proof cannot follow.
     Unreadable(String),
 }
@@ -78,17 +80,19 @@ pub struct Proofs<'a> {
     functions: HashMap<Oid, &'a rows::FunctionRow>,
     parsed: HashMap<Oid, Option<Rc<Parsed>>>,
     passes: usize,
+    /// A table without `NOT NULL` on its key, into which the present trigger inserts.
+    nullable_target: Option<String>,
 }
 
 impl<'a> Proofs<'a> {
     pub fn new(catalog: &'a Catalog, functions: &'a [rows::FunctionRow]) -> Self {
         let functions = functions.iter().map(|row| (row.oid, row)).collect();
-        Self { catalog, functions, parsed: HashMap::default(), passes: 0 }
+        Self { catalog, functions, parsed: HashMap::default(), passes: 0, nullable_target: None }
     }
 
     /// Proves one trigger. `table` is the sharded or reference table that it is on.
     pub fn prove(&mut self, trigger: &'a rows::TriggerRow, table: &'a Relation) -> Result<(), Unproved> {
-        self.passes = 0;
+        (self.passes, self.nullable_target) = (0, None);
         let first = Invocation { function: trigger.function, arguments: Vec::new() };
         let mut pending = self.function(&first, Some(Firing { trigger, table }))?;
         let mut seen = HashSet::default();
@@ -97,7 +101,20 @@ impl<'a> Proofs<'a> {
                 pending.extend(self.function(&call, None)?);
             }
         }
-        Ok(())
+        match self.nullable_target.take() {
+            Some(target) if self.lacks_row(trigger) => Err(Unproved::NullKey(target)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the trigger fires on an event that has no `NEW`, or no `OLD`, and its function cannot tell.
+    fn lacks_row(&self, trigger: &rows::TriggerRow) -> bool {
+        let source = self.functions.get(&trigger.function).and_then(|row| row.source.as_deref());
+        let Some(lexed) = source.and_then(|source| Lexed::new(source).ok()) else { return false };
+        let mentions = |words| lexed.statements().any(|code| (0..code.tokens.len()).any(|at| code.is_any(at, words)));
+        trigger.is_for_each_row()
+            && ((trigger.fires_on(WriteCommand::Delete) && !mentions("old tg_op"))
+                || (trigger.fires_on(WriteCommand::Insert) && !mentions("new tg_op")))
     }
 
     /// Proves a function's own statements, and returns the calls that are left to prove.
@@ -146,6 +163,8 @@ impl<'a> Proofs<'a> {
                 let mut operators = body.operators.iter().flat_map(|symbol| catalog.user.operators.named(symbol));
                 let is_needed = is_needed && !operators.any(|operator| operator.behavior.reach.touches().sharded);
                 let owned = is_needed.then(|| OwnedStatement::new(&step.sql).ok()).flatten();
+                // The parser would read `EXECUTE '...'` as a literal of a type named `execute`, and see no table in it.
+                let owned = owned.filter(|owned| !has_dynamic_sql(&owned.statement()));
                 let query = owned.and_then(|owned| parse::parse(&owned.statement()).ok().map(|query| (owned, query)));
                 ParsedStep { body, uses_sharded, query }
             };
@@ -201,7 +220,7 @@ impl<'a> Proofs<'a> {
     }
 
     fn pass(
-        &self,
+        &mut self,
         parsed: &Parsed,
         variables: &mut Variables<'a>,
         firing: Option<Firing<'a>>,
@@ -220,6 +239,7 @@ impl<'a> Proofs<'a> {
                     let mut prover = Prover::new(scope, firing);
                     let outcome = prover.statement(query, may_share && step.kind == StepKind::Command);
                     calls.append(&mut prover.calls);
+                    self.nullable_target = prover.nullable_target.or(self.nullable_target.take());
                     outcome
                 }
                 None if may_share && firing.is_some_and(Firing::is_on_every_shard) && is_truncate(&step.sql) => {
@@ -276,6 +296,10 @@ fn numbered_parameters(row: &rows::FunctionRow) -> impl Iterator<Item = (&str, b
     parameters.filter(|&(_, is_input)| is_input || row.language != "sql")
 }
 
+fn has_dynamic_sql(code: &Statement) -> bool {
+    (0..code.tokens.len()).any(|at| code.is_word(at, "execute"))
+}
+
 fn is_truncate(sql: &str) -> bool {
     OwnedStatement::new(sql).is_ok_and(|owned| owned.statement().is_word(0, "truncate"))
 }
@@ -290,6 +314,7 @@ impl fmt::Display for Unproved {
             Self::ChangesKey(key) => write!(f, "may change the shard key \"{key}\" after the row was routed"),
             Self::Untied(table) => write!(f, "may need rows of \"{table}\" that lie on another shard"),
             Self::Misplaced(table) => write!(f, "may write a row of \"{table}\" whose key belongs to another shard"),
+            Self::NullKey(table) => write!(f, "stores a row of \"{table}\" with a NULL key when NEW or OLD is absent"),
             Self::Unreadable(what) => write!(f, "uses a sharded table in {what}, which the router cannot follow"),
         }
     }

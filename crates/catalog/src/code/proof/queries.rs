@@ -12,6 +12,9 @@ use crate::code::Resolver;
 use crate::phrases::QualifiedName;
 use shardwire_sql::parse::{Body, Call, Distinct, Expr, ExprKind, Item, Query, Select, SetKind, With};
 
+/// Postgres's own limit. Without it, CTEs that each select `*` from the last one twice would double without end.
+const MOST_COLUMNS: usize = 1664;
+
 pub type Proof<T> = Result<T, Unproved>;
 
 /// What a query returns.
@@ -29,6 +32,8 @@ pub struct Prover<'s, 'a> {
     pub ctes: Vec<(String, FromItem)>,
     /// The query's calls of functions that use sharded tables, which are still to be proved.
     pub calls: Vec<Invocation>,
+    /// A table without `NOT NULL` on its key, into which the query inserts.
+    pub nullable_target: Option<String>,
     /// Whether it is correct for each shard to run the statement on its own rows only.
     pub may_share: bool,
     /// How many more views may be read.
@@ -60,7 +65,7 @@ impl Part {
 impl<'s, 'a> Prover<'s, 'a> {
     pub fn new(scope: Scope<'s, 'a>, firing: Option<Firing<'a>>) -> Self {
         let (ctes, calls, folds) = Default::default();
-        Self { scope, firing, ctes, calls, may_share: false, views_left: MOST_VIEWS, folds }
+        Self { scope, firing, ctes, calls, nullable_target: None, may_share: false, views_left: MOST_VIEWS, folds }
     }
 
     pub fn statement(&mut self, query: &Query, may_share: bool) -> Proof<QueryOutput> {
@@ -184,7 +189,9 @@ impl<'s, 'a> Prover<'s, 'a> {
         };
         for row in rows {
             match row {
-                Value::Row(fields) if !output.is_open => output.fields.extend(fields),
+                Value::Row(fields) if !output.is_open && output.fields.len() + fields.len() <= MOST_COLUMNS => {
+                    output.fields.extend(fields)
+                }
                 _ => output.is_open = true,
             }
         }
