@@ -7,11 +7,13 @@ use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution};
 use shardwire_base::sqlstate;
-use shardwire_cluster::config::{Config, DatabaseConfig, ServerConfig};
+use shardwire_cluster::config::{Config, DatabaseConfig};
 use shardwire_cluster::database::{ConfigMatch, Database, Inspection};
 use shardwire_cluster::restricted_roles;
 use shardwire_cluster::setup;
 use shardwire_cluster::shard::Shard;
+use shardwire_cluster::topology::Topology;
+use shardwire_cluster::verify;
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
@@ -43,7 +45,7 @@ pub async fn run(args: CheckArgs) -> Result<()> {
 async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
     let inspection = match Database::inspect(config, &whole.server).await {
         Ok(inspection) => inspection,
-        Err(error) => return unusable_shards(config, &whole.server, error).await,
+        Err(error) => return unusable_shards(config, whole, error).await,
     };
     let Inspection { topology, catalog, standing } = &inspection;
     let mut problems = Vec::new();
@@ -58,8 +60,9 @@ async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
         };
         // A first start stops at the schema's first fault, and all of those are listed below.
         problems.extend(together.err().filter(|error| !catalog.faults().any(|fault| fault == error)));
-        problems.extend(restricted_roles::find(whole, &config.name, &topology.shards).await);
+        problems.extend(compare_schemas(topology).await.unwrap_or_else(|error| vec![error]));
     }
+    problems.extend(restricted_roles::find(whole, &config.name, &topology.shards).await);
     // With one shard any policy or default works, so problems with them matter only to a later reshard.
     let (found, foreseen): (Vec<_>, Vec<_>) = catalog
         .problems()
@@ -73,12 +76,29 @@ async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
 
 /// Lists every shard that cannot be reached. Reading the cluster stopped at the first error, `first`, so this tries
 /// each shard.
-async fn unusable_shards(config: &DatabaseConfig, server: &ServerConfig, first: Error) -> Result<Vec<Error>> {
-    let shards = Shard::unclaimed(&config.shards, server)?;
+async fn unusable_shards(config: &DatabaseConfig, whole: &Config, first: Error) -> Result<Vec<Error>> {
+    let shards = Shard::unclaimed(&config.shards, &whole.server)?;
     let sessions = join_all(shards.iter().map(|shard| shard.session())).await;
     let mut problems: Vec<_> = sessions.into_iter().filter_map(Result::err).collect();
     if !problems.iter().any(|problem| problem.message() == first.message()) {
         problems.insert(0, first);
+    }
+    problems.extend(restricted_roles::find(whole, &config.name, &shards).await);
+    Ok(problems)
+}
+
+/// Routers read the schema from the home shard alone, so they cannot judge code that another shard has in its place.
+async fn compare_schemas(topology: &Topology) -> Result<Vec<Error>> {
+    let mut problems = Vec::new();
+    for difference in verify::schema::differences(topology).await? {
+        if ["trigger ", "rule ", "policy "].iter().any(|kind| difference.object.starts_with(kind))
+            && !difference.is_missing
+        {
+            let error = Error::new(sqlstate::CONFIG_FILE_ERROR, difference.to_string());
+            problems.push(error.with_hint("Drop it on that shard, and create it through the router."));
+        } else {
+            say!("  warning: {difference}");
+        }
     }
     Ok(problems)
 }

@@ -64,6 +64,8 @@ WITH saved AS MATERIALIZED (
 ), index_expressions AS (
   SELECT indrelid::int8 AS relation, pg_catalog.concat(indexprs, ' ', indpred) AS uses
   FROM pg_catalog.pg_index WHERE indrelid >= 16384 AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
+  UNION ALL
+  SELECT partrelid::int8, partexprs::pg_catalog.text FROM pg_catalog.pg_partitioned_table WHERE partexprs IS NOT NULL
 ), triggers AS (
   SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses,
          ARRAY[tgoldtable, tgnewtable] AS transition_tables
@@ -107,6 +109,14 @@ WITH saved AS MATERIALIZED (
   FROM pg_catalog.pg_sequence s JOIN pg_catalog.pg_depend d ON d.refobjid = s.seqrelid
   JOIN pg_catalog.pg_attrdef a ON a.oid = d.objid AND a.tableoid = d.classid
   WHERE d.refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass
+  UNION ALL
+  -- A column without a default of its own takes that of its domain.
+  SELECT d.refobjid::int8, c.objid::int8, c.objsubid, false
+  FROM pg_catalog.pg_sequence s
+  JOIN pg_catalog.pg_depend d ON d.refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass AND d.refobjid = s.seqrelid
+  JOIN pg_catalog.pg_depend c ON (c.refclassid, c.refobjid, c.classid) = (d.classid, d.objid, d.refclassid)
+  JOIN pg_catalog.pg_attribute a ON (a.attrelid, a.attnum) = (c.objid, c.objsubid) AND NOT a.atthasdef
+  WHERE d.classid = 'pg_catalog.pg_type'::pg_catalog.regclass
 ), functions AS (
   SELECT p.oid::int8, s.name AS schema, p.proname AS name, p.prokind AS kind,
          p.proargtypes::pg_catalog.oid[]::int8[] AS argument_types,

@@ -18,6 +18,7 @@ pub struct CatalogRows {
     pub exclusions: Vec<ExclusionRow>,
     pub checks: Vec<CheckRow>,
     pub conversions: Vec<ConversionRow>,
+    /// Those of partition keys too, which run on the same writes.
     pub index_expressions: Vec<IndexExpressionRow>,
     /// The functions of event triggers.
     pub event_triggers: Vec<Oid>,

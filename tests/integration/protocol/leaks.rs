@@ -49,6 +49,15 @@ async fn a_stored_expression_that_calls_set_config_itself_sets_for_its_client_al
         (format!("CREATE VIEW v AS SELECT {CALL} FROM items"), "SELECT * FROM v"),
         (format!("ALTER TABLE items ALTER note SET DEFAULT {CALL}"), "INSERT INTO items VALUES ('k1', 4)"),
         (format!("CREATE DOMAIN d AS int CHECK ({CALL} <> '')"), "SELECT 1::d"),
+        (
+            format!(
+                "DROP DOMAIN d;
+                 CREATE FUNCTION f(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN PERFORM {CALL}; RETURN n; END $$;
+                 CREATE TABLE parts (shard_key text, n int) PARTITION BY RANGE (f(n));
+                 CREATE TABLE part PARTITION OF parts DEFAULT"
+            ),
+            "INSERT INTO parts VALUES ('k1', 1)",
+        ),
     ] {
         setter.run(&setup).await;
         setter.run("RESET ALL").await;
@@ -78,6 +87,18 @@ async fn the_similarity_limit_of_pg_trgm_follows_its_client_alone() {
     setter.run("SELECT set_limit(0.9)").await;
     assert_eq!(other.rows(LIMIT).await, ["0.3"]);
     assert_eq!(setter.rows(LIMIT).await, ["0.9"]);
+}
+
+#[tokio::test]
+async fn lastval_never_shows_the_routers_own_count_of_schema_changes() {
+    let (_cluster, router) = start(1).await;
+    let client = router.connect().await;
+    client.run("CREATE SEQUENCE counter START 1000").await;
+    for change in ["CREATE TABLE one ()", "BEGIN; CREATE TABLE two ()"] {
+        assert_eq!(client.value("SELECT nextval('counter') >= 1000").await, "t");
+        client.run(change).await;
+        assert_eq!(client.code("SELECT lastval()").await, "0A000", "{change}");
+    }
 }
 
 #[tokio::test]

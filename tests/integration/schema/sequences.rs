@@ -87,6 +87,7 @@ async fn a_sequence_that_cycles_counts_on_the_home_shard_or_is_refused() {
         "ALTER TABLE tickets ALTER id SET DEFAULT nextval('turn')",
         "ALTER SEQUENCE turn OWNED BY tickets.id",
         "CREATE TABLE t (shard_key text, id int GENERATED ALWAYS AS IDENTITY (CYCLE))",
+        "CREATE DOMAIN turns AS int DEFAULT nextval('turn'); CREATE TABLE t (shard_key text, id turns)",
         "DO $$ BEGIN ALTER SEQUENCE tickets_id_seq CYCLE; END $$",
     ];
     setup.refuses(&cases.map(|sql| (sql, "has CYCLE"))).await;

@@ -221,6 +221,14 @@ async fn a_key_is_followed_through_joins_variables_and_calls() {
 }
 
 #[tokio::test]
+async fn check_names_a_trigger_that_the_home_shard_does_not_have() {
+    let setup = Setup::new().await;
+    setup.cluster.connect(2).await.run(&trigger("jobs", "PERFORM FROM jobs")).await;
+    let output = setup.router.config().run(&["check"]).await.failure();
+    assert!(output.contains("trigger react on public.jobs is on shard 2"), "{output}");
+}
+
+#[tokio::test]
 async fn check_names_all_unsound_code_and_writes_that_reach_it_are_refused() {
     let mut setup = Setup::new().await;
     setup.client.run(LOG).await;

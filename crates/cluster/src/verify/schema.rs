@@ -16,6 +16,8 @@ type Outline = BTreeMap<String, String>;
 
 pub struct Difference {
     pub object: String,
+    /// The home shard has it, and the other does not.
+    pub is_missing: bool,
     problem: String,
 }
 
@@ -61,6 +63,10 @@ fn compare((first, expected): (&str, &Outline), (second, found): (&str, &Outline
     });
     let extra = found.keys().filter(|object| !expected.contains_key(*object));
     (changed.chain(extra.map(|object| (object, format!("is on {second}, but not on {first}")))))
-        .map(|(object, problem)| Difference { object: object.clone(), problem })
+        .map(|(object, problem)| Difference {
+            object: object.clone(),
+            is_missing: !found.contains_key(object),
+            problem,
+        })
         .collect()
 }

@@ -10,6 +10,7 @@ use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_catalog::{Catalog, Effects};
+use shardwire_cluster::connection::SequenceOwner;
 use shardwire_cluster::store::SCHEMA_CHANGED;
 use shardwire_planner::ddl::{Change, Scope};
 use shardwire_txn::transaction::Transaction;
@@ -86,6 +87,8 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
 /// Bumps the version that routers watch, once the transaction commits. It fails during a reshard.
 pub async fn announce(txn: &mut Transaction) -> Result<()> {
     let topology = txn.topology().clone();
+    // The version comes from a sequence, whose value `lastval` must not show to the client.
+    txn.connection(ShardId::HOME)?.sequence_owner = SequenceOwner::Unknown;
     txn.query(ShardId::HOME, SCHEMA_CHANGED, &[topology.secret.expose()]).await.map(drop)
 }
 
