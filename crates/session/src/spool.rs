@@ -64,7 +64,7 @@ impl Spool {
         Self { blocks: Vec::new(), unsealed: Vec::new(), rows: 0, recent: None, budget, file }
     }
 
-    pub fn len(&self) -> usize {
+    pub fn row_count(&self) -> usize {
         self.rows
     }
 

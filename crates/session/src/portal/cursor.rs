@@ -115,7 +115,7 @@ impl PlanRun {
         }
         let RunState::Stored(rows) = &mut self.state else { return Err(Error::internal("a cursor lost its rows")) };
         let from = self.position;
-        let mut visited = scroll(&mut self.position, rows.len() as i64, direction);
+        let mut visited = scroll(&mut self.position, rows.row_count() as i64, direction);
         let count = (visited.end() - visited.start() + 1).max(0);
         while formats.is_some()
             && let Some(position) = if self.position < from { visited.next_back() } else { visited.next() }
