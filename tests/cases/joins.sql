@@ -134,3 +134,28 @@ SELECT count(DISTINCT tableoid) FROM tickets;
 SELECT id FROM tickets WHERE (shard_key, ctid) IN (SELECT shard_key, ctid FROM tickets ORDER BY id LIMIT 3);
 SELECT count(*) FROM tickets a JOIN tickets b ON a.shard_key = b.shard_key AND a.ctid < b.ctid;
 SELECT tableoid::regclass::text, count(ctid) FROM tickets GROUP BY 1;
+
+-- test: an OR over two tables filters each of them
+SELECT t.id, s.id FROM tickets t, shops s
+WHERE (s.id = t.shop AND t.urgent AND s.region = 1) OR (s.id = t.shop AND t.priority BETWEEN 1 AND 3 AND s.region IN (2, 3));
+SELECT t.id, s.id FROM tickets t JOIN shops s ON s.id = t.shop WHERE (t.priority > $1 AND s.region = 1) OR s.region IS NULL;
+-- with: 2
+SELECT t.id, s.id FROM tickets t LEFT JOIN shops s ON s.id = t.shop
+WHERE (t.urgent AND s.region IS NULL) OR (t.priority = 1 AND s.region = 2);
+SELECT t.id, s.id FROM tickets t LEFT JOIN shops s
+ON (s.id = t.shop AND t.urgent AND s.region = 1) OR (s.id = t.shop AND t.priority = 1 AND s.region = 2);
+SELECT t.id, s.id FROM tickets t FULL JOIN shops s
+ON s.id = t.shop AND ((t.urgent AND s.region = 1) OR (t.priority = 1 AND s.region = 2));
+
+-- test: an alias's list of columns needs no right on those that are not used
+BEGIN;
+GRANT SELECT (id, state) ON tickets TO pg_monitor;
+SET LOCAL ROLE pg_monitor;
+SELECT count(*), min(b.state) FROM tickets a JOIN tickets b (k, number) ON a.id = b.number + 1;
+ROLLBACK;
+SELECT b.*, b FROM tickets a JOIN shops b (number, label) ON a.shop = b.number WHERE label > 's';
+
+-- test: set operations of rows without columns
+SELECT FROM tickets UNION SELECT FROM shops;
+SELECT FROM tickets INTERSECT SELECT FROM shops;
+SELECT FROM tickets EXCEPT ALL SELECT FROM shops;

@@ -80,6 +80,16 @@ async fn each_kind_of_read_gets_its_cheapest_plan() {
 }
 
 #[tokio::test]
+async fn an_or_over_two_tables_filters_each_before_its_rows_move() {
+    let cluster = cluster().await;
+    let sql = "SELECT count(*) FROM runs, steps
+        WHERE (run = runs.id AND state = 'done' AND ms < 5) OR (run = runs.id AND state = 'new' AND 1 / ms > 0)";
+    let plan = config(&cluster).run(&["explain", sql]).await.success();
+    assert!(plan.contains("FROM runs WHERE ((state = 'done') OR (state = 'new'))"), "{plan}");
+    assert!(!plan.contains("OR (1 / ms > 0)"), "{plan}");
+}
+
+#[tokio::test]
 async fn the_explain_command_takes_values_and_reports_bad_sql() {
     let cluster = cluster().await;
     let (config, sql) = (config(&cluster), "SELECT * FROM runs WHERE shard_key = $1");

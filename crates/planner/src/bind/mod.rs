@@ -4,6 +4,7 @@
 mod call;
 mod change;
 mod expr;
+mod filters;
 mod from;
 mod graph;
 mod naming;

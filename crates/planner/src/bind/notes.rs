@@ -69,6 +69,9 @@ pub struct TableNote<'a> {
     pub spread: Spread,
     /// Conditions that could be applied to this table alone.
     pub filters: Vec<Span>,
+    /// What an `OR` over several tables implies for this one: for each of its alternatives, the conditions that it
+    /// puts on this table. The `OR` itself must still be evaluated.
+    pub implied_filters: Vec<Vec<Vec<Span>>>,
     pub level: usize,
     /// Whether it, or any table under it, has row security.
     pub has_row_security: bool,

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use super::expr::{Position, key_type, membership, row_fields};
 use super::graph::{Bound, Var};
-use super::notes::UseKind;
 use super::spread::Product;
 use super::{Binder, Literals};
 use crate::footprint::Keys;
@@ -50,17 +49,6 @@ impl Binder<'_, '_> {
         for &(kept, padded) in &self.level.outer_equalities {
             if padded == var && filtered.contains(&kept) {
                 self.found.graph.bound(kept, bound.clone());
-            }
-        }
-    }
-
-    fn offer_filter(&mut self, conjunct: &Expr, first_use: usize, tables: &[usize]) {
-        let uses = &self.notes.uses[first_use..];
-        for at in tables.iter().filter(|_| !uses.is_empty()) {
-            let Some(table) = self.notes.tables.get_mut(at) else { continue };
-            if uses.iter().all(|used| used.kind == UseKind::Value && used.var.is_some_and(|v| table.vars.contains(&v)))
-            {
-                return table.filters.push(conjunct.span);
             }
         }
     }

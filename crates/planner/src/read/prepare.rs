@@ -74,7 +74,11 @@ fn expand_views(text: &Text, checks: &mut Vec<String>) -> Result<Option<String>>
         if !checks.contains(&check) {
             checks.push(check);
         }
-        text.replace_table(table, note, definition.trim(), &mut edits);
+        let alias = match &table.alias {
+            Some(alias) => text.slice(alias.span).to_owned(),
+            None => format!("AS {}", quote::name(&table.name.name)),
+        };
+        text.replace_table(table, note, definition.trim(), &alias, &mut edits);
     }
     Ok((!edits.is_empty()).then(|| edits.apply(&text.statement())))
 }

@@ -38,6 +38,10 @@ impl Finisher<'_, '_, '_> {
     /// For `EXISTS`, `IN` and an arm of `UNION`, neither order nor repeats matter.
     fn reduce_tested(&mut self, sublink: Sublink, query: &Query) -> Option<()> {
         let note = self.text.note(query).ok().filter(|note| note.spread.is_split() && !note.is_correlated)?;
+        // `DISTINCT` needs a column.
+        if sublink == Sublink::In && note.fields.list.is_empty() && !note.fields.is_open {
+            return None;
+        }
         let sql = self.planner.needed_rows(self.text, sublink, query)?;
         let (mut draft, _) = self.draft(query.span, sql, Size::Filtered)?;
         if sublink == Sublink::In && !note.fields.is_open {

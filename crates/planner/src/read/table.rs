@@ -33,15 +33,14 @@ impl Finisher<'_, '_, '_> {
             ));
         }
         self.refuse_system_columns(table, note)?;
-        let columns = self.used_columns(table, note);
+        let columns = self.used_columns(note);
         let name = |&var: &Var| note.column_name(table, var).map(quote::name);
         let list = columns.iter().filter_map(name).collect::<Vec<_>>().join(", ");
         let mut sql =
             format!("SELECT {} FROM {}", if list.is_empty() { "true AS _row" } else { &list }, text.slice(table.span));
-        let own = note.filters.iter().map(|&filter| format!("({})", text.slice(filter)));
         let by_subqueries =
             columns.iter().filter_map(|var| Some(format!("{} = ANY(${})", name(var)?, self.bounding_array(*var)?)));
-        let conditions: Vec<String> = own.chain(by_subqueries).collect();
+        let conditions: Vec<String> = text.conditions_on(note).chain(by_subqueries).collect();
         if !conditions.is_empty() {
             sql += &format!(" WHERE {}", conditions.join(" AND "));
         }
@@ -58,7 +57,8 @@ impl Finisher<'_, '_, '_> {
         let input = Input::new(sql.clone(), footprint, transport, size);
         let rows =
             self.add(Draft { input, in_place: sql, provides: columns.into_iter().map(Some).collect(), filterable });
-        text.replace_table(table, note, &rows, &mut self.edits);
+        // The fetched columns have the names that an alias's list gives them, but no longer its positions.
+        text.replace_table(table, note, &rows, &format!("AS {}", quote::name(note.name(table))), &mut self.edits);
         self.moved(table.span);
         Ok(())
     }
@@ -69,8 +69,8 @@ impl Finisher<'_, '_, '_> {
         if note.relation.kind != RelationKind::Table || !text.analysis.notes.is_repeatable(table.span) {
             return;
         }
-        let filters: String = note.filters.iter().map(|&filter| format!(" AND ({})", text.slice(filter))).collect();
-        for var in self.used_columns(table, note).into_iter().filter(|&var| text.analysis.graph.key_type(var).is_some())
+        let filters: String = text.conditions_on(note).map(|condition| format!(" AND {condition}")).collect();
+        for var in self.used_columns(note).into_iter().filter(|&var| text.analysis.graph.key_type(var).is_some())
         {
             let column =
                 Column { type_oid: catalog.base_type(text.analysis.graph.typing(var).oid), ..Column::text("") };
@@ -100,11 +100,7 @@ impl Finisher<'_, '_, '_> {
         }
     }
 
-    fn used_columns(&self, table: &Table, note: &TableNote) -> Vec<Var> {
-        // An alias's list names columns by position.
-        if table.alias.as_ref().is_some_and(|alias| !alias.columns.is_empty()) {
-            return (note.vars.start.0..note.vars.end.0).map(Var).collect();
-        }
+    fn used_columns(&self, note: &TableNote) -> Vec<Var> {
         let is_in_filter = |at: usize| {
             let after = note.filters.partition_point(|filter| filter.start <= at);
             note.filters[..after].last().is_some_and(|filter| at < filter.end)

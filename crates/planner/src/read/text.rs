@@ -140,16 +140,19 @@ impl<'a> Text<'a> {
         (is_plain && !part.range().any(names_collation)).then_some(Collation::DEFAULT_OID)
     }
 
-    /// Puts a query in the place of a table, under the table's name.
-    pub fn replace_table(&self, table: &Table, note: &TableNote, query: &str, edits: &mut Edits) {
+    /// SQL for each condition that all rows of a table must meet to matter.
+    pub fn conditions_on<'n>(&'n self, note: &'n TableNote) -> impl Iterator<Item = String> + 'n {
+        let all_of = |parts: &Vec<Span>| parts.iter().map(|&part| format!("({})", self.slice(part))).collect::<Vec<_>>().join(" AND ");
+        let any_of = move |alternatives: &Vec<Vec<Span>>| format!("({})", alternatives.iter().map(all_of).collect::<Vec<_>>().join(" OR "));
+        note.filters.iter().map(|&filter| format!("({})", self.slice(filter))).chain(note.implied_filters.iter().map(any_of))
+    }
+
+    /// Puts a query in the place of a table. `alias` must give it the name that the table has in the statement.
+    pub fn replace_table(&self, table: &Table, note: &TableNote, query: &str, alias: &str, edits: &mut Edits) {
         let at = table.span.start;
         if self.statement().is_word(at.wrapping_sub(1), "table") {
             edits.replace(Span::new(at - 1, at), "SELECT * FROM");
         }
-        let alias = match &table.alias {
-            Some(alias) => self.slice(alias.span).to_owned(),
-            None => format!("AS {}", quote::name(&table.name.name)),
-        };
         edits.replace(table.span, format!("({query}) {alias}"));
         // A subquery's row is an anonymous record, and a cast alone would turn a NULL one into a row of NULLs.
         let (row, row_type) = (format!("({}.*)", quote::name(note.name(table))), note.relation.sql());
