@@ -91,7 +91,7 @@ impl Session {
                 let parse = frame::parse("s", &statement.sql, &[]);
                 frames = self.wire.exchange(&[close, parse, describe, frame::sync()]).await;
                 if frame::error_code(&frames).is_some() {
-                    return Answer::read(&frames);
+                    return Answer::read(&frames, false);
                 }
                 run_portal(self.binary_bind(statement, &frames).await)
             }
@@ -104,7 +104,15 @@ impl Session {
             data.extend(request.last().filter(|last| **last == frame::sync()).cloned());
             frames.extend(self.wire.exchange(&data).await);
         }
-        Answer::read(&frames)
+        Answer::read(&frames, self.has_unstable_modifiers(statement).await)
+    }
+
+    /// Postgres 18 may run `INTERSECT` or `EXCEPT` with one input's type modifiers, although it describes the statement
+    /// without them. So only the statement's description is compared in that respect.
+    async fn has_unstable_modifiers(&mut self, statement: &Statement) -> bool {
+        let is_18 = "SELECT current_setting('server_version_num')::int >= 180000";
+        ["INTERSECT", "EXCEPT"].iter().any(|word| statement.sql.contains(word))
+            && frame::rows(&self.encoder.query(is_18).await) == ["t"]
     }
 
     async fn binary_bind(&mut self, statement: &Statement, description: &[Frame]) -> Frame {
@@ -139,14 +147,17 @@ fn run_portal(bind: Frame) -> Vec<Frame> {
 }
 
 impl Answer {
-    fn read(frames: &[Frame]) -> Self {
+    fn read(frames: &[Frame], has_unstable_modifiers: bool) -> Self {
         let mut answer = Self::default();
         let mut columns = Vec::new();
-        for frame in frames {
+        for (at, frame) in frames.iter().enumerate() {
             match frame.tag {
                 b'T' => {
                     columns = frame.columns();
-                    let show = |c: &Column| (c.name.clone(), c.type_oid.min(FIRST_USER_OID), c.type_modifier, c.format);
+                    let describes_statement = at > 0 && frames[at - 1].tag == b't';
+                    let modifier =
+                        |c: &Column| (describes_statement || !has_unstable_modifiers).then_some(c.type_modifier);
+                    let show = |c: &Column| (c.name.clone(), c.type_oid.min(FIRST_USER_OID), modifier(c), c.format);
                     answer.outline.push(format!("columns {:?}", columns.iter().map(show).collect::<Vec<_>>()));
                 }
                 b't' => {

@@ -24,14 +24,21 @@ impl Binder<'_, '_> {
 
     /// `(a.x = 1 AND b.y = 2) OR (a.x = 3 AND b.y = 4)` implies `a.x = 1 OR a.x = 3`, and the like for `b`. Nothing is
     /// implied for a table that some alternative leaves free.
-    fn implied_by_or(&self, alternatives: &[Expr], first_use: usize, tables: &[usize]) -> BTreeMap<usize, Vec<Vec<Span>>> {
+    fn implied_by_or(
+        &self,
+        alternatives: &[Expr],
+        first_use: usize,
+        tables: &[usize],
+    ) -> BTreeMap<usize, Vec<Vec<Span>>> {
         let mut uses = self.notes.uses[first_use..].to_vec();
         uses.sort_by_key(|used| used.span.start);
         let uses_in = |expr: &Expr| within(&uses, expr.span, |used| used.span.start);
         let mut implied = BTreeMap::<usize, Vec<Vec<Span>>>::new();
         for (earlier, alternative) in alternatives.iter().enumerate() {
             let mut by_table = BTreeMap::<usize, Vec<Span>>::new();
-            for part in alternative.conjuncts().iter().filter(|part| is_plain_test(part, &|expr| uses_in(expr).is_empty())) {
+            for part in
+                alternative.conjuncts().iter().filter(|part| is_plain_test(part, &|expr| uses_in(expr).is_empty()))
+            {
                 if let Some(table) = self.only_table(uses_in(part), tables) {
                     by_table.entry(table).or_default().push(part.span);
                 }

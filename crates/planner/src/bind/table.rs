@@ -49,7 +49,15 @@ impl<'a> Binder<'a, '_> {
             spread = if spread.is_split() { spread } else { Spread::Apart };
         }
         let (level, has_row_security) = (self.depth(), self.found.secured_tables > secured_before);
-        let note = TableNote { relation, vars, spread: spread.clone(), filters: Vec::new(), implied_filters: Vec::new(), level, has_row_security };
+        let note = TableNote {
+            relation,
+            vars,
+            spread: spread.clone(),
+            filters: Vec::new(),
+            implied_filters: Vec::new(),
+            level,
+            has_row_security,
+        };
         self.notes.tables.insert(at, note);
         let namespace = namespace(table, Some(relation.schema.clone()), fields);
         (Rows { namespace, product: Product::of(spread), tables: vec![at] }, Some(relation))

@@ -70,8 +70,7 @@ impl Finisher<'_, '_, '_> {
             return;
         }
         let filters: String = text.conditions_on(note).map(|condition| format!(" AND {condition}")).collect();
-        for var in self.used_columns(note).into_iter().filter(|&var| text.analysis.graph.key_type(var).is_some())
-        {
+        for var in self.used_columns(note).into_iter().filter(|&var| text.analysis.graph.key_type(var).is_some()) {
             let column =
                 Column { type_oid: catalog.base_type(text.analysis.graph.typing(var).oid), ..Column::text("") };
             let (Some(name), Ok(transport)) =

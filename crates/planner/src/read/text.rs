@@ -142,9 +142,16 @@ impl<'a> Text<'a> {
 
     /// SQL for each condition that all rows of a table must meet to matter.
     pub fn conditions_on<'n>(&'n self, note: &'n TableNote) -> impl Iterator<Item = String> + 'n {
-        let all_of = |parts: &Vec<Span>| parts.iter().map(|&part| format!("({})", self.slice(part))).collect::<Vec<_>>().join(" AND ");
-        let any_of = move |alternatives: &Vec<Vec<Span>>| format!("({})", alternatives.iter().map(all_of).collect::<Vec<_>>().join(" OR "));
-        note.filters.iter().map(|&filter| format!("({})", self.slice(filter))).chain(note.implied_filters.iter().map(any_of))
+        let all_of = |parts: &Vec<Span>| {
+            parts.iter().map(|&part| format!("({})", self.slice(part))).collect::<Vec<_>>().join(" AND ")
+        };
+        let any_of = move |alternatives: &Vec<Vec<Span>>| {
+            format!("({})", alternatives.iter().map(all_of).collect::<Vec<_>>().join(" OR "))
+        };
+        note.filters
+            .iter()
+            .map(|&filter| format!("({})", self.slice(filter)))
+            .chain(note.implied_filters.iter().map(any_of))
     }
 
     /// Puts a query in the place of a table. `alias` must give it the name that the table has in the statement.
