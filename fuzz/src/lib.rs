@@ -5,7 +5,7 @@ use bytes::{Bytes, BytesMut};
 use shardwire_base::error::Error;
 use shardwire_base::wire::frontend::{self, Message};
 use shardwire_base::wire::{HEADER_BYTES, backend, frame_length};
-use shardwire_engine::copy::{EndMarker, CopyField, FieldReader, Splitter, NextRow, put_field};
+use shardwire_engine::copy::{CopyField, EndMarker, FieldReader, NextRow, Splitter, put_field};
 use shardwire_planner::copy::{Format, Options};
 use shardwire_sql::lexer::{Kind, Lexed, OwnedStatement, Statement};
 
