@@ -19,8 +19,7 @@ async fn case_files_get_the_answers_of_plain_postgres() {
     let folder = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases")).unwrap();
     let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
     paths.retain(|path| stem.is_empty() || path.file_stem().is_some_and(|name| name == stem));
-    // The longest first, so that none runs alone at the end.
-    paths.sort_by_key(|path| std::cmp::Reverse(path.metadata().unwrap().len()));
+    paths.sort();
     let files = stream::iter(&paths).map(|path| run_file(path, words)).buffer_unordered(FILES_AT_ONCE);
     let passed: Vec<bool> = files.concat().await;
     let failed = passed.iter().filter(|&&passed| !passed).count();
