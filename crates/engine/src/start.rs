@@ -1,6 +1,6 @@
 //! Starts the plan of a statement that needs several shards. This is a session's entry point for running a plan.
 
-use super::copy::{self, CopyStream};
+use super::copy::{self, CopyStream, unless_gone};
 use super::rows::{self, Rows};
 use super::{Execution, ddl, explain};
 use shardwire_base::access::Access;
@@ -19,13 +19,13 @@ pub async fn start(
 ) -> Result<Rows> {
     execution.txn.expect_sequence_use(&route.effects, route.colos > 0);
     if needs_common_snapshot(route, plan, execution) {
-        client.unless_gone(execution.txn.join_consistently()).await?;
+        unless_gone(client, execution.txn.join_consistently()).await?;
     }
     let only_tag = |tag| Rows::Made(Default::default(), tag);
     let opened = match &plan.root {
         Node::CopyIn(node) => Box::pin(copy::load(node, execution, client)).await.map(only_tag),
         Node::CopyOut(node) => Box::pin(copy::unload(node, execution, client)).await.map(only_tag),
-        node => client.unless_gone(open(node, execution)).await,
+        node => unless_gone(client, open(node, execution)).await,
     };
     note_effects(route, execution.txn);
     opened

@@ -1,7 +1,6 @@
 //! A client's socket and its buffers. Every error from here is fatal to that client alone.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -17,7 +16,7 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::{backend, frame_length, frontend};
 use shardwire_cluster::channel::Channel;
 use shardwire_cluster::workers::{BatchedTcp, Migrate};
-use shardwire_engine::copy::CopyStream;
+use shardwire_engine::copy::{self, CopyStream};
 use shardwire_txn::settings::Settings;
 
 /// Replies are gathered up to this size before the client must take them.
@@ -206,13 +205,8 @@ impl Socket {
 
     /// Runs `work`, and drops it if the client leaves.
     #[inline]
-    pub async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut work = pin!(work);
-        poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Pending => self.poll_disconnect(cx).map(Err),
-            done => done,
-        })
-        .await
+    pub fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+        copy::unless_gone(self, work)
     }
 
     /// Whether the next frame holds SQL that may take long enough to plan to hold up a thread's other clients.

@@ -10,7 +10,7 @@ use super::lookup;
 use super::row_router::{CopyLine, RowRouter};
 use super::rows::{NextRow, RowBounds, Splitter};
 use super::sinks::Sinks;
-use super::stream::CopyStream;
+use super::stream::{CopyStream, unless_gone};
 use crate::Execution;
 use crate::write::compare_copies;
 use shardwire_base::access::Access;
@@ -57,14 +57,14 @@ enum InputState {
 /// Returns the command tag.
 pub async fn load(plan: &CopyIn, execution: &mut Execution<'_>, client: &mut dyn CopyStream) -> Result<String> {
     let mut load = Load::new(plan, execution.txn);
-    if let Some(response) = client.unless_gone(load.start()).await? {
+    if let Some(response) = unless_gone(client, load.start()).await? {
         send_copy_in_response(plan, &response, client.out());
         if let Err(error) = load.run(client).await {
-            return Err(client.unless_gone(load.sinks.abandon(load.txn, error).map(Ok)).await?);
+            return Err(unless_gone(client, load.sinks.abandon(load.txn, error).map(Ok)).await?);
         }
     }
     if let Placement::Everywhere(copies) = &plan.placement {
-        client.unless_gone(compare_copies(copies, load.txn)).await?;
+        unless_gone(client, compare_copies(copies, load.txn)).await?;
     }
     load.count().map(|count| format!("COPY {count}"))
 }
@@ -141,7 +141,7 @@ impl<'p, 't> Load<'p, 't> {
                 self.send(client).await?;
             }
             if scanned == InputState::Done {
-                return client.unless_gone(self.sinks.close(self.txn)).await;
+                return unless_gone(client, self.sinks.close(self.txn)).await;
             }
         }
     }
@@ -224,13 +224,12 @@ impl<'p, 't> Load<'p, 't> {
     }
 
     async fn send(&mut self, client: &mut dyn CopyStream) -> Result<()> {
-        client
-            .unless_gone(async {
-                let (prefixes, keys) = self.look_up().await?;
-                self.route(&prefixes, &keys)?;
-                self.sinks.flush(self.txn).await
-            })
-            .await
+        unless_gone(client, async {
+            let (prefixes, keys) = self.look_up().await?;
+            self.route(&prefixes, &keys)?;
+            self.sinks.flush(self.txn).await
+        })
+        .await
     }
 
     /// Asks Postgres for each row's filled-in columns, if they differ between rows, and for the UTF-8 form of each key

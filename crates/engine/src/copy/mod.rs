@@ -18,5 +18,5 @@ pub use self::fields::{CopyField, FieldReader};
 pub use self::lines::EndMarker;
 pub(crate) use self::load::load;
 pub use self::rows::{NextRow, Splitter};
-pub use self::stream::CopyStream;
+pub use self::stream::{CopyStream, unless_gone};
 pub(crate) use self::unload::unload;

@@ -34,14 +34,18 @@ impl dyn CopyStream + '_ {
     pub(super) async fn flush(&mut self) -> Result<()> {
         poll_fn(|cx| self.poll_flush(cx)).await
     }
+}
 
-    /// Runs `work`, and drops it if the client leaves.
-    pub(crate) async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut work = pin!(work);
-        poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Pending => self.poll_disconnect(cx).map(Err),
-            done => done,
-        })
-        .await
-    }
+/// Runs `work`, and drops it if the client leaves.
+#[inline]
+pub async fn unless_gone<T>(
+    client: &mut (impl CopyStream + ?Sized),
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let mut work = pin!(work);
+    poll_fn(|cx| match work.as_mut().poll(cx) {
+        Poll::Pending => client.poll_disconnect(cx).map(Err),
+        done => done,
+    })
+    .await
 }

@@ -5,7 +5,7 @@ use bytes::BufMut;
 use super::binary;
 use super::encode::Encoder;
 use super::sinks::unexpected;
-use super::stream::CopyStream;
+use super::stream::{CopyStream, unless_gone};
 use crate::Execution;
 use crate::read::{self, Binding};
 use crate::write::{self, Written};
@@ -39,7 +39,7 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
     let arguments = Arguments { statement: &execution.statement, parameters: &[], types: &[] };
     let shards = plan.shards(&arguments, &execution.txn.topology().map);
     if shards.len() > 1 && plan.access == Access::Read && execution.txn.settings().wants_consistent_reads() {
-        client.unless_gone(execution.txn.join_consistently()).await?;
+        unless_gone(client, execution.txn.join_consistently()).await?;
     }
     let is_binary = plan.options.format == Format::Binary;
     let mut output =
@@ -47,7 +47,7 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
     let count = match &plan.producer {
         Producer::Shards(shards, types) => output.relay(execution.txn, shards, types).await?,
         Producer::Read(_, names) | Producer::Write(_, names) => {
-            output.client.unless_gone(execution.txn.join(&shards, Access::Read)).await?;
+            unless_gone(output.client, execution.txn.join(&shards, Access::Read)).await?;
             output.relay(execution.txn, &ShardSet::one(execution.txn.any_shard()), &[]).await?;
             output.encode(execution, names).await?
         }
@@ -68,7 +68,7 @@ impl Output<'_> {
     /// one after the other.
     async fn relay(&mut self, txn: &mut Transaction, shards: &ShardSet, types: &[u32]) -> Result<u64> {
         let access = if matches!(self.plan.producer, Producer::Shards(..)) { self.plan.access } else { Access::Read };
-        self.client.unless_gone(txn.join(shards, access)).await?;
+        unless_gone(self.client, txn.join(shards, access)).await?;
         for shard in shards.iter() {
             let connection = txn.connection(shard)?;
             connection.send(&Request::new(&self.plan.sql));
@@ -86,7 +86,7 @@ impl Output<'_> {
         let mut skips_row = self.plan.options.header && !is_first;
         let mut skipped_bytes = binary::HEADER.len();
         loop {
-            let frame = match self.client.unless_gone(txn.connection(shard)?.reply()).await? {
+            let frame = match unless_gone(self.client, txn.connection(shard)?.reply()).await? {
                 Reply::CopyOut(frame) => frame,
                 Reply::Complete(tag) => return Ok(write::row_count(&tag)),
                 _ => return Err(unexpected(shard)),
@@ -130,17 +130,17 @@ impl Output<'_> {
             paced: false,
             ..*execution
         };
-        let mut rows = self.client.unless_gone(open(&self.plan.producer, &mut inner)).await?;
+        let mut rows = unless_gone(self.client, open(&self.plan.producer, &mut inner)).await?;
         let (encoder, txn) = (Encoder::new(options, names.iter().map(String::as_str)), inner.txn);
         let (mut count, mut line) = (0, Vec::new());
-        while let Some(row) = self.client.unless_gone(rows.next(txn)).await? {
+        while let Some(row) = unless_gone(self.client, rows.next(txn)).await? {
             line.clear();
             encoder.row(row.get(HEADER_BYTES..).unwrap_or_default(), &mut line);
             self.data(&line);
             self.flush_if_full(txn).await?;
             count += 1;
         }
-        self.client.unless_gone(rows.finish(txn)).await.map(|_| count)
+        unless_gone(self.client, rows.finish(txn)).await.map(|_| count)
     }
 
     fn data(&mut self, bytes: &[u8]) {

@@ -144,7 +144,7 @@ impl Session {
                 }
                 Ok(())
             }
-            PortalState::Distributed(mut run) => run.finish(&mut self.run_context()).await.map(drop),
+            PortalState::Distributed(mut run) => self.finish_run(&mut run).await,
             PortalState::Command(_) | PortalState::Spent => Ok(()),
         }
     }
