@@ -96,7 +96,7 @@ pub async fn check(
 }
 
 pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &ReshardRequest) -> Result<ReshardOutcome> {
-    let lock = ReshardLock::take(&database::establish(config, server).await?).await?;
+    let lock = ReshardLock::take(&database::establish(config, server).await?.0).await?;
     lock.wrap_up(config, server, job::Targets::MustBeWiped).await?;
     let before = current(config, server).await?;
     if !is_done(&before, request) {

@@ -49,7 +49,9 @@ pub struct Answer {
 pub struct Session {
     wire: Wire,
     /// A Postgres with the same type OIDs, which turns text parameters into binary ones.
-    encoder: Wire,
+    encoder_url: String,
+    /// Most sessions never need it, so it is opened at its first use.
+    encoder: Option<Wire>,
 }
 
 impl Statement {
@@ -74,7 +76,15 @@ impl Statement {
 
 impl Session {
     pub async fn open(url: &str, encoder_url: &str) -> Self {
-        Self { wire: Wire::connect(url).await, encoder: Wire::connect(encoder_url).await }
+        Self { wire: Wire::connect(url).await, encoder_url: encoder_url.to_owned(), encoder: None }
+    }
+
+    async fn encoder(&mut self) -> &mut Wire {
+        let encoder = match self.encoder.take() {
+            Some(encoder) => encoder,
+            None => Wire::connect(&self.encoder_url).await,
+        };
+        self.encoder.insert(encoder)
     }
 
     pub async fn ask(&mut self, statement: &Statement, mode: Mode) -> Answer {
@@ -112,7 +122,7 @@ impl Session {
     async fn has_unstable_modifiers(&mut self, statement: &Statement) -> bool {
         let is_18 = "SELECT current_setting('server_version_num')::int >= 180000";
         ["INTERSECT", "EXCEPT"].iter().any(|word| statement.sql.contains(word))
-            && frame::rows(&self.encoder.query(is_18).await) == ["t"]
+            && frame::rows(&self.encoder().await.query(is_18).await) == ["t"]
     }
 
     async fn binary_bind(&mut self, statement: &Statement, description: &[Frame]) -> Frame {
@@ -137,7 +147,7 @@ impl Session {
     async fn encode(&mut self, text: Option<&str>, type_oid: u32) -> Option<Vec<u8>> {
         let bind = frame::bind_with("", "", &[], &[Some(text?.as_bytes())], &[BINARY]);
         let request = [vec![frame::parse("", "SELECT $1", &[type_oid])], run_portal(bind)].concat();
-        let replies = self.encoder.exchange(&request).await;
+        let replies = self.encoder().await.exchange(&request).await;
         Some(replies.iter().find(|frame| frame.tag == b'D')?.values()[0]?.to_vec())
     }
 }

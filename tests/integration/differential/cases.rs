@@ -4,10 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use futures_util::{StreamExt, stream};
+use tokio::sync::OnceCell;
 
 use super::answer::{Compare, MODES, Mode, Statement};
 use super::case_file::{Case, CaseFile, Flag};
-use super::fixture::{Fixture, STANDARD};
+use super::fixture::{Fixture, STANDARD, Template};
 
 /// Each file has its own databases and router.
 const FILES_AT_ONCE: usize = 3;
@@ -31,9 +32,11 @@ async fn case_files_get_the_answers_of_plain_postgres() {
 async fn run_file(path: &Path, words: &str) -> Vec<bool> {
     let file = CaseFile::parse(&fs::read_to_string(path).unwrap());
     let mut fixture = Fixture::new(&STANDARD, &file.setup).await;
+    let template = OnceCell::new();
+    let fresh = async || template.get_or_init(|| Template::new(&STANDARD, &file.setup)).await.copy().await;
     let mut passed = Vec::new();
     for case in file.cases.iter().filter(|case| case.name.contains(words)) {
-        let outcome = run_in_each_mode(case, &file.setup, &fixture).await;
+        let outcome = run_in_each_mode(case, &mut fixture, &fresh).await;
         passed.push(outcome.is_ok());
         if let Err(problem) = outcome {
             println!("{}:{}: {}\n{problem}\n", path.file_name().unwrap().display(), case.line, case.name);
@@ -46,12 +49,12 @@ async fn run_file(path: &Path, words: &str) -> Vec<bool> {
     passed
 }
 
-async fn run_in_each_mode(case: &Case, setup: &[Statement], shared: &Fixture) -> Result<(), String> {
+async fn run_in_each_mode(case: &Case, shared: &mut Fixture, fresh: impl AsyncFn() -> Fixture) -> Result<(), String> {
     assert!(!case.statements.is_empty(), "the case at line {} is empty", case.line);
     let stores = case.has(Flag::Writes) || case.has(Flag::Schema) || case.has(Flag::Refused);
     for &mode in if case.has(Flag::Simple) { &MODES[..1] } else { &MODES } {
-        let own = if case.has(Flag::Schema) { Some(Fixture::new(&STANDARD, setup).await) } else { None };
-        let fixture = own.as_ref().unwrap_or(shared);
+        let mut own = if case.has(Flag::Schema) { Some(fresh().await) } else { None };
+        let fixture = own.as_mut().unwrap_or(shared);
         let mut outcome = run(case, mode, fixture).await;
         if stores {
             outcome = outcome.and(fixture.check_stored().await);

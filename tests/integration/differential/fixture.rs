@@ -1,8 +1,10 @@
 //! A router with its shards, and one plain database, that hold the same schema and rows.
 
+use futures_util::future::join_all;
+
 use super::answer::{Mode, Session, Statement};
 use super::stored::{REFERENCE_TABLES, Stored};
-use crate::support::{Cluster, Config, Router, Sql};
+use crate::support::{Cluster, Config, Router, Sql, Wire};
 
 const SCHEMA: &str = include_str!("schema.sql");
 const ROWS: &str = include_str!("rows.sql");
@@ -35,10 +37,31 @@ pub const STANDARD: Variant = Variant { shards: 3, database_options: "", more_sc
 
 pub struct Fixture {
     pub router: Router,
+    /// Connections that read and write rows behind the router's back.
+    shard_wires: Vec<Wire>,
+    plain_wire: Wire,
     pub cluster: Cluster,
     plain: Cluster,
     /// What plain Postgres held after the setup.
     pub original: Stored,
+}
+
+/// A fixture's databases with nothing connected. Copying them is much quicker than setting up another fixture.
+pub struct Template {
+    cluster: Cluster,
+    plain: Cluster,
+    original: Stored,
+}
+
+impl Template {
+    pub async fn new(variant: &Variant, setup: &[Statement]) -> Self {
+        let Fixture { cluster, plain, original, .. } = Fixture::new(variant, setup).await;
+        Self { cluster, plain, original }
+    }
+
+    pub async fn copy(&self) -> Fixture {
+        Fixture::start(self.cluster.copy().await, self.plain.copy().await, self.original.clone()).await
+    }
 }
 
 impl Fixture {
@@ -50,10 +73,9 @@ impl Fixture {
         plain.stop_tracking().await;
         cluster.on_each(&format!("{SCHEMA}{more_schema}")).await;
         plain.on_each(&format!("{SCHEMA}{more_schema}{ROWS}{more_rows}")).await;
-        let config = Config::new(&cluster).database(&format!("reference_tables = {REFERENCE_TABLES:?}")).append(RULES);
-        let router = Router::start(config).await;
-        router.connect().await.run("SELECT 1").await;
-        let mut fixture = Self { router, cluster, original: Stored::read(&plain.url(0)).await, plain };
+        let mut fixture = Self::start(cluster, plain, Stored::default()).await;
+        fixture.router.connect().await.run("SELECT 1").await;
+        fixture.original = Stored::read(&mut fixture.plain_wire).await;
         fixture.restore().await;
         for mut session in [fixture.plain_session().await, fixture.router_session().await] {
             for statement in setup {
@@ -61,8 +83,15 @@ impl Fixture {
                 assert_eq!(error, None, "the setup failed at {}", statement.sql);
             }
         }
-        fixture.original = Stored::read(&fixture.plain.url(0)).await;
+        fixture.original = Stored::read(&mut fixture.plain_wire).await;
         fixture
+    }
+
+    async fn start(cluster: Cluster, plain: Cluster, original: Stored) -> Self {
+        let config = Config::new(&cluster).database(&format!("reference_tables = {REFERENCE_TABLES:?}")).append(RULES);
+        let router = Router::start(config).await;
+        let shard_wires = join_all(cluster.urls().iter().map(|url| Wire::connect(url))).await;
+        Self { router, shard_wires, plain_wire: Wire::connect(&plain.url(0)).await, cluster, plain, original }
     }
 
     pub async fn router_session(&self) -> Session {
@@ -74,19 +103,19 @@ impl Fixture {
     }
 
     /// Puts the original rows back everywhere.
-    pub async fn restore(&self) {
-        self.original.write(&self.plain.url(0)).await;
-        for (shard, url) in self.cluster.urls().iter().enumerate() {
-            self.original.share(shard, self.cluster.shard_count()).write(url).await;
+    pub async fn restore(&mut self) {
+        self.original.write(&mut self.plain_wire).await;
+        for (shard, wire) in self.shard_wires.iter_mut().enumerate() {
+            self.original.share(shard, self.cluster.shard_count()).write(wire).await;
         }
     }
 
     /// Each shard must hold exactly its share of what plain Postgres holds.
-    pub async fn check_stored(&self) -> Result<(), String> {
-        let expected = Stored::read(&self.plain.url(0)).await;
-        for (shard, url) in self.cluster.urls().iter().enumerate() {
+    pub async fn check_stored(&mut self) -> Result<(), String> {
+        let expected = Stored::read(&mut self.plain_wire).await;
+        for (shard, wire) in self.shard_wires.iter_mut().enumerate() {
             let share = expected.share(shard, self.cluster.shard_count());
-            Stored::read(url)
+            Stored::read(wire)
                 .await
                 .check_against(&share)
                 .map_err(|difference| format!("shard {shard} {difference}"))?;

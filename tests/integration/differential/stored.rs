@@ -21,8 +21,10 @@ const TABLES: &str = "
 pub const REFERENCE_TABLES: [&str; 2] = ["regions", "labels"];
 
 /// Each table's rows, as lines of COPY text.
+#[derive(Clone, Default)]
 pub struct Stored(BTreeMap<String, Table>);
 
+#[derive(Clone)]
 struct Table {
     layout: Layout,
     lines: Vec<String>,
@@ -36,8 +38,7 @@ enum Layout {
 }
 
 impl Stored {
-    pub async fn read(url: &str) -> Self {
-        let mut wire = Wire::connect(url).await;
+    pub async fn read(wire: &mut Wire) -> Self {
         let mut tables = BTreeMap::new();
         for row in frame::rows(&wire.query(TABLES).await) {
             let [name, column, key_type] = row.split('|').collect::<Vec<_>>()[..] else { panic!("odd table: {row}") };
@@ -51,14 +52,14 @@ impl Stored {
     }
 
     /// Replaces the rows of every table, without firing triggers.
-    pub async fn write(&self, url: &str) {
-        let mut sql = "SET session_replication_role = replica;".to_owned();
+    pub async fn write(&self, wire: &mut Wire) {
+        let mut sql = "SET LOCAL session_replication_role = replica;".to_owned();
         let mut data = Vec::new();
         for (name, table) in &self.0 {
             sql += &format!("DELETE FROM ONLY {name}; COPY {name} FROM STDIN;");
             data.extend([frame::copy_data(table.lines.concat().as_bytes()), frame::copy_done()]);
         }
-        let replies = Wire::connect(url).await.exchange(&[vec![frame::query(&sql)], data].concat()).await;
+        let replies = wire.exchange(&[vec![frame::query(&sql)], data].concat()).await;
         assert_eq!(frame::error_code(&replies), None, "{replies:?}");
     }
 

@@ -1,18 +1,13 @@
-//! Empty databases to be shards. Each test has its own, so tests can run side by side on shared servers.
-
-use std::sync::LazyLock;
+//! Empty databases to be shards. Each test has its own, so tests can run side by side.
 
 use siphasher::sip::SipHasher24;
+use tokio::sync::OnceCell;
 use tokio_postgres::Client;
 
-use super::{Postgres, Sql, connect, try_connect};
+use super::{Postgres, Sql, connect, server_pool, try_connect};
 
 /// Superuser URLs of running servers, with commas between, to use instead of a scratch one.
 const SERVERS_VARIABLE: &str = "SHARDWIRE_TEST_SHARDS";
-
-static SHARED: LazyLock<Postgres> = LazyLock::new(|| {
-    Postgres::new(&["max_connections = 500", "max_replication_slots = 50", "max_wal_senders = 50", "jit = off"])
-});
 
 pub struct Cluster {
     shards: Vec<Database>,
@@ -22,10 +17,12 @@ struct Database {
     /// The URL of another database of the same server, from which this one is made and dropped.
     server: String,
     name: String,
+    /// A connection to `server`, kept because a test may count statements hundreds of times.
+    statistics: OnceCell<Client>,
 }
 
 impl Cluster {
-    /// Databases on the servers that all tests share. Roles are shared too, so give them names of the test's own.
+    /// Databases on a server that other tests use too. Roles outlast the test, so give them names of its own.
     pub async fn new(shards: usize) -> Self {
         Self::with_options(shards, "").await
     }
@@ -34,28 +31,38 @@ impl Cluster {
     pub async fn with_options(shards: usize, options: &str) -> Self {
         let servers = match std::env::var(SERVERS_VARIABLE) {
             Ok(urls) => urls.split(',').map(|url| url.trim().to_owned()).collect(),
-            Err(_) => vec![SHARED.url("postgres")],
+            Err(_) => vec![server_pool::url()],
         };
-        Self::create(servers.into_iter().cycle().take(shards), options).await
+        Self::create(servers.iter().cycle().take(shards).map(|server| (server.clone(), "template0")), options).await
     }
 
     /// One shard on each of these servers. A server may be named twice.
     pub async fn on(servers: &[&Postgres]) -> Self {
-        Self::create(servers.iter().map(|server| server.url("postgres")), "").await
+        Self::create(servers.iter().map(|server| (server.url("postgres"), "template0")), "").await
     }
 
-    async fn create(servers: impl Iterator<Item = String>, options: &str) -> Self {
+    /// New databases that hold what these do. Nothing may be connected to these.
+    pub async fn copy(&self) -> Self {
+        Self::create(self.shards.iter().map(|database| (database.server.clone(), database.name.as_str())), "").await
+    }
+
+    /// Makes a shard from each pair of a server and a template on it.
+    async fn create(templates: impl Iterator<Item = (String, &str)>, options: &str) -> Self {
         let id: u32 = rand::random();
         let mut cluster = Self { shards: Vec::new() };
-        for (shard, server) in servers.enumerate() {
-            let name = format!("test_{id:08x}_{shard}");
-            connect(&server)
-                .await
-                .run(&format!("CREATE DATABASE {name} TEMPLATE template0 STRATEGY FILE_COPY {options}"))
-                .await;
-            cluster.shards.push(Database { server, name });
+        for on_one_server in templates.collect::<Vec<_>>().chunk_by(|a, b| a.0 == b.0) {
+            let client = connect(&on_one_server[0].0).await;
+            for (server, template) in on_one_server {
+                let name = format!("test_{id:08x}_{}", cluster.shards.len());
+                client.run(&format!("CREATE DATABASE {name} TEMPLATE {template} STRATEGY FILE_COPY {options}")).await;
+                cluster.shards.push(Database { server: server.clone(), name, statistics: OnceCell::new() });
+            }
         }
         cluster
+    }
+
+    fn by_server(&self) -> impl Iterator<Item = &[Database]> {
+        self.shards.chunk_by(|a, b| a.server == b.server)
     }
 
     pub fn shard_count(&self) -> usize {
@@ -68,7 +75,7 @@ impl Cluster {
     }
 
     pub fn url(&self, shard: usize) -> String {
-        let Database { server, name } = &self.shards[shard];
+        let Database { server, name, .. } = &self.shards[shard];
         let (address, rest) = server.rsplit_once('/').unwrap();
         format!("{address}/{name}{}", rest.find('?').map_or("", |start| &rest[start..]))
     }
@@ -101,21 +108,21 @@ impl Cluster {
         self.keys_on(shard).next().unwrap()
     }
 
-    /// Keeps very long or very many statements out of the file that `shards_that_ran` reads for other tests.
+    /// Keeps very long or very many statements out of the file that `shards_that_ran` reads.
     /// It holds for connections that are opened later.
     pub async fn stop_tracking(&self) {
-        for Database { server, name } in &self.shards {
-            connect(server).await.run(&format!("ALTER DATABASE {name} SET pg_stat_statements.track = none")).await;
+        let alter =
+            |database: &Database| format!("ALTER DATABASE {} SET pg_stat_statements.track = none;", database.name);
+        for databases in self.by_server() {
+            connect(&databases[0].server).await.run(&databases.iter().map(alter).collect::<String>()).await;
         }
     }
 
     /// Starts a new count for `shards_that_ran`.
     pub async fn forget_statements(&self) {
         for database in &self.shards {
-            // The lock keeps two tests from creating the extension at once.
-            let setup = "SELECT pg_advisory_xact_lock(1); CREATE EXTENSION IF NOT EXISTS pg_stat_statements";
             let reset = "SELECT pg_stat_statements_reset(0, oid, 0) FROM pg_database";
-            connect(&database.server).await.run(&format!("{setup}; {reset} WHERE datname = '{}'", database.name)).await;
+            database.statistics().await.run(&format!("{reset} WHERE datname = '{}'", database.name)).await;
         }
     }
 
@@ -126,7 +133,7 @@ impl Cluster {
                    WHERE CASE WHEN datname = $1 AND calls > 0 THEN query ~* $2 END";
         let mut shards = Vec::new();
         for (shard, database) in self.shards.iter().enumerate() {
-            if !connect(&database.server).await.query(sql, &[&database.name, &pattern]).await.unwrap().is_empty() {
+            if !database.statistics().await.query(sql, &[&database.name, &pattern]).await.unwrap().is_empty() {
                 shards.push(shard);
             }
         }
@@ -134,12 +141,25 @@ impl Cluster {
     }
 }
 
+impl Database {
+    async fn statistics(&self) -> &Client {
+        let open = async || {
+            let client = connect(&self.server).await;
+            // The lock keeps two tests from creating the extension at once.
+            client.run("SELECT pg_advisory_xact_lock(1); CREATE EXTENSION IF NOT EXISTS pg_stat_statements").await;
+            client
+        };
+        self.statistics.get_or_init(open).await
+    }
+}
+
 impl Drop for Cluster {
     fn drop(&mut self) {
         let drop_databases = async {
-            for Database { server, name } in &self.shards {
+            for databases in self.by_server() {
                 // A test may have left its server down, or a transaction prepared.
-                if let Ok(client) = try_connect(server).await {
+                let Ok(client) = try_connect(&databases[0].server).await else { continue };
+                for Database { name, .. } in databases {
                     let _ = client.try_rows(&format!("DROP DATABASE {name} WITH (FORCE)")).await;
                 }
             }

@@ -18,6 +18,7 @@ mod postgres;
 mod router;
 #[path = "../../../src/cli/demo/scratch.rs"]
 mod scratch;
+mod server_pool;
 mod standby;
 mod wire;
 

@@ -10,8 +10,12 @@ use tokio_postgres::Client;
 use super::connect;
 use super::scratch::{ScratchServer, hand_over};
 
-/// These let `Cluster::shards_that_ran` see statements.
-const SETTINGS: [&str; 3] = [
+const SETTINGS: [&str; 6] = [
+    // These only cost time here. No page is torn, since a test crashes Postgres and never the machine.
+    "jit = off",
+    "full_page_writes = off",
+    "wal_init_zero = off",
+    // These let `Cluster::shards_that_ran` see statements.
     "shared_preload_libraries = pg_stat_statements",
     "pg_stat_statements.track_utility = off",
     "pg_stat_statements.max = 50000",

@@ -69,10 +69,12 @@ impl Database {
     /// Opens the database and starts its background tasks. The home shard has to be up; at the first start, every shard
     /// does.
     pub async fn open(config: &DatabaseConfig, server: &ServerConfig) -> Result<Arc<Self>> {
-        let agreed = establish(config, server).await?;
+        let (agreed, checked) = establish(config, server).await?;
         let (registration, newer) = RouterRegistration::join(&agreed, server).await?;
+        // New servers may have other built-in objects.
+        let previous = checked.filter(|_| newer.is_none());
         let topology = newer.unwrap_or(agreed);
-        let (catalog, basis) = registration.keep_alive_during(catalogs::load(&topology, None)).await?;
+        let (catalog, basis) = registration.keep_alive_during(catalogs::load(&topology, previous.as_ref())).await?;
         for fault in catalog.faults() {
             tracing::warn!(database = config.name, "{fault}");
         }
@@ -249,12 +251,15 @@ impl Database {
     }
 }
 
-/// Stores the map at the first start, and the config's new rules at a later one.
-pub async fn establish(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topology> {
+/// Stores the map at the first start, and the config's new rules at a later one. A first start also returns the catalog
+/// that it loaded, which makes the next load cheaper.
+pub async fn establish(config: &DatabaseConfig, server: &ServerConfig) -> Result<(Topology, Option<Catalog>)> {
     loop {
-        match agree(config, server).await? {
-            Some(topology) => return Ok(topology),
-            None => setup::first_start(config, server).await?,
+        if let Some(topology) = agree(config, server).await? {
+            return Ok((topology, None));
+        }
+        if let Some((topology, catalog)) = setup::first_start(config, server).await? {
+            return Ok((topology, Some(catalog)));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Turns a list of databases into a cluster. Cut short at any point, it can be run again.
 
 use futures_util::future::try_join_all;
+use tokio_postgres::Client;
 
 use super::resolve::START_AFRESH;
 use super::rule_change::initial_layout;
@@ -28,15 +29,15 @@ pub fn preview(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topolog
     Ok(Topology::new(stored, Shard::unclaimed(&config.shards, server)?))
 }
 
-/// Does nothing if another router got there first.
-pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
+/// Returns the new cluster, and the catalog that it was checked with. `None` if another router got there first.
+pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Result<Option<(Topology, Catalog)>> {
     let mut topology = preview(config, server)?;
     let mut home = topology.home()?.session().await?;
     home.batch_execute(&format!("SELECT pg_advisory_lock({})", AdvisoryLock::Setup)).await?;
     if ShardIdentity::read(&home).await?.is_some() {
         let earlier = Stored::read(&home).await?;
         if earlier.state != ShardState::Pending {
-            return Ok(());
+            return Ok(None);
         }
         // Reuse the interrupted attempt's cluster id, so that the shards that it claimed are accepted.
         topology.stored.document.cluster = earlier.document.cluster;
@@ -55,12 +56,12 @@ pub async fn first_start(config: &DatabaseConfig, server: &ServerConfig) -> Resu
     stored.write(&transaction).await?;
     transaction.commit().await?;
     tracing::info!(database = config.name, shards = topology.shards.len(), "stored a new shard map");
-    Ok(())
+    Ok(Some((Topology::at(stored, config.shards.clone(), server)?, catalog)))
 }
 
 async fn claim(shard: &Shard, identity: &ShardIdentity, stored: &Stored) -> Result<()> {
-    let mut session = shard.session().await?;
-    if let Some(earlier) = ShardIdentity::read(&session).await? {
+    let mut control = shard.control().await?;
+    if let Some(earlier) = ShardIdentity::read(&control).await? {
         if stored.document.members.iter().any(|member| member.token == earlier.token) {
             let message = format!("it is the same database as shard {}", earlier.shard);
             return Err(mismatch(message, "Give each shard a database of its own."));
@@ -69,7 +70,7 @@ async fn claim(shard: &Shard, identity: &ShardIdentity, stored: &Stored) -> Resu
             return Err(mismatch("it belongs to another cluster", START_AFRESH));
         }
     }
-    let transaction = session.transaction().await?;
+    let transaction = Client::transaction(&mut control).await?;
     identity.claim(&transaction, &stored.secret).await?;
     if shard.id == shardwire_base::placement::ShardId::HOME {
         stored.write(&transaction).await?;
