@@ -1,5 +1,6 @@
 //! Runs every case in `tests/cases` in each protocol mode. `CASES=file` or `CASES=file:words` picks some.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::path::Path;
 
@@ -11,7 +12,7 @@ use super::case_file::{Case, CaseFile, Flag};
 use super::fixture::{Fixture, STANDARD, Template};
 
 /// Each file has its own databases and router.
-const FILES_AT_ONCE: usize = 3;
+const FILES_AT_ONCE: usize = 4;
 
 #[tokio::test]
 async fn case_files_get_the_answers_of_plain_postgres() {
@@ -20,7 +21,8 @@ async fn case_files_get_the_answers_of_plain_postgres() {
     let folder = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases")).unwrap();
     let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
     paths.retain(|path| stem.is_empty() || path.file_stem().is_some_and(|name| name == stem));
-    paths.sort();
+    // The longest first, so that none runs alone at the end.
+    paths.sort_by_cached_key(|path| Reverse(fs::metadata(path).unwrap().len()));
     let files = stream::iter(&paths).map(|path| run_file(path, words)).buffer_unordered(FILES_AT_ONCE);
     let passed: Vec<bool> = files.concat().await;
     let failed = passed.iter().filter(|&&passed| !passed).count();

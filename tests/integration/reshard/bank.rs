@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use tokio::task::JoinHandle;
 use tokio_postgres::Client;
@@ -9,6 +10,8 @@ use tokio_postgres::Client;
 use crate::support::{Router, Sql, eventually};
 
 const ACCOUNTS: usize = 200;
+/// The load lasts as long as the reshard does, so a faster one slows the reshard down and then lasts even longer.
+const BETWEEN_TRANSFERS: Duration = Duration::from_millis(150);
 
 pub async fn open(router: &Router) {
     let client = router.connect().await;
@@ -36,7 +39,7 @@ impl Load {
                 while !stop.load(Ordering::Relaxed) {
                     acknowledged.push(transfer(&client).await);
                     count.fetch_add(1, Ordering::Relaxed);
-                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                    tokio::time::sleep(BETWEEN_TRANSFERS).await;
                 }
                 acknowledged
             }));

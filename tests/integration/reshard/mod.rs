@@ -17,7 +17,8 @@ use crate::support::{Cluster, Config, Finished, Postgres, Sql, program};
 const PAUSE_MS: &str = "10000";
 
 fn server() -> Postgres {
-    Postgres::new(&["max_connections = 300"])
+    // A reshard ends in `ANALYZE`, which would otherwise read every row of the system catalogs.
+    Postgres::new(&["max_connections = 300", "default_statistics_target = 1"])
 }
 
 async fn databases(server: &Postgres, count: usize) -> Cluster {

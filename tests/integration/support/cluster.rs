@@ -118,7 +118,7 @@ impl Cluster {
         }
     }
 
-    /// Starts a new count for `shards_that_ran`.
+    /// Starts a new count for `shards_that_ran`. A server of the test's own does not count statements.
     pub async fn forget_statements(&self) {
         for database in &self.shards {
             let reset = "SELECT pg_stat_statements_reset(0, oid, 0) FROM pg_database";

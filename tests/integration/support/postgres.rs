@@ -10,16 +10,8 @@ use tokio_postgres::Client;
 use super::connect;
 use super::scratch::{ScratchServer, hand_over};
 
-const SETTINGS: [&str; 6] = [
-    // These only cost time here. No page is torn, since a test crashes Postgres and never the machine.
-    "jit = off",
-    "full_page_writes = off",
-    "wal_init_zero = off",
-    // These let `Cluster::shards_that_ran` see statements.
-    "shared_preload_libraries = pg_stat_statements",
-    "pg_stat_statements.track_utility = off",
-    "pg_stat_statements.max = 50000",
-];
+/// What these turn off only costs time here. No page is torn, since a test crashes Postgres and never the machine.
+const SETTINGS: [&str; 3] = ["jit = off", "full_page_writes = off", "wal_init_zero = off"];
 
 static TEMPLATE: LazyLock<ScratchServer> = LazyLock::new(|| ScratchServer::template().unwrap());
 

@@ -7,6 +7,14 @@ use parking_lot::Mutex;
 
 use super::Postgres;
 
+const SETTINGS: [&str; 4] = [
+    "max_connections = 300",
+    // These let `Cluster::shards_that_ran` see statements.
+    "shared_preload_libraries = pg_stat_statements",
+    "pg_stat_statements.track_utility = off",
+    "pg_stat_statements.max = 50000",
+];
+
 static IDLE: Mutex<Vec<Postgres>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -19,7 +27,7 @@ struct Lease(Option<Postgres>);
 impl Lease {
     fn take() -> Self {
         let idle = IDLE.lock().pop();
-        Self(idle.or_else(|| Some(Postgres::new(&["max_connections = 300"]))))
+        Self(idle.or_else(|| Some(Postgres::new(&SETTINGS))))
     }
 }
 

@@ -32,6 +32,11 @@ async fn run_workload(cluster: &Cluster, setup: &str) {
     }
 }
 
+fn server(settings: &[&str]) -> Postgres {
+    let statistics = ["shared_preload_libraries = pg_stat_statements", "pg_stat_statements.track_utility = off"];
+    Postgres::new(&[&statistics, settings].concat())
+}
+
 /// The shards of the candidate config do not exist.
 async fn advise(cluster: &Cluster, more: &[&str]) -> String {
     let shards: Vec<_> = (0..4).map(|shard| format!("{}_future{shard}", cluster.url(0))).collect();
@@ -46,7 +51,7 @@ const CALLS: [u64; 7] = [10, 4, 3, 2, 0, 1, 0];
 
 #[tokio::test]
 async fn advise_weighs_pg_stat_statements_and_changes_nothing() {
-    let server = Postgres::new(&[]);
+    let server = server(&[]);
     let cluster = Cluster::on(&[&server]).await;
     run_workload(&cluster, SCHEMA).await;
     let last_write =
@@ -77,8 +82,7 @@ async fn advise_weighs_pg_stat_statements_and_changes_nothing() {
 
 #[tokio::test]
 async fn advise_reads_the_logs_that_postgres_writes() {
-    let server =
-        Postgres::new(&["logging_collector = on", "log_destination = 'stderr,csvlog'", "log_filename = 'all.log'"]);
+    let server = server(&["logging_collector = on", "log_destination = 'stderr,csvlog'", "log_filename = 'all.log'"]);
     let cluster = Cluster::on(&[&server]).await;
     cluster.connect(0).await.run(SCHEMA).await;
     run_workload(&cluster, "SET log_min_duration_statement = 0").await;

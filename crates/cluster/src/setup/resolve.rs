@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 
 use crate::config::{DatabaseConfig, ServerConfig, ShardUrl};
 use crate::control::ControlSession;
@@ -29,9 +29,12 @@ pub enum Found {
 /// Reads the stored topology through the config's shards, and changes nothing. Only the home shard has to be up.
 pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<Found> {
     let listed = Shard::unclaimed(&config.shards, server)?;
-    let answers = join_all(listed.iter().map(|shard| shard.identity())).await;
-    let home = listed.first().ok_or_else(|| Error::internal("a database has no shards"))?;
-    let Some(identity) = answers.first().cloned().transpose()?.flatten() else {
+    let (home, others) = listed.split_first().ok_or_else(|| Error::internal("a database has no shards"))?;
+    let (session, mut answers) = join(home.session(), join_all(others.iter().map(|shard| shard.identity()))).await;
+    let session = session?;
+    let identity = ShardIdentity::read(&session).await.map_err(|error| home.tag_error(error))?;
+    answers.insert(0, Ok(identity.clone()));
+    let Some(identity) = identity else {
         return match listed.iter().zip(&answers).find_map(|(shard, answer)| Some((shard, answer.clone().ok()??))) {
             Some((shard, identity)) => Err(mismatch(
                 format!("{home} has no shard map, but {shard} is already shard {} of a cluster", identity.shard),
@@ -43,7 +46,6 @@ pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<F
     if identity.shard != ShardId::HOME {
         return Err(misplaced(home, &identity));
     }
-    let session = home.session().await?;
     let stored = Stored::read(&session).await?;
     match stored.state {
         ShardState::Pending => return Ok(Found::Nothing),
