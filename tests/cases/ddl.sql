@@ -145,3 +145,44 @@ INSERT INTO pets VALUES ('k1'), ('k2'), ('k3'), ('k4');
 -- test: other shards cannot copy a temporary table's columns [refused, schema]
 CREATE TEMP TABLE draft (n int);
 CREATE TABLE fair (LIKE draft);
+
+-- test: INTO makes its table on every shard, wherever Postgres takes it [schema]
+(SELECT shard_key, id INTO first_copy FROM tickets WHERE id < 20);
+WITH few AS (TABLE first_copy) SELECT shard_key, id AS insert INTO UNLOGGED U&"second\005fcopy" FROM few UNION SELECT 'k1', 0;
+SELECT * FROM second_copy;
+
+-- test: INTO elsewhere gets Postgres's error [fails]
+DECLARE c CURSOR FOR SELECT id INTO nowhere FROM tickets;
+SELECT * FROM (SELECT 1 INTO nowhere) s;
+SELECT 1 UNION SELECT 2 INTO nowhere;
+
+-- test: a keyword that names a table is not read as an option [schema]
+CREATE TABLE index (shard_key varchar, n int);
+CREATE TABLE cascade (n int);
+INSERT INTO index SELECT shard_key, id FROM tickets;
+TRUNCATE index CASCADE;
+SELECT count(*) FROM index;
+
+-- test: a view is temporary only if it reads a temporary table [schema]
+CREATE TEMP TABLE few (n int);
+CREATE VIEW shadowed AS WITH few AS (SELECT shard_key FROM tickets) TABLE few;
+SELECT count(*) FROM shadowed;
+
+-- test: making a table from a query needs no INSERT privilege [schema, fails]
+GRANT CREATE ON SCHEMA public TO pg_monitor;
+GRANT SELECT ON tickets TO pg_monitor;
+ALTER DEFAULT PRIVILEGES FOR ROLE pg_monitor REVOKE INSERT ON TABLES FROM pg_monitor;
+SET ROLE pg_monitor;
+CREATE TABLE sealed AS SELECT shard_key, id FROM tickets;
+INSERT INTO sealed VALUES ('k1', 0);
+
+-- test: rare forms of schema changes reach every shard [schema]
+ALTER TABLE tickets ADD COLUMN packed text COMPRESSION pglz;
+CREATE TABLE rare (shard_key varchar, exclude int);
+INSERT INTO rare SELECT shard_key, length(packed) FROM tickets;
+DO LANGUAGE 'plpgsql' $$ BEGIN ALTER TABLE rare ADD n int; END $$;
+SELECT * INTO temp FROM rare;
+SELECT count(n) FROM temp;
+
+-- test: a conversion behind a rare form is not missed [refused, schema]
+ALTER TABLE shops ADD COLUMN packed text COMPRESSION pglz, ALTER id TYPE bigint USING id + 100;

@@ -6,6 +6,7 @@ pub mod lexer;
 pub mod parse;
 pub mod quote;
 pub mod redact;
+pub mod utility;
 
 /// Over twice what the deepest statement needs in a debug build. Only the part in use takes memory.
 pub const STACK_BYTES: usize = 16 << 20;

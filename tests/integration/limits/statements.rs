@@ -39,6 +39,7 @@ async fn absurd_nesting_is_an_error() {
         format!("SELECT 1 FROM {}", nested("notes JOIN ", "notes", " ON true")),
         format!("SELECT {}", nested("(", "1", ")")),
         format!("CREATE VIEW v AS SELECT {} FROM notes", nested("(", "id", ")")),
+        format!("ALTER TABLE notes ADD CHECK ({})", nested("NOT ", "true", "")),
         format!("SELECT {} FROM notes", nested("(", "id", "")),
         format!("SELECT {} FROM notes", nested("/*", "", "")),
         format!("SELECT {} id FROM notes", nested("/*", "", "*/")),
@@ -105,6 +106,21 @@ async fn long_lists_and_chains_that_users_send_work() {
     assert_eq!(client.execute(&format!("INSERT INTO notes VALUES {rows}"), &[]).await.unwrap(), 20_000);
     client.run("DELETE FROM notes WHERE id = 0").await;
     setup.assert_unharmed("long statements").await;
+}
+
+#[tokio::test]
+async fn long_schema_changes_work() {
+    let setup = Setup::new(|config| config).await;
+    let client = setup.router.connect().await;
+    let columns = list(1500, ", ", |n| format!("c{n} int CHECK (c{n} <> 1)"));
+    client.run(&format!("CREATE TABLE wide (shard_key varchar, {columns})")).await;
+    let alternatives = list(20_000, " OR ", |n| format!("id = {}", n + 91));
+    client.run(&format!("CREATE VIEW last_notes AS SELECT * FROM notes WHERE {alternatives}")).await;
+    let body = format!("SELECT length('{}')", "(".repeat(5_000_000));
+    client.run(&format!("CREATE FUNCTION long() RETURNS int LANGUAGE sql AS $${body}$$")).await;
+    assert_eq!(client.value("SELECT count(*), long() FROM wide").await, "0|5000000");
+    assert_eq!(setup.cluster.on_each("SELECT count(*) FROM last_notes").await, [["5"], ["5"]]);
+    setup.assert_unharmed("long schema changes").await;
 }
 
 #[tokio::test]

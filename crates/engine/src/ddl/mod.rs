@@ -72,7 +72,17 @@ async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Executi
     let Some(table) = created.find(|table| is_temporary == (table.schema == TEMPORARY_SCHEMA)) else {
         return Ok(outcome);
     };
+    // Default privileges may deny the owner INSERT, which Postgres does not ask for here.
+    let may_insert = "SELECT pg_catalog.has_table_privilege($1::pg_catalog.oid, 'INSERT')";
+    let is_denied = value(execution.txn, ShardId::HOME, may_insert, &[&table.oid.to_string()]).await? != "t";
+    let shards = if is_temporary { ShardSet::one(ShardId::HOME) } else { all_shards(execution.txn) };
+    for shard in shards.iter().filter(|_| is_denied) {
+        execution.txn.query(shard, &format!("GRANT INSERT ON {} TO CURRENT_USER", table.sql()), &[]).await?;
+    }
     let inserted = nested::run(&format!("INSERT INTO {} {}", table.sql(), fill.query), execution).await?;
+    for shard in shards.iter().filter(|_| is_denied) {
+        execution.txn.query(shard, &format!("REVOKE INSERT ON {} FROM CURRENT_USER", table.sql()), &[]).await?;
+    }
     Ok(DdlOutcome { rows: Vec::new(), tag: format!("SELECT {}", inserted.tag.rsplit(' ').next().unwrap_or_default()) })
 }
 

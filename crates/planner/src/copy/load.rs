@@ -1,6 +1,5 @@
 //! `COPY FROM`: where its rows go, and which omitted columns the router must fill in before they can.
 
-use super::syntax::Copy;
 use super::{Format, Options, check_is_on_client, data_columns};
 use crate::key_column::{KeyColumn, base_type_sql};
 use crate::write::Copies;
@@ -10,7 +9,9 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
 use shardwire_catalog::{Effects, Generated, Oid, Relation, RelationKind, TableColumn, Volatility, WriteCommand};
 use shardwire_sql::lexer::Statement;
+use shardwire_sql::parse::Name;
 use shardwire_sql::quote;
+use shardwire_sql::utility::Copy;
 
 #[derive(Debug)]
 pub struct CopyIn {
@@ -100,8 +101,8 @@ pub(super) fn plan(
     if !filled.is_empty() {
         let names = columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ");
         let (schema, name) = (quote::name(&table.schema), quote::name(&table.name));
-        let binary = if statement.is_word(1, "binary") { "BINARY " } else { "" };
-        plan.sql = format!("COPY {binary}{schema}.{name} ({names}) {}", statement.slice(copy.tail.clone()));
+        let (head, tail) = (statement.slice(copy.head.range()), statement.slice(copy.tail.range()));
+        plan.sql = format!("{head} {schema}.{name} ({names}) {tail}");
         plan.fill = fill(&filled, context);
     }
     plan.types = columns.iter().map(|column| column.type_oid).collect();
@@ -115,7 +116,7 @@ pub(super) fn plan(
             Placement::ByKey(KeyField { column, position, screens_null: may_skip && rejects_null })
         }
         None => {
-            check_copies_stay_equal(statement, copy, table, &given, &plan.options, context)?;
+            check_copies_stay_equal(copy, table, &given, &plan.options, context)?;
             Placement::Everywhere(Copies::of(table))
         }
     };
@@ -160,21 +161,18 @@ fn check_view(table: &Relation) -> Result<()> {
 
 /// `COPY` returns no rows to compare, so whatever each shard would compute for itself must be sure to agree.
 fn check_copies_stay_equal(
-    statement: &Statement,
     copy: &Copy,
     table: &Relation,
     given: &[&TableColumn],
     options: &Options,
     context: &Context,
 ) -> Result<()> {
-    let is_volatile_call = |at: usize| {
-        let name = statement.name(at).filter(|_| statement.is_symbol(at + 1, "("));
-        let schema = statement.name(at.wrapping_sub(2)).filter(|_| statement.is_symbol(at - 1, "."));
-        let functions = name.map(|name| context.catalog.functions(schema.as_deref(), &name, context.search_path));
-        functions.into_iter().flatten().any(|function| function.volatility == Volatility::Volatile)
+    let is_volatile = |called: &Name| {
+        let functions = context.catalog.functions(called.schema.as_deref(), &called.name, context.search_path);
+        functions.iter().any(|function| function.volatility == Volatility::Volatile)
     };
     let varies = |column: &&TableColumn| column.default_behavior.volatility != Volatility::Immutable;
-    let (what, hint) = if copy.filter.clone().into_iter().flatten().any(is_volatile_call) {
+    let (what, hint) = if copy.filter.iter().flatten().any(is_volatile) {
         ("a volatile function in WHERE", "Filter the file first.")
     } else if options.default.is_some() && options.format != Format::Binary && given.iter().any(varies) {
         ("the DEFAULT option", "Leave the columns that take their defaults out of the column list.")

@@ -1,22 +1,21 @@
 //! Plans `COPY`. The shards are sent the user's own statement wherever they can be, so they judge its options.
 
-mod cursor;
 mod load;
 mod options;
-mod syntax;
 mod unload;
 
 pub use self::load::{CopyIn, KeyField, Placement};
 pub use self::options::Columns;
 pub use self::options::{Format, Options};
-use self::syntax::{Copy, Direction, Subject};
 pub use self::unload::{CopyOut, Producer};
-use super::{Context, Destination, Probes, Route, router};
+use super::{Context, Destination, Probes, Route, router, unreadable};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_catalog::{Generated, Relation, TableColumn, WriteCommand};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
+use shardwire_sql::parse::{Name, Unreadable};
+use shardwire_sql::utility::{self, Copy, CopyDirection, CopySubject, Kind};
 
 #[derive(Debug)]
 pub enum Planned {
@@ -26,14 +25,14 @@ pub enum Planned {
 
 pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     let mut route = Route::fixed(Destination::Distributed, Access::Read);
-    let Some(copy) = syntax::parse(statement) else { return Ok(route) };
+    let Ok(copy) = parse(statement) else { return Ok(route) };
     match &copy.subject {
-        Subject::Query(span) => {
-            let query = router::route(&OwnedStatement::new(statement.slice(span.clone()))?.statement(), context)?;
+        CopySubject::Query(span) => {
+            let query = router::route(&OwnedStatement::new(statement.slice(span.range()))?.statement(), context)?;
             (route.access, route.effects, route.unknown_names) = (query.access, query.effects, query.unknown_names);
         }
-        Subject::Table { name, .. } => match relation(name, context) {
-            Some(table) if copy.direction == Direction::In => {
+        CopySubject::Table { name, .. } => match relation(name, context) {
+            Some(table) if copy.direction == CopyDirection::In => {
                 (route.access, route.effects) = (Access::Write, load::effects(table));
             }
             Some(_) => {}
@@ -44,31 +43,36 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
 }
 
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Planned> {
-    let copy = syntax::parse(statement).ok_or_else(|| {
-        Error::refused("this form of COPY is not supported", "Write COPY table (columns) FROM STDIN WITH (options).")
-    })?;
+    let copy = parse(statement).map_err(|problem| unreadable::utility_refusal(statement, problem))?;
     let options = Options::new(&copy.options)?;
     let (name, columns) = match &copy.subject {
-        Subject::Query(span) => {
-            return unload::query(statement, &copy, span.clone(), options, context, probes).map(Planned::Out);
+        CopySubject::Query(span) => {
+            return unload::query(statement, &copy, *span, options, context, probes).map(Planned::Out);
         }
-        Subject::Table { name, columns } => (name, columns.as_deref()),
+        CopySubject::Table { name, columns } => (name, columns.as_deref()),
     };
     let table = relation(name, context);
     let fault = table.and_then(|table| match copy.direction {
-        Direction::In => table.write_fault(WriteCommand::Insert),
-        Direction::Out => table.fault.as_ref(),
+        CopyDirection::In => table.write_fault(WriteCommand::Insert),
+        CopyDirection::Out => table.fault.as_ref(),
     });
     if let Some(fault) = fault {
         return Err(fault.clone());
     }
     match copy.direction {
-        Direction::In => load::plan(statement, &copy, table, columns, options, context).map(Planned::In),
-        Direction::Out => unload::table(statement, &copy, table, columns, options, context).map(Planned::Out),
+        CopyDirection::In => load::plan(statement, &copy, table, columns, options, context).map(Planned::In),
+        CopyDirection::Out => unload::table(statement, &copy, table, columns, options, context).map(Planned::Out),
     }
 }
 
-fn relation<'a>(name: &cursor::TableName, context: &Context<'a>) -> Option<&'a Relation> {
+fn parse(statement: &Statement) -> Result<Copy, Unreadable> {
+    match utility::parse(statement)?.kind {
+        Kind::Copy(copy) => Ok(copy),
+        _ => Err(Unreadable::Syntax(0)),
+    }
+}
+
+fn relation<'a>(name: &Name, context: &Context<'a>) -> Option<&'a Relation> {
     context.catalog.relation(name.schema.as_deref(), &name.name, context.search_path)
 }
 

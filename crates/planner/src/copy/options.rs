@@ -5,6 +5,7 @@
 
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
+use shardwire_sql::utility::CopyArgument;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -12,15 +13,6 @@ pub enum Format {
     Text,
     Csv,
     Binary,
-}
-
-/// The argument of an option, as the grammar tells them apart.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Argument {
-    Absent,
-    Text(String),
-    Star,
-    Names(Vec<String>),
 }
 
 /// The columns that a `FORCE_…` option applies to.
@@ -79,7 +71,7 @@ impl Options {
         }
     }
 
-    pub fn new(list: &[(String, Argument)]) -> Result<Self> {
+    pub fn new(list: &[(String, CopyArgument)]) -> Result<Self> {
         let given = |wanted: &str| list.iter().find(|(name, _)| name == wanted).map(|(_, argument)| argument);
         let mut options = Self::of(given("format").map_or(Ok(Format::Text), format_named)?);
         for (name, argument) in list {
@@ -94,8 +86,8 @@ impl Options {
         Ok(options)
     }
 
-    fn set(&mut self, name: &str, argument: &Argument) -> Result<()> {
-        let text = argument.text();
+    fn set(&mut self, name: &str, argument: &CopyArgument) -> Result<()> {
+        let text = text_of(argument);
         let byte = text.bytes().next().unwrap_or_default();
         match name {
             "format" | "freeze" => {}
@@ -105,9 +97,9 @@ impl Options {
             "null" => self.null = text.into_bytes(),
             "default" => self.default = Some(text.into_bytes()),
             "header" => self.header = has_header(argument)?,
-            "force_quote" => self.force_quote = argument.columns(),
-            "force_null" => self.force_null = argument.columns(),
-            "force_not_null" => self.force_not_null = argument.columns(),
+            "force_quote" => self.force_quote = columns_of(argument),
+            "force_null" => self.force_null = columns_of(argument),
+            "force_not_null" => self.force_not_null = columns_of(argument),
             "encoding" => self.set_encoding(&text),
             "on_error" => self.skips_bad_rows = !text.eq_ignore_ascii_case("stop"),
             "log_verbosity" if !text.eq_ignore_ascii_case("verbose") => {}
@@ -152,39 +144,78 @@ const ENCODINGS_THAT_EMBED_ASCII: [&str; 17] = [
     "johab",
 ];
 
-impl Argument {
-    fn text(&self) -> String {
-        match self {
-            Self::Absent => String::new(),
-            Self::Text(text) => text.clone(),
-            Self::Star => "*".into(),
-            Self::Names(names) => names.join("."),
-        }
-    }
-
-    fn columns(&self) -> Columns {
-        match self {
-            Self::Star => Columns::All,
-            Self::Names(names) => Columns::Named(names.clone()),
-            Self::Absent | Self::Text(_) => Columns::Named(Vec::new()),
-        }
+fn text_of(argument: &CopyArgument) -> String {
+    match argument {
+        CopyArgument::Absent => String::new(),
+        CopyArgument::Text(text) => text.clone(),
+        CopyArgument::Star => "*".into(),
+        CopyArgument::Names(names) => names.join("."),
     }
 }
 
-fn format_named(argument: &Argument) -> Result<Format> {
-    match &*argument.text() {
+fn columns_of(argument: &CopyArgument) -> Columns {
+    match argument {
+        CopyArgument::Star => Columns::All,
+        CopyArgument::Names(names) => Columns::Named(names.clone()),
+        CopyArgument::Absent | CopyArgument::Text(_) => Columns::Named(Vec::new()),
+    }
+}
+
+fn format_named(argument: &CopyArgument) -> Result<Format> {
+    match &*text_of(argument) {
         "text" => Ok(Format::Text),
         "csv" => Ok(Format::Csv),
         "binary" => Ok(Format::Binary),
-        _ if *argument == Argument::Absent => Err(Error::new(sqlstate::SYNTAX_ERROR, "format requires a parameter")),
+        _ if *argument == CopyArgument::Absent => {
+            Err(Error::new(sqlstate::SYNTAX_ERROR, "format requires a parameter"))
+        }
         other => Err(Error::new(sqlstate::INVALID_PARAMETER_VALUE, format!("COPY format \"{other}\" not recognized"))),
     }
 }
 
-fn has_header(argument: &Argument) -> Result<bool> {
-    match &*argument.text().to_ascii_lowercase() {
+fn has_header(argument: &CopyArgument) -> Result<bool> {
+    match &*text_of(argument).to_ascii_lowercase() {
         "" | "1" | "true" | "on" | "match" => Ok(true),
         "0" | "false" | "off" => Ok(false),
         _ => Err(Error::new(sqlstate::SYNTAX_ERROR, "header requires a Boolean value or \"match\"")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use shardwire_sql::lexer::OwnedStatement;
+
+    fn options(sql: &str) -> Result<Options> {
+        Options::new(&super::super::parse(&OwnedStatement::new(sql)?.statement()).unwrap().options)
+    }
+
+    #[test]
+    fn old_and_new_syntax_mean_the_same() {
+        let expected = Options {
+            delimiter: b'\t',
+            null: b"NA".to_vec(),
+            header: true,
+            quote: b'\'',
+            escape: b'\'',
+            force_not_null: Columns::Named(vec!["a".into(), "B".into()]),
+            ..Options::of(Format::Csv)
+        };
+        for sql in [
+            r#"COPY t FROM STDIN (DELIMITER E'\t', FORMAT 'csv', NULL "NA", HEADER +1,
+                QUOTE '''', FORCE_NOT_NULL (A, 'B'))"#,
+            r#"copy t from stdin with delimiter as E'\t' null 'NA' csv header quote $$'$$
+                force not null a, "B" freeze"#,
+            r#"COPY t FROM STDIN USING DELIMITERS E'\t' CSV HEADER FORCE NOT NULL a, "B" NULL 'NA' QUOTE '''' WHERE a"#,
+        ] {
+            assert_eq!(options(sql).unwrap(), expected, "{sql}");
+        }
+        assert_eq!(options("COPY BINARY t FROM STDIN").unwrap(), Options::of(Format::Binary));
+        assert_eq!(options("COPY t TO STDIN WITH (FORMAT binary, FREEZE on)").unwrap(), Options::of(Format::Binary));
+    }
+
+    #[test]
+    fn an_unknown_option_is_not_ignored() {
+        assert_eq!(options("COPY t FROM STDIN (turbo)").unwrap_err().code(), "42601");
     }
 }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use super::cursor::Span;
-use super::syntax::Copy;
 use super::{Options, check_is_on_client, data_columns};
 use crate::write::{self, Write};
 use crate::{Arguments, Context, Destination, Outline, Probes, Read, shard_list};
@@ -13,8 +11,9 @@ use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_catalog::{Effects, Oid, Relation};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
-use shardwire_sql::parse::{self, Body};
+use shardwire_sql::parse::{self, Body, Span};
 use shardwire_sql::quote;
+use shardwire_sql::utility::Copy;
 
 #[derive(Debug)]
 pub struct CopyOut {
@@ -80,7 +79,7 @@ pub(super) fn query(
     context: &Context,
     probes: &mut Probes,
 ) -> Result<CopyOut> {
-    let owned = OwnedStatement::new(statement.slice(span))?;
+    let owned = OwnedStatement::new(statement.slice(span.range()))?;
     let query = owned.statement();
     let route = crate::router::route(&query, context)?;
     let destination = route.destination(&Arguments { statement: &query, parameters: &[], types: &[] }, context.map);
@@ -102,7 +101,7 @@ pub(super) fn query(
             let names: Vec<String> = columns.into_iter().map(|column| column.name).collect();
             let nulls =
                 names.iter().map(|name| format!("NULL AS {}", quote::name(name))).collect::<Vec<_>>().join(", ");
-            let sql = format!("COPY (SELECT {nulls} WHERE false) {}", statement.slice(copy.tail.clone()));
+            let sql = format!("COPY (SELECT {nulls} WHERE false) {}", statement.slice(copy.tail.range()));
             (sql, planned(&query, names, &options, context, probes)?)
         }
     };

@@ -5,8 +5,9 @@
 use super::{resolve, splice};
 use crate::Context;
 use shardwire_catalog::Oid;
-use shardwire_catalog::phrases::Phrases;
 use shardwire_sql::lexer::Statement;
+use shardwire_sql::parse::Span;
+use shardwire_sql::utility::Select;
 
 /// pg_dump leaves out a schema whose name starts with `pg_`, but fails if a table's schema is not listed at all.
 const SCHEMAS: &str = "(SELECT tableoid, oid, nspowner, nspacl, \
@@ -24,30 +25,48 @@ pub struct DumpQuery {
     pub positions: Vec<Oid>,
 }
 
-pub fn plan(statement: &Statement, context: &Context) -> Option<DumpQuery> {
+#[derive(Clone, Copy)]
+enum Question {
+    Schemas,
+    Sequences,
+    Position,
+}
+
+/// The tokens after `SELECT`.
+const OPENINGS: [(&str, Question); 5] = [
+    ("n . tableoid , n . oid , n . nspname , n . nspowner ,", Question::Schemas),
+    ("format_type ( seqtypid ,", Question::Sequences),
+    ("seqrelid , format_type ( seqtypid ,", Question::Sequences),
+    ("last_value from", Question::Position),
+    ("last_value , is_called from", Question::Position),
+];
+
+fn question(statement: &Statement) -> Option<Question> {
     let starts_with =
         |text: &str| text.split(' ').zip(1..).all(|(token, at)| statement.spelling(at).eq_ignore_ascii_case(token));
-    let relation = || {
-        let from = statement.find_outer(0..usize::MAX, |at| statement.is_word(at, "from")) + 1;
-        statement.qualified_name(from).and_then(|(name, next)| Some((resolve(&name, context)?, from..next)))
-    };
-    if starts_with("n . tableoid , n . oid , n . nspname , n . nspowner ,") {
-        let (_, name) = relation().filter(|(found, _)| found.name == "pg_namespace")?;
-        Some(DumpQuery { sql: splice(statement, &[(name, SCHEMAS)]), positions: Vec::new() })
-    } else if starts_with("format_type ( seqtypid ,") || starts_with("seqrelid , format_type ( seqtypid ,") {
-        let (_, name) = relation().filter(|(found, _)| found.name == "pg_sequence")?;
-        Some(sequences(statement, name, context))
-    } else if starts_with("last_value from") || starts_with("last_value , is_called from") {
-        let (sequence, name) = relation().filter(|(found, _)| found.is_spread())?;
-        let is_whole = name.end == statement.tokens.len();
-        is_whole.then(|| DumpQuery { sql: splice(statement, &[(name, "spread")]), positions: vec![sequence.oid] })
-    } else {
-        None
+    OPENINGS.iter().find(|(opening, _)| starts_with(opening)).map(|&(_, question)| question)
+}
+
+pub fn is_known(statement: &Statement) -> bool {
+    question(statement).is_some()
+}
+
+pub fn plan(statement: &Statement, select: &Select, context: &Context) -> Option<DumpQuery> {
+    let (name, span) = select.table.as_ref()?;
+    let relation = resolve(name, context)?;
+    let replaced = |by, positions| DumpQuery { sql: splice(statement, &[(*span, by)]), positions };
+    match question(statement)? {
+        Question::Schemas if relation.name == "pg_namespace" => Some(replaced(SCHEMAS, Vec::new())),
+        Question::Sequences if relation.name == "pg_sequence" => Some(sequences(statement, select, *span, context)),
+        Question::Position if relation.is_spread() && span.end == statement.tokens.len() => {
+            Some(replaced("spread", vec![relation.oid]))
+        }
+        _ => None,
     }
 }
 
 /// Shows each spread sequence with the increment that its user asked for.
-fn sequences(statement: &Statement, name: std::ops::Range<usize>, context: &Context) -> DumpQuery {
+fn sequences(statement: &Statement, select: &Select, name: Span, context: &Context) -> DumpQuery {
     let spread = context.catalog.relations().filter(|found| found.is_spread());
     let spread: Vec<Oid> = spread.map(|sequence| sequence.oid).collect();
     let list = spread.iter().map(Oid::to_string).collect::<Vec<_>>().join(",");
@@ -57,12 +76,10 @@ fn sequences(statement: &Statement, name: std::ops::Range<usize>, context: &Cont
          FROM pg_catalog.pg_sequence) pg_sequence",
         context.map.shard_count()
     );
-    let call = name.end + 1;
-    match statement.after(call, "pg_get_sequence_data").and_then(|at| statement.inside(at)) {
-        Some(arguments) => DumpQuery {
-            sql: splice(statement, &[(name, &options), (call..arguments.end + 1, SEQUENCE_DATA)]),
-            positions: spread,
-        },
+    match select.joined_call.as_ref().filter(|call| call.function.is_built_in("pg_get_sequence_data")) {
+        Some(call) => {
+            DumpQuery { sql: splice(statement, &[(name, &options), (call.span, SEQUENCE_DATA)]), positions: spread }
+        }
         None => DumpQuery { sql: splice(statement, &[(name, &options)]), positions: Vec::new() },
     }
 }

@@ -1,7 +1,7 @@
-//! Schema changes and other utility statements, classified from their tokens.
+//! Schema changes and other utility statements, planned from their syntax trees.
 //!
-//! Tokens only say where a statement must run. Whether shards can enforce its result is judged afterwards, from the
-//! catalog that it leaves, so a statement that is misread here is still refused there.
+//! The tree only says where a statement must run. Whether shards can enforce its result is judged afterwards, from the
+//! catalog that it leaves.
 
 mod alter_table;
 mod concurrent;
@@ -12,21 +12,19 @@ mod sequence;
 mod server;
 mod targets;
 
-use std::ops::Range;
-
 pub use self::concurrent::Concurrent;
 pub use self::dump::DumpQuery;
 pub use self::fill::Fill;
 pub use self::sequence::SetSequence;
 use super::splice::Edits;
-use super::{Arguments, Context, Destination, Outline, Route, shard_list};
+use super::{Arguments, Context, Destination, Outline, Route, shard_list, unreadable};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
-use shardwire_catalog::phrases::{Phrases, QualifiedName};
 use shardwire_catalog::{Effects, Oid, Relation, WriteCommand};
-use shardwire_sql::lexer::{Kind, Statement};
-use shardwire_sql::parse::Span;
+use shardwire_sql::lexer::{self, Statement};
+use shardwire_sql::parse::{Name, Span};
+use shardwire_sql::utility::{self, Kind, Level, Utility};
 
 const COMMANDS: &str = "create alter drop grant revoke comment security reassign import refresh truncate lock \
     vacuum analyze analyse cluster reindex checkpoint load do call";
@@ -37,6 +35,8 @@ pub struct Ddl {
     pub effects: Effects,
     /// It names something that the catalog lacks, or may.
     unknown_names: bool,
+    /// It changes the settings that new connections start with.
+    alters_defaults: bool,
 }
 
 #[derive(Debug)]
@@ -109,7 +109,7 @@ pub enum Text {
 }
 
 pub fn claims(statement: &Statement, context: &Context) -> bool {
-    statement.is_any(0, COMMANDS) || statement.is_any(0, "select with") && query(statement, context).is_some()
+    statement.is_any(0, COMMANDS) || query(statement, context).is_some()
 }
 
 pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
@@ -124,111 +124,114 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
             _ => route,
         };
         (route.effects, route.unknown_names) = (ddl.effects, ddl.unknown_names);
+        route.alters_defaults = ddl.alters_defaults;
     }
-    let has_parameters = statement.tokens.iter().any(|token| token.kind == Kind::Parameter);
+    let has_parameters = statement.tokens.iter().any(|token| token.kind == lexer::Kind::Parameter);
     route.describable = has_parameters || statement.is_any(0, "select call");
     route.reads_literals = true;
-    route.alters_defaults = statement.is_word(0, "alter")
-        && statement.is_any(1, "role user database")
-        && (statement.is_any(3, "set reset") || statement.is_any(6, "set reset"));
     Ok(route)
 }
 
 pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
-    if statement.is_any(0, "select with") {
+    if !statement.is_any(0, COMMANDS) {
         return query(statement, context).unwrap_or_else(|| Err(Error::internal("not a utility statement")));
     }
-    if statement.is_any(0, "do call") {
-        return procedure::plan(statement, context);
+    let utility = parse(statement)?;
+    if let Kind::Do { .. } | Kind::Call(_) = utility.kind {
+        return procedure::plan(statement, &utility.kind, context);
     }
-    if let Some(action) = server::plan(statement, context)? {
-        return Ok(action.into());
+    if let Some(action) = server::plan(statement, &utility, context)? {
+        return Ok(Ddl { alters_defaults: matches!(utility.kind, Kind::SetDefault), ..action.into() });
     }
-    let is_temporary = targets::are_temporary(statement, context)?;
-    let action = match statement.name(0).as_deref().unwrap_or_default() {
-        "refresh" => Action::AtHome(Access::Write),
-        _ if names_large_object(statement) => Action::AtHome(Access::Write),
-        "lock" => lock(statement, context),
-        "truncate" => return truncate(statement, context, is_temporary),
-        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" if is_temporary => {
-            Action::AtHome(Access::Write)
+    let is_temporary = targets::are_temporary(&utility, context)?;
+    let tables = || utility.relations.iter().map(|name| resolve(name, context));
+    let action = match utility.kind {
+        _ if utility.level == Level::LargeObject => Action::AtHome(Access::Write),
+        Kind::Refresh => Action::AtHome(Access::Write),
+        Kind::Lock if tables().all(is_at_home) => Action::AtHome(Access::Read),
+        Kind::Lock => Action::Lock,
+        Kind::Truncate { restarts_identity } => {
+            return truncate(tables().collect(), restarts_identity, is_temporary, context);
         }
-        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" => {
-            Action::Maintain { text: Text::of(statement), in_transaction: analyze_without_waiting(statement) }
-        }
-        _ => change(statement, context, is_temporary)?,
+        Kind::Maintain if is_temporary => Action::AtHome(Access::Write),
+        Kind::Maintain => Action::Maintain { text: Text::of(statement), in_transaction: None },
+        // It locks catalogs that a server's databases share until the commit, so a shard would wait for its neighbour.
+        Kind::AnalyzeAll => Action::Maintain {
+            text: Text::of(statement),
+            in_transaction: Some(Text::Differs {
+                home: statement.sql().into(),
+                others: "ANALYZE (SKIP_LOCKED)".into(),
+            }),
+        },
+        _ => change(statement, &utility, context, is_temporary)?,
     };
     Ok(Ddl { effects: Effects { temporary: is_temporary, ..Effects::default() }, ..action.into() })
 }
 
-/// A bare `ANALYZE` locks catalogs that a server's databases share until the commit, so a shard would wait for its
-/// neighbour.
-fn analyze_without_waiting(statement: &Statement) -> Option<Text> {
-    let is_bare = (0..statement.tokens.len()).all(|at| statement.is_any(at, "analyze analyse verbose"));
-    is_bare.then(|| Text::Differs { home: statement.sql().into(), others: "ANALYZE (SKIP_LOCKED)".into() })
+fn parse(statement: &Statement) -> Result<Utility> {
+    utility::parse(statement).map_err(|problem| unreadable::utility_refusal(statement, problem))
 }
 
-/// The few queries that act on the schema, or on sequences.
+/// The few queries that act on the schema, or on sequences. A look at the tokens spares all others a second parse.
 fn query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
-    let plain = || {
-        sequence::plan(statement).map(Action::SetSequence).or_else(|| dump::plan(statement, context).map(Action::Dump))
+    let is_special =
+        sequence::may_set(statement) || dump::is_known(statement) || procedure::may_call(statement, context);
+    if !(statement.is_word(0, "select") && is_special || fill::may_select_into(statement)) {
+        return None;
+    }
+    let utility = match parse(statement) {
+        Ok(utility) => utility,
+        Err(refusal) => return Some(Err(refusal)),
     };
-    (plain().map(|action| Ok(action.into())))
-        .or_else(|| fill::select_into(statement, context))
-        .or_else(|| procedure::changes_schema(statement, context).then(|| procedure::plan(statement, context)))
+    match &utility.kind {
+        Kind::SelectInto(into) => Some(fill::select_into(statement, into, utility.created.as_ref()?, context)),
+        Kind::Select(select) if select.only_calls.as_ref().is_some_and(|to| procedure::changes_schema(to, context)) => {
+            Some(procedure::plan(statement, &utility.kind, context))
+        }
+        Kind::Select(select) => (sequence::plan(statement, select).map(Action::SetSequence))
+            .or_else(|| dump::plan(statement, select, context).map(Action::Dump))
+            .map(|action| Ok(action.into())),
+        _ => None,
+    }
 }
 
-fn change(statement: &Statement, context: &Context, is_temporary: bool) -> Result<Action> {
+fn change(statement: &Statement, utility: &Utility, context: &Context, is_temporary: bool) -> Result<Action> {
     let scope = if is_temporary { Scope::Temporary } else { Scope::EveryShard };
-    if let Some(action) = fill::create_as(statement, context, scope)? {
-        return Ok(action);
+    if let (Kind::CreateAs(create), Some(created)) = (&utility.kind, &utility.created) {
+        return fill::create_as(statement, create, &created.name, context, scope);
     }
-    if !is_temporary && let Some(concurrent) = concurrent::plan(statement, context) {
+    if !is_temporary && let Some(concurrent) = concurrent::plan(statement, &utility.kind, context) {
         return Ok(Action::Concurrent(concurrent));
     }
     let mut change = Change::new(scope, Text::of(statement));
-    change.needs_empty = alter_table::check(statement, context)?;
-    change.key_limit = alter_table::key_limit(statement, context);
-    change.unparks = sequence::narrowed(statement, context);
+    if let Some(target) = utility.relations.first().and_then(|name| resolve(name, context)) {
+        if let Kind::AlterTable(actions) = &utility.kind {
+            change.needs_empty = alter_table::check(statement, target, actions, context)?;
+            change.key_limit = alter_table::key_limit(target, actions);
+        }
+        change.unparks = sequence::narrowed(target, &utility.kind, context);
+    }
     // An enum's new values can be used early only if they were added outside any savepoint.
-    change.is_repeatable = !statement.is_word(1, "type");
-    change.is_unseen = !is_temporary && is_unseen(statement);
+    change.is_repeatable = !matches!(utility.kind, Kind::DefineType);
+    change.is_unseen = !is_temporary && is_unseen(&utility.kind);
     Ok(Action::Change(change))
 }
 
-fn is_unseen(statement: &Statement) -> bool {
-    const PHRASES: [&str; 6] = ["comment on", "grant", "revoke", "create index", "create statistics", "alter default"];
-    let end = statement.tokens.len();
-    let does_more = |at| statement.is_symbol(at, ",") || statement.is_word(at, "rename");
-    let sets_owner = statement.is_word(0, "alter")
-        && statement.after(end.saturating_sub(3), "owner to").is_some()
-        && statement.find_outer(0..end, does_more) == end;
-    // The catalog holds what the expressions and the condition of an index call.
-    let indexes_code = statement.after(0, "create index").is_some()
-        && (0..end).filter(|&at| statement.is_symbol(at, "(") || statement.is_word(at, "where")).count() > 1;
-    sets_owner || (!indexes_code && PHRASES.iter().any(|phrase| statement.after(0, phrase).is_some()))
+fn is_unseen(kind: &Kind) -> bool {
+    match kind {
+        Kind::Comment | Kind::Privileges | Kind::CreateStatistics | Kind::SetOwner => true,
+        // The catalog holds what the expressions and the condition of an index call.
+        Kind::CreateIndex(index) => !index.is_unique && !index.has_code,
+        _ => false,
+    }
 }
 
-/// Large objects live on the home shard.
-fn names_large_object(statement: &Statement) -> bool {
-    let on = statement.find_outer(0..usize::MAX, |at| statement.is_word(at, "on"));
-    statement.after(0, "alter large object").is_some()
-        || statement.is_any(0, "grant revoke comment security") && statement.after(on, "on large object").is_some()
-}
-
-fn lock(statement: &Statement, context: &Context) -> Action {
-    let is_at_home = targets::listed(statement, 1).iter().all(|name| is_at_home(resolve(name, context)));
-    if is_at_home { Action::AtHome(Access::Read) } else { Action::Lock }
-}
-
-fn truncate(statement: &Statement, context: &Context, is_temporary: bool) -> Result<Ddl> {
-    let tables: Vec<_> = targets::listed(statement, 1).iter().map(|name| resolve(name, context)).collect();
+fn truncate(tables: Vec<Option<&Relation>>, restarts: bool, is_temporary: bool, context: &Context) -> Result<Ddl> {
     let mut effects = Effects { temporary: is_temporary, ..Effects::default() };
     for table in tables.iter().flatten() {
         table.write_fault(WriteCommand::Truncate).cloned().map_or(Ok(()), Err)?;
         effects.merge(&table.on_write(WriteCommand::Truncate).effects);
     }
-    let restarts = (1..statement.tokens.len()).any(|at| statement.after(at, "restart identity").is_some());
     let action = if tables.iter().all(|table| is_at_home(*table)) {
         Action::AtHome(Access::Write)
     } else {
@@ -245,20 +248,20 @@ fn is_at_home(relation: Option<&Relation>) -> bool {
     })
 }
 
-fn resolve<'a>(name: &QualifiedName, context: &Context<'a>) -> Option<&'a Relation> {
+fn resolve<'a>(name: &Name, context: &Context<'a>) -> Option<&'a Relation> {
     context.catalog.relation(name.schema.as_deref(), &name.name, context.search_path)
 }
 
-/// The statement's text with these tokens replaced. An empty range inserts.
-fn splice(statement: &Statement, edits: &[(Range<usize>, &str)]) -> String {
+/// The statement's text with these tokens replaced. An empty span inserts.
+fn splice(statement: &Statement, edits: &[(Span, &str)]) -> String {
     let mut all = Edits::default();
-    edits.iter().for_each(|(range, text)| all.replace(Span::new(range.start, range.end), *text));
+    edits.iter().for_each(|&(span, text)| all.replace(span, text));
     all.apply(statement)
 }
 
 impl From<Action> for Ddl {
     fn from(action: Action) -> Self {
-        Self { action, effects: Effects::default(), unknown_names: false }
+        Self { action, effects: Effects::default(), unknown_names: false, alters_defaults: false }
     }
 }
 

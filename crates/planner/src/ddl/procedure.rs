@@ -10,26 +10,27 @@ use shardwire_base::error::{Error, Result};
 use shardwire_catalog::phrases::Phrases;
 use shardwire_catalog::{CodeBody, Relation};
 use shardwire_sql::lexer::Statement;
+use shardwire_sql::parse::Name;
+use shardwire_sql::utility::Kind;
 
-/// Whether the query is just a call of a function that may change the schema.
-pub fn changes_schema(statement: &Statement, context: &Context) -> bool {
-    let at = if statement.is_symbol(1, "*") { statement.skip(2, "from") } else { 1 };
-    let Some((name, next)) = statement.qualified_name(at) else { return false };
-    let is_alone =
-        |arguments: std::ops::Range<usize>| statement.skip(arguments.end + 1, "as") + 1 >= statement.tokens.len();
-    statement.inside(next).is_some_and(is_alone)
-        && context
-            .catalog
-            .functions(name.schema.as_deref(), &name.name, context.search_path)
-            .iter()
-            .any(|function| function.reach.changes_schema)
+/// Whether the query starts with a call of a function that may change the schema.
+pub fn may_call(statement: &Statement, context: &Context) -> bool {
+    let at = if statement.is_symbol(1, "*") { 3 } else { 1 };
+    statement.qualified_name(at).is_some_and(|(called, next)| {
+        statement.is_symbol(next, "(") && changes_schema(&Name { schema: called.schema, name: called.name }, context)
+    })
 }
 
-pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
-    let is_block = statement.is_word(0, "do");
-    let (what, body) = match is_block {
-        true => ("DO block", block(statement)),
-        false => ("routine", CodeBody::of_tokens(statement, 1..statement.tokens.len())),
+pub fn changes_schema(called: &Name, context: &Context) -> bool {
+    let overloads = context.catalog.functions(called.schema.as_deref(), &called.name, context.search_path);
+    overloads.iter().any(|function| function.reach.changes_schema)
+}
+
+pub fn plan(statement: &Statement, kind: &Kind, context: &Context) -> Result<Ddl> {
+    let is_block = matches!(kind, Kind::Do { .. });
+    let (what, body) = match kind {
+        Kind::Do { language, code } => ("DO block", block(statement, language.as_deref(), *code)),
+        _ => ("routine", CodeBody::of_tokens(statement, 1..statement.tokens.len())),
     };
     let summary = context.catalog.summary(&body);
     let (reach, mut effects) = (summary.behavior.reach, summary.behavior.effects);
@@ -66,21 +67,17 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
         Action::AtHome(Access::Write)
     };
     // A name in a block that the catalog lacks may be a variable, or a table that is too new.
-    let is_unknown = || {
-        statement.qualified_name(1).is_some_and(|(name, _)| {
-            context.catalog.functions(name.schema.as_deref(), &name.name, context.search_path).is_empty()
-        })
+    let unknown_names = match kind {
+        Kind::Call(called) => {
+            context.catalog.functions(called.schema.as_deref(), &called.name, context.search_path).is_empty()
+        }
+        _ => is_block,
     };
-    Ok(Ddl { action, effects, unknown_names: is_block || statement.is_word(0, "call") && is_unknown() })
+    Ok(Ddl { effects, unknown_names, ..action.into() })
 }
 
-fn block(statement: &Statement) -> CodeBody {
-    let end = statement.tokens.len();
-    let language = (1..end).find_map(|at| statement.after(at, "language"));
-    let code = (1..end).filter(|&at| Some(at) != language).find_map(|at| statement.string(at));
-    let is_plpgsql =
-        language.is_none_or(|at| statement.spelling(at).trim_matches(['\'', '"']).eq_ignore_ascii_case("plpgsql"));
-    match code.filter(|_| is_plpgsql) {
+fn block(statement: &Statement, language: Option<&str>, code: usize) -> CodeBody {
+    match statement.string(code).filter(|_| language.is_none_or(|language| language == "plpgsql")) {
         Some(code) => CodeBody::of_text(&String::from_utf8_lossy(&code)),
         None => CodeBody { is_opaque: true, ..CodeBody::default() },
     }

@@ -2,11 +2,11 @@
 
 use foldhash::HashSet;
 
-use super::{alter_table, resolve, splice};
+use super::splice;
 use crate::Context;
-use shardwire_catalog::phrases::Phrases;
-use shardwire_catalog::{Oid, Relation, RelationKind, SYSTEM_SCHEMA};
+use shardwire_catalog::{Oid, Relation, RelationKind};
 use shardwire_sql::lexer::Statement;
+use shardwire_sql::utility::{Kind, Select, TableAction};
 
 /// `SELECT setval(...)`, with any clauses after it.
 #[derive(Debug)]
@@ -16,40 +16,30 @@ pub struct SetSequence {
     pub reads_tables: bool,
 }
 
-pub fn plan(statement: &Statement) -> Option<SetSequence> {
-    let (name, next) = statement.qualified_name(statement.after(0, "select")?)?;
-    if name.name != "setval" || name.schema.is_some_and(|schema| schema != SYSTEM_SCHEMA) {
-        return None;
-    }
-    let list = statement.inside(next)?;
-    let has_alias =
-        statement.name(list.end + 1).is_some() && !statement.is_any(list.end + 1, "from where isnull notnull");
-    let item_end = if has_alias { statement.skip(list.end + 1, "as") + 1 } else { list.end + 1 };
-    let end = statement.tokens.len();
-    let arguments: Vec<_> = statement.items(list).into_iter().map(|item| statement.slice(item)).collect();
+/// Whether the query starts with `setval` or `pg_catalog.setval`.
+pub fn may_set(statement: &Statement) -> bool {
+    [1, 3].into_iter().any(|at| statement.name(at).is_some_and(|name| name == "setval"))
+}
+
+pub fn plan(statement: &Statement, select: &Select) -> Option<SetSequence> {
+    let call = select.item.as_ref().filter(|call| call.function.is_built_in("setval"))?;
+    let arguments: Vec<_> = call.arguments.iter().map(|argument| statement.slice(argument.range())).collect();
     let (sequence, value, is_called) = match arguments[..] {
-        _ if item_end < end && !statement.is_any(item_end, "from where") => return None,
         [sequence, value] => (sequence, value, "true"),
         [sequence, value, is_called] => (sequence, value, is_called),
         _ => return None,
     };
     let texts = format!("({sequence})::regclass::text, ({value})::int8::text, ({is_called})::bool::text");
-    let reads_tables = (0..end).any(|at| statement.is_word(at, "from"));
-    Some(SetSequence { arguments: splice(statement, &[(1..item_end, &texts)]), reads_tables })
+    Some(SetSequence { arguments: splice(statement, &[(call.span, &texts)]), reads_tables: select.reads_tables })
 }
 
-/// The parked sequences whose limits an `ALTER SEQUENCE` or `ALTER TABLE` may move.
-pub fn narrowed(statement: &Statement, context: &Context) -> Vec<Oid> {
-    let sequence =
-        statement.after(0, "alter sequence").and_then(|at| statement.qualified_name(statement.skip(at, "if exists")));
-    if !(0..statement.tokens.len()).any(|at| statement.is_any(at, "maxvalue minvalue as type")) {
-        return Vec::new();
-    }
-    match sequence {
-        Some((name, _)) => {
-            resolve(&name, context).filter(|found| is_parked(found)).map(|found| found.oid).into_iter().collect()
-        }
-        None => parked_of(alter_table::target(statement, context).map(|(table, _)| table).into_iter(), context),
+/// The parked sequences whose limits an `ALTER SEQUENCE` or `ALTER TABLE` of `target` may move.
+pub fn narrowed(target: &Relation, kind: &Kind, context: &Context) -> Vec<Oid> {
+    let moves_limits = |action| matches!(action, &TableAction::SetType { .. } | &TableAction::MoveSequenceLimits);
+    match kind {
+        Kind::AlterSequence { moves_limits: true } if is_parked(target) => vec![target.oid],
+        Kind::AlterTable(actions) if actions.iter().any(moves_limits) => parked_of([target].into_iter(), context),
+        _ => Vec::new(),
     }
 }
 

@@ -25,6 +25,8 @@ impl Session {
     ) -> Result<()> {
         let (types, parameters) = bound.map_or((&[][..], &[][..]), |bound| (bound.prepared.types(), &bound.parameters));
         if !declare.hold && !self.txn.in_block() {
+            // Postgres finds what is wrong with the query before it looks for a transaction block.
+            self.txn.describe(statement.sql(), types).await?;
             self.txn.require_block("DECLARE CURSOR")?;
         }
         self.free_portal_name(declare.name.as_bytes()).await?;

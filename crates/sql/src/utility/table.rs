@@ -1,0 +1,113 @@
+//! `ALTER TABLE` and `CREATE INDEX`.
+
+use squawk_parser::SyntaxKind::*;
+
+use super::syntax::Node;
+use crate::parse::{Name, Span};
+
+/// The parts of an `ALTER TABLE` that do more than its result shows.
+#[derive(Debug)]
+pub enum TableAction {
+    AddForeignKey {
+        columns: Vec<String>,
+        target: Name,
+        /// `None` for the primary key.
+        target_columns: Option<Vec<String>>,
+    },
+    SetType {
+        column: String,
+        to: CastType,
+        using: Option<Span>,
+        /// Set if `USING` is the column itself under these casts.
+        casts: Option<Vec<CastType>>,
+    },
+    /// It changes the range of an identity column's sequence.
+    MoveSequenceLimits,
+    DetachConcurrently(Name),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum CastType {
+    /// With its length. One that is not written in plain digits counts as 0.
+    Varchar(Option<usize>),
+    Named(Name),
+    Other,
+}
+
+#[derive(Debug)]
+pub struct CreateIndex {
+    pub name: Option<String>,
+    pub table: Span,
+    pub is_unique: bool,
+    pub is_concurrent: bool,
+    /// The columns that it holds as they are, under their own collations.
+    pub columns: Vec<String>,
+    /// It has an expression or a condition.
+    pub has_code: bool,
+}
+
+pub(super) fn actions(alter: Node) -> Option<Vec<TableAction>> {
+    let mut actions = Vec::new();
+    for action in alter.children() {
+        if let Some(key) = action.child(FOREIGN_KEY_CONSTRAINT) {
+            let mut lists = key.find(&[FOREIGN_KEY_COLUMN_LIST]).map(Node::column_names);
+            let (columns, target) = (lists.next()??, key.child(TABLE_NAME_REF)?.name()?);
+            actions.push(TableAction::AddForeignKey { columns, target, target_columns: lists.next().flatten() });
+        } else if let Some(set) = action.child(SET_TYPE) {
+            let column = action.child(COLUMN_NAME_REF)?.identifier()?;
+            let using = set.child(USING_EXPR).and_then(|using| using.after(USING_KW));
+            let casts = using.and_then(|using| casts_of(using, &column));
+            let to = cast_type(set.after(TYPE_KW)?);
+            actions.push(TableAction::SetType { column, to, using: using.map(Node::span), casts });
+        } else if action.has(DETACH_CONCURRENTLY) {
+            actions.push(TableAction::DetachConcurrently(action.child(TABLE_NAME_REF)?.name()?));
+        } else if moves_sequence_limits(action) {
+            actions.push(TableAction::MoveSequenceLimits);
+        }
+    }
+    Some(actions)
+}
+
+pub(super) fn moves_sequence_limits(node: Node) -> bool {
+    node.contains(&[OPTION_AS_TYPE, OPTION_MAX_VALUE, OPTION_MIN_VALUE, OPTION_NO_MAX_VALUE, OPTION_NO_MIN_VALUE])
+}
+
+fn casts_of(mut expr: Node, column: &str) -> Option<Vec<CastType>> {
+    let mut casts = Vec::new();
+    loop {
+        expr = match expr.kind() {
+            NAME_REF => return (expr.identifier()? == column).then_some(casts),
+            PAREN_EXPR => expr.after(L_PAREN)?,
+            CAST_EXPR => {
+                casts.push(cast_type(expr.after(COLON_COLON).or(expr.after(AS_KW))?));
+                expr.after(L_PAREN).or(expr.children().next())?
+            }
+            _ => return None,
+        };
+    }
+}
+
+fn cast_type(node: Node) -> CastType {
+    let digits = node.child(ARG_LIST).and_then(|list| list.child(ARG));
+    let length = digits.map(|digits| node.statement().slice(digits.span().range()).parse().unwrap_or(0));
+    match (node.kind(), node.child(PATH_REF).and_then(Node::name)) {
+        (VARCHAR_TYPE, _) => CastType::Varchar(length),
+        (PATH_TYPE, Some(name)) if name.is_built_in("varchar") => CastType::Varchar(length),
+        (PATH_TYPE, Some(name)) if length.is_none() => CastType::Named(name),
+        _ => CastType::Other,
+    }
+}
+
+pub(super) fn create_index(create: Node) -> Option<CreateIndex> {
+    let items = || create.child(PARTITION_ITEM_LIST).into_iter().flat_map(|list| list.find(&[PARTITION_ITEM]));
+    let columns = items().filter(|item| item.has(NAME_REF) && !item.contains(&[COLLATE_KW]));
+    let is_column = |item: Node| item.child(COLLATE).unwrap_or(item).has(NAME_REF);
+    Some(CreateIndex {
+        name: create.child(INDEX).and_then(Node::identifier),
+        table: create.child(TABLE_RELATION_NAME)?.child(TABLE_NAME_REF)?.span(),
+        is_unique: create.has(UNIQUE_KW),
+        is_concurrent: create.has(CONCURRENTLY_KW),
+        columns: columns.map(Node::identifier).collect::<Option<_>>()?,
+        has_code: create.has(WHERE_CLAUSE) || !items().all(is_column),
+    })
+}
