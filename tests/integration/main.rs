@@ -14,6 +14,7 @@ mod protocol;
 mod reads;
 mod reshard;
 mod schema;
+mod tenants;
 #[path = "../clients/tokio_postgres.rs"]
 mod tokio_postgres_client;
 mod tools;

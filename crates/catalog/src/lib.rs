@@ -10,6 +10,7 @@ mod function;
 mod names;
 mod oids;
 pub mod phrases;
+mod policy;
 mod relation;
 mod rows;
 pub mod sequences;
@@ -26,6 +27,7 @@ pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
 pub use code::{CodeBody, EffectSummary, depends_on_server};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use oids::OidMap;
+pub use policy::{Policy, PolicyCommand, PolicyCondition, PolicySetting};
 pub use relation::{Generated, Relation, RelationKind, Sequence, TableColumn, WriteCommand};
 pub use types::{Collation, Type, TypeKind};
 

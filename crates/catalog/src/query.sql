@@ -18,7 +18,11 @@ WITH saved AS MATERIALIZED (
   WHERE NOT pg_catalog.pg_is_other_temp_schema(oid) AND nspname NOT LIKE 'pg\_toast%'
 ), relations AS MATERIALIZED (
   SELECT c.oid::int8, s.name AS schema, c.relname AS name, c.relkind AS kind, c.relfilenode::int8 AS file,
-         c.relrowsecurity AS row_security
+         c.relrowsecurity AS row_security,
+         CASE WHEN c.relrowsecurity THEN ARRAY(
+           SELECT pg_catalog.json_build_object('name', polname, 'command', polcmd, 'is_permissive', polpermissive,
+                                               'is_public', 0 = ANY (polroles), 'condition', polqual)
+           FROM pg_catalog.pg_policy WHERE polrelid = c.oid AND polqual IS NOT NULL ORDER BY polname) END AS policies
   FROM asked, pg_catalog.pg_class c JOIN schemas s ON s.oid = c.relnamespace
   WHERE c.oid BETWEEN first AND last AND c.relkind IN ('r', 'p', 'v', 'm', 'S', 'f')
 ), columns AS (

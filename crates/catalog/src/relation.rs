@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Behavior, Oid, names};
+use super::{Behavior, Oid, Policy, names};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, Rules};
 
@@ -26,6 +26,8 @@ pub struct Relation {
     pub children: Vec<Oid>,
     /// Whether row security is on.
     pub has_row_security: bool,
+    /// Empty while row security is off.
+    pub policies: Vec<Policy>,
     /// What its row security policies may do, whenever it is read or written. For a view, what its definition may do.
     pub on_read: Behavior,
     /// Indexed by `WriteCommand`.
@@ -136,6 +138,7 @@ impl Relation {
             parents: Vec::new(),
             children: Vec::new(),
             has_row_security: false,
+            policies: Vec::new(),
             on_read: Behavior::default(),
             on_write: Default::default(),
             fault: None,

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Oid;
+use super::{Oid, Policy};
 use crate::uses::Uses;
 
 /// A column's number in Postgres, which counts dropped columns too.
@@ -48,6 +48,7 @@ pub struct RelationRow {
     pub kind: char,
     pub file: Oid,
     pub row_security: bool,
+    pub policies: Option<Vec<Policy>>,
 }
 
 #[derive(Deserialize)]

@@ -230,6 +230,7 @@ impl Keys {
             Source::Constant(text) => shardwire_sql::quote::literal(&String::from_utf8_lossy(text)),
             Source::Null => "NULL".into(),
             Source::Parameter(at) => format!("${}", at + 1),
+            Source::Setting(_) | Source::Check(_) => "anything".into(),
         };
         match form {
             Form::Plain => text,

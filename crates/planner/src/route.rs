@@ -2,7 +2,7 @@
 
 use super::footprint::Footprint;
 use super::value::Form;
-use super::{Arguments, Destination, Outline};
+use super::{Arguments, Destination, Outline, SettingRoute};
 use shardwire_base::access::Access;
 use shardwire_base::placement::{ColoId, Key, KeyType, ShardId, ShardMap};
 use shardwire_base::wire::Format;
@@ -24,6 +24,8 @@ pub struct Route {
     /// It changes the settings that new connections start with.
     pub alters_defaults: bool,
     pub colos: usize,
+    /// To be tried where the statement's own values give [`Destination::Distributed`].
+    pub by_settings: Option<Box<SettingRoute>>,
     pub(crate) choice: Choice,
     pub(crate) assumed_types: Vec<AssumedType>,
     pub(crate) set_config_calls: Vec<[Option<usize>; 2]>,
@@ -57,6 +59,7 @@ impl Route {
             reads_literals: false,
             alters_defaults: false,
             colos: 0,
+            by_settings: None,
             choice: Choice::Fixed(destination),
             assumed_types: Vec::new(),
             set_config_calls: Vec::new(),
@@ -78,7 +81,7 @@ impl Route {
             inferred.get(assumed.parameter).and_then(|&oid| assumed.form.key_type(oid)) == Some(assumed.key_type)
         };
         if !std::mem::take(&mut self.assumed_types).into_iter().all(holds) {
-            self.choice = Choice::Fixed(Destination::Distributed);
+            (self.choice, self.by_settings) = (Choice::Fixed(Destination::Distributed), None);
         }
     }
 
@@ -124,7 +127,8 @@ impl Route {
     }
 
     pub fn weight(&self) -> usize {
-        let keys = self.footprint().map_or(0, Footprint::weight);
+        let keys =
+            self.footprint().map_or(0, Footprint::weight) + self.by_settings.as_ref().map_or(0, |by| by.weight());
         let settings: usize = self.effects.settings.iter().map(|name| size_of::<String>() + name.len()).sum();
         size_of::<Self>() + keys + settings + size_of_val(&self.set_config_calls[..])
     }

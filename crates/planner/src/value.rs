@@ -24,6 +24,18 @@ pub enum Source {
     Null,
     /// Counted from 0.
     Parameter(usize),
+    /// Unknown until a [`crate::SettingRoute`] has replaced it with its value.
+    Setting(Box<Setting>),
+    /// Stands for any key, unless this column of a [`crate::SettingRoute`]'s checks is false.
+    Check(usize),
+}
+
+/// A call of `current_setting`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Setting {
+    pub name: Source,
+    /// The value that a `NULLIF` around it turns into NULL.
+    pub null_if: Option<Source>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +80,7 @@ impl Value {
                 None => return visit(Found::Unknown),
             },
             Source::Parameter(at) => return self.each_bound(*at, key_type, arguments, visit),
+            Source::Setting(_) | Source::Check(_) => return visit(Found::Unknown),
         };
         self.each_in_text(&text, key_type, visit);
     }
@@ -80,6 +93,7 @@ impl Value {
             Source::Constant(text) => Some(text.len()),
             Source::Literal(at) => Some(statement.string(*at).map_or(usize::MAX, |text| text.len())),
             Source::Parameter(at) => arguments.parameters.get(*at)?.value.as_ref().map(|value| value.len()),
+            Source::Setting(_) | Source::Check(_) => return None,
         };
         Some(match guard {
             Guard::Null => bytes.is_none(),

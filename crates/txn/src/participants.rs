@@ -236,10 +236,16 @@ impl Participants {
         join_all(self.iter_mut().map(Participant::roll_back)).await;
     }
 
+    /// Whether there are connections, and none has done anything that cannot be replayed.
+    #[inline]
+    pub fn are_incidental(&self) -> bool {
+        !self.is_empty() && self.iter().all(|participant| participant.pin_level == PinLevel::Incidental)
+    }
+
     /// Prepares an open block to wait for the client. A Sync stops the shards' statement timers, and if the transaction
     /// has done nothing that cannot be replayed, its connections go back to their pools.
     pub async fn end_batch(&mut self) -> Result<()> {
-        if !self.is_empty() && self.iter().all(|participant| participant.pin_level == PinLevel::Incidental) {
+        if self.are_incidental() {
             Box::pin(self.roll_back()).await;
             self.release();
         }

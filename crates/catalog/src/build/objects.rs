@@ -52,6 +52,7 @@ fn relation(row: &rows::RelationRow) -> Relation {
     };
     let mut relation = Relation::new(row.oid, row.schema.clone(), row.name.clone(), kind, Vec::new());
     relation.has_row_security = row.row_security;
+    relation.policies = row.policies.clone().unwrap_or_default();
     relation.file = row.file;
     relation
 }

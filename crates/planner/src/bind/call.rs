@@ -89,6 +89,7 @@ impl Binder<'_, '_> {
             }
             ("lastval", []) => self.sequence_call(name, None, at),
             _ => {
+                self.found.findings.reads_setting |= name == "current_setting";
                 if takes_oids(name) {
                     self.found.home_by_default.push(self.site(at));
                 }

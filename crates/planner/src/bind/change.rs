@@ -14,7 +14,7 @@ use crate::key_column::KeyLength;
 use crate::write_target::{catalog_write_refusal, recall_refusal};
 use shardwire_base::error::Error;
 use shardwire_base::placement::{ColoId, Distribution, KeyType};
-use shardwire_catalog::{Generated, Relation, RelationKind, WriteCommand};
+use shardwire_catalog::{Generated, PolicyCommand, Relation, RelationKind, WriteCommand};
 use shardwire_sql::parse::*;
 
 /// Keeps planning linear. With more tables, the router checks each key that a write stores.
@@ -46,7 +46,12 @@ impl<'a> Binder<'a, '_> {
         self.found.findings.changes_rows = true;
         self.notes.unrepeatable.push(span.start);
         let (start, first_scan) = (self.found.graph.next(), self.found.scans.len());
-        let (rows, target) = self.target(&change.target);
+        let filtered_as = match change.action {
+            Action::Update { .. } => Some(PolicyCommand::Update),
+            Action::Delete { .. } => Some(PolicyCommand::Delete),
+            Action::Insert { .. } | Action::Merge { .. } => None,
+        };
+        let (rows, target) = self.under_command(filtered_as, |binder| binder.target(&change.target));
         let spread = match &change.action {
             Action::Insert { columns, source, upsert } => {
                 // The rows that an insert may conflict with have its own keys.
@@ -196,6 +201,8 @@ impl<'a> Binder<'a, '_> {
                 _ => self.found.graph.are_comparable(column, key.var).then_some(Bound::Var(column)),
             }
         });
+        let takes_default = position.is_none() && target.relation.is_some_and(|own| own.oid == key.table.oid);
+        let bound = if takes_default { self.default_bound(key.table) } else { bound };
         if let Some(bound) = &bound {
             self.found.graph.bound(key.var, bound.clone());
         }

@@ -16,6 +16,7 @@ mod query;
 mod recursion;
 mod scope;
 mod select;
+mod setting;
 mod spread;
 mod table;
 
@@ -27,6 +28,7 @@ use self::order::Order;
 use self::query::Named;
 use self::scope::Level;
 pub use self::scope::SYSTEM_COLUMNS;
+use self::setting::SettingBounds;
 pub use self::spread::Spread;
 use super::Context;
 use super::footprint::{Confinement, Footprint, Purpose};
@@ -34,7 +36,7 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::KeyType;
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Effects, Relation};
+use shardwire_catalog::{Effects, PolicyCommand, Relation};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Query, Span};
 
@@ -66,6 +68,8 @@ pub struct Analysis<'a> {
     pub refusal: Option<Error>,
     /// The tokens of the name and of `is_local` in each call of `set_config`, where they are constants.
     pub set_config_calls: Vec<[Option<usize>; 2]>,
+    /// Present if settings may bound keys.
+    pub settings: Option<SettingBounds<'a>>,
     /// Uses of `ctid` and `tableoid` that would compare one shard's values with another's.
     physical_uses: usize,
     columns: usize,
@@ -78,6 +82,7 @@ pub struct Analysis<'a> {
 pub struct Findings {
     pub unknown_names: bool,
     pub reads_literals: bool,
+    pub reads_setting: bool,
     pub changes_rows: bool,
     pub writes_reference: bool,
     pub moves_key: bool,
@@ -122,7 +127,26 @@ pub fn analyze<'a>(
     context: &Context<'a>,
     literals: Literals,
 ) -> Result<Analysis<'a>> {
-    let mut found = Analysis::default();
+    analyze_into(Analysis::default(), statement, query, context, literals)
+}
+
+pub fn analyze_with_settings<'a>(
+    statement: &Statement,
+    query: &Query,
+    context: &Context<'a>,
+    literals: Literals,
+) -> Result<Analysis<'a>> {
+    let settings = Some(SettingBounds { command: Some(PolicyCommand::Select), view: None, checks: Vec::new() });
+    analyze_into(Analysis { settings, ..Analysis::default() }, statement, query, context, literals)
+}
+
+fn analyze_into<'a>(
+    mut found: Analysis<'a>,
+    statement: &Statement,
+    query: &Query,
+    context: &Context<'a>,
+    literals: Literals,
+) -> Result<Analysis<'a>> {
     let mut binder = Binder::new(*context, statement, literals, &mut found);
     binder.query_in(query, Order::Seen);
     found.notes = binder.notes;

@@ -120,7 +120,9 @@ impl Binder<'_, '_> {
         let pairs = left.iter().zip(right).filter(|_| left.len() == right.len());
         let bounded = |(column, by): (&Expr, &Expr)| {
             let (column, by) = (uncollated(column), uncollated(by));
-            let var = self.var(column).filter(|&var| self.is_keyed_pair(var, var))?;
+            let Some(var) = self.var(column).filter(|&var| self.is_keyed_pair(var, var)) else {
+                return self.text_bound(column, by);
+            };
             Some((var, self.bound(by, self.found.graph.key_type(var)?)?))
         };
         pairs.flat_map(|(a, b)| [(a, b), (b, a)]).filter_map(bounded).collect()
@@ -128,13 +130,19 @@ impl Binder<'_, '_> {
 
     /// Whether `=` between the two is equality of keys, which a user's operator could take over.
     pub fn is_keyed_pair(&self, a: Var, b: Var) -> bool {
+        self.found.graph.are_comparable(a, b) && self.is_built_in_equality()
+    }
+
+    pub(super) fn is_built_in_equality(&self) -> bool {
         let operators = self.context.catalog.operators(None, "=", self.context.search_path);
-        self.found.graph.are_comparable(a, b)
-            && !operators.iter().any(|found| found.operands.iter().all(|&oid| KeyType::from_oid(oid).is_some()))
+        !operators.iter().any(|found| found.operands.iter().all(|&oid| KeyType::from_oid(oid).is_some()))
     }
 
     /// The values that an expression can have, read as this key type.
     pub fn bound(&self, expr: &Expr, of: KeyType) -> Option<Bound> {
+        if let Some(bound) = self.setting_bound(expr, of) {
+            return Some(bound);
+        }
         let column = match (&expr.kind, &expr.args[..]) {
             (ExprKind::Any, [array]) => return self.elements(array, of),
             (ExprKind::Subquery(Sublink::Scalar, query), _) => self.notes.queries.get(&query.span)?.fields.at(0),
@@ -196,7 +204,7 @@ impl Binder<'_, '_> {
         Some(Bound::any_of(vec![bound, guard]))
     }
 
-    fn source(&self, at: usize) -> Option<Source> {
+    pub(super) fn source(&self, at: usize) -> Option<Source> {
         Some(match (self.statement.kind(at)?, self.literals) {
             (Kind::Parameter, _) => Source::Parameter(self.statement.parameter(at)?.checked_sub(1)?),
             (Kind::Integer | Kind::String, Literals::ByPosition(offset)) => Source::Literal(offset + at),

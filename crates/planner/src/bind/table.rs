@@ -107,6 +107,7 @@ impl<'a> Binder<'a, '_> {
                 }
                 let Some(key) = fields.at(column) else { return Spread::Apart };
                 self.found.scans.push(Scan { at: self.site(at), relation, key, purpose: Purpose::Find });
+                self.apply_policies(relation, key);
                 Spread::Split(vec![KeyColumn { var: key, colo, is_never_null: true }])
             }
             Distribution::Reference if !needs_home => Spread::ANYWHERE,
@@ -120,7 +121,7 @@ impl<'a> Binder<'a, '_> {
         }
     }
 
-    fn view(&mut self, relation: &Relation, definition: &str, fields: &Fields, at: usize) -> Spread {
+    fn view(&mut self, relation: &'a Relation, definition: &str, fields: &Fields, at: usize) -> Spread {
         let depth = self.view.map_or(0, |(_, depth)| depth) + self.depth() + 1;
         if depth > DEEPEST_VIEW || self.found.view_height > TALLEST_VIEWS {
             self.spend(MOST_COLUMNS);
@@ -141,8 +142,10 @@ impl<'a> Binder<'a, '_> {
         self.found.view_height += height;
         let view = Some((self.site(at), depth));
         let context = Context { search_path: &[], ..self.context };
+        let outer = self.enter_view(Some(relation));
         let mut binder = Binder { view, ..Binder::new(context, &statement, Literals::ByValue, self.found) };
         let note = binder.input(&query, self.level.input_order);
+        self.enter_view(outer);
         self.found.view_height -= height;
         let pairs: Vec<(Var, Var)> = note.fields.vars().zip(fields.vars()).filter(|_| !note.fields.is_open).collect();
         for &(inner, outer) in &pairs {

@@ -10,7 +10,7 @@ use crate::explain_options::ExplainOptions;
 use crate::footprint::Footprint;
 use crate::route::{AssumedType, Choice, Route};
 use crate::value::{Form, Source, declared_type};
-use crate::{Context, Destination, ddl};
+use crate::{Context, Destination, SettingRoute, ddl};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_sql::lexer::Statement;
@@ -39,7 +39,10 @@ fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
     route.reads_literals = true;
     // Other formats are read by programs, which expect one shard's plan and nothing more.
     route.choice = match route.choice {
-        Choice::ByKeys(footprint) if options.is_text && route.colos > 0 => Choice::Explained(footprint),
+        Choice::ByKeys(footprint) if options.is_text && route.colos > 0 => {
+            route.by_settings = None;
+            Choice::Explained(footprint)
+        }
         other => other,
     };
     Ok(route)
@@ -53,11 +56,19 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     };
     let analysis = bind::analyze(statement, &query, context, Literals::ByPosition(offset))?;
     let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
+    let may_follow_settings = analysis.may_follow_settings();
     let Analysis { findings, access, mut effects, refusal, set_config_calls, .. } = analysis;
     effects.unknown_settings |= !set_config_calls.is_empty();
     let colos = footprint.colos();
     let needs_plan = refusal.is_some() || findings.writes_reference || (findings.recalls_sequence && colos == 0);
-    let assumed_types = assumed_types(statement, &footprint, context);
+    let mut assumed = assumed_types(statement, &footprint, context);
+    let mut by_settings = None;
+    if may_follow_settings && !needs_plan && context.map.shard_count() > 1 {
+        let analysis = bind::analyze_with_settings(statement, &query, context, Literals::ByPosition(offset))?;
+        let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
+        assumed.extend(assumed_types(statement, &footprint, context));
+        by_settings = analysis.settings.and_then(|settings| SettingRoute::new(footprint, &settings.checks));
+    }
     let choice = if needs_plan && context.map.shard_count() > 1 {
         Choice::Fixed(Destination::Distributed)
     } else {
@@ -72,8 +83,9 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         reads_literals: findings.reads_literals,
         alters_defaults: false,
         colos,
+        by_settings,
         choice,
-        assumed_types,
+        assumed_types: assumed,
         set_config_calls: set_config_calls.iter().map(|call| call.map(|at| Some(at? + offset))).collect(),
     })
 }

@@ -48,6 +48,8 @@ pub struct Relayed {
     pub session_effects: Option<Box<SessionEffects>>,
     /// The statement only reads or changes settings, so once it has run the transaction need not keep its connection.
     pub incidental: bool,
+    /// The fingerprint of the settings that chose its shard, if any did.
+    pub chosen_by: Option<u128>,
 }
 
 /// A statement with its parameters and result formats.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Session;
-use super::dispatch::Dispatch;
+use super::dispatch::{Dispatch, Timing};
 use crate::long_statements::LONG_TOKENS;
 use crate::portal::{BoundStatement, PlanRun, Portal, PortalLife, PortalState, Relayed, RunContext};
 use crate::prepared::{Prepared, changed_result};
@@ -111,13 +111,15 @@ impl Session {
         let (statement, types) = (prepared.statement(), prepared.types());
         let route = &routed.route;
         let arguments = Arguments { statement: &statement, parameters: &bound.parameters, types };
-        let Dispatch::Relay(shard) = self.dispatch(route, &arguments).await? else {
+        let timing = if name.is_empty() { Timing::Next } else { Timing::Later };
+        let Dispatch::Relay(shard, chosen_by) = self.dispatch(route, &arguments, timing).await? else {
             return Ok(PortalState::Distributed(Box::pin(self.plan_run(bound, routed.route)).await?));
         };
         let relayed = self.relay_bind(shard, name, &bound, routed.key, action).await?;
         Ok(PortalState::Relayed(Relayed {
             session_effects: SessionEffects::of(route, &arguments),
             incidental: route.only_settings,
+            chosen_by,
             ..relayed
         }))
     }

@@ -2,7 +2,7 @@
 //! paused plan in the router.
 
 use super::Session;
-use super::dispatch::Dispatch;
+use super::dispatch::{Dispatch, Timing};
 use crate::portal::{self, BoundStatement, Portal, PortalLife, PortalState, Relayed};
 use crate::prepared::{Naming, Prepared};
 use shardwire_base::access::Access;
@@ -34,35 +34,38 @@ impl Session {
         let prepared = Prepared::new(source, types.to_vec(), Naming::Unnamed);
         let query = prepared.statement();
         let route = self.route(&query, types).await?;
-        let state = match self.dispatch(&route, &Arguments { statement: &query, parameters, types }).await? {
-            Dispatch::Distribute => {
-                // Postgres rejects what a cursor cannot be, such as a write.
-                self.txn.describe(statement.sql(), types).await?;
-                // Drivers that ask for binary here ask for it in FETCH too.
-                let binary = declare.binary || bound.is_some_and(|bound| bound.formats.contains(&Format::Binary));
-                let formats = Formats::from_iter(binary.then_some(Format::Binary));
-                let mut run =
-                    self.plan_run(BoundStatement { prepared, parameters: parameters.to_vec(), formats }, route).await?;
-                run.start_cursor(declare, &mut self.run_context()).await?;
-                PortalState::Distributed(run)
-            }
-            Dispatch::Relay(shard) => {
-                let participant = self.txn.participant(shard)?;
-                participant.expect(&route.effects);
-                if declare.hold {
-                    participant.expect_held_cursor();
-                    participant.unpreparable = true;
+        let state =
+            match self.dispatch(&route, &Arguments { statement: &query, parameters, types }, Timing::Later).await? {
+                Dispatch::Distribute => {
+                    // Postgres rejects what a cursor cannot be, such as a write.
+                    self.txn.describe(statement.sql(), types).await?;
+                    // Drivers that ask for binary here ask for it in FETCH too.
+                    let binary = declare.binary || bound.is_some_and(|bound| bound.formats.contains(&Format::Binary));
+                    let formats = Formats::from_iter(binary.then_some(Format::Binary));
+                    let mut run = self
+                        .plan_run(BoundStatement { prepared, parameters: parameters.to_vec(), formats }, route)
+                        .await?;
+                    run.start_cursor(declare, &mut self.run_context()).await?;
+                    PortalState::Distributed(run)
                 }
-                participant.send(&Request { sql: statement.sql(), types, parameters, result_formats: &[] });
-                self.socket.unless_gone(participant.settle()).await?;
-                PortalState::Relayed(Relayed {
-                    shard,
-                    formats: Formats::from_elem(Format::Binary, 1),
-                    session_effects: None,
-                    incidental: false,
-                })
-            }
-        };
+                Dispatch::Relay(shard, _) => {
+                    let participant = self.txn.participant(shard)?;
+                    participant.expect(&route.effects);
+                    if declare.hold {
+                        participant.expect_held_cursor();
+                        participant.unpreparable = true;
+                    }
+                    participant.send(&Request { sql: statement.sql(), types, parameters, result_formats: &[] });
+                    self.socket.unless_gone(participant.settle()).await?;
+                    PortalState::Relayed(Relayed {
+                        shard,
+                        formats: Formats::from_elem(Format::Binary, 1),
+                        session_effects: None,
+                        incidental: false,
+                        chosen_by: None,
+                    })
+                }
+            };
         let life = if declare.hold { PortalLife::HeldOnCommit } else { PortalLife::Transaction };
         self.add_portal(declare.name.as_bytes(), life, state);
         Ok(())

@@ -12,6 +12,7 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend;
+use shardwire_cluster::connection::{Reply, Request};
 use shardwire_engine::plan_cache::PlanScope;
 use shardwire_engine::planning;
 use shardwire_planner::{Arguments, Destination, Route};
@@ -19,9 +20,18 @@ use shardwire_sql::lexer::Statement;
 
 pub(super) enum Dispatch {
     /// This shard has joined the transaction, and is ready to be sent the statement as it is.
-    Relay(ShardId),
+    /// If the client's settings chose the shard, their fingerprint comes with it.
+    Relay(ShardId, Option<u128>),
     /// The statement needs [`Session::plan_run`].
     Distribute,
+}
+
+/// When the statement will run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Timing {
+    Next,
+    /// As a cursor or a named portal, so the client may change its settings first.
+    Later,
 }
 
 impl Session {
@@ -49,9 +59,19 @@ impl Session {
     }
 
     #[inline]
-    pub(super) async fn dispatch(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Dispatch> {
+    pub(super) async fn dispatch(
+        &mut self,
+        route: &Route,
+        arguments: &Arguments<'_>,
+        timing: Timing,
+    ) -> Result<Dispatch> {
         let destination = self.destination(route, arguments)?;
-        let destination = self.hints.follow(route, destination, arguments, &self.txn)?;
+        let mut destination = self.hints.follow(route, destination, arguments, &self.txn)?;
+        let mut chosen_by = None;
+        if destination == Destination::Distributed && route.by_settings.is_some() && timing == Timing::Next {
+            destination = Box::pin(self.destination_by_settings(route, arguments)).await?;
+            chosen_by = Some(self.txn.settings().fingerprint);
+        }
         self.txn.expect_sequence_use(&route.effects, route.colos > 0);
         if destination != Destination::Distributed {
             guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
@@ -71,7 +91,7 @@ impl Session {
         } else {
             participant.expect(&route.effects);
         }
-        Ok(Dispatch::Relay(participant.shard()))
+        Ok(Dispatch::Relay(participant.shard(), chosen_by))
     }
 
     /// Where the statement's own keys send it.
@@ -91,6 +111,33 @@ impl Session {
             let hint = "Connect to one of the databases in the router's config; new ones are added there.";
             return Err(Error::refused("database \"postgres\" only serves to read the system catalogs", hint));
         }
+        Ok(destination)
+    }
+
+    /// Where the client's settings send a statement that its own keys do not confine. Every connection is given these
+    /// settings before it runs a statement, so the shard sees the same values.
+    async fn destination_by_settings(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
+        let (settings, topology) = (Arc::clone(self.txn.settings()), Arc::clone(self.txn.topology()));
+        let by_settings = route.by_settings.as_ref();
+        let Some(keys) =
+            by_settings.and_then(|by| by.keys(|name| settings.get(name), &route.effects, arguments, &topology.map))
+        else {
+            return Ok(Destination::Distributed);
+        };
+        if keys.checks.is_some() || self.batch.relaying != Some(keys.likely) {
+            self.drain().await?;
+            self.batch.relaying = None;
+            self.keep_participants_of_portals()?;
+            self.txn.release_incidental(keys.likely).await?;
+        }
+        let mut row = Vec::new();
+        if let Some(sql) = keys.checks {
+            let asked = self.txn.ask_near(keys.likely, |connection| connection.send(&Request::new(sql)));
+            row = Reply::text_rows(&self.socket.unless_gone(asked).await?)?.pop().unwrap_or_default();
+        }
+        let may_hold = |column: usize| row.get(column).and_then(Option::as_deref) != Some("f");
+        let destination = keys.destination(may_hold, arguments, &topology.map);
+        self.meter.routed(route, arguments, destination, &topology.map);
         Ok(destination)
     }
 

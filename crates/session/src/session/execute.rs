@@ -43,12 +43,17 @@ impl Session {
             return Box::pin(self.run_own_portal(name, max_rows)).await;
         }
         let shard = self.relay_to_portal(name).await?.shard();
+        let settings = self.txn.settings().fingerprint;
         let participant = self.txn.participant(shard)?;
         let Some(Portal { state, .. }) = self.portals.get_mut(name) else {
             participant.execute(name, max_rows, &[Format::Binary], ReplyAction::Keep);
             return Ok(None);
         };
         let PortalState::Relayed(relayed) = state else { return Ok(None) };
+        if relayed.chosen_by.is_some_and(|then| then != settings) {
+            let message = "the settings that chose the shard of the unnamed portal changed before it ran";
+            return Err(Error::refused(message, "Change settings before the Bind, or give the portal a name."));
+        }
         participant.execute(name, max_rows, &relayed.formats, ReplyAction::Keep);
         let session_effects = relayed.session_effects.take();
         if relayed.incidental && max_rows == 0 {

@@ -134,6 +134,7 @@ impl Session {
             formats: self.formats_to_translate(shard, bound),
             session_effects: None,
             incidental: false,
+            chosen_by: None,
         })
     }
 

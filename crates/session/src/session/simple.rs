@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::BufMut;
 
 use super::Session;
-use super::dispatch::Dispatch;
+use super::dispatch::{Dispatch, Timing};
 use crate::portal::{BoundStatement, PortalLife, PortalState};
 use crate::prepared::{Naming, Prepared};
 use crate::session_effects::SessionEffects;
@@ -76,7 +76,7 @@ impl Session {
         self.enter().await?;
         let route = self.route(statement, &[]).await?;
         let arguments = Arguments { statement, parameters: &[], types: &[] };
-        let Dispatch::Relay(shard) = self.dispatch(&route, &arguments).await? else {
+        let Dispatch::Relay(shard, _) = self.dispatch(&route, &arguments, Timing::Next).await? else {
             return Box::pin(self.run_distributed(statement, sql, route)).await;
         };
         self.relay_query(shard, sql).await?;

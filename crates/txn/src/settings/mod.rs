@@ -112,6 +112,11 @@ impl Settings {
         &self.changed
     }
 
+    /// The names for which [`Self::get`] has a value.
+    pub fn given_names(&self) -> impl Iterator<Item = &String> {
+        self.changed.keys().chain(self.baseline.startup.keys())
+    }
+
     pub fn is_as_at_login(&self, name: &str, value: &str) -> bool {
         match self.baseline.value_at_login(name).or(self.baseline.startup.get(name).map(String::as_str)) {
             Some(at_login) => at_login == value,

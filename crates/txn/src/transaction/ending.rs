@@ -182,6 +182,13 @@ impl Transaction {
         self.participants.end_batch().await
     }
 
+    /// Gives back connections that have only changed settings, unless `next` is among them. Waiting for one pool while
+    /// holding a connection of another could deadlock with other clients.
+    pub async fn release_incidental(&mut self, next: ShardId) -> Result<()> {
+        let is_needed = self.participants.position(next.into()).is_ok() || !self.client.unsure_settings.is_empty();
+        if self.participants.are_incidental() && !is_needed { self.participants.end_batch().await } else { Ok(()) }
+    }
+
     /// Lets go of everything that belongs to one transaction.
     async fn end(&mut self) -> Result<()> {
         self.participants.stop_watching();

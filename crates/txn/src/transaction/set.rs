@@ -195,7 +195,7 @@ impl Transaction {
 
     /// `pg_settings` lists neither the role nor custom settings, so those are asked for by name.
     fn changed_settings_query<'a>(&'a self, extra: impl Iterator<Item = &'a String>) -> String {
-        let custom = extra.chain(self.client.settings().changed().keys()).filter(|name| name.contains('.'));
+        let custom = extra.chain(self.client.settings().given_names()).filter(|name| name.contains('.'));
         let by_name =
             custom.map(|name| name.to_ascii_lowercase()).chain([ROLE, AUTHORIZATION, SUPERUSER].map(String::from));
         let listed = "SELECT pg_catalog.lower(name), pg_catalog.current_setting(name) FROM pg_catalog.pg_settings \

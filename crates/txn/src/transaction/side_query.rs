@@ -48,6 +48,16 @@ impl Transaction {
         self.side_query(SideQuery::ReadOnly, ask).await
     }
 
+    /// Like [`Self::ask`], for a question that any shard can answer. `shard` does, unless the transaction holds only
+    /// others.
+    pub async fn ask_near(&mut self, shard: ShardId, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+        let held = self.participants.iter().map(Participant::shard).min_by_key(|&held| held != shard);
+        let Some(held) = held else { return Ok(self.borrow(shard, SideQuery::ReadOnly, &ask).await?.1) };
+        let participant = self.join_one(held, Access::Read).await?;
+        ask(participant);
+        participant.replies().await
+    }
+
     async fn side_query(&mut self, kind: SideQuery, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
         // Only the home shard knows the client's temporary tables.
         if !self.participants.is_empty() && self.client.has_private_catalog() {
