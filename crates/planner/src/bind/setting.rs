@@ -6,7 +6,7 @@ use super::expr::key_type;
 use super::graph::{Bound, Var};
 use super::{Analysis, Binder, Literals, Scan};
 use crate::Context;
-use crate::footprint::Keys;
+use crate::footprint::{Keys, Purpose};
 use crate::policy_checks;
 use crate::value::{Form, Setting, Source, Value};
 use shardwire_base::placement::KeyType;
@@ -30,11 +30,13 @@ pub struct SettingBounds<'a> {
 impl Analysis<'_> {
     /// Whether an analysis with settings could find more.
     pub fn may_follow_settings(&self) -> bool {
-        let has_default = |table: &Relation| table.key().is_some_and(|(_, key)| key.default.is_some());
-        let may_follow = |scan: &Scan| {
-            self.findings.reads_setting
-                || !scan.relation.policies.is_empty()
-                || self.findings.changes_rows && has_default(scan.relation)
+        let may_follow = |scan: &Scan| match scan.purpose {
+            _ if self.findings.reads_setting => true,
+            Purpose::Find => !scan.relation.policies.is_empty(),
+            Purpose::Store => {
+                let default = scan.relation.key().and_then(|(_, key)| key.default.as_ref());
+                default.is_some_and(|sql| sql.contains("current_setting"))
+            }
         };
         self.scans.iter().any(may_follow)
     }
