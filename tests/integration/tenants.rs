@@ -19,7 +19,7 @@ struct Setup {
 
 impl Setup {
     async fn new() -> Self {
-        let server = Postgres::new(&[]);
+        let server = Postgres::new(&["shared_preload_libraries = pg_stat_statements"]);
         server.connect("postgres").await.run("CREATE ROLE app LOGIN; CREATE ROLE auditor; CREATE ROLE keeper").await;
         let cluster = Cluster::on(&[&server; SHARDS]).await;
         let user = "[[users]]\nname = 'ada'\npassword = 'pw'\nshard_user = 'app'";

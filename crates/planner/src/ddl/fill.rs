@@ -57,8 +57,8 @@ pub fn may_select_into(statement: &Statement) -> bool {
 pub fn select_into(statement: &Statement, into: &SelectInto, table: &Created, context: &Context) -> Result<Ddl> {
     let temporary = targets::creates_temporary(table, context);
     let scope = if temporary { Scope::Temporary } else { Scope::EveryShard };
-    check_sources(&CodeBody::of_tokens(statement, 0..statement.tokens.len()), context, scope)?;
     let query = splice(statement, &[(into.clause, "")]);
+    check_sources(&CodeBody::of_text(&query), context, scope)?;
     let (options, name) = (statement.slice(into.persistence.range()), statement.slice(into.name.range()));
     let create = Change::new(scope, Text::Same(format!("CREATE {options} TABLE {name} AS {query} WITH NO DATA")));
     let fill = Fill { create, table: table.name.clone(), query };
