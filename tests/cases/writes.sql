@@ -109,6 +109,11 @@ INSERT INTO shops VALUES (1, 'a'), (2, 'b'), (3, 'c') ON CONFLICT (id) DO UPDATE
 -- test: a row is never stranded by an update [refused]
 UPDATE shops SET id = id + 100;
 
+-- test: nor is it told that its parent on another shard is missing [refused, schema]
+CREATE TABLE stalls (shop_id bigint REFERENCES shops);
+INSERT INTO stalls SELECT id FROM shops;
+UPDATE stalls SET shop_id = 13 - shop_id;
+
 -- test: a row is never stranded by an upsert [refused]
 INSERT INTO shops SELECT n, 'a' FROM generate_series(1, 12) n ON CONFLICT (id) DO UPDATE SET id = shops.id + 100;
 
@@ -164,7 +169,7 @@ WITH a AS (UPDATE shops SET name = 'a' WHERE id = 1 RETURNING 1), b AS (DELETE F
 UPDATE shops SET name = (SELECT count(*) FROM a, b) WHERE id IN (4, $1);
 -- with: 5
 
--- test: one statement never writes a key twice [refused]
+-- test: one statement never writes a row twice [writes]
 WITH a AS (UPDATE shops SET name = 'a' WHERE id IN (1, 2, 3, 4) RETURNING 1)
 UPDATE shops SET name = (SELECT count(*) FROM a) WHERE id IN (5, $1);
 -- with: 3
@@ -318,7 +323,7 @@ DELETE FROM bills;
 -- test: a system catalog is not written on one shard alone [refused]
 UPDATE pg_enum SET enumlabel = 'quiet' WHERE enumlabel = 'calm';
 
--- test: checking the key does not bring in SELECT policies [refused, schema]
+-- test: checking the key does not bring in SELECT policies [schema]
 CREATE TABLE cards (shard_key varchar, hidden boolean);
 INSERT INTO cards VALUES ('k1', false), ('k1', true);
 GRANT SELECT, UPDATE ON cards TO pg_monitor;
@@ -330,7 +335,7 @@ SET ROLE pg_monitor;
 UPDATE cards SET shard_key = 'k1' WHERE hidden IS NOT NULL;
 UPDATE cards SET shard_key = 'k1', hidden = false;
 
--- test: nor does comparing the copies of a reference table [refused, schema]
+-- test: nor does comparing the copies of a reference table [schema]
 CREATE TABLE labels (id int PRIMARY KEY, hidden boolean);
 INSERT INTO labels VALUES (1, false), (2, true);
 GRANT SELECT, DELETE ON labels TO pg_monitor;
@@ -339,11 +344,6 @@ CREATE POLICY reading ON labels FOR SELECT USING (NOT hidden);
 CREATE POLICY deleting ON labels FOR DELETE USING (true);
 SET ROLE pg_monitor;
 DELETE FROM labels;
-
--- test: an insert through a view must give the key [refused, schema]
-CREATE TABLE bills (shop_id serial, n int);
-CREATE VIEW all_bills AS SELECT * FROM bills;
-INSERT INTO all_bills DEFAULT VALUES;
 
 -- test: an identity key may be assigned its default [schema]
 CREATE TABLE bills (shop_id int GENERATED ALWAYS AS IDENTITY, n int);

@@ -11,6 +11,7 @@ mod names;
 mod oids;
 pub mod phrases;
 mod policy;
+mod reactions;
 mod relation;
 mod rows;
 pub mod sequences;

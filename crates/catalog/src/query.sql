@@ -40,10 +40,11 @@ WITH saved AS MATERIALIZED (
   SELECT inhrelid::int8 AS child, inhparent::int8 AS parent FROM pg_catalog.pg_inherits ORDER BY inhrelid, inhseqno
 ), indexes AS (
   SELECT i.indrelid::int8 AS relation, c.relname AS name, i.indisprimary AS is_primary, i.indisunique AS is_unique,
+         NOT i.indimmediate AS is_deferrable,
          (i.indkey::int2[])[0 : i.indnkeyatts - 1] AS columns, i.indcollation::pg_catalog.oid[]::int8[] AS collations
   FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class c ON c.oid = i.indexrelid
   WHERE i.indrelid >= 16384 AND c.relnamespace IN (SELECT oid FROM schemas)
-    AND (i.indisunique OR c.relpersistence = 't')
+    AND (i.indisunique OR NOT i.indimmediate OR c.relpersistence = 't')
 ), foreign_keys AS (
   SELECT conrelid::int8 AS relation, conname AS name, conkey AS columns, confrelid::int8 AS target,
          confkey AS target_columns, confupdtype AS on_update, confdeltype AS on_delete,

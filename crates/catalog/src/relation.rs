@@ -24,6 +24,12 @@ pub struct Relation {
     pub parents: Vec<Oid>,
     /// Its direct partitions and inheritance children.
     pub children: Vec<Oid>,
+    /// The tables that its foreign keys refer to.
+    pub references: Vec<Oid>,
+    /// Whether it has a unique or exclusion constraint that is `DEFERRABLE`.
+    pub has_deferrable_key: bool,
+    /// Whether it has a trigger or a rule itself, rather than through a cascade or the table under a view.
+    pub has_own_triggers: bool,
     /// Whether row security is on.
     pub has_row_security: bool,
     /// Empty while row security is off.
@@ -71,7 +77,7 @@ pub enum RelationKind {
     Foreign,
     /// A table or view of `pg_catalog` or `information_schema`.
     System,
-    /// A table, view or sequence of the session's own, on the home shard.
+    /// A table or sequence of the session's own, on the home shard.
     Temporary,
 }
 
@@ -137,6 +143,9 @@ impl Relation {
             primary_key: Vec::new(),
             parents: Vec::new(),
             children: Vec::new(),
+            references: Vec::new(),
+            has_deferrable_key: false,
+            has_own_triggers: false,
             has_row_security: false,
             policies: Vec::new(),
             on_read: Behavior::default(),
@@ -158,6 +167,11 @@ impl Relation {
     /// Whether it is a sequence from which every shard takes values.
     pub fn is_spread(&self) -> bool {
         self.kind == RelationKind::Sequence { is_spread: true }
+    }
+
+    /// Whether it is the session's own, which only the home shard has. A temporary view is of the kind `View`.
+    pub fn is_temporary(&self) -> bool {
+        self.schema == super::TEMPORARY_SCHEMA
     }
 
     /// Its name, quoted and qualified.

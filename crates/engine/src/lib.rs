@@ -13,6 +13,7 @@ mod start;
 mod write;
 
 pub use self::start::start;
+pub use self::write::CursorRow;
 use shardwire_base::wire::{Column, Format, Parameters};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
@@ -29,4 +30,6 @@ pub struct Execution<'a> {
     pub result_formats: &'a [Format],
     /// The client fetches the rows in batches, and may run other statements in between.
     pub paced: bool,
+    /// Where the cursor of a `WHERE CURRENT OF` stands.
+    pub cursor_row: Option<&'a CursorRow>,
 }

@@ -43,8 +43,8 @@ enum FetchState {
 }
 
 impl ShardRows {
-    /// Sends the request to a shard that the transaction has joined. With `paced`, rows are fetched in batches, and the
-    /// command tag counts only the last batch.
+    /// Sends the request to a shard that the transaction has joined. With `paced`, the statement takes its snapshot now
+    /// but runs only as batches of rows are asked for, and the command tag counts only the last batch.
     pub async fn open(txn: &mut Transaction, shard: ShardId, request: &Request<'_>, paced: bool) -> Result<Self> {
         let portal = paced.then(|| (txn.new_portal_name(), request.result_formats.to_vec()));
         let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4);
@@ -52,10 +52,12 @@ impl ShardRows {
         let mut rows =
             Self { shard, portal, buffered, budget: None, batch_bytes, widest_row: 0, state: FetchState::Fetching };
         match &rows.portal {
-            Some((name, _)) => connection.open_portal(name.as_bytes(), request),
+            Some((name, _)) => {
+                connection.open_portal(name.as_bytes(), request);
+                rows.state = FetchState::Suspended;
+            }
             None => connection.send(request),
         }
-        rows.fetch(connection);
         connection.flush().await?;
         Ok(rows)
     }

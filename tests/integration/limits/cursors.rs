@@ -43,7 +43,7 @@ async fn closing_a_cursor_frees_its_share_of_the_temporary_files() {
 async fn the_rows_that_paused_cursors_hold_count_against_the_budget() {
     let setup = Setup::new(|config| config.server("gather_bytes_per_router = 1000000")).await;
     let client = setup.router.connect().await;
-    let declare = |count| (0..count).map(|n| format!("DECLARE c{n} CURSOR FOR {WIDE};")).collect::<String>();
-    assert_eq!(client.code(&declare(20)).await, "54000");
+    let declare = |count| (0..count).map(|n| format!("DECLARE c{n} CURSOR FOR {WIDE}; MOVE c{n};")).collect::<String>();
+    assert_eq!(client.code(&declare(60)).await, "54000");
     client.run(&declare(2)).await;
 }

@@ -4,6 +4,7 @@ mod copy;
 mod inferred_types;
 mod inserts;
 mod pgbench;
+mod races;
 mod reference;
 
 use tokio_postgres::Client;

@@ -57,7 +57,7 @@ impl GraphBuilder<'_> {
     fn add_relations(&mut self) {
         for relation in self.resolver.0.relations() {
             let (oid, storage) = (relation.oid, Resolver::storage(relation));
-            let is_temporary = relation.kind == RelationKind::Temporary;
+            let is_temporary = relation.is_temporary();
             self.add(Node::Open(oid), DirectEffects::default()).own.colos =
                 Vec::from_iter(relation.key().map(|(colo, _)| colo));
             let read = &mut self.add(Node::Read(oid), Node::Open(oid)).own.behavior;
@@ -210,20 +210,16 @@ fn describe_relations(catalog: &mut Catalog, picture: &rows::CatalogRows) {
             (on_write.behavior, on_write.has_triggers) = (summary.behavior, summary.fires_triggers);
         }
     }
-    // A materialized or temporary view runs its query on the home shard, where the router cannot route it.
+    // A materialized view runs its query on the home shard, where the router cannot route it.
     for row in &picture.views {
         let (Some(relation), Some(view)) = (catalog.relation_by_oid(row.relation), catalog.views.get(&row.version))
         else {
             continue;
         };
-        let hint = match relation.kind {
-            RelationKind::MaterializedView => {
-                "Use a plain view, or fill a table with CREATE TABLE AS or INSERT ... SELECT."
-            }
-            RelationKind::Temporary => "Use a permanent view, or a WITH query.",
-            _ => continue,
-        };
-        if catalog.graph.total(Resolver(catalog).uses(&view.uses)).behavior.reach.touches().sharded {
+        let hint = "Use a plain view, or fill a table with CREATE TABLE AS or INSERT ... SELECT.";
+        if relation.kind == RelationKind::MaterializedView
+            && catalog.graph.total(Resolver(catalog).uses(&view.uses)).behavior.reach.touches().sharded
+        {
             let error = Error::refused(format!("{relation} would hold only one shard's part of a sharded table"), hint);
             catalog.note_fault(row.relation, error);
         }

@@ -43,8 +43,8 @@ pub fn temporary_indexes(picture: &rows::CatalogRows, objects: &Objects) -> Vec<
 fn relation(row: &rows::RelationRow) -> Relation {
     let kind = match row.kind {
         _ if row.oid < FIRST_USER_OID || row.schema == ROUTER_SCHEMA => RelationKind::System,
-        _ if row.schema == TEMPORARY_SCHEMA => RelationKind::Temporary,
         'v' => RelationKind::View { definition: String::new(), security_invoker: false, security_barrier: false },
+        _ if row.schema == TEMPORARY_SCHEMA => RelationKind::Temporary,
         'm' => RelationKind::MaterializedView,
         'S' => RelationKind::Sequence { is_spread: false },
         'f' => RelationKind::Foreign,
@@ -89,6 +89,15 @@ fn add_links(objects: &mut Objects, picture: &rows::CatalogRows) {
             relation.parents.push(parent);
             objects.relations.by_oid_mut(parent).into_iter().for_each(|relation| relation.children.push(child));
         }
+    }
+    for key in &picture.foreign_keys {
+        objects.relations.by_oid_mut(key.relation).into_iter().for_each(|table| table.references.push(key.target));
+    }
+    for index in picture.indexes.iter().filter(|index| index.is_deferrable) {
+        objects.relations.by_oid_mut(index.relation).into_iter().for_each(|table| table.has_deferrable_key = true);
+    }
+    for oid in picture.triggers.iter().map(|row| row.relation).chain(picture.rules.iter().map(|row| row.relation)) {
+        objects.relations.by_oid_mut(oid).into_iter().for_each(|relation| relation.has_own_triggers = true);
     }
     for index in picture.indexes.iter().filter(|index| index.is_primary) {
         if let Some(table) = objects.relations.by_oid_mut(index.relation) {

@@ -108,6 +108,11 @@ impl Connection {
         self.notices.len() > count || count == MOST_NOTICES
     }
 
+    /// Drops the notices that have come since [`Self::notice_count`] gave `count`.
+    pub fn drop_notices_beyond(&mut self, count: usize) {
+        self.notices.truncate(count);
+    }
+
     /// Reads all outstanding replies, and returns those that are kept.
     pub async fn replies(&mut self) -> Result<Vec<Reply>> {
         let mut replies = Vec::new();

@@ -17,8 +17,16 @@ pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Resu
         let (statement, description) = (owned.statement(), txn.describe(sql, parameter_types).await?);
         let columns = description.columns.as_deref();
         let plan = planning::plan_uncached(&statement, parameter_types, txn).await?;
-        let mut execution =
-            Execution { txn, statement, parameters, parameter_types, columns, result_formats: &[], paced: false };
+        let mut execution = Execution {
+            txn,
+            statement,
+            parameters,
+            parameter_types,
+            columns,
+            result_formats: &[],
+            paced: false,
+            cursor_row: None,
+        };
         let mut stream = rows::open_query(&plan.root, &mut execution).await?;
         let mut outcome = DdlOutcome::default();
         while let Some(row) = stream.next(execution.txn).await? {

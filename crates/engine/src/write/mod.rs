@@ -1,9 +1,13 @@
 //! Runs a write over several shards. It only ever writes inside a block, so an error anywhere undoes all of it.
 
+mod cursor;
+mod identity;
 mod reference;
 mod repartition;
+mod replay;
 mod returned;
 mod shares;
+mod source;
 mod split;
 mod spread;
 
@@ -11,9 +15,11 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
+pub use self::cursor::CursorRow;
+use self::cursor::Position;
 pub use self::reference::compare_copies;
-use self::returned::Returned;
-use self::spread::InTurn;
+use self::returned::{Returned, StoredRows, Tally};
+use self::spread::SpreadRows;
 use super::Execution;
 use super::read::{self, Arrays, Binding, ReadRows};
 use crate::budget::Budget;
@@ -22,7 +28,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, Parameter};
 use shardwire_cluster::connection::{Reply, Request};
-use shardwire_planner::write::{Anchored, Step, Write};
+use shardwire_planner::write::{Anchored, Stage, Step, Write};
 use shardwire_planner::{Arguments, clock};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
@@ -38,8 +44,8 @@ pub struct Written {
 
 enum WrittenRows {
     Read(ReadRows),
-    InTurn(Box<InTurn>),
-    Done { rows: VecDeque<Bytes>, count: u64, _budget: Budget },
+    Spread(Box<SpreadRows>),
+    Done { rows: VecDeque<Bytes>, tally: Tally, _budget: Budget },
 }
 
 /// The parameters that a write's SQL takes.
@@ -51,47 +57,109 @@ struct WriteParameters {
     unread_clock: Option<usize>,
 }
 
+/// What a step knows of the statement around it.
+#[derive(Clone, Copy)]
+struct Surroundings<'a> {
+    /// The client's statement.
+    sql: &'a str,
+    /// The rows that it must leave alone.
+    spared: Option<&'a StoredRows>,
+    cursor: Option<Position>,
+}
+
 pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Written> {
     let width = execution.columns.map_or(0, <[_]>::len);
     let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
     let mut values = WriteParameters::new(write, execution);
-    write.check(&values.arguments())?;
     let txn = &mut *execution.txn;
-    for blind in &write.blind_writes {
-        let (_, replies) = txn.ask(|connection| connection.send(&Request::new(&blind.is_restricted))).await?;
-        if Reply::text_rows(&replies)?.into_iter().flatten().flatten().any(|value| value == "t") {
-            return Err(blind.refusal.clone());
-        }
-    }
-    // A plain `INSERT .. VALUES` joins only its keys' shards, once it knows them. Any other write joins all of its
-    // shards now, so that they are joined in order.
-    if !(write.stages.is_empty() && matches!(write.last, Step::Split(_))) {
+    // A plain `INSERT .. VALUES` joins only its keys' shards, once it knows them. Any other write joins now those that
+    // it is known to need, so that they are joined in order.
+    if !matches!(write.stages[..], [Stage { step: Step::Split(_), .. }]) {
         txn.join(&write.shards(&values.arguments(), &txn.topology().map), Access::Read).await?;
         values.read_clock(txn).await?;
     }
-    let mut kept = Vec::new();
-    for stage in &write.stages {
-        let mut arrays = match &stage.kept {
-            Some(transport) => Some(Arrays::new(transport, txn).await?),
-            None => None,
+    check_preconditions(write, &values, txn).await?;
+    let cursor = cursor::position(write, execution.cursor_row, txn).await?;
+    let (mut kept, mut stored, mut result) = (Vec::new(), StoredRows::default(), None);
+    for (number, stage) in (1..).zip(&write.stages) {
+        let around = Surroundings { sql: &write.sql, spared: stage.spares_rows.then_some(&stored), cursor };
+        let outcome = match stage.name {
+            Some(_) => run_stage(stage, around, &mut values, &mut kept, txn).await,
+            None => {
+                async {
+                    let mut rows = WrittenRows::open(&stage.step, around, txn, &mut values, formats.clone()).await?;
+                    if number < write.stages.len() || cursor.is_some() {
+                        rows.pause(txn).await?;
+                    }
+                    Ok(result.insert(rows).take_stored())
+                }
+                .await
+            }
         };
-        let formats = stage.kept.as_ref().map(|transport| transport.formats());
-        let mut source =
-            WrittenRows::open(&stage.step, txn, &mut values, formats.unwrap_or(vec![Format::Text; stage.width]))
-                .await?;
-        while let Some(row) = source.next(txn).await? {
-            arrays.iter_mut().try_for_each(|arrays| arrays.push(&row))?;
-        }
-        source.finish(txn).await?;
-        values.parameters.extend(arrays.iter_mut().flat_map(Arrays::take));
-        values.types.extend(stage.kept.iter().flat_map(|transport| transport.array_types()));
-        kept.extend(arrays);
+        stored.extend(outcome.map_err(|error| unless_mendable(error, stage))?);
     }
-    Ok(Written {
-        source: WrittenRows::open(&write.last, txn, &mut values, formats).await?,
-        verb: write.verb,
-        _kept: kept,
-    })
+    cursor::release(write, execution.cursor_row, txn)?;
+    let source = result.ok_or_else(|| Error::internal("a write has no main query"))?;
+    Ok(Written { source, verb: write.verb, _kept: kept })
+}
+
+async fn check_preconditions(write: &Write, values: &WriteParameters, txn: &mut Transaction) -> Result<()> {
+    for precondition in &write.preconditions {
+        let sql = format!("SELECT {}", precondition.holds);
+        let (_, replies) = txn.ask(|connection| connection.send(&Request::new(&sql))).await?;
+        if Reply::text_rows(&replies)?.into_iter().flatten().flatten().all(|value| value != "t") {
+            return Err(values.prefer_denial(&write.sql, txn, &precondition.refusal).await);
+        }
+    }
+    Ok(())
+}
+
+/// Runs queries of the `WITH` clause, and adds the rows that later stages use to the parameters.
+async fn run_stage(
+    stage: &Stage,
+    around: Surroundings<'_>,
+    values: &mut WriteParameters,
+    kept: &mut Vec<Arrays>,
+    txn: &mut Transaction,
+) -> Result<StoredRows> {
+    let (mut outputs, is_numbered) = (Vec::new(), stage.kept.len() > 1);
+    let mut formats = Vec::from_iter(is_numbered.then_some(Format::Text));
+    for transport in &stage.kept {
+        let start = formats.len();
+        formats.extend(transport.formats());
+        outputs.push((Arrays::new(transport, txn).await?, start..formats.len()));
+    }
+    formats.resize(formats.len().max(stage.width), Format::Text);
+    let mut rows = WrittenRows::open(&stage.step, around, txn, values, formats).await?;
+    while let Some(row) = rows.next(txn).await? {
+        if !is_numbered {
+            outputs.iter_mut().try_for_each(|(arrays, _)| arrays.push(&row))?;
+            continue;
+        }
+        let row = returned::values(&row)?;
+        let number = row.first().and_then(|&number| str::from_utf8(number?).ok()?.parse::<usize>().ok());
+        let (arrays, columns) = number.and_then(|at| outputs.get_mut(at)).ok_or_else(returned::other_columns)?;
+        arrays.push(&returned::data_row(row.get(columns.clone()).ok_or_else(returned::other_columns)?))?;
+    }
+    let tally = rows.finish(txn).await?;
+    for ((mut arrays, _), transport) in outputs.into_iter().zip(&stage.kept) {
+        values.parameters.extend(arrays.take());
+        values.types.extend(transport.array_types());
+        kept.push(arrays);
+    }
+    Ok(tally.stored)
+}
+
+/// Postgres checks constraints when the whole statement has ended, so it might not have raised this error.
+fn unless_mendable(error: Error, stage: &Stage) -> Error {
+    if !stage.mendable.contains(&&*error.code()) {
+        return error;
+    }
+    Error::refused(
+        "a query of this WITH breaks a constraint that a later one may mend, and the two cannot run as one statement",
+        "Reorder the queries, join them on the shard key, or defer the constraint with SET CONSTRAINTS.",
+    )
+    .with_detail(error.message())
 }
 
 impl From<ReadRows> for Written {
@@ -108,22 +176,11 @@ impl Written {
 
     /// Runs the write to its end, as Postgres does before it returns any row.
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
-        match &mut self.source {
-            WrittenRows::Read(rows) => rows.pause(txn).await?,
-            WrittenRows::InTurn(shards) => {
-                let mut returned = Returned::new(txn);
-                while let Some(row) = shards.next(txn).await? {
-                    returned.keep(0, row)?;
-                }
-                self.source = returned.done(shards.count());
-            }
-            WrittenRows::Done { .. } => {}
-        }
-        Ok(())
+        self.source.pause(txn).await
     }
 
     pub async fn finish(self, txn: &mut Transaction) -> Result<Option<String>> {
-        let count = self.source.finish(txn).await?;
+        let count = self.source.finish(txn).await?.count;
         Ok(self.verb.map(|verb| format!("{verb} {count}")))
     }
 }
@@ -132,36 +189,62 @@ impl WrittenRows {
     /// `formats` has one entry for each column that the step returns to its caller.
     async fn open(
         step: &Step,
+        around: Surroundings<'_>,
         txn: &mut Transaction,
         values: &mut WriteParameters,
         formats: Vec<Format>,
     ) -> Result<Self> {
         match step {
             Step::Read(read) => read::open(read, txn, values.binding(&formats, false)).await.map(Self::Read),
-            Step::Spread(spread) => Ok(Self::InTurn(Box::new(InTurn::open(spread, txn, values, formats).await?))),
-            Step::Split(split) => split::run(split, txn, values, formats).await,
-            Step::Repartition(repartition) => repartition::run(repartition, txn, values, formats).await,
-            Step::Reference(reference) => reference::run(reference, txn, values, formats).await,
+            Step::Spread(spread) => {
+                Ok(Self::Spread(Box::new(SpreadRows::open(spread, around, txn, values, formats).await?)))
+            }
+            Step::Split(split) => split::run(split, around, txn, values, formats).await,
+            Step::Repartition(repartition) => repartition::run(repartition, around, txn, values, formats).await,
+            Step::Reference(reference) => reference::run(reference, around, txn, values, formats).await,
+            Step::Replay(replay) => replay::run(replay, around, txn, values, formats).await,
         }
     }
 
     async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
         match self {
             Self::Read(rows) => rows.next(txn).await,
-            Self::InTurn(shards) => shards.next(txn).await,
+            Self::Spread(shards) => shards.next(txn).await,
             Self::Done { rows, .. } => Ok(rows.pop_front()),
         }
     }
 
-    /// Returns how many rows were written.
-    async fn finish(self, txn: &mut Transaction) -> Result<u64> {
+    async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         match self {
-            Self::Read(rows) => rows.finish(txn).await.map(|()| 0),
-            Self::InTurn(mut shards) => {
-                while shards.next(txn).await?.is_some() {}
-                Ok(shards.count())
+            Self::Read(rows) => rows.pause(txn).await?,
+            Self::Spread(shards) => {
+                let mut returned = Returned::new(txn);
+                while let Some(row) = shards.next(txn).await? {
+                    returned.keep(0, row)?;
+                }
+                *self = returned.done(shards.take_tally());
             }
-            Self::Done { count, .. } => Ok(count),
+            Self::Done { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// The rows that a step has listed, once it is paused.
+    fn take_stored(&mut self) -> StoredRows {
+        match self {
+            Self::Done { tally, .. } => std::mem::take(&mut tally.stored),
+            _ => StoredRows::default(),
+        }
+    }
+
+    async fn finish(self, txn: &mut Transaction) -> Result<Tally> {
+        match self {
+            Self::Read(rows) => rows.finish(txn).await.map(|()| Tally::default()),
+            Self::Spread(mut shards) => {
+                while shards.next(txn).await?.is_some() {}
+                Ok(shards.take_tally())
+            }
+            Self::Done { tally, .. } => Ok(tally),
         }
     }
 }
@@ -206,15 +289,28 @@ impl WriteParameters {
         Ok(())
     }
 
-    /// These parameters plus the rows that the statement needs from other shards. The rows stay charged to the budget
-    /// until the returned `Gathered` is dropped.
-    async fn completed(&self, statement: &Anchored, txn: &mut Transaction) -> Result<(Self, Option<read::Gathered>)> {
-        let Anchored::Gathering(finish) = statement else { return Ok((self.clone(), None)) };
+    /// The SQL to run, and these parameters plus the rows that it needs from other shards. The rows stay charged to the
+    /// budget until the returned `Gathered` is dropped.
+    async fn completed(
+        &self,
+        statement: &Anchored,
+        txn: &mut Transaction,
+    ) -> Result<(String, Self, Option<read::Gathered>)> {
+        let (finish, amendments) = match statement {
+            Anchored::Local { sql, .. } => return Ok((sql.clone(), self.clone(), None)),
+            Anchored::Gathering(finish, amendments) => (finish, amendments),
+        };
         let gathered = read::gather(finish, txn, &self.parameters, &self.types).await?;
-        Ok((
-            Self { parameters: gathered.parameters.clone(), types: gathered.types.clone(), unread_clock: None },
-            Some(gathered),
-        ))
+        let values =
+            Self { parameters: gathered.parameters.clone(), types: gathered.types.clone(), unread_clock: None };
+        Ok((amendments.apply(&finish.sql)?, values, Some(gathered)))
+    }
+
+    /// Postgres's own error if the role may not run the client's statement at all, or else the router's refusal.
+    async fn prefer_denial(&self, sql: &str, txn: &mut Transaction, refusal: &Error) -> Error {
+        let explain = format!("EXPLAIN {sql}");
+        let Ok(request) = self.request(&explain, &[]) else { return refusal.clone() };
+        txn.ask(|connection| connection.send(&request)).await.err().unwrap_or_else(|| refusal.clone())
     }
 }
 

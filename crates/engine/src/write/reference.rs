@@ -1,7 +1,8 @@
 //! Writes every copy of a reference table, and fails unless all of them stored the same rows.
 
-use super::returned::{self, Returned};
-use super::{WriteParameters, WrittenRows, row_count};
+use super::cursor::Position;
+use super::returned::{self, Returned, Tally};
+use super::{Surroundings, WriteParameters, WrittenRows, replay, row_count};
 use crate::read::Arrays;
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
@@ -9,7 +10,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
-use shardwire_planner::write::{Copies, Reference};
+use shardwire_planner::write::{self, Copies, Reference};
 use shardwire_txn::transaction::Transaction;
 
 /// What one copy wrote. Rows may come in any order, so their hashes are added up.
@@ -19,20 +20,56 @@ struct WriteChecksum {
     hash: i64,
 }
 
+/// What the client's role may do with a table.
+pub(super) struct Rights {
+    reads: bool,
+    locks: bool,
+    inserts: bool,
+    has_row_security: bool,
+}
+
+impl Rights {
+    pub async fn on(copies: &Copies, txn: &mut Transaction) -> Result<Self> {
+        let row = txn.query(ShardId::HOME, &copies.rights, &[]).await?.rows.pop().unwrap_or_default();
+        let [reads, locks, inserts, has_row_security] =
+            [0, 1, 2, 3].map(|at| row.get(at).is_some_and(|value| value.as_deref() == Some("t")));
+        Ok(Self { reads, locks, inserts, has_row_security })
+    }
+
+    pub fn sees_all_rows(&self) -> bool {
+        self.reads && !self.has_row_security
+    }
+}
+
 pub(super) async fn run(
     reference: &Reference,
+    around: Surroundings<'_>,
     txn: &mut Transaction,
     values: &WriteParameters,
     formats: Vec<Format>,
 ) -> Result<WrittenRows> {
     let shards = txn.topology().map.all_shards().clone();
     txn.join(&shards, Access::Write).await?;
-    txn.query(ShardId::HOME, &reference.copies.lock, &[]).await?;
+    let rights = Rights::on(&reference.copies, txn).await?;
+    let may_compare = rights.reads && (rights.inserts || !reference.inserts_all_columns);
+    if !may_compare || rights.has_row_security && reference.is_blind {
+        return match &reference.fallback {
+            Ok(replay) => replay::run(replay, around, txn, values, formats).await,
+            Err(refusal) => Err(values.prefer_denial(around.sql, txn, refusal).await),
+        };
+    }
+    let lock = if rights.locks { &reference.copies.lock } else { &reference.copies.advisory_lock };
+    let cursor = around.cursor.filter(|_| reference.at_cursor);
+    let first = cursor.map_or(ShardId::HOME, |cursor| cursor.shard);
+    txn.query(ShardId::HOME, lock, &[]).await?;
+    if first != ShardId::HOME {
+        txn.connection(first)?.run(lock);
+    }
     let mut carried = match &reference.carried {
         Some(transport) => Some(Arrays::new(transport, txn).await?),
         None => None,
     };
-    let (returned, home) = write_home(reference, txn, values, formats, carried.as_mut()).await?;
+    let (returned, home) = write_first(reference, cursor, txn, values, formats, carried.as_mut()).await?;
     let values = match carried.as_mut().zip(reference.carried.as_ref()) {
         Some((arrays, transport)) => {
             &WriteParameters { parameters: arrays.take(), types: transport.array_types(), unread_clock: None }
@@ -42,8 +79,8 @@ pub(super) async fn run(
     let hash_format = &[Format::Binary][..usize::from(reference.returns_hash)];
     // Only the holder of the home shard's lock asks for it on other shards, so these can run at once without deadlock.
     let mut followers = Vec::new();
-    for shard in shards.iter().filter(|&shard| shard != ShardId::HOME) {
-        txn.connection(shard)?.run(&reference.copies.lock);
+    for shard in shards.iter().filter(|&shard| shard != first) {
+        txn.connection(shard)?.run(lock);
         followers.push((
             shard,
             ShardRows::open(txn, shard, &values.request(&reference.follower, hash_format)?, false).await?,
@@ -55,7 +92,7 @@ pub(super) async fn run(
             digest.add(&returned::values(&row)?)?;
         }
         digest.count = row_count(&rows.finish(txn).await?);
-        // The client gets the same notices from the home shard.
+        // The client gets the same notices from the first shard.
         txn.connection(shard)?.take_notices();
         if digest != home {
             return Err(diverged(&reference.copies, shard, digest.count == home.count));
@@ -64,7 +101,7 @@ pub(super) async fn run(
     if !reference.returns_hash {
         compare_copies(&reference.copies, txn).await?;
     }
-    Ok(returned.done(home.count))
+    Ok(returned.done(Tally { count: home.count, ..Tally::default() }))
 }
 
 /// Fails if the copies of a reference table differ. Every shard must have joined, with the table locked.
@@ -79,8 +116,9 @@ pub async fn compare_copies(copies: &Copies, txn: &mut Transaction) -> Result<()
     Ok(())
 }
 
-async fn write_home(
+async fn write_first(
     reference: &Reference,
+    cursor: Option<Position>,
     txn: &mut Transaction,
     values: &WriteParameters,
     mut formats: Vec<Format>,
@@ -90,8 +128,12 @@ async fn write_home(
     formats.extend(reference.carried.iter().flat_map(|transport| transport.formats()));
     let hash_at = formats.len();
     formats.extend(reference.returns_hash.then_some(Format::Binary));
-    let (values, _gathered) = values.completed(&reference.home, txn).await?;
-    let mut rows = ShardRows::open(txn, ShardId::HOME, &values.request(reference.home.sql(), &formats)?, false).await?;
+    let (mut sql, values, _gathered) = values.completed(&reference.home, txn).await?;
+    if cursor.is_some_and(|cursor| cursor.is_gone) {
+        sql = write::without_cursor(&sql)?;
+    }
+    let shard = cursor.map_or(ShardId::HOME, |cursor| cursor.shard);
+    let mut rows = ShardRows::open(txn, shard, &values.request(&sql, &formats)?, false).await?;
     let (mut returned, mut digest) = (Returned::new(txn), WriteChecksum::default());
     while let Some(row) = rows.next(txn).await? {
         let row = returned::values(&row)?;
@@ -116,7 +158,7 @@ impl WriteChecksum {
     }
 }
 
-fn diverged(copies: &Copies, shard: ShardId, counts_agree: bool) -> Error {
+pub(super) fn diverged(copies: &Copies, shard: ShardId, counts_agree: bool) -> Error {
     let table = &copies.table;
     if counts_agree && copies.audit.is_some() {
         return Error::refused(

@@ -1,13 +1,16 @@
 //! What shards return from a write: the client's columns, then those that the router asked for itself.
 
+use std::collections::BTreeMap;
+
 use bytes::{Bytes, BytesMut};
 
-use super::WrittenRows;
+use super::{Surroundings, WrittenRows};
 use crate::budget::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardMap};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, backend};
-use shardwire_planner::write::{Order, Returning};
+use shardwire_planner::write::{self, Order, Returning, RowId};
 use shardwire_txn::transaction::Transaction;
 
 /// Reads the rows of a statement that has a [`Returning`].
@@ -15,6 +18,35 @@ pub struct ReturningReader {
     returning: Returning,
     shown: usize,
     pub formats: Vec<Format>,
+    pub tally: Tally,
+    budget: Budget,
+}
+
+/// What a step has written so far.
+#[derive(Default)]
+pub struct Tally {
+    pub count: u64,
+    pub stored: StoredRows,
+}
+
+/// The rows that a statement has inserted or updated on each shard, as far as it has listed them.
+#[derive(Default)]
+pub struct StoredRows(BTreeMap<ShardId, Vec<RowId>>);
+
+impl StoredRows {
+    pub fn extend(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(shard, rows)| self.0.entry(shard).or_default().extend(rows));
+    }
+}
+
+impl Surroundings<'_> {
+    /// A step's SQL as this shard must run it.
+    pub(super) fn sql_for(&self, shard: ShardId, sql: &str) -> Result<String> {
+        match self.spared.and_then(|spared| spared.0.get(&shard)) {
+            Some(rows) => write::sparing(sql, rows),
+            None => Ok(sql.to_owned()),
+        }
+    }
 }
 
 pub struct ReturnedRow {
@@ -31,14 +63,24 @@ pub struct Returned {
 }
 
 impl ReturningReader {
-    pub fn new(returning: &Returning, mut formats: Vec<Format>) -> Self {
+    pub fn new(returning: &Returning, mut formats: Vec<Format>, txn: &Transaction) -> Self {
         let shown = formats.len();
         formats.resize(shown + returning.hidden_columns(), Format::Binary);
-        Self { returning: returning.clone(), shown, formats }
+        Self { returning: returning.clone(), shown, formats, tally: Tally::default(), budget: Budget::new(txn) }
+    }
+
+    /// A row whose new key belongs on another shard does not find its parent here, although that may exist.
+    pub fn explain(&self, error: Error) -> Error {
+        match &self.returning.checked_key {
+            Some(key) if self.returning.has_parents && error.code() == sqlstate::FOREIGN_KEY_VIOLATION => {
+                key.moved().with_detail(error.message())
+            }
+            _ => error,
+        }
     }
 
     /// Fails if the row no longer belongs on the shard that returned it.
-    pub fn read(&self, frame: Bytes, shard: ShardId, map: &ShardMap) -> Result<ReturnedRow> {
+    pub fn read(&mut self, frame: Bytes, shard: ShardId, map: &ShardMap) -> Result<ReturnedRow> {
         if self.shown == self.formats.len() {
             return Ok(ReturnedRow { shown: Some(frame), position: None });
         }
@@ -46,7 +88,7 @@ impl ReturningReader {
         let mut hidden = values.iter().skip(self.shown).copied();
         if let Some(key) = &self.returning.checked_key {
             let value = hidden.next().flatten().ok_or_else(|| key.unplaced())?;
-            if key.key_type.read_binary(value).map(|value| map.shard_of(key.colo, &value)) != Some(shard) {
+            if key.shard_of_value(value, Format::Binary, map) != Some(shard) {
                 return Err(key.moved());
             }
         }
@@ -54,6 +96,14 @@ impl ReturningReader {
             Order::AsSent => None,
             Order::Marked => usize::try_from(int8(hidden.next().flatten())?.saturating_sub(1)).ok(),
         };
+        if self.returning.lists_rows {
+            const TEXT_BYTES: usize = 32;
+            self.budget.charge(TEXT_BYTES)?;
+            let table = u32::try_from(int8(hidden.next().flatten())?).map_err(|_| other_columns())?;
+            let Some(&[a, b, c, d, e, f]) = hidden.next().flatten() else { return Err(other_columns()) };
+            let row = RowId { table, page: u32::from_be_bytes([a, b, c, d]), item: u16::from_be_bytes([e, f]) };
+            self.tally.stored.0.entry(shard).or_default().push(row);
+        }
         Ok(ReturnedRow { shown: (self.shown > 0).then(|| data_row(values.iter().take(self.shown))), position })
     }
 }
@@ -71,9 +121,9 @@ impl Returned {
         Ok(())
     }
 
-    pub(super) fn done(mut self, count: u64) -> WrittenRows {
+    pub(super) fn done(mut self, tally: Tally) -> WrittenRows {
         self.rows.sort_by_key(|&(rank, _)| rank);
-        WrittenRows::Done { rows: self.rows.into_iter().map(|(_, row)| row).collect(), count, _budget: self.budget }
+        WrittenRows::Done { rows: self.rows.into_iter().map(|(_, row)| row).collect(), tally, _budget: self.budget }
     }
 }
 
@@ -89,5 +139,9 @@ pub fn data_row<'a>(values: impl IntoIterator<Item = &'a Option<&'a [u8]>>) -> B
 
 pub fn int8(value: Option<&[u8]>) -> Result<i64> {
     let bytes = value.and_then(|value| value.try_into().ok());
-    bytes.map(i64::from_be_bytes).ok_or_else(|| Error::protocol("a shard returned other columns than it was asked for"))
+    bytes.map(i64::from_be_bytes).ok_or_else(other_columns)
+}
+
+pub fn other_columns() -> Error {
+    Error::protocol("a shard returned other columns than it was asked for")
 }

@@ -32,12 +32,11 @@ pub struct Shares {
     reader: ReturningReader,
     timing: Timing,
     returned: Returned,
-    count: u64,
 }
 
 impl Shares {
     pub fn new(returning: &Returning, formats: Vec<Format>, timing: Timing, txn: &Transaction) -> Self {
-        Self { reader: ReturningReader::new(returning, formats), timing, returned: Returned::new(txn), count: 0 }
+        Self { reader: ReturningReader::new(returning, formats, txn), timing, returned: Returned::new(txn) }
     }
 
     /// The shares must be in shard order.
@@ -52,7 +51,7 @@ impl Shares {
                 streams.push_back(ShardRows::open(txn, share.shard, &request, false).await?);
             }
             for (share, rows) in group.iter().zip(streams) {
-                self.read(share, rows, txn).await?;
+                self.read(share, rows, txn).await.map_err(|error| self.reader.explain(error))?;
             }
         }
         Ok(())
@@ -66,11 +65,11 @@ impl Shares {
             row.shown.map_or(Ok(()), |shown| self.returned.keep(rank, shown))?;
             seen += 1;
         }
-        self.count += row_count(&rows.finish(txn).await?);
+        self.reader.tally.count += row_count(&rows.finish(txn).await?);
         Ok(())
     }
 
     pub(super) fn done(self) -> WrittenRows {
-        self.returned.done(self.count)
+        self.returned.done(self.reader.tally)
     }
 }

@@ -1,12 +1,9 @@
 //! Splits an `INSERT .. VALUES` with many keys into one statement for each shard.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-
-use tokio_postgres::SimpleQueryMessage;
 
 use super::shares::{Share, Shares, Timing};
-use super::{WriteParameters, WrittenRows};
+use super::{Surroundings, WriteParameters, WrittenRows, identity};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -17,6 +14,7 @@ use shardwire_txn::transaction::Transaction;
 
 pub(super) async fn run(
     split: &Split,
+    around: Surroundings<'_>,
     txn: &mut Transaction,
     values: &mut WriteParameters,
     formats: Vec<Format>,
@@ -39,16 +37,16 @@ pub(super) async fn run(
     values.read_clock(txn).await?;
     let share = |(shard, rows): (ShardId, Vec<RoutedRows>)| {
         let text = split.statement(&rows);
-        Share {
+        Ok(Share {
             shard,
             values: used_by(&text, values),
-            sql: text.sql,
+            sql: around.sql_for(shard, &text.sql)?,
             ranks: rows.iter().map(|&(rank, _)| rank).collect(),
-        }
+        })
     };
     let timing = if split.locks_rows { Timing::InTurn } else { Timing::Together };
     let mut shares = Shares::new(&split.returning, formats, timing, txn);
-    shares.run(&by_shard.into_iter().map(share).collect::<Vec<_>>(), txn).await?;
+    shares.run(&by_shard.into_iter().map(share).collect::<Result<Vec<_>>>()?, txn).await?;
     if all_have_keys { Ok(shares.done()) } else { Err(split.key.unplaced()) }
 }
 
@@ -69,28 +67,12 @@ async fn computed_keys(
     let (_, replies) = txn.ask(|connection| connection.send(&request)).await?;
     let mut keys: Vec<_> =
         Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect();
-    generate_identities(split, txn, &mut keys).await?;
+    let missing = split.missing_identities(&mut keys);
+    if let Some(identity) = split.identity.as_ref().filter(|_| !missing.is_empty()) {
+        let drawn = identity::draw_for_role(identity, missing.len(), txn).await?;
+        missing.into_iter().zip(drawn).for_each(|(key, value)| *key = Some(value.to_string()));
+    }
     Ok(keys)
-}
-
-/// Calls `nextval` as the router's own role, for the identity keys whose sequence the client's role may not use.
-async fn generate_identities(split: &Split, txn: &mut Transaction, keys: &mut [Option<String>]) -> Result<()> {
-    let missing_identities = split.missing_identities(keys);
-    let Some(identity) = split.identity.as_ref().filter(|_| !missing_identities.is_empty()) else { return Ok(()) };
-    // The client's own transaction may hold a lock on the sequence, and then this would wait for ever.
-    let sql = format!(
-        "SET LOCAL lock_timeout = '5s'; SELECT {} FROM generate_series(1, {})",
-        identity.default,
-        missing_identities.len()
-    );
-    let shard = Arc::clone(txn.topology().shard(txn.any_shard())?);
-    let replies = shard.control().await?.simple_query(&sql).await?;
-    let generated = replies.iter().filter_map(|reply| match reply {
-        SimpleQueryMessage::Row(row) => row.get(0),
-        _ => None,
-    });
-    missing_identities.into_iter().zip(generated).for_each(|(key, value)| *key = Some(value.to_owned()));
-    Ok(())
 }
 
 fn used_by(text: &Text, values: &WriteParameters) -> WriteParameters {

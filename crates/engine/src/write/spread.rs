@@ -1,71 +1,162 @@
-//! Runs one write on several shards, one after the other. Two writes of the same rows then queue, as they would in one
-//! Postgres. In parallel, each could lock the rows on a different shard first and wait for the other.
+//! Runs one write on several shards.
+//!
+//! A write may wait for a lock on one shard only while it holds no rows on a later one. Two writes of the same rows then
+//! queue, as they would in one Postgres, and cannot deadlock. So all shards first try at once, without waiting. From the
+//! first shard that would have to wait, the attempts are rolled back, and those shards run one after the other.
+
+use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::returned::ReturningReader;
-use super::{WriteParameters, row_count};
+use super::returned::{self, ReturningReader, Tally};
+use super::{Surroundings, WriteParameters, row_count};
 use crate::read::Gathered;
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
-use shardwire_base::placement::ShardId;
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
-use shardwire_planner::write::Spread;
+use shardwire_cluster::connection::ReplyAction;
+use shardwire_planner::write::{self, FoundKeys, Reach, Spread};
 use shardwire_txn::transaction::Transaction;
 
-pub struct InTurn {
-    sql: String,
+/// Starts an attempt, and keeps the client's own `lock_timeout` in another setting meanwhile.
+const BEFORE_ATTEMPT: [&str; 2] = [
+    "SAVEPOINT shardwire_attempt",
+    "SELECT pg_catalog.set_config('lock_timeout', '5ms', true) \
+     WHERE pg_catalog.set_config('shardwire.lock_timeout', pg_catalog.current_setting('lock_timeout'), true) IS NOT NULL",
+];
+const KEEP_ATTEMPT: [&str; 2] = [
+    "SELECT pg_catalog.set_config('lock_timeout', pg_catalog.current_setting('shardwire.lock_timeout'), true)",
+    "RELEASE shardwire_attempt",
+];
+const UNDO_ATTEMPT: &str = "ROLLBACK TO shardwire_attempt; RELEASE shardwire_attempt";
+
+pub struct SpreadRows {
     values: WriteParameters,
     reader: ReturningReader,
-    waiting: std::vec::IntoIter<ShardId>,
-    running: Option<(ShardId, ShardRows)>,
-    count: u64,
+    /// In shard order. The first is being read.
+    shards: VecDeque<ShardWrite>,
     _gathered: Option<Gathered>,
 }
 
-impl InTurn {
+struct ShardWrite {
+    shard: ShardId,
+    sql: String,
+    rows: Option<ShardRows>,
+    /// Set while it runs as an attempt: how many notices the connection had before.
+    attempt: Option<usize>,
+}
+
+impl SpreadRows {
     pub(super) async fn open(
         spread: &Spread,
+        around: Surroundings<'_>,
         txn: &mut Transaction,
         values: &WriteParameters,
         formats: Vec<Format>,
     ) -> Result<Self> {
-        let (values, gathered) = values.completed(&spread.statement, txn).await?;
-        let shards = spread.statement.footprint().shards(&values.arguments(), &txn.topology().map);
+        let (mut sql, values, gathered) = values.completed(&spread.statement, txn).await?;
+        let mut shards = match (&spread.reach, around.cursor) {
+            (Reach::Keys(found), _) => shards_of(found, &values, txn).await?,
+            (Reach::Cursor, Some(cursor)) => {
+                sql = if cursor.is_gone { write::without_cursor(&sql)? } else { sql };
+                ShardSet::one(cursor.shard)
+            }
+            _ => spread.statement.footprint().possible_shards(&values.arguments(), &txn.topology().map),
+        };
+        // Where no row can match, one shard must still check privileges and fire statement triggers.
+        if shards.is_empty() {
+            shards.insert(txn.any_shard());
+        }
         txn.join(&shards, Access::Write).await?;
-        Ok(Self {
-            sql: spread.statement.sql().to_owned(),
-            values,
-            reader: ReturningReader::new(&spread.returning, formats),
-            waiting: shards.iter().collect::<Vec<_>>().into_iter(),
-            running: None,
-            count: 0,
-            _gathered: gathered,
-        })
+        let each = |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None });
+        let (shards, reader) =
+            (shards.iter().map(each).collect::<Result<_>>()?, ReturningReader::new(&spread.returning, formats, txn));
+        let mut this = Self { values, reader, shards, _gathered: gathered };
+        if spread.is_repeatable && this.shards.len() > 1 {
+            this.attempt_all(txn).await?;
+        }
+        Ok(this)
+    }
+
+    async fn attempt_all(&mut self, txn: &mut Transaction) -> Result<()> {
+        txn.cancel_handle().check()?;
+        for write in &mut self.shards {
+            let connection = txn.connection(write.shard)?;
+            write.attempt = Some(connection.notice_count());
+            BEFORE_ATTEMPT.into_iter().for_each(|sql| connection.run(sql));
+            let request = self.values.request(&write.sql, &self.reader.formats)?;
+            write.rows = Some(ShardRows::open(txn, write.shard, &request, false).await?);
+        }
+        Ok(())
+    }
+
+    /// Postgres ends a write before it sends any row, so the shards that are left have given none.
+    async fn undo_attempts(&mut self, txn: &mut Transaction) -> Result<()> {
+        for write in &mut self.shards {
+            let connection = txn.connection(write.shard)?;
+            // Any other error of a later shard comes again in its turn, unless a lock held now makes it go away.
+            if let Err(error) = connection.settle().await
+                && (connection.loss().is_some() || error.code() == sqlstate::QUERY_CANCELED)
+            {
+                return Err(error);
+            }
+            connection.query(UNDO_ATTEMPT, ReplyAction::Swallow);
+            connection.settle().await?;
+            connection.drop_notices_beyond(write.attempt.take().unwrap_or(usize::MAX));
+            write.rows = None;
+        }
+        Ok(())
     }
 
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
-        loop {
-            let Some((shard, rows)) = &mut self.running else {
-                let Some(shard) = self.waiting.next() else { return Ok(None) };
+        while let Some(write) = self.shards.front_mut() {
+            let Some(rows) = &mut write.rows else {
                 txn.cancel_handle().check()?;
-                let request = self.values.request(&self.sql, &self.reader.formats)?;
-                self.running = Some((shard, ShardRows::open(txn, shard, &request, false).await?));
+                let request = self.values.request(&write.sql, &self.reader.formats)?;
+                write.rows = Some(ShardRows::open(txn, write.shard, &request, false).await?);
                 continue;
             };
-            if let Some(frame) = rows.next(txn).await? {
-                if let Some(row) = self.reader.read(frame, *shard, &txn.topology().map)?.shown {
-                    return Ok(Some(row));
+            match rows.next(txn).await {
+                Ok(Some(frame)) => {
+                    if let Some(row) = self.reader.read(frame, write.shard, &txn.topology().map)?.shown {
+                        return Ok(Some(row));
+                    }
                 }
-            } else if let Some((_, rows)) = self.running.take() {
-                self.count += row_count(&rows.finish(txn).await?);
+                Ok(None) => self.end_shard(txn).await?,
+                Err(error) if write.attempt.is_some() && error.code() == sqlstate::LOCK_NOT_AVAILABLE => {
+                    self.undo_attempts(txn).await?;
+                }
+                Err(error) => return Err(self.reader.explain(error)),
             }
         }
+        Ok(None)
     }
 
-    /// How many rows were written on the shards that are done.
-    pub fn count(&self) -> u64 {
-        self.count
+    async fn end_shard(&mut self, txn: &mut Transaction) -> Result<()> {
+        let Some(ShardWrite { shard, rows: Some(rows), attempt, .. }) = self.shards.pop_front() else { return Ok(()) };
+        self.reader.tally.count += row_count(&rows.finish(txn).await?);
+        let connection = txn.connection(shard)?;
+        KEEP_ATTEMPT.into_iter().filter(|_| attempt.is_some()).for_each(|sql| connection.run(sql));
+        Ok(())
     }
+
+    /// What was written on the shards that are done.
+    pub fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.reader.tally)
+    }
+}
+
+async fn shards_of(found: &FoundKeys, values: &WriteParameters, txn: &mut Transaction) -> Result<ShardSet> {
+    let (site, mut shards) = (txn.join_any(Access::Read).await?, ShardSet::default());
+    let mut rows = ShardRows::open(txn, site, &values.request(&found.sql, &[Format::Binary])?, false).await?;
+    while let Some(row) = rows.next(txn).await? {
+        for value in returned::values(&row)?.into_iter().flatten() {
+            let key = found.key.key_type.read_binary(value).ok_or_else(returned::other_columns)?;
+            shards.insert(txn.topology().map.shard_of(found.key.colo, &key));
+        }
+    }
+    rows.finish(txn).await.map(|_| shards)
 }

@@ -11,7 +11,7 @@ use super::spread::{KeyColumn, Product, Spread};
 use super::{Access, Binder, Scan};
 use crate::footprint::Purpose;
 use crate::key_column::KeyLength;
-use crate::write_target::{catalog_write_refusal, recall_refusal};
+use crate::write_target::{Storage, catalog_write_refusal, recall_refusal};
 use shardwire_base::error::Error;
 use shardwire_base::placement::{ColoId, Distribution, KeyType};
 use shardwire_catalog::{Generated, PolicyCommand, Relation, RelationKind, WriteCommand};
@@ -24,8 +24,12 @@ const MOST_COMPARED_TABLES: usize = 256;
 struct Target<'a> {
     at: usize,
     relation: Option<&'a Relation>,
+    storage: Option<Storage<'a>>,
+    /// `None` also for a view that hides the key of its table.
     key: Option<TargetKey<'a>>,
     vars: Range<Var>,
+    /// `OVERRIDING USER VALUE`.
+    ignores_given_identity: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +55,8 @@ impl<'a> Binder<'a, '_> {
             Action::Delete { .. } => Some(PolicyCommand::Delete),
             Action::Insert { .. } | Action::Merge { .. } => None,
         };
-        let (rows, target) = self.under_command(filtered_as, |binder| binder.target(&change.target));
+        let (rows, target) = self.under_command(filtered_as, |binder| binder.target(change));
+        self.found.findings.uses_cursor |= change.clauses.cursor.is_some();
         let spread = match &change.action {
             Action::Insert { columns, source, upsert } => {
                 // The rows that an insert may conflict with have its own keys.
@@ -76,7 +81,7 @@ impl<'a> Binder<'a, '_> {
         self.see_new_values(&target, &change.action);
         let outputs = self.items(&change.returning);
         let spread = spread.with(std::mem::take(&mut self.level.demands), start..self.found.graph.next());
-        let spread = if target.key.is_some() { spread.renamed(outputs.copies()) } else { Spread::Apart };
+        let spread = if target.sharded_table().is_some() { spread.renamed(outputs.copies()) } else { Spread::Apart };
         QueryNote::new(self.depth(), outputs.fields, spread)
     }
 
@@ -96,32 +101,42 @@ impl<'a> Binder<'a, '_> {
         self.level.namespaces = namespaces;
     }
 
-    fn target(&mut self, table: &Table) -> (Rows, Target<'a>) {
-        let (start, first_scan) = (self.found.graph.next(), self.found.scans.len());
-        let (rows, relation) = self.stored(table);
-        let mut target =
-            Target { at: table.name_span.start, relation, key: None, vars: start..self.found.graph.next() };
+    fn target(&mut self, change: &Change) -> (Rows, Target<'a>) {
+        let start = self.found.graph.next();
+        let (rows, relation) = self.stored(&change.target);
+        let mut target = Target {
+            at: change.target.name_span.start,
+            relation,
+            storage: relation.and_then(|relation| Storage::of(relation, self.context.catalog)),
+            key: None,
+            vars: start..self.found.graph.next(),
+            ignores_given_identity: change.clauses.ignores_given_identity,
+        };
         let Some(relation) = relation else { return (rows, target) };
-        self.found.findings.writes_reference |= relation.distribution == Distribution::Reference;
         if let Some(refusal) = catalog_write_refusal(relation) {
             self.refuse(refusal);
         }
-        if let [scan] = &self.found.scans[first_scan..] {
-            let spread = rows.product.spread(target.vars.clone());
-            let fields = &rows.namespace.fields;
-            let mut keys = fields.vars().enumerate().filter_map(|(position, var)| Some((position, spread.key(var)?)));
-            target.key = keys.next().filter(|_| keys.next().is_none()).and_then(|(position, key)| {
-                let (key_type, name) = (scan.relation.key_type?, &*relation.columns.get(position)?.name);
-                Some(TargetKey { table: scan.relation, colo: key.colo, key_type, position, name, var: key.var })
-            });
-        }
-        let reads = relation.on_read.reach.touches();
-        let has_triggers = WriteCommand::ALL.iter().any(|&command| relation.has_triggers(command));
-        let is_unsafe = if reads.sharded { target.key.is_none() || has_triggers } else { reads.reference };
-        if is_unsafe && matches!(relation.kind, RelationKind::View { .. }) {
+        let (spread, reads) = (rows.product.spread(target.vars.clone()), relation.on_read.reach.touches());
+        let is_safe = match target.storage.as_ref().map(|storage| (storage, storage.table.distribution)) {
+            Some((storage, Distribution::Sharded { colo, column })) => {
+                let (table, shown) = (storage.table, storage.shown(column).collect::<Vec<_>>());
+                target.key = shown.first().and_then(|&position| {
+                    let (var, name) = (rows.namespace.fields.at(position)?, &*relation.columns.get(position)?.name);
+                    Some(TargetKey { table, colo, key_type: table.key_type?, position, name, var })
+                });
+                let is_merge = matches!(change.action, Action::Merge { .. });
+                spread.is_split() && (shown.len() == 1 || shown.is_empty() && !is_merge)
+            }
+            Some((_, distribution)) => {
+                self.found.findings.writes_reference |= distribution == Distribution::Reference;
+                !reads.sharded
+            }
+            None => !reads.sharded && !reads.reference,
+        };
+        if !is_safe && matches!(relation.kind, RelationKind::View { .. }) {
             self.refuse(Error::refused(
                 format!("cannot tell which shards a write to view \"{}\" belongs on", relation.name),
-                "Write to its table, or to a view of one sharded table that shows the shard key and has no triggers.",
+                "Write to its table, or to a view without triggers or rules that each shard can compute by itself.",
             ));
         }
         (rows, target)
@@ -129,7 +144,7 @@ impl<'a> Binder<'a, '_> {
 
     /// Triggers see their own shard, so only their effects on the session count here.
     fn fire(&mut self, target: &Target, command: WriteCommand) {
-        for relation in target.relation.into_iter().chain(target.key.map(|key| key.table)) {
+        for relation in target.relation.into_iter().chain(target.storage.as_ref().map(|storage| storage.table)) {
             self.found.effects.merge(&relation.on_write(command).effects);
             if let Some(fault) = relation.write_fault(command) {
                 self.refuse(fault.clone());
@@ -137,33 +152,42 @@ impl<'a> Binder<'a, '_> {
         }
     }
 
-    /// Takes account of the defaults of the columns for which `is_defaulted` holds.
-    fn defaults(&mut self, target: &Target, is_defaulted: impl Fn(usize, &str) -> bool) {
-        // A view may rename or hide the columns of its table, so any of their defaults may be used.
-        let under_view =
-            target.key.map(|key| key.table).filter(|table| target.relation.is_some_and(|own| own.oid != table.oid));
-        let refusal = match under_view {
-            Some(table) => recall_refusal(table, |_, _| true),
-            None => target.relation.and_then(|table| recall_refusal(table, &is_defaulted)),
+    /// Takes account of the defaults of the target's columns for which `is_defaulted` holds. An insert also fills the
+    /// columns that a view hides.
+    fn defaults(&mut self, target: &Target, command: WriteCommand, is_defaulted: impl Fn(usize, &str) -> bool) {
+        let Some(relation) = target.relation else { return };
+        let is_shown_defaulted = |at: usize| relation.columns.get(at).is_some_and(|it| is_defaulted(at, &it.name));
+        let storage = target.storage.as_ref().filter(|_| command == WriteCommand::Insert);
+        let (table, columns) = storage.map_or_else(
+            || (relation, relation.columns.iter().collect()),
+            |storage| (storage.table, storage.defaults.clone()),
+        );
+        let is_filled = |at: usize| match storage {
+            Some(storage) => storage.shown(at).all(is_shown_defaulted),
+            None => is_shown_defaulted(at),
         };
-        if let Some(refusal) = refusal {
+        if let Some(refusal) = recall_refusal(table, |at, _| is_filled(at)) {
             self.refuse(refusal);
         }
-        let columns = target.relation.iter().flat_map(|relation| relation.columns.iter().enumerate());
-        for (_, column) in columns.filter(|(at, column)| is_defaulted(*at, &column.name)) {
+        for (_, column) in columns.iter().enumerate().filter(|(at, _)| is_filled(*at)) {
             self.run(&column.default_behavior, target.at, || format!("the default of column \"{}\"", column.name));
         }
     }
 
     /// Notes that rows get keys within this bound; any keys without one.
     fn store(&mut self, target: &Target<'a>, bound: Option<Bound>) {
-        let Some(key) = target.key else { return };
+        let Some(key) = target.key else {
+            // A view hides the key, which then gets its default.
+            if let Some(table) = target.sharded_table() {
+                let key = self.keyed(table.key_type);
+                self.found.scans.push(Scan { at: target.at, relation: table, key, purpose: Purpose::Store });
+            }
+            return;
+        };
         let column = key.table.key().map(|(_, column)| column);
         let may_be_null = self.found.findings.makes_nulls && column.is_none_or(|column| !column.not_null);
         // `OVERRIDING USER VALUE` would store another key than the one that is given.
-        let is_identity = column.is_some_and(|column| column.generated != Generated::Never)
-            && (1..self.statement.tokens.len())
-                .any(|at| self.statement.is_word(at - 1, "overriding") && self.statement.is_word(at, "user"));
+        let is_identity = target.ignores_given_identity && column.is_some_and(|it| it.generated != Generated::Never);
         let stored = self.keyed(Some(key.key_type));
         match bound {
             _ if is_identity => {}
@@ -187,7 +211,10 @@ impl<'a> Binder<'a, '_> {
         };
         let width = note.as_ref().map_or(0, |note| note.fields.list.len());
         self.insert_defaults(target, columns, width, rows);
-        let Some(key) = target.key else { return false };
+        let Some(key) = target.key else {
+            self.store(target, None);
+            return false;
+        };
         let position = key.position_in(columns);
         let column = position.and_then(|position| note.as_ref()?.fields.at(position));
         let bound = position.zip(column).and_then(|(position, column)| {
@@ -212,7 +239,7 @@ impl<'a> Binder<'a, '_> {
 
     fn insert_defaults(&mut self, target: &Target, columns: &[String], width: usize, rows: &[Vec<Expr>]) {
         self.fire(target, WriteCommand::Insert);
-        self.defaults(target, |at, name| {
+        self.defaults(target, WriteCommand::Insert, |at, name| {
             let given = if columns.is_empty() { Some(at) } else { columns.iter().position(|column| column == name) };
             let is_default =
                 |at, row: &Vec<Expr>| row.get(at).is_some_and(|e: &Expr| matches!(e.kind, ExprKind::Default));
@@ -261,7 +288,7 @@ impl<'a> Binder<'a, '_> {
         for Assignment { columns, value } in set {
             self.expr(value);
             if matches!(value.kind, ExprKind::Default) {
-                self.defaults(target, |_, name| columns.iter().any(|column| column == name));
+                self.defaults(target, WriteCommand::Update, |_, name| columns.iter().any(|column| column == name));
             }
             let Some(key) = target.key.filter(|key| columns.iter().any(|column| column == key.name)) else { continue };
             if self.var(value) != Some(key.var) && !self.is_own_key(key, rows, self.var(value)) {
@@ -313,6 +340,12 @@ impl<'a> Binder<'a, '_> {
             }
         }
         spread
+    }
+}
+
+impl<'a> Target<'a> {
+    fn sharded_table(&self) -> Option<&'a Relation> {
+        self.storage.as_ref().map(|storage| storage.table).filter(|table| table.key().is_some())
     }
 }
 

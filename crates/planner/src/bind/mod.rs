@@ -86,6 +86,8 @@ pub struct Findings {
     pub changes_rows: bool,
     pub writes_reference: bool,
     pub moves_key: bool,
+    /// It has `WHERE CURRENT OF`.
+    pub uses_cursor: bool,
     /// It calls `currval` or `lastval` for a sequence that every shard draws from.
     pub recalls_sequence: bool,
     /// An outer join or a grouping set may turn any column to NULL.

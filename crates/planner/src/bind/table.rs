@@ -85,18 +85,21 @@ impl<'a> Binder<'a, '_> {
             self.refuse(fault.clone());
         }
         let (name, reach) = (&relation.name, relation.on_read.reach);
+        self.found.effects.temporary |= relation.is_temporary();
         if let RelationKind::View { definition, .. } = &relation.kind {
             if relation.on_read.volatility == Volatility::Volatile {
                 self.notes.unrepeatable.push(at);
             }
+            // Only the home shard has a temporary view, so other shards can be given only its definition.
+            self.found.home.extend(relation.is_temporary().then_some(self.site(at)));
             if reach.touches().sharded {
-                return self.view(relation, definition, fields, at);
+                let spread = self.view(relation, definition, fields, at);
+                return if relation.is_temporary() { Spread::Apart } else { spread };
             }
         }
-        self.found.effects.temporary |= relation.kind == RelationKind::Temporary;
         let demands = self.level.demands.len();
         self.run(&relation.on_read, at, || format!("a row security policy or the definition of \"{name}\""));
-        let needs_home = self.level.demands.drain(demands..).count() > 0;
+        let needs_home = self.level.demands.drain(demands..).count() > 0 || relation.is_temporary();
         match relation.distribution {
             Distribution::Sharded { colo, column } => {
                 if needs_home {

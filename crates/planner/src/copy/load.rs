@@ -54,7 +54,7 @@ pub struct Fill {
 pub(super) fn effects(table: &Relation) -> Effects {
     let mut effects = table.on_write(WriteCommand::Insert).effects.clone();
     table.columns.iter().for_each(|column| effects.merge(&column.default_behavior.effects));
-    effects.temporary |= table.kind == RelationKind::Temporary;
+    effects.temporary |= table.is_temporary();
     effects
 }
 

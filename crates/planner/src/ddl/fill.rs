@@ -4,7 +4,7 @@ use super::{Action, Change, Ddl, Scope, Text, splice, targets};
 use crate::Context;
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::phrases::QualifiedName;
-use shardwire_catalog::{CodeBody, Effects, RelationKind};
+use shardwire_catalog::{CodeBody, Effects};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Name, Span};
 use shardwire_sql::utility::{CreateAs, Created, SelectInto};
@@ -68,7 +68,7 @@ pub fn select_into(statement: &Statement, into: &SelectInto, table: &Created, co
 fn check_sources(body: &CodeBody, context: &Context, scope: Scope) -> Result<()> {
     let is_temporary = |name: &QualifiedName| {
         let source = context.catalog.relation(name.schema.as_deref(), &name.name, context.search_path);
-        source.is_some_and(|source| source.kind == RelationKind::Temporary)
+        source.is_some_and(|source| source.is_temporary())
     };
     let construct = if scope != Scope::Temporary && body.reads.iter().any(is_temporary) {
         "a permanent relation from a temporary one"

@@ -3,7 +3,7 @@
 use super::resolve;
 use crate::Context;
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::{RelationKind, TEMPORARY_SCHEMA};
+use shardwire_catalog::TEMPORARY_SCHEMA;
 use shardwire_sql::parse::Name;
 use shardwire_sql::utility::{Created, Kind, Utility};
 
@@ -13,7 +13,7 @@ pub fn are_temporary(utility: &Utility, context: &Context) -> Result<bool> {
         return Ok(true);
     }
     let is_temporary = |name: &Name| match resolve(name, context) {
-        Some(relation) => relation.kind == RelationKind::Temporary,
+        Some(relation) => relation.is_temporary(),
         None => name.schema.is_none() && context.catalog.is_temporary_index(&name.name) || is_in_temporary_schema(name),
     };
     let may_be_temporary = |name: &String| {

@@ -60,7 +60,10 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     let Analysis { findings, access, mut effects, refusal, set_config_calls, .. } = analysis;
     effects.unknown_settings |= !set_config_calls.is_empty();
     let colos = footprint.colos();
-    let needs_plan = refusal.is_some() || findings.writes_reference || (findings.recalls_sequence && colos == 0);
+    let needs_plan = refusal.is_some()
+        || findings.writes_reference
+        || findings.uses_cursor
+        || (findings.recalls_sequence && colos == 0);
     let mut assumed = assumed_types(statement, &footprint, context);
     let mut by_settings = None;
     if may_follow_settings && !needs_plan && context.map.shard_count() > 1 {

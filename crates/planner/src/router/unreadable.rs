@@ -5,7 +5,7 @@ use crate::{Context, Destination, Route};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::Distribution;
-use shardwire_catalog::{Behavior, Effects, RelationKind, WriteCommand};
+use shardwire_catalog::{Behavior, Effects, WriteCommand};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::Unreadable;
 
@@ -40,7 +40,7 @@ fn behaviors(statement: &Statement, at: usize, changes_rows: bool, context: &Con
     let mut found: Vec<Behavior> = functions.iter().filter(|_| is_call).map(|function| function.behavior()).collect();
     if let Some(relation) = catalog.relation(schema.as_deref(), &name, search_path) {
         let mut behavior = relation.on_read.clone();
-        behavior.effects.temporary |= relation.kind == RelationKind::Temporary;
+        behavior.effects.temporary |= relation.is_temporary();
         behavior.reach.reads.sharded |= relation.key().is_some() || relation.fault.is_some();
         if changes_rows {
             behavior.reach.writes.reference |=

@@ -4,12 +4,14 @@
 //! which the other shards cannot even name.
 
 use super::changed::{Changed, tables_in};
-use super::text::{Parsed, change_of, list};
+use super::parts::Parts;
+use super::stages::Schedule;
+use super::text::{Parsed, list};
 use crate::bind::{Analysis, SYSTEM_COLUMNS, TableNote};
 use crate::splice::Edits;
-use shardwire_catalog::RelationKind;
+use shardwire_catalog::Catalog;
 use shardwire_catalog::phrases::Phrases;
-use shardwire_sql::parse::{Action, Change, Span};
+use shardwire_sql::parse::Span;
 use shardwire_sql::quote;
 
 /// What may follow a table that has no alias.
@@ -17,38 +19,37 @@ const NO_ALIAS: &str = "where join inner left right full cross natural on using 
     offset fetch for union intersect except returning";
 
 /// `None` if no table has to be read first, or none can be.
-pub(super) fn rewrite(parsed: &Parsed, analysis: &Analysis) -> Option<String> {
-    let with = parsed.query.with.as_ref();
-    let ctes = with.iter().flat_map(|with| &with.ctes).map(|cte| (cte.query.span, change_of(&cte.query)));
-    let rest = Span::new(with.map_or(0, |with| with.span.end), parsed.end());
-    let queries: Vec<_> = ctes.chain([(rest, change_of(&parsed.query))]).collect();
-    let (mut changed, mut edits, mut definitions) = (Changed::default(), Edits::default(), Vec::new());
-    for (span, change) in queries {
-        let locks_rows = analysis.notes.locking.iter().any(|at| span.range().contains(at));
-        let is_spread = change.is_some_and(|change| runs_on_its_shards(change, analysis));
-        for at in span.range().filter(|&at| !locks_rows && change.is_none_or(|it| it.target.name_span.start != at)) {
-            let Some(note) = analysis.notes.tables.get(&at) else { continue };
-            let is_changed = tables_in(analysis, Span::new(at, at + 1)).any(|(_, table)| changed.includes(table));
-            if is_changed || is_spread && note.relation.kind == RelationKind::Temporary {
-                let name = format!("shardwire_ahead_{at}");
-                let query = read_ahead(parsed, analysis, (at, note), &name, &mut edits);
-                definitions.extend(query.map(|query| format!("{name} AS ({query})")));
+pub(super) fn rewrite(parts: &Parts, schedule: &Schedule, catalog: &Catalog) -> Option<String> {
+    let Parts { parsed, analysis, .. } = *parts;
+    let (mut changed, mut edits, mut definitions) = (Vec::<Changed>::new(), Edits::default(), Vec::new());
+    for group in schedule {
+        for part in group.iter().map(|&at| &parts.list[at]) {
+            let locks_rows = analysis.notes.locking.iter().any(|at| part.span.range().contains(at));
+            let target = part.write.as_ref().map(|write| write.change.target.name_span.start);
+            // The source of an insert is a read of its own.
+            let source = part.write.as_ref().filter(|write| write.key.is_some()).map(|write| write.source_span());
+            for at in part.span.range().filter(|&at| !locks_rows && Some(at) != target) {
+                let Some(note) = analysis.notes.tables.get(&at) else { continue };
+                let mut tables = tables_in(analysis, Span::new(at, at + 1));
+                let is_changed = tables.any(|(_, table)| changed.iter().any(|earlier| earlier.shows_in(table)));
+                let runs_on_shards = source.is_some_and(|source| !source.range().contains(&at));
+                if is_changed || runs_on_shards && note.relation.is_temporary() {
+                    let name = format!("shardwire_ahead_{at}");
+                    let query = read_ahead(parsed, analysis, (at, note), &name, &mut edits);
+                    definitions.extend(query.map(|query| format!("{name} AS ({query})")));
+                }
             }
         }
-        change.iter().for_each(|change| changed.note(analysis, change));
+        changed.extend(parts.writes(group).map(|write| Changed::by(write, catalog)));
     }
     if definitions.is_empty() {
         return None;
     }
-    match with.and_then(|with| with.ctes.first()) {
+    match parsed.query.with.as_ref().and_then(|with| with.ctes.first()) {
         Some(first) => edits.insert(first.span.start, format!("{},", list(definitions))),
         None => edits.insert(0, format!("WITH {}", list(definitions))),
     }
     Some(edits.apply(&parsed.statement()))
-}
-
-fn runs_on_its_shards(change: &Change, analysis: &Analysis) -> bool {
-    !matches!(change.action, Action::Insert { .. }) && !analysis.scans_in(change.target.name_span).is_empty()
 }
 
 /// Puts `name` in the table's place, and returns a query for the rows and columns that the statement uses.

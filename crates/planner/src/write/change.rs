@@ -1,23 +1,37 @@
 //! Chooses the form of one `INSERT`, `UPDATE`, `DELETE` or `MERGE`, whose `WITH` clause writes nothing.
 
-use super::defaults::default_sql;
+use super::amend::Amendments;
+use super::found_keys::FoundKeys;
+use super::reference::depends_on_shard;
 use super::returning::{Order, Returning};
 use super::subject::Subject;
-use super::text::{Parsed, list};
-use super::{Planner, Scene, Step, row_ids};
-use crate::bind::{Analysis, Var};
+use super::{Planner, Scene, Step};
 use crate::key_column::KeyColumn;
-use crate::{Context, Finish, Footprint, Locality, Outline, clock, shard_list};
+use crate::write_target::{needs_home, reads_clock};
+use crate::{Context, Finish, Footprint, Locality, Outline, shard_list};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
-use shardwire_base::sqlstate;
-use shardwire_sql::parse::{Action, Expr, ExprKind, MergeAction, Span};
+use shardwire_catalog::{TableColumn, Volatility};
+use shardwire_sql::lexer::OwnedStatement;
+use shardwire_sql::parse::{Action, ExprKind, MergeAction};
 
 /// The same statement on each shard that has rows to change.
 #[derive(Debug)]
 pub struct Spread {
     pub statement: Anchored,
     pub returning: Returning,
+    pub reach: Reach,
+    /// A shard can be rolled back and run it again without anyone noticing.
+    pub is_repeatable: bool,
+}
+
+/// Which of the shards in a statement's footprint run it.
+#[derive(Debug)]
+pub enum Reach {
+    All,
+    Keys(FoundKeys),
+    /// The one that has the current row of the cursor.
+    Cursor,
 }
 
 /// A statement that runs where its target's rows are.
@@ -25,89 +39,27 @@ pub struct Spread {
 pub enum Anchored {
     /// Each shard has all that it needs.
     Local { sql: String, footprint: Footprint },
-    /// What lies on other shards is gathered first.
-    Gathering(Finish),
+    /// What lies on other shards is gathered first. Then the SQL is amended.
+    Gathering(Box<Finish>, Amendments),
 }
 
-impl<'a> Planner<'a, '_> {
-    pub(super) fn change(&mut self, parsed: &Parsed, analysis: &Analysis<'a>) -> Result<Step> {
-        let subject = self.subject(parsed, analysis)?;
-        if let Some(sql) = self.values_as_query(&subject) {
-            let parsed = Parsed::new(&sql)?;
-            return self.change(&parsed, &self.analyze(&parsed)?);
+impl Planner<'_, '_> {
+    /// With `lists_rows`, the step also tells which rows it has stored.
+    pub(super) fn change(&mut self, subject: &Subject, lists_rows: bool) -> Result<Step> {
+        let change = subject.change;
+        if subject.table.distribution == Distribution::Reference {
+            return self.reference(subject);
         }
-        let mut edits = self.spell_out_defaults(&subject)?;
-        if let Some((_, key)) = subject.target.key() {
-            let is_local = || Ok(Locality::of(parsed.sql(), &self.context())?.is_local);
-            edits.extend(row_ids::qualify(&subject, &key.name, is_local)?);
+        let mut returning = Returning { lists_rows, ..Returning::default() };
+        let Some(key) = subject.key.clone() else { return self.spread(subject, returning) };
+        if subject.analysis.findings.moves_key {
+            self.check_new_key(subject, &key, &mut returning)?;
         }
-        let spelled = (!edits.is_empty()).then(|| Parsed::new(&edits.apply(&parsed.statement()))).transpose()?;
-        let pinned = clock::pin(&spelled.as_ref().unwrap_or(parsed).statement(), self.first_clock_parameter());
-        self.uses_clock |= pinned.is_some();
-        match pinned.map(|sql| Parsed::new(&sql)).transpose()?.or(spelled) {
-            Some(rewritten) => self.choose(&self.subject(&rewritten, &self.analyze(&rewritten)?)?),
-            None => self.choose(&subject),
-        }
-    }
-
-    /// A lone row of `VALUES` may call a function that returns a set, and is then a query in all but its keyword.
-    fn values_as_query(&self, subject: &Subject) -> Option<String> {
-        let (parsed, Context { catalog, search_path, .. }) = (subject.parsed, self.context);
-        let returns_set = |expr: &Expr| match &expr.kind {
-            ExprKind::Call(call) => catalog
-                .functions(call.name.schema.as_deref(), &call.name.name, search_path)
-                .iter()
-                .any(|function| function.returns_set),
-            _ => false,
-        };
-        let [row] = subject.rows().filter(|rows| rows.iter().flatten().any(|item| item.any(&returns_set)))? else {
-            return None;
-        };
-        let item = |(item, name): (&Expr, &str)| match subject.target.columns.iter().find(|column| column.name == name)
-        {
-            Some(column) if matches!(item.kind, ExprKind::Default) => default_sql(column),
-            _ => parsed.text(item.span).to_owned(),
-        };
-        let (items, source) = (list(row.iter().zip(subject.inserted()).map(item)), subject.source_span());
-        Some(format!("{} SELECT {items} {}", parsed.between(0, source.start), parsed.between(source.end, parsed.end())))
-    }
-
-    pub(super) fn analyze(&self, parsed: &Parsed) -> Result<Analysis<'a>> {
-        parsed.analyze(&Context { parameter_types: &[], ..self.context })
-    }
-
-    fn subject<'s>(&self, parsed: &'s Parsed, analysis: &'s Analysis<'a>) -> Result<Subject<'s, 'a>> {
-        let change = parsed.change()?;
-        let name = &change.target.name;
-        let target = self.context.catalog.relation(name.schema.as_deref(), &name.name, self.context.search_path);
-        let target = target.ok_or_else(|| {
-            Error::new(sqlstate::UNDEFINED_TABLE, format!("relation \"{}\" does not exist", name.name))
-        })?;
-        Ok(Subject { parsed, change, analysis, target })
-    }
-
-    fn choose(&mut self, subject: &Subject) -> Result<Step> {
-        let Subject { parsed, change, analysis, target } = *subject;
-        if target.distribution == Distribution::Reference || analysis.findings.moves_key {
-            self.note_blind_write(subject)?;
-        }
-        if target.distribution == Distribution::Reference {
-            return self.reference(subject).map(Step::Reference);
-        }
-        let Some(key) = self.key_of(subject) else {
-            return Ok(Step::Spread(Spread { statement: self.anchor(parsed.sql())?, returning: Returning::default() }));
-        };
-        let mut returning =
-            Returning { checked_key: analysis.findings.moves_key.then(|| key.clone()), order: Order::AsSent };
-        let is_local = || Ok::<_, Error>(Locality::of(parsed.sql(), &self.context())?.is_local);
+        let is_local = || Ok::<_, Error>(Locality::of(subject.parsed.sql(), &self.context())?.is_local);
         match &change.action {
             _ if subject.joins_volatile_call() => Err(Error::refused(
                 "a volatile function in FROM would give each shard of this write its own value",
                 "Call it in a WITH query, and join that.",
-            )),
-            Action::Merge { .. } if analysis.findings.moves_key => Err(Error::refused(
-                format!("MERGE over several shards cannot assign the shard key \"{}\"", key.name),
-                "Leave the key out of the UPDATE action's SET list.",
             )),
             Action::Merge { arms, .. }
                 if arms.iter().any(|arm| matches!(arm.action, MergeAction::Insert { .. })) && !is_local()? =>
@@ -120,62 +72,135 @@ impl<'a> Planner<'a, '_> {
                 }
                 self.insert(subject, key, returning)
             }
-            _ => Ok(Step::Spread(Spread { statement: self.anchor(&returning.statement(parsed, change))?, returning })),
+            _ => self.spread(subject, returning),
         }
+    }
+
+    fn check_new_key(&mut self, subject: &Subject, key: &KeyColumn, returning: &mut Returning) -> Result<()> {
+        let catalog = self.context.catalog;
+        let mut family = catalog.family(subject.table).into_iter().filter_map(|oid| catalog.relation_by_oid(oid));
+        returning.has_parents = family.any(|table| !table.references.is_empty());
+        returning.checked_key = Some(key.clone());
+        match &subject.change.action {
+            Action::Merge { .. } => Err(Error::refused(
+                format!("MERGE over several shards cannot assign the shard key \"{}\"", key.name),
+                "Leave the key out of the UPDATE action's SET list.",
+            )),
+            Action::Update { set, .. } => {
+                let mut uses = subject.analysis.notes.uses_of(&subject.note.vars);
+                if uses.any(|used| used.var == subject.key_var()) {
+                    return Ok(());
+                }
+                let mut assigned = set.iter().filter(|it| it.columns.contains(&key.name));
+                returning.captures_key =
+                    assigned.all(|it| it.columns.len() == 1 && !matches!(it.value.kind, ExprKind::Default));
+                match returning.captures_key {
+                    true => Ok(()),
+                    false => self.require_reading(subject, Some(&key.name), "to check the new shard key"),
+                }
+            }
+            // `ON CONFLICT DO UPDATE` reads the key itself, as part of the unique index.
+            _ => Ok(()),
+        }
+    }
+
+    fn spread(&mut self, subject: &Subject, returning: Returning) -> Result<Step> {
+        let captured_key = returning.checked_key.clone().filter(|_| returning.captures_key);
+        let amendments = Amendments { source: None, captured_key, suffix: returning.sql(subject.change) };
+        let statement = self.anchor(subject.parsed.sql(), amendments)?;
+        let reach = match &statement {
+            _ if subject.change.clauses.cursor.is_some() => Reach::Cursor,
+            Anchored::Local { footprint, .. } if !footprint.is_keyed() => {
+                self.found_keys(subject)?.map_or(Reach::All, Reach::Keys)
+            }
+            _ => Reach::All,
+        };
+        Ok(Step::Spread(Spread { statement, returning, reach, is_repeatable: self.is_repeatable(subject) }))
+    }
+
+    /// Whether a rollback undoes all that its statement does. A trigger that waits for a lock could catch the timeout
+    /// that is meant for the router.
+    pub(super) fn is_repeatable(&self, subject: &Subject) -> bool {
+        let effects = &self.effects;
+        !effects.advances_sequence
+            && !effects.transaction_lock
+            && effects.clone().left_on_connection().is_empty()
+            && !self.context.catalog.may_wait_in_trigger(subject.table, subject.commands())
     }
 
     fn insert(&mut self, subject: &Subject, key: KeyColumn, returning: Returning) -> Result<Step> {
-        let Subject { parsed, .. } = *subject;
-        // `DEFAULT VALUES` is left only if the target is a view, whose defaults are not spelled out.
-        let position = subject.source().and_then(|_| subject.inserted().position(|name| name == key.name));
-        let position = position.ok_or_else(|| key.unplaced())?;
-        if !subject.is_self_contained(Span::new(subject.source_span().end, parsed.end())) {
-            return Err(Error::refused(
-                "ON CONFLICT or RETURNING of an INSERT over several shards reads a WITH query or a table that is not a \
-                 reference table",
-                "Compute the value among the inserted columns, and refer to it through EXCLUDED.",
-            ));
-        }
-        match subject.rows() {
-            Some(rows) if subject.is_self_contained(subject.source_span()) => {
+        subject.check_hidden_defaults(&self.context)?;
+        match (subject.rows(), subject.key_position()) {
+            (Some(rows), Some(position))
+                if subject.is_self_contained(subject.source_span()) && subject.is_self_contained(subject.tail()) =>
+            {
                 self.split(subject, rows, key, position, returning).map(Step::Split)
             }
-            _ => self.repartition(subject, key, position, returning).map(Step::Repartition),
+            _ => self.repartition(subject, key, returning).map(Step::Repartition),
         }
     }
 
-    /// The key of a sharded table, or of the one that a view shows, under the name that the target gives it.
-    pub(super) fn key_of(&self, subject: &Subject) -> Option<KeyColumn> {
-        let name = subject.change.target.name_span;
-        let note = subject.analysis.notes.tables.get(&name.start)?;
-        let position = (note.vars.start.0..note.vars.end.0).position(|var| note.spread.key(Var(var)).is_some())?;
-        let table = subject.analysis.scans_in(name).first()?.relation;
-        let mut key = KeyColumn::of(table, self.context.catalog)?;
-        key.name.clone_from(&subject.target.columns.get(position)?.name);
-        Some(key)
+    pub(super) fn anchor(&mut self, sql: &str, amendments: Amendments) -> Result<Anchored> {
+        match Locality::of(sql, &self.context())? {
+            Locality { is_local: true, footprint, .. } => {
+                Ok(Anchored::Local { sql: amendments.apply(sql)?, footprint })
+            }
+            _ => self.gather(sql, amendments),
+        }
     }
 
-    pub(super) fn anchor(&mut self, sql: &str) -> Result<Anchored> {
+    pub(super) fn gather(&mut self, sql: &str, amendments: Amendments) -> Result<Anchored> {
         let context = Context { parameter_types: &self.types, ..self.context };
-        match Locality::of(sql, &context)? {
-            Locality { is_local: true, footprint, .. } => Ok(Anchored::Local { sql: sql.to_owned(), footprint }),
-            _ => Finish::around_target(sql, &context, self.probes).map(Anchored::Gathering),
-        }
+        Ok(Anchored::Gathering(Box::new(Finish::around_target(sql, &context, self.probes)?), amendments))
     }
 }
 
+impl Subject<'_> {
+    /// A column that a view hides cannot be given a value. So the shard must be able to compute its default, and for the
+    /// key come to the value that the router did.
+    pub(super) fn check_hidden_defaults(&self, context: &Context) -> Result<()> {
+        let varies = |key: &&TableColumn| !is_steady(key, context);
+        let column = self.hidden_key.filter(varies).or(self.hidden.iter().copied().find(|column| needs_home(column)));
+        column.map_or(Ok(()), |column| Err(self.hidden_default_refusal(column)))
+    }
+
+    pub(super) fn hidden_default_refusal(&self, column: &TableColumn) -> Error {
+        Error::refused(
+            format!("{} hides column \"{}\", whose default must be computed only once", self.target, column.name),
+            "Show the column in the view, or insert into the table.",
+        )
+    }
+}
+
+/// Whether a column's default has one value throughout a statement, on every shard.
+fn is_steady(column: &TableColumn, context: &Context) -> bool {
+    let Some(Ok(default)) = column.default.as_deref().map(OwnedStatement::new) else { return true };
+    let default = default.statement();
+    let varies = |at: usize| {
+        let schema = at.checked_sub(2).filter(|_| default.is_symbol(at - 1, ".")).and_then(|at| default.name(at));
+        let name = default.name(at).filter(|_| default.is_symbol(at + 1, "("));
+        let functions = name.map(|name| context.catalog.functions(schema.as_deref(), &name, &[])).unwrap_or_default();
+        functions.iter().any(|it| !it.is_built_in() && it.volatility != Volatility::Immutable)
+            || depends_on_shard(&default, at) && !default.is_word(at, "current_setting")
+    };
+    column.default_behavior.volatility != Volatility::Volatile
+        && !reads_clock(column)
+        && !(0..default.tokens.len()).any(varies)
+}
+
 impl Anchored {
-    pub fn sql(&self) -> &str {
+    /// Without any amendments that are yet to be made.
+    pub(super) fn sql(&self) -> &str {
         match self {
             Self::Local { sql, .. } => sql,
-            Self::Gathering(finish) => &finish.sql,
+            Self::Gathering(finish, _) => &finish.sql,
         }
     }
 
     pub fn footprint(&self) -> &Footprint {
         match self {
             Self::Local { footprint, .. } => footprint,
-            Self::Gathering(finish) => &finish.footprint,
+            Self::Gathering(finish, _) => &finish.footprint,
         }
     }
 
@@ -183,18 +208,20 @@ impl Anchored {
         let outline = Outline::new(title)
             .details("Because", self.footprint().reasons(scene.arguments, scene.map))
             .detail("SQL", self.sql());
+        self.inputs(scene).into_iter().fold(outline, Outline::child)
+    }
+
+    pub(super) fn inputs(&self, scene: &Scene) -> Vec<Outline> {
         match self {
-            Self::Local { .. } => outline,
-            Self::Gathering(finish) => {
-                finish.outlines(scene.arguments, scene.map).into_iter().fold(outline, Outline::child)
-            }
+            Self::Local { .. } => Vec::new(),
+            Self::Gathering(finish, _) => finish.outlines(scene.arguments, scene.map),
         }
     }
 
     pub(super) fn weight(&self) -> usize {
         match self {
             Self::Local { sql, footprint } => sql.len() + footprint.weight(),
-            Self::Gathering(finish) => finish.weight(),
+            Self::Gathering(finish, amendments) => finish.weight() + amendments.weight(),
         }
     }
 }
@@ -202,7 +229,12 @@ impl Anchored {
 impl Spread {
     pub(super) fn outline(&self, scene: &Scene) -> Outline {
         let check = self.returning.checked_key.as_ref().map(|key| format!("each new {} stays on its shard", key.name));
-        let shards = shard_list(&self.statement.footprint().shards(scene.arguments, scene.map));
-        self.statement.outline(&format!("Write on {shards}"), scene).details("Check", check)
+        let (shards, keys) = match &self.reach {
+            Reach::All => (shard_list(&self.statement.footprint().shards(scene.arguments, scene.map)), None),
+            Reach::Keys(found) => ("the shards of its keys".into(), Some(found.sql.clone())),
+            Reach::Cursor => ("the shard of the cursor's row".into(), None),
+        };
+        let outline = self.statement.outline(&format!("Write on {shards}"), scene);
+        outline.details("Keys computed by", keys).details("Check", check)
     }
 }

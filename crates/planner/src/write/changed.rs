@@ -1,113 +1,135 @@
-//! What the queries of a statement have changed so far, and so what its later ones must not see.
+//! How one write of a statement bears on its other parts. In Postgres none sees the changes of another, and constraints
+//! are checked when all have ended.
 
 use foldhash::HashSet;
 
+use super::subject::Subject;
 use crate::bind::Analysis;
-use crate::value::Found;
-use crate::{Arguments, Footprint, Keys};
-use shardwire_base::error::{Error, Result};
-use shardwire_base::placement::{Distribution, Key, KeyType};
-use shardwire_catalog::{Relation, RelationKind, Tables, WriteCommand};
-use shardwire_sql::parse::{Action, Change, Span};
+use shardwire_base::error::Error;
+use shardwire_base::placement::Distribution;
+use shardwire_base::sqlstate;
+use shardwire_catalog::{Catalog, Oid, Relation, RelationKind, Tables, WriteCommand};
+use shardwire_sql::parse::{Action, Span};
 
-#[derive(Default)]
-pub(super) struct Changed<'a> {
-    targets: Vec<(&'a Relation, Footprint)>,
-    /// Through triggers, cascades and views, which do not say which tables.
-    unnamed: Tables,
+/// A write that has run.
+pub(super) struct Changed<'c, 's> {
+    pub write: &'c Subject<'s>,
+    catalog: &'c Catalog,
+    family: HashSet<Oid>,
 }
 
-/// Two writes to one table, which can run one after the other as long as they have no key in common.
-#[derive(Debug)]
-pub struct Apart {
-    table: String,
-    earlier: Footprint,
-    later: Footprint,
+/// What it takes for a later write to find the rows that it would have found in the statement's snapshot.
+#[derive(PartialEq, Eq)]
+pub(super) enum Overlap {
+    None,
+    /// It must leave alone the rows that the earlier write stored.
+    Spared,
+    /// Nothing can hide the earlier changes from it.
+    Seen,
 }
 
-impl<'a> Changed<'a> {
-    /// Refuses the next query if it uses what was changed. Returns what must hold for it to use other rows.
-    pub fn admit(&self, analysis: &Analysis<'a>, span: Span, change: Option<&Change>) -> Result<Vec<Apart>> {
-        let mut conditions = Vec::new();
-        for (at, table) in tables_in(analysis, span).filter(|(_, table)| self.includes(table)) {
-            let change = change.filter(|change| change.target.name_span.start == at);
-            let later = match change {
-                Some(Change { action: Action::Insert { .. }, .. }) => continue,
-                Some(change) if !self.may_hide_change_of(table) => analysis.footprint(change.target.name_span),
-                _ => return Err(sees_change(&table.name)),
-            };
-            for (_, earlier) in self.targets.iter().filter(|(target, _)| overlap(target, table)) {
-                if !earlier.is_keyed() || !later.is_keyed() {
-                    return Err(sees_change(&table.name));
-                }
-                conditions.push(Apart { table: table.name.clone(), earlier: earlier.clone(), later: later.clone() });
-            }
-        }
-        Ok(conditions)
+impl<'c, 's> Changed<'c, 's> {
+    pub fn by(write: &'c Subject<'s>, catalog: &'c Catalog) -> Self {
+        Self { write, catalog, family: catalog.family(write.table) }
     }
 
-    pub fn note(&mut self, analysis: &Analysis<'a>, change: &Change) {
-        let name = change.target.name_span;
-        let mut seen = HashSet::default();
-        for (_, target) in tables_in(analysis, name).filter(|(_, target)| seen.insert(target.oid)) {
-            self.targets.push((target, analysis.footprint(name)));
-            self.unnamed.merge(behind_view(target));
-            commands(change).iter().for_each(|&command| self.unnamed.merge(target.on_write(command).reach.writes));
-        }
+    /// Whether reading this table or view may show the change.
+    pub fn shows_in(&self, read: &Relation) -> bool {
+        let (table, hidden) = (self.write.table, behind_view(read));
+        let mut written = self.write.commands().iter().map(|&command| table.on_write(command).reach.writes);
+        self.family.contains(&read.oid)
+            || share(hidden, Tables::of(&table.distribution))
+            || written.any(|tables| share(hidden, tables))
+            || self.reaches(read)
     }
 
-    pub fn includes(&self, read: &Relation) -> bool {
-        self.targets.iter().any(|(target, _)| overlap(target, read)) || self.may_hide_change_of(read)
+    /// Whether its triggers or cascades may write this table.
+    fn reaches(&self, table: &Relation) -> bool {
+        self.catalog.may_also_write(self.write.table, self.write.commands(), &self.catalog.family(table))
     }
 
-    fn may_hide_change_of(&self, read: &Relation) -> bool {
-        holds(self.unnamed, &read.distribution) || !behind_view(read).is_empty() && !self.unnamed.is_empty()
+    pub fn shares_rows_with(&self, later: &Subject) -> bool {
+        self.family.contains(&later.table.oid)
     }
-}
 
-impl Apart {
-    pub fn check(&self, arguments: &Arguments) -> Result<()> {
-        let keys = |footprint: &Footprint| {
-            let each = footprint.scans.iter().map(|scan| known_keys(&scan.keys, scan.key_type, arguments));
-            Some(each.collect::<Option<Vec<_>>>()?.into_iter().flatten().collect::<HashSet<_>>())
+    pub fn overlap(&self, later: &Subject) -> Overlap {
+        let has_row_ids = |write: &Subject| {
+            !write.is_view()
+                && !matches!(write.table.kind, RelationKind::View { .. } | RelationKind::Foreign)
+                && write.table.distribution != Distribution::Reference
+                && !matches!(write.change.action, Action::Merge { .. })
+                && write.change.clauses.cursor.is_none()
         };
-        match (keys(&self.earlier), keys(&self.later)) {
-            (Some(earlier), Some(later)) if earlier.is_disjoint(&later) => Ok(()),
-            _ => Err(sees_change(&self.table)),
+        let (is_insert, is_merge) = match later.change.action {
+            Action::Insert { upsert: None, .. } => return Overlap::None,
+            Action::Insert { .. } => (true, false),
+            Action::Merge { .. } => (false, true),
+            _ => (false, false),
+        };
+        match &self.write.change.action {
+            _ if !is_insert && self.reaches(later.table) => Overlap::Seen,
+            _ if !self.shares_rows_with(later) => Overlap::None,
+            Action::Delete { .. } if !is_merge => Overlap::None,
+            _ if has_row_ids(self.write) && has_row_ids(later) => Overlap::Spared,
+            _ => Overlap::Seen,
         }
     }
 
-    pub fn weight(&self) -> usize {
-        size_of::<Self>() + self.earlier.weight() + self.later.weight()
-    }
-}
-
-/// `None` if any key is possible.
-fn known_keys(keys: &Keys, key_type: KeyType, arguments: &Arguments) -> Option<Vec<Key<'static>>> {
-    let of_part = |part| known_keys(part, key_type, arguments);
-    match keys {
-        Keys::All => None,
-        Keys::AllOf(parts) => parts.iter().find_map(of_part),
-        Keys::AnyOf(parts) => Some(parts.iter().map(of_part).collect::<Option<Vec<_>>>()?.concat()),
-        Keys::Value(value) => {
-            let mut keys = Vec::new();
-            value.each(key_type, arguments, |found| match found {
-                // A `varchar(n)` column drops the spaces that do not fit.
-                Found::Key(Key::Text(text)) => keys.push(Some(Key::Text(text.trim_ascii_end().to_vec().into()))),
-                Found::Key(Key::Integer(number)) => keys.push(Some(Key::Integer(number))),
-                Found::Key(Key::Uuid(bytes)) => keys.push(Some(Key::Uuid(bytes))),
-                Found::Null => {}
-                Found::Unknown => keys.push(None),
-            });
-            keys.into_iter().collect()
+    /// The SQLSTATEs of the constraints that this write may break and the later one may mend.
+    pub fn mended_by(&self, later: &Subject) -> Vec<&'static str> {
+        use WriteCommand::{Delete, Insert, Update};
+        let other = self.catalog.family(later.table);
+        let does = |write: &Subject, commands: [_; 2]| write.commands().iter().any(|it| commands.contains(it));
+        let (stores, removes) = (does(self.write, [Insert, Update]), does(self.write, [Update, Delete]));
+        let (later_stores, later_removes) = (does(later, [Insert, Update]), does(later, [Update, Delete]));
+        let is_child = self.any_of(&self.family, |table| table.references.iter().any(|oid| other.contains(oid)));
+        let is_parent = self.any_of(&other, |table| table.references.iter().any(|oid| self.family.contains(oid)));
+        let is_same = self.shares_rows_with(later);
+        let replaces_parent = is_same && removes && later_stores && self.any_referrer(|oid| self.family.contains(oid));
+        let mut codes = Vec::new();
+        if is_child && stores && later_stores || is_parent && removes && later_removes || replaces_parent {
+            codes.push(sqlstate::FOREIGN_KEY_VIOLATION);
         }
+        if is_same && stores && later_removes && self.any_of(&self.family, |table| table.has_deferrable_key) {
+            codes.extend([sqlstate::UNIQUE_VIOLATION, sqlstate::EXCLUSION_VIOLATION]);
+        }
+        codes
+    }
+
+    /// Whether running the two one after the other could be told from running them as one statement.
+    pub fn is_entangled_with(&self, later: &Subject) -> bool {
+        self.overlap(later) != Overlap::None
+            || !self.mended_by(later).is_empty()
+            || self.shares_rows_with(later) && (self.write.commands(), later.commands()) != ONLY_INSERTS
+            || self.write.commands().iter().any(|&command| {
+                let reach = self.write.table.on_write(command).reach;
+                !reach.touches().is_empty()
+            })
+    }
+
+    fn any_of(&self, tables: &HashSet<Oid>, test: impl Fn(&Relation) -> bool) -> bool {
+        tables.iter().filter_map(|&oid| self.catalog.relation_by_oid(oid)).any(test)
+    }
+
+    fn any_referrer(&self, is_referenced: impl Fn(&Oid) -> bool) -> bool {
+        self.catalog.relations().any(|table| table.references.iter().any(&is_referenced))
     }
 }
 
-fn sees_change(table: &str) -> Error {
+const ONLY_INSERTS: (&[WriteCommand], &[WriteCommand]) = (&[WriteCommand::Insert], &[WriteCommand::Insert]);
+
+/// Whether the test holds for some write and a later one.
+pub(super) fn any_pair(writes: &[&Subject], catalog: &Catalog, test: impl Fn(&Changed, &Subject) -> bool) -> bool {
+    writes.iter().enumerate().any(|(at, write)| {
+        let changed = Changed::by(write, catalog);
+        writes[at + 1..].iter().any(|later| test(&changed, later))
+    })
+}
+
+pub(super) fn sees_change(table: &Relation) -> Error {
     Error::refused(
-        format!("a statement over several shards uses rows of \"{table}\" after its WITH may have changed them"),
-        "Give each write to the table its own shard keys, or send the writes one by one in a transaction.",
+        format!("a statement over several shards uses rows of {table} after its WITH may have changed them"),
+        "Join its queries on the shard key, or send the writes one by one in a transaction.",
     )
 }
 
@@ -115,28 +137,13 @@ fn sees_change(table: &str) -> Error {
 pub(super) fn tables_in<'s, 'a>(
     analysis: &'s Analysis<'a>,
     span: Span,
-) -> impl Iterator<Item = (usize, &'a Relation)> + use<'s, 'a> {
+) -> impl Iterator<Item = (usize, &'s Relation)> + use<'s, 'a> {
     let named = span.range().filter_map(|at| Some((at, analysis.notes.tables.get(&at)?.relation)));
-    let scans = analysis.scans.iter().filter(move |scan| span.range().contains(&scan.at));
-    named.chain(scans.map(|scan| (scan.at, scan.relation)))
+    named.chain(analysis.scans_in(span).iter().map(|scan| (scan.at, scan.relation)))
 }
 
-fn overlap(target: &Relation, read: &Relation) -> bool {
-    let has_family = |table: &Relation| !table.parents.is_empty() || !table.children.is_empty();
-    let colo = |table: &Relation| table.key().map(|(colo, _)| colo);
-    let may_be_related = has_family(target)
-        && has_family(read)
-        && colo(target) == colo(read)
-        && Tables::of(&target.distribution) == Tables::of(&read.distribution);
-    target.oid == read.oid || may_be_related || holds(behind_view(read), &target.distribution)
-}
-
-fn holds(tables: Tables, distribution: &Distribution) -> bool {
-    match distribution {
-        Distribution::Sharded { .. } => tables.sharded,
-        Distribution::Reference => tables.reference,
-        Distribution::Unsharded => tables.unsharded,
-    }
+fn share(one: Tables, other: Tables) -> bool {
+    one.sharded && other.sharded || one.reference && other.reference || one.unsharded && other.unsharded
 }
 
 /// The tables of a view that the analysis does not list: it follows only the sharded ones.
@@ -144,15 +151,5 @@ fn behind_view(relation: &Relation) -> Tables {
     match relation.kind {
         RelationKind::View { .. } => Tables { sharded: false, ..relation.on_read.reach.touches() },
         _ => Tables::default(),
-    }
-}
-
-fn commands(change: &Change) -> &'static [WriteCommand] {
-    match change.action {
-        Action::Insert { upsert: None, .. } => &[WriteCommand::Insert],
-        Action::Insert { .. } => &[WriteCommand::Insert, WriteCommand::Update],
-        Action::Update { .. } => &[WriteCommand::Update],
-        Action::Delete { .. } => &[WriteCommand::Delete],
-        Action::Merge { .. } => &[WriteCommand::Insert, WriteCommand::Update, WriteCommand::Delete],
     }
 }

@@ -4,13 +4,12 @@
 use super::Planner;
 use super::subject::Subject;
 use super::text;
-use crate::clock;
 use crate::splice::Edits;
 use crate::write_target::{needs_home, reads_clock};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
 use shardwire_catalog::{Generated, TableColumn};
-use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction};
+use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction, Query};
 use shardwire_sql::quote;
 
 pub(super) fn default_sql(column: &TableColumn) -> String {
@@ -18,16 +17,15 @@ pub(super) fn default_sql(column: &TableColumn) -> String {
 }
 
 /// Collects the edits for one statement.
-struct Speller<'s, 'a> {
-    subject: &'s Subject<'s, 'a>,
+struct Speller<'a> {
+    subject: &'a Subject<'a>,
     /// The columns whose defaults must be spelled out.
     wanted: Vec<&'a TableColumn>,
     edits: Edits,
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn spell_out_defaults(&mut self, subject: &Subject) -> Result<Edits> {
-        let wanted = self.central_columns(subject)?;
+    pub(super) fn spell_out_defaults(&mut self, subject: &Subject, wanted: Vec<&TableColumn>) -> Result<Edits> {
         if wanted.is_empty() {
             return Ok(Edits::default());
         }
@@ -39,7 +37,7 @@ impl Planner<'_, '_> {
                     (Some(rows), _) => speller.values(columns, at, rows),
                     (None, None) => speller.default_values(),
                     (None, Some(_)) if !columns.is_empty() => speller.query(columns, columns.len()),
-                    (None, Some(_)) => speller.query(columns, self.columns(&subject.source_sql())?.len()),
+                    (None, Some(source)) => speller.query(columns, self.width(subject, source)?),
                 }
                 upsert.iter().for_each(|upsert| speller.assignments(&upsert.set));
             }
@@ -50,32 +48,15 @@ impl Planner<'_, '_> {
         Ok(speller.edits)
     }
 
-    fn central_columns<'a>(&self, subject: &Subject<'_, 'a>) -> Result<Vec<&'a TableColumn>> {
-        let key = subject.target.key().map(|(_, key)| key);
-        if let Some(key) = key {
-            subject.check_key_can_be_given(key)?;
+    fn width(&mut self, subject: &Subject, source: &Query) -> Result<usize> {
+        match subject.analysis.notes.queries.get(&source.span).filter(|note| !note.fields.is_open) {
+            Some(note) => Ok(note.fields.list.len()),
+            None => Ok(self.columns(&subject.source_sql())?.len()),
         }
-        // One row goes to one shard, whose own time will do unless the statement asks for it too.
-        let has_one_clock = match subject.target.distribution {
-            Distribution::Sharded { .. } => subject.rows().is_some_and(|rows| rows.len() == 1),
-            Distribution::Reference => false,
-            Distribution::Unsharded => true,
-        } && clock::pin(&subject.parsed.statement(), 1).is_none();
-        let is_central = |column: &&TableColumn| {
-            key.is_some_and(|key| key.name == column.name || needs_home(column))
-                || (!has_one_clock && reads_clock(column))
-        };
-        Ok(subject
-            .target
-            .columns
-            .iter()
-            .filter(|column| column.generated != Generated::Expression)
-            .filter(is_central)
-            .collect())
     }
 }
 
-impl<'a> Speller<'_, 'a> {
+impl<'a> Speller<'a> {
     fn wanted(&self, name: &str) -> Option<&'a TableColumn> {
         self.wanted.iter().find(|column| column.name == name).copied()
     }
@@ -85,6 +66,8 @@ impl<'a> Speller<'_, 'a> {
             if let (ExprKind::Default, Some(column)) = (&value.kind, columns.first().and_then(|name| self.wanted(name)))
                 // Postgres lets nothing but the word `DEFAULT` be assigned to such a column.
                 && column.generated != Generated::IdentityAlways
+                // To a view's column that has no default of its own, it assigns NULL.
+                && self.subject.note.relation.columns.iter().any(|own| own.name == column.name && own.default.is_some())
             {
                 self.edits.replace(value.span, default_sql(column));
             }
@@ -178,17 +161,36 @@ impl<'a> Speller<'_, 'a> {
     }
 }
 
-impl Subject<'_, '_> {
-    fn check_key_can_be_given(&self, key: &TableColumn) -> Result<()> {
-        let statement = self.parsed.statement();
-        let ignores_values = || {
-            (1..self.parsed.end()).any(|at| statement.is_word(at - 1, "overriding") && statement.is_word(at, "user"))
+impl Subject<'_> {
+    /// The columns whose defaults no shard may fill in. `is_alone` says that nothing else in the statement needs the time.
+    pub(super) fn central_columns(&self, is_alone: bool) -> Result<Vec<&TableColumn>> {
+        let key = self.target.key().map(|(_, key)| key);
+        if let Some(key) = key {
+            self.check_key_can_be_given(key)?;
+        }
+        let has_one_clock = is_alone
+            && match self.table.distribution {
+                Distribution::Sharded { .. } => self.rows().is_some_and(|rows| rows.len() == 1),
+                Distribution::Reference => false,
+                Distribution::Unsharded => true,
+            };
+        let is_central = |column: &&TableColumn| {
+            key.is_some_and(|key| key.name == column.name)
+                || self.key.is_some() && needs_home(column)
+                || !has_one_clock && reads_clock(column)
         };
+        let given = self.target.columns.iter().filter(|column| column.generated != Generated::Expression);
+        Ok(given.filter(is_central).collect())
+    }
+
+    fn check_key_can_be_given(&self, key: &TableColumn) -> Result<()> {
         let (what, hint) = match (key.generated, &self.change.action) {
             (Generated::Expression, Action::Insert { .. } | Action::Merge { .. }) => {
                 ("is a generated column", "Make the key an ordinary column, and give its value.")
             }
-            (Generated::IdentityAlways | Generated::IdentityByDefault, _) if ignores_values() => {
+            (Generated::IdentityAlways | Generated::IdentityByDefault, _)
+                if self.change.clauses.ignores_given_identity =>
+            {
                 ("would be replaced under OVERRIDING USER VALUE", "Leave the key out of the inserted columns instead.")
             }
             _ => return Ok(()),

@@ -3,13 +3,13 @@
 //! A source row may go to one shard alone only if the rows that it can match and the row that it would insert have the
 //! same key. So the statement must equate the key with an expression, and insert that same expression.
 
-use super::repartition::Pace;
+use super::repartition::Dealt;
+use super::source::SourceRows;
 use super::subject::Subject;
 use super::text::list;
-use super::{Planner, Repartition, Returning};
-use crate::Transport;
-use crate::bind::Var;
+use super::{Anchored, Planner, Repartition, Returning};
 use crate::key_column::KeyColumn;
+use crate::{Confinement, Footprint, Keys, Purpose, Transport};
 use shardwire_base::error::{Error, Result};
 use shardwire_sql::parse::{Action, Expr, ExprKind, From, MergeAction, MergeArm, Span};
 use shardwire_sql::quote;
@@ -33,7 +33,7 @@ impl Planner<'_, '_> {
             return Err(refusal("reads other tables in its conditions or actions", "Read them in the source instead."));
         }
         let from = Span::new(change.target.span.end + 1, on.span.start - 1);
-        let (with, value) = (parsed.with(), parsed.text(value.span));
+        let (with, value) = (subject.with, parsed.text(value.span));
         let source = format!("{with} SELECT {alias}.*, ({value})::{} FROM {}", key.type_sql, parsed.text(from));
         let columns = self.columns(&source)?;
         let key_position = columns.len().saturating_sub(1);
@@ -44,7 +44,7 @@ impl Planner<'_, '_> {
             let hint = format!("Name its column instead: {alias}.{}.", quote::name(&column.name));
             return Err(refusal(&format!("uses the whole row of function source {alias}"), &hint));
         }
-        let transport = Transport::with_casts(&columns, self.context.catalog)?;
+        let transport = self.carry(Transport::with_casts(&columns, self.context.catalog)?);
         let items = list(
             (1..)
                 .zip(columns.iter().take(key_position))
@@ -56,15 +56,19 @@ impl Planner<'_, '_> {
             transport.select(self.types.len() + 1),
             parsed.between(from.end, parsed.end()),
         );
-        let pace = if arms.iter().any(|arm| arm.by_source) { Pace::AllAtOnceEverywhere } else { Pace::AllAtOnce };
+        let mut footprint = Footprint::default();
+        if arms.iter().any(|arm| arm.by_source) {
+            let (table, KeyColumn { colo, key_type, .. }) = (key.table.clone(), &key);
+            let (colo, key_type) = (*colo, *key_type);
+            footprint.scans.push(Confinement { table, colo, key_type, keys: Keys::All, purpose: Purpose::Find });
+        }
+        let rows = SourceRows { read: self.read(&transport.source(&source))?, transport, identity: None };
         Ok(Repartition {
-            source: self.read(&transport.source(&source))?,
-            transport,
-            key,
-            key_position,
-            sql,
+            inputs: vec![Dealt { rows, key, key_position }],
+            statement: Anchored::Local { sql, footprint },
             returning: Returning::default(),
-            pace,
+            ordered_by: Some(0),
+            in_batches: false,
             locks_rows: true,
         })
     }
@@ -99,11 +103,6 @@ fn source_name(source: &From) -> Option<&str> {
 fn matched_key<'e>(subject: &Subject, key: &KeyColumn, on: &'e Expr, arms: &[MergeArm]) -> Option<&'e Expr> {
     let (notes, statement) = (&subject.analysis.notes, subject.parsed.statement());
     let position = subject.target.column_position(&key.name)?;
-    let key_var = Var(notes.tables.get(&subject.change.target.name_span.start)?.vars.start.0 + position);
-    let is_key = |expr: &Expr| match &expr.kind {
-        ExprKind::Column(_, name) => notes.columns.get(&name.start) == Some(&key_var),
-        _ => false,
-    };
     let words = |expr: &Expr| {
         expr.span.range().map(|at| statement.name(at).unwrap_or(statement.spelling(at).into())).collect::<Vec<_>>()
     };
@@ -126,7 +125,7 @@ fn matched_key<'e>(subject: &Subject, key: &KeyColumn, on: &'e Expr, arms: &[Mer
     on.conjuncts().iter().find_map(|condition| match (&condition.kind, &condition.args[..]) {
         (ExprKind::Operator(operator), [left, right]) if operator == "=" => {
             let pairs = fields(left).iter().zip(fields(right)).flat_map(|(a, b)| [(a, b), (b, a)]);
-            let mut values = pairs.filter(|(column, _)| is_key(column)).map(|(_, value)| value);
+            let mut values = pairs.filter(|(column, _)| subject.is_key(column)).map(|(_, value)| value);
             values.find(|value| {
                 fields(left).len() == fields(right).len() && notes.is_repeatable(value.span) && is_stored(value)
             })

@@ -4,61 +4,83 @@
 //! every row is stored on the shard that owns its key, or on all of them, and every value is computed once.
 
 mod ahead;
+mod amend;
 mod change;
 mod changed;
 mod collations;
+mod cursor;
 mod defaults;
+mod found_keys;
 mod identity;
 mod merge;
+mod parts;
+mod prepare;
 mod reference;
 mod repartition;
+mod replay;
 mod returning;
+mod rights;
 mod row_ids;
-mod row_security;
+mod source;
 mod split;
 mod stages;
 mod subject;
 mod text;
+mod together;
 
 use std::sync::Arc;
 
-pub use self::change::{Anchored, Spread};
-use self::changed::Apart;
+pub use self::amend::{RowId, sparing, without_cursor};
+pub use self::change::{Anchored, Reach, Spread};
+pub use self::cursor::{CursorUse, Updatable};
+pub use self::found_keys::FoundKeys;
+pub use self::identity::Identity;
+use self::parts::Parts;
 pub use self::reference::{Copies, Reference};
-pub use self::repartition::{Pace, Repartition};
+pub use self::repartition::{Dealt, Repartition};
+pub use self::replay::Replay;
 pub use self::returning::{Order, Returning};
-pub use self::row_security::BlindWrite;
+pub use self::rights::Precondition;
+pub use self::source::SourceRows;
 pub use self::split::{RoutedRows, Split, Text};
 use self::text::Parsed;
-use super::{Arguments, Context, Footprint, Outline, Probes, Read, Transport, clock};
+use super::{Arguments, Context, Footprint, Keys, Outline, Probes, Purpose, Read, Transport, clock};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardMap, ShardSet};
+use shardwire_catalog::Effects;
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Action, Body};
 
 /// Its SQL takes the client's parameters, then those of the clock, then the arrays that each stage leaves.
 #[derive(Debug)]
 pub struct Write {
+    /// The client's own.
+    pub sql: String,
     pub stages: Vec<Stage>,
-    pub last: Step,
     /// The command tag without its count; `None` for a `SELECT` whose `WITH` writes.
     pub verb: Option<&'static str>,
     pub uses_clock: bool,
-    pub blind_writes: Vec<BlindWrite>,
-    apart: Vec<Apart>,
-    /// `None` for every shard.
+    pub cursor: Option<CursorUse>,
+    pub preconditions: Vec<Precondition>,
+    /// What is known to be needed before it runs. `None` for every shard.
     footprint: Option<Footprint>,
 }
 
-/// A query of the `WITH` clause, which runs to its end before the next.
+/// The main query or queries of the `WITH` clause, which run to their end before the next stage.
 #[derive(Debug)]
 pub struct Stage {
-    pub name: String,
+    /// `None` for the stage whose rows and count go to the client.
+    pub name: Option<String>,
     pub step: Step,
-    /// How many columns it returns.
+    /// How many columns it returns, if they are neither kept nor the client's.
     pub width: usize,
-    /// How its rows reach later steps, if they use them.
-    pub kept: Option<Transport>,
+    /// How its rows reach later stages, for each query that they use. If there are several, a row starts with the
+    /// position of its own in this list, and then has the columns of them all.
+    pub kept: Vec<Transport>,
+    /// It must leave alone the rows that earlier stages have listed.
+    pub spares_rows: bool,
+    /// The SQLSTATEs of the constraints that it may break only until a later stage has run.
+    pub mendable: Vec<&'static str>,
 }
 
 #[derive(Debug)]
@@ -67,7 +89,8 @@ pub enum Step {
     Spread(Spread),
     Split(Split),
     Repartition(Repartition),
-    Reference(Reference),
+    Reference(Box<Reference>),
+    Replay(Replay),
 }
 
 struct Planner<'a, 'p> {
@@ -75,16 +98,26 @@ struct Planner<'a, 'p> {
     context: Context<'a>,
     probes: &'p mut Probes,
     types: Vec<u32>,
+    /// All that the statement may do to its session.
+    effects: Effects,
     uses_clock: bool,
-    blind_writes: Vec<BlindWrite>,
-    apart: Vec<Apart>,
+    /// Values move as text that depends on settings, which must be compared on all its shards beforehand.
+    moves_styled_text: bool,
+    preconditions: Vec<Precondition>,
 }
 
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Write> {
-    let parsed = Parsed::new(statement.sql())?;
     let types = [context.parameter_types, &clock::TYPES].concat();
-    let mut planner =
-        Planner { context: *context, probes, types, uses_clock: false, blind_writes: Vec::new(), apart: Vec::new() };
+    let mut planner = Planner {
+        context: *context,
+        probes,
+        types,
+        effects: crate::route(statement, context)?.effects,
+        uses_clock: false,
+        moves_styled_text: false,
+        preconditions: Vec::new(),
+    };
+    let parsed = planner.prepare(Parsed::new(statement.sql())?)?;
     let analysis = parsed.analyze(context)?;
     if analysis.findings.recalls_sequence {
         return Err(Error::refused(
@@ -92,17 +125,52 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
             "Read the value with RETURNING, and pass it as a parameter.",
         ));
     }
-    let (stages, last) = planner.stages(&parsed, &analysis)?;
-    let footprint = (!analysis.findings.writes_reference).then(|| analysis.footprint(parsed.query.span));
+    let parts = Parts::new(&parsed, &analysis, context)?;
+    let (cursor, stages) = (cursor(&parts)?, planner.stages(&parts)?);
+    let footprint = match stages[..] {
+        _ if analysis.findings.writes_reference => None,
+        [_] if cursor.is_none() => Some(analysis.footprint(parsed.query.span)),
+        _ if planner.moves_styled_text => Some(analysis.footprint(parsed.query.span)),
+        _ => Some(certain_footprint(&parts)),
+    };
     Ok(Write {
+        sql: statement.sql().to_owned(),
         stages,
-        last,
         verb: verb(&parsed.query.body),
         uses_clock: planner.uses_clock,
-        blind_writes: planner.blind_writes,
-        apart: planner.apart,
+        cursor,
+        preconditions: planner.preconditions,
         footprint,
     })
+}
+
+/// Leaves out the tables whose keys may be found while the statement runs.
+fn certain_footprint(parts: &Parts) -> Footprint {
+    let mut all = Footprint::default();
+    for part in &parts.list {
+        let Footprint { needs_home, scans } = parts.analysis.footprint(part.span);
+        let finds_keys =
+            !part.uses.is_empty() || part.write.as_ref().is_some_and(|it| it.change.clauses.cursor.is_some());
+        all.needs_home |= needs_home;
+        all.scans
+            .extend(scans.into_iter().filter(|it| it.keys != Keys::All || it.purpose == Purpose::Find && !finds_keys));
+    }
+    all
+}
+
+fn cursor(parts: &Parts) -> Result<Option<CursorUse>> {
+    let mut uses = parts.list.iter().filter_map(|part| {
+        let write = part.write.as_ref()?;
+        let name = write.change.clauses.cursor.clone()?;
+        Some(CursorUse { name, table: write.target.oid, table_name: write.target.name.clone() })
+    });
+    match (uses.next(), uses.next()) {
+        (first, None) => Ok(first),
+        _ => Err(Error::refused(
+            "a statement can have WHERE CURRENT OF only once",
+            "Send the writes one by one in the transaction.",
+        )),
+    }
 }
 
 fn verb(body: &Body) -> Option<&'static str> {
@@ -128,36 +196,48 @@ impl Planner<'_, '_> {
         self.probes.columns(sql, &self.types)
     }
 
-    fn first_clock_parameter(&self) -> usize {
-        self.context.parameter_types.len() + 1
+    /// To be called for all rows that move between shards.
+    fn carry(&mut self, transport: Transport) -> Transport {
+        self.moves_styled_text |= transport.styles().numbers;
+        transport
+    }
+
+    fn has_earlier_rows(&self) -> bool {
+        self.types.len() > self.context.parameter_types.len() + clock::TYPES.len()
     }
 }
 
 impl Write {
-    /// Refuses values with which one stage would see the changes of another.
-    pub fn check(&self, arguments: &Arguments) -> Result<()> {
-        self.apart.iter().try_for_each(|apart| apart.check(arguments))
-    }
-
-    /// The shards that it may use, as far as is known before it runs.
+    /// The shards that it is known to use before it runs, which may be none.
     pub fn shards(&self, arguments: &Arguments, map: &ShardMap) -> ShardSet {
-        match (&self.last, &self.stages[..], &self.footprint) {
-            (Step::Split(split), [], _) => split.shards(arguments, map),
-            (_, _, Some(footprint)) => footprint.shards(arguments, map),
-            (_, _, None) => map.all_shards().clone(),
+        match (&self.stages[..], &self.footprint) {
+            ([Stage { step: Step::Split(split), .. }], _) => split.shards(arguments, map),
+            (_, Some(footprint)) => footprint.possible_shards(arguments, map),
+            (_, None) => map.all_shards().clone(),
         }
     }
 
     pub fn outline(&self, arguments: &Arguments, map: &ShardMap) -> Outline {
-        let scene = &Scene { arguments, map };
-        let stage = |stage: &Stage| Outline::new(format!("First {}", stage.name)).child(stage.step.outline(scene));
-        self.stages.iter().map(stage).fold(self.last.outline(scene), Outline::child)
+        let (scene, mut when, mut main) = (&Scene { arguments, map }, "First", Outline::new("Write"));
+        let mut others = Vec::new();
+        for Stage { name, step, .. } in &self.stages {
+            match name {
+                Some(name) => others.push(Outline::new(format!("{when} {name}")).child(step.outline(scene))),
+                None => (when, main) = ("Then", step.outline(scene)),
+            }
+        }
+        others.into_iter().fold(main, Outline::child)
     }
 
     pub fn weight(&self) -> usize {
-        let steps = self.stages.iter().map(|stage| &stage.step).chain([&self.last]);
-        steps.map(Step::weight).chain(self.apart.iter().map(Apart::weight)).sum::<usize>()
-            + self.footprint.as_ref().map_or(0, Footprint::weight)
+        let steps: usize = self.stages.iter().map(|stage| stage.step.weight()).sum();
+        self.sql.len() + steps + self.footprint.as_ref().map_or(0, Footprint::weight)
+    }
+}
+
+impl Stage {
+    fn main(step: Step) -> Self {
+        Self { name: None, step, width: 0, kept: Vec::new(), spares_rows: false, mendable: Vec::new() }
     }
 }
 
@@ -169,6 +249,7 @@ impl Step {
             Self::Split(split) => split.outline(),
             Self::Repartition(repartition) => repartition.outline(scene),
             Self::Reference(reference) => reference.outline(scene),
+            Self::Replay(replay) => replay.outline(scene),
         }
     }
 
@@ -178,8 +259,9 @@ impl Step {
                 Self::Read(read) => read.weight(),
                 Self::Spread(spread) => spread.statement.weight(),
                 Self::Split(split) => split.weight(),
-                Self::Repartition(repartition) => repartition.sql.len() + repartition.source.weight(),
-                Self::Reference(reference) => reference.home.weight() + reference.follower.len(),
+                Self::Repartition(repartition) => repartition.weight(),
+                Self::Reference(reference) => reference.weight(),
+                Self::Replay(replay) => replay.weight(),
             }
     }
 }

@@ -3,19 +3,25 @@
 //! The others run the same statement where that must give the same rows; otherwise they are handed the rows that the
 //! home shard stored. Either way each returns a hash of every row that it wrote, and the hashes must agree.
 
+use super::amend::Amendments;
+use super::replay::Replay;
 use super::returning::appended;
 use super::subject::Subject;
 use super::text::{self, list};
-use super::{Anchored, Planner, Scene};
+use super::{Anchored, Planner, Scene, Step};
 use crate::bind::SYSTEM_COLUMNS;
 use crate::{Outline, Transport};
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::{Generated, Relation, TableColumn, WriteCommand, depends_on_server};
+use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Action, Assignment, ExprKind, Span};
 use shardwire_sql::quote;
 
 /// The functions whose value the router gives to every shard.
 const PINNED: [&str; 3] = ["now", "statement_timestamp", "transaction_timestamp"];
+
+/// The first key of the advisory locks.
+const LOCK_CLASS: i32 = i32::from_be_bytes(*b"shrf");
 
 #[derive(Debug)]
 pub struct Reference {
@@ -27,6 +33,14 @@ pub struct Reference {
     pub carried: Option<Transport>,
     /// `MERGE` cannot return anything before Postgres 17.
     pub returns_hash: bool,
+    /// It runs first on the shard of the cursor's row, and not on the home shard.
+    pub at_cursor: bool,
+    /// It reads no column, so the hashes would bring in the `SELECT` policies.
+    pub is_blind: bool,
+    /// It inserts into more columns than the client's statement does.
+    pub inserts_all_columns: bool,
+    /// For a role that may not lock or read the table.
+    pub fallback: Result<Replay>,
 }
 
 /// What keeps the copies of a reference table equal.
@@ -35,18 +49,37 @@ pub struct Copies {
     pub table: String,
     /// Writers take turns: two that overtook each other on a shard would leave it different.
     pub lock: String,
+    /// Takes the place of `lock` for a role that may not take that. The write's own lock then waits for those that may.
+    pub advisory_lock: String,
+    /// A query for whether the role may read the table, lock it and insert into all its columns, and has row security.
+    pub rights: String,
     /// Hashes the whole table, for writes that return no rows to compare. Set if triggers may change what is stored.
     pub audit: Option<String>,
 }
 
 impl Copies {
     pub fn of(table: &Relation) -> Self {
+        let copies = Self::audited(table);
+        Self { audit: copies.audit.filter(|_| has_triggers(table)), ..copies }
+    }
+
+    pub(super) fn audited(table: &Relation) -> Self {
         let name = format!("{}.{}", quote::name(&table.schema), quote::name(&table.name));
+        let text = quote::literal(&name);
+        let may = |privileges: &str| format!("pg_catalog.has_table_privilege({text}, '{privileges}')");
         Self {
             table: table.name.clone(),
             lock: format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"),
-            audit: has_triggers(table)
-                .then(|| format!("SELECT pg_catalog.sum({}) FROM {name} AS stored", hash_sql("stored"))),
+            advisory_lock: format!(
+                "SELECT pg_catalog.pg_advisory_xact_lock({LOCK_CLASS}, pg_catalog.hashtext({text}))"
+            ),
+            rights: format!(
+                "SELECT {}, {}, {}, pg_catalog.row_security_active({text})",
+                may("SELECT"),
+                may("UPDATE, DELETE, TRUNCATE"),
+                may("INSERT")
+            ),
+            audit: Some(format!("SELECT pg_catalog.sum({}) FROM {name} AS stored", hash_sql("stored"))),
         }
     }
 }
@@ -56,14 +89,17 @@ fn hash_sql(alias: &str) -> String {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn reference(&mut self, subject: &Subject) -> Result<Reference> {
-        let Subject { parsed, change, target, .. } = *subject;
+    pub(super) fn reference(&mut self, subject: &Subject) -> Result<Step> {
+        if subject.is_view() {
+            return self.replay(subject).map(Step::Replay);
+        }
+        let Subject { parsed, change, table: target, .. } = *subject;
         let alias = text::alias(change);
         let returns_hash = !matches!(change.action, Action::Merge { .. });
         let hash = returns_hash.then(|| hash_sql(&alias));
         let (columns, follower, carried) = if gives_the_same_everywhere(subject) {
             let returning = hash.as_ref().map_or(String::new(), |hash| format!(" RETURNING {hash}"));
-            (Vec::new(), format!("{}{returning}", parsed.between(0, parsed.returning(change))), None)
+            (Vec::new(), format!("{}{returning}", parsed.between(0, change.clauses.returning)), None)
         } else {
             let columns = carried_columns(subject)?;
             let transport = Transport::with_casts(
@@ -77,13 +113,17 @@ impl Planner<'_, '_> {
             Some(carried.as_ref()?.output(at, &format!("{alias}.{}", quote::name(&column.name))))
         };
         let hidden = columns.iter().enumerate().filter_map(output).chain(hash);
-        Ok(Reference {
+        Ok(Step::Reference(Box::new(Reference {
             copies: Copies::of(target),
-            home: self.anchor(&format!("{}{}", parsed.sql(), appended(change, hidden)))?,
+            home: self.anchor(&format!("{}{}", parsed.sql(), appended(change, hidden)), Amendments::default())?,
             follower,
-            carried,
             returns_hash,
-        })
+            at_cursor: change.clauses.cursor.is_some(),
+            is_blind: subject.is_blind(),
+            inserts_all_columns: carried.is_some() && matches!(change.action, Action::Insert { .. }),
+            carried,
+            fallback: self.replay(subject),
+        })))
     }
 }
 
@@ -91,18 +131,24 @@ impl Planner<'_, '_> {
 fn gives_the_same_everywhere(subject: &Subject) -> bool {
     let Subject { parsed, change, analysis, .. } = *subject;
     // The change counts as unrepeatable itself, at its first token.
-    let (verb, end) = (parsed.query.body_span.start, parsed.returning(change));
+    let (verb, end) = (parsed.query.body_span.start, change.clauses.returning);
     let calls = analysis.notes.unrepeatable.iter().filter(|&&at| at < end && at != verb && at != 0);
     let footprint = analysis.footprint(Span::new(0, end));
-    let statement = parsed.statement();
-    let differs = |at: usize| match statement.name(at) {
+    // Such a value often comes out the same, and the hashes tell if it did not.
+    let is_better_carried = (0..end).any(|at| depends_on_shard(&parsed.statement(), at))
+        && carried_columns(subject).is_ok()
+        && !has_triggers(subject.table);
+    let is_anywhere = footprint.scans.is_empty() && !footprint.needs_home && change.clauses.cursor.is_none();
+    is_anywhere && calls.count() == 0 && !is_better_carried
+}
+
+/// Whether the token starts a value that is not volatile, and may still differ between servers.
+pub(super) fn depends_on_shard(statement: &Statement, at: usize) -> bool {
+    match statement.name(at) {
         Some(name) if statement.is_symbol(at + 1, "(") => depends_on_server(&name) && !PINNED.contains(&&*name),
         Some(name) => SYSTEM_COLUMNS.contains(&&*name),
         None => statement.string(at).is_some_and(|text| text.trim_ascii().eq_ignore_ascii_case(b"now")),
-    };
-    // Such a value often comes out the same, and the hashes tell if it did not.
-    let is_better_carried = (0..end).any(differs) && carried_columns(subject).is_ok() && !has_triggers(subject.target);
-    footprint.scans.is_empty() && !footprint.needs_home && calls.count() == 0 && !is_better_carried
+    }
 }
 
 fn has_triggers(table: &Relation) -> bool {
@@ -117,7 +163,7 @@ fn described(column: &TableColumn) -> shardwire_base::wire::Column {
     }
 }
 
-fn assignments<'s>(subject: &Subject<'s, '_>) -> &'s [Assignment] {
+fn assignments<'s>(subject: &Subject<'s>) -> &'s [Assignment] {
     match &subject.change.action {
         Action::Insert { upsert: Some(upsert), .. } => &upsert.set,
         Action::Update { set, .. } => set,
@@ -126,8 +172,8 @@ fn assignments<'s>(subject: &Subject<'s, '_>) -> &'s [Assignment] {
 }
 
 /// Rows that exist are found again by their primary key, so the statement must not change that.
-fn carried_columns<'a>(subject: &Subject<'_, 'a>) -> Result<Vec<&'a TableColumn>> {
-    let (target, set) = (subject.target, assignments(subject));
+fn carried_columns<'a>(subject: &Subject<'a>) -> Result<Vec<&'a TableColumn>> {
+    let (target, set) = (subject.table, assignments(subject));
     let refusal = |problem: &str, hint: &str| {
         let cause = "calls a volatile function or reads a table that is not a reference table";
         Err(Error::refused(format!("a write to reference table \"{}\" {cause}, and {problem}", target.name), hint))
@@ -161,7 +207,7 @@ fn carried_columns<'a>(subject: &Subject<'_, 'a>) -> Result<Vec<&'a TableColumn>
 
 /// The statement that makes a copy store the carried rows, which `rows` selects.
 fn by_value(subject: &Subject, columns: &[&TableColumn], rows: &str) -> String {
-    let (target, set) = (subject.target, assignments(subject));
+    let (target, set) = (subject.table, assignments(subject));
     let table = subject.parsed.text(subject.change.target.name_span);
     let rows = format!("({rows}) AS carried");
     let is_in_key = |column: &TableColumn| {
@@ -197,6 +243,10 @@ fn by_value(subject: &Subject, columns: &[&TableColumn], rows: &str) -> String {
 }
 
 impl Reference {
+    pub(super) fn weight(&self) -> usize {
+        size_of::<Self>() + self.home.weight() + self.follower.len() + self.fallback.as_ref().map_or(0, Replay::weight)
+    }
+
     pub(super) fn outline(&self, scene: &Scene) -> Outline {
         self.home
             .outline(&format!("Write every copy of {}", self.copies.table), scene)

@@ -7,11 +7,13 @@ use shardwire_sql::parse::{Action, Body, Distinct, Expr, ExprKind, From, Query, 
 use shardwire_sql::quote;
 
 /// Makes `ctid IN (SELECT ctid FROM the_table ..)` compare the key as well. Refuses any other `ctid` that could meet
-/// another shard's row. `is_local` tells whether each shard runs the statement on its own rows.
-pub(super) fn qualify(subject: &Subject, key: &str, is_local: impl FnOnce() -> Result<bool>) -> Result<Edits> {
+/// another shard's row.
+pub(super) fn qualify(subject: &Subject) -> Result<Edits> {
     let (parsed, statement) = (subject.parsed, subject.parsed.statement());
-    let is_ctid = |at: usize| statement.name(at).is_some_and(|name| name == "ctid");
-    let mut left: Vec<usize> = (0..parsed.returning(subject.change)).filter(|&at| is_ctid(at)).collect();
+    let Some(key) = &subject.key else { return Ok(Edits::default()) };
+    let uses = subject.analysis.notes.uses_in(Span::new(subject.query.span.start, subject.change.clauses.returning));
+    let names = uses.iter().filter_map(|used| used.span.end.checked_sub(1));
+    let mut left: Vec<usize> = names.filter(|&at| statement.name(at).is_some_and(|name| name == "ctid")).collect();
     let mut edits = Edits::default();
     if left.is_empty() || matches!(subject.change.action, Action::Insert { .. }) {
         return Ok(edits);
@@ -20,7 +22,7 @@ pub(super) fn qualify(subject: &Subject, key: &str, is_local: impl FnOnce() -> R
         Action::Update { filter, .. } | Action::Delete { filter, .. } => filter.as_ref(),
         _ => None,
     };
-    let (own, key) = (super::text::alias(subject.change), quote::name(key));
+    let (own, key) = (super::text::alias(subject.change), quote::name(&key.name));
     let mut compared = Vec::new();
     for condition in filter.iter().flat_map(|filter| filter.conjuncts()) {
         if let Some((tested, operator, query)) = selection(condition)
@@ -38,7 +40,7 @@ pub(super) fn qualify(subject: &Subject, key: &str, is_local: impl FnOnce() -> R
             compared.extend([one.end - 1, other.end - 1]);
         }
     }
-    if left.is_empty() || left.iter().all(|at| compared.contains(at)) && is_local()? {
+    if left.is_empty() || left.iter().all(|at| compared.contains(at)) && subject.is_local() {
         return Ok(edits);
     }
     Err(Error::refused(

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::identity::Identity;
 use super::subject::Subject;
 use super::text::Parsed;
-use super::{Planner, Returning};
+use super::{Order, Planner, Returning};
 use crate::key_column::KeyColumn;
 use crate::value::{Form, Found, Source, Value};
 use crate::{Arguments, Outline};
@@ -68,7 +68,7 @@ impl Planner<'_, '_> {
         returning: Returning,
     ) -> Result<Split> {
         let (parsed, source) = (subject.parsed, subject.source_span());
-        let identity = Identity::of(subject.target);
+        let identity = subject.target.key().and_then(|(_, key)| Identity::of(&subject.target, key));
         let row = |items: &Vec<Expr>| {
             let (first, value, last) = (items.first()?, items.get(position)?, items.last()?);
             Some(Row {
@@ -86,7 +86,7 @@ impl Planner<'_, '_> {
             head: Piece::new(parsed, parsed.query.body_span.start, source.start, " VALUES "),
             rows: rows.ok_or_else(|| key.unplaced())?,
             tail: Piece::new(parsed, source.end, parsed.end(), &returning.sql(subject.change)),
-            locks_rows: subject.has_conflict_clause(),
+            locks_rows: subject.change.clauses.has_conflict_clause,
             identity,
             key,
             returning,
@@ -183,8 +183,11 @@ impl Split {
                 Some(_) => text.push(&row.key),
                 None => text.sql += &computed.map_or("NULL".into(), quote::literal),
             }
-            let value = text.sql.split_off(start);
-            text.sql += &self.returning.marked(&self.key, &value, itoa::Buffer::new().format(number));
+            let mut value = text.sql.split_off(start);
+            if self.returning.order == Order::Marked {
+                value = format!("({value})::{}", self.key.type_sql);
+            }
+            text.sql += &self.returning.marked(&value, itoa::Buffer::new().format(number));
             text.push(&row.after_key);
             text.sql += ") ";
         }

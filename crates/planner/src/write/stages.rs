@@ -1,50 +1,48 @@
-//! A statement whose `WITH` clause writes, run one query after the other.
+//! A statement whose `WITH` clause writes.
 //!
-//! In Postgres all of them see the data as it was before the statement. In stages that holds only while no query uses
-//! what an earlier one wrote, so such reads are moved [`ahead`], and such writes must have other keys.
+//! In Postgres all its parts see the data as it was before the statement, and constraints are checked at its end. That
+//! comes by itself where each shard runs all the writes as one statement ([`together`](super::together)). Otherwise they
+//! run one after the other: reads are moved [`ahead`], and a write spares the rows that an earlier one stored.
 
-use foldhash::HashSet;
-
-use super::changed::{Changed, tables_in};
+use super::changed::{Changed, Overlap, any_pair, sees_change, tables_in};
 use super::collations::Collated;
+use super::parts::{Part, Parts};
+use super::subject::Subject;
 use super::text::{Parsed, change_of, list};
-use super::{Anchored, Planner, Returning, Spread, Stage, Step, ahead};
-use crate::bind::Analysis;
-use crate::write_target::reads_clock;
-use crate::{Locality, Transport, clock};
+use super::together::Grouping;
+use super::{Planner, Stage, Step, ahead};
+use crate::Transport;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::Column;
-use shardwire_sql::parse::{Action, Change, Cte, Query, Span, With};
+use shardwire_sql::parse::{Action, Cte};
 use shardwire_sql::quote;
 
 /// Each stage's text defines all the earlier ones.
 const MOST_STAGES: usize = 64;
 
-impl<'a> Planner<'a, '_> {
-    pub(super) fn stages(&mut self, parsed: &Parsed, analysis: &Analysis<'a>) -> Result<(Vec<Stage>, Step)> {
-        let writes = |with: &&With| with.ctes.iter().any(|cte| change_of(&cte.query).is_some());
-        let with = parsed.query.with.as_ref().filter(writes);
-        if let Some(with) = with
-            && let Some(spread) = self.whole(parsed, with, analysis)?
-        {
-            return Ok((Vec::new(), Step::Spread(spread)));
-        }
-        if let Some(sql) = ahead::rewrite(parsed, analysis) {
-            let parsed = Parsed::new(&sql)?;
-            return self.one_by_one(&parsed, &parsed.analyze(&self.context)?);
-        }
-        if with.is_some() || draws_values_first(parsed, analysis) {
-            return self.one_by_one(parsed, analysis);
-        }
-        Ok((Vec::new(), self.change(parsed, analysis)?))
-    }
+/// The parts that each stage runs. Only writes that run together share one.
+pub(super) type Schedule = Vec<Vec<usize>>;
 
-    fn one_by_one(&mut self, parsed: &Parsed, analysis: &Analysis<'a>) -> Result<(Vec<Stage>, Step)> {
-        let with = parsed.query.with.as_ref().ok_or_else(|| Error::internal("stages without a WITH"))?;
-        if let Some(planned) = self.together(parsed, with, analysis)? {
-            return Ok(planned);
+/// The queries that have run, each defined as the rows that it gave.
+pub(super) struct Earlier {
+    /// Each with its position in the text.
+    definitions: Vec<(usize, String)>,
+    collated: Collated,
+}
+
+impl Planner<'_, '_> {
+    pub(super) fn stages(&mut self, parts: &Parts) -> Result<Vec<Stage>> {
+        let has_writes = parts.list.iter().any(|part| part.cte.is_some() && part.write.is_some());
+        if has_writes && let Some(step) = self.whole(parts)? {
+            return Ok(vec![Stage::main(step)]);
         }
-        if with.recursive || with.ctes.len() > MOST_STAGES {
+        if let Some(write) = parts.list[parts.main()].write.as_ref().filter(|_| !has_writes) {
+            let at_once = vec![(0..parts.list.len()).collect()];
+            if ahead::rewrite(parts, &at_once, self.context.catalog).is_none() && !draws_values_first(parts) {
+                return Ok(vec![Stage::main(self.change(write, false)?)]);
+            }
+        }
+        if parts.parsed.query.with.as_ref().is_some_and(|with| with.recursive || with.ctes.len() > MOST_STAGES) {
             return Err(Error::refused(
                 format!(
                     "a WITH that writes over several shards cannot be RECURSIVE or have over {MOST_STAGES} queries"
@@ -52,143 +50,188 @@ impl<'a> Planner<'a, '_> {
                 "Move the queries that only read into subqueries, with a WITH of their own.",
             ));
         }
-        let notes = &analysis.notes;
-        let used: HashSet<Span> =
-            notes.cte_uses.iter().filter_map(|&(_, at)| Some(notes.ctes.get(at)?.definition)).collect();
-        let (mut stages, mut earlier, mut changed) = (Vec::new(), Vec::new(), Changed::default());
-        let mut collated = Collated::of(analysis);
-        for cte in with.ctes.iter().filter(|cte| used.contains(&cte.span) || change_of(&cte.query).is_some()) {
-            self.apart.extend(changed.admit(analysis, cte.query.span, change_of(&cte.query))?);
-            change_of(&cte.query).iter().for_each(|change| changed.note(analysis, change));
-            let sql = after(&earlier, parsed, &cte.query);
-            let step = self.step(&sql)?;
-            let columns = self.columns(&sql)?;
-            let keep = || {
-                let collations = self.collations(parsed, cte, &mut collated)?;
-                self.keep(cte, &columns, &collations, &mut earlier)
-            };
-            let kept = used.contains(&cte.span).then(keep).transpose()?;
-            stages.push(Stage { name: cte.name.clone(), step, width: columns.len(), kept });
+        let (types, preconditions) = (self.types.len(), self.preconditions.len());
+        for grouping in [Grouping::AllWrites, Grouping::WritesOfWith] {
+            if let Some(stages) = self.scheduled(parts, &|planner, parts| planner.group(parts, grouping))? {
+                return Ok(stages);
+            }
+            self.types.truncate(types);
+            self.preconditions.truncate(preconditions);
         }
-        let rest = Span::new(with.span.end, parsed.end());
-        self.apart.extend(changed.admit(analysis, rest, change_of(&parsed.query))?);
-        Ok((stages, self.step(&format!("{} {}", with_clause(&earlier), parsed.text(rest)))?))
+        let stages = self.scheduled(parts, &|planner, parts| Some(planner.one_by_one(parts)))?;
+        stages.ok_or_else(|| Error::internal("a write has no stages"))
     }
 
-    /// The whole `WITH` clause as one stage, if each shard can run it on its own rows and the rest uses only one of its
-    /// queries. Foreign keys between its tables are then checked at its end, as in Postgres.
-    fn together(
+    /// `None` if the writes that share a stage cannot run together.
+    fn scheduled(
         &mut self,
-        parsed: &Parsed,
-        with: &With,
-        analysis: &Analysis<'a>,
-    ) -> Result<Option<(Vec<Stage>, Step)>> {
-        let (notes, rest) = (&analysis.notes, Span::new(with.span.end, parsed.end()));
-        let changes = || with.ctes.iter().filter_map(|cte| change_of(&cte.query));
-        let is_used = |cte: &&Cte| notes.references(cte.span).iter().any(|at| rest.range().contains(at));
-        if with.recursive || !(2..=MOST_STAGES).contains(&changes().count()) || with.ctes.len() > MOST_STAGES {
-            return Ok(None);
+        parts: &Parts,
+        schedule: &dyn Fn(&Self, &Parts) -> Option<Schedule>,
+    ) -> Result<Option<Vec<Stage>>> {
+        let (Some(first), context) = (schedule(self, parts), self.context) else { return Ok(None) };
+        let Some(sql) = ahead::rewrite(parts, &first, context.catalog) else { return self.plan_stages(parts, &first) };
+        let parsed = Parsed::new(&sql)?;
+        let analysis = parsed.analyze(&context)?;
+        let parts = Parts::new(&parsed, &analysis, &context)?;
+        if parts.list.len() > 4 * MOST_STAGES {
+            return Err(crate::bind::too_complex());
         }
-        let [cte] = with.ctes.iter().filter(is_used).collect::<Vec<_>>()[..] else { return Ok(None) };
-        let first = Parsed::new(&format!("{} SELECT * FROM {}", parsed.text(with.span), quote::name(&cte.name)))?;
-        let Some(own) = &first.query.with else { return Ok(None) };
-        let Some(spread) = self.whole(&first, own, &self.analyze(&first)?)? else { return Ok(None) };
-        let (mut earlier, mut changed) = (Vec::new(), Changed::default());
-        changes().for_each(|change| changed.note(analysis, change));
-        self.apart.extend(changed.admit(analysis, rest, change_of(&parsed.query))?);
-        let columns = self.columns(first.sql())?;
-        let collations = self.collations(parsed, cte, &mut Collated::of(analysis))?;
-        let kept = Some(self.keep(cte, &columns, &collations, &mut earlier)?);
-        let stage = Stage { name: cte.name.clone(), step: Step::Spread(spread), width: columns.len(), kept };
-        Ok(Some((vec![stage], self.step(&format!("{} {}", with_clause(&earlier), parsed.text(rest)))?)))
+        schedule(self, &parts).map_or(Ok(None), |schedule| self.plan_stages(&parts, &schedule))
     }
 
-    /// The statement as it stands, if each shard can run all of it on its own rows.
-    fn whole(&mut self, parsed: &Parsed, with: &With, analysis: &Analysis) -> Result<Option<Spread>> {
-        // The shards' rows would only be appended to each other.
-        if !parsed.query.order.is_empty() {
-            return Ok(None);
+    /// What depends on no write goes first. Writes of one table go in Postgres's order, since the first one wins. Others
+    /// go in the order of the text, which usually has parents before their children.
+    fn one_by_one(&self, parts: &Parts) -> Schedule {
+        let mut order = parts.by_demand();
+        let writes: Vec<_> = parts.writes(&order).collect();
+        if !any_pair(&writes, self.context.catalog, |earlier, later| earlier.shares_rows_with(later)) {
+            order.sort_unstable();
         }
-        let mut changes = with.ctes.iter().map(|cte| &cte.query).chain([&parsed.query]).filter_map(change_of);
-        let has_timed_default = |change: &Change| {
-            let mut tables = tables_in(analysis, change.target.name_span);
-            !matches!(change.action, Action::Delete { .. })
-                && tables.any(|(_, table)| table.columns.iter().any(reads_clock))
+        let is_last = |at: usize| at == parts.main() && parts.list[at].write.is_none();
+        order.sort_by_key(|&at| (is_last(at), parts.list[at].follows_write));
+        order.into_iter().map(|at| vec![at]).collect()
+    }
+
+    fn plan_stages(&mut self, parts: &Parts, schedule: &Schedule) -> Result<Option<Vec<Stage>>> {
+        let mut earlier = Earlier { definitions: Vec::new(), collated: Collated::of(parts.analysis) };
+        let (catalog, mut changed, mut stages) = (self.context.catalog, Vec::new(), Vec::new());
+        for (number, group) in schedule.iter().enumerate() {
+            let later = schedule[number + 1..].concat();
+            let own: Vec<Changed> = parts.writes(group).map(|write| Changed::by(write, catalog)).collect();
+            let lists_rows =
+                own.iter().any(|own| parts.writes(&later).any(|later| own.overlap(later) == Overlap::Spared));
+            let is_used = |at: usize| later.iter().any(|&it| parts.list[it].uses.iter().any(|&(_, used)| used == at));
+            let used: Vec<usize> = group.iter().copied().filter(|&at| is_used(at)).collect();
+            let mut spares_rows = false;
+            for &at in group {
+                spares_rows |= admit(parts, &parts.list[at], &changed)?;
+            }
+            let mut stage = match group[..] {
+                [at] => self.stage(parts, &parts.list[at], lists_rows, !used.is_empty(), &mut earlier)?,
+                _ if lists_rows => return Ok(None),
+                _ => match self.together(parts, group, &used, &mut earlier)? {
+                    Some(stage) => stage,
+                    None => return Ok(None),
+                },
+            };
+            for write in parts.writes(group).filter(|_| lists_rows || spares_rows) {
+                self.require_reading(write, None, "to keep two writes to one table apart")?;
+            }
+            stage.spares_rows = spares_rows;
+            for own in &own {
+                stage.mendable.extend(parts.writes(&later).flat_map(|later| own.mended_by(later)));
+            }
+            changed.extend(own);
+            stages.push(stage);
+        }
+        Ok(Some(stages))
+    }
+
+    fn stage(
+        &mut self,
+        parts: &Parts,
+        part: &Part,
+        lists_rows: bool,
+        is_used: bool,
+        earlier: &mut Earlier,
+    ) -> Result<Stage> {
+        let (sql, context) = (earlier.before(parts.parsed, part), self.context);
+        let step = if part.write.is_some() {
+            let parsed = Parsed::new(&sql)?;
+            let analysis = parsed.analyze(&context)?;
+            self.change(&Subject::new(&parsed, &analysis, &parsed.query, &context)?, lists_rows)?
+        } else {
+            Step::Read(self.read(&sql)?)
         };
-        let statement = parsed.statement();
-        let inserts_or_resets =
-            (0..parsed.end()).any(|at| statement.is_word(at, "insert") || statement.is_word(at, "default"));
-        let findings = &analysis.findings;
-        let finds_row_ids = (0..parsed.end()).any(|at| statement.name(at).is_some_and(|name| name == "ctid"));
-        if finds_row_ids
-            || findings.moves_key
-            || findings.writes_reference
-            || (inserts_or_resets && changes.any(has_timed_default))
-        {
-            return Ok(None);
-        }
-        let pinned = clock::pin(&statement, self.first_clock_parameter());
-        let sql = pinned.clone().unwrap_or_else(|| parsed.sql().to_owned());
-        let Locality { is_local: true, footprint, .. } = Locality::of(&sql, &self.context())? else { return Ok(None) };
-        self.uses_clock |= pinned.is_some();
-        Ok(Some(Spread { statement: Anchored::Local { sql, footprint }, returning: Returning::default() }))
-    }
-
-    fn step(&mut self, sql: &str) -> Result<Step> {
-        let parsed = Parsed::new(sql)?;
-        if change_of(&parsed.query).is_some() {
-            return self.change(&parsed, &self.analyze(&parsed)?);
-        }
-        let pinned = clock::pin(&parsed.statement(), self.first_clock_parameter());
-        self.uses_clock |= pinned.is_some();
-        self.read(pinned.as_deref().unwrap_or(sql)).map(Step::Read)
+        let Some(cte) = part.cte else { return Ok(Stage::main(step)) };
+        let columns = self.columns(&sql)?;
+        let kept = is_used.then(|| self.keep(parts.parsed, cte, &columns, earlier)).transpose()?;
+        Ok(Stage {
+            name: Some(cte.name.clone()),
+            width: columns.len(),
+            kept: Vec::from_iter(kept),
+            ..Stage::main(step)
+        })
     }
 
     /// Defines a query that has run as the rows that it gave.
-    fn keep(
+    pub(super) fn keep(
         &mut self,
+        parsed: &Parsed,
         cte: &Cte,
         columns: &[Column],
-        collations: &[String],
-        earlier: &mut Vec<String>,
+        earlier: &mut Earlier,
     ) -> Result<Transport> {
-        let transport = Transport::new(columns, self.context.catalog)?;
+        let collations = self.collations(parsed, cte, &mut earlier.collated)?;
+        let transport = self.carry(Transport::new(columns, self.context.catalog)?);
         let names =
             columns.iter().enumerate().map(|(at, column)| quote::name(cte.columns.get(at).unwrap_or(&column.name)));
         let rows =
             transport.select_as(self.types.len() + 1, true, |at| collations.get(at).cloned().unwrap_or_default());
-        earlier.push(format!("{} ({}) AS ({rows})", quote::name(&cte.name), list(names)));
+        earlier.definitions.push((cte.span.start, format!("{} ({}) AS ({rows})", quote::name(&cte.name), list(names))));
         self.types.extend(transport.array_types());
         Ok(transport)
     }
 }
 
+/// Refuses a part that would see what was changed. Returns whether it must spare the rows that were stored.
+fn admit(parts: &Parts, part: &Part, changed: &[Changed]) -> Result<bool> {
+    let target = part.write.as_ref().map(|write| write.change.target.name_span.start);
+    let mut reads = tables_in(parts.analysis, part.span).filter(|(at, _)| Some(*at) != target);
+    if let Some((_, table)) = reads.find(|(_, table)| changed.iter().any(|earlier| earlier.shows_in(table))) {
+        return Err(sees_change(table));
+    }
+    let Some(write) = &part.write else { return Ok(false) };
+    let overlaps: Vec<Overlap> = changed.iter().map(|earlier| earlier.overlap(write)).collect();
+    // The target may be a view that also reads other tables.
+    let mut behind = tables_in(parts.analysis, write.change.target.name_span)
+        .filter(|(_, table)| table.oid != write.table.oid && table.oid != write.target.oid);
+    if overlaps.contains(&Overlap::Seen) || behind.any(|(_, table)| changed.iter().any(|it| it.shows_in(table))) {
+        return Err(sees_change(write.table));
+    }
+    Ok(overlaps.contains(&Overlap::Spared))
+}
+
 /// Whether a query of its `WITH` makes up values, such as `gen_random_uuid()`, that all shards must then share.
-fn draws_values_first(parsed: &Parsed, analysis: &Analysis) -> bool {
-    let advances_sequence =
-        |cte: &Cte| !analysis.notes.is_repeatable(cte.span) && tables_in(analysis, cte.span).next().is_none();
-    change_of(&parsed.query).is_some_and(|change| !matches!(change.action, Action::Insert { .. }))
-        && parsed.query.with.as_ref().is_some_and(|with| !with.recursive && with.ctes.iter().any(advances_sequence))
+fn draws_values_first(parts: &Parts) -> bool {
+    let (query, analysis) = (&parts.parsed.query, parts.analysis);
+    let draws = |cte: &Cte| !analysis.notes.is_repeatable(cte.span) && tables_in(analysis, cte.span).next().is_none();
+    // An insert reads its source once, so only what follows that matters.
+    let is_shared = parts.list[parts.main()].write.as_ref().is_some_and(|write| {
+        !matches!(write.change.action, Action::Insert { .. }) || !analysis.notes.cte_uses_in(write.tail()).is_empty()
+    });
+    is_shared && query.with.as_ref().is_some_and(|with| !with.recursive && with.ctes.iter().any(draws))
 }
 
-fn with_clause(definitions: &[String]) -> String {
-    if definitions.is_empty() { String::new() } else { format!("WITH {}", definitions.join(", ")) }
-}
+impl Earlier {
+    /// A `WITH` clause for the text at `position` that defines these queries and more, or nothing.
+    pub fn with(&self, position: usize, more: &[(usize, String)]) -> String {
+        match list(self.visible(position, more)) {
+            all if all.is_empty() => all,
+            all => format!("WITH {all}"),
+        }
+    }
 
-/// The text of a query that may use the earlier ones, and may have a `WITH` clause of its own.
-fn after(earlier: &[String], parsed: &Parsed, query: &Query) -> String {
-    let (with, text) = (with_clause(earlier), parsed.text(query.span));
-    match (&query.with, change_of(query)) {
-        (Some(own), Some(_)) if !earlier.is_empty() => {
-            let keyword = if own.recursive { "WITH RECURSIVE" } else { "WITH" };
-            let first = own.ctes.first().map_or(own.span.end, |cte| cte.span.start);
-            format!("{keyword} {}, {}", earlier.join(", "), parsed.between(first, query.body_span.end))
+    /// In the order of the text, since a query's name hides a table only from what follows it.
+    fn visible(&self, position: usize, more: &[(usize, String)]) -> impl Iterator<Item = String> {
+        let mut all: Vec<_> = self.definitions.iter().chain(more).filter(|(at, _)| *at < position).cloned().collect();
+        all.sort_unstable();
+        all.into_iter().map(|(_, definition)| definition)
+    }
+
+    /// The text of a part, which may have a `WITH` clause of its own.
+    fn before(&self, parsed: &Parsed, part: &Part) -> String {
+        let (query, with, text) = (part.query, self.with(part.span.start, &[]), parsed.text(part.span));
+        match (query.with.as_ref().filter(|_| part.cte.is_some()), change_of(query)) {
+            (Some(own), Some(_)) => {
+                let keyword = if own.recursive { "WITH RECURSIVE" } else { "WITH" };
+                let first = own.ctes.first().map_or(own.span.end, |cte| cte.span.start);
+                let own = parsed.between(first, query.body_span.end).to_owned();
+                format!("{keyword} {}", list(self.visible(part.span.start, &[]).chain([own])))
+            }
+            (Some(_), None) if !with.is_empty() => format!("{with} SELECT * FROM ({text}) AS given"),
+            (None, Some(_)) => format!("{with} {}", parsed.text(query.body_span)),
+            (_, None) => format!("{with} {text}"),
         }
-        (Some(_), None) if !earlier.is_empty() => format!("{with} SELECT * FROM ({text}) AS given"),
-        (own, Some(_)) => {
-            let start = own.as_ref().map_or(query.body_span.start, |own| own.span.start);
-            format!("{with} {}", parsed.between(start, query.body_span.end))
-        }
-        (_, None) => format!("{with} {text}"),
     }
 }

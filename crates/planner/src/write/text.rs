@@ -56,15 +56,18 @@ impl Parsed {
         self.query.span.end
     }
 
-    /// The `WITH` clause, or nothing.
-    pub fn with(&self) -> &str {
-        self.between(0, self.query.body_span.start)
+    /// The data changes: those of the `WITH` clause, and then the statement itself.
+    pub fn changes(&self) -> impl Iterator<Item = &Query> {
+        let ctes = self.query.with.iter().flat_map(|with| &with.ctes).map(|cte| &cte.query);
+        ctes.chain([&self.query]).filter(|query| change_of(query).is_some())
     }
 
-    /// The position of `RETURNING`, or the end.
-    pub fn returning(&self, change: &Change) -> usize {
-        let before_items = 0..change.returning.first().map_or(0, |item| item.expr.span.start);
-        before_items.rev().find(|&at| self.statement().is_word(at, "returning")).unwrap_or(self.end())
+    /// As much of the `WITH` clause as one of its queries, or the main query, can use. It may be nothing.
+    pub fn with_before(&self, query: &Query) -> &str {
+        let Some(with) = &self.query.with else { return "" };
+        let count = with.ctes.partition_point(|cte| cte.span.end <= query.body_span.start);
+        let last = if with.recursive { with.ctes.last() } else { with.ctes[..count].last() };
+        last.map_or("", |cte| self.between(with.span.start, cte.span.end))
     }
 }
 

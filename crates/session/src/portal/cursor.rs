@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
 use super::plan_run::{PlanRun, RunContext, RunState};
 use crate::spool::Spool;
@@ -11,7 +11,10 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
 use shardwire_engine::budget::Budget;
+use shardwire_planner::Kind;
 use shardwire_sql::command::{Declare, Direction};
+use shardwire_sql::parse;
+use shardwire_txn::block::BlockState;
 
 /// The rows that a cursor has passed, which let it go back although it was not declared `SCROLL`.
 pub(super) enum History {
@@ -44,24 +47,74 @@ impl History {
 }
 
 impl PlanRun {
+    /// Takes the cursor's snapshot. As in Postgres, its query runs only when rows are asked for.
     pub async fn start_cursor(&mut self, declare: &Declare, cx: &mut RunContext<'_>) -> Result<()> {
-        let store = declare.hold || declare.scroll == Some(true);
         self.declared_binary = declare.binary;
-        self.start(!store, cx).await?;
-        let query = self.bound.prepared.statement();
-        let locks_rows =
-            (0..query.tokens.len()).any(|at| query.is_word(at, "for") && query.is_any(at + 1, "update share no key"));
-        let may_go_back = declare.scroll.unwrap_or(!locks_rows);
-        if store {
-            if may_go_back {
-                self.history = History::NotKept;
+        self.stores_rows = declare.hold || declare.scroll == Some(true);
+        let locks_rows = parse::parse(&self.bound.prepared.statement()).is_ok_and(|query| !query.locks.is_empty());
+        self.history = match declare.scroll.unwrap_or(!locks_rows) {
+            false => History::Forbidden,
+            true if self.stores_rows => History::NotKept,
+            true => History::Kept { rows: Vec::new(), budget: Budget::new(cx.txn), is_past_end: false },
+        };
+        if !cx.txn.in_block() {
+            self.start(false, cx).await?;
+            return self.hold(cx).await;
+        }
+        if self.plan().kind() == Kind::Merge || cx.txn.block() != BlockState::Explicit {
+            return self.take_snapshot(cx).await;
+        }
+        self.gather_inputs(cx).await
+    }
+
+    async fn take_snapshot(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+        self.start(true, cx).await?;
+        self.pause(cx).await?;
+        for participant in cx.txn.participants_mut() {
+            cx.socket.unless_gone(participant.settle()).await.map_err(|error| error.without_field(b'P'))?;
+        }
+        Ok(())
+    }
+
+    /// Rows that move between shards must be read now, to be those of the snapshot. An error in computing them is kept
+    /// for the first `FETCH`.
+    async fn gather_inputs(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+        const SAVEPOINT: &str = "shardwire_declare";
+        // Cardinality violations, data exceptions, and those of SQL and PL/pgSQL routines.
+        const OF_ROWS: [&str; 4] = ["21", "22", "2F", "P0"];
+        cx.txn.savepoint(SAVEPOINT).await?;
+        match self.take_snapshot(cx).await {
+            Ok(()) => cx.txn.release_savepoint(SAVEPOINT).await,
+            Err(error) if error.is_fatal() => Err(error),
+            Err(error) => {
+                cx.txn.fail().await?;
+                if cx.txn.roll_back_to(SAVEPOINT).await.is_err() {
+                    return Err(error);
+                }
+                cx.txn.release_savepoint(SAVEPOINT).await?;
+                if !OF_ROWS.iter().any(|class| error.code().starts_with(class)) {
+                    return Err(error);
+                }
+                self.state = RunState::Failed(error);
+                Ok(())
             }
-            return self.store_rest(&[], cx).await;
         }
-        if may_go_back {
-            self.history = History::Kept { rows: Vec::new(), budget: Budget::new(cx.txn), is_past_end: false };
+    }
+
+    /// Makes the cursor independent of its transaction.
+    pub(super) async fn hold(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+        match &self.state {
+            RunState::Stored(..) => {}
+            // A `FETCH` has reported its error already.
+            RunState::Failed(error) if error.code() == sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE => return Ok(()),
+            _ => self.store_rest(&[], cx).await?,
         }
-        self.pause(cx).await
+        self.finish(cx).await.map(drop)
+    }
+
+    /// After an error in a `FETCH`, a cursor keeps only its name.
+    pub fn fail(&mut self, name: &[u8]) {
+        self.state = RunState::Failed(super::cannot_run(name));
     }
 
     /// Stores all rows of a cursor that has so far only gone forward, so that it can move in any direction.
@@ -88,8 +141,12 @@ impl PlanRun {
             rows.push(&row).await?;
         }
         rows.seal().await?;
-        self.finish(cx).await?;
-        (self.state, self.position) = (RunState::Stored(rows), 0);
+        self.pause(cx).await?;
+        let run = match std::mem::replace(&mut self.state, RunState::Done) {
+            RunState::Open(run) => Some(run),
+            _ => None,
+        };
+        (self.state, self.position) = (RunState::Stored(rows, run), 0);
         Ok(())
     }
 
@@ -100,10 +157,16 @@ impl PlanRun {
         formats: Option<&[Format]>,
         cx: &mut RunContext<'_>,
     ) -> Result<i64> {
+        if let RunState::Failed(error) = &self.state {
+            return Err(error.clone());
+        }
         if let Some(formats) = formats {
             self.use_formats(formats, cx).await?;
         }
-        if !matches!(self.state, RunState::Stored(_)) {
+        if self.stores_rows && !matches!(self.state, RunState::Stored(..)) {
+            self.store_rest(&[], cx).await?;
+        }
+        if !matches!(self.state, RunState::Stored(..)) {
             if let Some((skipped, wanted)) = forward(self.position, direction) {
                 self.pass_rows(skipped, false, cx).await?;
                 let passed = self.pass_rows(wanted, formats.is_some(), cx).await?;
@@ -113,16 +176,21 @@ impl PlanRun {
         } else if matches!(self.history, History::Forbidden) && forward(self.position, direction).is_none() {
             return Err(only_forward());
         }
-        let RunState::Stored(rows) = &mut self.state else { return Err(Error::internal("a cursor lost its rows")) };
+        let RunState::Stored(rows, _) = &mut self.state else { return Err(Error::internal("a cursor lost its rows")) };
         let from = self.position;
         let mut visited = scroll(&mut self.position, rows.row_count() as i64, direction);
         let count = (visited.end() - visited.start() + 1).max(0);
         while formats.is_some()
             && let Some(position) = if self.position < from { visited.next_back() } else { visited.next() }
         {
-            cx.socket.out().put_slice(&rows.get(position as usize - 1).await?.unwrap_or_default());
+            let row = rows.get(position as usize - 1).await?.unwrap_or_default();
+            self.positioning.put_visible(&row, cx.socket.out())?;
             cx.socket.flush_if_full().await?;
         }
+        self.positioning.current = match usize::try_from(self.position - 1) {
+            Ok(row) if self.positioning.hidden_columns() > 0 => rows.get(row).await?,
+            _ => None,
+        };
         Ok(count)
     }
 
@@ -139,7 +207,8 @@ impl PlanRun {
             return Err(Error::refused("a cursor over several shards cannot change its result format", hint));
         }
         self.finish(cx).await?;
-        self.bound.formats = formats.into();
+        let all = self.all_columns().map_or(0, <[_]>::len);
+        self.bound.formats = (0..all).map(|at| Format::at(formats, at.min(columns.saturating_sub(1)))).collect();
         self.start(true, cx).await
     }
 }

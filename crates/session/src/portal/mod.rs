@@ -2,6 +2,7 @@
 
 mod cursor;
 mod plan_run;
+mod position;
 
 use std::sync::Arc;
 
@@ -143,16 +144,21 @@ impl Portals {
     }
 
     #[inline]
-    pub fn has_unfinished_write(&mut self) -> bool {
-        self.all().any(|portal| matches!(&portal.state, PortalState::Distributed(run) if run.is_unfinished_write()))
+    pub fn has_work_before_commit(&mut self) -> bool {
+        self.all().any(|Portal { state, life, .. }| {
+            matches!(state, PortalState::Distributed(run) if run.is_unfinished_write() || *life == PortalLife::HeldOnCommit)
+        })
     }
 
-    /// Runs every open plan to its end: a write must be whole even if the client read only some of what it returned.
+    /// Runs every open plan to its end: a write must be whole even if the client read only some of what it returned,
+    /// and a cursor `WITH HOLD` must store its rows.
     pub async fn finish_runs(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
         for name in self.names().into_iter().chain([Box::default()]) {
             let Some(mut portal) = self.take(&name) else { continue };
-            if let PortalState::Distributed(run) = &mut portal.state {
-                run.finish(cx).await?;
+            match &mut portal.state {
+                PortalState::Distributed(run) if portal.life == PortalLife::HeldOnCommit => run.hold(cx).await?,
+                PortalState::Distributed(run) => _ = run.finish(cx).await?,
+                _ => {}
             }
             self.put(&name, portal);
         }
@@ -193,6 +199,11 @@ impl Portals {
             portal.life == PortalLife::Held
         });
     }
+}
+
+pub fn cannot_run(name: &[u8]) -> Error {
+    let message = format!("portal \"{}\" cannot be run", String::from_utf8_lossy(name));
+    Error::new(sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
 }
 
 pub fn missing(kind: &str, name: &[u8]) -> Error {

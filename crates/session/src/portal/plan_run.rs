@@ -6,6 +6,7 @@ use bytes::{BufMut, Bytes};
 
 use super::BoundStatement;
 use super::cursor::History;
+use super::position::Positioning;
 use crate::prepared::changed_result;
 use crate::service::Service;
 use crate::session_effects::SessionEffects;
@@ -16,7 +17,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Column, backend};
 use shardwire_engine::plan_cache::DescribedPlan;
 use shardwire_engine::rows::Rows;
-use shardwire_engine::{self as engine, Execution};
+use shardwire_engine::{self as engine, CursorRow, Execution};
 use shardwire_planner::{Arguments, Plan, Route};
 use shardwire_txn::transaction::Transaction;
 
@@ -30,13 +31,21 @@ pub struct PlanRun {
     pub(super) history: History,
     /// A `BINARY` cursor, which answers even a simple query in binary.
     pub declared_binary: bool,
+    /// A cursor that stores all its rows as soon as it moves.
+    pub(super) stores_rows: bool,
+    pub(super) positioning: Positioning,
+    /// For a write with `WHERE CURRENT OF`.
+    pub cursor_row: Option<CursorRow>,
 }
 
 pub(super) enum RunState {
     Pending,
     Open(Box<Rows>),
     /// All rows of a cursor that can scroll, or that outlives its transaction.
-    Stored(Box<Spool>),
+    /// Until the transaction ends, the run is kept open for its snapshot, which keeps the rows' `ctid`s in use.
+    Stored(Box<Spool>, Option<Box<Rows>>),
+    /// A cursor whose query has failed, with the error for the next `FETCH`.
+    Failed(Error),
     Done,
 }
 
@@ -60,10 +69,31 @@ impl<'a> RunContext<'a> {
 impl PlanRun {
     pub fn new(bound: BoundStatement, route: Arc<Route>, described: Arc<DescribedPlan>) -> Box<Self> {
         let (state, history) = (RunState::Pending, History::Forbidden);
-        Box::new(Self { bound, route, described, state, position: 0, history, declared_binary: false })
+        Box::new(Self {
+            bound,
+            route,
+            described,
+            state,
+            position: 0,
+            history,
+            declared_binary: false,
+            stores_rows: false,
+            positioning: Positioning::default(),
+            cursor_row: None,
+        })
     }
 
+    /// Those that the client sees.
     pub fn columns(&self) -> Option<&[Column]> {
+        let all = self.all_columns()?;
+        all.get(..all.len().saturating_sub(self.positioning.hidden_columns()))
+    }
+
+    pub(super) fn plan(&self) -> &Plan {
+        &self.described.plan
+    }
+
+    pub(super) fn all_columns(&self) -> Option<&[Column]> {
         self.described.description.as_ref()?.columns.as_deref()
     }
 
@@ -135,9 +165,10 @@ impl PlanRun {
             statement: self.bound.prepared.statement(),
             parameters: &self.bound.parameters,
             parameter_types: self.parameter_types(),
-            columns: self.columns(),
+            columns: self.all_columns(),
             result_formats: &self.bound.formats,
             paced: paced && self.route.access == Access::Read,
+            cursor_row: self.cursor_row.as_ref(),
         };
         let started = engine::start(&self.route, &self.described.plan, &mut execution, cx.socket).await;
         self.state = RunState::Open(Box::new(started.map_err(|error| self.without_position(error))?));
@@ -148,14 +179,16 @@ impl PlanRun {
     pub(super) async fn next_row(&mut self, cx: &mut RunContext<'_>) -> Result<Option<Bytes>> {
         let row = match &mut self.state {
             RunState::Open(rows) => cx.socket.unless_gone(rows.next(cx.txn)).await,
-            RunState::Stored(rows) => rows.get(self.position as usize).await,
+            RunState::Stored(rows, _) => rows.get(self.position as usize).await,
+            RunState::Failed(error) => Err(error.clone()),
             RunState::Pending | RunState::Done => Ok(None),
         };
         let row = row.map_err(|error| self.without_position(error))?;
         self.history.note(row.as_ref());
+        self.positioning.current.clone_from(&row);
         let Some(row) = row else { return Ok(None) };
         // Another router has changed the table, and this router's catalog is out of date.
-        if Some(backend::row_values(&row)?.len()) != self.columns().map(<[_]>::len) {
+        if Some(backend::row_values(&row)?.len()) != self.all_columns().map(<[_]>::len) {
             cx.txn.database().reload_catalog().await?;
             return Err(changed_result());
         }
@@ -168,7 +201,7 @@ impl PlanRun {
         for passed in 0..wanted {
             let Some(row) = self.next_row(cx).await? else { return Ok(passed) };
             if send {
-                cx.socket.out().put_slice(&row);
+                self.positioning.put_visible(&row, cx.socket.out())?;
             }
             if cx.socket.out().len() >= FULL_BYTES {
                 cx.pass_notices();
@@ -192,11 +225,12 @@ impl PlanRun {
     pub async fn finish(&mut self, cx: &mut RunContext<'_>) -> Result<Option<String>> {
         let rows = match std::mem::replace(&mut self.state, RunState::Done) {
             RunState::Open(rows) => rows,
-            stored @ RunState::Stored(_) => {
-                self.state = stored;
-                return Ok(None);
+            RunState::Stored(stored, rows) => {
+                self.state = RunState::Stored(stored, None);
+                let Some(rows) = rows else { return Ok(None) };
+                rows
             }
-            RunState::Pending | RunState::Done => return Ok(None),
+            RunState::Pending | RunState::Failed(_) | RunState::Done => return Ok(None),
         };
         let tag = cx.socket.unless_gone(rows.finish(cx.txn)).await.map_err(|error| self.without_position(error))?;
         cx.pass_notices();

@@ -1,17 +1,21 @@
 //! `DECLARE`, `FETCH` and `CLOSE`. A cursor over a single shard is that shard's own. One over several is a
 //! paused plan in the router.
 
+use std::sync::Arc;
+
 use super::Session;
 use super::dispatch::{Dispatch, Timing};
-use crate::portal::{self, BoundStatement, Portal, PortalLife, PortalState, Relayed};
+use crate::portal::{self, BoundStatement, PlanRun, Portal, PortalLife, PortalState, Relayed};
 use crate::prepared::{Naming, Prepared};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::frontend::{Formats, Subject};
 use shardwire_base::wire::{Column, Format};
-use shardwire_cluster::connection::{ReplyAction, Request};
-use shardwire_planner::Arguments;
+use shardwire_cluster::connection::{Reply, ReplyAction, Request};
+use shardwire_engine::{CursorRow, planning};
+use shardwire_planner::write::{CursorUse, Updatable};
+use shardwire_planner::{Arguments, Route};
 use shardwire_sql::command::{Declare, Direction};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 use shardwire_sql::quote;
@@ -42,9 +46,8 @@ impl Session {
                     // Drivers that ask for binary here ask for it in FETCH too.
                     let binary = declare.binary || bound.is_some_and(|bound| bound.formats.contains(&Format::Binary));
                     let formats = Formats::from_iter(binary.then_some(Format::Binary));
-                    let mut run = self
-                        .plan_run(BoundStatement { prepared, parameters: parameters.to_vec(), formats }, route)
-                        .await?;
+                    let bound = BoundStatement { prepared, parameters: parameters.to_vec(), formats };
+                    let mut run = self.plan_cursor(bound, route).await?;
                     run.start_cursor(declare, &mut self.run_context()).await?;
                     PortalState::Distributed(run)
                 }
@@ -69,6 +72,38 @@ impl Session {
         let life = if declare.hold { PortalLife::HeldOnCommit } else { PortalLife::Transaction };
         self.add_portal(declare.name.as_bytes(), life, state);
         Ok(())
+    }
+
+    /// Adds the hidden columns that `WHERE CURRENT OF` needs, if the role may read them and the query can have them.
+    async fn plan_cursor(&mut self, bound: BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+        let types = bound.prepared.types();
+        let (mut updatable, sql) =
+            Updatable::of(bound.prepared.statement().sql(), &planning::context(&self.txn, types));
+        if let Some(sql) = sql {
+            let question = updatable.is_readable();
+            let (_, replies) = self.txn.ask(|connection| connection.send(&Request::new(&question))).await?;
+            if Reply::text_rows(&replies)?.into_iter().flatten().flatten().any(|value| value == "t") {
+                let prepared = Prepared::new(OwnedStatement::new(&sql)?, types.to_vec(), Naming::Unnamed);
+                let (parameters, formats) = (bound.parameters.clone(), bound.formats.clone());
+                match self.plan_run(BoundStatement { prepared, parameters, formats }, Arc::clone(&route)).await {
+                    Ok(run) => return Ok(run.with_positions(updatable)),
+                    Err(error) if error.is_refusal() && !error.is_from_postgres() => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            updatable = Updatable { tables: Vec::new(), has_others: true };
+        }
+        Ok(self.plan_run(bound, route).await?.with_positions(updatable))
+    }
+
+    /// Where the cursor of a `WHERE CURRENT OF` stands.
+    pub(super) fn cursor_row(&self, cursor: &CursorUse) -> Result<CursorRow> {
+        match self.portals.get(cursor.name.as_bytes()) {
+            Some(Portal { state: PortalState::Distributed(run), life, .. }) => {
+                run.current_row(cursor, *life, &self.txn)
+            }
+            _ => self.cursor_shard(&cursor.name).map(CursorRow::OnShard),
+        }
     }
 
     pub(super) fn is_distributed(&self, cursor: &str) -> bool {
@@ -114,10 +149,13 @@ impl Session {
             }
             _ => Err(portal::missing("cursor", name)),
         };
-        // A committed cursor `WITH HOLD` has stored its rows, so it stays usable after an error.
-        if moved.is_ok() || portal.life == PortalLife::Held {
-            self.portals.put(name, portal);
+        // A committed cursor `WITH HOLD` has stored its rows, so it stays usable after the router's own refusals.
+        if let (Err(error), PortalState::Distributed(run)) = (&moved, &mut portal.state)
+            && (portal.life != PortalLife::Held || !error.is_refusal())
+        {
+            run.fail(name);
         }
+        self.portals.put(name, portal);
         Ok(format!("{} {}", if send { "FETCH" } else { "MOVE" }, moved?))
     }
 

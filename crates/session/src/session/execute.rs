@@ -4,7 +4,6 @@ use super::Session;
 use crate::portal::{self, Portal, PortalState};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
-use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::Subject;
 use shardwire_base::wire::{Format, backend};
 use shardwire_cluster::connection::ReplyAction;
@@ -70,12 +69,7 @@ impl Session {
     async fn run_own_portal(&mut self, name: &[u8], max_rows: u32) -> Result<Option<String>> {
         self.drain().await?;
         let mut portal = self.portals.take(name).ok_or_else(|| portal::missing("portal", name))?;
-        let cannot_run = || {
-            Error::new(
-                sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE,
-                format!("portal \"{}\" cannot be run", String::from_utf8_lossy(name)),
-            )
-        };
+        let cannot_run = || portal::cannot_run(name);
         match std::mem::replace(&mut portal.state, PortalState::Spent) {
             PortalState::Command(bound) if bound.prepared.is_empty() => {
                 self.portals.put(name, Portal { state: PortalState::Command(bound), ..portal });
@@ -93,6 +87,7 @@ impl Session {
             PortalState::Distributed(mut run) => {
                 self.check_not_failed(None)?;
                 self.batch.relaying = None;
+                run.cursor_row = run.cursor_use().map(|cursor| self.cursor_row(cursor)).transpose()?;
                 let tag = run.execute(max_rows, &mut self.run_context()).await?;
                 self.portals.put(name, Portal { state: PortalState::Distributed(run), ..portal });
                 Ok(tag)

@@ -64,9 +64,12 @@ impl Session {
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.batch.relaying = None;
         self.meter.committing(self.txn.participants());
-        if self.portals.has_unfinished_write() {
+        if self.portals.has_work_before_commit() {
             let mut cx = RunContext::new(&mut self.txn, &mut self.socket, &self.service);
-            Box::pin(self.portals.finish_runs(&mut cx)).await?;
+            if let Err(error) = Box::pin(self.portals.finish_runs(&mut cx)).await {
+                let error = self.txn.explain(error);
+                return Box::pin(self.roll_back()).await.and(Err(error));
+            }
         }
         let committed = if self.listener.is_active() || !self.txn.deferred().is_empty() {
             Box::pin(self.listener.commit(&mut self.txn, &self.service.listeners)).await

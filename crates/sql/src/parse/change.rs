@@ -7,25 +7,27 @@ use super::tree::*;
 
 impl TreeReader<'_, '_> {
     pub fn change(&mut self) -> Read<Change> {
+        let mut clauses = Clauses::default();
         let (target, action) = if self.eat("insert into") {
-            (self.target(false)?, self.insert()?)
+            (self.target(false)?, self.insert(&mut clauses)?)
         } else if self.eat("update") {
-            (self.target(true)?, self.update()?)
+            (self.target(true)?, self.update(&mut clauses)?)
         } else if self.eat("delete from") {
             let target = self.target(true)?;
             let using = self.after("using", Self::tables)?.unwrap_or_default();
-            (target, Action::Delete { using, filter: self.after("where", Self::expr)? })
+            (target, Action::Delete { using, filter: self.filter_or_cursor(&mut clauses)? })
         } else {
             self.expect("merge into")?;
-            (self.target(true)?, self.merge()?)
+            (self.target(true)?, self.merge(&mut clauses)?)
         };
+        clauses.returning = self.at();
         let returning = self.after("returning", |reader| {
             if reader.eat("with") {
                 reader.skip_parentheses();
             }
             reader.list(Self::item)
         })?;
-        Ok(Change { target, action, returning: returning.unwrap_or_default() })
+        Ok(Change { target, action, returning: returning.unwrap_or_default(), clauses })
     }
 
     fn target(&mut self, takes_bare_alias: bool) -> Read<Table> {
@@ -39,17 +41,25 @@ impl TreeReader<'_, '_> {
         Ok(table)
     }
 
-    fn insert(&mut self) -> Read<Action> {
-        let columns = self.inserted_columns()?;
+    fn insert(&mut self, clauses: &mut Clauses) -> Read<Action> {
+        let (columns, start) = (self.inserted_columns(clauses)?, self.at());
         let source = if self.eat("default values") { None } else { Some(self.query()?) };
-        let upsert = self.after("on conflict", Self::upsert)?.flatten();
-        Ok(Action::Insert { columns, source, upsert })
+        clauses.source = self.since(start);
+        let conflict = self.after("on conflict", Self::upsert)?;
+        clauses.has_conflict_clause = conflict.is_some();
+        Ok(Action::Insert { columns, source, upsert: conflict.flatten() })
     }
 
-    fn inserted_columns(&mut self) -> Read<Vec<String>> {
+    fn inserted_columns(&mut self, clauses: &mut Clauses) -> Read<Vec<String>> {
+        let column = |reader: &mut Self| {
+            let (start, name) = (reader.at(), reader.assigned_column()?);
+            clauses.partial_columns.extend((reader.at() > start + 1).then(|| name.clone()));
+            Ok(name)
+        };
         let is_listed = *self.peek(0) == Token::LParen && !self.sees_subquery();
-        let columns = if is_listed { self.assigned_columns()? } else { Vec::new() };
-        self.eat_any(&["overriding system value", "overriding user value"]);
+        let columns = if is_listed { self.parenthesized(|reader| reader.list(column))? } else { Vec::new() };
+        self.eat("overriding system value");
+        clauses.ignores_given_identity |= self.eat("overriding user value");
         Ok(columns)
     }
 
@@ -65,10 +75,15 @@ impl TreeReader<'_, '_> {
         Ok(Some(Upsert { set: self.assignments()?, filter: self.after("where", Self::expr)? }))
     }
 
-    fn update(&mut self) -> Read<Action> {
+    fn update(&mut self, clauses: &mut Clauses) -> Read<Action> {
         let set = self.assignments()?;
         let from = self.after("from", Self::tables)?.unwrap_or_default();
-        Ok(Action::Update { set, from, filter: self.after("where", Self::expr)? })
+        Ok(Action::Update { set, from, filter: self.filter_or_cursor(clauses)? })
+    }
+
+    fn filter_or_cursor(&mut self, clauses: &mut Clauses) -> Read<Option<Expr>> {
+        clauses.cursor = self.after("where current of", Self::label)?;
+        if clauses.cursor.is_some() { Ok(None) } else { self.after("where", Self::expr) }
     }
 
     fn assignments(&mut self) -> Read<Vec<Assignment>> {
@@ -112,19 +127,19 @@ impl TreeReader<'_, '_> {
         }
     }
 
-    fn merge(&mut self) -> Read<Action> {
+    fn merge(&mut self, clauses: &mut Clauses) -> Read<Action> {
         self.expect("using")?;
         let source = self.joins()?;
         self.expect("on")?;
         let on = self.expr()?;
         let mut arms = Vec::new();
         while self.eat("when") {
-            arms.push(self.merge_arm()?);
+            arms.push(self.merge_arm(clauses)?);
         }
         Ok(Action::Merge { source, on, arms })
     }
 
-    fn merge_arm(&mut self) -> Read<MergeArm> {
+    fn merge_arm(&mut self, clauses: &mut Clauses) -> Read<MergeArm> {
         let by_source = self.eat("not matched by source");
         self.eat_any(&["matched", "not matched by target", "not matched"]);
         let condition = self.after("and", Self::expr)?;
@@ -134,7 +149,7 @@ impl TreeReader<'_, '_> {
         } else if self.eat("delete") {
             MergeAction::Delete
         } else if self.eat("insert") {
-            let columns = self.inserted_columns()?;
+            let columns = self.inserted_columns(clauses)?;
             let values = self.after("values", |reader| reader.parenthesized(Self::exprs))?.unwrap_or_default();
             self.eat("default values");
             MergeAction::Insert { columns, values }

@@ -217,6 +217,24 @@ pub struct Change {
     pub target: Table,
     pub action: Action,
     pub returning: Vec<Item>,
+    pub clauses: Clauses,
+}
+
+/// The parts of a data change that hold no expression, and where the others stand.
+#[derive(Debug, Default)]
+pub struct Clauses {
+    /// The query of an `INSERT`, or its `DEFAULT VALUES`.
+    pub source: Span,
+    /// The inserted columns of which only an element or a field is given.
+    pub partial_columns: Vec<String>,
+    /// `OVERRIDING USER VALUE`.
+    pub ignores_given_identity: bool,
+    /// `ON CONFLICT`, with either action.
+    pub has_conflict_clause: bool,
+    /// The cursor of `WHERE CURRENT OF`, whose three tokens end at `returning`.
+    pub cursor: Option<String>,
+    /// The position of `RETURNING`, or the end.
+    pub returning: usize,
 }
 
 #[derive(Debug)]
