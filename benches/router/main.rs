@@ -11,6 +11,7 @@ mod plot;
 mod proxy;
 mod relay;
 mod report;
+mod schema;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/integration/support/mod.rs"]
 mod support;
@@ -19,7 +20,7 @@ mod workflows;
 use self::report::Report;
 use self::support::Postgres;
 
-const BENCHMARKS: [&str; 13] = [
+const BENCHMARKS: [&str; 14] = [
     "select",
     "tls",
     "latency",
@@ -32,6 +33,7 @@ const BENCHMARKS: [&str; 13] = [
     "idle",
     "statements",
     "memory",
+    "schema",
     "workflows",
 ];
 
@@ -74,6 +76,7 @@ async fn run(name: &str, server: &Postgres, report: &mut Report) {
         "idle" => capacity::idle_clients(server).await,
         "statements" => capacity::distinct_statements(server).await,
         "memory" => bulk::memory(server).await,
+        "schema" => schema::changes().await,
         _ => workflows::run(server).await,
     }
 }

@@ -28,6 +28,7 @@ pub const VARCHAR_ARRAY: u32 = 1015;
 pub const INT8_ARRAY: u32 = 1016;
 pub const FLOAT4_ARRAY: u32 = 1021;
 pub const FLOAT8_ARRAY: u32 = 1022;
+pub const OID_ARRAY: u32 = 1028;
 pub const BPCHAR: u32 = 1042;
 pub const VARCHAR: u32 = 1043;
 pub const DATE: u32 = 1082;

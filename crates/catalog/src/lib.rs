@@ -2,30 +2,36 @@
 //!
 //! Every OID here is the home shard's. What the catalog says a piece of user code may do is an upper bound: it may
 //! claim too much, never too little.
+//!
+//! A copy shares its objects with the original, so the next catalog is a copy to which only the changes are applied.
 
 mod behavior;
 mod build;
+mod changes;
 mod code;
 mod function;
 mod names;
 mod oids;
 pub mod phrases;
 mod policy;
+pub mod queries;
 mod reactions;
 mod relation;
 mod rows;
 pub mod sequences;
+mod shared_map;
 pub mod testing;
 mod types;
 mod uses;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use foldhash::HashMap;
 
 pub use behavior::{Behavior, Effects, Reach, Tables};
-pub use build::{OIDS_QUERY, QUERY, foreign_key_fault, unique_fault};
-pub use code::{CodeBody, EffectSummary, depends_on_server};
+pub use build::{foreign_key_fault, unique_fault};
+pub use changes::Changes;
+pub use code::{CodeBody, EffectSummary, depends_on_server, names_in};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use oids::OidMap;
 pub use policy::{Policy, PolicyCommand, PolicyCondition, PolicySetting};
@@ -35,6 +41,7 @@ pub use types::{Collation, Type, TypeKind};
 use names::Names;
 use shardwire_base::error::Error;
 use shardwire_base::placement::ShardId;
+use shared_map::{SharedIndex, SharedMap};
 
 pub type Oid = u32;
 
@@ -45,43 +52,68 @@ pub const TEMPORARY_SCHEMA: &str = "pg_temp";
 /// Objects below this OID come with Postgres, and are the same on every shard.
 pub const FIRST_USER_OID: Oid = 16384;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Catalog {
-    /// Differs between any two catalogs that this process built.
+    /// Differs between any two catalogs of this process that say different things.
     pub generation: u64,
     /// What users' casts and domain checks may do. Any statement may run one without naming it.
     pub conversion_effects: Effects,
     pub event_trigger_effects: Effects,
-    /// Whether any sequence has a `CACHE` above 1.
-    pub has_cached_sequences: bool,
     /// The built-in objects. All catalogs of a database share them, since no schema change touches them.
     system: Arc<Objects>,
     user: Objects,
-    /// Indexed by shard. `None` for a shard whose OIDs are not known to differ from the home shard's.
-    oids: Vec<Option<OidMap>>,
-    /// The distributions that have tables.
-    everything: Tables,
+    /// What users' objects were derived from.
+    rows: SharedMap<Oid, Arc<rows::CatalogRows>>,
+    versions: SharedMap<Oid, changes::Version>,
+    /// The highest OID so far. Until Postgres's counter wraps around, new objects have higher ones.
+    newest_oid: Oid,
+    /// The objects that have each link.
+    links: SharedIndex<build::Link, Oid>,
+    /// Indexed by shard.
+    oids: Vec<OidMap>,
+    layouts: SharedMap<Oid, oids::BinaryLayout>,
+    tally: build::Tally,
     graph: code::CallGraph,
-    /// View definitions, keyed by the version hash that `query.sql` computes.
-    views: HashMap<String, Arc<build::PrintedView>>,
-    temporary_indexes: Vec<String>,
-    faults: Vec<(Oid, Error)>,
-    restrictions: build::Restrictions,
+    findings: SharedMap<Oid, Arc<build::Findings>>,
+    faults: Arc<build::Faults>,
+    /// Worked out when first needed, since only the command-line tools list them.
+    restrictions: Arc<OnceLock<build::Restrictions>>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 struct Objects {
     relations: Names<Relation>,
     functions: Names<Function>,
     operators: Names<Operator>,
     types: Names<Type>,
-    collations: HashMap<Oid, Collation>,
+    collations: SharedMap<Oid, Collation>,
     /// Built-in functions whose reach depends on which tables exist. Each catalog keeps its own copies of them among
     /// its user functions.
     schema_dependent: Vec<Function>,
 }
 
 impl Catalog {
+    fn new(system: Arc<Objects>, user: Objects) -> Self {
+        Self {
+            generation: rand::random(),
+            conversion_effects: Effects::default(),
+            event_trigger_effects: Effects::default(),
+            system,
+            user,
+            rows: SharedMap::default(),
+            versions: SharedMap::default(),
+            newest_oid: FIRST_USER_OID - 1,
+            links: SharedIndex::default(),
+            oids: Vec::new(),
+            layouts: SharedMap::default(),
+            tally: build::Tally::default(),
+            graph: code::CallGraph::default(),
+            findings: SharedMap::default(),
+            faults: Arc::default(),
+            restrictions: Arc::default(),
+        }
+    }
+
     /// Resolves a name as Postgres does. Indexes are not found here.
     pub fn relation(&self, schema: Option<&str>, name: &str, search_path: &[String]) -> Option<&Relation> {
         names::first(self.system.relations.named(name).chain(self.user.relations.named(name)), schema, search_path)
@@ -94,6 +126,20 @@ impl Catalog {
     /// The relations that users made.
     pub fn relations(&self) -> impl Iterator<Item = &Relation> {
         self.user.relations.iter()
+    }
+
+    /// Users' relations that `other` lacks or may describe differently. It costs only as much as the two differ.
+    pub fn relations_beyond<'a>(&'a self, other: &Self) -> impl Iterator<Item = &'a Relation> + use<'a> {
+        self.user.relations.beyond(&other.user.relations)
+    }
+
+    pub fn has_spread_sequences(&self) -> bool {
+        self.tally.has_spread()
+    }
+
+    /// Whether any sequence has a `CACHE` above 1.
+    pub fn has_cached_sequences(&self) -> bool {
+        self.tally.has_cached()
     }
 
     /// Every overload that a call by this name could mean, built-in ones too.
@@ -129,42 +175,55 @@ impl Catalog {
 
     /// How this shard's OIDs relate to the home shard's; `None` when nothing differs.
     pub fn oids(&self, shard: ShardId) -> Option<&OidMap> {
-        self.oids.get(shard.index())?.as_ref()
+        self.oids.get(shard.index()).filter(|map| !map.is_empty())
     }
 
     pub fn is_temporary_index(&self, name: &str) -> bool {
-        self.temporary_indexes.iter().any(|index| index == name)
+        let mut tables = self.links.get(&build::Link::TemporaryIndex(name.to_owned()));
+        tables.next().is_some()
     }
 
     /// Each way in which the schema breaks the sharding rules, or needs what shards cannot enforce.
     pub fn faults(&self) -> impl Iterator<Item = &Error> {
-        self.faults.iter().map(|(_, error)| error)
+        self.faults.all.iter().map(|(_, error)| error)
     }
 
     /// The faults, plus the policies and defaults because of which statements on their tables are refused.
     pub fn problems(&self) -> impl Iterator<Item = &Error> {
-        self.faults().chain(&self.restrictions.tables)
+        self.faults().chain(&self.restrictions().tables)
     }
 
     /// An error for each function that statements may not call. An application that never calls one is not affected.
     pub fn refused_functions(&self) -> &[Error] {
-        &self.restrictions.functions
+        &self.restrictions().functions
     }
 
     /// A fault that is new since an earlier catalog. Renaming a table that already has one does not count.
     pub fn fault_beyond(&self, earlier: &Self) -> Option<&Error> {
         let mut surplus: HashMap<Oid, isize> = HashMap::default();
         for (catalog, weight) in [(self, 1), (earlier, -1)] {
-            catalog.faults.iter().for_each(|(oid, _)| *surplus.entry(*oid).or_default() += weight);
+            catalog.faults.all.iter().for_each(|(oid, _)| *surplus.entry(*oid).or_default() += weight);
         }
-        let mut new =
-            self.faults.iter().filter(|fault| surplus.get(&fault.0) > Some(&0) && !earlier.faults.contains(fault));
+        let mut new = self
+            .faults
+            .all
+            .iter()
+            .filter(|fault| surplus.get(&fault.0) > Some(&0) && !earlier.faults.all.contains(fault));
         new.next().map(|(_, error)| error)
     }
 
     /// What a piece of code may do, apart from any dynamic SQL of its own.
     pub fn summary(&self, body: &CodeBody) -> EffectSummary {
         self.graph.total(code::Resolver(self).static_part(body))
+    }
+
+    fn rows_of(&self, oid: Oid) -> &rows::CatalogRows {
+        static NONE: LazyLock<rows::CatalogRows> = LazyLock::new(Default::default);
+        self.rows.get(&oid).map_or(&NONE, |rows| rows)
+    }
+
+    fn function_row(&self, oid: Oid) -> Option<&rows::FunctionRow> {
+        self.rows_of(oid).functions.first()
     }
 
     fn is_deterministic(&self, collation: Option<Oid>) -> bool {

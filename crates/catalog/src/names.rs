@@ -1,9 +1,11 @@
 //! Finds objects by name and by OID. Unqualified names resolve in the order in which Postgres searches schemas.
 
-use foldhash::HashMap;
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::{Oid, SYSTEM_SCHEMA, TEMPORARY_SCHEMA};
+use crate::shared_map::SharedMap;
 use shardwire_sql::quote;
 
 pub trait Named {
@@ -32,45 +34,76 @@ macro_rules! named {
 
 named!(super::Relation, super::Function, super::Operator, super::Type);
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Names<T> {
-    objects: Vec<T>,
-    by_name: HashMap<String, SmallVec<[usize; 2]>>,
-    by_oid: HashMap<Oid, usize>,
+    by_oid: SharedMap<Oid, Arc<T>>,
+    /// The OIDs are in order.
+    by_name: SharedMap<Arc<str>, SmallVec<[Oid; 4]>>,
 }
 
 impl<T> Default for Names<T> {
     fn default() -> Self {
-        Self { objects: Vec::new(), by_name: HashMap::default(), by_oid: HashMap::default() }
+        Self { by_oid: SharedMap::default(), by_name: SharedMap::default() }
     }
 }
 
-impl<T: Named> Names<T> {
+impl<T: Named + Clone> Names<T> {
+    /// Replaces any object with the same OID.
     pub fn insert(&mut self, object: T) {
-        self.by_name.entry(object.name().to_owned()).or_default().push(self.objects.len());
-        self.by_oid.insert(object.oid(), self.objects.len());
-        self.objects.push(object);
+        self.remove(object.oid());
+        let namesakes = self.by_name.get_or_insert_with(object.name().into(), SmallVec::new);
+        namesakes.insert(namesakes.partition_point(|&oid| oid < object.oid()), object.oid());
+        self.by_oid.insert(object.oid(), Arc::new(object));
+    }
+
+    /// Inserts, or removes for `None`.
+    pub fn set(&mut self, oid: Oid, object: Option<T>) {
+        match object {
+            Some(object) => self.insert(object),
+            None => self.remove(oid),
+        }
+    }
+
+    fn remove(&mut self, oid: Oid) {
+        let Some(name) = self.by_oid.remove(&oid).map(|object| Arc::from(object.name())) else { return };
+        let Some(namesakes) = self.by_name.get_mut(&name) else { return };
+        namesakes.retain(|other| *other != oid);
+        if namesakes.is_empty() {
+            self.by_name.remove(&name);
+        }
     }
 
     /// The objects of this name in every schema.
     pub fn named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a T> + use<'a, T> {
-        self.by_name.get(name).into_iter().flatten().filter_map(|&position| self.objects.get(position))
+        self.by_name.get(name).into_iter().flatten().filter_map(|&oid| self.by_oid(oid))
     }
 
     pub fn by_oid(&self, oid: Oid) -> Option<&T> {
-        self.objects.get(*self.by_oid.get(&oid)?)
+        self.by_oid.get(&oid).map(|object| &**object)
     }
 
     pub fn by_oid_mut(&mut self, oid: Oid) -> Option<&mut T> {
-        self.objects.get_mut(*self.by_oid.get(&oid)?)
+        self.by_oid.get_mut(&oid).map(Arc::make_mut)
     }
 
+    /// In the order of their OIDs.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.objects.iter()
+        in_order(self.by_oid.iter())
+    }
+
+    /// The objects that are not shared with `other`, in the order of their OIDs.
+    pub fn beyond<'a>(&'a self, other: &Self) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        in_order(self.by_oid.beyond(&other.by_oid, Arc::ptr_eq))
     }
 }
 
-impl<T: Named> FromIterator<T> for Names<T> {
+fn in_order<'a, T>(objects: impl IntoIterator<Item = (&'a Oid, &'a Arc<T>)>) -> std::vec::IntoIter<&'a T> {
+    let mut objects = Vec::from_iter(objects);
+    objects.sort_unstable_by_key(|(oid, _)| **oid);
+    Vec::from_iter(objects.into_iter().map(|(_, object)| &**object)).into_iter()
+}
+
+impl<T: Named + Clone> FromIterator<T> for Names<T> {
     fn from_iter<I: IntoIterator<Item = T>>(objects: I) -> Self {
         let mut names = Self::default();
         objects.into_iter().for_each(|object| names.insert(object));

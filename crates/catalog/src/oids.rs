@@ -2,11 +2,8 @@
 //!
 //! A value is rewritten in place and keeps its length. One that is malformed is left for Postgres to reject.
 
-use std::sync::Arc;
-
-use foldhash::HashMap;
-
-use super::Oid;
+use super::{FIRST_USER_OID, Oid};
+use crate::shared_map::SharedMap;
 use shardwire_base::type_oid;
 
 /// Deeper values are left alone, so that no input can exhaust the stack.
@@ -23,11 +20,17 @@ pub(super) enum BinaryLayout {
 
 #[derive(Debug, Clone, Default)]
 pub struct OidMap {
-    types_to_home: HashMap<Oid, Oid>,
-    types_to_shard: HashMap<Oid, Oid>,
-    relations_to_home: HashMap<Oid, Oid>,
+    types: OidPairs,
+    relations: OidPairs,
     /// The layouts of the user types whose binary values may hold an OID, keyed by the home shard's type OID.
-    layouts: Arc<HashMap<Oid, BinaryLayout>>,
+    layouts: SharedMap<Oid, BinaryLayout>,
+}
+
+/// The OIDs that differ between the shard and the home shard.
+#[derive(Debug, Clone, Default)]
+struct OidPairs {
+    to_home: SharedMap<Oid, Oid>,
+    to_shard: SharedMap<Oid, Oid>,
 }
 
 #[derive(Clone, Copy)]
@@ -36,34 +39,55 @@ enum OidDirection {
     ToShard,
 }
 
+impl OidPairs {
+    /// Returns whether anything changed.
+    fn set(&mut self, home: Oid, own: Option<Oid>) -> bool {
+        let (own, old) = (own.filter(|&own| own != home), self.to_shard.get(&home).copied());
+        if own == old {
+            return false;
+        }
+        // Objects that swap names swap their OIDs on the shard, so the old one may already be another object's.
+        if let Some(old) = old.filter(|old| self.to_home.get(old) == Some(&home)) {
+            self.to_home.remove(&old);
+        }
+        self.to_shard.set(home, own);
+        own.into_iter().for_each(|own| self.to_home.insert(own, home));
+        true
+    }
+}
+
+fn translate(pairs: &SharedMap<Oid, Oid>, oid: Oid) -> Oid {
+    if oid < FIRST_USER_OID { oid } else { pairs.get(&oid).copied().unwrap_or(oid) }
+}
+
 impl OidMap {
-    /// Takes pairs of the shard's OID and the home shard's; `None` if each pair is equal.
-    pub(super) fn new(
-        types: impl Iterator<Item = (Oid, Oid)>,
-        relations: impl Iterator<Item = (Oid, Oid)>,
-        layouts: Arc<HashMap<Oid, BinaryLayout>>,
-    ) -> Option<Self> {
-        let types_to_home: HashMap<_, _> = types.filter(|(own, home)| own != home).collect();
-        let types_to_shard = types_to_home.iter().map(|(&own, &home)| (home, own)).collect();
-        let relations_to_home: HashMap<_, _> = relations.filter(|(own, home)| own != home).collect();
-        let differs = !types_to_home.is_empty() || !relations_to_home.is_empty();
-        differs.then_some(Self { types_to_home, types_to_shard, relations_to_home, layouts })
+    /// Sets the shard's OIDs for the home shard's type or relation, and returns whether they are news.
+    pub(super) fn pair(&mut self, home: Oid, own_type: Option<Oid>, own_relation: Option<Oid>) -> bool {
+        self.types.set(home, own_type) | self.relations.set(home, own_relation)
     }
 
-    pub(super) fn set_layouts(&mut self, layouts: Arc<HashMap<Oid, BinaryLayout>>) {
+    pub(super) fn pairs_to_home(&self) -> impl Iterator<Item = (Oid, Oid)> {
+        self.types.to_home.iter().chain(self.relations.to_home.iter()).map(|(own, home)| (*own, *home))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.types.to_shard.is_empty() && self.relations.to_shard.is_empty()
+    }
+
+    pub(super) fn set_layouts(&mut self, layouts: SharedMap<Oid, BinaryLayout>) {
         self.layouts = layouts;
     }
 
     pub fn type_to_home(&self, oid: Oid) -> Oid {
-        self.types_to_home.get(&oid).copied().unwrap_or(oid)
+        translate(&self.types.to_home, oid)
     }
 
     pub fn type_to_shard(&self, oid: Oid) -> Oid {
-        self.types_to_shard.get(&oid).copied().unwrap_or(oid)
+        translate(&self.types.to_shard, oid)
     }
 
     pub fn relation_to_home(&self, oid: Oid) -> Oid {
-        self.relations_to_home.get(&oid).copied().unwrap_or(oid)
+        translate(&self.relations.to_home, oid)
     }
 
     /// Whether a binary value of this type may hold an OID that needs translating.
@@ -85,6 +109,7 @@ impl OidMap {
         match home_type {
             type_oid::RECORD => Some(BinaryLayout::Record),
             type_oid::RECORD_ARRAY => Some(BinaryLayout::Array),
+            ..FIRST_USER_OID => None,
             _ => self.layouts.get(&home_type).copied(),
         }
     }
@@ -165,8 +190,12 @@ mod tests {
     const MOODS: (Oid, Oid) = (30_001, 20_001);
 
     fn map() -> OidMap {
-        let layouts = HashMap::from_iter([(MOODS.1, BinaryLayout::Array)]);
-        OidMap::new([MOOD, MOODS].into_iter(), std::iter::empty(), Arc::new(layouts)).unwrap()
+        let mut map = OidMap::default();
+        map.layouts.insert(MOODS.1, BinaryLayout::Array);
+        for (own, home) in [MOOD, MOODS] {
+            map.pair(home, Some(own), None);
+        }
+        map
     }
 
     /// A record of a NULL and of an array with one element, which spells the shard's OID for `mood`.

@@ -53,6 +53,8 @@ pub struct Sequence {
     pub start: i64,
     pub min: i64,
     pub max: i64,
+    /// Whether it has a `CACHE` above 1.
+    pub is_cached: bool,
     /// The table and the number of the column that own it.
     pub owner: Option<(Oid, i16)>,
 }
@@ -111,7 +113,7 @@ pub enum Generated {
 }
 
 /// A way to write a table.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum WriteCommand {
     Insert,
     Update,

@@ -1,14 +1,17 @@
-//! What `query.sql` and `oids.sql` return. One-letter codes are those of Postgres's own catalogs.
+//! What `objects.sql` and `all_oids.sql` return. One-letter codes are those of Postgres's own catalogs.
 
+use foldhash::HashMap;
 use serde::Deserialize;
 
 use super::{Oid, Policy};
+use crate::CodeBody;
 use crate::uses::Uses;
 
 /// A column's number in Postgres, which counts dropped columns too.
 pub type ColumnNumber = i16;
 
-#[derive(Deserialize)]
+/// The rows of all the objects that were asked for, or those of one object.
+#[derive(Debug, Default, Deserialize)]
 pub struct CatalogRows {
     pub relations: Vec<RelationRow>,
     pub columns: Vec<ColumnRow>,
@@ -20,27 +23,25 @@ pub struct CatalogRows {
     pub conversions: Vec<ConversionRow>,
     /// Those of partition keys too, which run on the same writes.
     pub index_expressions: Vec<IndexExpressionRow>,
-    /// The functions of event triggers.
-    pub event_triggers: Vec<Oid>,
+    pub event_triggers: Vec<EventTriggerRow>,
     pub triggers: Vec<TriggerRow>,
     pub policies: Vec<PolicyRow>,
     pub rules: Vec<RuleRow>,
     pub views: Vec<ViewRow>,
     pub sequences: Vec<SequenceRow>,
-    pub sequence_users: Vec<SequenceUserRow>,
     pub functions: Vec<FunctionRow>,
     pub operators: Vec<OperatorRow>,
     pub types: Vec<TypeRow>,
     pub collations: Vec<CollationRow>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct ShardOids {
     pub types: Vec<(String, String, Oid)>,
     pub relations: Vec<(String, String, Oid)>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct RelationRow {
     pub oid: Oid,
     pub schema: String,
@@ -51,7 +52,7 @@ pub struct RelationRow {
     pub policies: Option<Vec<Policy>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct ColumnRow {
     pub relation: Oid,
     pub number: ColumnNumber,
@@ -65,16 +66,17 @@ pub struct ColumnRow {
     pub is_computed: bool,
     pub uses: Uses,
     pub default: Option<String>,
+    /// The sequences and other relations that its default, or its domain's, names.
+    pub default_relations: Option<Vec<Oid>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct InheritanceRow {
     pub child: Oid,
     pub parent: Oid,
 }
 
-/// Unique indexes, and all those of temporary tables.
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct IndexRow {
     pub relation: Oid,
     pub name: String,
@@ -85,7 +87,7 @@ pub struct IndexRow {
     pub collations: Vec<Oid>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct ForeignKeyRow {
     pub relation: Oid,
     pub name: String,
@@ -98,7 +100,7 @@ pub struct ForeignKeyRow {
     pub cleared_columns: Vec<ColumnNumber>,
 }
 
-#[derive(Deserialize, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Deserialize, Clone, Copy, PartialEq, Eq)]
 pub enum ForeignKeyAction {
     #[serde(rename = "a", alias = "r")]
     Nothing,
@@ -110,7 +112,7 @@ pub enum ForeignKeyAction {
     SetDefault,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct ExclusionRow {
     pub relation: Oid,
     pub name: String,
@@ -118,7 +120,7 @@ pub struct ExclusionRow {
     pub equal_columns: Vec<ColumnNumber>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct CheckRow {
     pub relation: Oid,
     pub name: String,
@@ -126,14 +128,14 @@ pub struct CheckRow {
 }
 
 /// The expressions and the condition of an index.
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct IndexExpressionRow {
     pub relation: Oid,
     pub uses: Uses,
 }
 
 /// A user's cast, or a check of a domain.
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct ConversionRow {
     pub oid: Oid,
     pub description: String,
@@ -142,7 +144,7 @@ pub struct ConversionRow {
     pub uses: Uses,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct TriggerRow {
     pub relation: Oid,
     pub name: String,
@@ -153,14 +155,14 @@ pub struct TriggerRow {
     pub uses: Uses,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct PolicyRow {
     pub relation: Oid,
     pub name: String,
     pub uses: Uses,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct RuleRow {
     pub relation: Oid,
     pub name: String,
@@ -168,18 +170,18 @@ pub struct RuleRow {
     pub uses: Uses,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct ViewRow {
     pub relation: Oid,
     pub version: String,
-    /// `None`, with `uses` empty, if the router already has this version of the view.
+    /// The query leaves this and `uses` out if the router has this version, since printing a view takes locks.
     pub definition: Option<String>,
     pub uses: Uses,
     /// The security options that are on.
     pub options: Vec<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct SequenceRow {
     pub relation: Oid,
     pub increment: i64,
@@ -188,18 +190,16 @@ pub struct SequenceRow {
     pub max: i64,
     pub cache: i64,
     pub cycles: bool,
+    pub owner: Option<(Oid, ColumnNumber)>,
 }
 
-/// A column that owns a sequence, or whose default takes values from it.
-#[derive(Deserialize)]
-pub struct SequenceUserRow {
-    pub sequence: Oid,
-    pub relation: Oid,
-    pub column: ColumnNumber,
-    pub owns: bool,
+#[derive(Debug, Deserialize)]
+pub struct EventTriggerRow {
+    pub oid: Oid,
+    pub function: Oid,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct FunctionRow {
     pub oid: Oid,
     pub schema: String,
@@ -219,9 +219,12 @@ pub struct FunctionRow {
     pub uses: Uses,
     /// An aggregate's transition and final functions.
     pub steps: Option<Vec<Oid>>,
+    /// What `source` says, if it is in a language that can be read.
+    #[serde(skip)]
+    pub body: Option<Box<CodeBody>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct OperatorRow {
     pub oid: Oid,
     pub schema: String,
@@ -230,7 +233,7 @@ pub struct OperatorRow {
     pub function: Oid,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct TypeRow {
     pub oid: Oid,
     pub schema: String,
@@ -248,7 +251,7 @@ pub struct TypeRow {
     pub uses: Uses,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct CollationRow {
     pub oid: Oid,
     pub schema: String,
@@ -256,6 +259,52 @@ pub struct CollationRow {
     pub is_deterministic: bool,
     pub provider: char,
     pub locale: Option<String>,
+}
+
+impl CatalogRows {
+    pub fn by_object(self) -> HashMap<Oid, Self> {
+        let mut objects: HashMap<Oid, Self> = HashMap::default();
+        macro_rules! split {
+            ($($object:ident: $($rows:ident),*;)*) => {{
+                let Self { $($($rows,)*)* } = self;
+                $($(for row in $rows {
+                    let own = &mut objects.entry(row.$object).or_default().$rows;
+                    own.reserve_exact(usize::from(own.is_empty()));
+                    own.push(row);
+                })*)*
+            }};
+        }
+        split! {
+            oid: relations, conversions, event_triggers, functions, operators, types, collations;
+            relation: columns, indexes, foreign_keys, exclusions, checks, index_expressions, triggers, policies, rules,
+                views, sequences;
+            child: inheritance;
+        }
+        objects
+    }
+
+    /// Fills in what the query leaves out of an object's rows. `known` are the rows that it had until now.
+    pub fn completed_from(mut self, known: &Self) -> Self {
+        for view in &mut self.views {
+            match (&view.definition, known.views.first()) {
+                (Some(text), _) => view.definition = Some(text.trim().trim_end_matches(';').to_owned()),
+                (None, Some(known)) => (view.definition, view.uses) = (known.definition.clone(), known.uses.clone()),
+                (None, None) => {}
+            }
+        }
+        for function in self.functions.iter_mut().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql")) {
+            function.body = Some(Box::new(CodeBody::of_text(function.source.as_deref().unwrap_or_default())));
+        }
+        self
+    }
+
+    /// What each stored expression and query uses.
+    pub fn all_uses(&self) -> impl Iterator<Item = &Uses> {
+        macro_rules! uses {
+            ($($rows:ident),*) => { std::iter::empty()$(.chain(self.$rows.iter().map(|row| &row.uses)))* };
+        }
+        uses!(columns, checks, conversions, index_expressions, triggers, policies, rules, views, functions, types)
+    }
 }
 
 impl TriggerRow {

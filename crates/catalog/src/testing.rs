@@ -1,4 +1,5 @@
-//! Builds a catalog without a server, for tests of pure code. It knows only the commonest built-in objects.
+//! Builds a catalog without a server, for tests of pure code. It knows only the commonest built-in objects. Also prints
+//! a catalog, for tests that compare two.
 
 use std::sync::Arc;
 
@@ -124,6 +125,33 @@ impl Builder {
     pub fn build(self) -> Catalog {
         Catalog::new(Arc::new(self.system), self.user)
     }
+}
+
+/// A line for each thing that the catalog says about users' objects.
+pub fn outline(catalog: &Catalog) -> std::collections::BTreeSet<String> {
+    fn lines<T: std::fmt::Debug>(items: impl IntoIterator<Item = T>) -> Vec<String> {
+        items.into_iter().map(|item| format!("{item:?}")).collect()
+    }
+    let Objects { relations, functions, operators, types, collations, .. } = &catalog.user;
+    let shard_oids = catalog.oids.iter().enumerate().flat_map(|(shard, map)| {
+        let own_types = types.iter().map(move |of| (shard, of.oid, map.type_to_shard(of.oid)));
+        own_types.chain(map.pairs_to_home().map(move |(own, home)| (shard, home, own)))
+    });
+    let parts = [
+        lines(relations.iter()),
+        lines(functions.iter()),
+        lines(operators.iter()),
+        lines(types.iter()),
+        lines(collations.iter()),
+        lines(catalog.layouts.iter()),
+        lines(shard_oids.filter(|(_, home, own)| home != own)),
+        lines(
+            catalog.rows.keys().flat_map(|&oid| code::Node::all_of(oid)).map(|node| (node, catalog.graph.total(node))),
+        ),
+        lines(catalog.problems().chain(catalog.refused_functions())),
+        lines([(catalog.tally, &catalog.conversion_effects, &catalog.event_trigger_effects)]),
+    ];
+    parts.into_iter().flatten().collect()
 }
 
 fn split(name: &str) -> (String, String) {

@@ -2,55 +2,102 @@
 
 use std::time::Duration;
 
-use futures_util::future::{join, join_all};
+use deadpool_postgres::ClientWrapper;
+use futures_util::future::join_all;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
+use crate::refresh_catalog::{CatalogSource, Suspects, refresh};
 use crate::shard::{Health, Shard};
 use crate::topology::Topology;
 use shardwire_base::error::Result;
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_catalog::queries::Query;
 use shardwire_catalog::sequences::{Position, SequenceLayout};
-use shardwire_catalog::{Catalog, OIDS_QUERY, QUERY, Relation};
+use shardwire_catalog::{Catalog, Relation};
 
 /// A shard that takes longer keeps its last known OIDs, until it answers a later load.
 const OIDS_TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 3;
 
-/// Loads the catalog. Built-in objects and unchanged views are taken from `previous`, if it is given.
-pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<Catalog> {
-    let home = topology.home()?;
-    let system;
-    let previous = match previous {
-        Some(previous) => previous,
-        None => {
-            system = Catalog::of_system(&picture(home, &Catalog::system_argument()).await?)?;
-            &system
-        }
-    };
-    let others = join_all(topology.shards.iter().skip(1).map(|shard| oids(shard)));
-    let (picture, others) = join(picture(home, &previous.query_argument()), others).await;
-    let oids: Vec<_> = std::iter::once(None).chain(others).collect();
-    previous.rebuild(&picture?, &oids, &topology.rules, &topology.map)
+/// Reads the catalog over the router's own connections.
+pub(crate) struct ControlSource<'a> {
+    topology: &'a Topology,
+    silent: ShardSet,
 }
 
-async fn picture(home: &Shard, argument: &str) -> Result<String> {
-    let client = home.control().await?;
-    let mut attempt = 1;
-    loop {
-        match client.query_typed_one(QUERY, &[(&argument, Type::TEXT)]).await {
-            // "cache lookup failed": an object was dropped between being listed and being printed.
-            Err(error) if error.code() == Some(&SqlState::INTERNAL_ERROR) && attempt < ATTEMPTS => attempt += 1,
-            answer => return answer.and_then(|row| row.try_get(0)).map_err(|error| home.tag_error(error)),
-        }
+/// Loads the catalog. Whatever has not changed is taken from `previous`, if it is given.
+pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<Catalog> {
+    let mut source = ControlSource::new(topology);
+    let Some(previous) = previous else {
+        let system = Catalog::of_system(&source.ask_home(&Query::built_in_objects()).await?)?;
+        return refresh(&system, Suspects::default(), &mut source, topology).await;
+    };
+    let mut catalog = refresh(previous, Suspects::default(), &mut source, topology).await?;
+    catalog.apply_rules(&topology.rules, &topology.map);
+    for (shard, oids) in source.ask_others(&Query::oids(&catalog, None)).await? {
+        catalog.match_oids(shard, None, &oids)?;
+    }
+    Ok(catalog)
+}
+
+impl<'a> ControlSource<'a> {
+    pub fn new(topology: &'a Topology) -> Self {
+        Self { topology, silent: ShardSet::default() }
+    }
+
+    /// The shards that were asked, and did not answer.
+    pub fn silent_shards(&self) -> impl Iterator<Item = ShardId> {
+        self.silent.iter()
     }
 }
 
-async fn oids(shard: &Shard) -> Option<String> {
+impl CatalogSource for ControlSource<'_> {
+    async fn ask_home(&mut self, query: &Query) -> Result<String> {
+        let home = self.topology.home()?;
+        let mut client = home.control().await?;
+        let mut attempt = 1;
+        loop {
+            match ask(&mut client, query).await {
+                // "cache lookup failed": an object was dropped between being listed and being printed.
+                Err(error) if error.code() == Some(&SqlState::INTERNAL_ERROR) && attempt < ATTEMPTS => attempt += 1,
+                answer => return answer.map_err(|error| home.tag_error(error)),
+            }
+        }
+    }
+
+    async fn ask_others(&mut self, query: &Query) -> Result<Vec<(ShardId, String)>> {
+        let others = self.topology.shards.get(1..).unwrap_or_default();
+        let answers = join_all(others.iter().map(|shard| ask_if_up(shard, query)).collect::<Vec<_>>()).await;
+        let mut answered = Vec::new();
+        for (shard, answer) in others.iter().zip(answers) {
+            match answer {
+                Some(answer) => answered.push((shard.id, answer)),
+                None => self.silent.insert(shard.id),
+            }
+        }
+        Ok(answered)
+    }
+}
+
+pub(crate) async fn ask_if_up(shard: &Shard, query: &Query) -> Option<String> {
     if shard.health() != Health::Up {
         return None;
     }
-    let answer = async { shard.control().await.ok()?.query_typed_one(OIDS_QUERY, &[]).await.ok()?.try_get(0).ok() };
+    let answer = async { ask(&mut *shard.control().await.ok()?, query).await.ok() };
     tokio::time::timeout(OIDS_TIMEOUT, answer).await.ok()?
+}
+
+async fn ask(client: &mut ClientWrapper, query: &Query) -> Result<String, tokio_postgres::Error> {
+    if !query.is_narrow {
+        let parameters = [(&query.argument as _, Type::TEXT), (&query.oids as _, Type::OID_ARRAY)];
+        return client.query_typed_one(&query.sql, &parameters).await?.try_get(0);
+    }
+    // Planning would cost several times as much as running. The plan that is kept must stay good as the catalogs grow.
+    let statement = client.prepare_typed_cached(&query.sql, &[Type::TEXT, Type::OID_ARRAY]).await?;
+    let transaction = client.transaction().await?;
+    transaction.batch_execute("SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off").await?;
+    transaction.query_one(&statement, &[&query.argument, &query.oids]).await?.try_get(0)
 }
 
 /// Configures the shards' existing sequences so that no two shards give out the same value. It can be repeated, also

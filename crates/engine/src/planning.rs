@@ -28,7 +28,7 @@ pub async fn route(
     let mut planned = planner::route(statement, &context(txn, types));
     // An unknown name may mean that the catalog is out of date, and neither a route nor a refusal may be based on that.
     if planned.as_ref().is_ok_and(|route| route.unknown_names) {
-        txn.reload_catalog().await?;
+        txn.refresh_catalog(&shardwire_catalog::names_in(statement)).await?;
         planned = planner::route(statement, &context(txn, types));
     }
     let mut route = match planned {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::sequence_affinity::SequenceAffinity;
 use super::settings::{Baseline, SettingScope, SettingValues, Settings, SettingsSync};
 use shardwire_base::placement::ShardId;
-use shardwire_catalog::Catalog;
+use shardwire_catalog::{Catalog, Oid};
 
 pub struct ClientState {
     current: Revertible,
@@ -32,8 +32,9 @@ pub struct Revertible {
 #[derive(Clone)]
 struct PrivateCatalog {
     catalog: Arc<Catalog>,
-    /// The generation of the shared catalog that it was built on. `None` if it is known to be outdated.
-    base: Option<u64>,
+    /// The shared catalog that it was built on.
+    base: Arc<Catalog>,
+    is_outdated: bool,
 }
 
 impl Revertible {
@@ -103,16 +104,30 @@ impl ClientState {
 
     #[inline]
     pub fn has_outdated_catalog(&self, shared: &Catalog) -> bool {
-        self.current.private_catalog.as_ref().is_some_and(|private| private.base != Some(shared.generation))
+        self.current
+            .private_catalog
+            .as_ref()
+            .is_some_and(|private| private.is_outdated || private.base.generation != shared.generation)
     }
 
-    pub fn set_private_catalog(&mut self, catalog: Arc<Catalog>, shared: &Catalog) {
-        self.current.private_catalog = Some(PrivateCatalog { catalog, base: Some(shared.generation) });
+    pub fn set_private_catalog(&mut self, catalog: Arc<Catalog>, base: Arc<Catalog>) {
+        self.current.private_catalog = Some(PrivateCatalog { catalog, base, is_outdated: false });
     }
 
-    /// Has the next statement load a private catalog.
+    /// The catalog from which to refresh the private one, and the objects in which the client's schema has differed from
+    /// the shared one. If that has changed, they are read again on top of it.
+    pub fn private_changes(&self, shared: &Arc<Catalog>) -> (Arc<Catalog>, Vec<Oid>) {
+        let Some(PrivateCatalog { catalog, base, .. }) = &self.current.private_catalog else {
+            return (Arc::clone(shared), Vec::new());
+        };
+        let start = if base.generation == shared.generation { catalog } else { shared };
+        (Arc::clone(start), catalog.objects_changed_since(base))
+    }
+
+    /// Has the next statement refresh the private catalog.
     pub fn invalidate_catalog(&mut self, shared: &Arc<Catalog>) {
-        self.current.private_catalog = Some(PrivateCatalog { catalog: Arc::clone(self.catalog(shared)), base: None });
+        let start = || PrivateCatalog { catalog: Arc::clone(shared), base: Arc::clone(shared), is_outdated: true };
+        self.current.private_catalog.get_or_insert_with(start).is_outdated = true;
     }
 
     pub fn drop_private_catalog(&mut self) {
@@ -129,13 +144,15 @@ impl ClientState {
     }
 
     /// Drops this transaction's schema change from the private catalog after the commit, since the shared catalog will
-    /// hold it. Returns whether there was a change.
-    pub fn publish_schema_change(&mut self) -> bool {
-        let changed = std::mem::take(&mut self.current.changed_schema);
-        if changed {
-            self.current.private_catalog = self.committed.private_catalog.clone();
+    /// hold it. Returns the objects that changed, if there was a change.
+    pub fn publish_schema_change(&mut self) -> Option<Vec<Oid>> {
+        if !std::mem::take(&mut self.current.changed_schema) {
+            return None;
         }
-        changed
+        let private = std::mem::replace(&mut self.current.private_catalog, self.committed.private_catalog.clone());
+        // The transaction may have changed temporary objects too.
+        self.current.private_catalog.iter_mut().for_each(|private| private.is_outdated = true);
+        Some(private.map(|private| private.catalog.objects_changed_since(&private.base)).unwrap_or_default())
     }
 
     pub fn save(&self) -> Revertible {

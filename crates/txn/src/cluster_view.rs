@@ -88,9 +88,16 @@ impl ClusterView {
         Ok(())
     }
 
-    pub async fn reload_catalog(&mut self) -> Result<()> {
-        self.catalog = self.database.reload_catalog().await?;
+    pub async fn refresh_catalog(&mut self, names: &[String]) -> Result<()> {
+        self.catalog = self.database.refresh_catalog(names).await?;
         Ok(())
+    }
+
+    /// Takes the latest shared catalog, and returns the objects that routers have changed since; `None` if any may have.
+    pub async fn catalog_backlog(&mut self) -> Result<Option<Vec<Oid>>> {
+        let (catalog, backlog) = self.database.catalog_with_backlog().await?;
+        self.catalog = catalog;
+        Ok(backlog)
     }
 
     pub async fn hold_routers(&mut self, cancel: &CancelHandle) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod changes;
 mod dumps;
+mod incremental;
 mod procedures;
 mod refusals;
 mod sequences;

@@ -1,40 +1,56 @@
-//! Builds the call graph of all of a database's code, and records on each function, column and relation what its code
+//! Keeps the call graph of all of a database's code, and records on each function, column and relation what its code
 //! may do.
 
 use foldhash::HashMap;
 
-use crate::code::{CallGraph, CodeBody, DirectEffects, Node, Resolver};
+use super::Link;
+use crate::changes::in_order;
+use crate::code::{DirectEffects, Node, Resolver};
 use crate::rows::{self, ForeignKeyAction};
 use crate::uses::Uses;
 use crate::{Behavior, Catalog, Oid, RelationKind, Volatility, WriteCommand};
 use shardwire_base::error::Error;
 
-/// The functions whose text could be read.
-pub type Bodies<'a> = HashMap<Oid, (&'a rows::FunctionRow, CodeBody)>;
-
-pub fn assign<'a>(catalog: &mut Catalog, picture: &'a rows::CatalogRows) -> Bodies<'a> {
-    let legible = picture.functions.iter().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql"));
-    let bodies =
-        legible.map(|row| (row.oid, (row, CodeBody::of_text(row.source.as_deref().unwrap_or_default())))).collect();
-    let mut builder = GraphBuilder { resolver: Resolver(catalog), needs: HashMap::default() };
-    builder.add_functions(picture, &bodies);
-    builder.add_relations();
-    builder.add_definitions(picture);
-    builder.add_reactions(picture);
-    catalog.graph = CallGraph::solve(builder.needs);
-    describe_functions(catalog, picture);
-    describe_defaults(catalog, picture);
-    describe_relations(catalog, picture);
-    describe_implicit_code(catalog, picture);
-    bodies
+/// Resolves the code of the `unresolved` objects again, and the cascades of the tables in `targets`. Returns the objects
+/// whose code may now do something else.
+pub fn assign(catalog: &mut Catalog, unresolved: &[Oid], targets: &[Oid]) -> Vec<Oid> {
+    let mut changed = Vec::new();
+    for oid in in_order([unresolved, targets].concat()) {
+        let mut needs = GraphBuilder::nodes_of(catalog, oid);
+        // A trigger's proof depends on the columns and the text of all that it reaches, which the graph does not show.
+        let counts_as_changed = unresolved.binary_search(&oid).is_ok();
+        for node in Node::all_of(oid) {
+            if catalog.graph.set(node, needs.remove(&node).unwrap_or_default()) || counts_as_changed {
+                changed.push(node);
+            }
+        }
+    }
+    let affected = in_order(catalog.graph.solve(changed).into_iter().map(Node::object).collect());
+    for describe in [describe_function, describe_operator, describe_relation] {
+        affected.iter().for_each(|&oid| describe(catalog, oid));
+    }
+    affected
 }
 
+/// Finds what the nodes of one object do themselves.
 struct GraphBuilder<'a> {
     resolver: Resolver<'a>,
     needs: HashMap<Node, DirectEffects>,
 }
 
 impl GraphBuilder<'_> {
+    fn nodes_of(catalog: &Catalog, oid: Oid) -> HashMap<Node, DirectEffects> {
+        let mut builder = GraphBuilder { resolver: Resolver(catalog), needs: HashMap::default() };
+        let rows = catalog.rows_of(oid);
+        builder.add_functions(rows);
+        builder.add_implicit_code(oid, rows);
+        builder.add_relation(oid);
+        builder.add_definitions(rows);
+        builder.add_reactions(rows);
+        builder.add_cascades(oid);
+        builder.needs
+    }
+
     fn add(&mut self, node: Node, needs: impl Into<DirectEffects>) -> &mut DirectEffects {
         let all = self.needs.entry(node).or_default();
         all.add(needs.into());
@@ -45,18 +61,28 @@ impl GraphBuilder<'_> {
         self.add(node, self.resolver.uses(uses))
     }
 
-    fn add_functions(&mut self, picture: &rows::CatalogRows, bodies: &Bodies) {
-        for row in &picture.functions {
+    fn add_functions(&mut self, rows: &rows::CatalogRows) {
+        for row in &rows.functions {
             let declared =
                 self.resolver.0.user.functions.by_oid(row.oid).map_or(Volatility::Volatile, |own| own.volatility);
-            let body = bodies.get(&row.oid).map(|(_, body)| body);
-            self.add(Node::Call(row.oid), self.resolver.function(row, declared, body));
+            self.add(Node::Call(row.oid), self.resolver.function(row, declared));
         }
     }
 
-    fn add_relations(&mut self) {
-        for relation in self.resolver.0.relations() {
-            let (oid, storage) = (relation.oid, Resolver::storage(relation));
+    fn add_implicit_code(&mut self, oid: Oid, rows: &rows::CatalogRows) {
+        let mut needs = DirectEffects::default();
+        rows.conversions.iter().for_each(|conversion| needs.add(self.resolver.uses(&conversion.uses)));
+        rows.views.iter().for_each(|view| needs.add(self.resolver.uses(&view.uses)));
+        let functions = (rows.conversions.iter().map(|conversion| conversion.function))
+            .chain(rows.operators.iter().map(|operator| operator.function))
+            .chain(rows.event_triggers.iter().map(|trigger| trigger.function));
+        functions.for_each(|function| self.resolver.call(function, &mut needs));
+        self.add(Node::Implicit(oid), needs);
+    }
+
+    fn add_relation(&mut self, oid: Oid) {
+        if let Some(relation) = self.resolver.0.user.relations.by_oid(oid) {
+            let storage = Resolver::storage(relation);
             let is_temporary = relation.is_temporary();
             self.add(Node::Open(oid), DirectEffects::default()).own.colos =
                 Vec::from_iter(relation.key().map(|(colo, _)| colo));
@@ -79,31 +105,29 @@ impl GraphBuilder<'_> {
         }
     }
 
-    fn add_definitions(&mut self, picture: &rows::CatalogRows) {
+    fn add_definitions(&mut self, rows: &rows::CatalogRows) {
         let catalog = self.resolver.0;
-        for row in &picture.views {
-            let Some(view) = catalog.views.get(&row.version) else { continue };
+        for row in &rows.views {
             if catalog.relation_by_oid(row.relation).is_some_and(|own| own.kind == RelationKind::MaterializedView) {
                 continue;
             }
-            self.add_uses(Node::Open(row.relation), &view.uses);
+            self.add_uses(Node::Open(row.relation), &row.uses);
             for (&table, command) in
-                view.uses.relations.iter().flat_map(|table| WriteCommand::ALL.map(|command| (table, command)))
+                row.uses.relations.iter().flat_map(|table| WriteCommand::ALL.map(|command| (table, command)))
             {
                 if table != row.relation {
                     self.add(Node::Fire(row.relation, command), Node::Write(table, command));
                 }
             }
         }
-        for policy in &picture.policies {
+        for policy in &rows.policies {
             if catalog.relation_by_oid(policy.relation).is_some_and(|table| table.has_row_security) {
                 self.add_uses(Node::Open(policy.relation), &policy.uses);
             }
         }
-        let domain_defaults = domain_defaults(picture);
-        for column in &picture.columns {
+        for column in &rows.columns {
             let insert = Node::Write(column.relation, WriteCommand::Insert);
-            if let Some(uses) = default_uses(column, &domain_defaults) {
+            if let Some(uses) = default_uses(catalog, column) {
                 self.add_uses(insert, uses);
             } else if !column.identity.is_empty() {
                 self.add(insert, DirectEffects::default()).own.behavior.effects.advances_sequence = true;
@@ -111,8 +135,8 @@ impl GraphBuilder<'_> {
         }
     }
 
-    fn add_reactions(&mut self, picture: &rows::CatalogRows) {
-        for trigger in &picture.triggers {
+    fn add_reactions(&mut self, rows: &rows::CatalogRows) {
+        for trigger in &rows.triggers {
             for command in WriteCommand::ALL.into_iter().filter(|&command| trigger.fires_on(command)) {
                 let resolver = self.resolver;
                 let needs = self.add_uses(Node::Fire(trigger.relation, command), &trigger.uses);
@@ -120,18 +144,23 @@ impl GraphBuilder<'_> {
                 needs.own.fires_triggers = true;
             }
         }
-        for rule in &picture.rules {
+        for rule in &rows.rules {
             self.add_uses(Node::Fire(rule.relation, rule.command()), &rule.uses).own.fires_triggers = true;
         }
-        let checks = picture.checks.iter().map(|check| (check.relation, &check.uses));
-        let indexes = picture.index_expressions.iter().map(|index| (index.relation, &index.uses));
-        let computed = picture.columns.iter().filter(|column| column.is_computed);
+        let checks = rows.checks.iter().map(|check| (check.relation, &check.uses));
+        let indexes = rows.index_expressions.iter().map(|index| (index.relation, &index.uses));
+        let computed = rows.columns.iter().filter(|column| column.is_computed);
         for (relation, uses) in checks.chain(indexes).chain(computed.map(|column| (column.relation, &column.uses))) {
             for command in [WriteCommand::Insert, WriteCommand::Update] {
                 self.add_uses(Node::Fire(relation, command), uses);
             }
         }
-        for key in &picture.foreign_keys {
+    }
+
+    fn add_cascades(&mut self, target: Oid) {
+        let catalog = self.resolver.0;
+        let keys = catalog.links.get(&Link::References(target)).flat_map(|&table| &catalog.rows_of(table).foreign_keys);
+        for key in keys.filter(|key| key.target == target) {
             let on_delete =
                 if key.on_delete == ForeignKeyAction::Cascade { WriteCommand::Delete } else { WriteCommand::Update };
             for (action, cause, effect) in [
@@ -147,81 +176,52 @@ impl GraphBuilder<'_> {
     }
 }
 
-fn describe_functions(catalog: &mut Catalog, picture: &rows::CatalogRows) {
-    for row in &picture.functions {
-        let summary = catalog.graph.total(Node::Call(row.oid));
-        if let Some(function) = catalog.user.functions.by_oid_mut(row.oid) {
-            Behavior { reach: function.reach, effects: function.effects, .. } = summary.behavior;
-            function.reach.reads.unsharded |= summary.prefers_home;
-        }
-    }
-    for row in &picture.operators {
-        let function = catalog.system.functions.by_oid(row.function).or(catalog.user.functions.by_oid(row.function));
-        let behavior = function.map(|function| function.behavior()).unwrap_or_default();
-        if let Some(operator) = catalog.user.operators.by_oid_mut(row.oid) {
-            operator.behavior = behavior;
-        }
+fn describe_function(catalog: &mut Catalog, oid: Oid) {
+    if catalog.function_row(oid).is_some()
+        && let Some(function) = catalog.user.functions.by_oid_mut(oid)
+    {
+        let summary = catalog.graph.total(Node::Call(oid));
+        Behavior { reach: function.reach, effects: function.effects, .. } = summary.behavior;
+        function.reach.reads.unsharded |= summary.prefers_home;
     }
 }
 
-/// Records the effects of code that runs without being named (casts, domain checks and event triggers), and whether any
-/// sequence has a cache.
-fn describe_implicit_code(catalog: &mut Catalog, picture: &rows::CatalogRows) {
-    let resolver = Resolver(catalog);
-    let (mut conversions, mut event_triggers) = (DirectEffects::default(), DirectEffects::default());
-    for conversion in &picture.conversions {
-        conversions.add(resolver.uses(&conversion.uses));
-        resolver.call(conversion.function, &mut conversions);
+fn describe_operator(catalog: &mut Catalog, oid: Oid) {
+    let Some(operator) = catalog.user.operators.by_oid_mut(oid) else { return };
+    let function =
+        catalog.system.functions.by_oid(operator.function).or(catalog.user.functions.by_oid(operator.function));
+    operator.behavior = function.map(|function| function.behavior()).unwrap_or_default();
+}
+
+fn default_uses<'a>(catalog: &'a Catalog, column: &'a rows::ColumnRow) -> Option<&'a Uses> {
+    let domain = || catalog.rows_of(column.type_oid).types.first().filter(|domain| domain.default.is_some());
+    column.default.as_ref().map(|_| &column.uses).or_else(|| Some(&domain()?.uses))
+}
+
+fn default_behavior(catalog: &Catalog, column: &rows::ColumnRow) -> Behavior {
+    let uses = default_uses(catalog, column);
+    let mut behavior = uses.map(|uses| catalog.graph.total(Resolver(catalog).uses(uses)).behavior).unwrap_or_default();
+    if !column.identity.is_empty() {
+        (behavior.volatility, behavior.effects.advances_sequence) = (Volatility::Volatile, true);
     }
-    picture.event_triggers.iter().for_each(|&function| resolver.call(function, &mut event_triggers));
-    catalog.conversion_effects = catalog.graph.total(conversions).behavior.effects;
-    catalog.event_trigger_effects = catalog.graph.total(event_triggers).behavior.effects;
-    catalog.has_cached_sequences = picture.sequences.iter().any(|sequence| sequence.cache > 1);
+    behavior
 }
 
-fn domain_defaults(picture: &rows::CatalogRows) -> HashMap<Oid, &Uses> {
-    picture.types.iter().filter(|of| of.default.is_some()).map(|of| (of.oid, &of.uses)).collect()
-}
-
-fn default_uses<'a>(column: &'a rows::ColumnRow, domains: &HashMap<Oid, &'a Uses>) -> Option<&'a Uses> {
-    column.default.as_ref().map(|_| &column.uses).or(domains.get(&column.type_oid).copied())
-}
-
-fn describe_defaults(catalog: &mut Catalog, picture: &rows::CatalogRows) {
-    let domains = domain_defaults(picture);
-    for row in &picture.columns {
-        let Some(uses) = default_uses(row, &domains) else { continue };
-        let behavior = catalog.graph.total(Resolver(catalog).uses(uses)).behavior;
-        if let Some(table) = catalog.user.relations.by_oid_mut(row.relation)
-            && let Some(position) = table.position_of_number(row.number)
-            && let Some(column) = table.columns.get_mut(position)
-        {
-            column.default_behavior.merge(&behavior);
-        }
+fn describe_relation(catalog: &mut Catalog, oid: Oid) {
+    let defaults: Vec<_> = catalog.rows_of(oid).columns.iter().map(|row| default_behavior(catalog, row)).collect();
+    let Some(relation) = catalog.user.relations.by_oid_mut(oid) else { return };
+    relation.columns.iter_mut().zip(defaults).for_each(|(column, behavior)| column.default_behavior = behavior);
+    relation.on_read = catalog.graph.total(Node::Open(oid)).behavior;
+    for (command, on_write) in WriteCommand::ALL.into_iter().zip(&mut relation.on_write) {
+        let summary = catalog.graph.total(Node::Fire(oid, command));
+        (on_write.behavior, on_write.has_triggers) = (summary.behavior, summary.fires_triggers);
     }
 }
 
-fn describe_relations(catalog: &mut Catalog, picture: &rows::CatalogRows) {
-    for row in &picture.relations {
-        let Some(relation) = catalog.user.relations.by_oid_mut(row.oid) else { continue };
-        relation.on_read = catalog.graph.total(Node::Open(row.oid)).behavior;
-        for (command, on_write) in WriteCommand::ALL.into_iter().zip(&mut relation.on_write) {
-            let summary = catalog.graph.total(Node::Fire(row.oid, command));
-            (on_write.behavior, on_write.has_triggers) = (summary.behavior, summary.fires_triggers);
-        }
-    }
-    // A materialized view runs its query on the home shard, where the router cannot route it.
-    for row in &picture.views {
-        let (Some(relation), Some(view)) = (catalog.relation_by_oid(row.relation), catalog.views.get(&row.version))
-        else {
-            continue;
-        };
-        let hint = "Use a plain view, or fill a table with CREATE TABLE AS or INSERT ... SELECT.";
-        if relation.kind == RelationKind::MaterializedView
-            && catalog.graph.total(Resolver(catalog).uses(&view.uses)).behavior.reach.touches().sharded
-        {
-            let error = Error::refused(format!("{relation} would hold only one shard's part of a sharded table"), hint);
-            catalog.note_fault(row.relation, error);
-        }
-    }
+/// A materialized view runs its query on the home shard, where the router cannot route it.
+pub fn home_view_fault(catalog: &Catalog, oid: Oid) -> Option<Error> {
+    let relation = catalog.user.relations.by_oid(oid).filter(|view| view.kind == RelationKind::MaterializedView)?;
+    let hint = "Use a plain view, or fill a table with CREATE TABLE AS or INSERT ... SELECT.";
+    let is_partial = catalog.graph.total(Node::Implicit(oid)).behavior.reach.touches().sharded;
+    is_partial.then(|| Error::refused(format!("{relation} would hold only one shard's part of a sharded table"), hint))
 }

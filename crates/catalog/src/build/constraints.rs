@@ -1,17 +1,15 @@
 //! Finds the constraints that no shard can enforce alone, because the rows that they compare may lie elsewhere.
 
-use std::collections::BTreeSet;
-
-use foldhash::HashSet;
-
-use super::WriteFault;
+use super::distribution;
+use super::findings::WriteFault;
 use crate::rows::{self, ForeignKeyAction};
-use crate::{Catalog, Relation, WriteCommand};
+use crate::{Catalog, Oid, Relation, WriteCommand};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution::{Reference, Sharded, Unsharded};
 
-pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<WriteFault> {
-    let unique = picture.indexes.iter().filter(|index| index.is_unique).filter_map(|index| {
+pub(super) fn faults(catalog: &Catalog, oid: Oid) -> Vec<WriteFault> {
+    let rows = catalog.rows_of(oid);
+    let unique = rows.indexes.iter().filter(|index| index.is_unique).filter_map(|index| {
         let table = catalog.relation_by_oid(index.relation)?;
         let (_, key) = table.key()?;
         let mut columns = index.columns.iter().zip(&index.collations);
@@ -20,7 +18,7 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<Writ
         let kind = if index.is_primary { "primary key" } else { "unique index" };
         (!has_key).then(|| (table, unique_fault(table, &format!("{kind} \"{}\"", index.name))))
     });
-    let exclusions = picture.exclusions.iter().filter_map(|constraint| {
+    let exclusions = rows.exclusions.iter().filter_map(|constraint| {
         let table = catalog.relation_by_oid(constraint.relation)?;
         let (_, key) = table.key().filter(|(_, key)| !constraint.equal_columns.contains(&key.number))?;
         let error = unique_fault(table, &format!("exclusion constraint \"{}\"", constraint.name));
@@ -29,7 +27,7 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<Writ
             error.with_hint(format!("Add \"{}\" WITH = to it; that needs the btree_gist extension.", key.name)),
         ))
     });
-    let foreign = picture.foreign_keys.iter().filter_map(|key| {
+    let foreign = rows.foreign_keys.iter().filter_map(|key| {
         let (table, target) = (catalog.relation_by_oid(key.relation)?, catalog.relation_by_oid(key.target)?);
         let positions = |of: &Relation, numbers: &[i16]| -> Vec<_> {
             numbers.iter().filter_map(|&number| of.position_of_number(number)).collect()
@@ -39,16 +37,10 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<Writ
         let error = foreign_key_fault(&what, (table, &columns.0), (target, &columns.1));
         Some((table, error.or_else(|| action_fault(&what, table, target, key))?))
     });
-    let cyclic: HashSet<_> = picture.sequences.iter().filter(|row| row.cycles).map(|row| row.relation).collect();
-    let users: BTreeSet<_> = picture
-        .sequence_users
-        .iter()
-        .filter(|user| cyclic.contains(&user.sequence))
-        .map(|user| (user.sequence, user.relation))
-        .collect();
-    let cycles = users.into_iter().filter_map(|(sequence, table)| {
+    let is_cyclic = |&sequence: &Oid| catalog.rows_of(sequence).sequences.iter().any(|row| row.cycles);
+    let cycles = distribution::sequences_of(catalog, oid).into_iter().filter(is_cyclic).filter_map(|sequence| {
         let sequence = catalog.relation_by_oid(sequence).filter(|sequence| sequence.is_spread())?;
-        let table = catalog.relation_by_oid(table).filter(|table| table.key().is_some())?;
+        let table = catalog.relation_by_oid(oid).filter(|table| table.key().is_some())?;
         let message = format!("{sequence} of sharded {table} has CYCLE, so every shard would wrap to the same values");
         let hint = "Use NO CYCLE, or take the sequence out of the column's default and call nextval in the statement.";
         Some((table, Error::refused(message, hint)))

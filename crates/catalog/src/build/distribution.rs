@@ -3,40 +3,44 @@
 
 use foldhash::HashMap;
 
-use crate::{Catalog, Generated, Oid, Relation, RelationKind, Tables, rows};
+use super::Link;
+use crate::changes::in_order;
+use crate::{Catalog, Generated, Oid, Relation, RelationKind};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, KeyType, Rules, ShardMap};
 
-pub fn assign(catalog: &mut Catalog, picture: &rows::CatalogRows, rules: &Rules, map: &ShardMap) {
-    for oid in parents_first(catalog) {
-        let Some(table) = catalog.relation_by_oid(oid) else { continue };
-        let placed = place(catalog, table, rules)
-            .and_then(|distribution| Ok((distribution, key_type(catalog, table, distribution, rules)?)));
-        match (placed, catalog.user.relations.by_oid_mut(oid)) {
-            (Ok((distribution, key_type)), Some(table)) => {
-                (table.distribution, table.key_type) = (distribution, key_type);
-                catalog.everything.merge(Tables::of(&distribution));
-            }
-            (Err(error), _) => catalog.note_fault(oid, error),
-            (Ok(_), None) => {}
+/// `objects` are in order, and have just been rebuilt.
+pub fn assign(catalog: &mut Catalog, objects: &[Oid], rules: &Rules, map: &ShardMap) {
+    for oid in parents_first(catalog, objects) {
+        let placed = catalog.relation_by_oid(oid).and_then(|table| of(catalog, table, rules).ok());
+        if let (Some(placed), Some(table)) = (placed, catalog.user.relations.by_oid_mut(oid)) {
+            (table.distribution, table.key_type) = placed;
         }
     }
     if map.shard_count() > 1 && !rules.sharded.is_empty() {
-        spread_sequences(catalog, picture);
+        objects.iter().for_each(|&oid| spread_sequence(catalog, oid));
     }
 }
 
-fn parents_first(catalog: &Catalog) -> Vec<Oid> {
-    let mut waiting: HashMap<Oid, usize> = catalog.relations().map(|table| (table.oid, table.parents.len())).collect();
-    let mut order: Vec<Oid> =
-        catalog.relations().filter(|table| table.parents.is_empty()).map(|table| table.oid).collect();
+/// How a relation is distributed, given its parents, or its fault. One with a fault counts as unsharded.
+pub fn of(catalog: &Catalog, table: &Relation, rules: &Rules) -> Result<(Distribution, Option<KeyType>)> {
+    let distribution = place(catalog, table, rules)?;
+    Ok((distribution, key_type(catalog, table, distribution, rules)?))
+}
+
+fn parents_first(catalog: &Catalog, objects: &[Oid]) -> Vec<Oid> {
+    let tables = || objects.iter().filter_map(|&oid| catalog.user.relations.by_oid(oid));
+    let is_pending = |&&oid: &&Oid| objects.binary_search(&oid).is_ok() && catalog.relation_by_oid(oid).is_some();
+    let mut waiting: HashMap<Oid, usize> =
+        tables().map(|table| (table.oid, table.parents.iter().filter(is_pending).count())).collect();
+    let mut order: Vec<Oid> = tables().map(|table| table.oid).filter(|oid| waiting.get(oid) == Some(&0)).collect();
     let mut next = 0;
     while let Some(table) = order.get(next).and_then(|&oid| catalog.relation_by_oid(oid)) {
-        for &child in &table.children {
-            let parents_left = waiting.entry(child).or_default();
+        for child in &table.children {
+            let Some(parents_left) = waiting.get_mut(child) else { continue };
             *parents_left = parents_left.saturating_sub(1);
             if *parents_left == 0 {
-                order.push(child);
+                order.push(*child);
             }
         }
         next += 1;
@@ -90,19 +94,22 @@ fn key_type(catalog: &Catalog, table: &Relation, distribution: Distribution, rul
     Ok(Some(key_type))
 }
 
-/// Marks the sequences from which every shard takes values. A sequence is kept to the home shard only if no sharded
-/// table uses it, and either another table uses it or it has `CYCLE`.
-fn spread_sequences(catalog: &mut Catalog, picture: &rows::CatalogRows) {
-    let mut has_sharded_user: HashMap<Oid, bool> = HashMap::default();
-    for user in &picture.sequence_users {
-        let is_sharded = catalog.relation_by_oid(user.relation).is_some_and(|table| table.key().is_some());
-        *has_sharded_user.entry(user.sequence).or_default() |= is_sharded;
-    }
-    for row in &picture.sequences {
-        if let Some(Relation { kind: RelationKind::Sequence { is_spread }, .. }) =
-            catalog.user.relations.by_oid_mut(row.relation)
-        {
-            *is_spread = has_sharded_user.get(&row.relation).copied().unwrap_or(!row.cycles);
-        }
+/// The sequences that a table owns, or that its defaults take values from.
+pub fn sequences_of(catalog: &Catalog, table: Oid) -> Vec<Oid> {
+    let in_defaults =
+        catalog.rows_of(table).columns.iter().flat_map(|column| column.default_relations.iter().flatten());
+    let all = in_defaults.chain(catalog.links.get(&Link::OwnedBy(table))).copied();
+    in_order(all.filter(|&oid| !catalog.rows_of(oid).sequences.is_empty()).collect())
+}
+
+/// Marks a sequence from which every shard takes values. A sequence is kept to the home shard only if no sharded table
+/// uses it, and either another table uses it or it has `CYCLE`.
+fn spread_sequence(catalog: &mut Catalog, oid: Oid) {
+    let Some(row) = catalog.rows_of(oid).sequences.first() else { return };
+    let users = || row.owner.iter().map(|(table, _)| table).chain(catalog.links.get(&Link::DefaultUses(oid)));
+    let is_sharded = |&user: &Oid| catalog.relation_by_oid(user).is_some_and(|table| table.key().is_some());
+    let spreads = users().any(is_sharded) || users().next().is_none() && !row.cycles;
+    if let Some(Relation { kind: RelationKind::Sequence { is_spread }, .. }) = catalog.user.relations.by_oid_mut(oid) {
+        *is_spread = spreads;
     }
 }

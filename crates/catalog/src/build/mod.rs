@@ -1,191 +1,140 @@
-//! Builds a catalog from the results of the catalog queries. A table that breaks a sharding rule gets a *fault*, the
-//! error with which statements on it are refused; the other tables stay usable.
+//! Derives a catalog's objects from the rows of the catalog query, for the objects that changed and those that they
+//! affect. The result must not depend on the order in which the changes came.
+//!
+//! A table that breaks a sharding rule gets a *fault*, the error with which statements on it are refused; the other
+//! tables stay usable.
 
 mod behaviors;
 mod constraints;
 mod distribution;
+mod findings;
+mod links;
 mod objects;
 mod restrictions;
+mod shard_oids;
 mod triggers;
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-use serde::de::DeserializeOwned;
-use serde_json::json;
+use foldhash::HashSet;
 
 pub use constraints::{foreign_key_fault, unique_fault};
+pub use findings::{Faults, Findings};
+pub use links::Link;
+pub use objects::Tally;
 pub use restrictions::Restrictions;
 
-use super::code::{self, CallGraph};
-use super::oids::BinaryLayout;
-use super::{Catalog, Effects, FIRST_USER_OID, Objects, Oid, OidMap, Tables, Type, TypeKind, WriteCommand, rows};
-use crate::uses::Uses;
-use shardwire_base::error::{Error, Result};
+use crate::changes::in_order;
+use crate::queries::parse;
+use crate::rows::CatalogRows;
+use crate::{Catalog, Changes, Objects, Oid, Relation, code};
+use shardwire_base::error::Result;
 use shardwire_base::placement::{Rules, ShardMap};
 
-/// Run on the home shard, with `Catalog::query_argument` or `Catalog::system_argument` as its parameter.
-pub const QUERY: &str = include_str!("../query.sql");
-/// Run on every shard but the home shard, to read its OIDs for users' types and relations.
-pub const OIDS_QUERY: &str = include_str!("../oids.sql");
-
-/// A view's definition, reused from one catalog to the next because `pg_get_viewdef` takes locks.
-#[derive(Debug)]
-pub(super) struct PrintedView {
-    definition: String,
-    uses: Uses,
-}
-
 impl Catalog {
-    /// Makes `QUERY` return the objects that come with Postgres.
-    pub fn system_argument() -> String {
-        json!({"first": 0, "last": FIRST_USER_OID - 1, "views": {}}).to_string()
+    /// A catalog of nothing but the objects that come with Postgres, from the result of `Query::built_in_objects`.
+    pub fn of_system(answer: &str) -> Result<Self> {
+        Ok(Self::new(Arc::new(objects::built_in(&parse(answer)?)), Objects::default()).without_user_objects())
     }
 
-    /// Makes `QUERY` return users' objects, without what this catalog already knows.
-    pub fn query_argument(&self) -> String {
-        let views: serde_json::Map<_, _> = self.views.keys().map(|version| (version.clone(), json!(0))).collect();
-        json!({"first": FIRST_USER_OID, "last": Oid::MAX, "views": views}).to_string()
+    /// A start for a fresh load from the same server, which saves reading the built-in objects again.
+    pub fn without_user_objects(&self) -> Self {
+        let mut catalog = Self::new(Arc::clone(&self.system), Objects::default());
+        catalog.describe_schema_dependent();
+        catalog
     }
 
-    /// A catalog of nothing but the objects that come with Postgres, to `rebuild` others from.
-    pub fn of_system(picture: &str) -> Result<Self> {
-        let mut picture: rows::CatalogRows = parse(picture)?;
-        let (dependent, plain): (Vec<_>, _) =
-            picture.functions.drain(..).partition(|row| code::depends_on_schema(&row.name));
-        picture.functions = plain;
-        let mut system = objects::collect(&picture, &HashMap::default());
-        system.schema_dependent = dependent.iter().map(objects::function).collect();
-        Ok(Self::new(Arc::new(system), Objects::default()))
+    /// Takes over the changes. `answer` is the result of `Changes::objects_query`.
+    pub fn apply(&mut self, changes: &Changes, answer: Option<&str>, rules: &Rules, map: &ShardMap) -> Result<()> {
+        let mut fresh = answer.map(parse::<CatalogRows>).transpose()?.unwrap_or_default().by_object();
+        for &(oid, version) in &changes.versions {
+            self.versions.set(oid, version);
+            self.newest_oid = self.newest_oid.max(oid);
+        }
+        let mut former_links = Vec::new();
+        for &oid in &changes.stale {
+            let rows = fresh.remove(&oid).map(|rows| Arc::new(rows.completed_from(self.rows_of(oid))));
+            for link in links::of(self, self.rows_of(oid)) {
+                self.links.remove(&link, &oid);
+                former_links.push(link);
+            }
+            self.rows.set(oid, rows);
+            links::of(self, self.rows_of(oid)).into_iter().for_each(|link| self.links.insert(link, oid));
+        }
+        self.derive(&changes.stale, former_links, rules, map);
+        Ok(())
     }
 
-    /// Builds the next catalog from the results of `QUERY` (`home`) and of `OIDS_QUERY` (`oids`, indexed by shard). A
-    /// shard that did not answer keeps the OID map that it has in this catalog.
-    pub fn rebuild(&self, home: &str, oids: &[Option<String>], rules: &Rules, map: &ShardMap) -> Result<Self> {
-        let mut picture: rows::CatalogRows = parse(home)?;
-        let views = self.printed_views(&mut picture.views);
-        let mut catalog = Self::new(self.system.clone(), objects::collect(&picture, &views));
-        catalog.views = views;
-        catalog.oids.clone_from(&self.oids);
-        catalog.temporary_indexes = objects::temporary_indexes(&picture, &catalog.user);
-        distribution::assign(&mut catalog, &picture, rules, map);
-        let has_spread_sequences = catalog.relations().any(super::Relation::is_spread);
+    /// Works everything out again, under other rules or another map.
+    pub fn apply_rules(&mut self, rules: &Rules, map: &ShardMap) {
+        self.oids.truncate(map.shard_count());
+        self.derive(&in_order(self.rows.keys().copied().collect()), Vec::new(), rules, map);
+    }
+
+    /// Gives the catalog a new generation, so that nothing which was planned or described before is used with it.
+    pub fn renew(&mut self) {
+        self.generation = rand::random();
+    }
+
+    /// Brings up to date all that follows from the rows of the `changed` objects, which used to have `links`.
+    fn derive(&mut self, changed: &[Oid], mut links: Vec<Link>, rules: &Rules, map: &ShardMap) {
+        let before = self.clone();
+        self.renew();
+        self.restrictions = Arc::default();
+        links.extend(changed.iter().flat_map(|&oid| links::of(self, self.rows_of(oid))));
+
+        let rebuilt = self.to_rebuild(changed, &links);
+        for &oid in &rebuilt {
+            objects::rebuild(self, oid);
+        }
+        distribution::assign(self, &rebuilt, rules, map);
+        self.follow_layouts(changed);
+        rebuilt.iter().for_each(|&oid| self.tally = self.tally.replacing(oid, &before, self));
+
+        let mut unresolved = rebuilt.clone();
+        if (self.tally.everything(), self.tally.has_spread()) != (before.tally.everything(), before.tally.has_spread())
+        {
+            self.describe_schema_dependent();
+            // Code that cannot be read is taken to use every kind of table that exists.
+            unresolved.extend(self.user.functions.iter().map(|function| function.oid));
+        }
+        let users = unresolved.iter().flat_map(|&oid| links::to(&before, oid).chain(links::to(self, oid)));
+        let users: Vec<_> = users.collect::<HashSet<_>>().iter().flat_map(|link| self.linked(link)).collect();
+        unresolved.extend(users);
+
+        let targets = links.iter().filter_map(|link| if let Link::References(oid) = link { Some(*oid) } else { None });
+        let mut affected = behaviors::assign(self, &in_order(unresolved), &in_order(targets.collect()));
+        let identity = |table: &Relation| (table.to_string(), table.distribution, table.key().map(|key| key.1.number));
+        for &oid in &rebuilt {
+            if before.relation_by_oid(oid).map(identity) != self.relation_by_oid(oid).map(identity) {
+                affected.extend(self.linked(&Link::References(oid)));
+            }
+        }
+        findings::review(self, &in_order(affected), rules);
+    }
+
+    /// The changed objects, and the relations whose own description has something of them.
+    fn to_rebuild(&self, changed: &[Oid], links: &[Link]) -> Vec<Oid> {
+        let (mut found, mut pending) = (HashSet::default(), changed.to_vec());
+        while let Some(oid) = pending.pop() {
+            if found.insert(oid) {
+                pending.extend(self.linked(&Link::Inherits(oid)));
+            }
+        }
+        // Whether a sequence is spread depends on the distributions of the tables that use it.
+        let sequences = found.iter().flat_map(|&oid| distribution::sequences_of(self, oid));
+        let neighbours = links.iter().filter_map(|link| match link {
+            Link::Inherits(oid) | Link::OwnedBy(oid) | Link::DefaultUses(oid) => Some(*oid),
+            _ => None,
+        });
+        in_order(found.iter().copied().chain(sequences).chain(neighbours).collect())
+    }
+
+    fn describe_schema_dependent(&mut self) {
         for function in &self.system.schema_dependent {
             let mut function = function.clone();
-            code::describe_built_in(&mut function, catalog.everything, has_spread_sequences);
-            catalog.user.functions.insert(function);
-        }
-        let bodies = behaviors::assign(&mut catalog, &picture);
-        let mut faults = constraints::faults(&catalog, &picture);
-        faults.extend(triggers::faults(&catalog, &picture));
-        catalog.restrictions = restrictions::find(&catalog, &picture);
-        let conversions = triggers::conversion_faults(&catalog, &picture, &bodies);
-        let events = triggers::event_faults(&catalog, &picture);
-        catalog.faults.extend(conversions.into_iter().chain(events));
-        faults.into_iter().for_each(|fault| catalog.note_write_fault(fault));
-        catalog.with_oids(oids)
-    }
-
-    /// Replaces the OID maps of the shards that answered `OIDS_QUERY`.
-    fn with_oids(mut self, answers: &[Option<String>]) -> Result<Self> {
-        let layouts: HashMap<_, _> = self.user.types.iter().filter_map(|of| Some((of.oid, self.layout(of)?))).collect();
-        let layouts = Arc::new(layouts);
-        let mut maps = std::mem::take(&mut self.oids);
-        maps.resize(maps.len().max(answers.len()), None);
-        maps.iter_mut().flatten().for_each(|map| map.set_layouts(layouts.clone()));
-        for (map, answer) in maps.iter_mut().zip(answers) {
-            let Some(answer) = answer else { continue };
-            let rows::ShardOids { types, relations } = parse(answer)?;
-            let types = types
-                .iter()
-                .filter_map(|(schema, name, oid)| Some((*oid, self.type_named(Some(schema), name, &[])?.oid)));
-            let relations = relations
-                .iter()
-                .filter_map(|(schema, name, oid)| Some((*oid, self.relation(Some(schema), name, &[])?.oid)));
-            *map = OidMap::new(types, relations, layouts.clone());
-        }
-        self.oids = maps;
-        Ok(self)
-    }
-
-    pub(super) fn new(system: Arc<Objects>, user: Objects) -> Self {
-        Self {
-            generation: rand::random(),
-            conversion_effects: Effects::default(),
-            event_trigger_effects: Effects::default(),
-            has_cached_sequences: false,
-            system,
-            user,
-            oids: Vec::new(),
-            everything: Tables { unsharded: true, ..Tables::default() },
-            graph: CallGraph::default(),
-            views: HashMap::default(),
-            temporary_indexes: Vec::new(),
-            faults: Vec::new(),
-            restrictions: Restrictions::default(),
+            code::describe_built_in(&mut function, self.tally.everything(), self.tally.has_spread());
+            self.user.functions.insert(function);
         }
     }
-
-    fn printed_views(&self, views: &mut [rows::ViewRow]) -> HashMap<String, Arc<PrintedView>> {
-        let printed = |view: &mut rows::ViewRow| match view.definition.take() {
-            Some(text) => {
-                let definition = text.trim().trim_end_matches(';').to_owned();
-                Some(Arc::new(PrintedView { definition, uses: std::mem::take(&mut view.uses) }))
-            }
-            None => self.views.get(&view.version).cloned(),
-        };
-        views.iter_mut().filter_map(|view| Some((view.version.clone(), printed(view)?))).collect()
-    }
-
-    fn layout(&self, of: &Type) -> Option<BinaryLayout> {
-        match self.type_by_oid(self.base_type(of.oid))?.kind {
-            TypeKind::Array { .. } => Some(BinaryLayout::Array),
-            TypeKind::Composite { .. } => Some(BinaryLayout::Record),
-            TypeKind::Range { element } => Some(BinaryLayout::Range { element }),
-            TypeKind::Multirange { range } => match self.type_by_oid(range)?.kind {
-                TypeKind::Range { element } => Some(BinaryLayout::Multirange { element }),
-                _ => None,
-            },
-            _ => None,
-        }
-    }
-
-    /// Makes a relation unusable.
-    fn note_fault(&mut self, oid: Oid, error: Error) {
-        self.for_self_and_ancestors(oid, |relation| _ = relation.fault.get_or_insert_with(|| error.clone()));
-        self.faults.push((oid, error));
-    }
-
-    fn note_write_fault(&mut self, fault: WriteFault) {
-        for (oid, command) in triggers::causes(self, &fault) {
-            if let Some(relation) = self.user.relations.by_oid_mut(oid) {
-                relation.on_write[command as usize].fault.get_or_insert_with(|| fault.error.clone());
-            }
-        }
-        self.faults.push((fault.relation, fault.error));
-    }
-
-    /// Applies `change` to a relation and its ancestors, since a statement on a parent also reaches its children's
-    /// rows.
-    fn for_self_and_ancestors(&mut self, oid: Oid, mut change: impl FnMut(&mut super::Relation)) {
-        let mut seen = foldhash::HashSet::default();
-        let mut pending = vec![oid];
-        while let Some(oid) = pending.pop() {
-            if let Some(relation) = self.user.relations.by_oid_mut(oid).filter(|_| seen.insert(oid)) {
-                change(relation);
-                pending.extend(&relation.parents);
-            }
-        }
-    }
-}
-
-/// Why some writes to a relation would go wrong.
-struct WriteFault {
-    relation: Oid,
-    commands: Vec<WriteCommand>,
-    error: Error,
-}
-
-fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_str(json).map_err(|error| Error::internal(format!("could not read a shard's catalog: {error}")))
 }

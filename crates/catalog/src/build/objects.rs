@@ -1,43 +1,77 @@
 //! Turns the rows of the catalog query into catalog objects. Their distributions and behaviors are filled in later.
 
-use std::sync::Arc;
-
-use foldhash::HashMap;
-
-use super::PrintedView;
+use super::Link;
 use crate::*;
 use shardwire_sql::quote;
 
 /// Holds the router's own tables, which no sharding rule applies to.
 pub const ROUTER_SCHEMA: &str = "shardwire";
 
-pub fn collect(picture: &rows::CatalogRows, views: &HashMap<String, Arc<PrintedView>>) -> Objects {
-    let mut objects = Objects {
-        relations: picture.relations.iter().map(relation).collect(),
-        functions: picture.functions.iter().map(function).collect(),
-        operators: picture.operators.iter().map(operator).collect(),
-        types: picture.types.iter().map(type_of).collect(),
-        collations: picture.collations.iter().map(|row| (row.oid, collation(row))).collect(),
-        schema_dependent: Vec::new(),
-    };
-    add_columns(&mut objects, picture);
-    add_links(&mut objects, picture);
-    add_sequences(&mut objects, picture);
-    for row in &picture.views {
-        if let Some(Relation { kind: RelationKind::View { definition, security_invoker, security_barrier }, .. }) =
-            objects.relations.by_oid_mut(row.relation)
-        {
-            *definition = views.get(&row.version).map(|view| view.definition.clone()).unwrap_or_default();
-            *security_invoker = row.options.iter().any(|option| option == "security_invoker");
-            *security_barrier = row.options.iter().any(|option| option == "security_barrier");
+/// How many objects there are of the kinds that matter to the whole schema.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tally {
+    sharded: usize,
+    reference: usize,
+    spread: usize,
+    cached: usize,
+}
+
+impl Tally {
+    /// The tally after a relation has changed from how it is in one catalog to how it is in the next.
+    pub fn replacing(mut self, oid: Oid, before: &Catalog, after: &Catalog) -> Self {
+        let kinds = |catalog: &Catalog| {
+            let Some(relation) = catalog.user.relations.by_oid(oid) else { return [false; 4] };
+            let tables = Tables::of(&relation.distribution);
+            [tables.sharded, tables.reference, relation.is_spread(), relation.sequence.is_some_and(|own| own.is_cached)]
+        };
+        let counts = [&mut self.sharded, &mut self.reference, &mut self.spread, &mut self.cached];
+        for ((count, was), is) in counts.into_iter().zip(kinds(before)).zip(kinds(after)) {
+            *count = (*count + usize::from(is)).saturating_sub(was.into());
         }
+        self
+    }
+
+    /// The distributions that have tables.
+    pub fn everything(self) -> Tables {
+        Tables { sharded: self.sharded > 0, reference: self.reference > 0, unsharded: true }
+    }
+
+    pub fn has_spread(self) -> bool {
+        self.spread > 0
+    }
+
+    pub fn has_cached(self) -> bool {
+        self.cached > 0
+    }
+}
+
+pub fn built_in(rows: &rows::CatalogRows) -> Objects {
+    let (dependent, plain): (Vec<_>, Vec<_>) =
+        rows.functions.iter().map(function).partition(|function| code::depends_on_schema(&function.name));
+    let mut objects = Objects {
+        relations: rows.relations.iter().map(relation).collect(),
+        functions: plain.into_iter().collect(),
+        types: rows.types.iter().map(type_of).collect(),
+        schema_dependent: dependent,
+        ..Objects::default()
+    };
+    rows.collations.iter().for_each(|row| objects.collations.insert(row.oid, collation(row)));
+    for row in &rows.columns {
+        objects.relations.by_oid_mut(row.relation).into_iter().for_each(|relation| relation.columns.push(column(row)));
     }
     objects
 }
 
-pub fn temporary_indexes(picture: &rows::CatalogRows, objects: &Objects) -> Vec<String> {
-    let is_temporary = |oid| objects.relations.by_oid(oid).is_some_and(|table| table.kind == RelationKind::Temporary);
-    picture.indexes.iter().filter(|index| is_temporary(index.relation)).map(|index| index.name.clone()).collect()
+/// Replaces a user's object by what its rows say, or removes it if it has none.
+pub fn rebuild(catalog: &mut Catalog, oid: Oid) {
+    let rows = catalog.rows.get(&oid).cloned().unwrap_or_default();
+    let relation = rows.relations.first().map(|row| user_relation(catalog, row, &rows));
+    let objects = &mut catalog.user;
+    objects.relations.set(oid, relation);
+    objects.functions.set(oid, rows.functions.first().map(function));
+    objects.operators.set(oid, rows.operators.first().map(operator));
+    objects.types.set(oid, rows.types.first().map(type_of));
+    objects.collations.set(oid, rows.collations.first().map(collation));
 }
 
 fn relation(row: &rows::RelationRow) -> Relation {
@@ -57,76 +91,70 @@ fn relation(row: &rows::RelationRow) -> Relation {
     relation
 }
 
-fn add_columns(objects: &mut Objects, picture: &rows::CatalogRows) {
-    let domain_defaults: HashMap<_, _> =
-        picture.types.iter().filter_map(|of| Some((of.oid, of.default.as_ref()?))).collect();
-    for row in &picture.columns {
-        let Some(relation) = objects.relations.by_oid_mut(row.relation) else { continue };
-        relation.columns.push(TableColumn {
-            name: row.name.clone(),
-            number: row.number,
-            type_oid: row.type_oid,
-            typmod: row.typmod,
-            type_name: row.type_name.clone(),
-            collation: given(row.collation),
-            not_null: row.not_null,
-            default: row.default.as_ref().or(domain_defaults.get(&row.type_oid).copied()).cloned(),
-            default_behavior: Behavior::default(),
-            generated: match row.identity.as_str() {
-                "a" => Generated::IdentityAlways,
-                "d" => Generated::IdentityByDefault,
-                _ if row.is_computed => Generated::Expression,
-                _ => Generated::Never,
-            },
+fn user_relation(catalog: &Catalog, row: &rows::RelationRow, rows: &rows::CatalogRows) -> Relation {
+    let mut table = relation(row);
+    table.columns = rows.columns.iter().map(column).collect();
+    for column in table.columns.iter_mut().filter(|column| column.default.is_none()) {
+        column.default = match column.generated {
+            Generated::IdentityAlways | Generated::IdentityByDefault => next_identity(catalog, row.oid, column.number),
+            _ => catalog.rows_of(column.type_oid).types.first().and_then(|domain| domain.default.clone()),
+        };
+    }
+    table.parents = rows.inheritance.iter().map(|row| row.parent).collect();
+    table.references = rows.foreign_keys.iter().map(|key| key.target).collect();
+    table.has_deferrable_key = rows.indexes.iter().any(|index| index.is_deferrable);
+    table.has_own_triggers = !rows.triggers.is_empty() || !rows.rules.is_empty();
+    table.children = catalog.linked(&Link::Inherits(row.oid));
+    if let Some(index) = rows.indexes.iter().find(|index| index.is_primary) {
+        table.primary_key = index.columns.iter().filter_map(|&number| table.position_of_number(number)).collect();
+    }
+    table.sequence =
+        rows.sequences.first().map(|&rows::SequenceRow { increment, start, min, max, owner, cache, .. }| Sequence {
+            increment,
+            start,
+            min,
+            max,
+            owner,
+            is_cached: cache > 1,
         });
+    if let (Some(view), RelationKind::View { definition, security_invoker, security_barrier }) =
+        (rows.views.first(), &mut table.kind)
+    {
+        *definition = view.definition.clone().unwrap_or_default();
+        *security_invoker = view.options.iter().any(|option| option == "security_invoker");
+        *security_barrier = view.options.iter().any(|option| option == "security_barrier");
+    }
+    table
+}
+
+fn next_identity(catalog: &Catalog, table: Oid, column: rows::ColumnNumber) -> Option<String> {
+    let mut owned = catalog.linked(&Link::OwnedBy(table)).into_iter().map(|oid| catalog.rows_of(oid));
+    let sequence = owned.rfind(|rows| rows.sequences.iter().any(|row| row.owner == Some((table, column))))?;
+    let name = sequence.relations.first().map(|row| names::qualified(&row.schema, &row.name))?;
+    Some(format!("nextval({}::regclass)", quote::literal(&name)))
+}
+
+fn column(row: &rows::ColumnRow) -> TableColumn {
+    TableColumn {
+        name: row.name.clone(),
+        number: row.number,
+        type_oid: row.type_oid,
+        typmod: row.typmod,
+        type_name: row.type_name.clone(),
+        collation: given(row.collation),
+        not_null: row.not_null,
+        default: row.default.clone(),
+        default_behavior: Behavior::default(),
+        generated: match row.identity.as_str() {
+            "a" => Generated::IdentityAlways,
+            "d" => Generated::IdentityByDefault,
+            _ if row.is_computed => Generated::Expression,
+            _ => Generated::Never,
+        },
     }
 }
 
-fn add_links(objects: &mut Objects, picture: &rows::CatalogRows) {
-    for &rows::InheritanceRow { child, parent } in &picture.inheritance {
-        // Indexes have partitions too, and another session's temporary table may inherit from a permanent one.
-        if let Some(relation) = objects.relations.by_oid_mut(child) {
-            relation.parents.push(parent);
-            objects.relations.by_oid_mut(parent).into_iter().for_each(|relation| relation.children.push(child));
-        }
-    }
-    for key in &picture.foreign_keys {
-        objects.relations.by_oid_mut(key.relation).into_iter().for_each(|table| table.references.push(key.target));
-    }
-    for index in picture.indexes.iter().filter(|index| index.is_deferrable) {
-        objects.relations.by_oid_mut(index.relation).into_iter().for_each(|table| table.has_deferrable_key = true);
-    }
-    for oid in picture.triggers.iter().map(|row| row.relation).chain(picture.rules.iter().map(|row| row.relation)) {
-        objects.relations.by_oid_mut(oid).into_iter().for_each(|relation| relation.has_own_triggers = true);
-    }
-    for index in picture.indexes.iter().filter(|index| index.is_primary) {
-        if let Some(table) = objects.relations.by_oid_mut(index.relation) {
-            table.primary_key = index.columns.iter().filter_map(|&number| table.position_of_number(number)).collect();
-        }
-    }
-}
-
-fn add_sequences(objects: &mut Objects, picture: &rows::CatalogRows) {
-    let owners = picture.sequence_users.iter().filter(|user| user.owns);
-    let owners: HashMap<_, _> = owners.map(|user| (user.sequence, (user.relation, user.column))).collect();
-    for &rows::SequenceRow { relation, increment, start, min, max, .. } in &picture.sequences {
-        let Some(relation) = objects.relations.by_oid_mut(relation) else { continue };
-        let owner = owners.get(&relation.oid).copied();
-        relation.sequence = Some(Sequence { increment, start, min, max, owner });
-        let next = format!("nextval({}::regclass)", quote::literal(&relation.sql()));
-        let Some((table, number)) = owner else { continue };
-        let columns = objects.relations.by_oid_mut(table).into_iter().flat_map(|table| &mut table.columns);
-        for column in columns.filter(|column| column.number == number) {
-            if matches!(column.generated, Generated::IdentityAlways | Generated::IdentityByDefault) {
-                column.default = Some(next.clone());
-                column.default_behavior.volatility = Volatility::Volatile;
-                column.default_behavior.effects.advances_sequence = true;
-            }
-        }
-    }
-}
-
-pub fn function(row: &rows::FunctionRow) -> Function {
+fn function(row: &rows::FunctionRow) -> Function {
     // A procedure's caller passes its OUT arguments too.
     let passed = row.argument_modes.as_ref().filter(|_| row.kind == 'p').map_or(row.argument_types.len(), Vec::len);
     let mut function = Function {

@@ -15,9 +15,15 @@ pub struct Restrictions {
     pub functions: Vec<Error>,
 }
 
-pub fn find(catalog: &Catalog, picture: &rows::CatalogRows) -> Restrictions {
+impl Catalog {
+    pub(crate) fn restrictions(&self) -> &Restrictions {
+        self.restrictions.get_or_init(|| find(self))
+    }
+}
+
+fn find(catalog: &Catalog) -> Restrictions {
     let reach = |uses: &Uses| catalog.graph.total(Resolver(catalog).uses(uses)).behavior.reach;
-    let policies = picture.policies.iter().filter_map(|policy| {
+    let policies = catalog.relations().flat_map(|table| &catalog.rows_of(table.oid).policies).filter_map(|policy| {
         let table = catalog.relation_by_oid(policy.relation).filter(|table| table.has_row_security)?;
         let reach = reach(&policy.uses);
         let needs_home = table.key().is_some() && reach.touches().unsharded;
@@ -36,13 +42,19 @@ pub fn find(catalog: &Catalog, picture: &rows::CatalogRows) -> Restrictions {
         })
     });
     let is_callable = |row: &&rows::FunctionRow| !row.is_trigger && !matches!(row.language.as_str(), "c" | "internal");
-    let functions = picture.functions.iter().filter(is_callable).filter_map(|row| {
-        let problem = problem(catalog.user.functions.by_oid(row.oid)?.reach)
-            .filter(|_| row.schema != super::objects::ROUTER_SCHEMA)?;
-        let message =
-            format!("function \"{}.{}\" {problem}, so statements that call it are refused", row.schema, row.name);
-        Some(Error::refused(message, "Send its statements to the router one by one, or write its query as a view."))
-    });
+    let functions = catalog
+        .user
+        .functions
+        .iter()
+        .filter_map(|function| catalog.function_row(function.oid))
+        .filter(is_callable)
+        .filter_map(|row| {
+            let problem = problem(catalog.user.functions.by_oid(row.oid)?.reach)
+                .filter(|_| row.schema != super::objects::ROUTER_SCHEMA)?;
+            let message =
+                format!("function \"{}.{}\" {problem}, so statements that call it are refused", row.schema, row.name);
+            Some(Error::refused(message, "Send its statements to the router one by one, or write its query as a view."))
+        });
     Restrictions { tables: policies.chain(defaults).collect(), functions: functions.collect() }
 }
 

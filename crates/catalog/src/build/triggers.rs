@@ -2,8 +2,7 @@
 //!
 //! Such code runs on the shard of the row that fired it. That is correct if it uses only rows that have the same key.
 
-use super::WriteFault;
-use super::behaviors::Bodies;
+use super::findings::WriteFault;
 use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved};
 use crate::uses::Uses;
 use crate::{Catalog, Oid, Relation, Volatility, WriteCommand, rows};
@@ -16,15 +15,18 @@ const TIE_THE_KEY: &str = "In each query of the trigger, require the table's sha
 /// What is wrong, and what to do instead.
 type TriggerProblem = (String, &'static str);
 
-pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<WriteFault> {
+pub(super) fn faults<'a>(
+    catalog: &'a Catalog,
+    rows: &'a rows::CatalogRows,
+    proofs: &mut Proofs<'a>,
+) -> Vec<WriteFault> {
     let resolver = Resolver(catalog);
     let fault = |table: &Relation, what: &str, name: &str, commands, (problem, hint): TriggerProblem| WriteFault {
         relation: table.oid,
         commands,
         error: Error::refused(format!("{what} \"{name}\" on {table} {problem}"), hint),
     };
-    let mut proofs = Proofs::new(catalog, &picture.functions);
-    let triggers = picture.triggers.iter().filter_map(|trigger| {
+    let triggers = rows.triggers.iter().filter_map(|trigger| {
         let table = catalog.relation_by_oid(trigger.relation)?;
         let mut needs = resolver.uses(&trigger.uses);
         resolver.call(trigger.function, &mut needs);
@@ -38,7 +40,7 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<Writ
         let commands = WriteCommand::ALL.into_iter().filter(|&command| trigger.fires_on(command)).collect();
         Some(fault(table, "trigger", &trigger.name, commands, problem))
     });
-    let rules = picture.rules.iter().filter_map(|rule| {
+    let rules = rows.rules.iter().filter_map(|rule| {
         let table = catalog.relation_by_oid(rule.relation)?;
         let problem = match table.distribution {
             Distribution::Unsharded => misplaced_use(table, &catalog.graph.total(resolver.uses(&rule.uses)))?,
@@ -46,8 +48,8 @@ pub(super) fn faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<Writ
         };
         Some(fault(table, "rule", &rule.name, vec![rule.command()], problem))
     });
-    let checks = picture.checks.iter().map(|check| (check.relation, "constraint", &check.name, &check.uses));
-    let computed = picture.columns.iter().filter(|column| column.is_computed);
+    let checks = rows.checks.iter().map(|check| (check.relation, "constraint", &check.name, &check.uses));
+    let computed = rows.columns.iter().filter(|column| column.is_computed);
     let computed = computed.map(|column| (column.relation, "generated column", &column.name, &column.uses));
     let expressions = checks.chain(computed).filter_map(|(relation, what, name, uses)| {
         let table = catalog.relation_by_oid(relation)?;
@@ -91,27 +93,29 @@ fn misplaced_expression(catalog: &Catalog, table: &Relation, uses: &Uses) -> Opt
 
 /// Finds the casts and domain checks that use tables in a way that not every shard can. Postgres applies them on
 /// whichever shard has the value, mostly without the statement naming them.
-pub(super) fn conversion_faults(catalog: &Catalog, picture: &rows::CatalogRows, bodies: &Bodies) -> Vec<(Oid, Error)> {
+pub(super) fn conversion_faults(catalog: &Catalog, rows: &rows::CatalogRows) -> Vec<(Oid, Error)> {
     let resolver = Resolver(catalog);
-    let is_legible = |row: &&rows::ConversionRow| row.function == 0 || bodies.contains_key(&row.function);
+    let is_legible = |row: &&rows::ConversionRow| {
+        row.function == 0 || catalog.function_row(row.function).is_some_and(|function| function.body.is_some())
+    };
     let fault = |row: &rows::ConversionRow| {
         let mut needs = resolver.uses(&row.uses);
         resolver.call(row.function, &mut needs);
         let reach = catalog.graph.total(needs).behavior.reach;
-        let has_other_shards = catalog.everything.sharded || catalog.everything.reference;
+        let has_other_shards = catalog.tally.everything().sharded || catalog.tally.everything().reference;
         let needs_others = reach.touches().sharded || reach.writes.reference || reach.changes_schema;
         (needs_others || reach.touches().unsharded && has_other_shards).then(|| {
             let message = format!("{} uses a table whose rows are not on every shard, or writes one", row.description);
             (row.oid, Error::refused(message, "Have it read only reference tables, or call a function explicitly."))
         })
     };
-    picture.conversions.iter().filter(is_legible).filter_map(fault).collect()
+    rows.conversions.iter().filter(is_legible).filter_map(fault).collect()
 }
 
 /// Finds the event triggers that use a sharded table. Every shard fires them, so each run would see only one shard's
 /// rows, and what it stores would be stored on every shard.
-pub(super) fn event_faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Vec<(Oid, Error)> {
-    let fault = |&oid: &Oid| {
+pub(super) fn event_faults(catalog: &Catalog, rows: &rows::CatalogRows) -> Vec<(Oid, Error)> {
+    let fault = |&rows::EventTriggerRow { function: oid, .. }: &rows::EventTriggerRow| {
         let summary = catalog.graph.total(Node::Call(oid));
         let is_unsound = summary.behavior.reach.touches().sharded && !summary.is_opaque;
         let function = catalog.user.functions.by_oid(oid).filter(|_| is_unsound)?;
@@ -119,7 +123,7 @@ pub(super) fn event_faults(catalog: &Catalog, picture: &rows::CatalogRows) -> Ve
             format!("event trigger function \"{}\" uses a sharded table, but runs on every shard", function.name);
         Some((oid, Error::refused(message, "Do that work in the migration itself.")))
     };
-    picture.event_triggers.iter().filter_map(fault).collect()
+    rows.event_triggers.iter().filter_map(fault).collect()
 }
 
 /// Why code that runs on the shards of `table` would use rows that are not there, or write only one copy of them.

@@ -53,6 +53,20 @@ pub struct CodeCall {
     pub literal: Option<Vec<u8>>,
 }
 
+/// Each word of a statement that could be an object's name, once. For `DO`, those of its code too.
+pub fn names_in(statement: &Statement) -> Vec<String> {
+    let words = |of: &Statement| Vec::from_iter((0..of.tokens.len()).filter_map(|at| Some(of.name(at)?.into_owned())));
+    let mut names = words(statement);
+    for code in (0..statement.tokens.len()).filter(|_| statement.is_word(0, "do")).filter_map(|at| statement.string(at))
+    {
+        let code = String::from_utf8_lossy(&code);
+        names.extend(Lexed::new(&code).iter().flat_map(Lexed::statements).flat_map(|statement| words(&statement)));
+    }
+    names.sort_unstable();
+    names.dedup();
+    names
+}
+
 impl CodeBody {
     pub fn of_text(text: &str) -> Self {
         let mut body = Self::default();

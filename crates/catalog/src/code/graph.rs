@@ -1,10 +1,13 @@
 //! The call graph of a database's code. Effects spread from callees to callers until nothing changes, so recursion
 //! needs no special case.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 
 use super::{CodeBody, body::CodeCall, built_in};
 use crate::phrases::QualifiedName;
+use crate::shared_map::{SharedIndex, SharedMap};
 use crate::uses::Uses;
 use crate::{
     Behavior, Catalog, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables, Volatility,
@@ -12,7 +15,7 @@ use crate::{
 };
 use shardwire_base::placement::ColoId;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Node {
     /// Calling a user's function.
     Call(Oid),
@@ -24,6 +27,28 @@ pub enum Node {
     Write(Oid, WriteCommand),
     /// What a relation's triggers, rules, checks and cascades add to a write.
     Fire(Oid, WriteCommand),
+    /// The code of a cast, a domain check, an operator or an event trigger, or the query of a view. No
+    /// other node leads here.
+    Implicit(Oid),
+}
+
+impl Node {
+    pub fn all_of(oid: Oid) -> impl Iterator<Item = Self> {
+        let writes = WriteCommand::ALL
+            .into_iter()
+            .flat_map(move |command| [Self::Write(oid, command), Self::Fire(oid, command)]);
+        [Self::Call(oid), Self::Read(oid), Self::Open(oid), Self::Implicit(oid)].into_iter().chain(writes)
+    }
+
+    pub fn object(self) -> Oid {
+        let (Self::Call(oid)
+        | Self::Read(oid)
+        | Self::Open(oid)
+        | Self::Write(oid, _)
+        | Self::Fire(oid, _)
+        | Self::Implicit(oid)) = self;
+        oid
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -39,17 +64,19 @@ pub struct EffectSummary {
 }
 
 /// What a piece of code does itself, and the nodes that it calls or fires.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct DirectEffects {
     pub own: EffectSummary,
     pub nodes: Vec<Node>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct CallGraph {
-    summaries: HashMap<Node, EffectSummary>,
+    /// Each has its nodes in order.
+    needs: SharedMap<Node, Arc<DirectEffects>>,
+    summaries: SharedMap<Node, Arc<EffectSummary>>,
     /// For each node, the nodes that call or fire it.
-    dependents: HashMap<Node, Vec<Node>>,
+    dependents: SharedIndex<Node, Node>,
 }
 
 /// Resolves the names and OIDs in code to [`DirectEffects`]. Code runs under its caller's `search_path`, so an unqualified name
@@ -89,26 +116,54 @@ impl From<Node> for DirectEffects {
 }
 
 impl CallGraph {
-    pub fn solve(needs: HashMap<Node, DirectEffects>) -> Self {
-        let mut dependents: HashMap<Node, Vec<Node>> = HashMap::default();
-        let mut summaries = HashMap::default();
-        for (node, DirectEffects { own, nodes }) in needs {
-            nodes.into_iter().for_each(|needed| dependents.entry(needed).or_default().push(node));
-            summaries.insert(node, own);
+    /// Replaces what a node does itself, and returns whether that differs. Call `solve` afterwards.
+    pub fn set(&mut self, node: Node, mut needs: DirectEffects) -> bool {
+        needs.nodes.sort_unstable();
+        needs.nodes.dedup();
+        let nothing = DirectEffects::default();
+        let old = self.needs.get(&node).map_or(&nothing, |old| old);
+        if *old == needs {
+            return false;
         }
-        let mut changed: Vec<Node> = dependents.keys().copied().collect();
-        while let Some(node) = changed.pop() {
+        for gone in old.nodes.iter().filter(|needed| needs.nodes.binary_search(needed).is_err()) {
+            self.dependents.remove(gone, &node);
+        }
+        for added in needs.nodes.iter().filter(|needed| old.nodes.binary_search(needed).is_err()) {
+            self.dependents.insert(*added, node);
+        }
+        self.needs.set(node, (needs != nothing).then(|| Arc::new(needs)));
+        true
+    }
+
+    /// Works out the summaries of these nodes and of their dependents again, and returns all those nodes.
+    pub fn solve(&mut self, changed: Vec<Node>) -> HashSet<Node> {
+        let affected = self.dependents(changed.into_iter());
+        // An old summary may hold effects that are gone, so only those of the other nodes are built on.
+        let start = |node: &Node| {
+            let needs = self.needs.get(node)?;
+            let mut summary = needs.own.clone();
+            let settled = needs.nodes.iter().filter(|needed| !affected.contains(needed));
+            settled.filter_map(|needed| self.summaries.get(needed)).for_each(|other| summary.merge(other));
+            Some((*node, summary))
+        };
+        let mut summaries: HashMap<Node, EffectSummary> = affected.iter().filter_map(start).collect();
+        let mut widened: Vec<Node> = summaries.keys().copied().collect();
+        while let Some(node) = widened.pop() {
             let Some(summary) = summaries.get(&node).cloned() else { continue };
-            for dependent in dependents.get(&node).into_iter().flatten() {
-                let widened: &mut EffectSummary = summaries.entry(*dependent).or_default();
-                let before = widened.clone();
-                widened.merge(&summary);
-                if *widened != before {
-                    changed.push(*dependent);
+            for dependent in self.dependents.get(&node) {
+                let total = summaries.entry(*dependent).or_default();
+                let before = total.clone();
+                total.merge(&summary);
+                if *total != before {
+                    widened.push(*dependent);
                 }
             }
         }
-        Self { summaries, dependents }
+        for node in &affected {
+            let summary = summaries.remove(node).filter(|summary| *summary != EffectSummary::default());
+            self.summaries.set(*node, summary.map(Arc::new));
+        }
+        affected
     }
 
     /// These nodes, and every node that calls or fires one of them, directly or not.
@@ -116,7 +171,7 @@ impl CallGraph {
         let (mut found, mut pending) = (HashSet::default(), Vec::from_iter(nodes));
         while let Some(node) = pending.pop() {
             if found.insert(node) {
-                pending.extend(self.dependents.get(&node).into_iter().flatten());
+                pending.extend(self.dependents.get(&node));
             }
         }
         found
@@ -140,8 +195,8 @@ impl<'a> Resolver<'a> {
         candidates.filter(|function| name.schema.as_ref().is_none_or(|schema| *schema == function.schema))
     }
 
-    /// The needs of a user's function, given its body if that could be read.
-    pub fn function(self, row: &rows::FunctionRow, declared: Volatility, body: Option<&CodeBody>) -> DirectEffects {
+    /// The needs of a user's function.
+    pub fn function(self, row: &rows::FunctionRow, declared: Volatility) -> DirectEffects {
         let mut needs = self.uses(&row.uses);
         row.steps.iter().flatten().for_each(|&step| self.call(step, &mut needs));
         let is_table_free = match row.language.as_str() {
@@ -152,7 +207,7 @@ impl<'a> Resolver<'a> {
         if let ("internal" | "c", Some(symbol)) = (row.language.as_str(), &row.source) {
             needs.own.behavior.effects.merge(&built_in::effects_of_symbol(symbol));
         }
-        match body {
+        match &row.body {
             Some(body) => needs.add(self.body(body)),
             None if is_table_free => needs.own.varies(declared),
             None => needs.own.merge(&self.anything(declared)),
@@ -208,7 +263,7 @@ impl<'a> Resolver<'a> {
                 needs.own.prefers_home = true;
             } else if needs.nodes.len() == known && body.changes_schema {
                 // It may have made the table itself, with any distribution.
-                needs.own.behavior.reach.writes.merge(self.0.everything);
+                needs.own.behavior.reach.writes.merge(self.0.tally.everything());
             }
         }
         needs.own.prefers_home |= body.effects.temporary;
@@ -259,9 +314,9 @@ impl<'a> Resolver<'a> {
     /// The worst case, for code that could not be read. Postgres lets only volatile functions write.
     fn anything(self, volatility: Volatility) -> EffectSummary {
         let mut behavior = Behavior { volatility, ..Behavior::default() };
-        behavior.reach.reads = self.0.everything;
+        behavior.reach.reads = self.0.tally.everything();
         if volatility == Volatility::Volatile {
-            behavior.reach.writes = self.0.everything;
+            behavior.reach.writes = self.0.tally.everything();
             behavior.effects = Effects {
                 unknown_settings: true,
                 session_lock: true,

@@ -5,7 +5,7 @@ mod built_in;
 mod graph;
 mod proof;
 
-pub use body::CodeBody;
+pub use body::{CodeBody, names_in};
 pub use built_in::{depends_on_schema, depends_on_server, describe_built_in};
 pub use graph::{CallGraph, DirectEffects, EffectSummary, Node, Resolver};
 pub use proof::{Proofs, Unproved};

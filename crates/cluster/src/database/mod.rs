@@ -38,9 +38,8 @@ pub struct Database {
     /// Incremented after the topology or the catalog is replaced.
     change_count: AtomicU64,
     basis: ArcSwap<CatalogVersion>,
-    reloads_requested: AtomicU64,
     /// Locked while the catalog or the topology is replaced.
-    reloads_served: tokio::sync::Mutex<u64>,
+    replacing: tokio::sync::Mutex<()>,
     admission: Arc<Admission>,
     upcoming: ArcSwap<Vec<Arc<Shard>>>,
     saw_retirement: Notify,
@@ -86,8 +85,7 @@ impl Database {
             catalog: ArcSwap::from_pointee(catalog),
             change_count: AtomicU64::new(0),
             basis: ArcSwap::from_pointee(basis),
-            reloads_requested: AtomicU64::new(0),
-            reloads_served: tokio::sync::Mutex::new(0),
+            replacing: tokio::sync::Mutex::default(),
             admission: Arc::default(),
             upcoming: ArcSwap::default(),
             saw_retirement: Notify::new(),
@@ -224,7 +222,7 @@ impl Database {
         topology: Topology,
         prepared_topology: Option<PreparedTopology>,
     ) -> Result<()> {
-        let _no_reload = self.reloads_served.lock().await;
+        let _no_reload = self.replacing.lock().await;
         let old = self.topology();
         let (topology, (catalog, basis)) = match prepared_topology {
             Some(prepared) if prepared.topology.stored.document == topology.stored.document => {

@@ -41,7 +41,7 @@ const SCHEMA_FINGERPRINT: &str = "
         UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
     ) AS objects";
 
-/// Taken before a catalog is loaded and compared later, to tell whether that catalog is stale.
+/// Taken before a shard is compared with the catalog, to tell later whether that must be done again.
 pub async fn schema_fingerprint(shard: &Shard) -> Result<String> {
     let control = shard.control().await?;
     Ok(control.query_one(&control.prepare_cached(SCHEMA_FINGERPRINT).await?, &[]).await?.try_get(0)?)
@@ -160,7 +160,7 @@ impl Probe {
         self.next_schema_check = Instant::now() + INTERVAL.max(cost * SCHEMA_CHECK_SHARE);
         let (database, shard) = (Arc::clone(database), Arc::clone(&self.shard));
         tokio::spawn(async move {
-            if let Err(error) = database.reload_if_changed(&shard).await {
+            if let Err(error) = database.audit(&shard).await {
                 tracing::debug!(database = database.name(), %error, "cannot look for schema changes");
             }
         });

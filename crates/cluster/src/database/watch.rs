@@ -12,7 +12,6 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::error::SqlState;
 
 use super::Database;
-use super::catalogs::VERSION;
 use super::probe::within;
 use crate::admission::Reason;
 use crate::config::ServerConfig;
@@ -20,6 +19,7 @@ use crate::control::ControlSession;
 use crate::hold::SILENCE_LIMIT;
 use crate::setup;
 use crate::shard::Shard;
+use crate::store::change_log::{self, VERSION};
 use crate::store::{AdvisoryLock, CHANNEL, ShardState, Stored};
 use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
@@ -65,6 +65,7 @@ impl RouterRegistration {
             newer = registration.newer_than(current, server).await?.or(newer);
             let current = newer.as_ref().unwrap_or(topology);
             if current.has(&registration.home) {
+                registration.in_time(change_log::upgrade(&registration.session)).await??;
                 if registration.look().await?.is_resharding {
                     registration.lift_abandoned_retirement(current).await?;
                     registration.keep_alive_during(setup::repair_sequences(current)).await?;
@@ -179,12 +180,11 @@ impl Watcher {
         if state.revision != topology.stored.revision {
             return self.rejoin(database).await;
         }
-        if state.version != database.basis.load().version {
-            registration.keep_alive_during(database.reload_quietly()).await?;
+        if database.basis.load().is_behind(&state.version) {
+            registration.keep_alive_during(database.refresh_catalog(&[])).await?;
         }
         if state.schema_changes > KEPT_SCHEMA_CHANGES {
-            let sql = "DELETE FROM shardwire.schema_changes WHERE id < (SELECT max(id) FROM shardwire.schema_changes)";
-            registration.in_time(registration.session.batch_execute(sql)).await??;
+            registration.in_time(registration.session.batch_execute(change_log::PRUNE)).await??;
         }
         if state.is_resharding {
             registration
@@ -222,8 +222,8 @@ impl Watcher {
         if state.is_resharding || state.revision != database.topology().stored.revision {
             return self.rejoin(database).await;
         }
-        if state.version != database.basis.load().version {
-            registration.keep_alive_during(database.reload_quietly()).await?;
+        if database.basis.load().is_behind(&state.version) {
+            registration.keep_alive_during(database.refresh_catalog(&[])).await?;
         }
         database.admission.open(Reason::Held);
         Ok(())
@@ -237,8 +237,8 @@ impl Watcher {
         let (registration, newer) = RouterRegistration::join(&database.topology(), &database.server()).await?;
         match newer {
             Some(newer) => registration.keep_alive_during(database.switch_to(newer, prepared_topology)).await?,
-            None if registration.look().await?.version != database.basis.load().version => {
-                registration.keep_alive_during(database.reload_quietly()).await?;
+            None if database.basis.load_full().is_behind(&registration.look().await?.version) => {
+                registration.keep_alive_during(database.refresh_catalog(&[])).await?;
             }
             None => {}
         }

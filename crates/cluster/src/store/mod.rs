@@ -1,5 +1,7 @@
 //! The `shardwire` schema on the shards. What is stored there is the truth, and the config is checked against it.
 
+pub mod change_log;
+
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -14,9 +16,6 @@ use shardwire_base::sqlstate;
 
 /// The version of everything stored: the tables, the document and the hashes.
 const FORMAT: i32 = 1;
-
-/// Tells every router that the schema changed, once the transaction commits. Runs on the home shard with the secret.
-pub const SCHEMA_CHANGED: &str = "SELECT shardwire.schema_changed($1::pg_catalog.text)";
 
 /// Routers listen here on the home shard, so as not to wait for their next poll.
 pub const CHANNEL: &str = "shardwire_control";
@@ -35,6 +34,8 @@ pub enum AdvisoryLock {
     Present,
     /// Held, on any shard, by whoever waits for that shard's synchronous standbys to catch up.
     Standby,
+    /// Held by whoever adds to the schema of an earlier release.
+    Upgrade,
 }
 
 impl AdvisoryLock {
@@ -88,7 +89,13 @@ impl ShardIdentity {
 
     /// Creates the schema if need be, and writes this identity into it.
     pub async fn claim(&self, client: &impl GenericClient, secret: &Secret) -> Result<()> {
-        let schema = [include_str!("schema.sql"), include_str!("decisions.sql"), include_str!("revoke.sql")].concat();
+        let schema = [
+            include_str!("schema.sql"),
+            include_str!("decisions.sql"),
+            include_str!("changed_objects.sql"),
+            include_str!("revoke.sql"),
+        ]
+        .concat();
         client
             .batch_execute(&format!("SET LOCAL synchronous_commit = on; {schema} DELETE FROM shardwire.identity"))
             .await?;

@@ -9,9 +9,10 @@ use crate::Execution;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
-use shardwire_catalog::{Catalog, Effects};
+use shardwire_catalog::queries::oid_array;
+use shardwire_catalog::{Catalog, Effects, Oid};
 use shardwire_cluster::connection::SequenceOwner;
-use shardwire_cluster::store::SCHEMA_CHANGED;
+use shardwire_cluster::store::change_log::OBJECTS_CHANGED;
 use shardwire_planner::ddl::{Change, Scope};
 use shardwire_txn::transaction::Transaction;
 
@@ -24,17 +25,10 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
     let home = ShardSet::one(ShardId::HOME);
     join(execution.txn, &home, Access::Write, effects).await?;
     if change.scope == Scope::Temporary {
+        let counters = execution.txn.catalog_counters().await?;
         let outcome = on_each(execution, &home, &change.text).await?;
-        execution.txn.reload_catalog().await?;
+        execution.txn.refresh_private_catalog(&[], Some(&counters)).await?;
         return execution.txn.catalog().fault_beyond(&before).cloned().map_or(Ok(outcome), Err);
-    }
-    if change.is_unseen {
-        // The catalog is not reloaded, since this statement changes nothing in it. A reload costs far more than the
-        // statement, and a dump has several of these for each table.
-        let all = all_shards(execution.txn);
-        execution.txn.join(&all, Access::Write).await?;
-        announce(execution.txn).await?;
-        return on_each(execution, &all, &change.text).await;
     }
     let mut outcome = attempt(change, &before, execution).await?;
     let txn = &mut *execution.txn;
@@ -55,7 +49,12 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
         end_savepoint(execution.txn, "RELEASE shardwire_change").await?;
     }
     copies::align(execution.txn, &before).await?;
-    sequences::follow(execution.txn, &before, &change.unparks).await.map(|()| outcome)
+    sequences::follow(execution.txn, &before, &change.unparks).await?;
+    let changed = execution.txn.catalog().objects_changed_since(&before);
+    if !changed.is_empty() {
+        announce(execution.txn, &changed).await?;
+    }
+    Ok(outcome)
 }
 
 async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
@@ -64,6 +63,7 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
     for shard in all.iter().filter(|_| change.is_repeatable) {
         execution.txn.connection(shard)?.run("SAVEPOINT shardwire_change");
     }
+    let counters = execution.txn.catalog_counters().await?;
     let outcome = match change.scope {
         Scope::Observed { is_opaque, may_diverge, .. } => {
             match observe::run(&change.text, is_opaque, may_diverge, execution).await? {
@@ -72,7 +72,7 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
             }
         }
         scope => {
-            announce(execution.txn).await?;
+            announce(execution.txn, &[]).await?;
             sequences::unpark(execution.txn, &change.unparks)?;
             let shards = if scope == Scope::EveryServer { one_shard_per_server(execution.txn).await? } else { all };
             let cut_keys = review::cut_keys(change, execution.txn).await?;
@@ -80,16 +80,17 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
             cut_keys.map_or(Ok(outcome), Err)?
         }
     };
-    execution.txn.schema_changed().await?;
+    execution.txn.schema_changed(Some(&counters)).await?;
     review::check(change, before, execution.txn).await.map(|()| outcome)
 }
 
-/// Bumps the version that routers watch, once the transaction commits. It fails during a reshard.
-pub async fn announce(txn: &mut Transaction) -> Result<()> {
+/// Has the routers read these objects again, once the transaction commits. It fails during a reshard, so it also comes
+/// before a change, with no objects.
+pub async fn announce(txn: &mut Transaction, objects: &[Oid]) -> Result<()> {
     let topology = txn.topology().clone();
-    // The version comes from a sequence, whose value `lastval` must not show to the client.
+    // The log's ids come from a sequence, whose value `lastval` must not show to the client.
     txn.connection(ShardId::HOME)?.sequence_owner = SequenceOwner::Unknown;
-    txn.query(ShardId::HOME, SCHEMA_CHANGED, &[topology.secret.expose()]).await.map(drop)
+    txn.query(ShardId::HOME, OBJECTS_CHANGED, &[topology.secret.expose(), &oid_array(objects)]).await.map(drop)
 }
 
 pub async fn one_shard_per_server(txn: &mut Transaction) -> Result<ShardSet> {

@@ -12,9 +12,10 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_catalog::phrases::QualifiedName;
-use shardwire_catalog::{Oid, unique_fault};
+use shardwire_catalog::queries::oid_array;
+use shardwire_catalog::{Oid, names_in, unique_fault};
 use shardwire_cluster::connection::Reply;
-use shardwire_cluster::store::SCHEMA_CHANGED;
+use shardwire_cluster::store::change_log::OBJECTS_CHANGED;
 use shardwire_planner::ddl::{Concurrent, Text};
 use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
@@ -38,34 +39,42 @@ pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mu
 
 pub async fn apply(change: &Concurrent, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let (txn, sql) = (&mut *execution.txn, execution.statement.sql());
+    let names = names_in(&execution.statement);
     if let Concurrent::CreateIndex { table, unique_over: Some(columns), .. } = change {
-        check_unique(txn, table, columns).await?;
+        txn.refresh_catalog(&names).await?;
+        check_unique(txn, table, columns)?;
     }
     txn.join_outside(&all_shards(txn)).await?;
-    announce(txn).await?;
+    announce(txn, &[]).await?;
+    // These statements hold no lock at their end, so what they change is told from their names.
+    let objects = txn.database().objects_named(&names).await?;
     let outcome = match change {
-        Concurrent::CreateIndex { table, name, .. } => return create_index(txn, sql, table, name.as_deref()).await,
+        Concurrent::CreateIndex { table, name, .. } => create_index(txn, sql, table, name.as_deref()).await,
         Concurrent::DropIndex(text) => in_order(txn, text).await,
         Concurrent::Detach { partition } => {
             check_detach(txn, *partition)?;
             in_order(txn, &Text::Same(sql.into())).await
         }
     };
-    announce(txn).await?;
-    txn.database().reload_catalog().await?;
-    outcome
+    let announced = async {
+        announce(txn, &objects).await?;
+        txn.database().publish_changes(&objects).await
+    };
+    let announced = announced.await;
+    outcome.and_then(|outcome| announced.map(|()| outcome))
 }
 
-/// Bumps the version that routers watch. It fails during a reshard.
-async fn announce(txn: &Transaction) -> Result<()> {
+/// Has the routers read these objects again. It fails during a reshard.
+async fn announce(txn: &Transaction, objects: &[Oid]) -> Result<()> {
     let topology = txn.topology();
     let client = topology.home()?.control().await?;
-    client.query_typed(SCHEMA_CHANGED, &[(&topology.secret.expose(), Type::TEXT)]).await?;
+    client
+        .query_typed(OBJECTS_CHANGED, &[(&topology.secret.expose(), Type::TEXT), (&oid_array(objects), Type::TEXT)])
+        .await?;
     Ok(())
 }
 
-async fn check_unique(txn: &mut Transaction, table: &str, columns: &[String]) -> Result<()> {
-    txn.reload_catalog().await?;
+fn check_unique(txn: &Transaction, table: &str, columns: &[String]) -> Result<()> {
     let path = &txn.settings().search_path;
     let table = QualifiedName::parse(table.as_bytes())
         .and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));

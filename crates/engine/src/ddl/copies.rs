@@ -17,7 +17,9 @@ pub fn can_align(old: &Relation, new: &Relation) -> bool {
 /// Gives the other copies the home shard's values, where a new column's default reads the clock or is volatile.
 pub async fn align(txn: &mut Transaction, before: &Catalog) -> Result<()> {
     let after = txn.catalog().clone();
-    for table in after.relations().filter(|table| table.distribution == Distribution::Reference).collect::<Vec<_>>() {
+    for table in
+        after.relations_beyond(before).filter(|table| table.distribution == Distribution::Reference).collect::<Vec<_>>()
+    {
         let Some(old) = before.relation_by_oid(table.oid).filter(|old| can_align(old, table)) else { continue };
         for column in &table.columns {
             let varies = column.default_behavior.volatility != Volatility::Immutable;

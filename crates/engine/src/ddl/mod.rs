@@ -61,13 +61,14 @@ async fn as_written(
 
 async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     // The new table is found by comparing catalogs, so one that another router just made must already be in `before`.
-    execution.txn.reload_catalog().await?;
+    execution.txn.refresh_catalog(std::slice::from_ref(&fill.table.name)).await?;
     let before = execution.txn.catalog().clone();
     let outcome = change::apply(&fill.create, effects, execution).await?;
     let after = execution.txn.catalog().clone();
     let is_temporary = fill.create.scope == Scope::Temporary;
-    let mut created =
-        after.relations().filter(|table| table.name == fill.table.name && before.relation_by_oid(table.oid).is_none());
+    let mut created = after
+        .relations_beyond(&before)
+        .filter(|table| table.name == fill.table.name && before.relation_by_oid(table.oid).is_none());
     // If there is no new table, IF NOT EXISTS skipped the statement.
     let Some(table) = created.find(|table| is_temporary == (table.schema == TEMPORARY_SCHEMA)) else {
         return Ok(outcome);

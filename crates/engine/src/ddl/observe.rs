@@ -10,8 +10,9 @@ use super::{DdlOutcome, all_shards, on_each, value};
 use crate::Execution;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardSet};
+use shardwire_base::wire::Parameter;
 use shardwire_catalog::{Catalog, Oid};
-use shardwire_cluster::connection::Request;
+use shardwire_cluster::connection::{Answer, Request};
 use shardwire_planner::ddl::Text;
 use shardwire_txn::transaction::Transaction;
 
@@ -30,8 +31,6 @@ struct ObservedChanges {
     changed_schema: bool,
     changed_server: bool,
     made_temporary: bool,
-    /// How much the run changed the schema's digest, if that was measured.
-    difference: i64,
     written: Vec<Oid>,
     scanned: Vec<Oid>,
 }
@@ -53,12 +52,12 @@ pub async fn run(
         return Err(Error::refused(message, "Turn track_counts on, as it is by default."));
     }
     let catalog = execution.txn.catalog().clone();
-    let (outcome, home) = traced(ShardId::HOME, text, may_diverge, execution).await?;
+    let (outcome, home) = traced(ShardId::HOME, text, is_opaque, execution).await?;
     if is_opaque && !home.changed_schema && !home.changed_server {
         return home.check_rows(&catalog).map(|()| (outcome, Changed::Nothing));
     }
     home.check_schema_change(&catalog, is_opaque)?;
-    announce(execution.txn).await?;
+    announce(execution.txn, &[]).await?;
     let mut shards = all_shards(execution.txn);
     if home.changed_server {
         let servers = one_shard_per_server(execution.txn).await?;
@@ -69,9 +68,9 @@ pub async fn run(
         shards = servers;
     }
     for shard in shards.iter().filter(|&shard| shard != ShardId::HOME) {
-        let (_, trace) = traced(shard, text, may_diverge, execution).await?;
+        let (_, trace) = traced(shard, text, false, execution).await?;
         trace.check_schema_change(&catalog, false)?;
-        if trace.difference != home.difference {
+        if may_diverge && (home.changed_schema || trace.changed_schema) && has_diverged(execution.txn, shard).await? {
             let message = format!("procedural code changed the schema of shards 0 and {shard} in different ways");
             return Err(Error::refused(message, ONE_BY_ONE)
                 .with_detail("It may have caught an error that only some shards' rows raise."));
@@ -83,14 +82,13 @@ pub async fn run(
 async fn traced(
     shard: ShardId,
     text: &Text,
-    digests: bool,
+    counts_scans: bool,
     execution: &mut Execution<'_>,
 ) -> Result<(DdlOutcome, ObservedChanges)> {
-    let digest_before = if digests { digest(execution.txn, shard).await? } else { 0 };
-    let before = counts(execution.txn, shard).await?;
+    let before = counts(execution.txn, shard, counts_scans).await?;
     let outcome = on_each(execution, &ShardSet::one(shard), text).await?;
     let mut trace = ObservedChanges::default();
-    for (oid, after) in counts(execution.txn, shard).await? {
+    for (oid, after) in counts(execution.txn, shard, counts_scans).await? {
         let (written, scans) = before.get(&oid).map_or((0, 0), |counts| (counts.written, counts.scans));
         match after.owner.as_str() {
             "schema" => trace.changed_schema |= after.written > written,
@@ -102,18 +100,26 @@ async fn traced(
             }
         }
     }
-    if digests && trace.changed_schema {
-        trace.difference = digest(execution.txn, shard).await?.wrapping_sub(digest_before);
-    }
     Ok((outcome, trace))
 }
 
-async fn digest(txn: &mut Transaction, shard: ShardId) -> Result<i64> {
-    let answer = txn.connection(shard)?.read_catalog(&Request::new(DIGEST)).await?;
-    answer.value().and_then(|text| text.parse().ok()).ok_or_else(|| Error::internal("unexpected digest of a schema"))
+/// Whether the transaction has left a shard with another schema than the home shard's. The whole schemas are compared
+/// only if what it changed seems to differ, which a lock that only the home shard took is enough for.
+async fn has_diverged(txn: &mut Transaction, shard: ShardId) -> Result<bool> {
+    for is_whole in [false, true] {
+        if read(txn, shard, DIGEST, is_whole).await?.rows == read(txn, ShardId::HOME, DIGEST, is_whole).await?.rows {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
-async fn counts(txn: &mut Transaction, shard: ShardId) -> Result<HashMap<Oid, Counts>> {
+async fn read(txn: &mut Transaction, shard: ShardId, sql: &str, is_whole: bool) -> Result<Answer> {
+    let parameters = [Parameter::text(is_whole.to_string())];
+    txn.connection(shard)?.read_catalog(&Request { parameters: &parameters, ..Request::new(sql) }).await
+}
+
+async fn counts(txn: &mut Transaction, shard: ShardId, counts_scans: bool) -> Result<HashMap<Oid, Counts>> {
     let parse = |row: Vec<Option<String>>| {
         let [oid, owner, written, scans] = <[_; 4]>::try_from(row).ok()?;
         Some((
@@ -121,7 +127,7 @@ async fn counts(txn: &mut Transaction, shard: ShardId) -> Result<HashMap<Oid, Co
             Counts { owner: owner?, written: written?.parse().ok()?, scans: scans?.parse().ok()? },
         ))
     };
-    let rows = txn.connection(shard)?.read_catalog(&Request::new(COUNTERS)).await?.rows;
+    let rows = read(txn, shard, COUNTERS, counts_scans).await?.rows;
     rows.into_iter().map(parse).collect::<Option<_>>().ok_or_else(|| Error::internal("unexpected table counters"))
 }
 

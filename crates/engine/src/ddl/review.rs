@@ -17,13 +17,13 @@ pub async fn check(change: &Change, before: &Catalog, txn: &mut Transaction) -> 
         return Err(fault.clone());
     }
     let is_kept = |own: &Relation| after.relation(Some(&own.schema), &own.name, &[]).is_some();
-    if !before.relations().filter(|own| own.kind == RelationKind::System).all(is_kept) {
+    if !before.relations_beyond(&after).filter(|own| own.kind == RelationKind::System).all(is_kept) {
         let hint = "The schema \"shardwire\" holds the shard map. Leave it out of the statement.";
         return Err(Error::refused("the router's own tables cannot be dropped or renamed through the router", hint));
     }
     let converts = matches!(change.scope, Scope::Observed { converts_columns: true, .. });
     let changed = after
-        .relations()
+        .relations_beyond(before)
         .filter_map(|table| Some((table, unsound_with_rows(before.relation_by_oid(table.oid)?, table, converts)?)));
     let named =
         change.needs_empty.iter().filter_map(|(oid, error)| Some((after.relation_by_oid(*oid)?, error.clone())));
@@ -59,7 +59,7 @@ pub fn reroutes(known: &Catalog, after: &Catalog) -> bool {
     let is_rerouted = |table: &Relation| {
         known.relation(Some(&table.schema), &table.name, &[]).is_some_and(|old| routing(old) != routing(table))
     };
-    after.relations().any(is_rerouted)
+    after.relations_beyond(known).any(is_rerouted)
 }
 
 /// What decides where a table's rows lie. Renaming the key, or dropping another column, leaves it the same.

@@ -26,16 +26,18 @@ pub async fn follow(txn: &mut Transaction, before: &Catalog, unparked: &[Oid]) -
     let after = txn.catalog().clone();
     let mut has_changed = false;
     let is_shared = |sequence: &&Relation| matches!(sequence.kind, RelationKind::Sequence { .. });
-    for sequence in after.relations().filter(is_shared).filter(|_| txn.topology().shards.len() > 1).collect::<Vec<_>>()
-    {
+    let is_unparked = |sequence: &&Relation| unparked.contains(&sequence.oid);
+    let changed = after.relations_beyond(before).filter(|sequence| !is_unparked(sequence));
+    let sequences = changed.chain(unparked.iter().filter_map(|&oid| after.relation_by_oid(oid))).filter(is_shared);
+    for sequence in sequences.filter(|_| txn.topology().shards.len() > 1).collect::<Vec<_>>() {
         let old = before.relation_by_oid(sequence.oid);
-        let is_due = unparked.contains(&sequence.oid) || old.is_some_and(|old| old.kind != sequence.kind);
+        let is_due = is_unparked(&sequence) || old.is_some_and(|old| old.kind != sequence.kind);
         let differs = old.is_none_or(|old| (old.file, old.sequence) != (sequence.file, sequence.sequence));
         if is_due || differs && value(txn, ShardId::HOME, IS_RECENT, &[&sequence.oid.to_string()]).await? == "t" {
             has_changed |= lay_out(txn, sequence, old, filled_column(sequence, before, &after)).await?;
         }
     }
-    if has_changed { txn.schema_changed().await } else { Ok(()) }
+    if has_changed { txn.schema_changed(None).await } else { Ok(()) }
 }
 
 /// The column that a new sequence filled, when it was added to a sharded table that was there already.
@@ -155,7 +157,7 @@ async fn set_elsewhere(txn: &mut Transaction, name: &QualifiedName, value: i64) 
         txn.catalog().relation(name.schema.as_deref(), &name.name, &txn.settings().search_path).cloned()
     };
     if find(txn).is_none() {
-        txn.reload_catalog().await?;
+        txn.refresh_catalog(std::slice::from_ref(&name.name)).await?;
     }
     let Some(sequence) = find(txn).filter(|sequence| sequence.is_spread()) else { return Ok(()) };
     let (others, count) = (other_shards(txn), txn.topology().shards.len());

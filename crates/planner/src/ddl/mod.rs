@@ -72,8 +72,6 @@ pub struct Change {
     pub unparks: Vec<Oid>,
     /// Whether it may have to be undone and run again, while the routers are held.
     pub is_repeatable: bool,
-    /// It changes nothing that the router's catalog holds.
-    pub is_unseen: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -213,17 +211,7 @@ fn change(statement: &Statement, utility: &Utility, context: &Context, is_tempor
     }
     // An enum's new values can be used early only if they were added outside any savepoint.
     change.is_repeatable = !matches!(utility.kind, Kind::DefineType);
-    change.is_unseen = !is_temporary && is_unseen(&utility.kind);
     Ok(Action::Change(change))
-}
-
-fn is_unseen(kind: &Kind) -> bool {
-    match kind {
-        Kind::Comment | Kind::Privileges | Kind::CreateStatistics | Kind::SetOwner => true,
-        // The catalog holds what the expressions and the condition of an index call.
-        Kind::CreateIndex(index) => !index.is_unique && !index.has_code,
-        _ => false,
-    }
 }
 
 fn truncate(tables: Vec<Option<&Relation>>, restarts: bool, is_temporary: bool, context: &Context) -> Result<Ddl> {
@@ -267,15 +255,7 @@ impl From<Action> for Ddl {
 
 impl Change {
     fn new(scope: Scope, text: Text) -> Self {
-        Self {
-            scope,
-            text,
-            needs_empty: None,
-            key_limit: None,
-            unparks: Vec::new(),
-            is_repeatable: true,
-            is_unseen: false,
-        }
+        Self { scope, text, needs_empty: None, key_limit: None, unparks: Vec::new(), is_repeatable: true }
     }
 }
 

@@ -7,8 +7,8 @@ use super::{Action, Change, Ddl, Scope, Text};
 use crate::Context;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_catalog::CodeBody;
 use shardwire_catalog::phrases::Phrases;
-use shardwire_catalog::{CodeBody, Relation};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::Name;
 use shardwire_sql::utility::Kind;
@@ -34,7 +34,7 @@ pub fn plan(statement: &Statement, kind: &Kind, context: &Context) -> Result<Ddl
     };
     let summary = context.catalog.summary(&body);
     let (reach, mut effects) = (summary.behavior.reach, summary.behavior.effects);
-    if body.is_opaque && body.quotes_setval && context.catalog.relations().any(Relation::is_spread) {
+    if body.is_opaque && body.quotes_setval && context.catalog.has_spread_sequences() {
         let message =
             format!("this {what} calls setval from dynamic SQL, which would move a sequence on one shard only");
         return Err(Error::refused(message, "Send SELECT setval('sequence', value) by itself, for each sequence."));

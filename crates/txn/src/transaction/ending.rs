@@ -121,8 +121,8 @@ impl Transaction {
         if let Err(error) = self.keep_lasting_settings().await {
             tracing::warn!(%error, "could not read back the settings that a function changed");
         }
-        if self.client.publish_schema_change()
-            && let Err(error) = self.database().reload_catalog().await
+        if let Some(objects) = self.client.publish_schema_change()
+            && let Err(error) = self.database().publish_changes(&objects).await
         {
             tracing::warn!(%error, "could not reload the catalog after a schema change");
         }

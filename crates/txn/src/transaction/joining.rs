@@ -109,7 +109,7 @@ impl Transaction {
     /// Notes what the statement that is about to join its shards may do with sequences.
     #[inline]
     pub fn expect_sequence_use(&mut self, effects: &Effects, is_sharded: bool) {
-        let has_cached_sequences = effects.advances_sequence && self.catalog().has_cached_sequences;
+        let has_cached_sequences = effects.advances_sequence && self.catalog().has_cached_sequences();
         self.client.sequences.expect(effects, is_sharded, has_cached_sequences, self.cluster.topology());
     }
 

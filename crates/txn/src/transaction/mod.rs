@@ -19,6 +19,7 @@ use std::sync::atomic::AtomicUsize;
 
 use bytes::Bytes;
 
+pub use self::private_catalog::CatalogCounters;
 use super::block::{Block, BlockState, Deferred};
 use super::cancel::CancelHandle;
 use super::client_state::ClientState;
@@ -73,7 +74,7 @@ impl Transaction {
         self.client.sequences.end_statement();
         self.cluster.enter(self.participants.cancel_handle(), self.participants.has_parked()).await?;
         if self.client.has_outdated_catalog(self.cluster.catalog()) {
-            Box::pin(self.load_private_catalog()).await?;
+            Box::pin(self.refresh_private_catalog(&[], None)).await?;
         }
         Ok(())
     }

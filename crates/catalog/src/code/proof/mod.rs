@@ -77,7 +77,6 @@ struct ParsedStep {
 /// Proves triggers, and parses each function once however many triggers call it.
 pub struct Proofs<'a> {
     catalog: &'a Catalog,
-    functions: HashMap<Oid, &'a rows::FunctionRow>,
     parsed: HashMap<Oid, Option<Rc<Parsed>>>,
     passes: usize,
     /// A table without `NOT NULL` on its key, into which the present trigger inserts.
@@ -85,9 +84,8 @@ pub struct Proofs<'a> {
 }
 
 impl<'a> Proofs<'a> {
-    pub fn new(catalog: &'a Catalog, functions: &'a [rows::FunctionRow]) -> Self {
-        let functions = functions.iter().map(|row| (row.oid, row)).collect();
-        Self { catalog, functions, parsed: HashMap::default(), passes: 0, nullable_target: None }
+    pub fn new(catalog: &'a Catalog) -> Self {
+        Self { catalog, parsed: HashMap::default(), passes: 0, nullable_target: None }
     }
 
     /// Proves one trigger. `table` is the sharded or reference table that it is on.
@@ -109,7 +107,7 @@ impl<'a> Proofs<'a> {
 
     /// Whether the trigger fires on an event that has no `NEW`, or no `OLD`, and its function cannot tell.
     fn lacks_row(&self, trigger: &rows::TriggerRow) -> bool {
-        let source = self.functions.get(&trigger.function).and_then(|row| row.source.as_deref());
+        let source = self.catalog.function_row(trigger.function).and_then(|row| row.source.as_deref());
         let Some(lexed) = source.and_then(|source| Lexed::new(source).ok()) else { return false };
         let mentions = |words| lexed.statements().any(|code| (0..code.tokens.len()).any(|at| code.is_any(at, words)));
         trigger.is_for_each_row()
@@ -121,7 +119,7 @@ impl<'a> Proofs<'a> {
     fn function(&mut self, call: &Invocation, firing: Option<Firing<'a>>) -> Result<Vec<Invocation>, Unproved> {
         let catalog = self.catalog;
         let uses_sharded = catalog.graph.total(Node::Call(call.function)).behavior.reach.touches().sharded;
-        let Some(&row) = self.functions.get(&call.function) else { return Ok(Vec::new()) };
+        let Some(row) = catalog.function_row(call.function) else { return Ok(Vec::new()) };
         let unreadable = || Unproved::Unreadable(format!("function \"{}\"", row.name));
         let is_compiled = catalog.graph.total(Resolver(catalog).uses(&row.uses)).behavior.reach.touches().sharded;
         let Some(parsed) = self.parse(row).filter(|_| !is_compiled) else {
@@ -265,7 +263,7 @@ impl<'a> Proofs<'a> {
 
     fn has_outputs(&self, call: &CodeBody) -> bool {
         let procedures = call.calls.iter().flat_map(|call| Resolver(self.catalog).functions(&call.function));
-        let mut rows = procedures.filter_map(|procedure| self.functions.get(&procedure.oid));
+        let mut rows = procedures.filter_map(|procedure| self.catalog.function_row(procedure.oid));
         rows.any(|row| row.argument_modes.iter().flatten().any(|mode| matches!(mode, 'o' | 'b')))
     }
 }

@@ -1,4 +1,4 @@
--- The home shard's catalog, as one JSON text. $1 is JSON too: the range of OIDs to read, and the known views.
+-- The wanted objects of the home shard, as one JSON text. $1 is JSON too: the known versions of views.
 --
 -- It runs inside clients' transactions, so it sets what its output depends on and puts it back. It locks no user's
 -- table, except to print a view that changed: that is why expressions are read as node trees.
@@ -8,83 +8,86 @@ WITH saved AS MATERIALIZED (
                ('quote_all_identifiers', 'off')) AS settings (name, wanted)
 ), entered AS MATERIALIZED (
   SELECT pg_catalog.count(pg_catalog.set_config(name, wanted, true)) FROM saved
-), asked AS NOT MATERIALIZED (
-  SELECT ($1::pg_catalog.text::pg_catalog.jsonb ->> 'first')::pg_catalog.oid AS first,
-         ($1::pg_catalog.text::pg_catalog.jsonb ->> 'last')::pg_catalog.oid AS last,
-         $1::pg_catalog.text::pg_catalog.jsonb -> 'views' AS views
-), schemas AS MATERIALIZED (
+), schemas AS NOT MATERIALIZED (
   SELECT oid, CASE WHEN oid = pg_catalog.pg_my_temp_schema() THEN 'pg_temp' ELSE nspname END AS name
   FROM pg_catalog.pg_namespace
   WHERE NOT pg_catalog.pg_is_other_temp_schema(oid) AND nspname NOT LIKE 'pg\_toast%'
 ), relations AS MATERIALIZED (
   SELECT c.oid::int8, s.name AS schema, c.relname AS name, c.relkind AS kind, c.relfilenode::int8 AS file,
-         c.relrowsecurity AS row_security,
+         c.relrowsecurity AS row_security, c.reloptions AS options,
          CASE WHEN c.relrowsecurity THEN ARRAY(
            SELECT pg_catalog.json_build_object('name', polname, 'command', polcmd, 'is_permissive', polpermissive,
                                                'is_public', 0 = ANY (polroles), 'condition', polqual)
            FROM pg_catalog.pg_policy WHERE polrelid = c.oid AND polqual IS NOT NULL ORDER BY polname) END AS policies
-  FROM asked, pg_catalog.pg_class c JOIN schemas s ON s.oid = c.relnamespace
-  WHERE c.oid BETWEEN first AND last AND c.relkind IN ('r', 'p', 'v', 'm', 'S', 'f')
+  FROM pg_catalog.pg_class c JOIN schemas s ON s.oid = c.relnamespace
+  WHERE c.oid :wanted AND c.relkind IN ('r', 'p', 'v', 'm', 'S', 'f')
 ), columns AS (
   SELECT a.attrelid::int8 AS relation, a.attnum AS number, a.attname AS name, a.atttypid::int8 AS type_oid,
          a.atttypmod AS typmod, pg_catalog.format_type(a.atttypid, a.atttypmod) AS type_name,
          a.attcollation::int8 AS collation, a.attnotnull AS not_null, a.attidentity AS identity,
          a.attgenerated <> '' AS is_computed, d.adbin AS uses,
-         CASE WHEN a.attgenerated = '' THEN pg_catalog.pg_get_expr(d.adbin, 0) END AS "default"
-  FROM asked, pg_catalog.pg_attribute a
-  LEFT JOIN pg_catalog.pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
-  WHERE a.attrelid BETWEEN first AND last AND a.attnum > 0 AND NOT a.attisdropped
+         CASE WHEN a.attgenerated = '' THEN pg_catalog.pg_get_expr(d.adbin, 0) END AS "default",
+         -- A column without a default of its own takes that of its domain.
+         CASE WHEN a.atthasdef OR a.atttypid >= 16384 THEN ARRAY(
+           SELECT refobjid::int8 FROM pg_catalog.pg_depend
+           WHERE classid = coalesce(d.tableoid, 'pg_catalog.pg_type'::pg_catalog.regclass)
+             AND objid = coalesce(d.oid, a.atttypid) AND refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass
+             AND refobjsubid = 0 AND deptype = 'n') END AS default_relations
+  FROM pg_catalog.pg_attribute a
+  LEFT JOIN pg_catalog.pg_attrdef d ON d.adrelid :wanted AND d.adrelid = a.attrelid AND d.adnum = a.attnum
+  WHERE a.attrelid :wanted AND a.attnum > 0 AND NOT a.attisdropped
     AND a.attrelid IN (SELECT oid::pg_catalog.oid FROM relations)
   ORDER BY a.attrelid, a.attnum
 ), inheritance AS (
-  SELECT inhrelid::int8 AS child, inhparent::int8 AS parent FROM pg_catalog.pg_inherits ORDER BY inhrelid, inhseqno
+  SELECT inhrelid::int8 AS child, inhparent::int8 AS parent FROM pg_catalog.pg_inherits
+  WHERE inhrelid :wanted ORDER BY inhrelid, inhseqno
 ), indexes AS (
-  SELECT i.indrelid::int8 AS relation, c.relname AS name, i.indisprimary AS is_primary, i.indisunique AS is_unique,
-         NOT i.indimmediate AS is_deferrable,
+  SELECT i.indrelid::int8 AS relation, i.indisprimary AS is_primary, i.indisunique AS is_unique,
+         (SELECT relname FROM pg_catalog.pg_class WHERE oid = i.indexrelid) AS name, NOT i.indimmediate AS is_deferrable,
          (i.indkey::int2[])[0 : i.indnkeyatts - 1] AS columns, i.indcollation::pg_catalog.oid[]::int8[] AS collations
-  FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class c ON c.oid = i.indexrelid
-  WHERE i.indrelid >= 16384 AND c.relnamespace IN (SELECT oid FROM schemas)
-    AND (i.indisunique OR NOT i.indimmediate OR c.relpersistence = 't')
+  FROM pg_catalog.pg_index i WHERE i.indrelid :wanted AND i.indrelid >= 16384 ORDER BY i.indexrelid
 ), foreign_keys AS (
   SELECT conrelid::int8 AS relation, conname AS name, conkey AS columns, confrelid::int8 AS target,
          confkey AS target_columns, confupdtype AS on_update, confdeltype AS on_delete,
          coalesce(confdelsetcols, conkey) AS cleared_columns
-  FROM pg_catalog.pg_constraint WHERE conrelid >= 16384 AND contype = 'f'
+  FROM pg_catalog.pg_constraint WHERE conrelid :wanted AND contype = 'f' ORDER BY oid
 ), exclusions AS (
   SELECT conrelid::int8 AS relation, conname AS name,
          ARRAY(SELECT conkey[n] FROM pg_catalog.pg_operator o, pg_catalog.generate_series(1, 32) n
                WHERE o.oid = conexclop[n] AND o.oprname = '=') AS equal_columns
-  FROM pg_catalog.pg_constraint WHERE conrelid >= 16384 AND contype = 'x'
+  FROM pg_catalog.pg_constraint WHERE conrelid :wanted AND contype = 'x' ORDER BY oid
 ), checks AS (
   SELECT conrelid::int8 AS relation, conname AS name, conbin AS uses
-  FROM pg_catalog.pg_constraint WHERE conrelid >= 16384 AND contype = 'c'
+  FROM pg_catalog.pg_constraint WHERE conrelid :wanted AND conrelid >= 16384 AND contype = 'c' ORDER BY oid
 ), conversions AS (
   SELECT oid::int8, pg_catalog.format('constraint "%s" of domain %s', conname, contypid::pg_catalog.regtype) AS description,
          0::int8 AS function, conbin AS uses
-  FROM pg_catalog.pg_constraint WHERE contypid >= 16384 AND contype = 'c'
+  FROM pg_catalog.pg_constraint WHERE oid :wanted AND contypid >= 16384 AND contype = 'c'
   UNION ALL
   SELECT oid::int8, pg_catalog.format('the cast from %s to %s', castsource::pg_catalog.regtype, casttarget::pg_catalog.regtype),
          castfunc::int8, NULL
-  FROM pg_catalog.pg_cast WHERE castfunc >= 16384
+  FROM pg_catalog.pg_cast WHERE oid :wanted AND castfunc >= 16384
 ), index_expressions AS (
   SELECT indrelid::int8 AS relation, pg_catalog.concat(indexprs, ' ', indpred) AS uses
-  FROM pg_catalog.pg_index WHERE indrelid >= 16384 AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
+  FROM pg_catalog.pg_index WHERE indrelid :wanted AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
   UNION ALL
-  SELECT partrelid::int8, partexprs::pg_catalog.text FROM pg_catalog.pg_partitioned_table WHERE partexprs IS NOT NULL
+  SELECT partrelid::int8, partexprs::pg_catalog.text FROM pg_catalog.pg_partitioned_table
+  WHERE partrelid :wanted AND partexprs IS NOT NULL
 ), triggers AS (
   SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses,
          ARRAY[tgoldtable, tgnewtable] AS transition_tables
-  FROM pg_catalog.pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
+  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND NOT tgisinternal AND tgenabled <> 'D' ORDER BY oid
 ), policies AS (
   SELECT polrelid::int8 AS relation, polname AS name, pg_catalog.concat(polqual, ' ', polwithcheck) AS uses
-  FROM pg_catalog.pg_policy
+  FROM pg_catalog.pg_policy WHERE polrelid :wanted ORDER BY oid
 ), rules AS (
   SELECT ev_class::int8 AS relation, rulename AS name, ev_type AS event,
          pg_catalog.concat(ev_qual, ' ', ev_action) AS uses
-  FROM pg_catalog.pg_rewrite WHERE ev_class >= 16384 AND ev_type <> '1' AND ev_enabled <> 'D'
+  FROM pg_catalog.pg_rewrite
+  WHERE ev_class :wanted AND ev_class >= 16384 AND ev_type <> '1' AND ev_enabled <> 'D' ORDER BY oid
 ), view_versions AS MATERIALIZED (
   -- The printed definition changes only with the rule, or with the name of something that it uses.
-  SELECT r.ev_class, r.ev_action, c.reloptions, pg_catalog.hashtextextended(pg_catalog.concat(
+  SELECT r.ev_class, r.ev_action, c.options, pg_catalog.hashtextextended(pg_catalog.concat(
            r.oid, ' ', r.xmin, r.ctid,
            ARRAY(SELECT attname FROM pg_catalog.pg_attribute WHERE attrelid = r.ev_class ORDER BY attnum),
            ARRAY(SELECT (pg_catalog.pg_identify_object(refclassid, refobjid, refobjsubid)).identity
@@ -92,36 +95,22 @@ WITH saved AS MATERIALIZED (
                  WHERE classid = r.tableoid AND objid = r.oid ORDER BY refclassid, refobjid, refobjsubid),
            (SELECT pg_catalog.sum(pg_catalog.hashname(enumlabel) # oid::int4) FROM pg_catalog.pg_enum)
          ), 0)::pg_catalog.text AS version
-  FROM asked, pg_catalog.pg_rewrite r JOIN pg_catalog.pg_class c ON c.oid = r.ev_class
-  WHERE first >= 16384 AND r.ev_class >= 16384 AND r.ev_type = '1' AND c.relnamespace IN (SELECT oid FROM schemas)
+  FROM pg_catalog.pg_rewrite r JOIN relations c ON c.oid = r.ev_class::int8
+  WHERE r.ev_class :wanted AND r.ev_class >= 16384 AND r.ev_type = '1'
 ), views AS (
   SELECT ev_class::int8 AS relation, version,
-         CASE WHEN NOT asked.views ? version THEN pg_catalog.pg_get_viewdef(ev_class) END AS definition,
-         CASE WHEN NOT asked.views ? version THEN ev_action END AS uses,
-         ARRAY(SELECT option_name FROM pg_catalog.pg_options_to_table(reloptions)
+         CASE WHEN NOT $1::pg_catalog.jsonb ? version THEN pg_catalog.pg_get_viewdef(ev_class) END AS definition,
+         CASE WHEN NOT $1::pg_catalog.jsonb ? version THEN ev_action END AS uses,
+         ARRAY(SELECT option_name FROM pg_catalog.pg_options_to_table(options)
                WHERE CASE WHEN option_name LIKE 'security%' THEN option_value::bool END) AS options
-  FROM asked, view_versions
+  FROM view_versions
 ), sequences AS (
   SELECT seqrelid::int8 AS relation, seqincrement AS increment, seqstart AS start, seqmin AS min, seqmax AS max,
-         seqcache AS cache, seqcycle AS cycles
-  FROM pg_catalog.pg_sequence
-), sequence_users AS (
-  SELECT d.objid::int8 AS sequence, d.refobjid::int8 AS relation, d.refobjsubid AS "column", true AS owns
-  FROM pg_catalog.pg_sequence s JOIN pg_catalog.pg_depend d ON d.objid = s.seqrelid
-  WHERE d.classid = 'pg_catalog.pg_class'::pg_catalog.regclass AND d.refclassid = d.classid AND d.refobjsubid > 0
-  UNION ALL
-  SELECT d.refobjid::int8, a.adrelid::int8, a.adnum, false
-  FROM pg_catalog.pg_sequence s JOIN pg_catalog.pg_depend d ON d.refobjid = s.seqrelid
-  JOIN pg_catalog.pg_attrdef a ON a.oid = d.objid AND a.tableoid = d.classid
-  WHERE d.refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass
-  UNION ALL
-  -- A column without a default of its own takes that of its domain.
-  SELECT d.refobjid::int8, c.objid::int8, c.objsubid, false
-  FROM pg_catalog.pg_sequence s
-  JOIN pg_catalog.pg_depend d ON d.refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass AND d.refobjid = s.seqrelid
-  JOIN pg_catalog.pg_depend c ON (c.refclassid, c.refobjid, c.classid) = (d.classid, d.objid, d.refclassid)
-  JOIN pg_catalog.pg_attribute a ON (a.attrelid, a.attnum) = (c.objid, c.objsubid) AND NOT a.atthasdef
-  WHERE d.classid = 'pg_catalog.pg_type'::pg_catalog.regclass
+         seqcache AS cache, seqcycle AS cycles,
+         (SELECT pg_catalog.json_build_array(refobjid::int8, refobjsubid) FROM pg_catalog.pg_depend
+          WHERE classid = 'pg_catalog.pg_class'::pg_catalog.regclass AND objid = seqrelid AND refclassid = classid
+            AND refobjsubid > 0 LIMIT 1) AS owner
+  FROM pg_catalog.pg_sequence WHERE seqrelid :wanted
 ), functions AS (
   SELECT p.oid::int8, s.name AS schema, p.proname AS name, p.prokind AS kind,
          p.proargtypes::pg_catalog.oid[]::int8[] AS argument_types,
@@ -136,13 +125,13 @@ WITH saved AS MATERIALIZED (
          CASE WHEN p.prokind = 'a' THEN
            (SELECT ARRAY[aggtransfn, aggfinalfn, aggmtransfn, aggminvtransfn, aggmfinalfn]::pg_catalog.oid[]::int8[]
             FROM pg_catalog.pg_aggregate WHERE aggfnoid::pg_catalog.oid = p.oid) END AS steps
-  FROM asked, pg_catalog.pg_proc p JOIN schemas s ON s.oid = p.pronamespace
+  FROM pg_catalog.pg_proc p JOIN schemas s ON s.oid = p.pronamespace
   JOIN pg_catalog.pg_language l ON l.oid = p.prolang
-  WHERE p.oid BETWEEN first AND last
+  WHERE p.oid :wanted
 ), operators AS (
   SELECT o.oid::int8, s.name AS schema, o.oprname AS name, ARRAY[o.oprleft, o.oprright]::int8[] AS operands,
          o.oprcode::pg_catalog.oid::int8 AS function
-  FROM pg_catalog.pg_operator o JOIN schemas s ON s.oid = o.oprnamespace WHERE o.oid >= 16384
+  FROM pg_catalog.pg_operator o JOIN schemas s ON s.oid = o.oprnamespace WHERE o.oid :wanted AND o.oid >= 16384
 ), types AS (
   SELECT t.oid::int8, s.name AS schema, t.typname AS name, t.typtype AS kind, t.typarray::int8 AS "array",
          t.typcollation::int8 AS collation, t.typsend::pg_catalog.oid <> 0 AS has_binary_format,
@@ -154,16 +143,19 @@ WITH saved AS MATERIALIZED (
             WHEN 'm' THEN (SELECT rngtypid FROM pg_catalog.pg_range WHERE rngmultitypid = t.oid)
             ELSE t.typelem END)::int8 AS "inner",
          CASE WHEN t.typtype = 'c' THEN ARRAY(
-           SELECT a.atttypid::int8 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid
-           WHERE c.oid = t.typrelid AND c.relkind = 'c' AND NOT a.attisdropped) ELSE '{}' END AS fields,
+           SELECT atttypid::int8 FROM pg_catalog.pg_attribute
+           WHERE attrelid = t.typrelid AND NOT attisdropped
+             AND (SELECT relkind FROM pg_catalog.pg_class WHERE oid = t.typrelid) = 'c' ORDER BY attnum) ELSE '{}' END AS fields,
          pg_catalog.pg_get_expr(t.typdefaultbin, 0) AS "default", t.typdefaultbin AS uses
-  FROM asked, pg_catalog.pg_type t JOIN schemas s ON s.oid = t.typnamespace WHERE t.oid BETWEEN first AND last
+  FROM pg_catalog.pg_type t JOIN schemas s ON s.oid = t.typnamespace WHERE t.oid :wanted
 ), collations AS (
   SELECT c.oid::int8, s.name AS schema, c.collname AS name, c.collisdeterministic AS is_deterministic,
          CASE WHEN c.collprovider = 'd' THEN d.datlocprovider ELSE c.collprovider END AS provider,
          CASE WHEN c.collprovider = 'd' THEN d.datcollate ELSE c.collcollate END AS locale
-  FROM asked, pg_catalog.pg_database d, pg_catalog.pg_collation c JOIN schemas s ON s.oid = c.collnamespace
-  WHERE c.oid BETWEEN first AND last AND d.datname = pg_catalog.current_database()
+  FROM pg_catalog.pg_database d, pg_catalog.pg_collation c JOIN schemas s ON s.oid = c.collnamespace
+  WHERE c.oid :wanted AND d.datname = pg_catalog.current_database()
+), event_triggers AS (
+  SELECT oid::int8, evtfoid::int8 AS function FROM pg_catalog.pg_event_trigger WHERE oid :wanted AND evtenabled <> 'D'
 ), picture AS MATERIALIZED (
   SELECT pg_catalog.json_build_object(
     'relations', ARRAY(SELECT r FROM relations r), 'columns', ARRAY(SELECT r FROM columns r),
@@ -171,10 +163,10 @@ WITH saved AS MATERIALIZED (
     'foreign_keys', ARRAY(SELECT r FROM foreign_keys r), 'exclusions', ARRAY(SELECT r FROM exclusions r),
     'checks', ARRAY(SELECT r FROM checks r), 'triggers', ARRAY(SELECT r FROM triggers r),
     'conversions', ARRAY(SELECT r FROM conversions r), 'index_expressions', ARRAY(SELECT r FROM index_expressions r),
-    'event_triggers', ARRAY(SELECT evtfoid::int8 FROM pg_catalog.pg_event_trigger WHERE evtenabled <> 'D'),
+    'event_triggers', ARRAY(SELECT r FROM event_triggers r),
     'policies', ARRAY(SELECT r FROM policies r), 'rules', ARRAY(SELECT r FROM rules r),
     'views', ARRAY(SELECT r FROM views r), 'sequences', ARRAY(SELECT r FROM sequences r),
-    'sequence_users', ARRAY(SELECT r FROM sequence_users r), 'functions', ARRAY(SELECT r FROM functions r),
+    'functions', ARRAY(SELECT r FROM functions r),
     'operators', ARRAY(SELECT r FROM operators r), 'types', ARRAY(SELECT r FROM types r),
     'collations', ARRAY(SELECT r FROM collations r)
   )::pg_catalog.text AS document
