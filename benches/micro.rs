@@ -41,7 +41,7 @@ fn route(cached: bool) -> Box<dyn FnMut()> {
     let (source, cache, search_path) = (OwnedStatement::new(SQL).unwrap(), PlanCache::new(1 << 20), ["public".into()]);
     Box::new(move || {
         let (statement, scope) =
-            (&source.statement(), PlanScope { settings: &settings, generation: catalog.generation });
+            (&source.statement(), PlanScope { settings: &settings, generation: catalog.generation, login: None });
         let route = cache.route(statement, &[], scope).filter(|_| cached).unwrap_or_else(|| {
             let context = Context { catalog: &catalog, map: &map, search_path: &search_path, parameter_types: &[] };
             let route = Arc::new(planner::route(statement, &context).unwrap());

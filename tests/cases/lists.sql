@@ -90,8 +90,14 @@ COMMIT;
 -- test: a limit without an order locks that many rows [row-count]
 SELECT id FROM tickets LIMIT 70 FOR UPDATE SKIP LOCKED;
 
--- test: rows that were moved cannot be locked [refused]
-SELECT c.id FROM tickets c JOIN tickets p ON p.id = c.parent_id FOR UPDATE;
+-- test: rows are locked through a join that is not on the key
+SELECT c.id, p.id FROM tickets c JOIN tickets p ON p.id = c.parent_id FOR UPDATE;
+SELECT c.id, p.id FROM tickets c JOIN tickets p ON p.id = c.parent_id ORDER BY c.id LIMIT 3 OFFSET 2 FOR UPDATE;
+SELECT c.id, p.id FROM tickets c LEFT JOIN tickets p ON p.id = c.parent_id ORDER BY c.id LIMIT 3 FOR UPDATE OF c SKIP LOCKED;
+SELECT c.id, p FROM tickets c JOIN tickets p ON p.id = c.parent_id FOR SHARE OF p;
+
+-- test: a page cannot skip the locked rows of two tables that lie apart [refused]
+SELECT c.id FROM tickets c JOIN tickets p ON p.id = c.parent_id LIMIT 1 FOR UPDATE SKIP LOCKED;
 
 -- test: a sorted subquery, CTE or arm keeps its order [ordered]
 SELECT * FROM (SELECT id FROM tickets ORDER BY id DESC) t LIMIT 5 OFFSET 2;

@@ -131,3 +131,6 @@ RESET app.shop;
 TABLE orders;
 SET app.device = '';
 TABLE readings;
+
+-- test: one step of a statement cannot set what another reads [refused]
+SELECT count(*) FROM orders WHERE (SELECT set_config('app.shop', '3', true)) = '3' AND shop_id = (SELECT current_setting('app.shop')::int);

@@ -47,6 +47,10 @@ INSERT INTO of_shops VALUES (31, 2), (34, 1);
 UPDATE of_shops SET quantity = 1;
 DELETE FROM small WHERE id > 31;
 
+-- test: a view's check does not hide that a row would change shards [schema, refused]
+CREATE VIEW of_shops AS SELECT * FROM orders o WHERE EXISTS (SELECT FROM shops WHERE id = o.shop_id) WITH CHECK OPTION;
+UPDATE of_shops SET shop_id = shop_id % 7 + 1, id = id + shop_id * 1000;
+
 -- test: a view of a reference table [schema]
 CREATE VIEW taxed AS SELECT id, name AS label FROM regions WHERE id < 30 WITH CHECK OPTION;
 INSERT INTO taxed VALUES (20, 'a'), (21, 'b') RETURNING *;

@@ -1,5 +1,6 @@
 //! Tests that drive the built binary against real Postgres servers. `docs/testing.md` is the guide.
 
+mod staging;
 mod support;
 
 mod cluster;

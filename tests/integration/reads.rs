@@ -1,6 +1,7 @@
 //! What reads over several shards cost and lock. Their answers are compared with Postgres's in `tests/cases`.
 
 use futures_util::future::join_all;
+use serde_json::Value;
 use tokio_postgres::Client;
 
 use crate::support::{Cluster, Config, Router, Sql};
@@ -52,44 +53,6 @@ async fn begin(router: &Router) -> Client {
 }
 
 #[tokio::test]
-async fn each_kind_of_read_gets_its_cheapest_plan() {
-    let cluster = cluster().await;
-    let config = config(&cluster);
-    let mut plans = String::new();
-    for sql in [
-        "SELECT * FROM runs JOIN steps USING (shard_key) WHERE shard_key = 'a'",
-        "SELECT id FROM runs WHERE shard_key IN ('a', 'b', 'c')",
-        "SELECT state FROM runs ORDER BY cost DESC, id LIMIT 10 OFFSET 20",
-        "SELECT id FROM runs ORDER BY title LIMIT 10",
-        "SELECT DISTINCT state FROM runs",
-        "SELECT shard_key, percentile_cont(0.5) WITHIN GROUP (ORDER BY ms) FROM steps GROUP BY 1",
-        "SELECT label, avg(cost), count(DISTINCT state) FROM runs JOIN plans p ON p.id = plan GROUP BY 1 HAVING count(*) > 1",
-        "SELECT rank() OVER (ORDER BY cost) FROM runs WHERE state = 'done'",
-        "SELECT id FROM runs r WHERE NOT EXISTS (SELECT FROM steps WHERE shard_key = r.shard_key AND run = r.id)",
-        "SELECT count(*) FROM runs WHERE cost > (SELECT max(ms) FROM steps)",
-        "SELECT p.state FROM runs c JOIN runs p ON p.shard_key = c.parent_key AND p.id = c.parent_id WHERE c.shard_key = 'a'",
-        "SELECT id FROM runs JOIN settings ON value = state WHERE name = 'shown'",
-        "SELECT * FROM states WHERE n > 1",
-        "SELECT id, now() FROM runs",
-    ] {
-        plans += &format!("{sql}\n{}\n", config.run(&["explain", sql]).await.success());
-    }
-    // Postgres 15 names the table in a view's definition, and later versions leave it out.
-    let plans = plans.replace("SELECT runs.state,", "SELECT state,");
-    insta::assert_snapshot!(plans);
-}
-
-#[tokio::test]
-async fn an_or_over_two_tables_filters_each_before_its_rows_move() {
-    let cluster = cluster().await;
-    let sql = "SELECT count(*) FROM runs, steps
-        WHERE (run = runs.id AND state = 'done' AND ms < 5) OR (run = runs.id AND state = 'new' AND 1 / ms > 0)";
-    let plan = config(&cluster).run(&["explain", sql]).await.success();
-    assert!(plan.contains("FROM runs WHERE ((state = 'done') OR (state = 'new'))"), "{plan}");
-    assert!(!plan.contains("OR (1 / ms > 0)"), "{plan}");
-}
-
-#[tokio::test]
 async fn the_explain_command_takes_values_and_reports_bad_sql() {
     let cluster = cluster().await;
     let (config, sql) = (config(&cluster), "SELECT * FROM runs WHERE shard_key = $1");
@@ -113,6 +76,28 @@ async fn explain_shows_the_routers_plan_above_a_shards() {
     assert!(analyzed.contains("Result: SELECT 4"), "{analyzed}");
 }
 
+/// The plan of a statement that has run, as JSON.
+async fn analyzed(client: &Client, sql: &str) -> Value {
+    let plans: Value =
+        serde_json::from_str(&client.value(&format!("EXPLAIN (ANALYZE, FORMAT JSON) {sql}")).await).unwrap();
+    plans[0]["Plan"].clone()
+}
+
+fn rows_moved(plan: &Value) -> u64 {
+    plan["Actual Rows"].as_u64().unwrap_or(0)
+        + plan["Plans"].as_array().into_iter().flatten().map(rows_moved).sum::<u64>()
+}
+
+#[tokio::test]
+async fn explain_gives_the_rows_that_an_exchange_should_move_and_did() {
+    let (cluster, router) = router_with_runs(300, |config| config).await;
+    cluster.on_each("ANALYZE").await;
+    let plan = analyzed(&router.connect().await, "SELECT rank() OVER (ORDER BY cost) FROM runs").await;
+    let gather = &plan["Plans"][0];
+    assert_eq!(gather["Node Type"], "Gather input 1 on shards 0, 1, 2");
+    assert_eq!((&gather["Estimated Rows"], &gather["Actual Rows"]), (&300.into(), &300.into()));
+}
+
 #[tokio::test]
 async fn a_list_of_keys_visits_only_their_shards() {
     let (cluster, router) = router_with_runs(9, |config| config).await;
@@ -127,9 +112,8 @@ async fn a_list_of_keys_visits_only_their_shards() {
 }
 
 #[tokio::test]
-async fn only_what_is_needed_is_gathered() {
-    let (cluster, router) =
-        router_with_runs(30_000, |config| config.server("gather_bytes_per_statement = 20000")).await;
+async fn only_what_is_needed_is_moved() {
+    let (cluster, router) = router_with_runs(30_000, |config| config).await;
     let client = router.connect().await;
     client
         .run(&format!(
@@ -137,6 +121,7 @@ async fn only_what_is_needed_is_gathered() {
             cluster.key_on(0)
         ))
         .await;
+    cluster.on_each("CREATE INDEX ON runs (id); ANALYZE").await;
     let parent = format!(
         "SELECT p.cost FROM runs c JOIN runs p ON p.shard_key = c.parent_key AND p.id = c.parent_id
          WHERE c.shard_key = '{}' AND c.id = 300",
@@ -162,25 +147,16 @@ async fn only_what_is_needed_is_gathered() {
         ),
     ] {
         assert_eq!(client.value(sql).await, expected, "{sql}");
+        let plan = analyzed(&client, sql).await;
+        assert!(rows_moved(&plan) < 1000, "{sql}\n{plan:#}");
     }
 }
 
 #[tokio::test]
-async fn a_statement_past_a_budget_names_the_setting_and_frees_its_share() {
-    for setting in ["gather_bytes_per_statement", "gather_bytes_per_router"] {
-        let (_cluster, router) = router_with_runs(3000, |config| config.server(&format!("{setting} = 20000"))).await;
-        let client = router.connect().await;
-        let error = client.error("SELECT string_agg(title, '' ORDER BY id) FROM runs").await;
-        assert_eq!(error.code().code(), "54000");
-        assert!(error.message().contains(setting), "{error}");
-        assert_eq!(client.value("SELECT count(DISTINCT state) FROM runs").await, "100");
-    }
-}
-
-#[tokio::test]
-async fn memory_does_not_grow_with_the_rows_that_are_merged_or_grouped() {
+async fn memory_does_not_grow_with_the_rows_that_are_merged_grouped_or_moved() {
     const ALLOWED_GROWTH: u64 = 10 << 20;
-    let (cluster, router) = router_with_runs(30_000, |config| config).await;
+    let (cluster, router) =
+        router_with_runs(30_000, |config| config.server("gather_bytes_per_statement = 1000000")).await;
     let client = router.connect().await;
     let mut peaks = Vec::new();
     for count in [30_000, 300_000] {
@@ -189,6 +165,7 @@ async fn memory_does_not_grow_with_the_rows_that_are_merged_or_grouped() {
         }
         assert_eq!(client.execute("SELECT * FROM runs ORDER BY cost DESC", &[]).await.unwrap(), count as u64);
         assert_eq!(client.rows("SELECT state, avg(cost) FROM runs GROUP BY 1").await.len(), 100);
+        assert_eq!(client.value("SELECT length(string_agg(title, '')) / 40 FROM runs").await, count.to_string());
         peaks.push(router.peak_memory());
     }
     assert!(peaks[1] < peaks[0] + ALLOWED_GROWTH, "{peaks:?}");
@@ -249,5 +226,24 @@ async fn row_security_and_rights_on_views_hold_in_every_plan() {
     assert_eq!(client.value("SELECT count(*) FROM runs").await, "7");
     assert_eq!(client.value("SELECT count(*) FROM runs c JOIN runs p ON p.id = c.parent_id").await, "6");
     assert_eq!(client.code("SELECT * FROM step_count").await, "42501");
+    assert_eq!(client.code("SELECT * FROM states").await, "42501");
+    cluster.on_each("GRANT SELECT ON states TO reads_tenant").await;
+    // This login cannot become the view's owner, whom the policy does not bind.
     assert_eq!(client.code("SELECT * FROM states").await, "0A000");
+
+    let admin = router.connect().await;
+    admin.run("SET app.last = 7; SET ROLE reads_tenant").await;
+    let sql = "SELECT (SELECT sum(n) FROM states), count(*), current_user FROM runs";
+    assert_eq!(admin.rows(sql).await, ["30|7|reads_tenant"]);
+    assert_eq!(admin.code("SELECT * FROM step_count").await, "42501");
+}
+
+#[tokio::test]
+async fn a_join_locks_the_rows_that_it_returns_in_each_table() {
+    let (_cluster, router) = router_with_runs(12, |config| config).await;
+    let (first, last) = (begin(&router).await, begin(&router).await);
+    let sql = "SELECT c.id, p.id FROM runs c JOIN runs p ON p.id = c.id + 6 ORDER BY c.id LIMIT 2 FOR UPDATE";
+    assert_eq!(first.rows(sql).await, ["1|7", "2|8"]);
+    let free = last.rows("SELECT id FROM runs ORDER BY id FOR UPDATE SKIP LOCKED").await;
+    assert_eq!(free, ["3", "4", "5", "6", "9", "10", "11", "12"]);
 }

@@ -40,6 +40,7 @@ pub const DUPLICATE_CURSOR: &str = "42P03";
 pub const DUPLICATE_PSTATEMENT: &str = "42P05";
 pub const DUPLICATE_TABLE: &str = "42P07";
 pub const INDETERMINATE_DATATYPE: &str = "42P18";
+pub const WITH_CHECK_OPTION_VIOLATION: &str = "44000";
 pub const DISK_FULL: &str = "53100";
 pub const OUT_OF_MEMORY: &str = "53200";
 pub const TOO_MANY_CONNECTIONS: &str = "53300";

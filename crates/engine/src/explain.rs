@@ -7,10 +7,12 @@ use bytes::{Bytes, BytesMut};
 
 use crate::read::trace::{Trace, lines, milliseconds, under_heading};
 use crate::{Execution, read, rows};
+use serde_json::json;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardSet;
 use shardwire_base::wire::backend;
 use shardwire_cluster::connection::Request;
+use shardwire_planner::ExplainFormat;
 use shardwire_planner::explain::Explain;
 use shardwire_planner::{Arguments, Destination, ExplainOptions, Node};
 
@@ -25,12 +27,17 @@ pub async fn explain(explain: &Explain, execution: &mut Execution<'_>) -> Result
         Destination::Anywhere => execution.txn.any_shard(),
         Destination::Distributed => {
             let node = explain.node.as_ref().map_err(Error::clone)?;
-            return Ok(frames(&distributed(explain.options, node, &arguments, execution).await?));
+            return distributed(explain.options, node, &arguments, execution).await;
         }
     };
     execution.txn.join(&ShardSet::one(shard), explain.access()).await?;
     let Arguments { parameters, types, .. } = arguments;
     let request = Request { sql: execution.statement.sql(), types, parameters, result_formats: &[] };
+    // The shard's own JSON is the whole answer, as it is for a statement whose shape alone confines it.
+    if explain.options.format == Some(ExplainFormat::Json) {
+        execution.txn.connection(shard)?.send(&request);
+        return Ok(frames(&Vec::from_iter(execution.txn.connection(shard)?.answer().await?.value().map(String::from))));
+    }
     let own_plan = lines(execution.txn, shard, &request).await?;
     let outline = explain.route.outline(&arguments, &topology.map);
     Ok(frames(&outline.notes(under_heading(shard, own_plan)).lines()))
@@ -41,7 +48,7 @@ async fn distributed(
     node: &Node,
     arguments: &Arguments<'_>,
     execution: &mut Execution<'_>,
-) -> Result<Vec<String>> {
+) -> Result<Vec<Bytes>> {
     let (trace, started) = (Arc::new(Trace::new(options)), Instant::now());
     let txn = &mut *execution.txn;
     let mut rows = match node {
@@ -59,12 +66,20 @@ async fn distributed(
         count += 1;
     }
     let tag = rows.finish(execution.txn).await?.unwrap_or_else(|| format!("SELECT {count}"));
-    let notes = |sql: &str| trace.notes_on(sql);
-    let mut lines = node.outline(arguments, &execution.txn.topology().map, &notes).lines();
-    if options.analyzes {
-        lines.extend([format!("Result: {tag}"), format!("Execution Time: {}", milliseconds(started.elapsed()))]);
+    let (took, outline) =
+        (started.elapsed(), node.outline(arguments, &execution.txn.topology().map, &|fragment| trace.take(fragment)));
+    if options.format == Some(ExplainFormat::Json) {
+        let mut whole = json!({ "Plan": outline.json() });
+        if options.analyzes {
+            (whole["Result"], whole["Execution Time"]) = (json!(tag), json!(took.as_secs_f64() * 1000.0));
+        }
+        return Ok(frames(&[format!("{:#}", json!([whole]))]));
     }
-    Ok(lines)
+    let mut lines = outline.lines();
+    if options.analyzes {
+        lines.extend([format!("Result: {tag}"), format!("Execution Time: {}", milliseconds(took))]);
+    }
+    Ok(frames(&lines))
 }
 
 fn frames(lines: &[String]) -> Vec<Bytes> {

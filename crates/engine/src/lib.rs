@@ -5,6 +5,7 @@ pub mod copy;
 mod ddl;
 mod explain;
 pub mod plan_cache;
+pub mod planner_thread;
 pub mod planning;
 pub mod read;
 pub mod rows;

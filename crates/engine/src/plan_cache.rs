@@ -3,6 +3,7 @@
 //! A key holds everything that planning read, so nothing is ever invalidated: old entries just age out.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::fast::RandomState;
 use quick_cache::Weighter;
@@ -22,6 +23,9 @@ pub const LONGEST_CACHED_TEXT: usize = 128 << 10;
 /// remembers, and room for the hash tables to grow.
 pub const ENTRY_BYTES: usize = 512;
 
+/// How long a plan that was chosen by statistics or rights is used.
+const PERISHABLE_AGE: Duration = Duration::from_secs(10);
+
 pub struct PlanCache {
     plans: Cache<PlanKey, CachedPlan, Weigh, RandomState>,
 }
@@ -30,6 +34,7 @@ pub struct PlanCache {
 pub struct DescribedPlan {
     pub plan: Plan,
     pub description: Option<Arc<Description>>,
+    pub made: Instant,
 }
 
 /// What a plan depends on besides its statement.
@@ -37,12 +42,18 @@ pub struct DescribedPlan {
 pub struct PlanScope<'a> {
     pub settings: &'a Settings,
     pub generation: u64,
+    /// The role that the client's connections log in as, if not that of the shards' URLs.
+    pub login: Option<&'a str>,
 }
 
 impl<'a> PlanScope<'a> {
     #[inline]
     pub fn of(txn: &'a Transaction) -> Self {
-        Self { settings: txn.settings(), generation: txn.catalog().generation }
+        Self {
+            settings: txn.settings(),
+            generation: txn.catalog().generation,
+            login: txn.login().map(|login| &*login.role),
+        }
     }
 }
 
@@ -91,11 +102,12 @@ impl Weighter<PlanKey, CachedPlan> for Weigh {
 impl PlanKey {
     #[inline]
     fn new(level: KeyLevel, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Self {
-        let PlanScope { settings, generation } = scope;
+        let PlanScope { settings, generation, login } = scope;
         Self {
             statement: if level == KeyLevel::RouteByShape { statement.shape } else { Digest::of(statement.sql()) },
             types: if types.iter().all(|&oid| oid == 0) { 0 } else { Digest::of(types) },
-            settings: settings.search_path_digest ^ if level == KeyLevel::PlanByText { settings.meaning } else { 0 },
+            settings: settings.search_path_digest
+                ^ if level == KeyLevel::PlanByText { Digest::of((settings.meaning, login)) } else { 0 },
             generation,
             level,
         }
@@ -128,7 +140,8 @@ impl PlanCache {
 
     pub fn plan(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>) -> Option<Arc<DescribedPlan>> {
         let entry = self.plans.get(&PlanKey::new(KeyLevel::PlanByText, statement, types, scope))?;
-        if let CachedPlan::DescribedPlan(plan) = entry { Some(plan) } else { None }
+        let CachedPlan::DescribedPlan(described) = entry else { return None };
+        (!described.plan.is_perishable || described.made.elapsed() < PERISHABLE_AGE).then_some(described)
     }
 
     pub fn keep_plan(&self, statement: &Statement<'_>, types: &[u32], scope: PlanScope<'_>, made: &Arc<DescribedPlan>) {

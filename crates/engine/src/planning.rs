@@ -3,10 +3,17 @@
 use std::sync::Arc;
 
 use super::plan_cache::{DescribedPlan, PlanCache, PlanScope};
+use crate::planner_thread::Planning;
+use crate::shard_rows::as_role;
+use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
-use shardwire_planner::{self as planner, Context, Plan, Probes, Route};
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::Parameters;
+use shardwire_cluster::connection::{Connection, Reply, Request};
+use shardwire_planner::{self as planner, Answer, Arguments, Context, Plan, Question, Route, Wanted};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
+use std::time::Instant;
 
 /// What the planner needs to know of the client and the cluster.
 pub fn context<'a>(txn: &'a Transaction, parameter_types: &'a [u32]) -> Context<'a> {
@@ -48,6 +55,7 @@ pub async fn route(
 /// Plans a statement that needs several shards, and caches the plan.
 pub async fn plan(
     statement: &Statement<'_>,
+    parameters: &Parameters,
     types: &[u32],
     route: &Route,
     txn: &mut Transaction,
@@ -58,12 +66,12 @@ pub async fn plan(
         description = Some(Arc::new(txn.describe(statement.text, types).await?));
     }
     let parameter_types = description.as_ref().map_or(types, |description| &description.parameter_types);
-    let plan = match plan_uncached(statement, parameter_types, txn).await {
+    let plan = match plan_uncached(statement, parameters, parameter_types, txn).await {
         Ok(plan) => plan,
         Err(refusal) if route.describable => return Err(refusal),
         Err(refusal) => return Err(prefer_server_error(statement.text, types, txn, refusal).await),
     };
-    let described = Arc::new(DescribedPlan { plan, description });
+    let described = Arc::new(DescribedPlan { plan, description, made: Instant::now() });
     if described.plan.cacheable() && !route.unknown_names {
         cache.keep_plan(statement, types, PlanScope::of(txn), &described);
     }
@@ -78,28 +86,47 @@ pub async fn prefer_server_error(sql: &str, types: &[u32], txn: &mut Transaction
     txn.describe(sql, types).await.err().unwrap_or(refusal)
 }
 
-/// Runs the planner, and describes on a shard the queries that it asks about, until it has all that it needs.
+/// Runs the planner, and puts its questions to the shards. `parameters` are the values that it estimates rows for.
 pub(crate) async fn plan_uncached(
     statement: &Statement<'_>,
-    parameter_types: &[u32],
+    parameters: &Parameters,
+    types: &[u32],
     txn: &mut Transaction,
 ) -> Result<Plan> {
-    let (catalog, topology, settings) =
-        (Arc::clone(txn.catalog()), Arc::clone(txn.topology()), Arc::clone(txn.settings()));
-    let context =
-        Context { catalog: &catalog, map: &topology.map, search_path: &settings.search_path, parameter_types };
-    let mut probes = Probes::default();
-    loop {
-        let planned = planner::plan(statement, &context, &mut probes);
-        let wanted = probes.take_wanted()?;
-        if wanted.is_empty() {
-            return planned;
-        }
-        for (sql, types) in wanted {
-            txn.cancel_handle().check()?;
-            // An error position in this generated query would mean nothing in the client's statement.
-            let description = txn.describe(&sql, &types).await.map_err(|error| error.without_field(b'P'))?;
-            probes.answer((sql, types), description.columns.unwrap_or_default());
-        }
+    let (catalog, map, search_path) =
+        (Arc::clone(txn.catalog()), txn.topology().map.clone(), txn.settings().search_path.clone());
+    let mut planning = Planning::start(statement, catalog, map, search_path, types.to_vec());
+    while let Some(question) = planning.question().await {
+        txn.cancel_handle().check()?;
+        // An error position in a generated query would mean nothing in the client's statement.
+        planning.answer(answer(&question, parameters, txn).await.map_err(|error| error.without_field(b'P'))?);
     }
+    planning.finish().await
+}
+
+async fn answer(question: &Question, parameters: &Parameters, txn: &mut Transaction) -> Result<Answer> {
+    let Question { sql, types, role, wanted } = question;
+    let Wanted::Rows(footprint) = wanted else {
+        let describe =
+            |connection: &mut Connection| as_role(role.as_deref(), connection, |own| own.ask_description(sql, types));
+        return match txn.ask(describe).await?.1.pop() {
+            Some(Reply::Columns(columns)) => Ok(Answer { columns: columns.unwrap_or_default(), ..Answer::default() }),
+            _ => Err(Error::protocol("a shard sent an unexpected description")),
+        };
+    };
+    let parameters = &question.parameters(parameters);
+    let statement = Statement { text: "", tokens: &[], shape: 0 };
+    let shards =
+        footprint.possible_shards(&Arguments { statement: &statement, parameters, types }, &txn.topology().map);
+    let request = Request { sql, types, parameters, result_formats: &[] };
+    let ask = |connection: &mut Connection| as_role(role.as_deref(), connection, |own| own.send(&request));
+    // No other shard has what the question may be about, such as a temporary view.
+    if footprint.needs_home && !txn.participants().is_empty() {
+        txn.join_one(ShardId::HOME, Access::Read).await?;
+    }
+    let replies = match shards.iter().next() {
+        Some(shard) => txn.ask_near(shard, ask).await?,
+        None => txn.ask(ask).await?.1,
+    };
+    Ok(Answer { rows: Reply::text_rows(&replies)?, ..Answer::default() })
 }

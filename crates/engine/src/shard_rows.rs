@@ -15,13 +15,23 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::wire::Format;
 use shardwire_base::wire::frontend::Subject;
 use shardwire_cluster::connection::{Connection, Reply, ReplyAction, Request};
+use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
 
 /// The size of the first batch, which is small because the size of the rows is not known yet. A paused stream holds one
 /// batch in memory.
 const FIRST_BATCH_ROWS: usize = 16;
-const BATCH_ROWS: usize = 256;
 const BATCH_BYTES: usize = 1 << 20;
+
+/// How a statement's rows are fetched.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    AtOnce,
+    /// In batches, since the client may stop or run other statements in between.
+    Client,
+    /// In large batches, between which the shard is sent rows.
+    Exchange,
+}
 
 pub struct ShardRows {
     shard: ShardId,
@@ -32,6 +42,7 @@ pub struct ShardRows {
     /// The budget that `buffered` is charged to, until it is empty.
     budget: Option<Budget>,
     batch_bytes: usize,
+    batch_rows: usize,
     widest_row: usize,
     state: FetchState,
 }
@@ -46,14 +57,36 @@ impl ShardRows {
     /// Sends the request to a shard that the transaction has joined. With `paced`, the statement takes its snapshot now
     /// but runs only as batches of rows are asked for, and the command tag counts only the last batch.
     pub async fn open(txn: &mut Transaction, shard: ShardId, request: &Request<'_>, paced: bool) -> Result<Self> {
-        let portal = paced.then(|| (txn.new_portal_name(), request.result_formats.to_vec()));
+        Self::open_as(None, txn, shard, request, if paced { Pace::Client } else { Pace::AtOnce }).await
+    }
+
+    /// Postgres checks rights and picks policies when it opens a portal, so those are `role`'s. The statement then runs
+    /// as the client, as the query of a view does.
+    pub async fn open_as(
+        role: Option<&str>,
+        txn: &mut Transaction,
+        shard: ShardId,
+        request: &Request<'_>,
+        pace: Pace,
+    ) -> Result<Self> {
+        let batch_rows = if pace == Pace::Client { 256 } else { 4096 };
+        let portal =
+            (pace != Pace::AtOnce || role.is_some()).then(|| (txn.new_portal_name(), request.result_formats.to_vec()));
         let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4);
         let (connection, buffered) = (txn.connection(shard)?, VecDeque::new());
-        let mut rows =
-            Self { shard, portal, buffered, budget: None, batch_bytes, widest_row: 0, state: FetchState::Fetching };
+        let mut rows = Self {
+            shard,
+            portal,
+            buffered,
+            budget: None,
+            batch_bytes,
+            batch_rows,
+            widest_row: 0,
+            state: FetchState::Fetching,
+        };
         match &rows.portal {
             Some((name, _)) => {
-                connection.open_portal(name.as_bytes(), request);
+                as_role(role, connection, |connection| connection.open_portal(name.as_bytes(), request));
                 rows.state = FetchState::Suspended;
             }
             None => connection.send(request),
@@ -110,7 +143,8 @@ impl ShardRows {
 
     fn fetch(&mut self, connection: &mut Connection) {
         if let Some((name, formats)) = &self.portal {
-            let rows = self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS).clamp(1, BATCH_ROWS);
+            let rows =
+                self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS).clamp(1, self.batch_rows);
             connection.execute(name.as_bytes(), rows as u32, formats, ReplyAction::Keep);
         }
         self.state = FetchState::Fetching;
@@ -128,4 +162,13 @@ impl ShardRows {
         }
         Ok(None)
     }
+}
+
+/// Queues requests that are made under another role, if one is given.
+pub fn as_role(role: Option<&str>, connection: &mut Connection, queue: impl FnOnce(&mut Connection)) {
+    let Some(role) = role else { return queue(connection) };
+    let remember = "pg_catalog.set_config('shardwire.role', pg_catalog.current_setting('role'), true)";
+    connection.run(&format!("SELECT {remember}, pg_catalog.set_config('role', {}, true)", quote::literal(role)));
+    queue(connection);
+    connection.run("SELECT pg_catalog.set_config('role', pg_catalog.current_setting('shardwire.role'), true)");
 }

@@ -19,15 +19,18 @@ const KEYWORDS: [(&str, &str); 5] = [
 /// The statement with the clock read from `$first` and the parameter after it. `None` if it reads no clock.
 pub fn pin(statement: &Statement, first: usize) -> Option<String> {
     let mut edits = Edits::default();
-    for at in 0..statement.tokens.len() {
-        let Some((span, parameter, target)) = function(statement, at).or_else(|| keyword(statement, at)) else {
-            continue;
-        };
+    readings(statement, first).for_each(|(span, sql)| edits.replace(span, sql));
+    (!edits.is_empty()).then(|| edits.apply(statement))
+}
+
+/// Each place where the statement reads the clock, in order, with the SQL that reads the parameter instead.
+pub(crate) fn readings(statement: &Statement, first: usize) -> impl Iterator<Item = (Span, String)> {
+    (0..statement.tokens.len()).filter_map(move |at| {
+        let (span, parameter, target) = function(statement, at).or_else(|| keyword(statement, at))?;
         // The `ELSE` keeps the column's name, and the `CAST` makes it legal in `FROM`.
         let (original, number) = (statement.slice(span.range()), first + parameter);
-        edits.replace(span, format!("CAST(CASE WHEN true THEN ${number}::{target} ELSE {original} END AS {target})"));
-    }
-    (!edits.is_empty()).then(|| edits.apply(statement))
+        Some((span, format!("CAST(CASE WHEN true THEN ${number}::{target} ELSE {original} END AS {target})")))
+    })
 }
 
 fn function(statement: &Statement, at: usize) -> Option<(Span, usize, String)> {

@@ -25,17 +25,22 @@ impl Explain {
         context: &Context,
         probes: &mut Probes,
     ) -> Result<Self> {
-        if !options.is_text {
+        if options.format.is_none() {
             return Err(Error::refused(
-                "EXPLAIN of a statement over several shards has only the text format",
-                "Leave out the FORMAT option, or give the shard key.",
+                "EXPLAIN of a statement over several shards has only the formats TEXT and JSON",
+                "Ask for one of those, or give the shard key.",
             ));
         }
         let explained = OwnedStatement::new(options.explained(statement).sql())?;
         let inner = explained.statement();
         let (route, footprint) =
             (crate::router::route(&inner, context)?, Locality::of(inner.sql(), context)?.footprint);
-        let node = node::plan_query(&inner, context, probes).map(Box::new);
+        probes.is_explaining = true;
+        // A shard's error has ended the transaction, so only the router's own can wait until the plan is needed.
+        let node = match node::plan_query(&inner, context, probes) {
+            Err(error) if error.is_from_postgres() => return Err(error),
+            planned => planned.map(Box::new),
+        };
         Ok(Self { options, explained, route, footprint, node })
     }
 

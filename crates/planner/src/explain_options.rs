@@ -7,9 +7,16 @@ pub struct ExplainOptions {
     /// In tokens, with the keyword.
     pub length: usize,
     pub analyzes: bool,
-    pub is_text: bool,
+    /// `None` for one that the router cannot write.
+    pub format: Option<ExplainFormat>,
     pub is_verbose: bool,
     pub shows_costs: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExplainFormat {
+    Text,
+    Json,
 }
 
 impl ExplainOptions {
@@ -32,7 +39,11 @@ impl ExplainOptions {
             analyzes: last("analyze analyse").is_some_and(is_on),
             is_verbose: last("verbose").is_some_and(is_on),
             shows_costs: last("costs").is_none_or(is_on),
-            is_text: last("format").is_none_or(|at| value(at) == "text"),
+            format: match last("format").map(value).as_deref() {
+                None | Some("text") => Some(ExplainFormat::Text),
+                Some("json") => Some(ExplainFormat::Json),
+                Some(_) => None,
+            },
         })
     }
 

@@ -13,6 +13,8 @@ mod footprint;
 mod key_column;
 mod node;
 mod outline;
+#[cfg(test)]
+mod plan_files;
 mod policy_checks;
 mod probes;
 pub mod read;
@@ -28,12 +30,12 @@ mod value;
 pub mod write;
 mod write_target;
 
-pub use self::explain_options::ExplainOptions;
+pub use self::explain_options::{ExplainFormat, ExplainOptions};
 pub use self::footprint::{Confinement, Footprint, Keys, Purpose};
 pub use self::key_column::KeyColumn;
 pub use self::node::{Kind, Node, Plan, plan};
 pub use self::outline::{Outline, shard_list};
-pub use self::probes::Probes;
+pub use self::probes::{Answer, Probes, Question, Wanted};
 pub use self::read::{Finish, Locality, Read};
 pub use self::route::Route;
 pub use self::setting_route::{SettingKeys, SettingRoute};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::copy::{self, CopyIn, CopyOut};
 use super::ddl::{self, Ddl};
 use super::explain::Explain;
-use super::read::Step;
+use super::read::Observations;
 use super::write::{self, Write};
 use super::{Arguments, Context, ExplainOptions, Outline, Probes, Read};
 use shardwire_base::error::Result;
@@ -16,6 +16,8 @@ use shardwire_sql::parse::{self, Body, Query};
 #[derive(Debug)]
 pub struct Plan {
     pub root: Node,
+    /// It was chosen by statistics or rights, which change without the schema.
+    pub is_perishable: bool,
 }
 
 #[derive(Debug)]
@@ -39,7 +41,6 @@ pub enum Kind {
     Explain,
 }
 
-/// The result counts only once `probes` wants nothing more.
 pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Plan> {
     let root = match ExplainOptions::read(statement) {
         Some(options) => Node::Explain(Explain::plan(statement, options, context, probes)?),
@@ -50,7 +51,7 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
         None if ddl::claims(statement, context) => Node::Ddl(ddl::plan(statement, context)?),
         None => plan_query(statement, context, probes)?,
     };
-    Ok(Plan { root })
+    Ok(Plan { root, is_perishable: probes.is_perishable })
 }
 
 pub(super) fn plan_query(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Node> {
@@ -67,9 +68,7 @@ pub(super) fn plan_query(statement: &Statement, context: &Context, probes: &mut 
 impl Plan {
     pub fn kind(&self) -> Kind {
         match &self.root {
-            Node::Read(read) if matches!(read.step, Step::Merge(_)) && read.prelude.subqueries.is_empty() => {
-                Kind::Merge
-            }
+            Node::Read(read) if read.steps.exchanges.is_empty() => Kind::Merge,
             Node::Read(_) => Kind::Gather,
             Node::Explain(_) => Kind::Explain,
             Node::Ddl(_) => Kind::Ddl,
@@ -103,10 +102,9 @@ impl Plan {
 }
 
 impl Node {
-    /// `notes` gives more lines for the part that runs some SQL.
-    pub fn outline(&self, arguments: &Arguments, map: &ShardMap, notes: &dyn Fn(&str) -> Vec<String>) -> Outline {
+    pub fn outline(&self, arguments: &Arguments, map: &ShardMap, observed: Observations) -> Outline {
         match self {
-            Self::Read(read) => read.outline(arguments, map, notes),
+            Self::Read(read) => read.outline(arguments, map, observed),
             Self::Explain(_) => Outline::new("Explain"),
             Self::Ddl(ddl) => ddl.outline(map),
             Self::Write(write) => write.outline(arguments, map),

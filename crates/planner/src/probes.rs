@@ -1,87 +1,118 @@
-//! How the planner learns column types without doing I/O: it notes what it wants described, and is run again.
+//! How the planner learns what only Postgres knows, such as column types and row counts, without doing I/O itself.
+//!
+//! It puts each [`Question`] to a function of the caller's, and waits for the answer.
 
 use foldhash::HashMap;
 
+use super::Footprint;
 use super::bind::too_complex;
-use shardwire_base::error::{Error, Result};
-use shardwire_base::wire::Column;
+use shardwire_base::error::Result;
+use shardwire_base::type_oid;
+use shardwire_base::wire::{Column, Format, Parameter, Parameters};
 
-/// A round answers every question that is open, and only deep nesting opens many in turn.
-const MOST_ROUNDS: usize = 100;
-/// The SQL that one round may derive from a statement: this much, and [`MOST_COPIES`] times its longest text.
-const FREE_BYTES: usize = 16 << 20;
+/// The SQL that may be derived from a statement: this much, and [`MOST_COPIES`] times its longest piece.
+const FREE_BYTES: usize = 32 << 20;
 const MOST_COPIES: usize = 64;
 
-/// A query and the types of its parameters.
-pub type Probe = (String, Vec<u32>);
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub sql: String,
+    /// Those of its parameters: the client's first, whose values it is run with.
+    pub types: Vec<u32>,
+    /// The role to ask as, if not the client's own.
+    pub role: Option<String>,
+    pub wanted: Wanted,
+}
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug)]
+pub enum Wanted {
+    /// The query's description. It is not run.
+    Columns,
+    /// Its rows as text, from one of the shards that this needs.
+    Rows(Footprint),
+}
+
+/// Only what was wanted is filled in.
+#[derive(Clone, Debug, Default)]
+pub struct Answer {
+    pub columns: Vec<Column>,
+    pub rows: Vec<Vec<Option<String>>>,
+}
+
 pub struct Probes {
-    answers: HashMap<Probe, Vec<Column>>,
-    wanted: Vec<Probe>,
-    rounds: usize,
-    /// The SQL that this round has planned or asked about, and the longest piece of it.
+    ask: Box<dyn FnMut(Question) -> Result<Answer>>,
+    /// By the SQL, the types and the role.
+    answers: HashMap<(String, Vec<u32>, Option<String>), Answer>,
+    /// The SQL that was planned or asked about, and the longest piece of it.
     bytes: usize,
     longest: usize,
+    /// The plan will be shown, so it needs estimates even where no choice depends on them.
+    pub is_explaining: bool,
+    /// An answer may change without a change to the schema.
+    pub(crate) is_perishable: bool,
+}
+
+impl Question {
+    /// The client's values, and stand-ins for the parameters that the router adds. Among those, a time is the clock's.
+    pub fn parameters(&self, given: &Parameters) -> Vec<Parameter> {
+        let stand_in = |oid: &u32| {
+            if *oid == type_oid::TIMESTAMPTZ {
+                Parameter::text("now")
+            } else {
+                Parameter { value: None, format: Format::Text }
+            }
+        };
+        self.types.iter().enumerate().map(|(at, oid)| given.get(at).cloned().unwrap_or_else(|| stand_in(oid))).collect()
+    }
 }
 
 impl Probes {
-    /// The columns of a query. Until it is described this is an error, which the next round of planning is spared.
-    pub fn columns(&mut self, sql: &str, parameter_types: &[u32]) -> Result<Vec<Column>> {
-        self.ask(sql, parameter_types).ok_or_else(undescribed)
-    }
-
-    /// For a planner that can go on and find more to ask in the same round.
-    pub fn ask(&mut self, sql: &str, parameter_types: &[u32]) -> Option<Vec<Column>> {
-        self.charge(sql).ok()?;
-        let probe = (sql.to_owned(), parameter_types.to_vec());
-        let columns = self.answers.get(&probe).cloned();
-        if columns.is_none() {
-            self.wanted.push(probe);
+    pub fn new(ask: impl FnMut(Question) -> Result<Answer> + 'static) -> Self {
+        Self {
+            ask: Box::new(ask),
+            answers: HashMap::default(),
+            bytes: 0,
+            longest: 0,
+            is_explaining: false,
+            is_perishable: false,
         }
-        columns
     }
 
-    /// Counts SQL that the planner works on. Once this fails, so does the whole round.
-    pub fn charge(&mut self, sql: &str) -> Result<()> {
-        if !self.is_spent() {
-            self.bytes += sql.len();
-            self.longest = self.longest.max(sql.len());
+    /// The columns of a query.
+    pub fn columns(&mut self, sql: &str, types: &[u32]) -> Result<Vec<Column>> {
+        self.columns_for(sql, types, None)
+    }
+
+    pub(crate) fn columns_for(&mut self, sql: &str, types: &[u32], role: Option<&str>) -> Result<Vec<Column>> {
+        Ok(self.answer(sql, types, role, Wanted::Columns)?.columns)
+    }
+
+    pub(crate) fn rows(
+        &mut self,
+        sql: &str,
+        types: &[u32],
+        role: Option<&str>,
+        footprint: &Footprint,
+    ) -> Result<Vec<Vec<Option<String>>>> {
+        self.is_perishable = true;
+        Ok(self.answer(sql, types, role, Wanted::Rows(footprint.clone()))?.rows)
+    }
+
+    fn answer(&mut self, sql: &str, types: &[u32], role: Option<&str>, wanted: Wanted) -> Result<Answer> {
+        self.charge(sql.len())?;
+        let key = (sql.to_owned(), types.to_vec(), role.map(str::to_owned));
+        if let Some(known) = self.answers.get(&key) {
+            return Ok(known.clone());
         }
-        if self.is_spent() { Err(too_complex()) } else { Ok(()) }
+        let (sql, types, role) = key.clone();
+        let answer = (self.ask)(Question { sql, types, role, wanted })?;
+        self.answers.insert(key, answer.clone());
+        Ok(answer)
     }
 
-    fn is_spent(&self) -> bool {
-        self.bytes > FREE_BYTES + MOST_COPIES * self.longest
+    /// Counts SQL that the planner works on, and fails once that is out of all proportion to the statement.
+    pub fn charge(&mut self, bytes: usize) -> Result<()> {
+        (self.bytes, self.longest) = (self.bytes + bytes, self.longest.max(bytes));
+        if self.bytes > FREE_BYTES + MOST_COPIES * self.longest { Err(too_complex()) } else { Ok(()) }
     }
-
-    /// How many questions of this round are open.
-    pub fn open(&self) -> usize {
-        self.wanted.len()
-    }
-
-    /// Ends the round if more than `before` are open, so that nothing is asked for a plan that may not be needed.
-    pub fn await_answers(&self, before: usize) -> Result<()> {
-        if self.open() > before { Err(undescribed()) } else { Ok(()) }
-    }
-
-    /// What the last round lacked. Its result counts only if this is empty.
-    pub fn take_wanted(&mut self) -> Result<Vec<Probe>> {
-        self.rounds += 1;
-        if self.rounds > MOST_ROUNDS || self.is_spent() {
-            return Err(too_complex());
-        }
-        self.bytes = 0;
-        self.wanted.sort_unstable();
-        self.wanted.dedup();
-        Ok(std::mem::take(&mut self.wanted))
-    }
-
-    pub fn answer(&mut self, probe: Probe, columns: Vec<Column>) {
-        self.answers.insert(probe, columns);
-    }
-}
-
-fn undescribed() -> Error {
-    Error::internal("a query was planned before it was described")
 }

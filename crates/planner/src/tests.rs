@@ -1,4 +1,4 @@
-//! Where statements are routed, without a server. `tests/integration/reads.rs` has the plans over several shards.
+//! Where statements are routed, without a server. `plan_files.rs` has the plans over several shards.
 
 use super::*;
 use shardwire_base::placement::{ColoId, Key};

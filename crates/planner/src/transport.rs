@@ -121,6 +121,24 @@ impl Transport {
         Styles { dates: any(|column| column.styles.dates), numbers: any(|column| column.styles.numbers) }
     }
 
+    /// SQL for the type of each array's elements.
+    pub fn element_names(&self) -> impl Iterator<Item = &str> {
+        self.columns.iter().map(|column| &*column.element_sql)
+    }
+
+    /// The expression that turns the element `c1`, `c2` or so back into its column's value.
+    pub fn value(&self, at: usize, with_modifier: bool) -> String {
+        let column = &self.columns[at];
+        let modifier = if with_modifier { &*column.modifier } else { "" };
+        let is_as_sent = column.form == Form::Binary && modifier.is_empty();
+        let cast = if is_as_sent { String::new() } else { format!("::{}{modifier}", column.sql) };
+        match column.form {
+            // A cast would obey `xmloption`.
+            Form::Xml => format!("XMLPARSE(CONTENT c{}){cast}", at + 1),
+            _ => format!("c{}{cast}", at + 1),
+        }
+    }
+
     /// A query for the rows, as columns `c1`, `c2` and so on, from the arrays in `$first` and the parameters after it.
     pub fn select(&self, first: usize) -> String {
         self.select_as(first, true, |at| format!("AS c{}", at + 1))
@@ -131,17 +149,7 @@ impl Transport {
         let list = |text: &dyn Fn(usize, &Carried) -> String| {
             self.columns.iter().enumerate().map(|(at, column)| text(at, column)).collect::<Vec<_>>().join(", ")
         };
-        let values = list(&|at, column| {
-            let modifier = if with_modifiers { &*column.modifier } else { "" };
-            let is_as_sent = column.form == Form::Binary && modifier.is_empty();
-            let cast = if is_as_sent { String::new() } else { format!("::{}{modifier}", column.sql) };
-            let value = match column.form {
-                // A cast would obey `xmloption`.
-                Form::Xml => format!("XMLPARSE(CONTENT c{})", at + 1),
-                _ => format!("c{}", at + 1),
-            };
-            format!("{value}{cast} {}", suffix(at)).trim_end().to_owned()
-        });
+        let values = list(&|at, _| format!("{} {}", self.value(at, with_modifiers), suffix(at)).trim_end().to_owned());
         let array = |at: usize, column: &Carried| format!("${}::{}[]", first + at, column.element_sql);
         let rows = match self.columns.iter().any(|column| column.is_row) {
             true => format!("(SELECT {})", list(&|at, column| format!("pg_catalog.unnest({})", array(at, column)))),

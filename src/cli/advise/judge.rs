@@ -153,8 +153,7 @@ impl<'s> Judge<'s> {
 
     async fn plan(&self, statement: &Statement<'_>, route: &Route) -> Result<(Cost, Vec<String>)> {
         let types = if route.describable { self.parameter_types(statement).await? } else { Vec::new() };
-        let context = Context { parameter_types: &types, ..self.source.context() };
-        let cost = match plan_by(statement, &context, &self.source.session).await?.kind() {
+        let cost = match plan_by(self.source.planning(statement, types), &[], &self.source.session).await?.kind() {
             Kind::Merge | Kind::Explain => Cost::Merged,
             Kind::Gather => Cost::Gathered,
             Kind::Write | Kind::Copy => Cost::DistributedWrite,

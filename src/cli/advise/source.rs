@@ -1,6 +1,7 @@
 //! The unsharded database, seen as the candidate config would see it. The connection is read-only.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use tokio_postgres::types::Type;
 
@@ -14,7 +15,9 @@ use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::load_catalog;
 use shardwire_cluster::setup;
 use shardwire_cluster::shard::Shard;
+use shardwire_engine::planner_thread::Planning;
 use shardwire_planner::Context;
+use shardwire_sql::lexer::Statement;
 
 /// Row security would hide rows from the count in silence, and a lock would hang it.
 const SETTINGS: &str = "SET default_transaction_read_only = on; SET row_security = off; SET lock_timeout = '10s';
@@ -22,7 +25,7 @@ const SETTINGS: &str = "SET default_transaction_read_only = on; SET row_security
 
 pub struct SourceDatabase {
     pub session: ControlSession,
-    pub catalog: Catalog,
+    pub catalog: Arc<Catalog>,
     pub map: ShardMap,
     search_path: Vec<String>,
 }
@@ -54,7 +57,11 @@ impl SourceDatabase {
             session.query_typed(sql, &[(path, Type::TEXT)]).await?;
         }
         let row = session.query_typed_one("SELECT pg_catalog.current_schemas(false)::pg_catalog.text[]", &[]).await?;
-        Ok(Self { search_path: row.try_get(0)?, session, catalog, map: topology.map })
+        Ok(Self { search_path: row.try_get(0)?, session, catalog: Arc::new(catalog), map: topology.map })
+    }
+
+    pub fn planning(&self, statement: &Statement, types: Vec<u32>) -> Planning {
+        Planning::start(statement, Arc::clone(&self.catalog), self.map.clone(), self.search_path.clone(), types)
     }
 
     pub fn context(&self) -> Context<'_> {

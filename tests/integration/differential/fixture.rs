@@ -29,11 +29,13 @@ column = "device_id"
 pub struct Variant {
     pub shards: usize,
     pub database_options: &'static str,
+    pub server_options: &'static str,
     pub more_schema: &'static str,
     pub more_rows: &'static str,
 }
 
-pub const STANDARD: Variant = Variant { shards: 3, database_options: "", more_schema: "", more_rows: "" };
+pub const STANDARD: Variant =
+    Variant { shards: 3, database_options: "", server_options: "", more_schema: "", more_rows: "" };
 
 pub struct Fixture {
     pub router: Router,
@@ -60,20 +62,20 @@ impl Template {
     }
 
     pub async fn copy(&self) -> Fixture {
-        Fixture::start(self.cluster.copy().await, self.plain.copy().await, self.original.clone()).await
+        Fixture::start(self.cluster.copy().await, self.plain.copy().await, self.original.clone(), "").await
     }
 }
 
 impl Fixture {
     /// The schema and the rows are put straight in place. Only `setup` passes through the router.
     pub async fn new(variant: &Variant, setup: &[Statement]) -> Self {
-        let Variant { shards, database_options, more_schema, more_rows } = *variant;
+        let Variant { shards, database_options, server_options, more_schema, more_rows } = *variant;
         let cluster = Cluster::with_options(shards, database_options).await;
         let plain = Cluster::with_options(1, database_options).await;
         plain.stop_tracking().await;
         cluster.on_each(&format!("{SCHEMA}{more_schema}")).await;
         plain.on_each(&format!("{SCHEMA}{more_schema}{ROWS}{more_rows}")).await;
-        let mut fixture = Self::start(cluster, plain, Stored::default()).await;
+        let mut fixture = Self::start(cluster, plain, Stored::default(), server_options).await;
         fixture.router.connect().await.run("SELECT 1").await;
         fixture.original = Stored::read(&mut fixture.plain_wire).await;
         fixture.restore().await;
@@ -87,8 +89,11 @@ impl Fixture {
         fixture
     }
 
-    async fn start(cluster: Cluster, plain: Cluster, original: Stored) -> Self {
-        let config = Config::new(&cluster).database(&format!("reference_tables = {REFERENCE_TABLES:?}")).append(RULES);
+    async fn start(cluster: Cluster, plain: Cluster, original: Stored, server_options: &str) -> Self {
+        let config = Config::new(&cluster)
+            .server(server_options)
+            .database(&format!("reference_tables = {REFERENCE_TABLES:?}"))
+            .append(RULES);
         let router = Router::start(config).await;
         let shard_wires = join_all(cluster.urls().iter().map(|url| Wire::connect(url))).await;
         Self { router, shard_wires, plain_wire: Wire::connect(&plain.url(0)).await, cluster, plain, original }

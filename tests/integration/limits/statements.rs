@@ -201,5 +201,5 @@ async fn explain_plans_a_subquery_that_reads_a_cte() {
     let setup = Setup::new(|config| config).await;
     let sql = "WITH b AS (SELECT id FROM notes) SELECT count(*) FROM notes WHERE id > (SELECT avg(id) FROM b)";
     let plan = setup.router.config().run(&["explain", sql]).await.success();
-    assert!(plan.contains("sum(id)"), "{plan}");
+    assert!(plan.contains(r#"sum("b"."id")"#), "{plan}");
 }

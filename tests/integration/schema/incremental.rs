@@ -177,7 +177,10 @@ async fn a_session_keeps_its_own_tables_while_the_shared_schema_changes() {
 async fn a_cluster_without_the_log_of_objects_gains_it_and_follows_routers_that_do_not_write_it() {
     let mut setup = Setup::new().await;
     setup.router.kill();
-    setup.cluster.on_each("DROP FUNCTION shardwire.objects_changed; DROP TABLE shardwire.changed_objects").await;
+    setup
+        .cluster
+        .on_each("DROP FUNCTION shardwire.objects_changed; DROP TABLE shardwire.changed_objects, shardwire.migrations")
+        .await;
     setup.router.restart().await;
     setup.router.connect().await.run("CREATE TABLE notes (shard_key varchar)").await;
     let database = follower(&setup.router).await;

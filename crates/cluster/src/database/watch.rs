@@ -65,7 +65,7 @@ impl RouterRegistration {
             newer = registration.newer_than(current, server).await?.or(newer);
             let current = newer.as_ref().unwrap_or(topology);
             if current.has(&registration.home) {
-                registration.in_time(change_log::upgrade(&registration.session)).await??;
+                registration.in_time(crate::store::migrate(&*registration.session)).await??;
                 if registration.look().await?.is_resharding {
                     registration.lift_abandoned_retirement(current).await?;
                     registration.keep_alive_during(setup::repair_sequences(current)).await?;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OnceCell};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Login, ServerConfig, ShardUrl};
@@ -62,6 +62,7 @@ pub struct Shard {
     timeline: Mutex<Option<u32>>,
     /// Notified to run the next probe at once.
     pub(crate) suspect: Notify,
+    migrated: OnceCell<()>,
 }
 
 impl Shard {
@@ -88,12 +89,23 @@ impl Shard {
             severed: Mutex::default(),
             timeline: Mutex::default(),
             suspect: Notify::new(),
+            migrated: OnceCell::new(),
         })
     }
 
     /// A shard for each URL, numbered by position, whose identity is not checked.
     pub fn unclaimed(urls: &[ShardUrl], server: &ServerConfig) -> Result<Vec<Arc<Self>>> {
         urls.iter().zip(0..=u16::MAX).map(|(url, id)| Self::new(ShardId(id), url.clone(), None, server)).collect()
+    }
+
+    /// Brings its `shardwire` schema up to date. This waits for the first use of what a migration adds, so that a shard
+    /// which is down when the router starts is migrated too.
+    pub async fn migrate(&self) -> Result<()> {
+        let migrate = async || {
+            let client = self.control().await?;
+            Ok::<_, Error>(crate::store::migrate(&**client).await?)
+        };
+        self.migrated.get_or_try_init(migrate).await.map_err(|error| self.tag_error(error)).copied()
     }
 
     pub fn url(&self) -> ShardUrl {

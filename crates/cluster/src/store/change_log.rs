@@ -6,7 +6,6 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error, GenericClient};
 
-use super::AdvisoryLock;
 use shardwire_catalog::Oid;
 
 /// Tells every router which objects changed, once the transaction commits. Runs on the home shard, with the secret and
@@ -73,21 +72,4 @@ impl LogPosition {
             advanced => Ok(advanced?.1),
         }
     }
-}
-
-/// Adds `changed_objects` to a home shard that was set up by 0.1.0. Routers of that release go on working.
-pub async fn upgrade(home: &Client) -> Result<(), Error> {
-    let is_needed = "SELECT FROM shardwire.identity WHERE to_regclass('shardwire.changed_objects') IS NULL";
-    if home.query_typed_opt(is_needed, &[]).await?.is_some() {
-        let (lock, objects, revoke) =
-            (AdvisoryLock::Upgrade, include_str!("changed_objects.sql"), include_str!("revoke.sql"));
-        let script = format!(
-            "SELECT pg_advisory_xact_lock({lock});
-             SELECT set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
-             WHERE oid = 'shardwire.identity'::regclass;
-             {objects} {revoke}"
-        );
-        home.batch_execute(&script).await?;
-    }
-    Ok(())
 }

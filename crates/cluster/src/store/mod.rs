@@ -1,6 +1,7 @@
 //! The `shardwire` schema on the shards. What is stored there is the truth, and the config is checked against it.
 
 pub mod change_log;
+mod migrations;
 
 use std::path::Path;
 
@@ -9,6 +10,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, GenericClient};
 
+pub use self::migrations::migrate;
 use crate::config::{Secret, ShardUrl};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Epoch, Layout, Rules, ShardId, ShardMap};
@@ -34,8 +36,8 @@ pub enum AdvisoryLock {
     Present,
     /// Held, on any shard, by whoever waits for that shard's synchronous standbys to catch up.
     Standby,
-    /// Held by whoever adds to the schema of an earlier release.
-    Upgrade,
+    /// Held, on any shard, by whoever migrates that shard's `shardwire` schema.
+    Migration,
 }
 
 impl AdvisoryLock {
@@ -89,19 +91,13 @@ impl ShardIdentity {
 
     /// Creates the schema if need be, and writes this identity into it.
     pub async fn claim(&self, client: &impl GenericClient, secret: &Secret) -> Result<()> {
-        let schema = [
-            include_str!("schema.sql"),
-            include_str!("decisions.sql"),
-            include_str!("changed_objects.sql"),
-            include_str!("revoke.sql"),
-        ]
-        .concat();
+        let schema = [include_str!("schema.sql"), include_str!("decisions.sql"), include_str!("revoke.sql")].concat();
         client
             .batch_execute(&format!("SET LOCAL synchronous_commit = on; {schema} DELETE FROM shardwire.identity"))
             .await?;
         let sql = "INSERT INTO shardwire.identity (format, cluster, shard, token, secret) VALUES ($1, $2, $3, $4, $5)";
         client.execute(sql, &[&FORMAT, &self.cluster, &i32::from(self.shard.0), &self.token, &secret.expose()]).await?;
-        Ok(())
+        Ok(migrate(client).await?)
     }
 }
 

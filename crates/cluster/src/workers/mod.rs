@@ -96,7 +96,11 @@ fn open_ring() -> Option<Ring> {
 fn start_worker(number: u16, open_ring: fn() -> Option<Ring>) -> io::Result<Handle> {
     let pump = Arc::<Pump>::default();
     let sleeper = Arc::clone(&pump);
-    let runtime = Builder::new_current_thread().enable_all().on_thread_park(move || sleeper.count_sleep()).build()?;
+    let runtime = Builder::new_current_thread()
+        .thread_stack_size(shardwire_sql::STACK_BYTES)
+        .enable_all()
+        .on_thread_park(move || sleeper.count_sleep())
+        .build()?;
     let handle = runtime.handle().clone();
     std::thread::Builder::new().name(format!("worker {number}")).stack_size(shardwire_sql::STACK_BYTES).spawn(
         move || {

@@ -16,7 +16,7 @@ pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Resu
         let owned = OwnedStatement::new(sql)?;
         let (statement, description) = (owned.statement(), txn.describe(sql, parameter_types).await?);
         let columns = description.columns.as_deref();
-        let plan = planning::plan_uncached(&statement, parameter_types, txn).await?;
+        let plan = planning::plan_uncached(&statement, parameters, parameter_types, txn).await?;
         let mut execution = Execution {
             txn,
             statement,

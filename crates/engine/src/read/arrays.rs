@@ -6,12 +6,11 @@ use super::exact_text::{check_settings, float_array};
 use crate::budget::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_base::wire::{Parameter, Reader, backend};
+use shardwire_base::wire::{Parameter, backend};
 use shardwire_planner::Transport;
 use shardwire_txn::transaction::Transaction;
 
-/// Dimensions, flags, element type, length and lower bound.
-const HEADER_BYTES: usize = 20;
+/// The header has dimensions, flags, element type, length and lower bound.
 const LENGTH_AT: usize = 12;
 
 pub struct Arrays {
@@ -19,7 +18,9 @@ pub struct Arrays {
     holds_float_arrays: Vec<bool>,
     columns: Vec<BytesMut>,
     rows: u32,
-    budget: Budget,
+    bytes: usize,
+    /// `None` if whoever fills them bounds their size.
+    budget: Option<Budget>,
 }
 
 impl Arrays {
@@ -31,17 +32,29 @@ impl Arrays {
     /// The transaction must have joined the shards that produce and receive the rows, and have no reply in flight.
     pub(super) async fn charged_to(budget: Budget, transport: &Transport, txn: &mut Transaction) -> Result<Self> {
         check_settings(transport, txn).await?;
-        Ok(Self::empty(transport.element_types(), transport.float_arrays(), budget))
+        Ok(Self { budget: Some(budget), ..Self::uncharged(transport) })
+    }
+
+    pub(super) fn uncharged(transport: &Transport) -> Self {
+        Self::empty(transport.element_types(), transport.float_arrays(), None)
+    }
+
+    pub(super) fn rows(&self) -> u64 {
+        self.rows.into()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// Empty arrays for the same columns, with a budget of their own.
     pub fn another(&self, txn: &Transaction) -> Self {
-        Self::empty(self.elements.clone(), self.holds_float_arrays.clone(), Budget::new(txn))
+        Self::empty(self.elements.clone(), self.holds_float_arrays.clone(), Some(Budget::new(txn)))
     }
 
-    fn empty(elements: Vec<u32>, holds_float_arrays: Vec<bool>, budget: Budget) -> Self {
+    fn empty(elements: Vec<u32>, holds_float_arrays: Vec<bool>, budget: Option<Budget>) -> Self {
         let columns = elements.iter().map(|&element| header(element)).collect();
-        Self { elements, holds_float_arrays, columns, rows: 0, budget }
+        Self { elements, holds_float_arrays, columns, rows: 0, bytes: 0, budget }
     }
 
     /// Adds a whole `DataRow` frame in the transport's formats.
@@ -54,24 +67,25 @@ impl Arrays {
             )
             .with_hint("Try again."));
         }
-        self.budget.charge(frame.len())?;
+        let mut bytes = frame.len();
         for ((column, &is_float_array), value) in self.columns.iter_mut().zip(&self.holds_float_arrays).zip(values) {
             match value? {
                 Some(binary) if is_float_array => {
                     let text = float_array(binary)?;
-                    self.budget.charge(text.len().saturating_sub(binary.len()))?;
+                    bytes += text.len().saturating_sub(binary.len());
                     put_element(column, Some(text.as_bytes()));
                 }
                 value => put_element(column, value),
             }
         }
-        self.rows += 1;
-        Ok(())
+        (self.rows, self.bytes) = (self.rows + 1, self.bytes + bytes);
+        self.budget.as_ref().map_or(Ok(()), |budget| budget.charge(bytes))
     }
 
     /// Returns the arrays as parameters, and starts empty ones.
     pub fn take(&mut self) -> Vec<Parameter> {
         let rows = std::mem::take(&mut self.rows);
+        self.bytes = 0;
         let columns = self.columns.iter_mut().zip(&self.elements);
         columns
             .map(|(column, &element)| Parameter::binary(close(std::mem::replace(column, header(element)), rows)))
@@ -93,20 +107,4 @@ fn put_element(array: &mut BytesMut, value: Option<&[u8]>) {
 fn close(mut array: BytesMut, length: u32) -> Bytes {
     array[LENGTH_AT..LENGTH_AT + 4].copy_from_slice(&length.to_be_bytes());
     array.freeze()
-}
-
-/// The different values in an array that was made here, unless there are more than `most`.
-pub(super) fn distinct_values(array: &[u8], most: usize) -> Option<Vec<&[u8]>> {
-    let mut reader = Reader(array.get(HEADER_BYTES..)?);
-    let mut values = foldhash::HashSet::default();
-    while !reader.0.is_empty() && values.len() <= most {
-        values.extend(reader.value().ok()?);
-    }
-    (values.len() <= most).then(|| values.into_iter().collect())
-}
-
-pub(super) fn array_of(element: u32, values: &[&[u8]]) -> Bytes {
-    let mut array = header(element);
-    values.iter().for_each(|value| put_element(&mut array, Some(value)));
-    close(array, values.len() as u32)
 }

@@ -7,20 +7,21 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::Run;
+use super::run::{Run, ShardStatement};
 use super::trace::Trace;
-use crate::shard_rows::ShardRows;
+use crate::shard_rows::{Pace, ShardRows};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Format;
+use shardwire_planner::read::Fragment;
 use shardwire_txn::transaction::Transaction;
 
 pub struct FanOut {
     streams: Vec<ShardStream>,
     /// The stream that gave the last row. It is polled first, since it likely has more buffered.
     current: usize,
-    trace: Option<(Arc<Trace>, String, Instant)>,
+    trace: Option<(Arc<Trace>, usize, Instant)>,
 }
 
 struct ShardStream {
@@ -32,28 +33,40 @@ struct ShardStream {
 }
 
 impl FanOut {
+    /// `fragment` is the part of the plan that the statements are, if they are one.
     pub(super) async fn open(
         txn: &mut Transaction,
         shards: &ShardSet,
-        run: &Run,
-        sql: &str,
+        run: &Run<'_>,
+        fragment: Option<&Fragment>,
+        statement: impl Fn(ShardId) -> Result<ShardStatement>,
         formats: &[Format],
-        paced: bool,
+        pace: Pace,
     ) -> Result<Self> {
         txn.cancel_handle().check()?;
         txn.join(shards, Access::Read).await?;
         let mut this = Self { streams: Vec::with_capacity(shards.len()), current: 0, trace: None };
+        let role = fragment.and_then(|fragment| fragment.role.as_deref());
         if let Some(trace) = &run.trace {
-            if !trace.note_plan(txn, shards, run.request(sql, &[])).await? {
+            // A plan shows the values of its parameters, which under another role may be rows that the client cannot read.
+            if let Some(shard) = shards.iter().next().filter(|_| role.is_none()) {
+                trace.note_plan(fragment, txn, shard, statement(shard)?.request(&[])).await?;
+            }
+            if !trace.runs() {
                 return Ok(this);
             }
-            this.trace = Some((Arc::clone(trace), sql.to_owned(), Instant::now()));
+            this.trace = Some((Arc::clone(trace), Trace::key(fragment), Instant::now()));
         }
         for shard in shards.iter() {
-            let rows = ShardRows::open(txn, shard, &run.request(sql, formats), paced).await?;
+            let rows = ShardRows::open_as(role, txn, shard, &statement(shard)?.request(formats), pace).await?;
             this.streams.push(ShardStream { shard, rows, count: 0, took: None });
         }
         Ok(this)
+    }
+
+    /// The shard that gave the last row of [`Self::next`].
+    pub fn origin(&self) -> Option<ShardId> {
+        self.streams.get(self.current).map(|stream| stream.shard)
     }
 
     pub fn len(&self) -> usize {
@@ -98,8 +111,8 @@ impl FanOut {
         while self.trace.is_some() && self.next(txn).await?.is_some() {}
         for ShardStream { shard, rows, count, took } in self.streams {
             rows.finish(txn).await?;
-            if let Some((trace, sql, _)) = &self.trace {
-                trace.note_visit(sql, shard, count, took.unwrap_or_default());
+            if let Some((trace, key, _)) = &self.trace {
+                trace.note_visit(*key, shard, count, took.unwrap_or_default());
             }
         }
         Ok(())

@@ -1,24 +1,31 @@
-//! Fetches what a statement needs before it can run, and adds it to the statement's parameters.
+//! Fetches what a write needs from other shards before it can run.
 
-use super::Run;
-use super::arrays::Arrays;
+use super::run::{Run, ShardStatement};
+use super::staging::Spools;
 use crate::budget::Budget;
-
 use crate::shard_rows::ShardRows;
-use shardwire_base::error::{Error, Result};
-
 use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardSet;
 use shardwire_base::wire::{Format, Parameter, Parameters, backend};
 use shardwire_cluster::connection::Request;
-use shardwire_planner::read::InitPlans;
 use shardwire_planner::{self as planner, Finish};
 use shardwire_txn::transaction::Transaction;
 
-/// The parameters of a statement, the client's first. They are charged to the budget until this is dropped.
+/// A write with the rows that it reads. They stay charged to the budget until this is dropped.
 pub struct Gathered {
-    pub parameters: Vec<Parameter>,
-    pub types: Vec<u32>,
+    pub statement: ShardStatement,
+    /// Those of the target's shards that may have rows to change.
+    pub shards: ShardSet,
+    spools: Spools,
     _budget: Budget,
+}
+
+impl Gathered {
+    /// To be called once the statement has run.
+    pub fn finish(self, txn: &mut Transaction) -> Result<()> {
+        self.spools.close(txn)
+    }
 }
 
 pub async fn gather(
@@ -27,11 +34,15 @@ pub async fn gather(
     parameters: &Parameters,
     types: &[u32],
 ) -> Result<Gathered> {
-    let mut run = Run::new(txn, parameters, types);
-    txn.join(&run.shards(&finish.sources, txn), Access::Read).await?;
-    run.prelude(&finish.prelude, txn).await?;
-    run.inputs(&finish.inputs, txn).await?;
-    Ok(Gathered { parameters: run.parameters, types: run.types, _budget: run.budget })
+    let (steps, topology) = (&finish.steps, txn.topology().clone());
+    let mut run = Run::new(steps, txn, parameters, types);
+    let mut shards = steps.shards(&run.arguments(), &topology.map);
+    if shards.is_empty() {
+        shards = ShardSet::one(txn.any_shard());
+    }
+    run.exchanges(&shards, txn).await?;
+    let (statement, shards) = (run.statement(&steps.root, run.site, "ALL")?, run.shards(&steps.root, &topology.map));
+    Ok(Gathered { statement, shards, _budget: run.budget.clone(), spools: run.into_spools() })
 }
 
 /// The values for [`planner::clock::pin`], from the first shard that the transaction holds.
@@ -43,31 +54,4 @@ pub async fn clock(txn: &mut Transaction) -> Result<[Parameter; 2]> {
     rows.finish(txn).await?;
     let values = backend::row_values(&row)?.map(|value| Ok(Parameter::binary(value?.unwrap_or_default().to_vec())));
     values.collect::<Result<Vec<_>>>()?.try_into().map_err(|_| Error::protocol("a shard did not tell the time"))
-}
-
-impl Run {
-    pub(super) async fn prelude(&mut self, prelude: &InitPlans, txn: &mut Transaction) -> Result<()> {
-        for check in &prelude.checks {
-            txn.query(txn.any_shard(), check, &[]).await?;
-        }
-        if prelude.reads_clock {
-            self.parameters.extend(clock(txn).await?);
-            self.types.extend(planner::clock::TYPES);
-        }
-        for subquery in &prelude.subqueries {
-            let mut arrays = Arrays::charged_to(self.budget.clone(), &subquery.transport, txn).await?;
-            let formats = subquery.transport.formats();
-            let mut run = self.clone();
-            run.parameters.truncate(subquery.parameters);
-            run.types.truncate(subquery.parameters);
-            let mut rows = Box::pin(run.open(&subquery.read, txn, &formats, false)).await?;
-            while let Some(row) = rows.next(txn).await? {
-                arrays.push(&row)?;
-            }
-            rows.finish(txn).await?;
-            self.parameters.extend(arrays.take());
-            self.types.extend(subquery.transport.array_types());
-        }
-        Ok(())
-    }
 }

@@ -5,13 +5,14 @@ use bytes::{Bytes, BytesMut};
 
 use super::arrays::Arrays;
 use super::fan_out::FanOut;
-use super::{Run, sort_key};
+use super::run::Run;
+use super::sort_key;
+use crate::shard_rows::{Pace, ShardRows};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
-use shardwire_base::type_oid;
+use shardwire_base::wire::Format;
 use shardwire_base::wire::backend::{self, Status};
-use shardwire_base::wire::{Format, Parameter};
-use shardwire_planner::read::{Locking, Merge, Ranking};
+use shardwire_planner::read::{Fragment, Locking, Merge, Ranking};
 use shardwire_txn::transaction::Transaction;
 
 /// How many times to try releasing the locks on surplus rows. An attempt fails if other transactions take rows in
@@ -21,44 +22,34 @@ const ATTEMPTS: usize = 3;
 /// A row's sort key (or its hidden columns, if Postgres does the sorting), its shard, and the row.
 type Keyed = (Vec<u8>, ShardId, Bytes);
 
-struct Locker<'l> {
-    run: &'l Run,
-    merge: &'l Merge,
-    locking: &'l Locking,
-    formats: &'l [Format],
+pub(super) struct Locker<'l> {
+    pub run: &'l Run<'l>,
+    pub fragment: &'l Fragment,
+    pub merge: &'l Merge,
+    pub locking: &'l Locking,
+    pub formats: &'l [Format],
 }
 
-impl Run {
-    pub(super) async fn lock(
-        &self,
-        merge: &Merge,
-        locking: &Locking,
-        wanted: u64,
-        shards: &ShardSet,
-        txn: &mut Transaction,
-        formats: &[Format],
-    ) -> Result<Vec<Bytes>> {
-        let wanted = usize::try_from(wanted.min(i64::MAX as u64)).unwrap_or(usize::MAX);
-        let locker = Locker { run: self, merge, locking, formats };
-        let rows = if merge.hidden == 0 {
+impl Locker<'_> {
+    pub async fn lock(&self, wanted: u64, shards: &ShardSet, txn: &mut Transaction) -> Result<Vec<Bytes>> {
+        let wanted = usize::try_from(wanted).unwrap_or(usize::MAX);
+        let rows = if self.merge.hidden == 0 {
             // With SKIP LOCKED there is no wait, and so no deadlock. A random first shard keeps any shard's rows from
             // always coming last.
-            let first = if locking.skips_locked { rand::random_range(0..shards.len()) } else { 0 };
+            let first = if self.locking.skips_locked { rand::random_range(0..shards.len()) } else { 0 };
             let mut rows = Vec::new();
             for shard in shards.iter().skip(first).chain(shards.iter().take(first)) {
                 if rows.len() < wanted {
-                    rows.extend(locker.take(shard, wanted - rows.len(), txn).await?);
+                    rows.extend(self.take(shard, wanted - rows.len(), txn).await?);
                 }
             }
             rows
         } else {
-            locker.first_in_order(shards, wanted, txn).await?
+            self.first_in_order(shards, wanted, txn).await?
         };
         Ok(rows.into_iter().map(|(.., row)| row).collect())
     }
-}
 
-impl Locker<'_> {
     async fn first_in_order(&self, shards: &ShardSet, wanted: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
         // Outside a block, every lock ends with the statement.
         let keeps_locks = shards
@@ -102,25 +93,32 @@ impl Locker<'_> {
             return Ok(rows);
         };
         let mut arrays = Arrays::charged_to(self.run.budget.clone(), transport, txn).await?;
-        let mut run = self.run.clone();
+        let mut ranking = self.run.plain(sql);
         rows.iter().try_for_each(|row| arrays.push(&row.0))?;
-        run.parameters.extend(arrays.take());
-        run.types.extend(transport.array_types());
-        let mut numbers = FanOut::open(txn, &ShardSet::one(*shard), &run, sql, &[], false).await?;
+        ranking.parameters.extend(arrays.take());
+        ranking.types.extend(transport.array_types());
+        let mut numbers = ShardRows::open(txn, *shard, &ranking.request(&[]), false).await?;
         let mut sorted = Vec::with_capacity(rows.len());
         while let Some(number) = numbers.next(txn).await? {
             let number = backend::row_text(&number)?.pop().flatten().and_then(|number| number.parse::<usize>().ok());
             let row = number.and_then(|number| rows.get(number.checked_sub(1)?));
             sorted.push(row.cloned().ok_or_else(|| Error::protocol("a shard ranked a row that it was not given"))?);
         }
-        numbers.finish(txn).await.map(|()| sorted)
+        numbers.finish(txn).await.map(|_| sorted)
     }
 
     async fn take(&self, shard: ShardId, count: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
-        let mut run = self.run.clone();
-        run.parameters.push(Parameter::text(count.to_string()));
-        run.types.push(type_oid::INT8);
-        let mut stream = FanOut::open(txn, &ShardSet::one(shard), &run, &self.locking.sql, self.formats, false).await?;
+        let statement = |shard| self.run.statement(self.fragment, shard, &count.to_string());
+        let mut stream = FanOut::open(
+            txn,
+            &ShardSet::one(shard),
+            self.run,
+            Some(self.fragment),
+            statement,
+            self.formats,
+            Pace::AtOnce,
+        )
+        .await?;
         let (mut rows, mut out) = (Vec::new(), BytesMut::new());
         while let Some(mut row) = stream.next(txn).await? {
             self.run.budget.charge(row.len())?;

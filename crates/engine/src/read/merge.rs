@@ -7,12 +7,15 @@ use bytes::Bytes;
 
 use super::fan_out::FanOut;
 use super::heads::Heads;
-use super::{ReadRows, RowSource, Run, arrays};
+use super::lock::Locker;
+use super::run::Run;
+use super::{ReadRows, RowSource};
+use crate::shard_rows::Pace;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Key, KeyType};
 use shardwire_base::sqlstate;
-use shardwire_base::wire::Format;
-use shardwire_planner::read::{Merge, Number};
+use shardwire_base::wire::{Format, backend};
+use shardwire_planner::read::{Fragment, Merge, Number};
 use shardwire_txn::transaction::Transaction;
 
 pub struct Merger {
@@ -22,14 +25,22 @@ pub struct Merger {
     behind: Vec<(usize, Vec<u8>)>,
 }
 
-impl Run {
-    pub(super) async fn merge(
-        self,
-        merge: &Merge,
+impl Run<'_> {
+    /// Starts a fragment on its shards.
+    pub(super) async fn open(
+        &self,
+        fragment: &Fragment,
         txn: &mut Transaction,
         formats: &[Format],
-        paced: bool,
+        pace: Pace,
     ) -> Result<ReadRows> {
+        let shards = self.shards(fragment, &txn.topology().map);
+        let Some(merge) = &fragment.merge else {
+            let statement = |shard| self.statement(fragment, shard, "ALL");
+            return Ok(self.rows(RowSource::AsTheyCome(
+                FanOut::open(txn, &shards, self, Some(fragment), statement, formats, pace).await?,
+            )));
+        };
         let skip =
             self.count(merge.offset, "OFFSET", sqlstate::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?.unwrap_or(0);
         let limit = self.count(merge.limit, "LIMIT", sqlstate::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
@@ -38,14 +49,15 @@ impl Run {
         let hidden = ranking.map_or_else(|| vec![Format::Binary; merge.hidden], |ranking| ranking.transport.formats());
         let with_hidden: Vec<Format> = visible.chain(hidden).collect();
         let formats = if merge.hidden == 0 { formats } else { &with_hidden };
-        let shards = self.shards(&merge.footprint, txn);
-        let source = match (&merge.locking, limit.or(ranking.map(|_| u64::MAX))) {
-            (Some(locking), Some(limit)) if self.trace.is_none() => {
-                let rows = self.lock(merge, locking, limit.saturating_add(skip), &shards, txn, formats).await?;
-                RowSource::Held(rows.into_iter())
+        let reached = limit.map_or(i64::MAX as u64, |limit| limit.saturating_add(skip).min(i64::MAX as u64));
+        let source = match &merge.locking {
+            Some(locking) if self.trace.as_ref().is_none_or(|trace| trace.runs()) => {
+                let locker = Locker { run: self, fragment, merge, locking, formats };
+                RowSource::Held(locker.lock(reached, &shards, txn).await?.into_iter())
             }
             _ => {
-                let streams = FanOut::open(txn, &shards, &self, &merge.sql, formats, paced).await?;
+                let statement = |shard| self.statement(fragment, shard, &reached.to_string());
+                let streams = FanOut::open(txn, &shards, self, Some(fragment), statement, formats, pace).await?;
                 if merge.keys.is_empty() {
                     RowSource::AsTheyCome(streams)
                 } else {
@@ -60,9 +72,9 @@ impl Run {
     fn count(&self, number: Option<Number>, clause: &str, code: &str) -> Result<Option<u64>> {
         let value = number.and_then(|number| match number {
             Number::Constant(value) => Some(value),
-            Number::Computed(at) => {
-                let values = arrays::distinct_values(self.parameters.get(at)?.value.as_ref()?, 1)?;
-                Some(i64::from_be_bytes((*values.first()?).try_into().ok()?))
+            Number::Input(at) => {
+                let row = self.inputs.get(&at)?.first_row.as_ref()?;
+                Some(i64::from_be_bytes(backend::row_values(row).ok()?.next()?.ok()??.try_into().ok()?))
             }
             Number::Parameter(at) => {
                 let parameter = self.parameters.get(at)?;

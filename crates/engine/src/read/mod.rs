@@ -1,37 +1,41 @@
-//! Runs the plan of a read. All its shards are joined first and in order, so that two reads cannot each hold a
-//! connection that the other waits for.
+//! Runs the plan of a read: each exchange to its end, and then the root, whose rows are pulled.
+//!
+//! All its shards are joined first and in order, so that two reads cannot each hold a connection that the other waits
+//! for.
 
 mod arrays;
 mod exact_text;
+mod exchange;
 mod fan_out;
 mod gather;
 pub mod heads;
-mod inputs;
 mod lock;
 mod merge;
+mod run;
 mod sort_key;
+mod staging;
 pub(crate) mod trace;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rand::seq::IteratorRandom;
 
 pub use self::arrays::Arrays;
 use self::fan_out::FanOut;
 pub use self::gather::{Gathered, clock, gather};
 use self::merge::Merger;
+use self::run::Run;
+pub use self::run::ShardStatement;
+use self::staging::Spools;
 use self::trace::Trace;
-use super::Execution;
+use crate::Execution;
 use crate::budget::Budget;
+use crate::shard_rows::Pace;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
-use shardwire_base::placement::{ShardId, ShardSet};
-use shardwire_base::wire::{Format, Parameter, Parameters};
-use shardwire_cluster::connection::Request;
-use shardwire_planner::read::Step;
-use shardwire_planner::{Arguments, Footprint, Read};
-use shardwire_sql::lexer::Statement;
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::{Format, Parameters};
+use shardwire_planner::{Arguments, Read};
 use shardwire_txn::transaction::Transaction;
 
 #[derive(Clone, Copy)]
@@ -47,6 +51,8 @@ pub struct ReadRows {
     /// Rows that the offset has yet to skip, and rows that the limit still allows.
     skip: u64,
     take: u64,
+    /// What the shards hold for these rows, until they are finished.
+    spools: Spools,
     /// Keeps the rows that `source` holds charged to the budget until they are dropped.
     _budget: Budget,
 }
@@ -55,15 +61,6 @@ enum RowSource {
     AsTheyCome(FanOut),
     InOrder(Merger),
     Held(std::vec::IntoIter<Bytes>),
-}
-
-/// The parameters of one read, which grow as its earlier parts are answered.
-#[derive(Clone)]
-struct Run {
-    parameters: Vec<Parameter>,
-    types: Vec<u32>,
-    budget: Budget,
-    trace: Option<Arc<Trace>>,
 }
 
 impl<'a> Binding<'a> {
@@ -75,72 +72,46 @@ impl<'a> Binding<'a> {
 
 /// Opens a read for `EXPLAIN`, which learns from `trace` what the shards were sent.
 pub(crate) async fn open_traced(
-    read: &Arc<Read>,
+    read: &Read,
     txn: &mut Transaction,
     arguments: &Arguments<'_>,
     trace: Arc<Trace>,
 ) -> Result<ReadRows> {
-    let run = Run { trace: Some(trace), ..Run::new(txn, arguments.parameters, arguments.types) };
-    run.open(read, txn, &[], false).await
+    let mut run = Run::new(&read.steps, txn, arguments.parameters, arguments.types);
+    run.trace = Some(trace);
+    start(run, read, txn, &[], Pace::AtOnce).await
 }
 
-pub async fn open(read: &Arc<Read>, txn: &mut Transaction, binding: Binding<'_>) -> Result<ReadRows> {
-    Run::new(txn, binding.parameters, binding.types).open(read, txn, binding.formats, binding.paced).await
+pub async fn open(read: &Read, txn: &mut Transaction, binding: Binding<'_>) -> Result<ReadRows> {
+    let pace = if binding.paced { Pace::Client } else { Pace::AtOnce };
+    start(Run::new(&read.steps, txn, binding.parameters, binding.types), read, txn, binding.formats, pace).await
 }
 
-impl Run {
-    fn new(txn: &Transaction, parameters: &Parameters, types: &[u32]) -> Self {
-        Self { parameters: parameters.to_vec(), types: types.to_vec(), budget: Budget::new(txn), trace: None }
+async fn start(
+    mut run: Run<'_>,
+    read: &Read,
+    txn: &mut Transaction,
+    formats: &[Format],
+    pace: Pace,
+) -> Result<ReadRows> {
+    let mut shards = read.shards(&run.arguments(), &txn.topology().map);
+    if read.recalls_sequence && (shards.len() > 1 || (shards.is_empty() && txn.held().len() != 1)) {
+        return Err(Error::refused(
+            "currval and lastval cannot tell which shard called nextval",
+            "Read the value with RETURNING, or call them in a transaction that has used one shard.",
+        ));
     }
-
-    /// A read's plan holds the values of its literals, so it needs no statement.
-    fn arguments(&self) -> Arguments<'_> {
-        const NO_STATEMENT: Statement = Statement { text: "", tokens: &[], shape: 0 };
-        Arguments { statement: &NO_STATEMENT, parameters: &self.parameters, types: &self.types }
+    if shards.is_empty() {
+        shards.insert(txn.join_any(Access::Read).await?);
     }
-
-    fn request<'r>(&'r self, sql: &'r str, result_formats: &'r [Format]) -> Request<'r> {
-        Request { sql, types: &self.types, parameters: &self.parameters, result_formats }
-    }
-
-    /// The shards to read, never none: if no row can match, some shard still runs the query to give the empty result.
-    fn shards(&self, footprint: &Footprint, txn: &Transaction) -> ShardSet {
-        let shards = footprint.possible_shards(&self.arguments(), &txn.topology().map);
-        if shards.is_empty() { ShardSet::one(txn.any_shard()) } else { shards }
-    }
-
-    async fn open(mut self, read: &Read, txn: &mut Transaction, formats: &[Format], paced: bool) -> Result<ReadRows> {
-        let mut shards = read.shards(&self.arguments(), &txn.topology().map);
-        if read.recalls_sequence && (shards.len() > 1 || (shards.is_empty() && txn.held().len() != 1)) {
-            return Err(Error::refused(
-                "currval and lastval cannot tell which shard called nextval",
-                "Read the value with RETURNING, or call them in a transaction that has used one shard.",
-            ));
-        }
-        if shards.is_empty() {
-            shards.insert(txn.join_any(Access::Read).await?);
-        }
+    if shards.len() == 1 {
         txn.join(&shards, Access::Read).await?;
-        if shards.len() == 1 {
-            let streams = FanOut::open(txn, &shards, &self, &read.sql, formats, paced).await?;
-            return Ok(self.rows(RowSource::AsTheyCome(streams)));
-        }
-        self.prelude(&read.prelude, txn).await?;
-        match &read.step {
-            Step::Merge(merge) => self.merge(merge, txn, formats, paced).await,
-            Step::Finish(last) => {
-                self.inputs(&last.inputs, txn).await?;
-                let site = shards.iter().choose(&mut rand::rng()).filter(|_| !last.footprint.needs_home);
-                let site = ShardSet::one(site.unwrap_or(ShardId::HOME));
-                let streams = FanOut::open(txn, &site, &self, &last.sql, formats, paced).await?;
-                Ok(self.rows(RowSource::AsTheyCome(streams)))
-            }
-        }
+        let streams = FanOut::open(txn, &shards, &run, None, |_| Ok(run.plain(&read.sql)), formats, pace).await?;
+        return Ok(run.rows(RowSource::AsTheyCome(streams)));
     }
-
-    fn rows(self, source: RowSource) -> ReadRows {
-        ReadRows { source, skip: 0, take: u64::MAX, _budget: self.budget }
-    }
+    run.exchanges(&shards, txn).await?;
+    let rows = run.open(&read.steps.root, txn, formats, pace).await?;
+    Ok(ReadRows { spools: run.into_spools(), ..rows })
 }
 
 impl ReadRows {
@@ -161,6 +132,11 @@ impl ReadRows {
         Ok(None)
     }
 
+    /// The shard that gave the last row, unless the rows are merged.
+    fn origin(&self) -> Option<ShardId> {
+        if let RowSource::AsTheyCome(streams) = &self.source { streams.origin() } else { None }
+    }
+
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         match &mut self.source {
             RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) => streams.pause(txn).await,
@@ -169,9 +145,9 @@ impl ReadRows {
     }
 
     pub async fn finish(self, txn: &mut Transaction) -> Result<()> {
-        match self.source {
-            RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) => streams.finish(txn).await,
-            RowSource::Held(_) => Ok(()),
+        if let RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) = self.source {
+            streams.finish(txn).await?;
         }
+        self.spools.close(txn)
     }
 }

@@ -5,45 +5,66 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::shard_rows::ShardRows;
+use foldhash::HashMap;
 use shardwire_base::error::Result;
-use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend;
 use shardwire_cluster::connection::Request;
 use shardwire_planner::ExplainOptions;
+use shardwire_planner::read::{Fragment, Observation};
 use shardwire_txn::transaction::Transaction;
 
 pub struct Trace {
     options: ExplainOptions,
-    notes: Mutex<Vec<(String, String)>>,
+    observed: Mutex<HashMap<usize, Vec<Observation>>>,
 }
 
 impl Trace {
     pub fn new(options: ExplainOptions) -> Self {
-        Self { options, notes: Mutex::default() }
+        Self { options, observed: Mutex::default() }
     }
 
-    /// The lines that were collected about one statement.
-    pub fn notes_on(&self, sql: &str) -> Vec<String> {
-        self.notes.lock().iter().filter(|note| note.0 == sql).map(|note| note.1.clone()).collect()
+    /// Identifies a fragment by its address, since the plan outlives the trace. `None` is the statement as it was given.
+    pub fn key(fragment: Option<&Fragment>) -> usize {
+        fragment.map_or(0, |fragment| std::ptr::from_ref(fragment).addr())
+    }
+
+    /// Takes what was collected about a fragment.
+    pub fn take(&self, fragment: Option<&Fragment>) -> Vec<Observation> {
+        self.observed.lock().remove(&Self::key(fragment)).unwrap_or_default()
     }
 
     pub fn runs(&self) -> bool {
         self.options.analyzes
     }
 
-    /// Asks the first shard for its plan. Returns whether the statement is then to run.
-    pub async fn note_plan(&self, txn: &mut Transaction, shards: &ShardSet, request: Request<'_>) -> Result<bool> {
-        if let Some(shard) = shards.iter().next() {
-            let ExplainOptions { is_verbose, shows_costs, .. } = self.options;
-            let sql = format!("EXPLAIN (VERBOSE {is_verbose}, COSTS {shows_costs}) {}", request.sql);
-            let own_plan = lines(txn, shard, &Request { sql: &sql, ..request }).await?;
-            self.notes.lock().extend(under_heading(shard, own_plan).map(|line| (request.sql.to_owned(), line)));
-        }
-        Ok(self.runs())
+    /// Asks a shard for its plan.
+    pub async fn note_plan(
+        &self,
+        fragment: Option<&Fragment>,
+        txn: &mut Transaction,
+        shard: ShardId,
+        request: Request<'_>,
+    ) -> Result<()> {
+        let ExplainOptions { is_verbose, shows_costs, .. } = self.options;
+        let sql = format!("EXPLAIN (VERBOSE {is_verbose}, COSTS {shows_costs}) {}", request.sql);
+        let own_plan = lines(txn, shard, &Request { sql: &sql, ..request }).await?;
+        self.observed
+            .lock()
+            .insert(Self::key(fragment), under_heading(shard, own_plan).map(Observation::Line).collect());
+        Ok(())
     }
 
-    pub fn note_visit(&self, sql: &str, shard: ShardId, rows: u64, took: Duration) {
-        self.notes.lock().push((sql.to_owned(), format!("Shard {}: rows={rows} time={}", shard.0, milliseconds(took))));
+    pub fn note_visit(&self, key: usize, shard: ShardId, rows: u64, took: Duration) {
+        let line = format!("Shard {}: rows={rows} time={}", shard.0, milliseconds(took));
+        self.observed.lock().entry(key).or_default().push(Observation::Line(line));
+    }
+
+    /// How many rows an exchange moved.
+    pub fn note_rows(&self, source: &Fragment, rows: u64) {
+        if self.runs() {
+            self.observed.lock().entry(Self::key(Some(source))).or_default().insert(0, Observation::Rows(rows));
+        }
     }
 }
 

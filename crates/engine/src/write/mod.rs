@@ -21,7 +21,7 @@ pub use self::reference::compare_copies;
 use self::returned::{Returned, StoredRows, Tally};
 use self::spread::SpreadRows;
 use super::Execution;
-use super::read::{self, Arrays, Binding, ReadRows};
+use super::read::{self, Arrays, Binding, ReadRows, ShardStatement};
 use crate::budget::Budget;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
@@ -301,9 +301,8 @@ impl WriteParameters {
             Anchored::Gathering(finish, amendments) => (finish, amendments),
         };
         let gathered = read::gather(finish, txn, &self.parameters, &self.types).await?;
-        let values =
-            Self { parameters: gathered.parameters.clone(), types: gathered.types.clone(), unread_clock: None };
-        Ok((amendments.apply(&finish.sql)?, values, Some(gathered)))
+        let ShardStatement { sql, parameters, types } = gathered.statement.clone();
+        Ok((amendments.apply(&sql)?, Self { parameters, types, unread_clock: None }, Some(gathered)))
     }
 
     /// Postgres's own error if the role may not run the client's statement at all, or else the router's refusal.

@@ -128,7 +128,7 @@ async fn write_first(
     formats.extend(reference.carried.iter().flat_map(|transport| transport.formats()));
     let hash_at = formats.len();
     formats.extend(reference.returns_hash.then_some(Format::Binary));
-    let (mut sql, values, _gathered) = values.completed(&reference.home, txn).await?;
+    let (mut sql, values, gathered) = values.completed(&reference.home, txn).await?;
     if cursor.is_some_and(|cursor| cursor.is_gone) {
         sql = write::without_cursor(&sql)?;
     }
@@ -148,6 +148,7 @@ async fn write_first(
         }
     }
     digest.count = row_count(&rows.finish(txn).await?);
+    gathered.map_or(Ok(()), |gathered| gathered.finish(txn))?;
     Ok((returned, digest))
 }
 

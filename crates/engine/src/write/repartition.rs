@@ -40,7 +40,7 @@ pub(super) async fn run(
         extended.types.extend(rows.transport.array_types());
         empty.push(arrays);
     }
-    let (sql, extended, _gathered) = extended.completed(&repartition.statement, txn).await?;
+    let (sql, extended, gathered) = extended.completed(&repartition.statement, txn).await?;
     let first_array = values.parameters.len();
     let mut pending = PendingRows { around, sql, values: extended, first_array, empty, by_shard: BTreeMap::new() };
     let (mut rank, mut unplaced) = (0, None);
@@ -73,6 +73,7 @@ pub(super) async fn run(
         pending.of(txn.any_shard(), txn);
     }
     shares.run(&pending.take()?, txn).await?;
+    gathered.map_or(Ok(()), |gathered| gathered.finish(txn))?;
     unplaced.map_or_else(|| Ok(shares.done()), |key| Err(key.unplaced()))
 }
 

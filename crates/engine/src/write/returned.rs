@@ -75,6 +75,10 @@ impl ReturningReader {
             Some(key) if self.returning.has_parents && error.code() == sqlstate::FOREIGN_KEY_VIOLATION => {
                 key.moved().with_detail(error.message())
             }
+            // Nor does it find the rows that a view's condition joins it to.
+            Some(key) if self.returning.has_joined_check && error.code() == sqlstate::WITH_CHECK_OPTION_VIOLATION => {
+                key.moved().with_detail(error.message())
+            }
             _ => error,
         }
     }

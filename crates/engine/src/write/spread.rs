@@ -38,7 +38,7 @@ pub struct SpreadRows {
     reader: ReturningReader,
     /// In shard order. The first is being read.
     shards: VecDeque<ShardWrite>,
-    _gathered: Option<Gathered>,
+    gathered: Option<Gathered>,
 }
 
 struct ShardWrite {
@@ -64,7 +64,10 @@ impl SpreadRows {
                 sql = if cursor.is_gone { write::without_cursor(&sql)? } else { sql };
                 ShardSet::one(cursor.shard)
             }
-            _ => spread.statement.footprint().possible_shards(&values.arguments(), &txn.topology().map),
+            _ => match &gathered {
+                Some(gathered) => gathered.shards.clone(),
+                None => spread.statement.footprint().possible_shards(&values.arguments(), &txn.topology().map),
+            },
         };
         // Where no row can match, one shard must still check privileges and fire statement triggers.
         if shards.is_empty() {
@@ -74,7 +77,7 @@ impl SpreadRows {
         let each = |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None });
         let (shards, reader) =
             (shards.iter().map(each).collect::<Result<_>>()?, ReturningReader::new(&spread.returning, formats, txn));
-        let mut this = Self { values, reader, shards, _gathered: gathered };
+        let mut this = Self { values, reader, shards, gathered };
         if spread.is_repeatable && this.shards.len() > 1 {
             this.attempt_all(txn).await?;
         }
@@ -132,6 +135,7 @@ impl SpreadRows {
                 Err(error) => return Err(self.reader.explain(error)),
             }
         }
+        self.gathered.take().map_or(Ok(()), |gathered| gathered.finish(txn))?;
         Ok(None)
     }
 

@@ -65,6 +65,7 @@ impl Binder<'_, '_> {
             self.pin_to_home(at);
         } else if effects.session_lock || effects.transaction_lock {
             self.found.home_by_default.push(self.site(at));
+            self.notes.home_calls.push(at);
             self.level.demands.push(Spread::Apart);
         }
         if *volatility == Volatility::Volatile {
@@ -75,6 +76,7 @@ impl Binder<'_, '_> {
     fn pin_to_home(&mut self, at: usize) {
         self.found.home.push(self.site(at));
         self.notes.unrepeatable.push(at);
+        self.notes.home_calls.push(at);
         self.level.demands.push(Spread::Apart);
     }
 

@@ -8,9 +8,6 @@ use super::spread::{Need, Spread};
 use shardwire_base::placement::KeyType;
 use shardwire_sql::parse::{Call, Expr, ExprKind, Query, Sublink, TypeName, Window};
 
-/// How far back a tested column's table is looked for. Missing it only costs a round trip.
-const NEAREST_TABLES: usize = 64;
-
 /// Whether a NULL result of a condition acts like false.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Position {
@@ -86,17 +83,12 @@ impl Binder<'_, '_> {
 
     /// `need` is set if the rows on one shard are enough for the subquery.
     fn demand(&mut self, query: &Query, note: QueryNote, need: Option<Need>) {
-        let is_key = |need: &Need| {
-            let mut scans = self.found.scans.iter().rev().take(NEAREST_TABLES);
-            scans.any(|scan| need.vars.contains(&scan.key) && scan.relation.key().is_some_and(|key| key.0 == need.colo))
-        };
-        if !note.is_correlated && !matches!(note.spread, Spread::Whole(_)) && !need.as_ref().is_some_and(is_key) {
-            self.notes.loose_subqueries.insert(query.span);
-        }
-        self.level.demands.push(match note.spread {
+        let demand = match note.spread {
             Spread::Split(_) => need.map_or(Spread::Apart, |need| Spread::Whole(vec![need])),
             other => other,
-        });
+        };
+        self.notes.demands.insert(query.span, demand.clone());
+        self.level.demands.push(demand);
     }
 
     /// The column that a bound expression is, under any casts that keep it the same key.

@@ -6,7 +6,7 @@ use super::Binder;
 use super::expr::{key_type, unnested};
 use super::graph::{Bound, Typing, Var};
 use super::naming::expr_name;
-use super::notes::{Field, Fields, UseKind};
+use super::notes::{Field, Fields, LeafNote, SharedColumn, UseKind};
 use super::scope::{Namespace, Visible};
 use super::spread::{KeyColumn, Product, Spread};
 use shardwire_base::placement::KeyType;
@@ -19,14 +19,6 @@ pub struct Rows {
     pub product: Product,
     /// The tables that a condition on these rows may be applied to early: those that no outer join pads with NULLs.
     pub tables: Vec<usize>,
-}
-
-/// A column of `USING`.
-struct Shared {
-    name: String,
-    left: Var,
-    right: Var,
-    merged: Var,
 }
 
 impl Rows {
@@ -51,22 +43,35 @@ impl Binder<'_, '_> {
         }
         let own = start..self.found.graph.next();
         if let Some(filter) = filter {
-            product.extend(self.condition(filter, own.clone(), &tables));
+            let Product { parts, equalities } = self.condition(filter, own.clone(), &tables);
+            product.equalities.extend(equalities);
+            self.notes.joined.insert(filter.span, product.spread(own.clone()));
+            product.parts.extend(parts);
         }
         product.spread(own)
     }
 
     pub fn from(&mut self, from: &From) -> Rows {
-        match from {
+        let start = self.found.graph.next();
+        let rows = match from {
             From::Table(table) => self.table(table),
             From::Subquery { query, lateral, alias } => {
                 let hidden = if *lateral { 0 } else { self.level.namespaces.len() };
                 let note = self.seeing_from(hidden, |binder| binder.input(query, binder.level.input_order));
                 Rows::single(aliased(note.fields, alias.as_ref()), note.spread)
             }
-            From::Functions { calls, alias } => self.functions(calls, alias.as_ref()),
-            From::Join(join) => self.join(join),
-        }
+            From::Functions { calls, alias, .. } => self.functions(calls, alias.as_ref()),
+            From::Join(join) => return self.join(join),
+        };
+        rows.namespace.fields.vars().for_each(|var| self.found.graph.leave(var));
+        let note = LeafNote {
+            name: rows.namespace.relations.first().map(|relation| relation.name.clone()),
+            has_alias: !matches!(from, From::Table(table) if table.alias.is_none()),
+            fields: rows.namespace.fields.clone(),
+            spread: rows.product.spread(start..self.found.graph.next()),
+        };
+        self.notes.leaves.insert(from.position(), note);
+        rows
     }
 
     pub fn seeing_from<T>(&mut self, first_visible: usize, bind: impl FnOnce(&mut Self) -> T) -> T {
@@ -157,6 +162,10 @@ impl Binder<'_, '_> {
         let right_names = self.level.namespaces.pop().unwrap_or_default();
         let left_names = self.level.namespaces.pop().unwrap_or_default();
         let (shared, is_sure) = self.shared_columns(join, &left_names.fields, &right_names.fields);
+        let is_listed = |name: &str| [&left_names, &right_names].iter().all(|side| side.fields.named(name).is_some());
+        if is_sure && shared.iter().all(|column| is_listed(&column.name)) {
+            self.notes.shared_columns.insert(join.right.position(), shared.clone());
+        }
         for column in &shared {
             self.equate(column, &filtered, &mut condition);
         }
@@ -184,7 +193,7 @@ impl Binder<'_, '_> {
     }
 
     /// The columns of `USING` or `NATURAL`, and whether those are surely all.
-    fn shared_columns(&mut self, join: &Join, left: &Fields, right: &Fields) -> (Vec<Shared>, bool) {
+    fn shared_columns(&mut self, join: &Join, left: &Fields, right: &Fields) -> (Vec<SharedColumn>, bool) {
         let listed = match &join.condition {
             Condition::Using { columns, .. } => columns.len(),
             Condition::Natural => left.list.len(),
@@ -213,7 +222,7 @@ impl Binder<'_, '_> {
             [left, right]
                 .into_iter()
                 .for_each(|var| self.note_use(Span::default(), Some(var), self.depth(), UseKind::Part));
-            Shared { merged: self.merged(join.kind, left, right), name, left, right }
+            SharedColumn { merged: self.merged(join.kind, left, right), name, left, right }
         };
         (names.into_iter().map(share).collect(), true)
     }
@@ -238,11 +247,12 @@ impl Binder<'_, '_> {
         merged
     }
 
-    fn equate(&mut self, column: &Shared, filtered: &Range<Var>, condition: &mut Product) {
+    fn equate(&mut self, column: &SharedColumn, filtered: &Range<Var>, condition: &mut Product) {
         if !self.is_keyed_pair(column.left, column.right) {
             return;
         }
         condition.equalities.push((column.left, column.right));
+        self.notes.keyed_using.insert((column.left, column.right));
         for (var, by) in [(column.left, column.right), (column.right, column.left)] {
             if filtered.contains(&var) {
                 self.found.graph.link(var, by);
@@ -255,11 +265,11 @@ fn join_product(
     kind: JoinKind,
     sides: [(Product, Range<Var>); 2],
     mut condition: Product,
-    shared: &[Shared],
+    shared: &[SharedColumn],
 ) -> Product {
     let own = sides[0].1.start..sides[1].1.end;
-    let is_equated = |column: &&Shared| condition.equalities.contains(&(column.left, column.right));
-    let shared: Vec<&Shared> = shared.iter().filter(is_equated).collect();
+    let is_equated = |column: &&SharedColumn| condition.equalities.contains(&(column.left, column.right));
+    let shared: Vec<&SharedColumn> = shared.iter().filter(is_equated).collect();
     let [left, right] = sides;
     let ((kept, kept_vars), (other, other_vars)) = if kind == JoinKind::Right { (right, left) } else { (left, right) };
     if kind == JoinKind::Inner {
@@ -269,7 +279,7 @@ fn join_product(
         return condition;
     }
     let kept = kept.spread(kept_vars);
-    let kept_key = |column: &Shared| kept.key(if kind == JoinKind::Right { column.right } else { column.left });
+    let kept_key = |column: &SharedColumn| kept.key(if kind == JoinKind::Right { column.right } else { column.left });
     let mut merged_keys: Vec<Option<KeyColumn>> = shared.iter().map(|column| kept_key(column)).collect();
     let mut spread = if kind == JoinKind::Full {
         let other = other.spread(other_vars);
@@ -289,7 +299,7 @@ fn join_product(
     Product::of(spread)
 }
 
-fn join_namespace(join: &Join, sides: [Namespace; 2], shared: &[Shared], is_sure: bool) -> Namespace {
+fn join_namespace(join: &Join, sides: [Namespace; 2], shared: &[SharedColumn], is_sure: bool) -> Namespace {
     let list = shared.iter().map(|column| Field { name: Some(column.name.clone()), var: column.merged }).collect();
     let mut joined = Namespace { relations: Vec::new(), fields: Fields { list, is_open: !is_sure } };
     if let Condition::Using { alias: Some(name), .. } = &join.condition {

@@ -5,9 +5,12 @@
 //! other way round. Following bounds from a table's key gives the keys that it is confined to. Leaving a bound out is
 //! always safe.
 
-use crate::footprint::Keys;
+use foldhash::HashMap;
+
+use crate::footprint::{Confinement, Keys, Purpose};
 use shardwire_base::placement::KeyType;
-use shardwire_catalog::Oid;
+use shardwire_base::type_oid;
+use shardwire_catalog::{Oid, Relation};
 
 /// How many bounds are followed from one column, so that planning stays linear.
 const MOST_STEPS: usize = 256;
@@ -33,9 +36,19 @@ pub struct Typing {
     pub collation: Option<Oid>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Graph {
     columns: Vec<(Typing, Vec<Bound>)>,
+    /// For a column of an item of `FROM`: how many of its bounds come from inside that item.
+    inner_bounds: HashMap<Var, usize>,
+}
+
+impl Typing {
+    /// Whether values that are equal are the same in every way.
+    pub fn has_exact_equality(self) -> bool {
+        self.key_type.is_some()
+            || matches!(self.oid, type_oid::BOOL | type_oid::DATE | type_oid::TIMESTAMP | type_oid::TIMESTAMPTZ)
+    }
 }
 
 impl Bound {
@@ -96,12 +109,39 @@ impl Graph {
         Walk { graph: self, path: Vec::new(), steps: 0 }.column(var)
     }
 
+    /// The keys that matter in one use of a sharded table.
+    pub fn confinement(&self, table: &Relation, key: Var, purpose: Purpose) -> Option<Confinement> {
+        let (colo, key_type) = (table.key()?.0, table.key_type?);
+        Some(Confinement {
+            table: format!("{}.{}", table.schema, table.name),
+            colo,
+            key_type,
+            keys: self.keys(key),
+            purpose,
+        })
+    }
+
+    /// Notes that a column's bounds so far come from the subquery, view or CTE that gives it.
+    pub fn leave(&mut self, var: Var) {
+        self.inner_bounds.insert(var, self.columns[var.0].1.len());
+    }
+
     /// The columns whose values include this one's, nearest first.
     pub fn bounding(&self, var: Var) -> Vec<Var> {
+        self.reached(var, 0)
+    }
+
+    /// The columns that a row must match in this one to matter, nearest first. A bound from inside a subquery does not
+    /// count, since it says nothing of the rows in which the column is NULL.
+    pub fn matched_with(&self, var: Var) -> Vec<Var> {
+        self.reached(var, self.inner_bounds.get(&var).copied().unwrap_or(0))
+    }
+
+    fn reached(&self, var: Var, skipped: usize) -> Vec<Var> {
         let mut found = vec![var];
         for at in 0..MOST_STEPS {
             let Some(from) = found.get(at) else { break };
-            for bound in self.columns[from.0].1.iter().take(MOST_STEPS) {
+            for bound in self.columns[from.0].1.iter().skip(if at == 0 { skipped } else { 0 }).take(MOST_STEPS) {
                 match bound {
                     Bound::Var(by) if found.len() < MOST_STEPS && !found.contains(by) => found.push(*by),
                     _ => {}

@@ -23,13 +23,15 @@ mod table;
 pub use self::call::{constant_token, reach_refusal};
 pub use self::graph::{Graph, Typing, Var};
 pub use self::naming::item_name;
-pub use self::notes::{Notes, QueryNote, Stage, TableNote, Use, UseKind, within};
+pub use self::notes::{
+    Buckets, Field, LeafNote, Notes, QueryNote, SharedColumn, Stage, TableNote, Use, UseKind, within,
+};
 use self::order::Order;
 use self::query::Named;
 use self::scope::Level;
 pub use self::scope::SYSTEM_COLUMNS;
 use self::setting::SettingBounds;
-pub use self::spread::Spread;
+pub use self::spread::{KeyColumn as SplitKey, Spread};
 use super::Context;
 use super::footprint::{Confinement, Footprint, Purpose};
 use shardwire_base::access::Access;
@@ -170,19 +172,16 @@ pub fn too_complex() -> Error {
 impl Analysis<'_> {
     /// The shards that this part of the statement needs.
     pub fn footprint(&self, span: Span) -> Footprint {
-        let confine = |scan: &Scan| {
-            Some(Confinement {
-                table: format!("{}.{}", scan.relation.schema, scan.relation.name),
-                colo: scan.relation.key()?.0,
-                key_type: scan.relation.key_type?,
-                keys: self.graph.keys(scan.key),
-                purpose: scan.purpose,
-            })
-        };
+        let confine = |scan: &Scan| self.graph.confinement(scan.relation, scan.key, scan.purpose);
         let mut scans: Vec<Confinement> = self.scans_in(span).iter().filter_map(confine).collect();
         scans.shrink_to_fit();
         let has = |tokens: &[usize]| !within(tokens, span, |&at| at).is_empty();
         Footprint { needs_home: has(&self.home) || (scans.is_empty() && has(&self.home_by_default)), scans }
+    }
+
+    /// Whether it calls `set_config`, and it or a policy may read what that sets.
+    pub fn may_read_own_setting(&self) -> bool {
+        !self.set_config_calls.is_empty() && (self.findings.reads_setting || self.secured_tables > 0)
     }
 
     pub fn scans_in(&self, span: Span) -> &[Scan<'_>] {

@@ -7,7 +7,8 @@ use foldhash::{HashMap, HashSet};
 use super::graph::Var;
 use super::spread::Spread;
 use shardwire_catalog::Relation;
-use shardwire_sql::parse::{Span, Table};
+use shardwire_sql::lexer::OwnedStatement;
+use shardwire_sql::parse::{Query, Span, Table};
 
 #[derive(Debug, Default)]
 pub struct Notes<'a> {
@@ -31,8 +32,20 @@ pub struct Notes<'a> {
     pub columns: HashMap<usize, Var>,
     /// Which output column an item of `GROUP BY`, `ORDER BY` or `DISTINCT ON` stands for, by its first token.
     pub output_references: HashMap<usize, usize>,
-    /// The subqueries of expressions that refer to nothing outside, and that a shard cannot answer for its own rows.
-    pub loose_subqueries: HashSet<Span>,
+    /// The tables, subqueries and functions of `FROM`, by [`From::position`](shardwire_sql::parse::From::position).
+    pub leaves: HashMap<usize, LeafNote>,
+    /// The columns of `USING` or `NATURAL`, by the position of the join's right side. Missing if they are not known.
+    pub shared_columns: HashMap<usize, Vec<SharedColumn>>,
+    /// The pairs of columns that a conjunct makes equal as keys.
+    pub equalities: HashMap<Span, Vec<(Var, Var)>>,
+    /// The same for the two sides of a column of `USING`.
+    pub keyed_using: HashSet<(Var, Var)>,
+    /// By the span of a `WHERE`: where its query's rows can be computed, but for the subqueries and calls in it.
+    pub joined: HashMap<Span, Spread>,
+    /// Where each subquery of an expression can be evaluated.
+    pub demands: HashMap<Span, Spread>,
+    /// The first token of each call that only the home shard can evaluate.
+    pub home_calls: Vec<usize>,
     /// The first token of each query that locks rows.
     pub locking: Vec<usize>,
     /// `uses`, in the order of their columns.
@@ -75,6 +88,34 @@ pub struct TableNote<'a> {
     pub level: usize,
     /// Whether it, or any table under it, has row security.
     pub has_row_security: bool,
+    /// The sharded tables that it reads, each with its key.
+    pub scans: Vec<(&'a Relation, Var)>,
+    /// Set for a view that reads a sharded table.
+    pub view: Option<Box<BoundView<'a>>>,
+}
+
+#[derive(Debug)]
+pub struct BoundView<'a> {
+    pub text: OwnedStatement,
+    pub query: Query,
+    pub notes: Notes<'a>,
+}
+
+#[derive(Debug)]
+pub struct LeafNote {
+    pub name: Option<String>,
+    pub has_alias: bool,
+    pub fields: Fields,
+    pub spread: Spread,
+}
+
+/// A column of `USING`.
+#[derive(Clone, Debug)]
+pub struct SharedColumn {
+    pub name: String,
+    pub left: Var,
+    pub right: Var,
+    pub merged: Var,
 }
 
 impl TableNote<'_> {
@@ -118,6 +159,18 @@ pub struct QueryNote {
     /// Whether it refers to an enclosing query.
     pub is_correlated: bool,
     pub is_grouped: bool,
+    pub buckets: Buckets,
+}
+
+/// The plain columns by which a `SELECT` brings rows together. A shard can take such a step by itself if they hold a
+/// key.
+#[derive(Clone, Debug, Default)]
+pub struct Buckets {
+    /// Those that every grouping set holds.
+    pub grouped_by: Vec<Var>,
+    /// One list for each window call.
+    pub partitions: Vec<Vec<Var>>,
+    pub distinct_by: Option<Vec<Var>>,
 }
 
 /// The steps of a query, in the order that they run.
@@ -136,6 +189,7 @@ pub enum Stage {
 
 #[derive(Debug)]
 pub struct CteNote {
+    pub span: Span,
     /// Its own definition, or the whole list if that is recursive.
     pub definition: Span,
     pub is_recursive: bool,
@@ -152,6 +206,7 @@ impl Notes<'_> {
         self.aggregates.sort_unstable();
         self.unrepeatable.sort_unstable();
         self.set_returning.sort_unstable();
+        self.home_calls.sort_unstable();
     }
 
     pub fn uses_in(&self, span: Span) -> &[Use] {
@@ -171,16 +226,6 @@ impl Notes<'_> {
 
     pub fn cte_uses_in(&self, span: Span) -> &[(usize, usize)] {
         within(&self.cte_uses, span, |found| found.0)
-    }
-
-    /// The tokens that name a CTE that is not recursive.
-    pub fn references(&self, definition: Span) -> Vec<usize> {
-        let named = self.cte_uses.iter().filter(|&&(_, cte)| self.ctes[cte].definition == definition);
-        named.map(|&(at, _)| at).collect()
-    }
-
-    pub fn row_values_of(&self, table: &Table, note: &TableNote) -> &[Span] {
-        self.row_values.get(&(note.vars.start, note.name(table).to_owned())).map_or(&[], Vec::as_slice)
     }
 
     pub fn aggregates_in(&self, span: Span) -> &[(usize, usize)] {

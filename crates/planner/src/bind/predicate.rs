@@ -29,6 +29,7 @@ impl Binder<'_, '_> {
                     Bound::Var(other) if membership(conjunct).is_some() => self.found.graph.link(other, var),
                     Bound::Var(other) if !conjunct.any(&|e| matches!(e.kind, ExprKind::Subquery(..))) => {
                         equalities.push((var, other));
+                        self.notes.equalities.entry(conjunct.span).or_default().push((var, other));
                     }
                     _ => {}
                 }

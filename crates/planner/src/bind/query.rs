@@ -3,7 +3,7 @@
 use super::Binder;
 use super::expr::{expands, key_type};
 use super::graph::{Bound, Var};
-use super::notes::{CteNote, Field, Fields, QueryNote, Stage};
+use super::notes::{Buckets, CteNote, Field, Fields, QueryNote, Stage};
 use super::order::Order;
 use super::scope::Namespace;
 use super::spread::{KeyColumn, Spread};
@@ -18,7 +18,6 @@ pub struct Named {
     note: usize,
     pub(super) fields: Fields,
     spread: Spread,
-    is_sorted: bool,
     /// The depth of the outermost query that it refers to, if any is around it.
     outermost: usize,
     /// For each reference so far, its own columns.
@@ -38,6 +37,7 @@ impl QueryNote {
             split_through,
             is_correlated: false,
             is_grouped: false,
+            buckets: Buckets::default(),
         }
     }
 }
@@ -109,7 +109,12 @@ impl Binder<'_, '_> {
         let first = self.ctes.len();
         let declare = |binder: &mut Self, cte: &Cte| {
             let definition = if with.recursive { with.span } else { cte.span };
-            binder.notes.ctes.push(CteNote { definition, is_recursive: with.recursive, is_repeatable: true });
+            binder.notes.ctes.push(CteNote {
+                span: cte.span,
+                definition,
+                is_recursive: with.recursive,
+                is_repeatable: true,
+            });
             let field = |name: &String| Field { name: Some(name.clone()), var: binder.untyped() };
             let fields = Fields { list: cte.columns.iter().map(field).collect(), is_open: true };
             let (name, note) = (cte.name.clone(), binder.notes.ctes.len() - 1);
@@ -118,7 +123,6 @@ impl Binder<'_, '_> {
                 note,
                 fields,
                 spread: Spread::Apart,
-                is_sorted: !cte.query.order.is_empty(),
                 outermost: usize::MAX,
                 references: vec![],
             });
@@ -138,7 +142,7 @@ impl Binder<'_, '_> {
             named.fields = note.fields;
             named.fields.rename(&cte.columns);
             named.fields.is_open |= cte.tracks_path;
-            named.spread = note.spread;
+            named.spread = Order::Seen.spread(note.spread, !cte.query.order.is_empty());
             self.outermost = self.outermost.min(before.0);
         }
     }
@@ -175,7 +179,7 @@ impl Binder<'_, '_> {
             self.notes.unrepeatable.push(table.name_span.start);
         }
         let spread = cte.spread.renamed(cte.fields.vars().zip(fields.vars()));
-        Some((fields, self.level.input_order.spread(spread, cte.is_sorted)))
+        Some((fields, spread))
     }
 
     fn values(&mut self, rows: &[Vec<Expr>]) -> QueryNote {

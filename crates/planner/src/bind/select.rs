@@ -4,7 +4,7 @@ use super::Binder;
 use super::expr::{expands, unnested};
 use super::graph::{Bound, Var};
 use super::naming::item_name;
-use super::notes::{Field, Fields, QueryNote, Stage, UseKind};
+use super::notes::{Buckets, Field, Fields, QueryNote, Stage, UseKind};
 use super::order::Order;
 use super::spread::Spread;
 use shardwire_sql::lexer::Kind;
@@ -90,7 +90,7 @@ impl Binder<'_, '_> {
         } else if !is_grouped.then_some(&grouped_by).into_iter().chain(&partitions).all(|by| spread.keeps_together(by))
         {
             Stage::Subqueries
-        } else if distinct_by.is_some_and(|by| !spread.keeps_together(&by)) {
+        } else if distinct_by.as_ref().is_some_and(|by| !spread.keeps_together(by)) {
             Stage::Items
         } else {
             Stage::Distinct
@@ -98,7 +98,8 @@ impl Binder<'_, '_> {
         let is_cut_short = rows.is_split() && split_through < Stage::Distinct;
         let spread = if is_cut_short { Spread::Apart } else { spread.renamed(outputs.copies()) };
         let Outputs { fields, origins } = outputs;
-        QueryNote { origins, rows, split_through, is_grouped, ..QueryNote::new(self.depth(), fields, spread) }
+        let buckets = Buckets { grouped_by, partitions, distinct_by };
+        QueryNote { origins, rows, split_through, is_grouped, buckets, ..QueryNote::new(self.depth(), fields, spread) }
     }
 
     pub fn items(&mut self, items: &[Item]) -> Outputs {

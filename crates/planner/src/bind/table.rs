@@ -2,7 +2,7 @@
 
 use super::from::Rows;
 use super::graph::{Typing, Var};
-use super::notes::{Field, Fields, TableNote};
+use super::notes::{BoundView, Field, Fields, TableNote};
 use super::scope::Namespace;
 use super::spread::{KeyColumn, Product, Spread};
 use super::{Binder, Literals, MOST_COLUMNS, Scan};
@@ -43,7 +43,8 @@ impl<'a> Binder<'a, '_> {
         let vars = first..self.found.graph.next();
         let secured_before = self.found.secured_tables;
         self.found.secured_tables += usize::from(relation.has_row_security);
-        let mut spread = self.relation_spread(relation, &fields, at);
+        let (first_scan, mut view) = (self.found.scans.len(), None);
+        let mut spread = self.relation_spread(relation, &fields, at, &mut view);
         if !table.sample.is_empty() {
             self.notes.unrepeatable.push(at);
             spread = if spread.is_split() { spread } else { Spread::Apart };
@@ -57,6 +58,8 @@ impl<'a> Binder<'a, '_> {
             implied_filters: Vec::new(),
             level,
             has_row_security,
+            scans: self.found.scans[first_scan..].iter().map(|scan| (scan.relation, scan.key)).collect(),
+            view,
         };
         self.notes.tables.insert(at, note);
         let namespace = namespace(table, Some(relation.schema.clone()), fields);
@@ -80,7 +83,13 @@ impl<'a> Binder<'a, '_> {
         Typing { key_type, oid: column.type_oid, collation: column.collation }
     }
 
-    fn relation_spread(&mut self, relation: &'a Relation, fields: &Fields, at: usize) -> Spread {
+    fn relation_spread(
+        &mut self,
+        relation: &'a Relation,
+        fields: &Fields,
+        at: usize,
+        bound: &mut Option<Box<BoundView<'a>>>,
+    ) -> Spread {
         if let Some(fault) = &relation.fault {
             self.refuse(fault.clone());
         }
@@ -93,7 +102,8 @@ impl<'a> Binder<'a, '_> {
             // Only the home shard has a temporary view, so other shards can be given only its definition.
             self.found.home.extend(relation.is_temporary().then_some(self.site(at)));
             if reach.touches().sharded {
-                let spread = self.view(relation, definition, fields, at);
+                let Some((spread, view)) = self.view(relation, definition, fields, at) else { return Spread::Apart };
+                *bound = Some(Box::new(view));
                 return if relation.is_temporary() { Spread::Apart } else { spread };
             }
         }
@@ -124,11 +134,17 @@ impl<'a> Binder<'a, '_> {
         }
     }
 
-    fn view(&mut self, relation: &'a Relation, definition: &str, fields: &Fields, at: usize) -> Spread {
+    fn view(
+        &mut self,
+        relation: &'a Relation,
+        definition: &str,
+        fields: &Fields,
+        at: usize,
+    ) -> Option<(Spread, BoundView<'a>)> {
         let depth = self.view.map_or(0, |(_, depth)| depth) + self.depth() + 1;
         if depth > DEEPEST_VIEW || self.found.view_height > TALLEST_VIEWS {
             self.spend(MOST_COLUMNS);
-            return Spread::Apart;
+            return None;
         }
         let owned = OwnedStatement::new(definition).ok();
         let statement = owned.as_ref().map(OwnedStatement::statement);
@@ -139,7 +155,7 @@ impl<'a> Binder<'a, '_> {
                 format!("view \"{}\" uses a sharded table with syntax that the router does not know", relation.name),
                 "Query its tables directly.",
             ));
-            return Spread::Apart;
+            return None;
         };
         self.spend(statement.tokens.len());
         self.found.view_height += height;
@@ -148,6 +164,8 @@ impl<'a> Binder<'a, '_> {
         let outer = self.enter_view(Some(relation));
         let mut binder = Binder { view, ..Binder::new(context, &statement, Literals::ByValue, self.found) };
         let note = binder.input(&query, self.level.input_order);
+        let mut notes = binder.notes;
+        notes.sort();
         self.enter_view(outer);
         self.found.view_height -= height;
         let pairs: Vec<(Var, Var)> = note.fields.vars().zip(fields.vars()).filter(|_| !note.fields.is_open).collect();
@@ -155,7 +173,7 @@ impl<'a> Binder<'a, '_> {
             self.found.graph.link(inner, outer);
             self.found.graph.link(outer, inner);
         }
-        note.spread.renamed(pairs.into_iter())
+        Some((note.spread.renamed(pairs.into_iter()), BoundView { text: owned?, query, notes }))
     }
 }
 

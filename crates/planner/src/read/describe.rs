@@ -1,122 +1,146 @@
-//! How the plan of a read shows itself, and what it weighs.
+//! How a plan shows itself: the root, and under each fragment the exchanges that it reads.
 
-use super::{Finish, InitPlans, Input, Merge, Number, Read, Size, Step};
-use crate::{Arguments, Footprint, Outline, shard_list};
+use std::collections::BTreeMap;
+
+use super::plan::{Delivery, Exchange, Extent, Fragment, Number, Steps};
+use super::{Finish, Read};
+use crate::{Arguments, Outline, shard_list};
 use shardwire_base::placement::ShardMap;
 
+/// Deeper exchanges are listed under the root, so that a long chain is not shown by recursion.
+const DEEPEST_SHOWN: usize = 40;
+
+/// What `EXPLAIN` learned of a fragment by running it, or of the statement as a whole if it is relayed.
+pub enum Observation {
+    Line(String),
+    Rows(u64),
+}
+
+pub type Observations<'o> = &'o dyn Fn(Option<&Fragment>) -> Vec<Observation>;
+
 struct Viewer<'v> {
+    steps: &'v Steps,
     arguments: &'v Arguments<'v>,
     map: &'v ShardMap,
-    /// Lines to show under the node that runs this SQL.
-    notes: &'v dyn Fn(&str) -> Vec<String>,
+    observed: Observations<'v>,
+    /// The exchanges that are not shown yet, with the number that each is shown under.
+    waiting: BTreeMap<usize, &'v Exchange>,
+    numbers: BTreeMap<usize, usize>,
 }
 
 impl Read {
-    pub fn outline(&self, arguments: &Arguments, map: &ShardMap, notes: &dyn Fn(&str) -> Vec<String>) -> Outline {
-        Viewer { arguments, map, notes }.read(self)
-    }
-
-    pub fn weight(&self) -> usize {
-        let step = match &self.step {
-            Step::Merge(merge) => 2 * merge.sql.len() + merge.footprint.weight(),
-            Step::Finish(last) => last.sql.len() + last.inputs.iter().map(Input::weight).sum::<usize>(),
+    pub fn outline(&self, arguments: &Arguments, map: &ShardMap, observed: Observations) -> Outline {
+        if self.shards(arguments, map).len() <= 1 {
+            let outline = Outline::new(format!("Relay on {}", shard_list(&self.footprint.shards(arguments, map))));
+            let outline = outline.details("Because", self.footprint.reasons(arguments, map)).detail("SQL", &self.sql);
+            return with_observations(outline, observed(None));
+        }
+        let (root, mut viewer) = (&self.steps.root, Viewer::new(&self.steps, arguments, map, observed));
+        let action = match (&root.extent, &root.merge) {
+            (None, _) => "Finish",
+            (_, Some(merge)) if merge.hidden > 0 => "Merge in order",
+            _ => "Concatenate",
         };
-        size_of::<Self>() + self.sql.len() + self.footprint.weight() + self.prelude.weight() + step
+        let outline = viewer.fragment(Outline::new(format!("{action} on {}", viewer.place(root))), root);
+        viewer.with_inputs(outline)
     }
 }
 
 impl Finish {
-    /// One for each thing that is fetched first.
-    pub fn outlines(&self, arguments: &Arguments, map: &ShardMap) -> Vec<Outline> {
-        let viewer = Viewer { arguments, map, notes: &|_| Vec::new() };
-        let inputs = Input::needed(&self.inputs).into_iter().map(|at| viewer.input(&self.inputs, at));
-        viewer.prelude(&self.prelude).into_iter().chain(inputs).collect()
-    }
-
-    pub fn weight(&self) -> usize {
-        let inputs: usize = self.inputs.iter().map(Input::weight).sum();
-        size_of::<Self>() + self.sql.len() + 2 * self.sources.weight() + self.prelude.weight() + inputs
+    /// Adds the statement and what is fetched for it.
+    pub fn outline(&self, outline: Outline, arguments: &Arguments, map: &ShardMap) -> Outline {
+        let mut viewer = Viewer::new(&self.steps, arguments, map, &|_| Vec::new());
+        let outline = viewer.fragment(outline, &self.steps.root);
+        viewer.with_inputs(outline)
     }
 }
 
-impl Input {
-    fn weight(&self) -> usize {
-        const COLUMN_WEIGHT: usize = 128;
-        size_of::<Self>()
-            + 2 * self.sql.len()
-            + self.footprint.weight()
-            + COLUMN_WEIGHT * self.transport.formats().len()
+impl<'v> Viewer<'v> {
+    fn new(steps: &'v Steps, arguments: &'v Arguments<'v>, map: &'v ShardMap, observed: Observations<'v>) -> Self {
+        let waiting = steps.exchanges.iter().map(|(&at, exchange)| (at, exchange)).collect();
+        Self { steps, arguments, map, observed, waiting, numbers: steps.exchanges.keys().copied().zip(1..).collect() }
     }
-}
 
-impl InitPlans {
-    fn weight(&self) -> usize {
-        self.subqueries.iter().map(|subquery| subquery.read.weight()).chain(self.checks.iter().map(String::len)).sum()
-    }
-}
-
-impl Viewer<'_> {
-    fn read(&self, read: &Read) -> Outline {
-        if read.shards(self.arguments, self.map).len() <= 1 {
-            return self.on_shards("Relay", &read.sql, &read.footprint);
+    fn with_inputs(&mut self, mut root: Outline) -> Outline {
+        if self.steps.reads_clock {
+            root = root.child(Outline::new("Read the clock once"));
         }
-        let (outline, inputs) = match &read.step {
-            Step::Merge(merge) => (self.merge(merge), Vec::new()),
-            Step::Finish(last) => {
-                let site = if last.footprint.needs_home { "the home shard" } else { "one shard" };
-                let outline =
-                    Outline::new(format!("Finish on {site}")).detail("SQL", shortened(&last.sql, &last.inputs));
-                (
-                    outline.notes((self.notes)(&last.sql)),
-                    Input::needed(&last.inputs).into_iter().map(|at| self.input(&last.inputs, at)).collect(),
-                )
+        root = self.children(root, &self.steps.root, 0);
+        while let Some((at, exchange)) = self.waiting.pop_last() {
+            root = root.child(self.exchange(at, exchange, 0));
+        }
+        root
+    }
+
+    fn children(&mut self, mut outline: Outline, fragment: &Fragment, depth: usize) -> Outline {
+        for at in fragment.dependencies().into_iter().filter(|_| depth < DEEPEST_SHOWN) {
+            if let Some(exchange) = self.waiting.remove(&at) {
+                outline = outline.child(self.exchange(at, exchange, depth + 1));
             }
+        }
+        outline
+    }
+
+    fn exchange(&mut self, at: usize, exchange: &Exchange, depth: usize) -> Outline {
+        let action = match exchange.delivery {
+            Delivery::All if self.steps.readers(exchange).any(|reader| reader.extent.is_some()) => "Broadcast",
+            Delivery::All => "Gather",
+            Delivery::ByKey(_) => "Repartition",
+            Delivery::Back => "Materialize",
         };
-        self.prelude(&read.prelude).into_iter().chain(inputs).fold(outline, Outline::child)
+        let mut outline =
+            Outline::new(format!("{action} input {} on {}", self.numbers[&at], self.place(&exchange.source)));
+        if let Delivery::ByKey(key) = exchange.delivery {
+            let key = exchange.keys[key];
+            outline = outline
+                .detail("By", format!("column {}, as a key of {}", key.column + 1, self.map.colo_name(key.colo)));
+        }
+        if let Some(rows) = exchange.source.estimated_rows {
+            outline = outline.count("Estimated Rows", rows.round() as u64);
+        }
+        let outline = self.fragment(outline, &exchange.source);
+        self.children(outline, &exchange.source, depth)
     }
 
-    fn prelude(&self, prelude: &InitPlans) -> Vec<Outline> {
-        let clock = prelude.reads_clock.then(|| Outline::new("Read the clock once"));
-        let subqueries = prelude
-            .subqueries
-            .iter()
-            .map(|first| Outline::new("Subquery, sent to the shards").child(self.read(&first.read)));
-        clock.into_iter().chain(subqueries).collect()
+    fn place(&self, fragment: &Fragment) -> String {
+        match &fragment.extent {
+            Some(extent) => shard_list(&extent.shards(self.arguments, self.map, &|_, _| None)),
+            None if self.steps.finishes_at_home => "the home shard".into(),
+            None => "one shard".into(),
+        }
     }
 
-    fn merge(&self, merge: &Merge) -> Outline {
+    fn fragment(&self, outline: Outline, fragment: &Fragment) -> Outline {
+        let mut reasons = Vec::new();
+        let mut explain = |part: &Extent| match part {
+            Extent::Tables(footprint) => reasons.extend(footprint.reasons(self.arguments, self.map)),
+            Extent::Owners { exchange, .. } => {
+                reasons.push(format!("only the owners of the keys in input {} run it", self.numbers[exchange]))
+            }
+            _ => {}
+        };
+        fragment.extent.iter().for_each(|extent| extent.each(&mut explain));
+        reasons.dedup();
+        let input = |at: usize| format!("<input {}>", self.numbers[&at]);
         let number = |number| match number {
             Number::Constant(value) => value.to_string(),
             Number::Parameter(at) => format!("${}", at + 1),
-            Number::Computed(at) => format!("${}[1]", at + 1),
+            Number::Input(at) => input(at),
         };
-        let title = if merge.hidden == 0 { "Concatenate" } else { "Merge in order" };
-        let outline = self.on_shards(title, &merge.sql, &merge.footprint);
-        outline.details("Offset", merge.offset.map(number)).details("Limit", merge.limit.map(number))
-    }
-
-    fn input(&self, inputs: &[Input], at: usize) -> Outline {
-        let Input { sql, footprint, filters, .. } = &inputs[at];
-        let narrowed = filters.iter().map(|filter| {
-            let effect = if filter.key.is_some() { "rows and shards" } else { "rows" };
-            format!("{effect}, by column {} of input {} if that is the smaller", filter.column + 1, filter.input + 1)
-        });
-        self.on_shards(&format!("Gather input {}", at + 1), sql, footprint).details("Narrowed", narrowed)
-    }
-
-    fn on_shards(&self, title: &str, sql: &str, footprint: &Footprint) -> Outline {
-        Outline::new(format!("{title} on {}", shard_list(&footprint.shards(self.arguments, self.map))))
-            .details("Because", footprint.reasons(self.arguments, self.map))
-            .detail("SQL", sql)
-            .notes((self.notes)(sql))
+        let merge = fragment.merge.as_ref();
+        let outline = outline
+            .details("Because", reasons)
+            .details("With the rights of", fragment.role.clone())
+            .detail("SQL", fragment.sql.print("<rows>", input))
+            .details("Offset", merge.and_then(|merge| merge.offset).map(number))
+            .details("Limit", merge.and_then(|merge| merge.limit).map(number));
+        with_observations(outline, (self.observed)(Some(fragment)))
     }
 }
 
-/// The final statement with a short name in place of each input's plumbing.
-fn shortened(sql: &str, inputs: &[Input]) -> String {
-    let mut sql = sql.to_owned();
-    for (at, input) in inputs.iter().enumerate().filter(|(_, input)| input.size != Size::Sample) {
-        sql = sql.replacen(&input.stand_in, &format!("<input {}>", at + 1), 1);
-    }
-    sql
+fn with_observations(outline: Outline, observed: Vec<Observation>) -> Outline {
+    observed.into_iter().fold(outline, |outline, observation| match observation {
+        Observation::Line(line) => outline.notes([line]),
+        Observation::Rows(rows) => outline.count("Actual Rows", rows),
+    })
 }

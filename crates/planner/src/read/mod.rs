@@ -1,38 +1,26 @@
-//! Plans a read over several shards at the lowest cost that is exact: merged in the router ([`merge`]), or finished in
-//! Postgres ([`finish`]). The router evaluates no expression, and all SQL is spliced from the client's own.
+//! Plans a statement over several shards. It is bound once to a tree of operators ([`logical`]), which are pushed into
+//! fragments for as long as their rows lie together ([`distribute`]). The result is a [`Steps`].
+//!
+//! The router evaluates no expression and joins no rows. It only moves rows, and merges those that it can compare.
 
-mod aggregate;
-mod combine;
 mod describe;
-mod finish;
-mod grouping;
-mod hoist;
-mod merge;
-mod ordered;
-mod page;
-mod prepare;
-mod reduce;
-mod select;
-mod semi_join;
-mod table;
-mod text;
-mod walk;
+mod distribute;
+mod logical;
+mod plan;
+mod sql;
 
-use self::finish::Site;
-pub use self::finish::{Filter, Final, Input, Size};
-pub use self::merge::{Locking, Merge, Number, Order, Ranking, SortKey};
-pub use self::prepare::InitPlans;
-pub use self::semi_join::MOST_FILTER_VALUES;
-use self::text::Text;
-use super::bind::too_complex;
-use super::{Arguments, Context, Footprint, Probes};
-use shardwire_base::error::Result;
-use shardwire_base::placement::{ShardId, ShardMap, ShardSet};
-use shardwire_base::wire::Column;
-use shardwire_sql::parse::Body;
-
-/// Bounds the stack that it takes to plan, run, print and drop reads within reads. The parser lets fewer nest.
-const DEEPEST_READ: usize = 80;
+pub use self::describe::{Observation, Observations};
+use self::logical::Trust;
+pub use self::plan::{
+    Delivery, Exchange, Extent, Fragment, KeyField, Locking, Merge, Number, Order, Ranking, SortKey, Steps,
+};
+pub use self::sql::{Part, Sql};
+use crate::bind::{self, Analysis, Literals};
+use crate::{Arguments, Context, Footprint, Probes, unreadable};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ShardMap, ShardSet};
+use shardwire_sql::lexer::OwnedStatement;
+use shardwire_sql::parse::{self, Body, Query};
 
 #[derive(Debug)]
 pub struct Read {
@@ -41,26 +29,15 @@ pub struct Read {
     pub footprint: Footprint,
     /// It calls `currval` or `lastval`, which only the connection that drew the value can answer.
     pub recalls_sequence: bool,
-    pub prelude: InitPlans,
-    pub step: Step,
-}
-
-#[derive(Debug)]
-pub enum Step {
-    Merge(Merge),
-    Finish(Final),
+    pub steps: Steps,
 }
 
 /// A data change that reads, in place of all that its target's shards lack, rows that were fetched for it.
 #[derive(Debug)]
 pub struct Finish {
-    pub sql: String,
     /// The target's.
     pub footprint: Footprint,
-    /// That of the statement as it was given.
-    pub sources: Footprint,
-    pub prelude: InitPlans,
-    pub inputs: Vec<Input>,
+    pub steps: Steps,
 }
 
 /// Whether shards can run a statement as it stands, each for its own rows.
@@ -73,108 +50,109 @@ pub struct Locality {
     pub footprint: Footprint,
 }
 
-struct Planner<'a, 'p> {
-    context: Context<'a>,
-    probes: &'p mut Probes,
-    /// Those of the client's parameters, and of the ones that were added so far.
-    types: Vec<u32>,
-    has_clock: bool,
-    /// How many reads this one is a subquery of.
-    depth: usize,
+/// A statement with its names resolved.
+struct Bound<'a> {
+    text: OwnedStatement,
+    query: Query,
+    analysis: Analysis<'a>,
 }
 
-impl<'a, 'p> Planner<'a, 'p> {
-    fn new(context: &Context<'a>, probes: &'p mut Probes) -> Self {
-        Self { context: *context, probes, types: context.parameter_types.to_vec(), has_clock: false, depth: 0 }
-    }
-
-    /// A planner for a subquery that takes parameters of these types.
-    fn nested(&mut self, types: &[u32]) -> Planner<'a, '_> {
-        Planner { types: types.to_vec(), probes: self.probes, depth: self.depth + 1, ..*self }
-    }
-
-    fn text(&mut self, sql: &str) -> Result<Text<'a>> {
-        self.probes.charge(sql)?;
-        Text::new(sql, &self.context)
-    }
-
-    fn describe(&mut self, sql: &str) -> Option<Vec<Column>> {
-        self.probes.ask(sql, &self.types)
-    }
-
-    fn read(&mut self, sql: &str) -> Result<Read> {
-        if self.depth > DEEPEST_READ {
-            return Err(too_complex());
+impl<'a> Bound<'a> {
+    fn new(sql: &str, context: &Context<'a>) -> Result<Self> {
+        let text = OwnedStatement::new(sql)?;
+        let statement = text.statement();
+        let query = parse::parse(&statement).map_err(|problem| unreadable::refusal(&statement, problem))?;
+        let mut analysis = bind::analyze(&statement, &query, context, Literals::ByValue)?;
+        match analysis.refusal.take().or_else(|| analysis.physical_refusal()) {
+            Some(refusal) if context.map.shard_count() > 1 => Err(refusal),
+            _ => Ok(Self { text, query, analysis }),
         }
-        let text = self.text(sql)?;
-        let (footprint, recalls_sequence) =
-            (text.analysis.footprint(text.whole()), text.analysis.findings.recalls_sequence);
-        let (text, prelude) = self.prepare(text)?;
-        let open = self.probes.open();
-        let merge = self.merge(&text);
-        self.probes.await_answers(open)?;
-        let step = match merge {
-            Some(merge) => Step::Merge(merge),
-            None => Step::Finish(self.finish(&text, Site::One)?),
-        };
-        Ok(Read { sql: sql.to_owned(), footprint, recalls_sequence, prelude, step })
+    }
+
+    fn footprint(&self) -> Footprint {
+        self.analysis.footprint(self.query.span)
+    }
+
+    fn steps(&self, context: &Context<'a>, probes: &mut Probes, trust: Trust) -> Result<Steps> {
+        let tree = logical::build(&self.text.statement(), &self.query, &self.analysis, context, trust)?;
+        let at_home = !self.analysis.home.is_empty() || !self.analysis.home_by_default.is_empty();
+        let steps = distribute::plan(&tree, context, probes, self.footprint(), trust, at_home)?;
+        if !steps.exchanges.is_empty() && self.analysis.may_read_own_setting() {
+            return Err(Error::refused(
+                "a statement that calls set_config and reads settings cannot run in several steps on different shards",
+                "Call set_config in a statement of its own, before this one.",
+            ));
+        }
+        Ok(steps)
+    }
+
+    /// Some values cannot be moved, such as an anonymous record. They are then computed from the moved tables.
+    fn steps_by_any_means(&self, context: &Context<'a>, probes: &mut Probes) -> Result<Steps> {
+        match self.steps(context, probes, Trust::Colocation) {
+            Err(refusal) if refusal.is_refusal() => self.steps(context, probes, Trust::TablesOnly),
+            planned => planned,
+        }
     }
 }
 
 impl Read {
     /// Plans any query that changes no rows.
     pub fn plan(sql: &str, context: &Context, probes: &mut Probes) -> Result<Self> {
-        Planner::new(context, probes).read(sql)
+        let bound = Bound::new(sql, context)?;
+        Ok(Self {
+            sql: sql.to_owned(),
+            footprint: bound.footprint(),
+            recalls_sequence: bound.analysis.findings.recalls_sequence,
+            steps: bound.steps_by_any_means(context, probes)?,
+        })
     }
 
     /// All that it may need, which may be none in particular.
     pub fn shards(&self, arguments: &Arguments, map: &ShardMap) -> ShardSet {
         let mut shards = self.footprint.possible_shards(arguments, map);
-        if shards.len() > 1 && self.finishes_at_home() {
-            shards.insert(ShardId::HOME);
+        if shards.len() > 1 {
+            shards.extend(self.steps.shards(arguments, map).iter());
         }
         shards
     }
 
-    fn finishes_at_home(&self) -> bool {
-        matches!(&self.step, Step::Finish(last) if last.footprint.needs_home)
-            || self.prelude.subqueries.iter().any(|subquery| subquery.read.finishes_at_home())
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.sql.len() + self.footprint.weight() + self.steps.weight()
     }
 }
 
 impl Finish {
     pub fn around_target(sql: &str, context: &Context, probes: &mut Probes) -> Result<Self> {
-        let mut planner = Planner::new(context, probes);
-        let text = planner.text(sql)?;
-        let sources = text.analysis.footprint(text.whole());
-        let (text, prelude) = planner.prepare(text)?;
-        let target = match &text.query.body {
-            Body::Change(change) => Some(change.target.name_span),
-            _ => None,
+        let bound = Bound::new(sql, context)?;
+        let target = match &bound.query.body {
+            Body::Change(change) => change.target.name_span,
+            _ => bound.query.span,
         };
-        if let Some(target) = target.filter(|_| text.note(&text.query).is_ok_and(|note| note.spread.is_split())) {
-            let (sql, footprint) = (text.statement().sql().to_owned(), text.analysis.footprint(target));
-            return Ok(Self { sql, footprint, sources, prelude, inputs: Vec::new() });
-        }
-        let table = target.and_then(|target| text.analysis.notes.tables.get(&target.start));
-        let site = if table.is_some_and(|table| table.spread.is_split()) { Site::Each } else { Site::One };
-        let Final { sql, footprint, inputs } = planner.finish(&text, site)?;
-        Ok(Self { sql, footprint, sources, prelude, inputs })
+        let mut footprint = bound.analysis.footprint(target);
+        // Each shard of a sharded target would evaluate for itself what is not fetched for it.
+        let mut steps = match footprint.scans.is_empty() {
+            true => bound.steps_by_any_means(context, probes)?,
+            false => bound.steps(context, probes, Trust::Colocation)?,
+        };
+        footprint.needs_home = footprint.scans.is_empty();
+        steps.finishes_at_home |= footprint.needs_home;
+        Ok(Self { footprint, steps })
+    }
+
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.footprint.weight() + self.steps.weight()
     }
 }
 
 impl Locality {
     pub fn of(sql: &str, context: &Context) -> Result<Self> {
-        let text = Text::new(sql, context)?;
-        let is_split = |query| text.note(query).is_ok_and(|note| note.spread.is_split());
+        let bound = Bound::new(sql, context)?;
+        let is_split =
+            |query: &Query| bound.analysis.notes.queries.get(&query.span).is_some_and(|note| note.spread.is_split());
         // A CTE that writes runs even if nothing reads it.
-        let mut writes =
-            walk::ctes(&text.query).iter().map(|cte| &cte.query).filter(|query| matches!(query.body, Body::Change(_)));
-        let is_local = is_split(&text.query) && writes.all(is_split);
-        Ok(Self {
-            is_local,
-            moves_key: text.analysis.findings.moves_key,
-            footprint: text.analysis.footprint(text.whole()),
-        })
+        let ctes = bound.query.with.iter().flat_map(|with| &with.ctes);
+        let mut writes = ctes.map(|cte| &cte.query).filter(|query| matches!(query.body, Body::Change(_)));
+        let is_local = is_split(&bound.query) && writes.all(is_split);
+        Ok(Self { is_local, moves_key: bound.analysis.findings.moves_key, footprint: bound.footprint() })
     }
 }

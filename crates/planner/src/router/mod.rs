@@ -5,6 +5,7 @@ mod unreadable;
 
 use foldhash::HashMap;
 
+use crate::ExplainFormat;
 use crate::bind::{self, Analysis, Literals};
 use crate::explain_options::ExplainOptions;
 use crate::footprint::Footprint;
@@ -39,7 +40,7 @@ fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
     route.reads_literals = true;
     // Other formats are read by programs, which expect one shard's plan and nothing more.
     route.choice = match route.choice {
-        Choice::ByKeys(footprint) if options.is_text && route.colos > 0 => {
+        Choice::ByKeys(footprint) if options.format == Some(ExplainFormat::Text) && route.colos > 0 => {
             route.by_settings = None;
             Choice::Explained(footprint)
         }

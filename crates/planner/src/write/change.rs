@@ -80,6 +80,9 @@ impl Planner<'_, '_> {
         let catalog = self.context.catalog;
         let mut family = catalog.family(subject.table).into_iter().filter_map(|oid| catalog.relation_by_oid(oid));
         returning.has_parents = family.any(|table| !table.references.is_empty());
+        let scans = subject.analysis.scans_in(subject.change.target.name_span);
+        returning.has_joined_check =
+            subject.is_view() && scans.iter().any(|scan| scan.relation.oid != subject.table.oid);
         returning.checked_key = Some(key.clone());
         match &subject.change.action {
             Action::Merge { .. } => Err(Error::refused(
@@ -189,14 +192,6 @@ fn is_steady(column: &TableColumn, context: &Context) -> bool {
 }
 
 impl Anchored {
-    /// Without any amendments that are yet to be made.
-    pub(super) fn sql(&self) -> &str {
-        match self {
-            Self::Local { sql, .. } => sql,
-            Self::Gathering(finish, _) => &finish.sql,
-        }
-    }
-
     pub fn footprint(&self) -> &Footprint {
         match self {
             Self::Local { footprint, .. } => footprint,
@@ -205,16 +200,11 @@ impl Anchored {
     }
 
     pub(super) fn outline(&self, title: &str, scene: &Scene) -> Outline {
-        let outline = Outline::new(title)
-            .details("Because", self.footprint().reasons(scene.arguments, scene.map))
-            .detail("SQL", self.sql());
-        self.inputs(scene).into_iter().fold(outline, Outline::child)
-    }
-
-    pub(super) fn inputs(&self, scene: &Scene) -> Vec<Outline> {
         match self {
-            Self::Local { .. } => Vec::new(),
-            Self::Gathering(finish, _) => finish.outlines(scene.arguments, scene.map),
+            Self::Local { sql, footprint } => {
+                Outline::new(title).details("Because", footprint.reasons(scene.arguments, scene.map)).detail("SQL", sql)
+            }
+            Self::Gathering(finish, _) => finish.outline(Outline::new(title), scene.arguments, scene.map),
         }
     }
 

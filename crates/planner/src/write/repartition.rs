@@ -98,9 +98,9 @@ impl Planner<'_, '_> {
 impl Repartition {
     pub(super) fn outline(&self, scene: &Scene) -> Outline {
         let targets = self.inputs.iter().map(|Dealt { key, .. }| format!("{} by {}", key.table, key.name));
-        let outline = Outline::new(format!("Send rows to {}", list(targets))).detail("SQL", self.statement.sql());
+        let outline = self.statement.outline(&format!("Send rows to {}", list(targets)), scene);
         let sources = self.inputs.iter().map(|input| scene.read(&input.rows.read));
-        sources.chain(self.statement.inputs(scene)).fold(outline, Outline::child)
+        sources.fold(outline, Outline::child)
     }
 
     pub(super) fn weight(&self) -> usize {

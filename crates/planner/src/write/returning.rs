@@ -19,6 +19,8 @@ pub struct Returning {
     pub(super) captures_key: bool,
     /// The table has a foreign key, which Postgres checks before it returns the rows.
     pub has_parents: bool,
+    /// The target is a view that reads other sharded rows, as its `CHECK OPTION` does before the rows are returned.
+    pub has_joined_check: bool,
     pub order: Order,
     /// Each row returns its `tableoid` and `ctid`, so that a later part of the statement can leave it alone.
     pub lists_rows: bool,

@@ -161,7 +161,9 @@ impl Session {
             Some(described) => described,
             None => {
                 self.meter.planning();
-                self.socket.unless_gone(planning::plan(&statement, types, &route, &mut self.txn, cache)).await?
+                self.socket
+                    .unless_gone(planning::plan(&statement, &bound.parameters, types, &route, &mut self.txn, cache))
+                    .await?
             }
         };
         if let Some(description) = &described.description {

@@ -59,6 +59,7 @@ impl TreeReader<'_, '_> {
 
     fn source(&mut self) -> Read<From> {
         let lateral = self.eat("lateral");
+        let start = self.at();
         if self.sees_subquery() {
             let query = Box::new(self.parenthesized(Self::query)?);
             return Ok(From::Subquery { query, lateral, alias: self.alias()? });
@@ -76,7 +77,8 @@ impl TreeReader<'_, '_> {
             return self.table().map(From::Table);
         };
         self.eat("with ordinality");
-        Ok(From::Functions { calls, alias: self.alias()? })
+        let alias = self.alias()?;
+        Ok(From::Functions { calls, alias, span: self.since(start) })
     }
 
     fn sees_function(&self) -> bool {

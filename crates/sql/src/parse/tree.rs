@@ -159,7 +159,7 @@ pub struct Lock {
 pub enum From {
     Table(Table),
     Subquery { query: Box<Query>, lateral: bool, alias: Option<Alias> },
-    Functions { calls: Vec<Expr>, alias: Option<Alias> },
+    Functions { calls: Vec<Expr>, alias: Option<Alias>, span: Span },
     Join(Box<Join>),
 }
 
@@ -354,6 +354,18 @@ pub struct Call {
     pub order: Vec<Expr>,
     pub filter: Option<Expr>,
     pub over: Option<Window>,
+}
+
+impl From {
+    /// A token that belongs to this item's first table, subquery or function, and to no other.
+    pub fn position(&self) -> usize {
+        match self {
+            Self::Table(table) => table.name_span.start,
+            Self::Subquery { query, .. } => query.span.start,
+            Self::Functions { span, .. } => span.start,
+            Self::Join(join) => join.left.position(),
+        }
+    }
 }
 
 impl Expr {

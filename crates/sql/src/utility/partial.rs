@@ -27,7 +27,6 @@ pub(super) fn salvage(mut utility: Utility, root: Node, error: usize) -> Option<
     };
     match utility.kind {
         _ if !is_proved => return None,
-        Kind::Comment | Kind::Privileges | Kind::SetOwner | Kind::CreateStatistics => utility.kind = Kind::Other,
         Kind::AlterTable(_)
         | Kind::CreateView
         | Kind::DefineType

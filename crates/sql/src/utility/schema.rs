@@ -36,7 +36,6 @@ pub enum Kind {
         /// Empty, before the index's name, if the statement does not say `IF EXISTS`.
         if_exists: Span,
     },
-    CreateStatistics,
     CreateEventTrigger {
         call: Span,
     },
@@ -46,11 +45,6 @@ pub enum Kind {
     },
     /// `CREATE TYPE` or `ALTER TYPE`.
     DefineType,
-    Comment,
-    /// `GRANT`, `REVOKE` or `ALTER DEFAULT PRIVILEGES`.
-    Privileges,
-    /// `ALTER .. OWNER TO`, and nothing else.
-    SetOwner,
     /// `SET` or `RESET` for a role or a database.
     SetDefault,
     /// It renames a database, or moves it to another tablespace.
@@ -117,10 +111,7 @@ fn kind(root: Node) -> Option<Kind> {
         DROP_INDEX if root.has(CONCURRENTLY_KW) => Kind::DropIndexConcurrently {
             if_exists: Span::new(root.child(CONCURRENTLY_KW)?.span().end, root.child(INDEX_REF)?.span().start),
         },
-        CREATE_STATISTICS => Kind::CreateStatistics,
         CREATE_EVENT_TRIGGER => Kind::CreateEventTrigger { call: root.child(CALL_EXPR)?.span() },
-        COMMENT_ON => Kind::Comment,
-        GRANT | REVOKE | ALTER_DEFAULT_PRIVILEGES => Kind::Privileges,
         CREATE_DATABASE => Kind::Server(ServerCommand::CreateDatabase),
         DROP_DATABASE => Kind::Server(ServerCommand::DropDatabase),
         ALTER_SYSTEM => Kind::Server(ServerCommand::AlterSystem),
@@ -130,7 +121,8 @@ fn kind(root: Node) -> Option<Kind> {
         ALTER_SUBSCRIPTION => Kind::Server(ServerCommand::AlterSubscription),
         DROP_SUBSCRIPTION => Kind::Server(ServerCommand::DropSubscription),
         LOAD => Kind::Server(ServerCommand::Load),
-        _ if root.has(OWNER_TO) && !root.has(COMMA) => Kind::SetOwner,
+        // A new owner alone changes nothing that the arms below look for.
+        _ if root.has(OWNER_TO) && !root.has(COMMA) => Kind::Other,
         ALTER_TABLE => Kind::AlterTable(table::actions(root)?),
         ALTER_SEQUENCE => Kind::AlterSequence { moves_limits: table::moves_sequence_limits(root) },
         CREATE_TYPE | ALTER_TYPE => Kind::DefineType,

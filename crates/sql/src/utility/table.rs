@@ -42,8 +42,6 @@ pub struct CreateIndex {
     pub is_concurrent: bool,
     /// The columns that it holds as they are, under their own collations.
     pub columns: Vec<String>,
-    /// It has an expression or a condition.
-    pub has_code: bool,
 }
 
 pub(super) fn actions(alter: Node) -> Option<Vec<TableAction>> {
@@ -99,15 +97,13 @@ fn cast_type(node: Node) -> CastType {
 }
 
 pub(super) fn create_index(create: Node) -> Option<CreateIndex> {
-    let items = || create.child(PARTITION_ITEM_LIST).into_iter().flat_map(|list| list.find(&[PARTITION_ITEM]));
-    let columns = items().filter(|item| item.has(NAME_REF) && !item.contains(&[COLLATE_KW]));
-    let is_column = |item: Node| item.child(COLLATE).unwrap_or(item).has(NAME_REF);
+    let items = create.child(PARTITION_ITEM_LIST).into_iter().flat_map(|list| list.find(&[PARTITION_ITEM]));
+    let columns = items.filter(|item| item.has(NAME_REF) && !item.contains(&[COLLATE_KW]));
     Some(CreateIndex {
         name: create.child(INDEX).and_then(Node::identifier),
         table: create.child(TABLE_RELATION_NAME)?.child(TABLE_NAME_REF)?.span(),
         is_unique: create.has(UNIQUE_KW),
         is_concurrent: create.has(CONCURRENTLY_KW),
         columns: columns.map(Node::identifier).collect::<Option<_>>()?,
-        has_code: create.has(WHERE_CLAUSE) || !items().all(is_column),
     })
 }

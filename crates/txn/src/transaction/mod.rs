@@ -85,6 +85,11 @@ impl Transaction {
         self.client.has_private_catalog()
     }
 
+    #[inline]
+    pub fn login(&self) -> Option<&Login> {
+        self.participants.login()
+    }
+
     pub fn database(&self) -> &Arc<Database> {
         self.cluster.database()
     }

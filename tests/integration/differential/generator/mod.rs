@@ -22,8 +22,17 @@ const THREE_SHARDS: Variant = Variant {
     more_rows: "INSERT INTO visits SELECT shard_key, id, due FROM tickets WHERE urgent AND due IS NOT NULL; ANALYZE",
     ..STANDARD
 };
-const VARIANTS: [Variant; 2] =
-    [THREE_SHARDS, Variant { shards: 5, database_options: "LOCALE_PROVIDER icu ICU_LOCALE 'en-US'", ..THREE_SHARDS }];
+/// With so little memory, most exchanges are spooled on the shards.
+const FIVE_SHARDS: Variant = Variant {
+    shards: 5,
+    database_options: "LOCALE_PROVIDER icu ICU_LOCALE 'en-US'",
+    server_options: "gather_bytes_per_statement = 6000",
+    ..THREE_SHARDS
+};
+const VARIANTS: [Variant; 2] = [THREE_SHARDS, FIVE_SHARDS];
+/// Makes every other table look large, so that the plans for large tables are tried too.
+const INFLATE_STATISTICS: &str = "ANALYZE;
+    UPDATE pg_class SET reltuples = reltuples * 3000 WHERE relnamespace = 'public'::regnamespace AND length(relname) % 2 = 1";
 
 #[tokio::test]
 async fn generated_queries_get_the_answers_of_plain_postgres() {
@@ -33,6 +42,9 @@ async fn generated_queries_get_the_answers_of_plain_postgres() {
     for (index, variant) in VARIANTS.iter().enumerate() {
         let mut fixture = Fixture::new(variant, &[]).await;
         fixture.cluster.stop_tracking().await;
+        if variant.shards == FIVE_SHARDS.shards {
+            fixture.cluster.on_each(INFLATE_STATISTICS).await;
+        }
         let (mut router, mut plain) = (fixture.router_session().await, fixture.plain_session().await);
         for seed in (first..first + count).filter(|seed| seed % VARIANTS.len() == index) {
             let (script, mode) = (Generator::script(seed), MODES[seed % MODES.len()]);

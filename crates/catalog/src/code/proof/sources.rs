@@ -68,7 +68,7 @@ impl<'a> Prover<'_, 'a> {
                 constraints.laterals.push((Lateral::Query(query), position));
                 (QueryOutput::unknown().source, alias)
             }
-            From::Functions { calls, alias } => {
+            From::Functions { calls, alias, .. } => {
                 constraints.laterals.push((Lateral::Calls(calls), position));
                 (QueryOutput::unknown().source, alias)
             }

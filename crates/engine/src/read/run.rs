@@ -1,0 +1,159 @@
+//! One run of a plan: its parameters, the rows that its exchanges have delivered, and the statements that read those.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rand::seq::IteratorRandom;
+
+use super::staging::{Input, Spools};
+use super::trace::Trace;
+use super::{ReadRows, RowSource, clock};
+use crate::budget::Budget;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ShardId, ShardMap, ShardSet};
+use shardwire_base::sqlstate;
+use shardwire_base::wire::{Format, Parameter, Parameters};
+use shardwire_cluster::connection::Request;
+use shardwire_planner::read::{Fragment, Steps};
+use shardwire_planner::{self as planner, Arguments};
+use shardwire_sql::lexer::Statement;
+use shardwire_txn::transaction::Transaction;
+
+const MOST_PARAMETERS: usize = u16::MAX as usize;
+
+pub(super) struct Run<'s> {
+    pub steps: &'s Steps,
+    /// The client's, and then the clock's.
+    pub parameters: Vec<Parameter>,
+    pub types: Vec<u32>,
+    pub budget: Budget,
+    pub trace: Option<Arc<Trace>>,
+    /// The shard that runs the fragments which run once.
+    pub site: ShardId,
+    pub inputs: BTreeMap<usize, Input>,
+    pub spools: Spools,
+    started: Instant,
+    /// The client's `statement_timeout`, once it has been asked for.
+    timeout: Option<Duration>,
+}
+
+/// A fragment as one shard is sent it.
+#[derive(Clone)]
+pub struct ShardStatement {
+    pub sql: String,
+    pub parameters: Vec<Parameter>,
+    pub types: Vec<u32>,
+}
+
+impl ShardStatement {
+    pub fn request<'r>(&'r self, result_formats: &'r [Format]) -> Request<'r> {
+        Request { sql: &self.sql, types: &self.types, parameters: &self.parameters, result_formats }
+    }
+}
+
+impl<'s> Run<'s> {
+    pub fn new(steps: &'s Steps, txn: &Transaction, parameters: &Parameters, types: &[u32]) -> Self {
+        Self {
+            steps,
+            parameters: parameters.to_vec(),
+            types: types.to_vec(),
+            budget: Budget::new(txn),
+            trace: None,
+            site: ShardId::HOME,
+            inputs: BTreeMap::new(),
+            spools: Spools::default(),
+            started: Instant::now(),
+            timeout: None,
+        }
+    }
+
+    /// A plan holds the values of its literals, so it needs no statement.
+    pub fn arguments(&self) -> Arguments<'_> {
+        const NO_STATEMENT: Statement = Statement { text: "", tokens: &[], shape: 0 };
+        Arguments { statement: &NO_STATEMENT, parameters: &self.parameters, types: &self.types }
+    }
+
+    /// Joins the plan's shards, and runs all that comes before its root.
+    pub async fn exchanges(&mut self, shards: &ShardSet, txn: &mut Transaction) -> Result<()> {
+        txn.join(shards, Access::Read).await?;
+        let at_home = self.steps.finishes_at_home && shards.contains(ShardId::HOME);
+        self.site = shards.iter().choose(&mut rand::rng()).filter(|_| !at_home).unwrap_or(ShardId::HOME);
+        for check in &self.steps.checks {
+            txn.query(self.site, check, &[]).await?;
+        }
+        if self.steps.reads_clock {
+            self.parameters.extend(clock(txn).await?);
+            self.types.extend(planner::clock::TYPES);
+        }
+        for (&number, exchange) in &self.steps.exchanges {
+            let input = Box::pin(self.exchange(exchange, txn)).await?;
+            self.inputs.insert(number, input);
+            self.check_time(txn).await?;
+        }
+        Ok(())
+    }
+
+    /// The shards that may have rows of a fragment, as far as the exchanges so far tell.
+    pub fn possible_shards(&self, fragment: &Fragment, map: &ShardMap) -> ShardSet {
+        let owners = |exchange: usize, key: usize| Some(self.inputs.get(&exchange)?.owners.get(key)?.clone());
+        fragment
+            .extent
+            .as_ref()
+            .map_or(ShardSet::one(self.site), |extent| extent.shards(&self.arguments(), map, &owners))
+    }
+
+    /// Never none: if no row can match, one shard still runs the fragment, to check rights and give the empty result.
+    pub fn shards(&self, fragment: &Fragment, map: &ShardMap) -> ShardSet {
+        let shards = self.possible_shards(fragment, map);
+        if shards.is_empty() { ShardSet::one(self.site) } else { shards }
+    }
+
+    /// A statement that reads no exchange.
+    pub fn plain(&self, sql: &str) -> ShardStatement {
+        ShardStatement { sql: sql.to_owned(), parameters: self.parameters.clone(), types: self.types.clone() }
+    }
+
+    pub fn statement(&self, fragment: &Fragment, shard: ShardId, row_count: &str) -> Result<ShardStatement> {
+        let (mut statement, mut printed) = (self.plain(""), BTreeMap::new());
+        statement.sql = fragment.sql.print(row_count, |number| {
+            let (Some(input), Some(exchange)) = (self.inputs.get(&number), self.steps.exchanges.get(&number)) else {
+                return String::new();
+            };
+            let print = || input.read(&exchange.transport, shard, &mut statement.parameters, &mut statement.types);
+            printed.entry(number).or_insert_with(print).clone()
+        });
+        if statement.parameters.len() > MOST_PARAMETERS {
+            let message =
+                format!("with those that the router adds, the statement has over {MOST_PARAMETERS} parameters");
+            return Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message).with_hint("Pass lists as arrays."));
+        }
+        Ok(statement)
+    }
+
+    /// A shard times each step by itself, so the router must time them together. No reply may be in flight.
+    pub async fn check_time(&mut self, txn: &mut Transaction) -> Result<()> {
+        /// A statement that is quicker than this is spared the question.
+        const UNTIMED: Duration = Duration::from_millis(50);
+        const TIMEOUT: &str = "SELECT pg_catalog.date_part('epoch', pg_catalog.current_setting('statement_timeout')::pg_catalog.interval)";
+        txn.cancel_handle().check()?;
+        if self.timeout.is_none() && self.started.elapsed() > UNTIMED {
+            let seconds = txn.query(self.site, TIMEOUT, &[]).await?.value().and_then(|seconds| seconds.parse().ok());
+            self.timeout =
+                Some(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or_default());
+        }
+        if self.timeout.is_some_and(|timeout| !timeout.is_zero() && self.started.elapsed() > timeout) {
+            return Err(Error::new(sqlstate::QUERY_CANCELED, "canceling statement due to statement timeout"));
+        }
+        Ok(())
+    }
+
+    pub fn rows(&self, source: RowSource) -> ReadRows {
+        ReadRows { source, skip: 0, take: u64::MAX, spools: Spools::default(), _budget: self.budget.clone() }
+    }
+
+    pub fn into_spools(self) -> Spools {
+        self.spools
+    }
+}
