@@ -28,10 +28,10 @@ pub async fn read(client: &Client) -> Result<Vec<Sample>> {
         )
     };
     let schema: String = client.query_typed_opt(SCHEMA, &[]).await?.ok_or_else(missing)?.try_get(0)?;
-    // What an earlier run read to count the keys is no part of the workload.
+    // What an earlier run sent to count keys and to estimate rows is no part of the workload.
     let sql = format!(
         "SELECT query, calls, total_exec_time + total_plan_time FROM {schema}.pg_stat_statements
-         WHERE toplevel AND query IS NOT NULL AND query NOT LIKE '%shardwire_advise%'
+         WHERE toplevel AND query IS NOT NULL AND query NOT LIKE '%shardwire_advise%' AND query NOT LIKE 'EXPLAIN %'
              AND dbid = (SELECT oid FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database())"
     );
     let rows = client.query_typed(&sql, &[]).await.map_err(|error| match error.code() {
