@@ -1,21 +1,23 @@
 //! Runs every case in `tests/cases` in each protocol mode. `CASES=file` or `CASES=file:words` picks some.
 
 use std::cmp::Reverse;
-use std::fs;
 use std::path::Path;
+use std::{fs, thread};
 
-use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::runtime;
 use tokio::sync::OnceCell;
 
 use super::answer::{Compare, MODES, Mode, Statement};
 use super::case_file::{Case, CaseFile, Flag};
 use super::fixture::{Fixture, STANDARD, Template};
 
-/// Each file has its own databases and router.
+/// Each gets a thread, and with it a server. On a shared one, a file that drops its databases would wait for the `COPY`
+/// of another, and keep that from being sent.
 const FILES_AT_ONCE: usize = 4;
 
-#[tokio::test]
-async fn case_files_get_the_answers_of_plain_postgres() {
+#[test]
+fn case_files_get_the_answers_of_plain_postgres() {
     let filter = std::env::var("CASES").unwrap_or_default();
     let (stem, words) = filter.split_once(':').unwrap_or((&filter, ""));
     let folder = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases")).unwrap();
@@ -23,8 +25,15 @@ async fn case_files_get_the_answers_of_plain_postgres() {
     paths.retain(|path| stem.is_empty() || path.file_stem().is_some_and(|name| name == stem));
     // The longest first, so that none runs alone at the end.
     paths.sort_by_cached_key(|path| Reverse(fs::metadata(path).unwrap().len()));
-    let files = stream::iter(&paths).map(|path| run_file(path, words)).buffer_unordered(FILES_AT_ONCE);
-    let passed: Vec<bool> = files.concat().await;
+    let queue = Mutex::new(paths.iter());
+    let run_files = || -> Vec<bool> {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::iter::from_fn(|| queue.lock().next()).flat_map(|path| runtime.block_on(run_file(path, words))).collect()
+    };
+    let passed: Vec<bool> = thread::scope(|scope| {
+        let threads = [(); FILES_AT_ONCE].map(|()| scope.spawn(run_files));
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
     let failed = passed.iter().filter(|&&passed| !passed).count();
     assert!(!passed.is_empty(), "no case matches CASES={filter}");
     assert!(failed == 0, "{failed} of {} cases failed", passed.len());

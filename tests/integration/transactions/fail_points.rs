@@ -111,7 +111,13 @@ async fn recovery_leaves_a_slow_commit_alone() {
     let coordinator = bank.cluster.connect(2).await;
     let asking = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'";
     let outcome = pay_out_around(&bank, "commit.prepared", async || {
-        eventually("recovery asks the coordinator", async || !coordinator.rows(asking).await.is_empty()).await;
+        // Recovery waits for only 50 ms in each round, which `eventually` looks too seldom to see.
+        let asked = async {
+            while coordinator.rows(asking).await.is_empty() {
+                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            }
+        };
+        tokio::time::timeout(crate::support::PATIENCE, asked).await.expect("recovery asks the coordinator");
         eventually("recovery gives up", async || coordinator.rows(asking).await.is_empty()).await;
         assert_eq!(bank.prepared().await.len(), 2);
     });
