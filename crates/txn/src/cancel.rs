@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::connection::Remote;
+use shardwire_cluster::pool::Backend;
 
 #[derive(Clone, Default)]
 pub struct CancelHandle(Arc<SharedCancel>);
@@ -95,6 +96,10 @@ impl CancelHandle {
 
     pub fn targets(&self) -> Vec<Arc<Remote>> {
         self.0.state.lock().targets.clone()
+    }
+
+    pub fn backends(&self) -> Vec<Backend> {
+        self.0.state.lock().targets.iter().map(|target| target.backend()).collect()
     }
 
     /// Waits until no cancel request is still being sent to a shard.

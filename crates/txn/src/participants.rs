@@ -128,10 +128,9 @@ impl Participants {
                 participant
             }
             None => {
-                let lease = match self
-                    .pool(cluster, target, lane)?
-                    .take_idle(settings.fingerprint, client.sequences.wanted())
-                {
+                let pool = self.pool(cluster, target, lane)?;
+                let idle = |is_holder| pool.take_idle(settings.fingerprint, client.sequences.wanted(), is_holder);
+                let lease = match idle(false).or_else(|| self.cancel.has_targets().then(|| idle(true))?) {
                     Some(lease) => lease,
                     None => Box::pin(self.wait_for_lease(cluster, target, lane)).await?,
                 };
@@ -154,11 +153,13 @@ impl Participants {
         let size = if lane == Lane::Main { cluster.database().config().pool_size } else { 1 };
         let limit = cluster.database().server().pool_timeout;
         let _timer = shard.pools.waits.time();
-        let lease = pool.lease(size, shard.connect(target.role, self.login()));
+        let holds = self.cancel.backends();
+        let lease = pool.lease(size, &holds, || shard.connect(target.role, self.login()));
         self.cancel.unless_cancelled(timeout(limit, lease)).await?.map_err(|_| {
             let message = format!("no connection to {shard} came free within {} ms", limit.as_millis());
+            let cause = if pool.finds_shard_full() { "the shard's max_connections" } else { "pool_size" };
             Error::new(sqlstate::TOO_MANY_CONNECTIONS, message)
-                .with_hint("Shorten transactions, or raise pool_size or pool_timeout_ms.")
+                .with_hint(format!("Shorten transactions, or raise {cause} or pool_timeout_ms."))
         })?
     }
 

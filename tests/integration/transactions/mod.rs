@@ -7,6 +7,7 @@ mod endings;
 #[cfg(feature = "fail-points")]
 mod fail_points;
 mod kills;
+mod pools;
 mod standbys;
 
 use tokio_postgres::Client;

@@ -27,6 +27,8 @@ pub struct DatabaseConfig {
     /// Never empty. After a reshard the topology, not this list, says where the shards are.
     pub shards: Vec<ShardUrl>,
     pub pool_size: usize,
+    /// How many connections that do no work may be left out of `pool_size`.
+    pub pool_overflow: usize,
     pub multi_shard: Guard,
     pub multi_colo: Guard,
     /// The rules as configured; their colo ids are positions in `colos`. Routing must use the topology's stored rules
@@ -64,6 +66,8 @@ pub(super) struct DatabaseEntry {
     shards: Spanned<Vec<Spanned<Secret>>>,
     #[serde(default = "default_pool_size", deserialize_with = "super::server::count::<_, 100_000>")]
     pool_size: usize,
+    #[serde(default = "default_pool_overflow")]
+    pool_overflow: u16,
     #[serde(default)]
     reference_tables: Vec<Spanned<String>>,
     shard_password_env: Option<Spanned<String>>,
@@ -76,6 +80,10 @@ pub(super) struct DatabaseEntry {
 
 fn default_pool_size() -> usize {
     20
+}
+
+fn default_pool_overflow() -> u16 {
+    100
 }
 
 #[derive(Deserialize)]
@@ -156,6 +164,7 @@ impl DatabaseEntry {
             name: name.into(),
             shards: self.shards(earlier, folder)?,
             pool_size: self.pool_size,
+            pool_overflow: self.pool_overflow.into(),
             multi_shard: self.multi_shard,
             multi_colo: self.multi_colo,
             rules: Rules { sharded: Vec::new(), reference },

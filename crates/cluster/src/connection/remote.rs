@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use futures_util::task::AtomicWaker;
 
 use crate::dial::{Canceller, Dialed, Stream};
+use crate::pool::Backend;
 use shardwire_base::placement::ShardId;
 
 pub struct Remote {
@@ -41,6 +42,10 @@ impl Remote {
             severed: AtomicBool::new(false),
             waiter: AtomicWaker::new(),
         }
+    }
+
+    pub fn backend(&self) -> Backend {
+        Backend { shard: self.shard, pid: self.pid }
     }
 
     /// Sends a cancel request. It counts as in flight from this call until the server confirms it, which may be never.

@@ -70,9 +70,10 @@ impl Endpoint {
             return self.in_time(self.connect_to(only, start)).await;
         }
         let attempt = async |position: usize| (position, self.try_host(position, start).await);
-        let mut causes = Vec::new();
+        let (mut causes, mut is_full) = (Vec::new(), false);
         let mut judge = |(position, outcome): (usize, Result<(Primary, T)>)| {
             let accepted = outcome.and_then(|(found, connection)| self.current.accept(found).map(|()| connection));
+            is_full |= accepted.as_ref().is_err_and(|error| error.code() == sqlstate::TOO_MANY_CONNECTIONS);
             accepted.map_err(|error| causes.push(format!("{}: {}", hosts[position], error.message()))).ok()
         };
         let connection = match self.current.get() {
@@ -92,7 +93,9 @@ impl Endpoint {
                 outcomes.into_iter().find_map(judge)
             }
         };
-        connection.ok_or_else(|| failed(causes.join("; ")))
+        let causes = causes.join("; ");
+        connection
+            .ok_or_else(|| if is_full { Error::new(sqlstate::TOO_MANY_CONNECTIONS, causes) } else { failed(causes) })
     }
 
     async fn try_host<T: Opened, F>(

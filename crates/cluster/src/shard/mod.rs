@@ -327,10 +327,13 @@ impl Shard {
     }
 
     fn unreachable(&self, cause: &Error) -> Error {
-        let error = Error::new(
-            sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION,
-            format!("cannot connect to {self}: {}", cause.message()),
-        );
+        let message = format!("cannot connect to {self}: {}", cause.message());
+        let error = if cause.code() == sqlstate::TOO_MANY_CONNECTIONS {
+            Error::new(sqlstate::TOO_MANY_CONNECTIONS, message)
+                .with_hint("Raise the shard's max_connections, or lower pool_size and pool_overflow.")
+        } else {
+            Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, message)
+        };
         *self.last_failure.lock() = Some(error.clone());
         if *cause == retired() {
             self.suspect.notify_one();

@@ -4,14 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use shardwire_base::placement::ShardId;
+use shardwire_cluster::pool::Backend;
 
-/// A server process. A transaction over several shards is identified by the backend of its first connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Backend {
-    pub shard: ShardId,
-    pub pid: i32,
-}
-
+/// A transaction over several shards is identified by the backend of its first connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Wait {
     pub waiter: Backend,
@@ -36,11 +31,6 @@ pub struct Victim {
 type WaitsByWaiter = HashMap<Backend, Vec<Wait>>;
 
 impl WaitGraph {
-    pub fn extend(&mut self, part: Self) {
-        self.waits.extend(part.waits);
-        self.spanning.extend(part.spanning);
-    }
-
     pub fn common_with(&self, other: &Self) -> Self {
         Self { waits: &self.waits & &other.waits, spanning: &self.spanning & &other.spanning }
     }
@@ -87,12 +77,6 @@ fn cycle_through(start: Backend, waits: &WaitsByWaiter, only_on: Option<ShardId>
     let mut cycle: Vec<Wait> = std::iter::successors(reached_by.get(&start).copied(), earlier).collect();
     cycle.reverse();
     Some(cycle)
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "process {} of shard {}", self.pid, self.shard)
-    }
 }
 
 impl fmt::Display for Victim {
