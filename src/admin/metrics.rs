@@ -73,7 +73,7 @@ fn process(page: &mut Page<'_>, router: &Router) -> fmt::Result {
         "Zero if the last reload was refused.",
         router.last_reload_succeeded().into(),
     )?;
-    let gathered = router.common.gathered_bytes.load(Ordering::Relaxed);
+    let gathered = router.common.row_usage.memory_bytes.load(Ordering::Relaxed);
     gauge("gathered_bytes", "Bytes that statements hold now, against gather_bytes_per_router.", gathered as u64)
 }
 

@@ -59,7 +59,7 @@ pub async fn run(args: ExplainArgs) -> Result<()> {
                     args.search_path.clone(),
                     types.clone(),
                 );
-                let plan = plan_by(planning, &parameters, &client).await?;
+                let plan = plan_by(planning, &parameters, &client, "").await?;
                 plan.root.outline(&arguments, map, &|_| Vec::new())
             }
             _ => route.outline(&arguments, map),
@@ -69,8 +69,9 @@ pub async fn run(args: ExplainArgs) -> Result<()> {
     Ok(())
 }
 
-/// Answers the planner's questions with a connection of the router's own. `given` are values of parameters, as text.
-pub async fn plan_by(mut planning: Planning, given: &Parameters, client: &Client) -> Result<Plan> {
+/// Answers the planner's questions with a connection of the router's own. `given` are values of parameters, as text, and
+/// `comment` is appended to each query that is run.
+pub async fn plan_by(mut planning: Planning, given: &Parameters, client: &Client, comment: &str) -> Result<Plan> {
     while let Some(question) = planning.question().await {
         let mut answer = Answer::default();
         match question.wanted {
@@ -79,7 +80,8 @@ pub async fn plan_by(mut planning: Planning, given: &Parameters, client: &Client
             }
             Wanted::Rows(_) => {
                 let parameters = question.parameters(given).into_iter().map(TextParameter).zip(named(&question.types));
-                let rows: Vec<Row> = client.query_typed_raw(&question.sql, parameters).await?.try_collect().await?;
+                let sql = format!("{}{comment}", question.sql);
+                let rows: Vec<Row> = client.query_typed_raw(&sql, parameters).await?.try_collect().await?;
                 let text = |row: &Row| (0..row.len()).map(|at| row.try_get(at)).collect::<Result<_, _>>();
                 answer.rows = rows.iter().map(text).collect::<Result<_, _>>()?;
             }

@@ -27,6 +27,38 @@ SELECT r.id, t.id FROM regions r LEFT JOIN LATERAL (SELECT id FROM tickets WHERE
 SELECT id, CASE WHEN priority > 0 THEN (SELECT count(*) FROM orders WHERE quantity = 6 / t.priority) END FROM tickets t;
 SELECT id, CASE WHEN id < 0 THEN (SELECT id FROM orders WHERE shop_id = t.shop) END FROM tickets t;
 
+-- test: a subquery that would fail does no harm if its rows are not needed
+SELECT id, CASE WHEN id < 0 THEN (SELECT sum(1 / (id - id)) FROM orders) END FROM tickets;
+SELECT id FROM tickets WHERE id >= 0 OR id IN (SELECT 1 / (id - id) FROM orders);
+SELECT (SELECT max(name::int) FROM shops) FROM tickets WHERE id < 0;
+SELECT coalesce(id, (SELECT n FROM clicks WHERE 1 / (n - 29000) > 5 ORDER BY n LIMIT 1)) FROM tickets;
+WITH bad AS (SELECT max(1 / (id - id)) AS m FROM orders) SELECT coalesce(id, (TABLE bad), (TABLE bad)) FROM tickets;
+SELECT CASE WHEN id < 0 THEN (SELECT (SELECT id FROM orders) + max(id) FROM shops) END FROM tickets;
+
+-- test: a write goes on after a subquery that it does not need has failed [writes]
+BEGIN;
+UPDATE shops SET name = 'kept';
+UPDATE tickets SET priority = CASE WHEN id < 0 THEN (SELECT max(1 / (id - id)) FROM orders) ELSE 3 END;
+INSERT INTO shops VALUES (801, 'a'), (802, 'b'), (803, 'c')
+ON CONFLICT (id) DO UPDATE SET region = (SELECT max(1 / (id - id)) FROM tickets);
+COMMIT;
+
+-- test: a subquery that fails and is needed gives its own error [fails]
+SELECT id, CASE WHEN id = 5 THEN (SELECT sum(1 / (id - id)) FROM orders) END FROM tickets;
+SELECT id FROM shops WHERE id IN (SELECT state::int FROM tickets);
+SELECT (SELECT (SELECT id FROM orders) + max(id) FROM shops);
+SELECT id FROM tickets LIMIT (SELECT max(1 / (id - id)) FROM orders);
+DELETE FROM shops WHERE id IN (SELECT 1 / (id - id) FROM tickets);
+
+-- test: an explicit collation outlasts grouping
+SELECT state COLLATE "C" < title, count(*) FROM tickets GROUP BY state COLLATE "C", title;
+SELECT max(state COLLATE "C") < min(title), max(lower(state COLLATE "C") || 'x') < min(title) FROM tickets;
+SELECT title, max(state COLLATE "C") FROM tickets GROUP BY title HAVING max(state COLLATE "C") > title;
+
+-- test: an outer value without a binary format is not looked up
+SELECT id, (SELECT count(*) FROM orders WHERE id = length(t.item::text) - 10)
+FROM (SELECT id, makeaclitem(0, 10, 'SELECT', false) AS item FROM tickets) t;
+
 -- test: a scalar subquery with several matches fails [fails]
 SELECT id, (SELECT id FROM orders WHERE shop_id = t.shop) FROM tickets t;
 

@@ -98,3 +98,7 @@ UPDATE shelves SET place = 2 WHERE n = 2 AND shop_id IN (SELECT shop_id FROM a);
 -- test: a later query's name does not hide a table from an earlier one [writes]
 WITH a AS (UPDATE shops SET name = 'a' WHERE id IN (SELECT max(shop_id) - 2 FROM orders) RETURNING id), orders AS (SELECT 1 AS shop_id)
 SELECT * FROM a, orders;
+
+-- test: an upsert whose SET reads another upsert of the same row [refused]
+WITH first AS (INSERT INTO shops VALUES (2, 'a'), (3, 'a') ON CONFLICT (id) DO UPDATE SET name = 'a' RETURNING id, name)
+INSERT INTO shops VALUES (2, 'b') ON CONFLICT (id) DO UPDATE SET (id, name) = (SELECT id, name FROM first WHERE first.id = shops.id);

@@ -69,6 +69,9 @@ async fn explain_shows_the_routers_plan_above_a_shards() {
     let client = router.connect().await;
     let keyed = client.rows(&format!("EXPLAIN SELECT * FROM runs WHERE shard_key = '{}'", cluster.key_on(1))).await;
     assert_eq!((&*keyed[0], &*keyed[2]), ("Relay on shard 1", "  Plan on shard 1:"));
+    client.run(&format!("SET app.tenant = '{}'", cluster.key_on(2))).await;
+    let by_setting = client.rows("EXPLAIN SELECT * FROM runs WHERE shard_key = current_setting('app.tenant')").await;
+    assert_eq!((&*by_setting[0], &*by_setting[2]), ("Relay on shard 2", "  Plan on shard 2:"));
     let planned = client.rows("EXPLAIN (COSTS off) SELECT count(*) / 0 FROM runs").await.join("\n");
     assert!(planned.starts_with("Finish on one shard") && planned.contains("Seq Scan on runs"), "{planned}");
     let analyzed = client.rows("EXPLAIN ANALYZE SELECT id FROM runs ORDER BY id LIMIT 4").await.join("\n");
@@ -96,6 +99,17 @@ async fn explain_gives_the_rows_that_an_exchange_should_move_and_did() {
     let gather = &plan["Plans"][0];
     assert_eq!(gather["Node Type"], "Gather input 1 on shards 0, 1, 2");
     assert_eq!((&gather["Estimated Rows"], &gather["Actual Rows"]), (&300.into(), &300.into()));
+
+    let write = "WITH gone AS (DELETE FROM runs WHERE id <= 10 RETURNING id)
+        UPDATE runs SET cost = (SELECT max(id) FROM gone) WHERE id > 280 RETURNING title";
+    let plan = analyzed(&router.connect().await, write).await;
+    assert_eq!((&plan["Actual Rows"], &plan["Plans"][0]["Plans"][0]["Actual Rows"]), (&20.into(), &10.into()));
+    let write = "INSERT INTO runs (shard_key, id) SELECT shard_key || '+', -id FROM runs WHERE id > 290
+        ON CONFLICT DO NOTHING RETURNING title";
+    assert_eq!(analyzed(&router.connect().await, write).await["Actual Rows"], 10);
+    let write = "UPDATE runs a SET cost = b.cost FROM runs b WHERE b.id = a.id + 1 AND b.id > 295";
+    let plan = analyzed(&router.connect().await, write).await;
+    assert_eq!((&plan["Actual Rows"], &plan["Plans"][0]["Actual Rows"]), (&5.into(), &5.into()));
 }
 
 #[tokio::test]

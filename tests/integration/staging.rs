@@ -52,6 +52,29 @@ async fn staging_needs_no_write_and_no_privilege_and_lets_a_commit_be_prepared()
 }
 
 #[tokio::test]
+async fn the_rows_that_the_parts_of_a_write_pass_on_are_staged_too() {
+    let (cluster, router) = setup().await;
+    let client = router.connect().await;
+    let moved =
+        "WITH gone AS (DELETE FROM runs RETURNING *, runs AS whole, now() AS at, repeat('x', 100) AS filler), back AS (
+            INSERT INTO runs SELECT shard_key || '+', id, (whole).title, cost FROM gone RETURNING *, repeat('x', 100)
+        ) SELECT count(*), count(DISTINCT title) FROM back WHERE id IN (SELECT id FROM gone)";
+    assert_eq!(client.rows(moved).await, [format!("{ROWS}|{ROWS}")]);
+    // Keys that are read from staged rows may lie on any shard.
+    let keyed =
+        "WITH seen AS (UPDATE runs SET id = -id WHERE id > 0 AND id <= 5000 RETURNING shard_key, repeat('x', 100))
+        SELECT count(*), min(id) FROM runs WHERE shard_key IN (SELECT shard_key FROM seen)";
+    client.run("BEGIN").await;
+    assert_eq!(client.rows(keyed).await, ["5000|1"]);
+    let found = "WITH made AS (INSERT INTO runs SELECT 'k' || n || '+', 0 FROM generate_series(1, 5000) n
+        RETURNING shard_key, repeat('x', 100)) DELETE FROM runs WHERE shard_key IN (SELECT shard_key FROM made)";
+    assert_eq!(client.execute(found, &[]).await.unwrap(), 5000);
+    assert_eq!(client.value("SELECT count(*) FROM runs WHERE id = 0").await, "5000");
+    assert_eq!(files(&cluster).await, 0);
+    client.run("COMMIT").await;
+}
+
+#[tokio::test]
 async fn staged_rows_are_gone_after_a_commit_an_error_and_a_kill() {
     let (cluster, mut router) = setup().await;
     let client = router.connect().await;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
+use shardwire_txn::row_usage::RowUsage;
 use shardwire_txn::transaction::Transaction;
 
 /// Clones share one statement's count, and the last one gives it back to the router.
@@ -13,7 +14,7 @@ pub struct Budget(Arc<Account>);
 
 struct Account {
     statement: AtomicUsize,
-    router: Arc<AtomicUsize>,
+    usage: Arc<RowUsage>,
     statement_limit: usize,
     router_limit: usize,
 }
@@ -23,15 +24,16 @@ impl Budget {
         let server = txn.database().server();
         Self(Arc::new(Account {
             statement: AtomicUsize::new(0),
-            router: Arc::clone(txn.gathered_bytes()),
+            usage: Arc::clone(txn.row_usage()),
             statement_limit: server.gather_bytes_per_statement,
             router_limit: server.gather_bytes_per_router,
         }))
     }
 
     pub fn charge(&self, bytes: usize) -> Result<()> {
-        let Account { statement, router, statement_limit, router_limit } = &*self.0;
-        let (own, all) = (statement.fetch_add(bytes, Relaxed) + bytes, router.fetch_add(bytes, Relaxed) + bytes);
+        let Account { statement, usage, statement_limit, router_limit } = &*self.0;
+        let (own, all) =
+            (statement.fetch_add(bytes, Relaxed) + bytes, usage.memory_bytes.fetch_add(bytes, Relaxed) + bytes);
         let (who, setting, limit) = match (own > *statement_limit, all > *router_limit) {
             (false, false) => return Ok(()),
             (true, _) => ("the statement gathers", "gather_bytes_per_statement", statement_limit),
@@ -49,10 +51,10 @@ impl Budget {
     /// Charges for rows that could also be spilled or dropped, and returns whether they fit. It keeps this budget
     /// within `most` bytes, and leaves half of the router's to statements that cannot run without it.
     pub fn charge_if_spare(&self, bytes: usize, most: usize) -> bool {
-        let Account { statement, router, statement_limit, router_limit } = &*self.0;
+        let Account { statement, usage, statement_limit, router_limit } = &*self.0;
         let add = |all: usize| Some(all + bytes).filter(|&all| all <= router_limit / 2);
         let is_spare = statement.load(Relaxed) + bytes <= most.min(*statement_limit)
-            && router.fetch_update(Relaxed, Relaxed, add).is_ok();
+            && usage.memory_bytes.fetch_update(Relaxed, Relaxed, add).is_ok();
         if is_spare {
             statement.fetch_add(bytes, Relaxed);
         }
@@ -62,6 +64,6 @@ impl Budget {
 
 impl Drop for Account {
     fn drop(&mut self) {
-        self.router.fetch_sub(*self.statement.get_mut(), Relaxed);
+        self.usage.memory_bytes.fetch_sub(*self.statement.get_mut(), Relaxed);
     }
 }

@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 
+use crate::read::Binding;
 use crate::read::trace::{Trace, lines, milliseconds, under_heading};
-use crate::{Execution, read, rows};
+use crate::{Execution, planning, read, rows, write};
 use serde_json::json;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardSet;
@@ -14,7 +15,7 @@ use shardwire_base::wire::backend;
 use shardwire_cluster::connection::Request;
 use shardwire_planner::ExplainFormat;
 use shardwire_planner::explain::Explain;
-use shardwire_planner::{Arguments, Destination, ExplainOptions, Node};
+use shardwire_planner::{Arguments, Destination, ExplainOptions, Node, Outline};
 
 /// Returns whole `DataRow` frames.
 pub async fn explain(explain: &Explain, execution: &mut Execution<'_>) -> Result<Vec<Bytes>> {
@@ -22,7 +23,16 @@ pub async fn explain(explain: &Explain, execution: &mut Execution<'_>) -> Result
     let arguments =
         Arguments { statement: &statement, parameters: execution.parameters, types: execution.parameter_types };
     let topology = Arc::clone(execution.txn.topology());
-    let shard = match explain.route.destination(&arguments, &topology.map) {
+    let (route, settings) = (&explain.route, Arc::clone(execution.txn.settings()));
+    let (mut destination, mut outline) =
+        (route.destination(&arguments, &topology.map), route.outline(&arguments, &topology.map));
+    if let Some(by_settings) = route.by_settings.as_ref().filter(|_| destination == Destination::Distributed)
+        && let Some(keys) = by_settings.keys(|name| settings.get(name), &route.effects, &arguments, &topology.map)
+    {
+        destination = planning::destination_by_settings(&keys, &arguments, execution.txn).await?;
+        outline = Outline::relay(destination).detail("Because", "a setting of this session gives the key");
+    }
+    let shard = match destination {
         Destination::Shard(shard) => shard,
         Destination::Anywhere => execution.txn.any_shard(),
         Destination::Distributed => {
@@ -39,7 +49,6 @@ pub async fn explain(explain: &Explain, execution: &mut Execution<'_>) -> Result
         return Ok(frames(&Vec::from_iter(execution.txn.connection(shard)?.answer().await?.value().map(String::from))));
     }
     let own_plan = lines(execution.txn, shard, &request).await?;
-    let outline = explain.route.outline(&arguments, &topology.map);
     Ok(frames(&outline.notes(under_heading(shard, own_plan)).lines()))
 }
 
@@ -50,14 +59,17 @@ async fn distributed(
     execution: &mut Execution<'_>,
 ) -> Result<Vec<Bytes>> {
     let (trace, started) = (Arc::new(Trace::new(options)), Instant::now());
-    let txn = &mut *execution.txn;
     let mut rows = match node {
-        Node::Read(read) => rows::Rows::Read(read::open_traced(read, txn, arguments, Arc::clone(&trace)).await?),
-        _ if options.analyzes => {
-            let statement = *arguments.statement;
-            let mut inner =
-                Execution { txn, statement, columns: None, result_formats: &[], paced: false, ..*execution };
-            Box::pin(rows::open_query(node, &mut inner)).await?
+        Node::Read(read) => {
+            let binding = Binding { formats: &[], paced: false, trace: Some(&trace), ..Binding::of(execution) };
+            rows::Rows::Read(read::open(read, execution.txn, binding).await?)
+        }
+        Node::Write(change) if options.analyzes => {
+            let (statement, txn) = (*arguments.statement, &mut *execution.txn);
+            let description = txn.describe(statement.sql(), arguments.types).await?;
+            let columns = description.columns.as_deref();
+            let mut inner = Execution { txn, statement, columns, result_formats: &[], paced: false, ..*execution };
+            rows::Rows::Written(Box::pin(write::open(change, &mut inner, Some(&trace))).await?)
         }
         _ => rows::Rows::Made(Default::default(), String::new()),
     };
@@ -67,7 +79,7 @@ async fn distributed(
     }
     let tag = rows.finish(execution.txn).await?.unwrap_or_else(|| format!("SELECT {count}"));
     let (took, outline) =
-        (started.elapsed(), node.outline(arguments, &execution.txn.topology().map, &|fragment| trace.take(fragment)));
+        (started.elapsed(), node.outline(arguments, &execution.txn.topology().map, &|node| trace.take(node)));
     if options.format == Some(ExplainFormat::Json) {
         let mut whole = json!({ "Plan": outline.json() });
         if options.analyzes {

@@ -8,6 +8,7 @@ pub mod plan_cache;
 pub mod planner_thread;
 pub mod planning;
 pub mod read;
+pub mod row_store;
 pub mod rows;
 mod shard_rows;
 mod start;

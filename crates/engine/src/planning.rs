@@ -10,7 +10,9 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::Parameters;
 use shardwire_cluster::connection::{Connection, Reply, Request};
-use shardwire_planner::{self as planner, Answer, Arguments, Context, Plan, Question, Route, Wanted};
+use shardwire_planner::{
+    self as planner, Answer, Arguments, Context, Destination, Plan, Question, Route, SettingKeys, Wanted,
+};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
 use std::time::Instant;
@@ -76,6 +78,21 @@ pub async fn plan(
         cache.keep_plan(statement, types, PlanScope::of(txn), &described);
     }
     Ok(described)
+}
+
+/// Where the client's settings send a statement. A shard is asked which policies apply, if that matters.
+pub async fn destination_by_settings(
+    keys: &SettingKeys<'_>,
+    arguments: &Arguments<'_>,
+    txn: &mut Transaction,
+) -> Result<Destination> {
+    let mut row = Vec::new();
+    if let Some(sql) = keys.checks {
+        let replies = txn.ask_near(keys.likely, |connection| connection.send(&Request::new(sql))).await?;
+        row = Reply::text_rows(&replies)?.pop().unwrap_or_default();
+    }
+    let may_hold = |column: usize| row.get(column).and_then(Option::as_deref) != Some("f");
+    Ok(keys.destination(may_hold, arguments, &txn.topology().map))
 }
 
 /// Postgres's own error if the statement is not valid, or else the router's refusal.

@@ -23,7 +23,7 @@ pub(crate) async fn open_query(node: &Node, execution: &mut Execution<'_>) -> Re
             let binding = Binding::of(execution);
             read::open(read, execution.txn, binding).await.map(Rows::Read)
         }
-        Node::Write(change) => Box::pin(write::open(change, execution)).await.map(Rows::Written),
+        Node::Write(change) => Box::pin(write::open(change, execution, None)).await.map(Rows::Written),
         _ => Err(Error::refused(
             "a query inside a schema change cannot itself change the schema",
             "Run the two as separate statements.",

@@ -107,7 +107,7 @@ impl Node {
             Self::Read(read) => read.outline(arguments, map, observed),
             Self::Explain(_) => Outline::new("Explain"),
             Self::Ddl(ddl) => ddl.outline(map),
-            Self::Write(write) => write.outline(arguments, map),
+            Self::Write(write) => write.outline(arguments, map, observed),
             Self::CopyIn(load) => load.outline(map),
             Self::CopyOut(unload) => unload.outline(arguments, map),
         }

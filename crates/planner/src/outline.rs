@@ -1,5 +1,6 @@
 //! How a plan describes itself. `EXPLAIN`, `shardwire explain` and the snapshot tests all print this.
 
+use crate::Destination;
 use serde_json::{Value, json};
 use shardwire_base::placement::ShardSet;
 
@@ -21,6 +22,14 @@ enum Detail {
 impl Outline {
     pub fn new(title: impl Into<String>) -> Self {
         Self { title: title.into(), details: Vec::new(), children: Vec::new() }
+    }
+
+    /// For a statement that one shard gets as it is.
+    pub fn relay(destination: Destination) -> Self {
+        match destination {
+            Destination::Shard(shard) => Self::new(format!("Relay on shard {}", shard.0)),
+            _ => Self::new("Relay on any shard"),
+        }
     }
 
     pub fn detail(mut self, label: &str, text: impl AsRef<str>) -> Self {

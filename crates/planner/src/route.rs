@@ -109,12 +109,8 @@ impl Route {
 
     /// Where a statement that is relayed goes, and why.
     pub fn outline(&self, arguments: &Arguments, map: &ShardMap) -> Outline {
-        let place = match self.destination(arguments, map) {
-            Destination::Shard(shard) => format!("shard {}", shard.0),
-            _ => "any shard".into(),
-        };
         let reasons = self.footprint().map(|footprint| footprint.reasons(arguments, map)).unwrap_or_default();
-        Outline::new(format!("Relay on {place}")).details("Because", reasons)
+        Outline::relay(self.destination(arguments, map)).details("Because", reasons)
     }
 
     /// The name and `is_local` of each call of `set_config`, where they are constants.

@@ -5,10 +5,13 @@
 
 use foldhash::HashSet;
 
+use crate::splice::Edits;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::type_oid;
 use shardwire_base::wire::{Column, Format};
 use shardwire_catalog::{Catalog, Oid, Type, TypeKind};
+use shardwire_sql::lexer::{OwnedStatement, Statement};
+use shardwire_sql::parse::Span;
 
 /// Types with a lower OID are written into Postgres's source, and are the same in every version that has them.
 const FIRST_GENERATED_OID: Oid = 10_000;
@@ -126,12 +129,15 @@ impl Transport {
         self.columns.iter().map(|column| &*column.element_sql)
     }
 
+    /// Whether an element is its column's value as it is.
+    pub fn is_as_sent(&self, at: usize) -> bool {
+        self.columns[at].form == Form::Binary && self.columns[at].modifier.is_empty()
+    }
+
     /// The expression that turns the element `c1`, `c2` or so back into its column's value.
-    pub fn value(&self, at: usize, with_modifier: bool) -> String {
+    pub fn value(&self, at: usize) -> String {
         let column = &self.columns[at];
-        let modifier = if with_modifier { &*column.modifier } else { "" };
-        let is_as_sent = column.form == Form::Binary && modifier.is_empty();
-        let cast = if is_as_sent { String::new() } else { format!("::{}{modifier}", column.sql) };
+        let cast = if self.is_as_sent(at) { String::new() } else { format!("::{}{}", column.sql, column.modifier) };
         match column.form {
             // A cast would obey `xmloption`.
             Form::Xml => format!("XMLPARSE(CONTENT c{}){cast}", at + 1),
@@ -141,21 +147,53 @@ impl Transport {
 
     /// A query for the rows, as columns `c1`, `c2` and so on, from the arrays in `$first` and the parameters after it.
     pub fn select(&self, first: usize) -> String {
-        self.select_as(first, true, |at| format!("AS c{}", at + 1))
+        self.select_as(first, |at| format!("AS c{}", at + 1))
     }
 
     /// `suffix` gives what follows each value.
-    pub fn select_as(&self, first: usize, with_modifiers: bool, suffix: impl Fn(usize) -> String) -> String {
+    pub fn select_as(&self, first: usize, suffix: impl Fn(usize) -> String) -> String {
         let list = |text: &dyn Fn(usize, &Carried) -> String| {
             self.columns.iter().enumerate().map(|(at, column)| text(at, column)).collect::<Vec<_>>().join(", ")
         };
-        let values = list(&|at, _| format!("{} {}", self.value(at, with_modifiers), suffix(at)).trim_end().to_owned());
-        let array = |at: usize, column: &Carried| format!("${}::{}[]", first + at, column.element_sql);
-        let rows = match self.columns.iter().any(|column| column.is_row) {
-            true => format!("(SELECT {})", list(&|at, column| format!("pg_catalog.unnest({})", array(at, column)))),
-            false => format!("unnest({})", list(&array)),
-        };
-        format!("SELECT {values} FROM {rows} AS u({})", list(&|at, _| format!("c{}", at + 1)))
+        let values = list(&|at, _| format!("{} {}", self.value(at), suffix(at)).trim_end().to_owned());
+        format!("SELECT {values} FROM {} AS u({})", self.unnested(first), list(&|at, _| format!("c{}", at + 1)))
+    }
+
+    /// An item of `FROM` for the arrays in `$first` and the parameters after it.
+    fn unnested(&self, first: usize) -> String {
+        let arrays = self.element_names().zip(first..).map(|(element, number)| format!("${number}::{element}[]"));
+        match self.columns.iter().any(|column| column.is_row) {
+            true => {
+                let items: Vec<String> = arrays.map(|array| format!("pg_catalog.unnest({array}) AS unnest")).collect();
+                format!("(SELECT {})", items.join(", "))
+            }
+            false => format!("unnest({})", arrays.collect::<Vec<_>>().join(", ")),
+        }
+    }
+
+    /// Makes SQL that holds [`Self::select`] read `rows`, a parenthesized query, in place of the arrays. The client's own
+    /// text cannot be mistaken for that, since its parameters have lower numbers.
+    pub fn without_arrays(&self, sql: &str, first: usize, rows: &str) -> Result<String> {
+        let (sql, item) = (OwnedStatement::new(sql)?, OwnedStatement::new(&self.unnested(first))?);
+        let (sql, item, mut edits) = (sql.statement(), item.statement(), Edits::default());
+        let uses =
+            |text: &Statement| Vec::from_iter((0..text.tokens.len()).filter(|&at| text.parameter(at) == Some(first)));
+        let (before, length) = (uses(&item).pop().unwrap_or(0), item.tokens.len());
+        for at in uses(&sql) {
+            let start = at.saturating_sub(before);
+            let is_same = |token: usize| match item.name(token) {
+                None => sql.spelling(start + token) == item.spelling(token),
+                name => sql.name(start + token) == name,
+            };
+            if !(0..length).all(is_same) {
+                return Err(Error::refused(
+                    "the rows that one part of this write passes to another are too many to be moved in this form",
+                    "Write fewer rows at a time, or pass the fields of composite values as columns.",
+                ));
+            }
+            edits.replace(Span::new(start, start + length), rows);
+        }
+        Ok(edits.apply(&sql))
     }
 }
 

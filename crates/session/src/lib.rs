@@ -15,7 +15,6 @@ pub mod service;
 mod session;
 mod session_effects;
 pub mod socket;
-pub mod spool;
 pub mod startup;
 mod statement_cache;
 pub mod tls;

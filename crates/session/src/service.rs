@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use super::long_statements::LongStatements;
-use super::spool::TempFileUsage;
 use super::statement_cache::StatementCache;
 use crate::meter::stats::{Stats, Totals};
 use shardwire_cluster::config::ServerConfig;
@@ -14,6 +13,7 @@ use shardwire_cluster::workers::Workers;
 use shardwire_engine::plan_cache::PlanCache;
 use shardwire_txn::deadlock::Deadlocks;
 use shardwire_txn::recovery;
+use shardwire_txn::row_usage::RowUsage;
 
 /// What the services of one router share.
 #[derive(Clone)]
@@ -21,8 +21,7 @@ pub struct Common {
     /// One cache serves all databases: its keys include the catalog generation, which differs between them.
     pub plans: Arc<PlanCache>,
     pub(crate) statements: Arc<StatementCache>,
-    pub gathered_bytes: Arc<AtomicUsize>,
-    pub temp_files: Arc<TempFileUsage>,
+    pub row_usage: Arc<RowUsage>,
     /// The bytes of large messages that all clients hold.
     pub message_bytes: Arc<AtomicUsize>,
     pub(crate) long_statements: LongStatements,
@@ -35,8 +34,7 @@ impl Common {
         Self {
             plans: Arc::new(PlanCache::new(server.plan_cache_bytes - statement_bytes)),
             statements: Arc::new(StatementCache::new(statement_bytes)),
-            gathered_bytes: Arc::default(),
-            temp_files: Arc::default(),
+            row_usage: Arc::default(),
             message_bytes: Arc::default(),
             long_statements: LongStatements::default(),
             workers,

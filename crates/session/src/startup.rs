@@ -80,7 +80,7 @@ async fn admit<'a>(
     let startup = startup_settings(&arrival.parameters)?;
     let (database, deadlocks) = (Arc::clone(&service.database), Arc::clone(&service.deadlocks));
     let mut txn =
-        Transaction::new(database, deadlocks, Arc::clone(&service.common.gathered_bytes), user.shard_login.clone());
+        Transaction::new(database, deadlocks, Arc::clone(&service.common.row_usage), user.shard_login.clone());
     let identity = ClientIdentity::of(arrival, name, startup.get("application_name"));
     let registration = clients.register(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
     txn.log_in(&user.name, startup).await?;

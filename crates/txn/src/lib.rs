@@ -12,6 +12,7 @@ pub mod participant;
 mod participants;
 mod pinning;
 pub mod recovery;
+pub mod row_usage;
 mod sequence_affinity;
 pub mod settings;
 pub mod snapshot;

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::Sample;
-use super::source::SourceDatabase;
+use super::source::{MARKER, SourceDatabase};
 use crate::cli::explain::{describe, plan_by};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Format, Parameter};
@@ -153,12 +153,13 @@ impl<'s> Judge<'s> {
 
     async fn plan(&self, statement: &Statement<'_>, route: &Route) -> Result<(Cost, Vec<String>)> {
         let types = if route.describable { self.parameter_types(statement).await? } else { Vec::new() };
-        let cost = match plan_by(self.source.planning(statement, types), &[], &self.source.session).await?.kind() {
-            Kind::Merge | Kind::Explain => Cost::Merged,
-            Kind::Gather => Cost::Gathered,
-            Kind::Write | Kind::Copy => Cost::DistributedWrite,
-            Kind::Ddl => Cost::SchemaChange,
-        };
+        let cost =
+            match plan_by(self.source.planning(statement, types), &[], &self.source.session, MARKER).await?.kind() {
+                Kind::Merge | Kind::Explain => Cost::Merged,
+                Kind::Gather => Cost::Gathered,
+                Kind::Write | Kind::Copy => Cost::DistributedWrite,
+                Kind::Ddl => Cost::SchemaChange,
+            };
         Ok((cost, reasons(route, cost)))
     }
 

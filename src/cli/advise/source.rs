@@ -23,6 +23,10 @@ use shardwire_sql::lexer::Statement;
 const SETTINGS: &str = "SET default_transaction_read_only = on; SET row_security = off; SET lock_timeout = '10s';
     RESET search_path; RESET DateStyle";
 
+/// Ends the queries that this command runs, so that a later run can leave them out of the workload. Postgres 18 does not
+/// record a comment at the start.
+pub const MARKER: &str = " /* shardwire_advise */";
+
 pub struct SourceDatabase {
     pub session: ControlSession,
     pub catalog: Arc<Catalog>,
@@ -53,10 +57,11 @@ impl SourceDatabase {
         let session = topology.home()?.session().await?;
         session.batch_execute(SETTINGS).await?;
         if let Some(path) = &args.search_path {
-            let sql = "SELECT pg_catalog.set_config('search_path', $1, false)";
+            let sql = &format!("SELECT pg_catalog.set_config('search_path', $1, false){MARKER}");
             session.query_typed(sql, &[(path, Type::TEXT)]).await?;
         }
-        let row = session.query_typed_one("SELECT pg_catalog.current_schemas(false)::pg_catalog.text[]", &[]).await?;
+        let sql = format!("SELECT pg_catalog.current_schemas(false)::pg_catalog.text[]{MARKER}");
+        let row = session.query_typed_one(&sql, &[]).await?;
         Ok(Self { search_path: row.try_get(0)?, session, catalog: Arc::new(catalog), map: topology.map })
     }
 

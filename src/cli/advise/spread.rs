@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use serde::Serialize;
 use tokio_postgres::types::Type;
 
-use super::source::SourceDatabase;
+use super::source::{MARKER, SourceDatabase};
 use crate::cli::figures::{share, skew};
 use shardwire_base::error::Result;
 use shardwire_catalog::Relation;
@@ -63,7 +63,7 @@ async fn measure_table(source: &SourceDatabase, table: &Relation) -> Result<Opti
     let (column, from, percent) = (quote::name(&column.name), table.sql(), sampled * 100.0);
     let sql = format!(
         "SELECT {column}::pg_catalog.text, pg_catalog.count(*)
-         FROM {from} shardwire_advise TABLESAMPLE SYSTEM ({percent}) REPEATABLE (0) GROUP BY {column}"
+         FROM {from} AS shardwire_advise TABLESAMPLE SYSTEM ({percent}) REPEATABLE (0) GROUP BY {column}{MARKER}"
     );
     let mut groups = pin!(source.session.query_raw(&sql, std::iter::empty::<i32>()).await?);
     let (mut rows, mut keys_seen, mut largest, mut without_key) = (vec![0; source.map.shard_count()], 0, 0, 0);
@@ -94,5 +94,5 @@ async fn size(source: &SourceDatabase, table: &Relation) -> Result<f64> {
         next += 1;
     }
     let sql = "SELECT coalesce(sum(pg_catalog.pg_relation_size(oid)), 0)::float8 FROM pg_catalog.unnest($1) oid";
-    Ok(source.session.query_typed_one(sql, &[(&family, Type::OID_ARRAY)]).await?.try_get(0)?)
+    Ok(source.session.query_typed_one(&format!("{sql}{MARKER}"), &[(&family, Type::OID_ARRAY)]).await?.try_get(0)?)
 }

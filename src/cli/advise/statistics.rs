@@ -4,6 +4,7 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::Sample;
+use super::source::MARKER;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_sql::lexer::{Kind, OwnedStatement};
@@ -27,12 +28,13 @@ pub async fn read(client: &Client) -> Result<Vec<Sample>> {
             "Add it to shared_preload_libraries and run CREATE EXTENSION pg_stat_statements, or give --log a file.",
         )
     };
-    let schema: String = client.query_typed_opt(SCHEMA, &[]).await?.ok_or_else(missing)?.try_get(0)?;
+    let schema: String =
+        client.query_typed_opt(&format!("{SCHEMA}{MARKER}"), &[]).await?.ok_or_else(missing)?.try_get(0)?;
     // What an earlier run sent to count keys and to estimate rows is no part of the workload.
     let sql = format!(
         "SELECT query, calls, total_exec_time + total_plan_time FROM {schema}.pg_stat_statements
-         WHERE toplevel AND query IS NOT NULL AND query NOT LIKE '%shardwire_advise%' AND query NOT LIKE 'EXPLAIN %'
-             AND dbid = (SELECT oid FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database())"
+         WHERE toplevel AND query IS NOT NULL AND query NOT LIKE '%shardwire_advise%'
+             AND dbid = (SELECT oid FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database()){MARKER}"
     );
     let rows = client.query_typed(&sql, &[]).await.map_err(|error| match error.code() {
         Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) => missing(),

@@ -116,7 +116,12 @@ async fn a_query_larger_than_the_gather_limit_is_inserted_in_batches_and_never_s
     assert_eq!((copied.unwrap(), setup.placed_rows("notes", TEXT_KEY).await), (4000, 8000));
     let upsert =
         "INSERT INTO notes SELECT shard_key || '-', body FROM notes ON CONFLICT (shard_key) DO UPDATE SET body = ''";
-    assert_eq!(setup.client.code(upsert).await, "54000");
+    assert_eq!(setup.client.execute(upsert, &[]).await.unwrap(), 8000);
+    let returning = "INSERT INTO notes SELECT '#' || n, repeat('x', 100) FROM generate_series(1, 4000) n \
+                     ON CONFLICT (shard_key) DO UPDATE SET body = '' RETURNING shard_key, body";
+    let expected: Vec<String> = (1..=4000).map(|n| format!("#{n}|{}", "x".repeat(100))).collect();
+    assert_eq!(setup.client.rows(returning).await, expected);
+    assert_eq!(setup.placed_rows("notes", TEXT_KEY).await, 20_000);
 }
 
 #[tokio::test]

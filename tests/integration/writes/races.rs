@@ -168,7 +168,7 @@ async fn roles_with_any_rights_take_turns_at_a_reference_table() {
 async fn a_table_that_refers_to_itself_is_checked_when_all_rows_are_in() {
     let schema = "CREATE TABLE nodes (account int, id int, parent int, filler text, PRIMARY KEY (account, id),
         FOREIGN KEY (account, parent) REFERENCES nodes)";
-    let setup = Setup::with(schema, |config| config.server("gather_bytes_per_statement = 1048576")).await;
+    let setup = Setup::with(schema, |config| config.server("gather_bytes_per_statement = 65536")).await;
     let fill = "INSERT INTO nodes SELECT n % 30, n / 30, 29, repeat('x', 1000) FROM generate_series(0, 899) n";
     setup.client.run(fill).await;
     assert_eq!(setup.placed_rows("nodes", "int8send(account)").await, 900);

@@ -168,7 +168,7 @@ async fn open(producer: &Producer, execution: &mut Execution<'_>) -> Result<Writ
             let binding = Binding::of(execution);
             read::open(plan, execution.txn, binding).await.map(Written::from)
         }
-        Producer::Write(plan, _) => write::open(plan, execution).await,
+        Producer::Write(plan, _) => write::open(plan, execution, None).await,
         Producer::Shards(..) => Err(shardwire_base::error::Error::internal("a relayed COPY has no rows to write out")),
     }
 }

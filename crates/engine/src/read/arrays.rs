@@ -36,7 +36,9 @@ impl Arrays {
     }
 
     pub(super) fn uncharged(transport: &Transport) -> Self {
-        Self::empty(transport.element_types(), transport.float_arrays(), None)
+        let (elements, holds_float_arrays) = (transport.element_types(), transport.float_arrays());
+        let columns = elements.iter().map(|&element| header(element)).collect();
+        Self { elements, holds_float_arrays, columns, rows: 0, bytes: 0, budget: None }
     }
 
     pub(super) fn rows(&self) -> u64 {
@@ -45,16 +47,6 @@ impl Arrays {
 
     pub(super) fn bytes(&self) -> usize {
         self.bytes
-    }
-
-    /// Empty arrays for the same columns, with a budget of their own.
-    pub fn another(&self, txn: &Transaction) -> Self {
-        Self::empty(self.elements.clone(), self.holds_float_arrays.clone(), Some(Budget::new(txn)))
-    }
-
-    fn empty(elements: Vec<u32>, holds_float_arrays: Vec<bool>, budget: Option<Budget>) -> Self {
-        let columns = elements.iter().map(|&element| header(element)).collect();
-        Self { elements, holds_float_arrays, columns, rows: 0, bytes: 0, budget }
     }
 
     /// Adds a whole `DataRow` frame in the transport's formats.

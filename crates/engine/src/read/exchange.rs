@@ -8,18 +8,13 @@ use super::ReadRows;
 use super::arrays::Arrays;
 use super::exact_text::check_settings;
 use super::run::Run;
-use super::staging::{Input, Spool, Stored};
+use super::staging::{Input, KEPT_BYTES, Spool, Spools, Stored, batch_bytes};
 use crate::shard_rows::Pace;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardMap, ShardSet};
 use shardwire_base::wire::backend;
-use shardwire_planner::read::{Delivery, Exchange, KeyField};
+use shardwire_planner::read::{Delivery, Exchange, KeyField, NodeId};
 use shardwire_txn::transaction::Transaction;
-
-/// How much an exchange holds before it spools.
-const PENDING_BYTES: usize = 4 << 20;
-/// How much a statement keeps of all its exchanges together, rather than spool them.
-const KEPT_BYTES: usize = 16 << 20;
 
 /// The rows of an exchange that is running.
 struct Receiver<'e> {
@@ -53,7 +48,7 @@ impl Run<'_> {
             .for_each(|reader| readers.extend(self.possible_shards(reader, &topology.map).iter()));
         let input = Input { owners: vec![ShardSet::default(); exchange.keys.len()], ..Input::default() };
         let mut receiver = Receiver { exchange, readers, parts: BTreeMap::new(), pending_bytes: 0, rows: 0, input };
-        let most = PENDING_BYTES.min(txn.database().server().gather_bytes_per_statement / 2);
+        let most = batch_bytes(txn);
 
         let mut source = self.open(&exchange.source, txn, &exchange.transport.formats(), pace).await?;
         while let Some(row) = source.next(txn).await? {
@@ -68,40 +63,47 @@ impl Run<'_> {
             }
             source.pause(txn).await?;
             self.check_time(txn).await?;
-            self.spool_larger_parts(&mut receiver, txn).await?;
+            receiver.spool_larger_parts(&mut self.spools, txn).await?;
         }
         source.finish(txn).await?;
-        self.trace.iter().for_each(|trace| trace.note_rows(&exchange.source, receiver.rows));
+        self.trace.iter().for_each(|trace| trace.note_rows(NodeId::of(&exchange.source), receiver.rows));
 
-        for (shard, (mut arrays, spool)) in receiver.parts {
-            let stored = match spool {
-                None if self.budget.charge_if_spare(arrays.bytes(), KEPT_BYTES) => Stored::Arrays(arrays.take()),
-                spool => {
-                    let mut spool = spool.unwrap_or_else(|| Spool::new(txn));
-                    let shards = shard.map_or_else(|| receiver.readers.clone(), ShardSet::one);
-                    spool.add(&mut arrays, &exchange.transport, &shards, &mut self.spools, txn).await?;
-                    Stored::Spooled(spool)
-                }
-            };
-            receiver.input.parts.insert(shard, stored);
-        }
-        Ok(Some(receiver.input))
-    }
-
-    /// Small parts wait for more rows, so that a skewed key does not leave the other shards many tiny batches.
-    async fn spool_larger_parts(&mut self, receiver: &mut Receiver<'_>, txn: &mut Transaction) -> Result<()> {
-        let least = receiver.pending_bytes / (2 * receiver.parts.len());
-        for (shard, (arrays, spool)) in receiver.parts.iter_mut().filter(|part| part.1.0.bytes() >= least) {
-            let shards = shard.map_or_else(|| receiver.readers.clone(), ShardSet::one);
-            receiver.pending_bytes -= arrays.bytes();
-            let spool = spool.get_or_insert_with(|| Spool::new(txn));
-            spool.add(arrays, &receiver.exchange.transport, &shards, &mut self.spools, txn).await?;
-        }
-        Ok(())
+        let is_kept = |(arrays, spool): &(Arrays, Option<Spool>)| {
+            spool.is_none() && self.budget.charge_if_spare(arrays.bytes(), KEPT_BYTES)
+        };
+        receiver.spool(|part| !is_kept(part), &mut self.spools, txn).await?;
+        let stored = |(shard, (mut arrays, spool)): (_, (Arrays, Option<Spool>))| {
+            (shard, spool.map_or_else(|| Stored::Arrays(arrays.take()), Stored::Spooled))
+        };
+        Ok(Some(Input { parts: receiver.parts.into_iter().map(stored).collect(), ..receiver.input }))
     }
 }
 
 impl Receiver<'_> {
+    /// Small parts wait for more rows, so that a skewed key does not leave the other shards many tiny batches.
+    async fn spool_larger_parts(&mut self, opened: &mut Spools, txn: &mut Transaction) -> Result<()> {
+        let least = self.pending_bytes / (2 * self.parts.len());
+        self.spool(|(arrays, _)| arrays.bytes() >= least, opened, txn).await
+    }
+
+    /// Sends the pending rows of some parts to the shards that will read them.
+    async fn spool(
+        &mut self,
+        is_chosen: impl Fn(&(Arrays, Option<Spool>)) -> bool,
+        opened: &mut Spools,
+        txn: &mut Transaction,
+    ) -> Result<()> {
+        for (shard, part) in &mut self.parts {
+            if is_chosen(part) {
+                let (shards, (arrays, spool)) = (shard.map_or_else(|| self.readers.clone(), ShardSet::one), part);
+                self.pending_bytes -= arrays.bytes();
+                let spool = spool.get_or_insert_with(|| Spool::new(txn));
+                spool.add(arrays, &self.exchange.transport, &shards, opened, txn).await?;
+            }
+        }
+        Ok(())
+    }
+
     fn push(&mut self, row: Bytes, source: &ReadRows, map: &ShardMap) -> Result<()> {
         let mut destination = source.origin().filter(|_| self.exchange.delivery == Delivery::Back);
         for (at, key) in self.exchange.keys.iter().enumerate() {

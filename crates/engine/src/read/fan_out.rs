@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::run::{Run, ShardStatement};
+use super::run::Run;
 use super::trace::Trace;
 use crate::shard_rows::{Pace, ShardRows};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Format;
-use shardwire_planner::read::Fragment;
+use shardwire_planner::read::{Fragment, NodeId};
 use shardwire_txn::transaction::Transaction;
 
 pub struct FanOut {
     streams: Vec<ShardStream>,
     /// The stream that gave the last row. It is polled first, since it likely has more buffered.
     current: usize,
-    trace: Option<(Arc<Trace>, usize, Instant)>,
+    trace: Option<(Arc<Trace>, NodeId, Instant)>,
 }
 
 struct ShardStream {
@@ -32,30 +32,44 @@ struct ShardStream {
     took: Option<Duration>,
 }
 
+/// What the shards are sent.
+#[derive(Clone, Copy)]
+pub(super) enum ShardQuery<'q> {
+    /// The client's own text.
+    Whole(&'q str),
+    /// With the number of rows that a shard may lock, or `ALL`.
+    Fragment(&'q Fragment, &'q str),
+}
+
 impl FanOut {
-    /// `fragment` is the part of the plan that the statements are, if they are one.
     pub(super) async fn open(
         txn: &mut Transaction,
         shards: &ShardSet,
         run: &Run<'_>,
-        fragment: Option<&Fragment>,
-        statement: impl Fn(ShardId) -> Result<ShardStatement>,
+        query: ShardQuery<'_>,
         formats: &[Format],
         pace: Pace,
     ) -> Result<Self> {
         txn.cancel_handle().check()?;
         txn.join(shards, Access::Read).await?;
         let mut this = Self { streams: Vec::with_capacity(shards.len()), current: 0, trace: None };
-        let role = fragment.and_then(|fragment| fragment.role.as_deref());
+        let (node, role) = match query {
+            ShardQuery::Whole(_) => (NodeId::of(&run.steps.root), None),
+            ShardQuery::Fragment(fragment, _) => (NodeId::of(fragment), fragment.role.as_deref()),
+        };
+        let statement = |shard| match query {
+            ShardQuery::Whole(sql) => run.plain(sql),
+            ShardQuery::Fragment(fragment, row_count) => run.statement(fragment, shard, row_count),
+        };
         if let Some(trace) = &run.trace {
             // A plan shows the values of its parameters, which under another role may be rows that the client cannot read.
             if let Some(shard) = shards.iter().next().filter(|_| role.is_none()) {
-                trace.note_plan(fragment, txn, shard, statement(shard)?.request(&[])).await?;
+                trace.note_plan(node, txn, shard, statement(shard)?.request(&[])).await?;
             }
             if !trace.runs() {
                 return Ok(this);
             }
-            this.trace = Some((Arc::clone(trace), Trace::key(fragment), Instant::now()));
+            this.trace = Some((Arc::clone(trace), node, Instant::now()));
         }
         for shard in shards.iter() {
             let rows = ShardRows::open_as(role, txn, shard, &statement(shard)?.request(formats), pace).await?;
@@ -111,8 +125,8 @@ impl FanOut {
         while self.trace.is_some() && self.next(txn).await?.is_some() {}
         for ShardStream { shard, rows, count, took } in self.streams {
             rows.finish(txn).await?;
-            if let Some((trace, key, _)) = &self.trace {
-                trace.note_visit(*key, shard, count, took.unwrap_or_default());
+            if let Some((trace, node, _)) = &self.trace {
+                trace.note_visit(*node, shard, count, took.unwrap_or_default());
             }
         }
         Ok(())

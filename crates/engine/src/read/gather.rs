@@ -1,5 +1,6 @@
 //! Fetches what a write needs from other shards before it can run.
 
+use super::Binding;
 use super::run::{Run, ShardStatement};
 use super::staging::Spools;
 use crate::budget::Budget;
@@ -7,7 +8,7 @@ use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardSet;
-use shardwire_base::wire::{Format, Parameter, Parameters, backend};
+use shardwire_base::wire::{Format, Parameter, backend};
 use shardwire_cluster::connection::Request;
 use shardwire_planner::{self as planner, Finish};
 use shardwire_txn::transaction::Transaction;
@@ -28,14 +29,9 @@ impl Gathered {
     }
 }
 
-pub async fn gather(
-    finish: &Finish,
-    txn: &mut Transaction,
-    parameters: &Parameters,
-    types: &[u32],
-) -> Result<Gathered> {
+pub async fn gather(finish: &Finish, txn: &mut Transaction, binding: Binding<'_>) -> Result<Gathered> {
     let (steps, topology) = (&finish.steps, txn.topology().clone());
-    let mut run = Run::new(steps, txn, parameters, types);
+    let mut run = Run::new(steps, txn, binding);
     let mut shards = steps.shards(&run.arguments(), &topology.map);
     if shards.is_empty() {
         shards = ShardSet::one(txn.any_shard());

@@ -4,7 +4,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::arrays::Arrays;
-use super::fan_out::FanOut;
+use super::fan_out::{FanOut, ShardQuery};
 use super::run::Run;
 use super::sort_key;
 use crate::shard_rows::{Pace, ShardRows};
@@ -93,7 +93,7 @@ impl Locker<'_> {
             return Ok(rows);
         };
         let mut arrays = Arrays::charged_to(self.run.budget.clone(), transport, txn).await?;
-        let mut ranking = self.run.plain(sql);
+        let mut ranking = self.run.plain(sql)?;
         rows.iter().try_for_each(|row| arrays.push(&row.0))?;
         ranking.parameters.extend(arrays.take());
         ranking.types.extend(transport.array_types());
@@ -108,17 +108,8 @@ impl Locker<'_> {
     }
 
     async fn take(&self, shard: ShardId, count: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
-        let statement = |shard| self.run.statement(self.fragment, shard, &count.to_string());
-        let mut stream = FanOut::open(
-            txn,
-            &ShardSet::one(shard),
-            self.run,
-            Some(self.fragment),
-            statement,
-            self.formats,
-            Pace::AtOnce,
-        )
-        .await?;
+        let query = ShardQuery::Fragment(self.fragment, &count.to_string());
+        let mut stream = FanOut::open(txn, &ShardSet::one(shard), self.run, query, self.formats, Pace::AtOnce).await?;
         let (mut rows, mut out) = (Vec::new(), BytesMut::new());
         while let Some(mut row) = stream.next(txn).await? {
             self.run.budget.charge(row.len())?;

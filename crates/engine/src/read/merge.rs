@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use bytes::Bytes;
 
-use super::fan_out::FanOut;
+use super::fan_out::{FanOut, ShardQuery};
 use super::heads::Heads;
 use super::lock::Locker;
 use super::run::Run;
@@ -36,10 +36,8 @@ impl Run<'_> {
     ) -> Result<ReadRows> {
         let shards = self.shards(fragment, &txn.topology().map);
         let Some(merge) = &fragment.merge else {
-            let statement = |shard| self.statement(fragment, shard, "ALL");
-            return Ok(self.rows(RowSource::AsTheyCome(
-                FanOut::open(txn, &shards, self, Some(fragment), statement, formats, pace).await?,
-            )));
+            let query = ShardQuery::Fragment(fragment, "ALL");
+            return Ok(self.rows(RowSource::AsTheyCome(FanOut::open(txn, &shards, self, query, formats, pace).await?)));
         };
         let skip =
             self.count(merge.offset, "OFFSET", sqlstate::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?.unwrap_or(0);
@@ -56,8 +54,8 @@ impl Run<'_> {
                 RowSource::Held(locker.lock(reached, &shards, txn).await?.into_iter())
             }
             _ => {
-                let statement = |shard| self.statement(fragment, shard, &reached.to_string());
-                let streams = FanOut::open(txn, &shards, self, Some(fragment), statement, formats, pace).await?;
+                let query = ShardQuery::Fragment(fragment, &reached.to_string());
+                let streams = FanOut::open(txn, &shards, self, query, formats, pace).await?;
                 if merge.keys.is_empty() {
                     RowSource::AsTheyCome(streams)
                 } else {
@@ -70,6 +68,11 @@ impl Run<'_> {
 
     /// The value of a `LIMIT` or `OFFSET`. `None` for NULL, and for a value that the shards will reject.
     fn count(&self, number: Option<Number>, clause: &str, code: &str) -> Result<Option<u64>> {
+        if let Some(Number::Input(at)) = number
+            && let Some(error) = self.inputs.get(&at).and_then(|input| input.failure.clone())
+        {
+            return Err(error);
+        }
         let value = number.and_then(|number| match number {
             Number::Constant(value) => Some(value),
             Number::Input(at) => {

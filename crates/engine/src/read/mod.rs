@@ -4,6 +4,7 @@
 //! for.
 
 mod arrays;
+mod carried;
 mod exact_text;
 mod exchange;
 mod fan_out;
@@ -11,21 +12,24 @@ mod gather;
 pub mod heads;
 mod lock;
 mod merge;
+mod on_demand;
 mod run;
 mod sort_key;
 mod staging;
-pub(crate) mod trace;
+pub mod trace;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 pub use self::arrays::Arrays;
-use self::fan_out::FanOut;
+pub use self::carried::{Carrier, Staged};
+pub use self::exact_text::check_settings;
+use self::fan_out::{FanOut, ShardQuery};
 pub use self::gather::{Gathered, clock, gather};
 use self::merge::Merger;
 use self::run::Run;
-pub use self::run::ShardStatement;
+pub use self::run::{MOST_PARAMETERS, ShardStatement};
 use self::staging::Spools;
 use self::trace::Trace;
 use crate::Execution;
@@ -35,7 +39,7 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::{Format, Parameters};
-use shardwire_planner::{Arguments, Read};
+use shardwire_planner::Read;
 use shardwire_txn::transaction::Transaction;
 
 #[derive(Clone, Copy)]
@@ -44,6 +48,9 @@ pub struct Binding<'a> {
     pub types: &'a [u32],
     pub formats: &'a [Format],
     pub paced: bool,
+    pub staged: &'a [Staged],
+    /// Set under `EXPLAIN`, which learns from it what the shards were sent.
+    pub trace: Option<&'a Arc<Trace>>,
 }
 
 pub struct ReadRows {
@@ -66,34 +73,13 @@ enum RowSource {
 impl<'a> Binding<'a> {
     pub fn of(execution: &Execution<'a>) -> Self {
         let Execution { parameters, parameter_types, result_formats, paced, .. } = *execution;
-        Self { parameters, types: parameter_types, formats: result_formats, paced }
+        Self { parameters, types: parameter_types, formats: result_formats, paced, staged: &[], trace: None }
     }
 }
 
-/// Opens a read for `EXPLAIN`, which learns from `trace` what the shards were sent.
-pub(crate) async fn open_traced(
-    read: &Read,
-    txn: &mut Transaction,
-    arguments: &Arguments<'_>,
-    trace: Arc<Trace>,
-) -> Result<ReadRows> {
-    let mut run = Run::new(&read.steps, txn, arguments.parameters, arguments.types);
-    run.trace = Some(trace);
-    start(run, read, txn, &[], Pace::AtOnce).await
-}
-
 pub async fn open(read: &Read, txn: &mut Transaction, binding: Binding<'_>) -> Result<ReadRows> {
+    let (mut run, formats) = (Run::new(&read.steps, txn, binding), binding.formats);
     let pace = if binding.paced { Pace::Client } else { Pace::AtOnce };
-    start(Run::new(&read.steps, txn, binding.parameters, binding.types), read, txn, binding.formats, pace).await
-}
-
-async fn start(
-    mut run: Run<'_>,
-    read: &Read,
-    txn: &mut Transaction,
-    formats: &[Format],
-    pace: Pace,
-) -> Result<ReadRows> {
     let mut shards = read.shards(&run.arguments(), &txn.topology().map);
     if read.recalls_sequence && (shards.len() > 1 || (shards.is_empty() && txn.held().len() != 1)) {
         return Err(Error::refused(
@@ -106,7 +92,7 @@ async fn start(
     }
     if shards.len() == 1 {
         txn.join(&shards, Access::Read).await?;
-        let streams = FanOut::open(txn, &shards, &run, None, |_| Ok(run.plain(&read.sql)), formats, pace).await?;
+        let streams = FanOut::open(txn, &shards, &run, ShardQuery::Whole(&read.sql), formats, pace).await?;
         return Ok(run.rows(RowSource::AsTheyCome(streams)));
     }
     run.exchanges(&shards, txn).await?;

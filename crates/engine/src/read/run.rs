@@ -6,28 +6,30 @@ use std::time::{Duration, Instant};
 
 use rand::seq::IteratorRandom;
 
+use super::carried::Staged;
 use super::staging::{Input, Spools};
 use super::trace::Trace;
-use super::{ReadRows, RowSource, clock};
+use super::{Binding, ReadRows, RowSource, clock};
 use crate::budget::Budget;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardMap, ShardSet};
 use shardwire_base::sqlstate;
-use shardwire_base::wire::{Format, Parameter, Parameters};
+use shardwire_base::wire::{Format, Parameter};
 use shardwire_cluster::connection::Request;
 use shardwire_planner::read::{Fragment, Steps};
 use shardwire_planner::{self as planner, Arguments};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
 
-const MOST_PARAMETERS: usize = u16::MAX as usize;
+pub const MOST_PARAMETERS: usize = u16::MAX as usize;
 
 pub(super) struct Run<'s> {
     pub steps: &'s Steps,
     /// The client's, and then the clock's.
     pub parameters: Vec<Parameter>,
     pub types: Vec<u32>,
+    staged: Vec<Staged>,
     pub budget: Budget,
     pub trace: Option<Arc<Trace>>,
     /// The shard that runs the fragments which run once.
@@ -48,19 +50,31 @@ pub struct ShardStatement {
 }
 
 impl ShardStatement {
+    /// Makes it read the rows that were staged, and checks that it can be sent.
+    pub fn finished(mut self, staged: &[Staged]) -> Result<Self> {
+        staged.iter().try_for_each(|staged| staged.apply(&mut self))?;
+        if self.parameters.len() > MOST_PARAMETERS {
+            let message =
+                format!("with those that the router adds, the statement has over {MOST_PARAMETERS} parameters");
+            return Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message).with_hint("Pass lists as arrays."));
+        }
+        Ok(self)
+    }
+
     pub fn request<'r>(&'r self, result_formats: &'r [Format]) -> Request<'r> {
         Request { sql: &self.sql, types: &self.types, parameters: &self.parameters, result_formats }
     }
 }
 
 impl<'s> Run<'s> {
-    pub fn new(steps: &'s Steps, txn: &Transaction, parameters: &Parameters, types: &[u32]) -> Self {
+    pub fn new(steps: &'s Steps, txn: &Transaction, binding: Binding) -> Self {
         Self {
             steps,
-            parameters: parameters.to_vec(),
-            types: types.to_vec(),
+            parameters: binding.parameters.to_vec(),
+            types: binding.types.to_vec(),
+            staged: binding.staged.to_vec(),
             budget: Budget::new(txn),
-            trace: None,
+            trace: binding.trace.cloned(),
             site: ShardId::HOME,
             inputs: BTreeMap::new(),
             spools: Spools::default(),
@@ -88,7 +102,10 @@ impl<'s> Run<'s> {
             self.types.extend(planner::clock::TYPES);
         }
         for (&number, exchange) in &self.steps.exchanges {
-            let input = Box::pin(self.exchange(exchange, txn)).await?;
+            let input = match exchange.is_on_demand {
+                true => Box::pin(self.exchange_on_demand(exchange, txn)).await?,
+                false => Box::pin(self.exchange(exchange, txn)).await?,
+            };
             self.inputs.insert(number, input);
             self.check_time(txn).await?;
         }
@@ -111,25 +128,21 @@ impl<'s> Run<'s> {
     }
 
     /// A statement that reads no exchange.
-    pub fn plain(&self, sql: &str) -> ShardStatement {
-        ShardStatement { sql: sql.to_owned(), parameters: self.parameters.clone(), types: self.types.clone() }
+    pub fn plain(&self, sql: &str) -> Result<ShardStatement> {
+        let (parameters, types) = (self.parameters.clone(), self.types.clone());
+        ShardStatement { sql: sql.to_owned(), parameters, types }.finished(&self.staged)
     }
 
     pub fn statement(&self, fragment: &Fragment, shard: ShardId, row_count: &str) -> Result<ShardStatement> {
-        let (mut statement, mut printed) = (self.plain(""), BTreeMap::new());
-        statement.sql = fragment.sql.print(row_count, |number| {
+        let (mut parameters, mut types, mut printed) = (self.parameters.clone(), self.types.clone(), BTreeMap::new());
+        let sql = fragment.sql.print(row_count, |number| {
             let (Some(input), Some(exchange)) = (self.inputs.get(&number), self.steps.exchanges.get(&number)) else {
                 return String::new();
             };
-            let print = || input.read(&exchange.transport, shard, &mut statement.parameters, &mut statement.types);
+            let print = || input.read(&exchange.transport, shard, &mut parameters, &mut types);
             printed.entry(number).or_insert_with(print).clone()
         });
-        if statement.parameters.len() > MOST_PARAMETERS {
-            let message =
-                format!("with those that the router adds, the statement has over {MOST_PARAMETERS} parameters");
-            return Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message).with_hint("Pass lists as arrays."));
-        }
-        Ok(statement)
+        ShardStatement { sql, parameters, types }.finished(&self.staged)
     }
 
     /// A shard times each step by itself, so the router must time them together. No reply may be in flight.

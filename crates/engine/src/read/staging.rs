@@ -10,15 +10,18 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::arrays::Arrays;
-use shardwire_base::error::Result;
+use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Parameter;
 use shardwire_base::wire::backend::Status;
 use shardwire_base::wire::frontend::Subject;
 use shardwire_cluster::connection::{ReplyAction, Request};
 use shardwire_planner::Transport;
+use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
 
+/// How much a statement keeps of all its exchanges together, rather than spool them.
+pub const KEPT_BYTES: usize = 16 << 20;
 /// The portal that holds a batch in memory while it is copied to its cursor.
 const ARRIVING: &str = "shardwire.batch";
 /// How many elements Postgres takes an array to have if it cannot see it.
@@ -32,6 +35,8 @@ pub struct Input {
     /// For each of the exchange's keys, the shards that own its values.
     pub owners: Vec<ShardSet>,
     pub first_row: Option<Bytes>,
+    /// Takes the place of the rows, and is raised if they are read.
+    pub failure: Option<Error>,
 }
 
 pub enum Stored {
@@ -60,44 +65,70 @@ impl Input {
         parameters: &mut Vec<Parameter>,
         types: &mut Vec<u32>,
     ) -> String {
-        let unnested = |array: &dyn Fn(usize, &str) -> String| {
-            let columns = transport.element_names().zip(1..);
-            columns
-                .map(|(element, number)| format!("pg_catalog.unnest({}) AS c{number}", array(number, element)))
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
+        if let Some(error) = &self.failure {
+            return failing(error, transport);
+        }
         match self.parts.get(&None).or_else(|| self.parts.get(&Some(shard))) {
-            None => format!("(SELECT {})", unnested(&|_, element| format!("NULL::{element}[]"))),
+            None => format!("(SELECT {})", unnested(transport, |_, element| format!("NULL::{element}[]"))),
             Some(Stored::Arrays(arrays)) => {
                 let first = parameters.len();
                 parameters.extend(arrays.iter().cloned());
                 types.extend(transport.array_types());
-                format!("(SELECT {})", unnested(&|number, element| format!("${}::{element}[]", first + number)))
-            }
-            Some(Stored::Spooled(Spool { name, batches, rows })) => {
-                // The series is longer than it need be, so that Postgres expects as many rows as there are.
-                let length = (rows / ASSUMED_ELEMENTS).clamp(*batches, i32::MAX as u64);
                 format!(
-                    "(SELECT {} FROM pg_catalog.generate_series(1, {length}) AS n, {})",
-                    unnested(&|number, _| format!("c{number}")),
-                    batch(&format!("CASE WHEN n <= {batches} THEN '{name}.' || n END"), transport),
+                    "(SELECT {})",
+                    unnested(transport, |number, element| format!("${}::{element}[]", first + number))
                 )
             }
+            Some(Stored::Spooled(spool)) => spool.query(transport),
         }
     }
 }
 
 /// An item of `FROM` with the one row of the cursor whose name this expression gives.
 fn batch(cursor: &str, transport: &Transport) -> String {
-    let columns: Vec<String> =
-        transport.element_names().zip(1..).map(|(element, number)| format!("c{number} {element}[]")).collect();
-    format!("shardwire.batch({cursor}) AS batch({})", columns.join(", "))
+    let columns = each_column(transport, |number, element| format!("c{number} {element}[]"));
+    format!("shardwire.batch({cursor}) AS batch({columns})")
+}
+
+/// A query that raises the error.
+fn failing(error: &Error, transport: &Transport) -> String {
+    let fields =
+        [b'C', b'M', b'D', b'H'].map(|tag| error.field(tag).map_or("NULL".into(), |text| quote::literal(&text)));
+    let columns = each_column(transport, |number, element| format!("c{number} {element}"));
+    format!("(SELECT * FROM shardwire.fail({}) AS failed({columns}))", fields.join(", "))
+}
+
+/// A list with an item for the number and the element type of each column.
+fn each_column(transport: &Transport, item: impl Fn(usize, &str) -> String) -> String {
+    transport.element_names().zip(1..).map(|(element, number)| item(number, element)).collect::<Vec<_>>().join(", ")
+}
+
+/// The select list that turns an array for each column into rows.
+fn unnested(transport: &Transport, array: impl Fn(usize, &str) -> String) -> String {
+    each_column(transport, |number, element| format!("pg_catalog.unnest({}) AS c{number}", array(number, element)))
+}
+
+/// How much of an exchange the router holds before it spools.
+pub fn batch_bytes(txn: &Transaction) -> usize {
+    const BATCH_BYTES: usize = 4 << 20;
+    BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 2)
 }
 
 impl Spool {
     pub fn new(txn: &mut Transaction) -> Self {
         Self { name: txn.new_portal_name(), batches: 0, rows: 0 }
+    }
+
+    /// A parenthesized query for its rows.
+    pub fn query(&self, transport: &Transport) -> String {
+        let Self { name, batches, rows } = self;
+        // The series is longer than it need be, so that Postgres expects as many rows as there are.
+        let length = (rows / ASSUMED_ELEMENTS).clamp(*batches, i32::MAX as u64);
+        format!(
+            "(SELECT {} FROM pg_catalog.generate_series(1, {length}) AS n, {})",
+            unnested(transport, |number, _| format!("c{number}")),
+            batch(&format!("CASE WHEN n <= {batches} THEN '{name}.' || n END"), transport),
+        )
     }
 
     /// Empties the arrays into one more batch on each of these shards, whose connections must have no rows in flight.

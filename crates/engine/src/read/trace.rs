@@ -1,4 +1,4 @@
-//! Collects what `EXPLAIN` shows of each statement that a read sends: a shard's own plan, and what each shard did.
+//! Collects what `EXPLAIN` shows of each statement that a plan sends: a shard's own plan, and what each shard did.
 
 use std::time::Duration;
 
@@ -11,12 +11,12 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend;
 use shardwire_cluster::connection::Request;
 use shardwire_planner::ExplainOptions;
-use shardwire_planner::read::{Fragment, Observation};
+use shardwire_planner::read::{NodeId, Observation};
 use shardwire_txn::transaction::Transaction;
 
 pub struct Trace {
     options: ExplainOptions,
-    observed: Mutex<HashMap<usize, Vec<Observation>>>,
+    observed: Mutex<HashMap<NodeId, Vec<Observation>>>,
 }
 
 impl Trace {
@@ -24,14 +24,9 @@ impl Trace {
         Self { options, observed: Mutex::default() }
     }
 
-    /// Identifies a fragment by its address, since the plan outlives the trace. `None` is the statement as it was given.
-    pub fn key(fragment: Option<&Fragment>) -> usize {
-        fragment.map_or(0, |fragment| std::ptr::from_ref(fragment).addr())
-    }
-
-    /// Takes what was collected about a fragment.
-    pub fn take(&self, fragment: Option<&Fragment>) -> Vec<Observation> {
-        self.observed.lock().remove(&Self::key(fragment)).unwrap_or_default()
+    /// Takes what was collected about a part of the plan.
+    pub fn take(&self, node: NodeId) -> Vec<Observation> {
+        self.observed.lock().remove(&node).unwrap_or_default()
     }
 
     pub fn runs(&self) -> bool {
@@ -41,7 +36,7 @@ impl Trace {
     /// Asks a shard for its plan.
     pub async fn note_plan(
         &self,
-        fragment: Option<&Fragment>,
+        node: NodeId,
         txn: &mut Transaction,
         shard: ShardId,
         request: Request<'_>,
@@ -49,21 +44,19 @@ impl Trace {
         let ExplainOptions { is_verbose, shows_costs, .. } = self.options;
         let sql = format!("EXPLAIN (VERBOSE {is_verbose}, COSTS {shows_costs}) {}", request.sql);
         let own_plan = lines(txn, shard, &Request { sql: &sql, ..request }).await?;
-        self.observed
-            .lock()
-            .insert(Self::key(fragment), under_heading(shard, own_plan).map(Observation::Line).collect());
+        self.observed.lock().insert(node, under_heading(shard, own_plan).map(Observation::Line).collect());
         Ok(())
     }
 
-    pub fn note_visit(&self, key: usize, shard: ShardId, rows: u64, took: Duration) {
+    pub fn note_visit(&self, node: NodeId, shard: ShardId, rows: u64, took: Duration) {
         let line = format!("Shard {}: rows={rows} time={}", shard.0, milliseconds(took));
-        self.observed.lock().entry(key).or_default().push(Observation::Line(line));
+        self.observed.lock().entry(node).or_default().push(Observation::Line(line));
     }
 
-    /// How many rows an exchange moved.
-    pub fn note_rows(&self, source: &Fragment, rows: u64) {
+    /// How many rows an exchange moved, or a write changed.
+    pub fn note_rows(&self, node: NodeId, rows: u64) {
         if self.runs() {
-            self.observed.lock().entry(Self::key(Some(source))).or_default().insert(0, Observation::Rows(rows));
+            self.observed.lock().entry(node).or_default().insert(0, Observation::Rows(rows));
         }
     }
 }

@@ -11,7 +11,7 @@ mod source;
 mod split;
 mod spread;
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -21,40 +21,44 @@ pub use self::reference::compare_copies;
 use self::returned::{Returned, StoredRows, Tally};
 use self::spread::SpreadRows;
 use super::Execution;
-use super::read::{self, Arrays, Binding, ReadRows, ShardStatement};
-use crate::budget::Budget;
+use super::read::trace::Trace;
+use super::read::{self, Binding, Carrier, MOST_PARAMETERS, ReadRows, ShardStatement, Staged};
+use crate::row_store::RowStore;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, Parameter};
 use shardwire_cluster::connection::{Reply, Request};
+use shardwire_planner::read::NodeId;
 use shardwire_planner::write::{Anchored, Stage, Step, Write};
 use shardwire_planner::{Arguments, clock};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
 
-const MOST_PARAMETERS: usize = u16::MAX as usize;
-
 pub struct Written {
     source: WrittenRows,
     verb: Option<&'static str>,
-    /// The rows that earlier stages returned, which stay charged to the budget while the last step uses them.
-    _kept: Vec<Arrays>,
+    /// Holds the rows that earlier stages returned while the last step uses them.
+    carrier: Option<Carrier>,
+    /// Under `EXPLAIN ANALYZE`, the step whose rows are counted.
+    traced: Option<(Arc<Trace>, NodeId)>,
 }
 
 enum WrittenRows {
     Read(ReadRows),
     Spread(Box<SpreadRows>),
-    Done { rows: VecDeque<Bytes>, tally: Tally, _budget: Budget },
+    Done { rows: Box<RowStore>, tally: Tally },
 }
 
 /// The parameters that a write's SQL takes.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct WriteParameters {
     parameters: Vec<Parameter>,
     types: Vec<u32>,
     /// The position of the parameters for the current time, if the write needs them and they have not been read yet.
     unread_clock: Option<usize>,
+    staged: Vec<Staged>,
+    trace: Option<Arc<Trace>>,
 }
 
 /// What a step knows of the statement around it.
@@ -67,10 +71,10 @@ struct Surroundings<'a> {
     cursor: Option<Position>,
 }
 
-pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Written> {
+pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&Arc<Trace>>) -> Result<Written> {
     let width = execution.columns.map_or(0, <[_]>::len);
     let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
-    let mut values = WriteParameters::new(write, execution);
+    let mut values = WriteParameters { trace: trace.cloned(), ..WriteParameters::new(write, execution) };
     let txn = &mut *execution.txn;
     // A plain `INSERT .. VALUES` joins only its keys' shards, once it knows them. Any other write joins now those that
     // it is known to need, so that they are joined in order.
@@ -80,11 +84,11 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
     }
     check_preconditions(write, &values, txn).await?;
     let cursor = cursor::position(write, execution.cursor_row, txn).await?;
-    let (mut kept, mut stored, mut result) = (Vec::new(), StoredRows::default(), None);
+    let (mut carrier, mut stored, mut result) = (Carrier::new(txn), StoredRows::default(), None);
     for (number, stage) in (1..).zip(&write.stages) {
         let around = Surroundings { sql: &write.sql, spared: stage.spares_rows.then_some(&stored), cursor };
         let outcome = match stage.name {
-            Some(_) => run_stage(stage, around, &mut values, &mut kept, txn).await,
+            Some(_) => run_stage(stage, around, &mut values, &mut carrier, txn).await,
             None => {
                 async {
                     let mut rows = WrittenRows::open(&stage.step, around, txn, &mut values, formats.clone()).await?;
@@ -100,7 +104,9 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>) -> Result<Writte
     }
     cursor::release(write, execution.cursor_row, txn)?;
     let source = result.ok_or_else(|| Error::internal("a write has no main query"))?;
-    Ok(Written { source, verb: write.verb, _kept: kept })
+    let main = write.stages.iter().find(|stage| stage.name.is_none() && write.verb.is_some());
+    let traced = values.trace.zip(main.map(|stage| NodeId::of(&stage.step)));
+    Ok(Written { source, verb: write.verb, carrier: Some(carrier), traced })
 }
 
 async fn check_preconditions(write: &Write, values: &WriteParameters, txn: &mut Transaction) -> Result<()> {
@@ -119,7 +125,7 @@ async fn run_stage(
     stage: &Stage,
     around: Surroundings<'_>,
     values: &mut WriteParameters,
-    kept: &mut Vec<Arrays>,
+    carrier: &mut Carrier,
     txn: &mut Transaction,
 ) -> Result<StoredRows> {
     let (mut outputs, is_numbered) = (Vec::new(), stage.kept.len() > 1);
@@ -127,33 +133,47 @@ async fn run_stage(
     for transport in &stage.kept {
         let start = formats.len();
         formats.extend(transport.formats());
-        outputs.push((Arrays::new(transport, txn).await?, start..formats.len()));
+        read::check_settings(transport, txn).await?;
+        outputs.push((RowStore::new(txn), start..formats.len()));
     }
     formats.resize(formats.len().max(stage.width), Format::Text);
     let mut rows = WrittenRows::open(&stage.step, around, txn, values, formats).await?;
+    let mut count = 0;
     while let Some(row) = rows.next(txn).await? {
-        if !is_numbered {
-            outputs.iter_mut().try_for_each(|(arrays, _)| arrays.push(&row))?;
-            continue;
+        count += 1;
+        if is_numbered {
+            let row = returned::values(&row)?;
+            let number = row.first().and_then(|&number| str::from_utf8(number?).ok()?.parse::<usize>().ok());
+            let (kept, columns) = number.and_then(|at| outputs.get_mut(at)).ok_or_else(returned::other_columns)?;
+            kept.push(&returned::data_row(row.get(columns.clone()).ok_or_else(returned::other_columns)?)).await?;
+        } else if let Some((kept, _)) = outputs.first_mut() {
+            kept.push(&row).await?;
         }
-        let row = returned::values(&row)?;
-        let number = row.first().and_then(|&number| str::from_utf8(number?).ok()?.parse::<usize>().ok());
-        let (arrays, columns) = number.and_then(|at| outputs.get_mut(at)).ok_or_else(returned::other_columns)?;
-        arrays.push(&returned::data_row(row.get(columns.clone()).ok_or_else(returned::other_columns)?))?;
     }
     let tally = rows.finish(txn).await?;
-    for ((mut arrays, _), transport) in outputs.into_iter().zip(&stage.kept) {
-        values.parameters.extend(arrays.take());
+    values.trace.iter().for_each(|trace| trace.note_rows(NodeId::of(&stage.step), tally.count.max(count)));
+    // Which shards the later stages need is not known yet.
+    let readers = txn.topology().map.all_shards().clone();
+    for ((kept, _), transport) in outputs.into_iter().zip(&stage.kept) {
+        let (arrays, staged) = carrier.carry(kept, transport, values.parameters.len(), &readers, txn).await?;
+        values.parameters.extend(arrays);
         values.types.extend(transport.array_types());
-        kept.push(arrays);
+        values.staged.extend(staged);
     }
     Ok(tally.stored)
 }
 
-/// Postgres checks constraints when the whole statement has ended, so it might not have raised this error.
+/// Postgres runs all the stages as one statement, so it might not have raised this error.
 fn unless_mendable(error: Error, stage: &Stage) -> Error {
     if !stage.mendable.contains(&&*error.code()) {
         return error;
+    }
+    if error.code() == sqlstate::CARDINALITY_VIOLATION {
+        return Error::refused(
+            "ON CONFLICT DO UPDATE meets a row that is also written by a WITH query which it reads",
+            "Write the row in only one of the two.",
+        )
+        .with_detail(error.message());
     }
     Error::refused(
         "a query of this WITH breaks a constraint that a later one may mend, and the two cannot run as one statement",
@@ -164,7 +184,7 @@ fn unless_mendable(error: Error, stage: &Stage) -> Error {
 
 impl From<ReadRows> for Written {
     fn from(rows: ReadRows) -> Self {
-        Self { source: WrittenRows::Read(rows), verb: None, _kept: Vec::new() }
+        Self { source: WrittenRows::Read(rows), verb: None, carrier: None, traced: None }
     }
 }
 
@@ -181,6 +201,8 @@ impl Written {
 
     pub async fn finish(self, txn: &mut Transaction) -> Result<Option<String>> {
         let count = self.source.finish(txn).await?.count;
+        self.traced.iter().for_each(|(trace, step)| trace.note_rows(*step, count));
+        self.carrier.map_or(Ok(()), |carrier| carrier.finish(txn))?;
         Ok(self.verb.map(|verb| format!("{verb} {count}")))
     }
 }
@@ -210,7 +232,7 @@ impl WrittenRows {
         match self {
             Self::Read(rows) => rows.next(txn).await,
             Self::Spread(shards) => shards.next(txn).await,
-            Self::Done { rows, .. } => Ok(rows.pop_front()),
+            Self::Done { rows, .. } => rows.next().await,
         }
     }
 
@@ -220,7 +242,7 @@ impl WrittenRows {
             Self::Spread(shards) => {
                 let mut returned = Returned::new(txn);
                 while let Some(row) = shards.next(txn).await? {
-                    returned.keep(0, row)?;
+                    returned.keep(&row).await?;
                 }
                 *self = returned.done(shards.take_tally());
             }
@@ -259,7 +281,7 @@ impl WriteParameters {
             parameters.extend(clock::TYPES.map(|_| Parameter { value: None, format: Format::Binary }));
             types.extend(clock::TYPES);
         }
-        Self { parameters, types, unread_clock }
+        Self { parameters, types, unread_clock, ..Self::default() }
     }
 
     /// A write's plan holds the values of its literals, so it needs no statement.
@@ -269,16 +291,13 @@ impl WriteParameters {
     }
 
     fn binding<'a>(&'a self, formats: &'a [Format], paced: bool) -> Binding<'a> {
-        Binding { parameters: &self.parameters, types: &self.types, formats, paced }
+        let Self { parameters, types, staged, trace, .. } = self;
+        Binding { parameters, types, formats, paced, staged, trace: trace.as_ref() }
     }
 
-    fn request<'a>(&'a self, sql: &'a str, result_formats: &'a [Format]) -> Result<Request<'a>> {
-        if self.parameters.len() > MOST_PARAMETERS {
-            let message = format!("with those that the router adds, the write has over {MOST_PARAMETERS} parameters");
-            return Err(Error::new(sqlstate::PROGRAM_LIMIT_EXCEEDED, message)
-                .with_hint("Pass lists as arrays, or write fewer rows at a time."));
-        }
-        Ok(Request { sql, types: &self.types, parameters: &self.parameters, result_formats })
+    fn statement(&self, sql: &str) -> Result<ShardStatement> {
+        let (parameters, types) = (self.parameters.clone(), self.types.clone());
+        ShardStatement { sql: sql.to_owned(), parameters, types }.finished(&self.staged)
     }
 
     async fn read_clock(&mut self, txn: &mut Transaction) -> Result<()> {
@@ -300,16 +319,16 @@ impl WriteParameters {
             Anchored::Local { sql, .. } => return Ok((sql.clone(), self.clone(), None)),
             Anchored::Gathering(finish, amendments) => (finish, amendments),
         };
-        let gathered = read::gather(finish, txn, &self.parameters, &self.types).await?;
+        let gathered = read::gather(finish, txn, self.binding(&[], false)).await?;
         let ShardStatement { sql, parameters, types } = gathered.statement.clone();
-        Ok((amendments.apply(&sql)?, Self { parameters, types, unread_clock: None }, Some(gathered)))
+        Ok((amendments.apply(&sql)?, Self { parameters, types, ..Self::default() }, Some(gathered)))
     }
 
     /// Postgres's own error if the role may not run the client's statement at all, or else the router's refusal.
     async fn prefer_denial(&self, sql: &str, txn: &mut Transaction, refusal: &Error) -> Error {
         let explain = format!("EXPLAIN {sql}");
-        let Ok(request) = self.request(&explain, &[]) else { return refusal.clone() };
-        txn.ask(|connection| connection.send(&request)).await.err().unwrap_or_else(|| refusal.clone())
+        let Ok(explain) = self.statement(&explain) else { return refusal.clone() };
+        txn.ask(|connection| connection.send(&explain.request(&[]))).await.err().unwrap_or_else(|| refusal.clone())
     }
 }
 

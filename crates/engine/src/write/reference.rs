@@ -72,7 +72,7 @@ pub(super) async fn run(
     let (returned, home) = write_first(reference, cursor, txn, values, formats, carried.as_mut()).await?;
     let values = match carried.as_mut().zip(reference.carried.as_ref()) {
         Some((arrays, transport)) => {
-            &WriteParameters { parameters: arrays.take(), types: transport.array_types(), unread_clock: None }
+            &WriteParameters { parameters: arrays.take(), types: transport.array_types(), ..WriteParameters::default() }
         }
         None => values,
     };
@@ -83,7 +83,7 @@ pub(super) async fn run(
         txn.connection(shard)?.run(lock);
         followers.push((
             shard,
-            ShardRows::open(txn, shard, &values.request(&reference.follower, hash_format)?, false).await?,
+            ShardRows::open(txn, shard, &values.statement(&reference.follower)?.request(hash_format), false).await?,
         ));
     }
     for (shard, mut rows) in followers {
@@ -133,12 +133,12 @@ async fn write_first(
         sql = write::without_cursor(&sql)?;
     }
     let shard = cursor.map_or(ShardId::HOME, |cursor| cursor.shard);
-    let mut rows = ShardRows::open(txn, shard, &values.request(&sql, &formats)?, false).await?;
+    let mut rows = ShardRows::open(txn, shard, &values.statement(&sql)?.request(&formats), false).await?;
     let (mut returned, mut digest) = (Returned::new(txn), WriteChecksum::default());
     while let Some(row) = rows.next(txn).await? {
         let row = returned::values(&row)?;
         if shown > 0 {
-            returned.keep(0, returned::data_row(row.iter().take(shown)))?;
+            returned.keep(&returned::data_row(row.iter().take(shown))).await?;
         }
         if let Some(arrays) = &mut carried {
             arrays.push(&returned::data_row(row.iter().take(hash_at).skip(shown)))?;

@@ -5,23 +5,25 @@ use std::collections::BTreeMap;
 use super::shares::{Share, Shares, Timing};
 use super::source::SourceReader;
 use super::{Surroundings, WriteParameters, WrittenRows};
-use crate::read::Arrays;
+use crate::read::{self, Carrier};
+use crate::row_store::RowStore;
+use shardwire_base::access::Access;
 use shardwire_base::error::Result;
-use shardwire_base::placement::ShardId;
-use shardwire_base::wire::{Format, backend};
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::{Format, Parameter, backend};
 use shardwire_planner::write::{Anchored, Dealt, Repartition};
 use shardwire_txn::transaction::Transaction;
 
 /// Rows that have yet to be sent.
 struct PendingRows<'r> {
     around: Surroundings<'r>,
+    inputs: &'r [Dealt],
     sql: String,
-    /// With empty arrays for the inputs, from `first_array` on.
+    /// With NULLs for the arrays of the inputs, from `first_array` on.
     values: WriteParameters,
     first_array: usize,
-    empty: Vec<Arrays>,
-    /// The arrays of each input, and the ranks of the rows.
-    by_shard: BTreeMap<ShardId, (Vec<Arrays>, Vec<usize>)>,
+    /// The rows of each input, and their ranks if they are returned.
+    by_shard: BTreeMap<ShardId, (Vec<RowStore>, Vec<usize>)>,
 }
 
 pub(super) async fn run(
@@ -32,32 +34,32 @@ pub(super) async fn run(
     formats: Vec<Format>,
 ) -> Result<WrittenRows> {
     let timing = if repartition.locks_rows { Timing::InTurn } else { Timing::Together };
+    let ordered_by = repartition.ordered_by.filter(|_| !formats.is_empty());
     let mut shares = Shares::new(&repartition.returning, formats, timing, txn);
-    let (mut empty, mut extended) = (Vec::new(), values.clone());
-    for Dealt { rows, .. } in &repartition.inputs {
-        let mut arrays = Arrays::new(&rows.transport, txn).await?;
-        extended.parameters.extend(arrays.take());
+    let (inputs, mut extended) = (&repartition.inputs, values.clone());
+    for Dealt { rows, .. } in inputs {
+        read::check_settings(&rows.transport, txn).await?;
         extended.types.extend(rows.transport.array_types());
-        empty.push(arrays);
     }
+    extended.parameters.resize(extended.types.len(), Parameter { value: None, format: Format::Binary });
     let (sql, extended, gathered) = extended.completed(&repartition.statement, txn).await?;
     let first_array = values.parameters.len();
-    let mut pending = PendingRows { around, sql, values: extended, first_array, empty, by_shard: BTreeMap::new() };
+    let mut pending = PendingRows { around, inputs, sql, values: extended, first_array, by_shard: BTreeMap::new() };
     let (mut rank, mut unplaced) = (0, None);
     for (number, Dealt { rows, key, key_position }) in repartition.inputs.iter().enumerate() {
         let key_format = Format::at(&rows.transport.formats(), *key_position);
         let mut source = SourceReader::open(rows, repartition.in_batches, values, txn).await?;
         while source.has_more() && unplaced.is_none() {
             if repartition.in_batches {
-                shares.run(&pending.take()?, txn).await?;
+                pending.send(&mut shares, txn).await?;
             }
             for row in source.batch(txn).await? {
                 let (value, map) = (backend::row_values(&row)?.nth(*key_position).transpose()?, &txn.topology().map);
                 let shard = value.flatten().and_then(|value| key.shard_of_value(value, key_format, map));
                 unplaced = unplaced.or(shard.is_none().then_some(key));
-                let (arrays, ranks) = pending.of(shard.unwrap_or_else(|| key.judge(map)), txn);
-                arrays[number].push(&row)?;
-                ranks.extend((repartition.ordered_by == Some(number)).then_some(rank));
+                let (stores, ranks) = pending.of(shard.unwrap_or_else(|| key.judge(map)), txn);
+                stores[number].push(&row).await?;
+                ranks.extend((ordered_by == Some(number)).then_some(rank));
                 rank += 1;
             }
         }
@@ -72,25 +74,35 @@ pub(super) async fn run(
     if rank == 0 && pending.by_shard.is_empty() {
         pending.of(txn.any_shard(), txn);
     }
-    shares.run(&pending.take()?, txn).await?;
+    pending.send(&mut shares, txn).await?;
     gathered.map_or(Ok(()), |gathered| gathered.finish(txn))?;
     unplaced.map_or_else(|| Ok(shares.done()), |key| Err(key.unplaced()))
 }
 
 impl PendingRows<'_> {
-    fn of(&mut self, shard: ShardId, txn: &Transaction) -> &mut (Vec<Arrays>, Vec<usize>) {
-        let empty = || (self.empty.iter().map(|arrays| arrays.another(txn)).collect(), Vec::new());
+    fn of(&mut self, shard: ShardId, txn: &Transaction) -> &mut (Vec<RowStore>, Vec<usize>) {
+        let empty = || (self.inputs.iter().map(|_| RowStore::new(txn)).collect(), Vec::new());
         self.by_shard.entry(shard).or_insert_with(empty)
     }
 
-    fn take(&mut self) -> Result<Vec<Share>> {
-        let by_shard = std::mem::take(&mut self.by_shard);
-        let share = |(shard, (mut arrays, ranks)): (ShardId, (Vec<Arrays>, Vec<usize>))| {
-            let mut values = self.values.clone();
-            let slots = values.parameters.iter_mut().skip(self.first_array);
-            slots.zip(arrays.iter_mut().flat_map(Arrays::take)).for_each(|(slot, array)| *slot = array);
-            Ok(Share { shard, sql: self.around.sql_for(shard, &self.sql)?, values, ranks })
-        };
-        by_shard.into_iter().map(share).collect()
+    /// Has each shard store its rows with one statement.
+    async fn send(&mut self, shares: &mut Shares, txn: &mut Transaction) -> Result<()> {
+        txn.join(&self.by_shard.keys().copied().collect(), Access::Write).await?;
+        let (mut carrier, mut ready) = (Carrier::new(txn), Vec::new());
+        for (shard, (stores, ranks)) in std::mem::take(&mut self.by_shard) {
+            let (mut values, mut first) = (self.values.clone(), self.first_array);
+            for (rows, input) in stores.into_iter().zip(self.inputs) {
+                let (arrays, staged) =
+                    carrier.carry(rows, &input.rows.transport, first, &ShardSet::one(shard), txn).await?;
+                values.staged.extend(staged);
+                for array in arrays {
+                    values.parameters[first] = array;
+                    first += 1;
+                }
+            }
+            ready.push(Share { shard, statement: values.statement(&self.around.sql_for(shard, &self.sql)?)?, ranks });
+        }
+        shares.run(&ready, txn).await?;
+        carrier.finish(txn)
     }
 }

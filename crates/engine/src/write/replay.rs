@@ -41,10 +41,11 @@ pub(super) async fn run(
         extended.types.extend(source.transport.array_types());
         _charged = Some(arrays);
     }
-    let (request, mut returned) = (extended.request(&replay.sql, &formats)?, Returned::new(txn));
+    let (statement, mut returned) = (extended.statement(&replay.sql)?, Returned::new(txn));
+    let request = statement.request(&formats);
     let mut rows = ShardRows::open(txn, ShardId::HOME, &request, false).await?;
     while let Some(row) = rows.next(txn).await? {
-        returned.keep(0, row)?;
+        returned.keep(&row).await?;
     }
     let count = row_count(&rows.finish(txn).await?);
     // Only the writer that holds the home shard gets here, so these can run at once without deadlock.

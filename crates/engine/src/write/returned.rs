@@ -6,6 +6,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::{Surroundings, WrittenRows};
 use crate::budget::Budget;
+use crate::row_store::RowStore;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardMap};
 use shardwire_base::sqlstate;
@@ -56,11 +57,8 @@ pub struct ReturnedRow {
     pub position: Option<usize>,
 }
 
-/// Rows that are held until the write is over, within the budget.
-pub struct Returned {
-    rows: Vec<(usize, Bytes)>,
-    budget: Budget,
-}
+/// Rows that are held until the write is over.
+pub struct Returned(RowStore);
 
 impl ReturningReader {
     pub fn new(returning: &Returning, mut formats: Vec<Format>, txn: &Transaction) -> Self {
@@ -114,20 +112,15 @@ impl ReturningReader {
 
 impl Returned {
     pub fn new(txn: &Transaction) -> Self {
-        Self { rows: Vec::new(), budget: Budget::new(txn) }
+        Self(RowStore::new(txn))
     }
 
-    /// Holds a row until the end. Rows are returned in order of `rank`, and in order of arrival where ranks are equal.
-    pub fn keep(&mut self, rank: usize, row: Bytes) -> Result<()> {
-        let hint = "Return fewer columns, write fewer rows at a time, or raise the setting under [server].";
-        self.budget.charge(row.len()).map_err(|error| error.with_hint(hint))?;
-        self.rows.push((rank, row));
-        Ok(())
+    pub async fn keep(&mut self, row: &[u8]) -> Result<()> {
+        self.0.push(row).await
     }
 
-    pub(super) fn done(mut self, tally: Tally) -> WrittenRows {
-        self.rows.sort_by_key(|&(rank, _)| rank);
-        WrittenRows::Done { rows: self.rows.into_iter().map(|(_, row)| row).collect(), tally, _budget: self.budget }
+    pub(super) fn done(self, tally: Tally) -> WrittenRows {
+        WrittenRows::Done { rows: Box::new(self.0), tally }
     }
 }
 

@@ -39,8 +39,7 @@ pub(super) async fn run(
         let text = split.statement(&rows);
         Ok(Share {
             shard,
-            values: used_by(&text, values),
-            sql: around.sql_for(shard, &text.sql)?,
+            statement: used_by(&text, values).statement(&around.sql_for(shard, &text.sql)?)?,
             ranks: rows.iter().map(|&(rank, _)| rank).collect(),
         })
     };
@@ -62,9 +61,8 @@ async fn computed_keys(
         txn.join(&txn.topology().map.shards_of(split.key.colo).clone(), Access::Read).await?;
         values.read_clock(txn).await?;
     }
-    let used = used_by(&text, values);
-    let request = used.request(&text.sql, &[])?;
-    let (_, replies) = txn.ask(|connection| connection.send(&request)).await?;
+    let query = used_by(&text, values).statement(&text.sql)?;
+    let (_, replies) = txn.ask(|connection| connection.send(&query.request(&[]))).await?;
     let mut keys: Vec<_> =
         Reply::text_rows(&replies)?.into_iter().map(|row| row.into_iter().next().flatten()).collect();
     let missing = split.missing_identities(&mut keys);
@@ -79,5 +77,5 @@ fn used_by(text: &Text, values: &WriteParameters) -> WriteParameters {
     let used =
         text.parameters.iter().filter_map(|&at| Some((values.parameters.get(at)?.clone(), *values.types.get(at)?)));
     let (parameters, types) = used.unzip();
-    WriteParameters { parameters, types, unread_clock: None }
+    WriteParameters { parameters, types, ..WriteParameters::default() }
 }

@@ -90,8 +90,9 @@ impl SpreadRows {
             let connection = txn.connection(write.shard)?;
             write.attempt = Some(connection.notice_count());
             BEFORE_ATTEMPT.into_iter().for_each(|sql| connection.run(sql));
-            let request = self.values.request(&write.sql, &self.reader.formats)?;
-            write.rows = Some(ShardRows::open(txn, write.shard, &request, false).await?);
+            let statement = self.values.statement(&write.sql)?;
+            write.rows =
+                Some(ShardRows::open(txn, write.shard, &statement.request(&self.reader.formats), false).await?);
         }
         Ok(())
     }
@@ -118,8 +119,9 @@ impl SpreadRows {
         while let Some(write) = self.shards.front_mut() {
             let Some(rows) = &mut write.rows else {
                 txn.cancel_handle().check()?;
-                let request = self.values.request(&write.sql, &self.reader.formats)?;
-                write.rows = Some(ShardRows::open(txn, write.shard, &request, false).await?);
+                let statement = self.values.statement(&write.sql)?;
+                write.rows =
+                    Some(ShardRows::open(txn, write.shard, &statement.request(&self.reader.formats), false).await?);
                 continue;
             };
             match rows.next(txn).await {
@@ -155,7 +157,7 @@ impl SpreadRows {
 
 async fn shards_of(found: &FoundKeys, values: &WriteParameters, txn: &mut Transaction) -> Result<ShardSet> {
     let (site, mut shards) = (txn.join_any(Access::Read).await?, ShardSet::default());
-    let mut rows = ShardRows::open(txn, site, &values.request(&found.sql, &[Format::Binary])?, false).await?;
+    let mut rows = ShardRows::open(txn, site, &values.statement(&found.sql)?.request(&[Format::Binary]), false).await?;
     while let Some(row) = rows.next(txn).await? {
         for value in returned::values(&row)?.into_iter().flatten() {
             let key = found.key.key_type.read_binary(value).ok_or_else(returned::other_columns)?;

@@ -149,7 +149,7 @@ impl CopyOut {
                 Outline::new(format!("Copy out from {}", shard_list(shards))).detail("SQL", &self.sql)
             }
             Producer::Read(read, _) => Outline::new("Copy out").child(read.outline(arguments, map, &|_| Vec::new())),
-            Producer::Write(write, _) => Outline::new("Copy out").child(write.outline(arguments, map)),
+            Producer::Write(write, _) => Outline::new("Copy out").child(write.outline(arguments, map, &|_| Vec::new())),
         }
     }
 }

@@ -10,13 +10,23 @@ use shardwire_base::placement::ShardMap;
 /// Deeper exchanges are listed under the root, so that a long chain is not shown by recursion.
 const DEEPEST_SHOWN: usize = 40;
 
-/// What `EXPLAIN` learned of a fragment by running it, or of the statement as a whole if it is relayed.
+/// A part of a plan, known by its address. A read that is relayed goes by its root fragment.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct NodeId(usize);
+
+impl NodeId {
+    pub fn of<T>(node: &T) -> Self {
+        Self(std::ptr::from_ref(node).addr())
+    }
+}
+
+/// What `EXPLAIN` learned of a part of a plan by running it.
 pub enum Observation {
     Line(String),
     Rows(u64),
 }
 
-pub type Observations<'o> = &'o dyn Fn(Option<&Fragment>) -> Vec<Observation>;
+pub type Observations<'o> = &'o dyn Fn(NodeId) -> Vec<Observation>;
 
 struct Viewer<'v> {
     steps: &'v Steps,
@@ -33,7 +43,7 @@ impl Read {
         if self.shards(arguments, map).len() <= 1 {
             let outline = Outline::new(format!("Relay on {}", shard_list(&self.footprint.shards(arguments, map))));
             let outline = outline.details("Because", self.footprint.reasons(arguments, map)).detail("SQL", &self.sql);
-            return with_observations(outline, observed(None));
+            return with_observations(outline, observed(NodeId::of(&self.steps.root)));
         }
         let (root, mut viewer) = (&self.steps.root, Viewer::new(&self.steps, arguments, map, observed));
         let action = match (&root.extent, &root.merge) {
@@ -48,8 +58,8 @@ impl Read {
 
 impl Finish {
     /// Adds the statement and what is fetched for it.
-    pub fn outline(&self, outline: Outline, arguments: &Arguments, map: &ShardMap) -> Outline {
-        let mut viewer = Viewer::new(&self.steps, arguments, map, &|_| Vec::new());
+    pub fn outline(&self, outline: Outline, arguments: &Arguments, map: &ShardMap, observed: Observations) -> Outline {
+        let mut viewer = Viewer::new(&self.steps, arguments, map, observed);
         let outline = viewer.fragment(outline, &self.steps.root);
         viewer.with_inputs(outline)
     }
@@ -134,11 +144,11 @@ impl<'v> Viewer<'v> {
             .detail("SQL", fragment.sql.print("<rows>", input))
             .details("Offset", merge.and_then(|merge| merge.offset).map(number))
             .details("Limit", merge.and_then(|merge| merge.limit).map(number));
-        with_observations(outline, (self.observed)(Some(fragment)))
+        with_observations(outline, (self.observed)(NodeId::of(fragment)))
     }
 }
 
-fn with_observations(outline: Outline, observed: Vec<Observation>) -> Outline {
+pub(crate) fn with_observations(outline: Outline, observed: Vec<Observation>) -> Outline {
     observed.into_iter().fold(outline, |outline, observation| match observation {
         Observation::Line(line) => outline.notes([line]),
         Observation::Rows(rows) => outline.count("Actual Rows", rows),

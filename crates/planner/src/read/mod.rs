@@ -9,7 +9,8 @@ mod logical;
 mod plan;
 mod sql;
 
-pub use self::describe::{Observation, Observations};
+pub(crate) use self::describe::with_observations;
+pub use self::describe::{NodeId, Observation, Observations};
 use self::logical::Trust;
 pub use self::plan::{
     Delivery, Exchange, Extent, Fragment, KeyField, Locking, Merge, Number, Order, Ranking, SortKey, Steps,

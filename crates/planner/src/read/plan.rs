@@ -42,6 +42,8 @@ pub struct Exchange {
     pub keys: Vec<KeyField>,
     /// The exchanges whose fragments read these rows. `None` stands for the root.
     pub readers: Vec<Option<usize>>,
+    /// Postgres would compute these rows only if they are read, so an error in them must wait until then.
+    pub is_on_demand: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

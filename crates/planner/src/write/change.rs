@@ -204,7 +204,7 @@ impl Anchored {
             Self::Local { sql, footprint } => {
                 Outline::new(title).details("Because", footprint.reasons(scene.arguments, scene.map)).detail("SQL", sql)
             }
-            Self::Gathering(finish, _) => finish.outline(Outline::new(title), scene.arguments, scene.map),
+            Self::Gathering(finish, _) => scene.finish(finish, title),
         }
     }
 

@@ -44,7 +44,8 @@ pub use self::rights::Precondition;
 pub use self::source::SourceRows;
 pub use self::split::{RoutedRows, Split, Text};
 use self::text::Parsed;
-use super::{Arguments, Context, Footprint, Keys, Outline, Probes, Purpose, Read, Transport, clock};
+use super::read::{NodeId, Observations, with_observations};
+use super::{Arguments, Context, Finish, Footprint, Keys, Outline, Probes, Purpose, Read, Transport, clock};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardMap, ShardSet};
 use shardwire_catalog::Effects;
@@ -79,7 +80,7 @@ pub struct Stage {
     pub kept: Vec<Transport>,
     /// It must leave alone the rows that earlier stages have listed.
     pub spares_rows: bool,
-    /// The SQLSTATEs of the constraints that it may break only until a later stage has run.
+    /// The SQLSTATEs that it may raise only because the stages run one after the other.
     pub mendable: Vec<&'static str>,
 }
 
@@ -217,8 +218,8 @@ impl Write {
         }
     }
 
-    pub fn outline(&self, arguments: &Arguments, map: &ShardMap) -> Outline {
-        let (scene, mut when, mut main) = (&Scene { arguments, map }, "First", Outline::new("Write"));
+    pub fn outline(&self, arguments: &Arguments, map: &ShardMap, observed: Observations) -> Outline {
+        let (scene, mut when, mut main) = (&Scene { arguments, map, observed }, "First", Outline::new("Write"));
         let mut others = Vec::new();
         for Stage { name, step, .. } in &self.stages {
             match name {
@@ -243,14 +244,15 @@ impl Stage {
 
 impl Step {
     fn outline(&self, scene: &Scene) -> Outline {
-        match self {
+        let outline = match self {
             Self::Read(read) => scene.read(read),
             Self::Spread(spread) => spread.outline(scene),
             Self::Split(split) => split.outline(),
             Self::Repartition(repartition) => repartition.outline(scene),
             Self::Reference(reference) => reference.outline(scene),
             Self::Replay(replay) => replay.outline(scene),
-        }
+        };
+        with_observations(outline, (scene.observed)(NodeId::of(self)))
     }
 
     fn weight(&self) -> usize {
@@ -270,10 +272,15 @@ impl Step {
 struct Scene<'a> {
     arguments: &'a Arguments<'a>,
     map: &'a ShardMap,
+    observed: Observations<'a>,
 }
 
 impl Scene<'_> {
     fn read(&self, read: &Read) -> Outline {
-        read.outline(self.arguments, self.map, &|_| Vec::new())
+        read.outline(self.arguments, self.map, self.observed)
+    }
+
+    fn finish(&self, finish: &Finish, title: &str) -> Outline {
+        finish.outline(Outline::new(title), self.arguments, self.map, self.observed)
     }
 }

@@ -13,6 +13,7 @@ use super::together::Grouping;
 use super::{Planner, Stage, Step, ahead};
 use crate::Transport;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::Column;
 use shardwire_sql::parse::{Action, Cte};
 use shardwire_sql::quote;
@@ -121,6 +122,19 @@ impl Planner<'_, '_> {
             for own in &own {
                 stage.mendable.extend(parts.writes(&later).flat_map(|later| own.mended_by(later)));
             }
+            // Postgres runs a query that only `DO UPDATE` reads once it has found a conflict, and so perhaps too late to
+            // change the same row first.
+            let is_read_late = |part: &Part| {
+                let tail = part.write.as_ref().map(Subject::tail).unwrap_or_default();
+                part.uses.iter().any(|&(token, used)| tail.range().contains(&token) && parts.list[used].follows_write)
+            };
+            let is_upsert = |write: &Subject| matches!(write.change.action, Action::Insert { upsert: Some(_), .. });
+            if spares_rows
+                && parts.writes(group).any(is_upsert)
+                && group.iter().any(|&at| is_read_late(&parts.list[at]))
+            {
+                stage.mendable.push(sqlstate::CARDINALITY_VIOLATION);
+            }
             changed.extend(own);
             stages.push(stage);
         }
@@ -166,8 +180,7 @@ impl Planner<'_, '_> {
         let transport = self.carry(Transport::new(columns, self.context.catalog)?);
         let names =
             columns.iter().enumerate().map(|(at, column)| quote::name(cte.columns.get(at).unwrap_or(&column.name)));
-        let rows =
-            transport.select_as(self.types.len() + 1, true, |at| collations.get(at).cloned().unwrap_or_default());
+        let rows = transport.select_as(self.types.len() + 1, |at| collations.get(at).cloned().unwrap_or_default());
         earlier.definitions.push((cte.span.start, format!("{} ({}) AS ({rows})", quote::name(&cte.name), list(names))));
         self.types.extend(transport.array_types());
         Ok(transport)

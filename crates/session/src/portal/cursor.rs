@@ -1,16 +1,15 @@
 //! A SQL cursor over several shards. It streams while it only goes forward, and stores its rows if it must do more.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::plan_run::{PlanRun, RunContext, RunState};
-use crate::spool::Spool;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
 use shardwire_engine::budget::Budget;
+use shardwire_engine::row_store::RowStore;
 use shardwire_planner::Kind;
 use shardwire_sql::command::{Declare, Direction};
 use shardwire_sql::parse;
@@ -132,8 +131,7 @@ impl PlanRun {
     }
 
     async fn store_rest(&mut self, passed: &[Bytes], cx: &mut RunContext<'_>) -> Result<()> {
-        let (usage, limit) = (cx.temp_files, cx.txn.database().server().temp_file_bytes);
-        let mut rows = Box::new(Spool::new(Budget::new(cx.txn), Arc::clone(usage), limit));
+        let mut rows = Box::new(RowStore::new(cx.txn));
         for row in passed {
             rows.push(row).await?;
         }

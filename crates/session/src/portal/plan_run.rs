@@ -8,14 +8,13 @@ use super::BoundStatement;
 use super::cursor::History;
 use super::position::Positioning;
 use crate::prepared::changed_result;
-use crate::service::Service;
 use crate::session_effects::SessionEffects;
 use crate::socket::{FULL_BYTES, Socket};
-use crate::spool::{Spool, TempFileUsage};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Column, backend};
 use shardwire_engine::plan_cache::DescribedPlan;
+use shardwire_engine::row_store::RowStore;
 use shardwire_engine::rows::Rows;
 use shardwire_engine::{self as engine, CursorRow, Execution};
 use shardwire_planner::{Arguments, Plan, Route};
@@ -43,7 +42,7 @@ pub(super) enum RunState {
     Open(Box<Rows>),
     /// All rows of a cursor that can scroll, or that outlives its transaction.
     /// Until the transaction ends, the run is kept open for its snapshot, which keeps the rows' `ctid`s in use.
-    Stored(Box<Spool>, Option<Box<Rows>>),
+    Stored(Box<RowStore>, Option<Box<Rows>>),
     /// A cursor whose query has failed, with the error for the next `FETCH`.
     Failed(Error),
     Done,
@@ -53,12 +52,11 @@ pub(super) enum RunState {
 pub struct RunContext<'a> {
     pub txn: &'a mut Transaction,
     pub socket: &'a mut Socket,
-    pub temp_files: &'a Arc<TempFileUsage>,
 }
 
 impl<'a> RunContext<'a> {
-    pub fn new(txn: &'a mut Transaction, socket: &'a mut Socket, service: &'a Service) -> Self {
-        Self { txn, socket, temp_files: &service.common.temp_files }
+    pub fn new(txn: &'a mut Transaction, socket: &'a mut Socket) -> Self {
+        Self { txn, socket }
     }
 
     fn pass_notices(&mut self) {

@@ -51,7 +51,7 @@ impl Session {
 
     async fn start_pending_runs(&mut self) -> Result<()> {
         self.drain().await?;
-        self.portals.start_pending(&mut RunContext::new(&mut self.txn, &mut self.socket, &self.service)).await
+        self.portals.start_pending(&mut RunContext::new(&mut self.txn, &mut self.socket)).await
     }
 
     pub(super) async fn finish_run(&mut self, run: &mut PlanRun) -> Result<()> {

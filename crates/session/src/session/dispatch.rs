@@ -12,7 +12,6 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend;
-use shardwire_cluster::connection::{Reply, Request};
 use shardwire_engine::plan_cache::PlanScope;
 use shardwire_engine::planning;
 use shardwire_planner::{Arguments, Destination, Route};
@@ -130,13 +129,8 @@ impl Session {
             self.keep_participants_of_portals()?;
             self.txn.release_incidental(keys.likely).await?;
         }
-        let mut row = Vec::new();
-        if let Some(sql) = keys.checks {
-            let asked = self.txn.ask_near(keys.likely, |connection| connection.send(&Request::new(sql)));
-            row = Reply::text_rows(&self.socket.unless_gone(asked).await?)?.pop().unwrap_or_default();
-        }
-        let may_hold = |column: usize| row.get(column).and_then(Option::as_deref) != Some("f");
-        let destination = keys.destination(may_hold, arguments, &topology.map);
+        let destination =
+            self.socket.unless_gone(planning::destination_by_settings(&keys, arguments, &mut self.txn)).await?;
         self.meter.routed(route, arguments, destination, &topology.map);
         Ok(destination)
     }

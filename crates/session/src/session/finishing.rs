@@ -65,7 +65,7 @@ impl Session {
         self.batch.relaying = None;
         self.meter.committing(self.txn.participants());
         if self.portals.has_work_before_commit() {
-            let mut cx = RunContext::new(&mut self.txn, &mut self.socket, &self.service);
+            let mut cx = RunContext::new(&mut self.txn, &mut self.socket);
             if let Err(error) = Box::pin(self.portals.finish_runs(&mut cx)).await {
                 let error = self.txn.explain(error);
                 return Box::pin(self.roll_back()).await.and(Err(error));

@@ -297,6 +297,6 @@ impl Session {
     }
 
     fn run_context(&mut self) -> RunContext<'_> {
-        RunContext::new(&mut self.txn, &mut self.socket, &self.service)
+        RunContext::new(&mut self.txn, &mut self.socket)
     }
 }

@@ -15,7 +15,6 @@ mod set;
 mod side_query;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use bytes::Bytes;
 
@@ -27,6 +26,7 @@ use super::cluster_view::ClusterView;
 use super::deadlock::Deadlocks;
 use super::participant::Participant;
 use super::participants::Participants;
+use super::row_usage::RowUsage;
 use super::settings::{Baseline, Settings};
 use super::snapshot::Snapshot;
 use shardwire_base::error::Result;
@@ -48,14 +48,14 @@ pub struct Transaction {
     block: Block,
     snapshot: Snapshot,
     client: ClientState,
-    gathered_bytes: Arc<AtomicUsize>,
+    row_usage: Arc<RowUsage>,
 }
 
 impl Transaction {
     pub fn new(
         database: Arc<Database>,
         deadlocks: Arc<Deadlocks>,
-        gathered_bytes: Arc<AtomicUsize>,
+        row_usage: Arc<RowUsage>,
         login: Option<Login>,
     ) -> Self {
         Self {
@@ -64,7 +64,7 @@ impl Transaction {
             block: Block::default(),
             snapshot: Snapshot::default(),
             client: ClientState::new(Baseline::default()),
-            gathered_bytes,
+            row_usage,
         }
     }
 
@@ -117,9 +117,8 @@ impl Transaction {
         self.cluster.holds_routers()
     }
 
-    /// The bytes of rows that all statements in this router hold, which `gather_bytes_per_router` limits.
-    pub fn gathered_bytes(&self) -> &Arc<AtomicUsize> {
-        &self.gathered_bytes
+    pub fn row_usage(&self) -> &Arc<RowUsage> {
+        &self.row_usage
     }
 
     pub fn settings(&self) -> &Arc<Settings> {

@@ -56,8 +56,8 @@ impl<'t> Planner<'_, 't> {
                 return Err(too_complex());
             }
             self.ctes.insert(id, PlannedCte { definition: None, rank: 0, site: Site::Any, is_sorted: false });
-            let Subplan { sql, site, is_sorted, .. } =
-                self.in_mode(Mode::Distribute, |planner| planner.cte_body(cte))?;
+            let Subplan { sql, site, is_sorted, .. } = self
+                .on_demand(&cte.query, |planner| planner.in_mode(Mode::Distribute, |planner| planner.cte_body(cte)))?;
             self.finished_ctes += 1;
             self.ctes.insert(
                 id,

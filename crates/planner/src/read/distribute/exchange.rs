@@ -3,6 +3,7 @@
 use super::{Planner, Site, Subplan};
 use crate::Transport;
 use crate::bind::{Var, too_complex};
+use crate::read::logical::Query;
 use crate::read::plan::{Delivery, Exchange, Extent, Fragment, KeyField};
 use crate::read::sql::{Part, Sql, sql};
 use crate::transport::{holds, lacks_equality};
@@ -30,6 +31,8 @@ pub struct Received {
     pub names: Vec<String>,
     /// For each column, the expression that makes its value from `c1`, `c2` or so.
     pub values: Vec<String>,
+    /// Each value is the bare column, with no cast and no collation.
+    is_as_sent: bool,
 }
 
 /// How a column compares its strings.
@@ -59,7 +62,7 @@ impl Received {
 
     /// An item of `FROM` without its alias. Outside its own query, a `COLLATE` clause is as weak as a column's.
     pub fn relation(&self) -> Sql {
-        match self.values.iter().zip(1..).all(|(value, number)| *value == format!("c{number}")) {
+        match self.is_as_sent {
             true => Part::Input(self.id).into(),
             false => sql!["(SELECT ", self.values.join(", "), " FROM ", Part::Input(self.id), " AS u)"],
         }
@@ -97,11 +100,11 @@ impl Planner<'_, '_> {
             plan.sql = sql!["SELECT DISTINCT * FROM (", &plan.sql, ") AS part"];
         }
         let transport = self.transport(&mut plan, &columns)?;
-        let values = collations
-            .iter()
-            .enumerate()
-            .map(|(at, collation)| transport.value(at, true) + &collation.clause)
-            .collect();
+        let values =
+            collations.iter().enumerate().map(|(at, collation)| transport.value(at) + &collation.clause).collect();
+
+        let is_as_sent =
+            collations.iter().enumerate().all(|(at, own)| own.clause.is_empty() && transport.is_as_sent(at));
 
         let id = self.exchanges.len();
         for (at, (&var, element)) in vars.iter().zip(transport.element_types()).enumerate() {
@@ -116,8 +119,18 @@ impl Planner<'_, '_> {
             transport,
             keys: Vec::new(),
             readers: Vec::new(),
+            is_on_demand: false,
         });
-        Ok(Received { id, names: columns.into_iter().map(|column| column.name).collect(), values })
+        Ok(Received { id, names: columns.into_iter().map(|column| column.name).collect(), values, is_as_sent })
+    }
+
+    /// Plans what Postgres would compute only if its rows are read. Rows that are locked are spared the savepoint that
+    /// this takes, since a lock from a subtransaction makes a later update of the row cost more.
+    pub(super) fn on_demand<T>(&mut self, query: &Query, plan: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let first = self.exchanges.len();
+        let planned = plan(self)?;
+        self.exchanges[first..].iter_mut().for_each(|exchange| exchange.is_on_demand |= !query.locks_rows);
+        Ok(planned)
     }
 
     /// Also makes the query give its values in the form that the transport takes.

@@ -44,7 +44,10 @@ impl Planner<'_, '_> {
     pub(super) fn column(&mut self, var: Var, site: &Site) -> Result<Sql> {
         let shared = self.shared;
         match (self.names.get(&var), shared.definitions.get(&var)) {
-            (Some(name), _) => Ok(name.into()),
+            (Some(name), _) => Ok(match shared.explicit_collations.get(&var) {
+                Some(collation) => sql!["(", name, " ", collation, ")"],
+                None => name.into(),
+            }),
             (None, Some(definition)) => Ok(sql!["(", self.print(definition, site)?, ")"]),
             (None, None) => shared
                 .spellings
@@ -97,6 +100,7 @@ impl Planner<'_, '_> {
             parse::Sublink::In => Reduction::Distinct,
             parse::Sublink::Array | parse::Sublink::Quantified => Reduction::None,
         };
-        self.in_mode(self.mode_beside(site, &sublink.spread), |planner| planner.collected(&sublink.query, reduction))
+        let (query, mode) = (&sublink.query, self.mode_beside(site, &sublink.spread));
+        self.on_demand(query, |planner| planner.in_mode(mode, |planner| planner.collected(query, reduction)))
     }
 }

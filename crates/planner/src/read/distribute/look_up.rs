@@ -51,7 +51,9 @@ impl Planner<'_, '_> {
         self.estimate(&mut outer)?;
         let mut joins = Vec::new();
         for candidate in &candidates {
-            joins.push(self.matches(&outer, candidate)?);
+            if self.can_identify(&outer, &candidate.query.outer)? {
+                joins.push(self.on_demand(candidate.query, |planner| planner.matches(&outer, candidate))?);
+            }
         }
         // A join would lose the order of the outer rows.
         let position = outer.is_sorted.then(|| self.new_column());
@@ -110,13 +112,8 @@ impl Planner<'_, '_> {
     }
 
     fn is_eligible(&self, candidate: &Candidate, available: &Vars) -> bool {
-        let (select, input, catalog) = (candidate.select, &candidate.select.input, self.context.catalog);
+        let (select, input) = (candidate.select, &candidate.select.input);
         let (leaves, conjuncts) = (input.relation.leaves(), input.relation.conjuncts());
-        let has_binary_format = |var: &Var| {
-            catalog
-                .type_by_oid(self.graph.typing(*var).oid)
-                .is_none_or(|found| !holds(found, catalog, &|inner| !inner.has_binary_format))
-        };
         // What Postgres would skip for some rows is evaluated for all of them, so it must not be able to fail.
         let cannot_fail =
             conjuncts.iter().all(|conjunct| conjunct.is_comparison || conjunct.expr.columns.is_disjoint(&input.outer))
@@ -135,10 +132,26 @@ impl Planner<'_, '_> {
             && !input.reads_bound_cte
             && !input.footprint.scans.is_empty()
             && !input.outer.is_empty()
-            && input.outer.iter().all(|&var| self.shared.is_computable(var, available) && has_binary_format(&var))
+            && input.outer.iter().all(|&var| self.shared.is_computable(var, available))
             && (cannot_fail || !candidate.is_conditional)
             && !(leaves.len() == 1 && leaves.iter().any(is_sorted))
             && (input.spread.is_split() || !(leaves.iter().any(depends_on_outer) || has_dependent_join(input)))
+    }
+
+    /// Whether [`Self::identity`] works for those of these columns that the rows have. It takes their binary formats.
+    fn can_identify(&mut self, rows: &Rows, vars: &Vars) -> Result<bool> {
+        let (mut types, mut computed, catalog) = (Vec::new(), Vec::new(), self.context.catalog);
+        for &var in vars.iter().filter(|&&var| self.shared.is_computable(var, &rows.columns)) {
+            match self.graph.typing(var).oid {
+                0 => computed.push(self.column(var, &rows.site)?),
+                oid => types.push(oid),
+            }
+        }
+        if !computed.is_empty() {
+            types.extend(self.describe(&rows.select(Sql::list(computed, ", ")))?.iter().map(|column| column.type_oid));
+        }
+        let mut types = types.into_iter().filter_map(|oid| catalog.type_by_oid(oid));
+        Ok(!types.any(|found| holds(found, catalog, &|inner| !inner.has_binary_format)))
     }
 
     /// A value that is the same for two rows only if these columns are, NULLs included.

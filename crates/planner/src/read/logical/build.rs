@@ -176,6 +176,7 @@ impl<'a, 'b> Builder<'a, 'b> {
             is_correlated,
             needs_home: is_correlated && self.calls_home(query.span),
             is_repeatable: self.notes.is_repeatable(query.span) && !query.limit.is_set(),
+            locks_rows: self.notes.locking.iter().any(|at| query.span.range().contains(at)),
         })
     }
 

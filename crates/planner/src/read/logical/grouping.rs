@@ -214,8 +214,16 @@ impl Builder<'_, '_> {
         let definition = self.expr(expr)?;
         let var = self.graph.add(definition.column.map(|column| self.graph.typing(column)).unwrap_or_default());
         self.shared.definitions.insert(var, definition);
+        self.note_collation(var, expr);
         known.insert(identity, var);
         Ok(var)
+    }
+
+    fn note_collation(&mut self, var: Var, expr: &ast::Expr) {
+        if let Some(ast::Name { schema, name }) = explicit_collation(expr) {
+            let parts: Vec<String> = schema.iter().chain([name]).map(|part| quote::name(part)).collect();
+            self.shared.explicit_collations.insert(var, format!("COLLATE {}", parts.join(".")));
+        }
     }
 
     fn aggregates(&mut self, calls: &[&ast::Expr]) -> Result<Vec<Aggregate>> {
@@ -230,6 +238,7 @@ impl Builder<'_, '_> {
                 None => {
                     let kind = self.aggregate_kind(call, expr, &mut operands)?;
                     let var = self.graph.add(Typing::default());
+                    self.note_collation(var, expr);
                     aggregates.push(Aggregate { var, call: self.expr(expr)?, kind });
                     var
                 }
@@ -303,6 +312,26 @@ impl Builder<'_, '_> {
             _ => self.plain_column(expr).is_some_and(|var| self.graph.typing(var).oid == type_oid::NUMERIC),
         }
     }
+}
+
+/// The collation that a `COLLATE` clause gives an expression, through operations that take strings and give strings.
+fn explicit_collation(expr: &ast::Expr) -> Option<&ast::Name> {
+    const STRING_FUNCTIONS: &str = "array_agg btrim coalesce concat concat_ws greatest initcap least left lower lpad ltrim \
+        max min nullif overlay regexp_replace repeat replace reverse right rpad rtrim split_part string_agg substr \
+        substring translate trim upper";
+    let operands = match &expr.kind {
+        ExprKind::Collate(name) => return Some(name),
+        ExprKind::Operator(operator) if operator == "||" => &expr.args[..],
+        ExprKind::Cast(to) if ["text", "varchar", "bpchar"].iter().any(|name| to.name.is_built_in(name)) => &expr.args,
+        ExprKind::Call(call) if STRING_FUNCTIONS.split(' ').any(|name| call.name.is_built_in(name)) => &expr.args,
+        ExprKind::Array | ExprKind::Subscript => &expr.args,
+        ExprKind::Case { has_else } => {
+            let (arms, otherwise) = expr.args.split_at(expr.args.len().saturating_sub(usize::from(*has_else)));
+            return arms.iter().rev().step_by(2).chain(otherwise).find_map(explicit_collation);
+        }
+        _ => &[],
+    };
+    operands.iter().find_map(explicit_collation)
 }
 
 fn leaf_positions(from: &ast::From, positions: &mut Vec<usize>) {

@@ -43,6 +43,8 @@ pub struct Shared {
     pub definitions: HashMap<Var, Expr>,
     /// A column of `USING`, and the side whose key it always equals.
     pub equivalents: HashMap<Var, Var>,
+    /// The `COLLATE` clause of a grouped expression or an aggregate, which overrides others as a column's would not.
+    pub explicit_collations: HashMap<Var, String>,
     /// How the client wrote the columns of opaque queries.
     pub spellings: HashMap<Var, String>,
 }
@@ -66,6 +68,7 @@ pub struct Query {
     /// It is correlated, and calls what only the home shard can evaluate.
     pub needs_home: bool,
     pub is_repeatable: bool,
+    pub locks_rows: bool,
 }
 
 pub enum Body {

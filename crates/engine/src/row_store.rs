@@ -1,18 +1,21 @@
-//! All the rows of a cursor that can scroll or that outlives its transaction. The first are kept in memory, as far as
-//! the router can spare it, and the rest in a temporary file that has no name and so vanishes with the cursor.
+//! Rows that the router holds for later: those of a cursor that can scroll, and those that a write returns or passes
+//! on. The first are kept in memory, as far as the router can spare it, and the rest in a temporary file that has no
+//! name and so vanishes with them.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
+use crate::budget::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::frame_length;
-use shardwire_engine::budget::Budget;
+use shardwire_txn::row_usage::RowUsage;
+use shardwire_txn::transaction::Transaction;
 
 /// Rows are stored and read back in blocks of up to this size. A larger row is a block by itself.
 const BLOCK_BYTES: usize = 32 << 10;
@@ -20,18 +23,14 @@ const MOST_MEMORY_BYTES: usize = 4 << 20;
 /// Leaves file descriptors for clients and shards.
 const MOST_FILES: usize = 1000;
 
-/// What the temporary files of all cursors in a router add up to.
-#[derive(Default)]
-pub struct TempFileUsage {
-    files: AtomicUsize,
-    bytes: AtomicUsize,
-}
-
-pub struct Spool {
+pub struct RowStore {
     blocks: Vec<Chunk>,
     /// Whole `DataRow` frames that are not in a block yet.
     unsealed: Vec<u8>,
     rows: usize,
+    bytes: usize,
+    /// How many rows [`Self::next`] has given.
+    taken: usize,
     /// The block that was read last, and the offsets between its rows.
     recent: Option<(usize, Bytes, Vec<usize>)>,
     budget: Budget,
@@ -53,15 +52,19 @@ enum ChunkLocation {
 struct TempFile {
     file: Option<Arc<File>>,
     length: usize,
-    usage: Arc<TempFileUsage>,
+    usage: Arc<RowUsage>,
     limit: usize,
 }
 
-impl Spool {
-    /// `limit` is the most bytes that all temporary files counted in `usage` may hold.
-    pub fn new(budget: Budget, usage: Arc<TempFileUsage>, limit: usize) -> Self {
-        let file = TempFile { file: None, length: 0, usage, limit };
-        Self { blocks: Vec::new(), unsealed: Vec::new(), rows: 0, recent: None, budget, file }
+impl RowStore {
+    pub fn new(txn: &Transaction) -> Self {
+        let (usage, limit) = (Arc::clone(txn.row_usage()), txn.database().server().temp_file_bytes);
+        let (budget, file) = (Budget::new(txn), TempFile { file: None, length: 0, usage, limit });
+        Self { blocks: Vec::new(), unsealed: Vec::new(), rows: 0, bytes: 0, taken: 0, recent: None, budget, file }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn row_count(&self) -> usize {
@@ -74,7 +77,7 @@ impl Spool {
             self.seal().await?;
         }
         self.unsealed.extend_from_slice(row);
-        self.rows += 1;
+        (self.rows, self.bytes) = (self.rows + 1, self.bytes + row.len());
         Ok(())
     }
 
@@ -87,6 +90,14 @@ impl Spool {
         };
         self.blocks.push(Chunk { rows_through: self.rows, place });
         Ok(())
+    }
+
+    /// Gives each row once, in order.
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        self.seal().await?;
+        let row = self.get(self.taken).await?;
+        self.taken += usize::from(row.is_some());
+        Ok(row)
     }
 
     /// Rows are counted from 0.
@@ -107,7 +118,7 @@ impl Spool {
         };
         let within = row - at.checked_sub(1).map_or(0, |before| self.blocks[before].rows_through);
         let found = ends.get(within..within + 2).and_then(|ends| bytes.get(ends[0]..ends[1]));
-        let found = bytes.slice_ref(found.ok_or_else(|| Error::internal("a cursor lost its rows"))?);
+        let found = bytes.slice_ref(found.ok_or_else(|| Error::internal("stored rows were lost"))?);
         self.recent = (bytes.len() <= BLOCK_BYTES).then_some((at, bytes, ends));
         Ok(Some(found))
     }
@@ -118,20 +129,22 @@ impl TempFile {
     async fn append(&mut self, bytes: Bytes) -> Result<usize> {
         let offset = self.length;
         self.length += bytes.len();
-        let all_bytes = self.usage.bytes.fetch_add(bytes.len(), Relaxed) + bytes.len();
+        let all_bytes = self.usage.file_bytes.fetch_add(bytes.len(), Relaxed) + bytes.len();
         if offset == 0 && self.usage.files.fetch_add(1, Relaxed) >= MOST_FILES {
             let error = Error::new(
                 sqlstate::CONFIGURATION_LIMIT_EXCEEDED,
-                format!("{MOST_FILES} cursors already keep rows in temporary files"),
+                format!("{MOST_FILES} cursors and writes already keep rows in temporary files"),
             );
             return Err(error.with_hint("Close some cursors, or declare them without SCROLL and WITH HOLD."));
         }
         if all_bytes > self.limit {
             let error = Error::new(
                 sqlstate::CONFIGURATION_LIMIT_EXCEEDED,
-                format!("the rows of cursors exceed temp_file_bytes ({})", self.limit),
+                format!("the rows of cursors and writes exceed temp_file_bytes ({})", self.limit),
             );
-            return Err(error.with_hint("Close some cursors, or raise temp_file_bytes under [server]."));
+            return Err(error.with_hint(
+                "Close some cursors, write fewer rows at a time, or raise temp_file_bytes under [server].",
+            ));
         }
         let file = self.file.clone();
         let write = move || {
@@ -155,14 +168,14 @@ impl TempFile {
 impl Drop for TempFile {
     fn drop(&mut self) {
         self.usage.files.fetch_sub(usize::from(self.length > 0), Relaxed);
-        self.usage.bytes.fetch_sub(self.length, Relaxed);
+        self.usage.file_bytes.fetch_sub(self.length, Relaxed);
     }
 }
 
 /// Runs file I/O on a blocking thread, so that a slow disk does not hold up the worker's other clients.
 async fn off_the_worker<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
-        Error::new(sqlstate::IO_ERROR, format!("the router cannot keep a cursor's rows in a temporary file: {error}"))
+        Error::new(sqlstate::IO_ERROR, format!("the router cannot keep rows in a temporary file: {error}"))
             .with_hint("Give the router a TMPDIR that it can write, with enough room.")
     })
 }
