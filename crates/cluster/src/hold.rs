@@ -48,6 +48,15 @@ impl Hold {
         Ok(Some(Self { session: session.kept_alive(), exemption: None }))
     }
 
+    /// Has the routers hold new transactions back until the session is dropped, and waits for no open one.
+    pub async fn pause(home: &Shard) -> Result<ControlSession> {
+        let session = home.session().await?;
+        session.expire_after(SILENCE_LIMIT).await?;
+        let ask = format!("SET lock_timeout = 100; SELECT pg_advisory_lock({}); NOTIFY {CHANNEL}", AdvisoryLock::Hold);
+        session.batch_execute(&ask).await?;
+        Ok(session)
+    }
+
     /// Retries until `GIVE_UP_AFTER`, and lets clients run between attempts.
     pub async fn take_patiently(home: &Shard) -> Result<Self> {
         let deadline = Instant::now() + GIVE_UP_AFTER;

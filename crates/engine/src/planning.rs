@@ -65,7 +65,7 @@ pub async fn plan(
 ) -> Result<Arc<DescribedPlan>> {
     let mut description = None;
     if route.describable {
-        description = Some(Arc::new(txn.describe(statement.text, types).await?));
+        description = Some(Arc::new(txn.describe_for_plan(statement.text, types).await?));
     }
     let parameter_types = description.as_ref().map_or(types, |description| &description.parameter_types);
     let plan = match plan_uncached(statement, parameters, parameter_types, txn).await {

@@ -18,7 +18,7 @@ pub enum Rows {
 
 /// Starts a read or a write. `EXPLAIN` and schema changes run such plans inside their own.
 pub(crate) async fn open_query(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
-    match node {
+    let rows = match node {
         Node::Read(read) => {
             let binding = Binding::of(execution);
             read::open(read, execution.txn, binding).await.map(Rows::Read)
@@ -28,7 +28,9 @@ pub(crate) async fn open_query(node: &Node, execution: &mut Execution<'_>) -> Re
             "a query inside a schema change cannot itself change the schema",
             "Run the two as separate statements.",
         )),
-    }
+    };
+    // Every query has been opened by now, and has its own reference to the statement's snapshot.
+    rows.inspect(|_| execution.txn.release_snapshots())
 }
 
 impl Rows {

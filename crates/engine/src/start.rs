@@ -3,11 +3,10 @@
 use super::copy::{self, CopyStream, unless_gone};
 use super::rows::{self, Rows};
 use super::{Execution, ddl, explain};
-use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
-use shardwire_planner::{Arguments, Node, Plan, Route};
+use shardwire_planner::{Node, Plan, Route};
 use shardwire_txn::transaction::Transaction;
 
 /// A `COPY` talks to `client` itself, and has ended when this returns. Any other plan stops if the client leaves.
@@ -18,9 +17,7 @@ pub async fn start(
     client: &mut dyn CopyStream,
 ) -> Result<Rows> {
     execution.txn.expect_sequence_use(&route.effects, route.colos > 0);
-    if needs_common_snapshot(route, plan, execution) {
-        unless_gone(client, execution.txn.join_consistently()).await?;
-    }
+    execution.txn.start_plan(execution.statement.skips_locked());
     let only_tag = |tag| Rows::Made(Default::default(), tag);
     let opened = match &plan.root {
         Node::CopyIn(node) => Box::pin(copy::load(node, execution, client)).await.map(only_tag),
@@ -29,14 +26,6 @@ pub async fn start(
     };
     note_effects(route, execution.txn);
     opened
-}
-
-fn needs_common_snapshot(route: &Route, plan: &Plan, execution: &Execution<'_>) -> bool {
-    let Execution { txn, statement, parameters, parameter_types, .. } = execution;
-    route.describable
-        && route.access == Access::Read
-        && txn.settings().wants_consistent_reads()
-        && plan.shards(&Arguments { statement, parameters, types: parameter_types }, &txn.topology().map).len() > 1
 }
 
 async fn open(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {

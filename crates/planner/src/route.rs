@@ -21,6 +21,8 @@ pub struct Route {
     pub describable: bool,
     /// It holds only for this exact text, and not for every statement of the same shape.
     pub reads_literals: bool,
+    /// It rests on the definition of a view, which a migration may replace while the statement waits for it.
+    pub uses_view: bool,
     /// It changes the settings that new connections start with.
     pub alters_defaults: bool,
     pub colos: usize,
@@ -57,6 +59,7 @@ impl Route {
             unknown_names: false,
             describable: false,
             reads_literals: false,
+            uses_view: false,
             alters_defaults: false,
             colos: 0,
             by_settings: None,

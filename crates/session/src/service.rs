@@ -14,6 +14,7 @@ use shardwire_engine::plan_cache::PlanCache;
 use shardwire_txn::deadlock::Deadlocks;
 use shardwire_txn::recovery;
 use shardwire_txn::row_usage::RowUsage;
+use shardwire_txn::snapshot::SnapshotManager;
 
 /// What the services of one router share.
 #[derive(Clone)]
@@ -45,6 +46,7 @@ impl Common {
 pub struct Service {
     pub database: Arc<Database>,
     pub deadlocks: Arc<Deadlocks>,
+    pub snapshots: Arc<SnapshotManager>,
     pub listeners: Listeners,
     pub common: Common,
     pub stats: Arc<Stats>,
@@ -57,7 +59,15 @@ impl Service {
     pub fn start(database: Arc<Database>, common: &Common) -> Arc<Self> {
         let (in_doubt, stats) = (recovery::spawn(&database), Arc::new(Stats::new(database.server().slow_statement)));
         let (deadlocks, listeners) = (Deadlocks::spawn(&database), Listeners::new(Arc::clone(&database)));
-        Arc::new(Self { database, deadlocks, listeners, common: common.clone(), stats, in_doubt })
+        Arc::new(Self {
+            database,
+            deadlocks,
+            snapshots: SnapshotManager::new(),
+            listeners,
+            common: common.clone(),
+            stats,
+            in_doubt,
+        })
     }
 
     pub fn totals(&self) -> Totals {

@@ -126,6 +126,19 @@ impl Socket {
         }
     }
 
+    /// Whether the frames that have arrived only run the unnamed portal to its end, and then Sync.
+    pub fn sync_follows(&self) -> bool {
+        let mut rest = &self.channel.inbox[..];
+        while let Some((frame, after)) = frame_length(rest).ok().flatten().and_then(|end| rest.split_at_checked(end)) {
+            match frame {
+                [b'S', ..] => return true,
+                [b'D' | b'H', ..] | [b'E', _, _, _, _, 0, 0, 0, 0, 0] => rest = after,
+                _ => break,
+            }
+        }
+        false
+    }
+
     /// The next whole frame. Nothing is lost if the future is dropped.
     pub async fn frame(&mut self) -> Result<Bytes> {
         poll_fn(|cx| self.poll_frame(cx)).await

@@ -79,8 +79,13 @@ async fn admit<'a>(
         .ok_or_else(|| Error::new(sqlstate::CANNOT_CONNECT_NOW, format!("database \"{name}\" is starting up")))?;
     let startup = startup_settings(&arrival.parameters)?;
     let (database, deadlocks) = (Arc::clone(&service.database), Arc::clone(&service.deadlocks));
-    let mut txn =
-        Transaction::new(database, deadlocks, Arc::clone(&service.common.row_usage), user.shard_login.clone());
+    let mut txn = Transaction::new(
+        database,
+        deadlocks,
+        Arc::clone(&service.snapshots),
+        Arc::clone(&service.common.row_usage),
+        user.shard_login.clone(),
+    );
     let identity = ClientIdentity::of(arrival, name, startup.get("application_name"));
     let registration = clients.register(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
     txn.log_in(&user.name, startup).await?;

@@ -5,7 +5,8 @@
 
 use std::fmt;
 
-use shardwire_base::placement::ShardId;
+use crate::snapshot::shard_bit;
+use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_cluster::topology::Topology;
 
 const PREFIX: &str = "shardwire";
@@ -17,13 +18,28 @@ pub struct PreparedName {
     pub cluster: String,
     pub coordinator: ShardId,
     pub shard: ShardId,
-    /// 128 random bits, in hex.
+    /// Any text without a colon. See [`Self::new_id`].
     pub id: String,
 }
 
 impl PreparedName {
     pub fn new(topology: &Topology, coordinator: ShardId, shard: ShardId, id: &str) -> Self {
         Self { cluster: topology.cluster_id.to_string(), coordinator, shard, id: id.to_owned() }
+    }
+
+    /// Starts with the router's id, so that it can tell its own commits, and ends with a mask of the shards.
+    pub fn new_id(router_id: u64, shards: &ShardSet) -> String {
+        let mask = shards.iter().fold(0, |mask, shard| mask | shard_bit(shard));
+        format!("{router_id:016x}{:032x}-{mask:016x}", rand::random::<u128>())
+    }
+
+    /// A `LIKE` pattern for the names on this shard.
+    pub fn pattern(topology: &Topology, shard: ShardId) -> String {
+        format!("{PREFIX}:{}:%:{shard}:%", topology.cluster_id)
+    }
+
+    pub fn pattern_of_router(router_id: u64) -> String {
+        format!("%:{router_id:016x}%")
     }
 
     /// Accepts only what `Display` writes.

@@ -1,6 +1,5 @@
 //! Transactions over shards: participants, commit, snapshots, recovery and deadlocks.
 
-mod barrier;
 pub mod block;
 pub mod cancel;
 mod client_state;

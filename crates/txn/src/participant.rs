@@ -108,7 +108,7 @@ impl Participant {
     }
 
     /// Stops whatever is running, and leaves no reply in flight.
-    pub(super) async fn interrupt(&mut self) {
+    pub async fn interrupt(&mut self) {
         let mut patience = GRACE;
         while tokio::time::timeout(patience, self.settle()).await.is_err() {
             self.remote().cancel().await;

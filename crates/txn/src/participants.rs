@@ -181,16 +181,29 @@ impl Participants {
     #[inline]
     pub fn replay_block(&mut self, participant: &mut Participant, block: &Block, begin: Option<&str>) {
         block.replay_opening(participant, begin);
+        // The tag comes before the savepoints, so that no `ROLLBACK TO` releases it.
+        self.tag(participant);
+        block.replay_savepoints(participant);
+    }
+
+    /// Tags connections that joined without [`Self::replay_block`].
+    pub fn tag_all(&mut self) {
+        for mut participant in self.take_joined() {
+            self.tag(&mut participant);
+            self.insert(participant);
+        }
+    }
+
+    #[inline]
+    fn tag(&mut self, participant: &mut Participant) {
         // A pinned connection may hold locks between transactions, so it counts as the transaction's first connection.
         if let Some(first) = self.parked.first().or(self.joined.first()) {
-            // The tag comes before the savepoints, so that no `ROLLBACK TO` releases it.
             let (_, tag) = self.watch.get_or_insert_with(|| {
                 let watch = self.deadlocks.watch(first.shard(), first.pid(), self.cancel.clone());
                 (watch, deadlock::tag(first.shard(), first.pid()))
             });
             participant.run(tag);
         }
-        block.replay_savepoints(participant);
     }
 
     pub fn pinned_shards(&self) -> ShardSet {

@@ -102,8 +102,8 @@ impl<'s> Judge<'s> {
                 None => 0..statement.tokens.len(),
                 Some(Command::Prepare { body, .. }) => body,
                 Some(Command::Declare(declare)) => declare.query,
-                Some(Command::TwoPhase | Command::SetSnapshot) => {
-                    let why = "the router commits in two phases, and takes snapshots, by itself";
+                Some(Command::TwoPhase) => {
+                    let why = "the router commits in two phases by itself";
                     self.note(&statement, Cost::Refused, tally, vec![why.into()]);
                     continue;
                 }

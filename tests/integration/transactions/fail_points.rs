@@ -202,8 +202,51 @@ async fn a_consistent_read_finishes_what_a_dead_router_decided() {
     die_paying_out(&mut bank, "commit.decided", "postgres").await;
     let (_recovery_held, router) = Pause::at("recovery.found", bank.router.config()).await;
     let client = router.connect().await;
+    client.run("SET shardwire.consistent_reads = off").await;
     assert_eq!(client.value("SELECT sum(balance) FROM accounts").await, "610");
-    client.run("SET shardwire.consistent_reads = on").await;
+    client.run("RESET shardwire.consistent_reads").await;
     assert_eq!(client.value("SELECT sum(balance) FROM accounts").await, "600");
     assert_eq!(bank.balances().await, PAID);
+}
+
+#[tokio::test]
+async fn whoever_has_seen_a_part_of_a_commit_waits_for_the_rest() {
+    let bank = Bank::new().await;
+    let (reader, bystander) = (bank.connect().await, bank.connect().await);
+    let (pause, router) = Pause::at("commit.decided", bank.router.config()).await;
+    let (client, payout) = (router.connect().await, bank.payout());
+    tokio::join!(client.run(&payout), async {
+        pause.reached().await;
+        assert_eq!(bystander.value(&format!("BEGIN; {}; COMMIT", bank.balance(3))).await, "100");
+        assert_eq!(reader.value(&format!("BEGIN; {}", bank.balance(2))).await, "110");
+        // Recovery finishes the commit for the router that is held.
+        assert_eq!(reader.value(&bank.balance(0)).await, "80");
+        pause.release();
+    });
+}
+
+#[tokio::test]
+async fn a_commit_in_doubt_holds_up_only_statements_that_need_it() {
+    let (steady, crashing) = (Postgres::new(&[]), Postgres::new(&[]));
+    let cluster = Cluster::on(&[&steady, &steady, &crashing]).await;
+    let config = Config::new(&cluster);
+    let mut bank = Bank::open(cluster, config, 1).await;
+    let doomed = Router::start(bank.router.config().env(VARIABLE, "commit.decided=exit")).await;
+    bank.router.signal(libc::SIGSTOP);
+    let transfer = format!("{}; {}", bank.credit(1, -5), bank.credit(2, 5));
+    assert!(doomed.connect().await.try_rows(&transfer).await.is_err());
+    crashing.crash();
+    bank.router.signal(libc::SIGCONT);
+
+    let client = bank.connect().await;
+    let both = format!("SELECT count(*) FROM accounts WHERE shard_key IN ('{}')", bank.accounts[..2].join("', '"));
+    assert_eq!(client.value(&both).await, "2");
+    for level in ["READ COMMITTED", "REPEATABLE READ"] {
+        let sql = format!("BEGIN ISOLATION LEVEL {level}; {}; {}; COMMIT", bank.balance(0), bank.balance(1));
+        assert_eq!(client.rows(&sql).await, ["100", "100"]);
+    }
+    crashing.start();
+    bank.router.restart().await;
+    bank.wait_until_tidy().await;
+    assert_eq!(bank.balances().await, [100, 95, 105]);
 }

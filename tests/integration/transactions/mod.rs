@@ -1,15 +1,20 @@
 //! Transactions over several shards, shown on a bank whose accounts lie on all of them.
 
 mod atomic;
-mod consistent;
 mod deadlocks;
 mod endings;
 #[cfg(feature = "fail-points")]
 mod fail_points;
 mod kills;
+mod migrations;
 mod pools;
+mod serializable;
+mod snapshots;
 mod standbys;
 
+use std::cell::Cell;
+
+use futures_util::future::join_all;
 use tokio_postgres::Client;
 
 use crate::support::{Cluster, Config, Router, Sql, eventually};
@@ -55,6 +60,26 @@ impl Bank {
 
     fn credit(&self, account: usize, amount: i64) -> String {
         format!("UPDATE accounts SET balance = balance + {amount} WHERE shard_key = '{}'", self.accounts[account])
+    }
+
+    fn balance(&self, account: usize) -> String {
+        format!("SELECT balance FROM accounts WHERE shard_key = '{}'", self.accounts[account])
+    }
+
+    /// Runs `work` while clients of these routers keep moving money between shards.
+    async fn beside_transfers(&self, routers: &[&Router], work: impl Future<Output = ()>) {
+        let is_done = Cell::new(false);
+        let pairs = [(0, 1), (2, 3), (4, 5)].into_iter().zip(routers.iter().cycle());
+        let transfers = pairs.map(async |((from, to), router)| {
+            let client = router.connect().await;
+            while !is_done.get() {
+                client.run(&format!("BEGIN; {}; {}; COMMIT", self.credit(from, -1), self.credit(to, 1))).await;
+            }
+        });
+        tokio::join!(join_all(transfers), async {
+            work.await;
+            is_done.set(true);
+        });
     }
 
     /// Moves 10 from the first account to each of the next two, which writes three shards.

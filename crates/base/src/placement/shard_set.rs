@@ -41,6 +41,10 @@ impl ShardSet {
         }
     }
 
+    pub fn remove(&mut self, shard: ShardId) {
+        self.0.retain(|member| *member != shard);
+    }
+
     pub fn contains(&self, shard: ShardId) -> bool {
         self.0.binary_search(&shard).is_ok()
     }

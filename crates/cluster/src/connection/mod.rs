@@ -41,7 +41,7 @@ pub(crate) const STARTUP: [(&str, &str); 8] = [
     ("array_nulls", "on"),
     ("client_connection_check_interval", "1s"),
     // So that `SHOW` knows the router's own settings before a client has set them.
-    ("shardwire.consistent_reads", "off"),
+    ("shardwire.consistent_reads", "on"),
     ("shardwire.multi_shard", "default"),
     ("shardwire.multi_colo", "default"),
 ];

@@ -25,6 +25,9 @@ pub(super) struct PreparedStatements {
     named: HashMap<StatementKey, Usage>,
     text_bytes: usize,
     clock: u64,
+    /// The router's own statements, which are named by their positions. An error forgets them, since it may have made
+    /// the shard skip a Parse.
+    pub own: Vec<&'static str>,
     /// The serial number of the client's statement that is now the connection's unnamed statement.
     pub unnamed: Option<u64>,
 }

@@ -152,6 +152,11 @@ impl Connection {
         .await
     }
 
+    /// Waits until the shard has sent something, and leaves that unread.
+    pub async fn has_answered(&mut self) -> Result<()> {
+        poll_fn(|cx| if self.channel.inbox.is_empty() { self.poll_exchange(cx) } else { Poll::Ready(Ok(())) }).await
+    }
+
     /// Moves kept frames to `out` as they are, until none is awaited or `out` holds `enough` bytes.
     pub fn poll_relay(&mut self, cx: &mut Context<'_>, out: &mut BytesMut, enough: usize) -> Poll<Result<()>> {
         while out.len() < enough {
@@ -319,6 +324,7 @@ impl Connection {
         }
         self.copy = CopyState::Off;
         self.prepared.unnamed = None;
+        self.prepared.own.clear();
         self.own_portal_open = true;
         self.translation.forget_columns();
         if !awaited.sent.ends_with_ready() {

@@ -58,6 +58,21 @@ impl Connection {
         self.own_portal_open = true;
     }
 
+    /// Queues one of the few statements that the router sends often, which the connection keeps prepared.
+    pub fn send_prepared(&mut self, sql: &'static str, parameters: &Parameters, action: ReplyAction) {
+        let known = self.prepared.own.iter().position(|own| *own == sql);
+        let key = StatementKey(known.unwrap_or(self.prepared.own.len()) as u64);
+        if known.is_none() {
+            self.close(Subject::Statement, &key.name(), ReplyAction::Swallow);
+            self.parse(&key.name(), sql, &[], ReplyAction::Swallow);
+            self.prepared.own.push(sql);
+        }
+        let request = Request { parameters, ..Request::new(sql) };
+        self.bind(OWN_PORTAL, StatementName::Shared(key), &request, ReplyAction::Swallow);
+        self.execute(OWN_PORTAL, 0, &[], action);
+        self.own_portal_open = true;
+    }
+
     /// Queues a statement that fails unless each parameter is a valid value of its type.
     pub fn check_values(&mut self, types: &[u32], parameters: &Parameters) {
         self.send_own(&Request { sql: "SELECT", types, parameters, result_formats: &[] }, ReplyAction::Swallow);

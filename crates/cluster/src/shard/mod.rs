@@ -135,6 +135,9 @@ impl Shard {
     /// A new connection for clients' statements. `None` logs in as the URL says.
     pub async fn connect(&self, role: ServerRole, login: Option<&Login>) -> Result<Connection> {
         let startup = connection::STARTUP.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        if self.token.is_some() {
+            self.migrate().await?;
+        }
         let dialed = match role {
             ServerRole::Primary => self.dial(login, &startup).await?,
         };

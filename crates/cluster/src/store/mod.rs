@@ -38,6 +38,8 @@ pub enum AdvisoryLock {
     Standby,
     /// Held, on any shard, by whoever migrates that shard's `shardwire` schema.
     Migration,
+    /// Shared by the transactions that are committing a schema change.
+    SchemaCommit,
 }
 
 impl AdvisoryLock {

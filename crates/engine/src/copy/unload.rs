@@ -14,7 +14,7 @@ use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::frontend::COPY_DONE;
 use shardwire_base::wire::{self, Column, HEADER_BYTES, put_frame};
-use shardwire_cluster::connection::{Reply, Request};
+use shardwire_cluster::connection::{Connection, Reply, Request};
 use shardwire_planner::Arguments;
 use shardwire_planner::copy::{CopyOut, Format, Producer};
 use shardwire_txn::transaction::Transaction;
@@ -38,9 +38,6 @@ enum UnloadState {
 pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut dyn CopyStream) -> Result<String> {
     let arguments = Arguments { statement: &execution.statement, parameters: &[], types: &[] };
     let shards = plan.shards(&arguments, &execution.txn.topology().map);
-    if shards.len() > 1 && plan.access == Access::Read && execution.txn.settings().wants_consistent_reads() {
-        unless_gone(client, execution.txn.join_consistently()).await?;
-    }
     let is_binary = plan.options.format == Format::Binary;
     let mut output =
         Output { plan, client, pending: if is_binary { binary::HEADER } else { &[] }, state: UnloadState::Unopened };
@@ -64,16 +61,17 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
 }
 
 impl Output<'_> {
-    /// Relays the shards' own `COPY` output. All start at once, so that their snapshots are close in time, and are read
-    /// one after the other.
+    /// Relays the shards' own `COPY` output. All start at once, with snapshots that agree, and are read one after the
+    /// other.
     async fn relay(&mut self, txn: &mut Transaction, shards: &ShardSet, types: &[u32]) -> Result<u64> {
         let access = if matches!(self.plan.producer, Producer::Shards(..)) { self.plan.access } else { Access::Read };
         unless_gone(self.client, txn.join(shards, access)).await?;
-        for shard in shards.iter() {
-            let connection = txn.connection(shard)?;
-            connection.send(&Request::new(&self.plan.sql));
-            connection.flush().await?;
-        }
+        let request = Request::new(&self.plan.sql);
+        let start = |_, connection: &mut Connection| {
+            connection.send(&request);
+            Ok(())
+        };
+        unless_gone(self.client, txn.start_once(shards, start)).await?;
         let mut count = 0;
         for shard in shards.iter() {
             count += self.relay_one(txn, shard, types).await?;
@@ -131,6 +129,7 @@ impl Output<'_> {
             ..*execution
         };
         let mut rows = unless_gone(self.client, open(&self.plan.producer, &mut inner)).await?;
+        inner.txn.release_snapshots();
         let (encoder, txn) = (Encoder::new(options, names.iter().map(String::as_str)), inner.txn);
         let (mut count, mut line) = (0, Vec::new());
         while let Some(row) = unless_gone(self.client, rows.next(txn)).await? {

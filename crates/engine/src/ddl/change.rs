@@ -4,7 +4,9 @@
 
 use foldhash::HashSet;
 
-use super::{DdlOutcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, value};
+use super::{
+    DdlOutcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, table_locks, value,
+};
 use crate::Execution;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
@@ -76,7 +78,11 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
             sequences::unpark(execution.txn, &change.unparks)?;
             let shards = if scope == Scope::EveryServer { one_shard_per_server(execution.txn).await? } else { all };
             let cut_keys = review::cut_keys(change, execution.txn).await?;
-            let outcome = on_each(execution, &shards, &change.text).await?;
+            let outcome = if scope == Scope::EveryShard && change.is_repeatable && shards.len() > 1 {
+                table_locks::on_all(execution, &change.text).await?
+            } else {
+                on_each(execution, &shards, &change.text).await?
+            };
             cut_keys.map_or(Ok(outcome), Err)?
         }
     };

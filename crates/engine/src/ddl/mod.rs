@@ -1,4 +1,4 @@
-//! Runs schema changes and other utility statements. Shards are visited in order, so that two of them never deadlock.
+//! Runs schema changes and other utility statements.
 
 mod change;
 mod concurrent;
@@ -7,6 +7,7 @@ mod nested;
 mod observe;
 mod review;
 mod sequences;
+mod table_locks;
 
 use bytes::Bytes;
 
@@ -56,7 +57,13 @@ async fn as_written(
     effects: &Effects,
 ) -> Result<DdlOutcome> {
     join(execution.txn, shards, access, effects).await?;
-    on_each(execution, shards, &Text::Same(execution.statement.sql().into())).await
+    let (statement, text) = (execution.statement, Text::Same(execution.statement.sql().into()));
+    let may_wait = !(0..statement.tokens.len()).any(|at| statement.is_word(at, "nowait"));
+    // Outside a block, `LOCK` has its own error to give.
+    if shards.len() > 1 && may_wait && (access == Access::Write || execution.txn.in_block()) {
+        return table_locks::on_all(execution, &text).await;
+    }
+    on_each(execution, shards, &text).await
 }
 
 async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
@@ -100,7 +107,7 @@ async fn join(txn: &mut Transaction, shards: &ShardSet, access: Access, effects:
     shards.iter().try_for_each(|shard| txn.participant(shard).map(|participant| participant.expect(effects)))
 }
 
-/// Runs the client's statement on shards that have joined. The client gets the home shard's result and notices.
+/// Runs the client's statement on shards that have joined, in order. The client gets the home shard's result and notices.
 async fn on_each(execution: &mut Execution<'_>, shards: &ShardSet, text: &Text) -> Result<DdlOutcome> {
     let texts = texts_by_shard(execution.txn, text).await?;
     let mut at_home = DdlOutcome::default();

@@ -71,10 +71,15 @@ impl FanOut {
             }
             this.trace = Some((Arc::clone(trace), node, Instant::now()));
         }
-        for shard in shards.iter() {
-            let rows = ShardRows::open_as(role, txn, shard, &statement(shard)?.request(formats), pace).await?;
-            this.streams.push(ShardStream { shard, rows, count: 0, took: None });
-        }
+        let statements = shards.iter().map(statement).collect::<Result<Vec<_>>>()?;
+        let requests: Vec<_> = shards.iter().zip(statements.iter().map(|sent| sent.request(formats))).collect();
+        let opened = ShardRows::open_together(role, txn, &requests, pace).await?;
+        this.streams.extend(shards.iter().zip(opened).map(|(shard, rows)| ShardStream {
+            shard,
+            rows,
+            count: 0,
+            took: None,
+        }));
         Ok(this)
     }
 

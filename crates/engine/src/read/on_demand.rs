@@ -38,7 +38,6 @@ impl Run<'_> {
             Err(error) => return Err(error),
         };
         for shard in txn.held().iter() {
-            txn.topology().shard(shard)?.clone().migrate().await?;
             let connection = txn.connection(shard)?;
             connection.settle().await.or_else(|other| if can_wait(&other) { Ok(()) } else { Err(other) })?;
             if shards.contains(shard) {

@@ -92,6 +92,9 @@ impl<'s> Run<'s> {
     /// Joins the plan's shards, and runs all that comes before its root.
     pub async fn exchanges(&mut self, shards: &ShardSet, txn: &mut Transaction) -> Result<()> {
         txn.join(shards, Access::Read).await?;
+        if !self.steps.exchanges.is_empty() {
+            txn.hold_snapshots(shards).await?;
+        }
         let at_home = self.steps.finishes_at_home && shards.contains(ShardId::HOME);
         self.site = shards.iter().choose(&mut rand::rng()).filter(|_| !at_home).unwrap_or(ShardId::HOME);
         for check in &self.steps.checks {

@@ -150,7 +150,6 @@ impl Spool {
             batch(&format!("'{ARRIVING}'"), transport)
         );
         for shard in shards.iter() {
-            txn.topology().shard(shard)?.clone().migrate().await?;
             let participant = txn.participant(shard)?;
             // Waiting for the last batch keeps the router from running ahead of a slow shard.
             participant.settle().await?;

@@ -78,7 +78,7 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&A
     let txn = &mut *execution.txn;
     // A plain `INSERT .. VALUES` joins only its keys' shards, once it knows them. Any other write joins now those that
     // it is known to need, so that they are joined in order.
-    if !matches!(write.stages[..], [Stage { step: Step::Split(_), .. }]) {
+    if !write.stores_plain_values() {
         txn.join(&write.shards(&values.arguments(), &txn.topology().map), Access::Read).await?;
         values.read_clock(txn).await?;
     }

@@ -17,7 +17,7 @@ use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
-use shardwire_cluster::connection::ReplyAction;
+use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_planner::write::{self, FoundKeys, Reach, Spread};
 use shardwire_txn::transaction::Transaction;
 
@@ -84,15 +84,35 @@ impl SpreadRows {
         Ok(this)
     }
 
+    /// Starts the write on all shards, with snapshots that agree.
     async fn attempt_all(&mut self, txn: &mut Transaction) -> Result<()> {
-        txn.cancel_handle().check()?;
-        for write in &mut self.shards {
-            let connection = txn.connection(write.shard)?;
-            write.attempt = Some(connection.notice_count());
-            BEFORE_ATTEMPT.into_iter().for_each(|sql| connection.run(sql));
-            let statement = self.values.statement(&write.sql)?;
-            write.rows =
-                Some(ShardRows::open(txn, write.shard, &statement.request(&self.reader.formats), false).await?);
+        let shards: ShardSet = self.shards.iter().map(|write| write.shard).collect();
+        // A portal that holds a snapshot would hide when the write takes its own.
+        txn.release_snapshots();
+        for attempt in 0.. {
+            txn.cancel_handle().check()?;
+            let portal = txn.new_portal_name();
+            for write in &mut self.shards {
+                let connection = txn.connection(write.shard)?;
+                write.attempt = Some(connection.notice_count());
+                BEFORE_ATTEMPT.into_iter().for_each(|sql| connection.run(sql));
+                connection
+                    .open_portal(portal.as_bytes(), &self.values.statement(&write.sql)?.request(&self.reader.formats));
+                write.rows = Some(ShardRows::executed(txn, write.shard, &portal));
+            }
+            let start = |_, connection: &mut Connection| {
+                connection.execute(portal.as_bytes(), 0, &self.reader.formats, ReplyAction::Keep);
+                Ok(())
+            };
+            match txn.start_together(&shards, attempt, start).await {
+                Ok(true) => break,
+                Ok(false) => self.undo_attempts(txn).await?,
+                // A table is locked, and the shards will wait for it in turn.
+                Err(error) if error.is_from_postgres() && error.code() == sqlstate::LOCK_NOT_AVAILABLE => {
+                    return self.undo_attempts(txn).await;
+                }
+                Err(error) => return Err(error),
+            }
         }
         Ok(())
     }
@@ -119,6 +139,7 @@ impl SpreadRows {
         while let Some(write) = self.shards.front_mut() {
             let Some(rows) = &mut write.rows else {
                 txn.cancel_handle().check()?;
+                txn.turn_to(write.shard).await?;
                 let statement = self.values.statement(&write.sql)?;
                 write.rows =
                     Some(ShardRows::open(txn, write.shard, &statement.request(&self.reader.formats), false).await?);

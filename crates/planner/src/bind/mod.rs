@@ -85,6 +85,7 @@ pub struct Findings {
     pub unknown_names: bool,
     pub reads_literals: bool,
     pub reads_setting: bool,
+    pub uses_view: bool,
     pub changes_rows: bool,
     pub writes_reference: bool,
     pub moves_key: bool,

@@ -96,6 +96,7 @@ impl<'a> Binder<'a, '_> {
         let (name, reach) = (&relation.name, relation.on_read.reach);
         self.found.effects.temporary |= relation.is_temporary();
         if let RelationKind::View { definition, .. } = &relation.kind {
+            self.found.findings.uses_view |= !relation.is_temporary();
             if relation.on_read.volatility == Volatility::Volatile {
                 self.notes.unrepeatable.push(at);
             }

@@ -286,7 +286,7 @@ impl Ddl {
             },
             Action::Fill(_) => "Create the table empty, then insert the query's rows".into(),
             Action::Concurrent(_) | Action::Maintain { .. } => format!("Run on {all}, one by one"),
-            Action::Lock => format!("Lock on {all}, in order"),
+            Action::Lock => format!("Lock on {all}"),
             Action::Truncate(_) => format!("Truncate on {all}, in one transaction"),
             Action::SetSequence(_) => "Set a sequence on each shard that draws from it".into(),
             Action::Dump(_) => "Read the catalog as one Postgres would have it".into(),

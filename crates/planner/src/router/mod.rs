@@ -85,6 +85,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         unknown_names: findings.unknown_names,
         describable: true,
         reads_literals: findings.reads_literals,
+        uses_view: findings.uses_view && context.map.shard_count() > 1,
         alters_defaults: false,
         colos,
         by_settings,

@@ -218,6 +218,11 @@ impl Write {
         }
     }
 
+    /// Whether it is a plain `INSERT .. VALUES`.
+    pub fn stores_plain_values(&self) -> bool {
+        matches!(self.stages[..], [Stage { step: Step::Split(_), .. }])
+    }
+
     pub fn outline(&self, arguments: &Arguments, map: &ShardMap, observed: Observations) -> Outline {
         let (scene, mut when, mut main) = (&Scene { arguments, map, observed }, "First", Outline::new("Write"));
         let mut others = Vec::new();

@@ -87,7 +87,7 @@ impl PlanRun {
         all.get(..all.len().saturating_sub(self.positioning.hidden_columns()))
     }
 
-    pub(super) fn plan(&self) -> &Plan {
+    pub fn plan(&self) -> &Plan {
         &self.described.plan
     }
 

@@ -7,6 +7,7 @@ use crate::listener::Listener;
 use crate::portal::{BoundStatement, PortalLife};
 use crate::{hints, prepared};
 use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardSet;
 use shardwire_base::sqlstate;
 use shardwire_engine::planning;
 use shardwire_sql::command::{Command, Discard};
@@ -50,6 +51,9 @@ impl Session {
         let sql = statement.sql();
         if !command.leaves_failure() {
             self.enter().await?;
+            if self.txn.owes_snapshots() {
+                self.use_shards(&ShardSet::default(), statement, None).await?;
+            }
         }
         let tag = match command {
             Command::Commit { chain } => self.end_block(true, *chain).await?,
@@ -107,7 +111,11 @@ impl Session {
             }
             Command::Execute { name, .. } => return Err(prepared::missing(name.as_bytes())),
             Command::Show => return Err(Error::internal("a command took the wrong path")),
-            Command::TwoPhase | Command::SetSnapshot | Command::Malformed => {
+            Command::SetSnapshot(id) => {
+                self.warn_outside_block("SET TRANSACTION");
+                self.socket.unless_gone(self.txn.import_snapshots(id)).await.map(|()| "SET")?
+            }
+            Command::TwoPhase | Command::Malformed => {
                 let error = planning::prefer_server_error(sql, &[], &mut self.txn, refusal(command));
                 return Err(self.socket.unless_gone(error.map(Ok)).await?);
             }
@@ -192,10 +200,6 @@ fn refusal(command: &Command) -> Error {
         Command::TwoPhase => Error::refused(
             "PREPARE TRANSACTION, COMMIT PREPARED and ROLLBACK PREPARED are not supported",
             "Use COMMIT: the router itself commits atomically over all shards.",
-        ),
-        Command::SetSnapshot => Error::refused(
-            "SET TRANSACTION SNAPSHOT is not supported: a snapshot belongs to one shard",
-            "Read in one REPEATABLE READ transaction with shardwire.consistent_reads on; run pg_dump without --jobs.",
         ),
         _ => Error::refused("this form of the statement is not supported", "Write it with plain names and numbers."),
     }

@@ -75,6 +75,12 @@ impl Session {
         if destination != Destination::Distributed {
             guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
         }
+        if destination != Destination::Distributed
+            && (route.uses_view || self.txn.keeps_snapshots())
+            && !Box::pin(self.prepare_relay(route, arguments, destination)).await?
+        {
+            return Ok(Dispatch::Distribute);
+        }
         if route.effects.reads_currval {
             Box::pin(self.join_for_currval(destination, route)).await?;
         }
@@ -98,6 +104,7 @@ impl Session {
     pub(super) fn destination(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
         let destination = match route.destination(arguments, &self.txn.topology().map) {
             // `pg_notify` runs on the home shard, as NOTIFY does, so that one client's notifications keep their order.
+            Destination::Anywhere if route.effects.exports_snapshot => Destination::Shard(ShardId::HOME),
             Destination::Anywhere if route.effects.notifies && self.txn.participants().is_empty() => {
                 Destination::Shard(ShardId::HOME)
             }
@@ -146,9 +153,38 @@ impl Session {
     }
 
     /// Plans a statement over several shards, and makes the checks that Postgres makes at Bind.
-    pub(super) async fn plan_run(&mut self, bound: BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+    pub(super) async fn plan_run(&mut self, bound: BoundStatement, mut route: Arc<Route>) -> Result<Box<PlanRun>> {
         self.drain().await?;
         self.batch.relaying = None;
+        if route.uses_view {
+            route = self.route(&bound.prepared.statement(), bound.prepared.types()).await?;
+        }
+        let mut run = self.planned(bound, Arc::clone(&route)).await?;
+        // The first check may give up its locks. After the second they are held, so the next plan stays right.
+        for is_retry in [false, true] {
+            if self.prepare_plan(&run, &route, is_retry).await? {
+                break;
+            }
+            route = self.route(&run.bound.prepared.statement(), run.bound.prepared.types()).await?;
+            run = self.planned(run.bound, Arc::clone(&route)).await?;
+        }
+        if std::mem::take(&mut self.batch.parse_owed) {
+            self.reply(backend::PARSE_COMPLETE)?;
+        }
+        run.check_parameters(&mut self.run_context()).await?;
+        guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
+        run.with_arguments(|plan, arguments| {
+            let shards = plan.shards(arguments, &self.txn.topology().map);
+            if route.describable {
+                guards::check_shards(shards.len(), &self.txn, &mut self.socket)?;
+            }
+            self.meter.distributed(plan, arguments, &shards);
+            Ok::<_, Error>(())
+        })?;
+        Ok(run)
+    }
+
+    async fn planned(&mut self, bound: BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
         let (statement, types, cache) =
             (bound.prepared.statement(), bound.prepared.types(), &self.service.common.plans);
         let described = match cache.plan(&statement, types, PlanScope::of(&self.txn)) {
@@ -163,20 +199,6 @@ impl Session {
         if let Some(description) = &described.description {
             bound.prepared.check_unchanged(description)?;
         }
-        if std::mem::take(&mut self.batch.parse_owed) {
-            self.reply(backend::PARSE_COMPLETE)?;
-        }
-        let run = PlanRun::new(bound, Arc::clone(&route), described);
-        run.check_parameters(&mut self.run_context()).await?;
-        guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
-        run.with_arguments(|plan, arguments| {
-            let shards = plan.shards(arguments, &self.txn.topology().map);
-            if route.describable {
-                guards::check_shards(shards.len(), &self.txn, &mut self.socket)?;
-            }
-            self.meter.distributed(plan, arguments, &shards);
-            Ok::<_, Error>(())
-        })?;
-        Ok(run)
+        Ok(PlanRun::new(bound, route, described))
     }
 }

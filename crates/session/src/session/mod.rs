@@ -14,6 +14,7 @@ mod finishing;
 mod parse;
 mod relay;
 mod simple;
+mod snapshots;
 mod sql_prepare;
 
 use std::future::poll_fn;
@@ -64,6 +65,8 @@ struct Batch {
     phase: Phase,
     /// The unnamed statement's Parse is unanswered: it goes to the shard that the coming Bind picks.
     parse_owed: bool,
+    /// The message at hand is a simple query.
+    is_simple_query: bool,
     /// The shard that the last relayed frames went to.
     relaying: Option<ShardId>,
     /// The permits for a very long statement, held until the next `ReadyForQuery` or wait for the client.
@@ -216,6 +219,7 @@ impl Session {
             let tokens = Lexed::new(sql).map_or(0, |lexed| lexed.statements().map(|one| one.tokens.len()).sum());
             Box::pin(self.wait_for_turn(tokens)).await?;
         }
+        self.batch.is_simple_query = matches!(message, Message::Query(_));
         match message {
             Message::Query(text) => self.query(text).await,
             Message::Parse { name, sql, types } => self.parse(name, sql, types).await,

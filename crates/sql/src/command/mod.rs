@@ -33,7 +33,7 @@ pub enum Command {
     SetMode {
         isolation: Option<String>,
     },
-    SetSnapshot,
+    SetSnapshot(String),
     SetConstraints,
     Set {
         names: Vec<String>,
@@ -218,7 +218,9 @@ fn set(words: &mut Words<'_>) -> Option<Command> {
         return Some(Command::Set { names, local });
     }
     if words.phrase(&["transaction", "snapshot"]) {
-        return Some(words.skip_rest(Command::SetSnapshot));
+        let id = String::from_utf8(statement.string(words.at)?.into_owned()).ok()?;
+        words.at += 1;
+        return Some(Command::SetSnapshot(id));
     }
     if words.word("transaction") {
         return Some(Command::SetMode { isolation: modes(words)?.isolation });

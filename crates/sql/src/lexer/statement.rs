@@ -52,6 +52,15 @@ impl<'a> Statement<'a> {
         self.kind(at) == Some(Kind::Word) && words.split(' ').any(|word| self.spelling(at).eq_ignore_ascii_case(word))
     }
 
+    /// Whether it has a locking clause, such as `FOR UPDATE`.
+    pub fn locks_rows(&self) -> bool {
+        (0..self.tokens.len()).any(|at| self.is_word(at, "for") && self.is_any(at + 1, "update share no key"))
+    }
+
+    pub fn skips_locked(&self) -> bool {
+        (0..self.tokens.len()).any(|at| self.is_word(at, "skip") && self.is_word(at + 1, "locked"))
+    }
+
     pub fn is_symbol(&self, at: usize, symbol: &str) -> bool {
         matches!(self.kind(at), Some(Kind::Operator | Kind::Punctuation)) && self.spelling(at) == symbol
     }

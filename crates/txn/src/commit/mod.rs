@@ -3,11 +3,13 @@
 //! This file picks the cheapest way that is atomic. A shard whose commit can neither fail nor change anything is left
 //! open for the caller to end afterwards, so that its locks last until the writes are visible.
 
+mod tickets;
 mod two_phase;
 mod vote;
 
 use futures_util::future::try_join_all;
 
+pub(crate) use self::tickets::use_tickets;
 use self::two_phase::TwoPhase;
 use self::vote::Vote;
 use super::client_state::ClientState;
@@ -15,6 +17,7 @@ use super::cluster_view::ClusterView;
 use super::participant::Participant;
 use super::participants::Participants;
 use super::settings::{AUTHORIZATION, ROLE, SettingsSync};
+use super::snapshot::SnapshotManager;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
@@ -42,6 +45,7 @@ pub(crate) async fn commit_several(
     participants: &mut Participants,
     cluster: &ClusterView,
     client: &ClientState,
+    snapshots: &SnapshotManager,
 ) -> Result<()> {
     let votes = collect_votes(participants).await?;
     participants.stop_cancels().await;
@@ -60,7 +64,7 @@ pub(crate) async fn commit_several(
         for reader in &readers {
             end_with(participants.get(reader.shard)?, "COMMIT", "COMMIT").await?;
         }
-        commit_writers(participants, cluster, client, writers).await
+        commit_writers(participants, cluster, client, snapshots, writers).await
     };
     let outcome = outcome.await;
     if outcome.is_err() {
@@ -73,6 +77,7 @@ async fn commit_writers(
     participants: &mut Participants,
     cluster: &ClusterView,
     client: &ClientState,
+    snapshots: &SnapshotManager,
     mut votes: Vec<Vote>,
 ) -> Result<()> {
     votes.sort_by_key(Vote::rank_as_coordinator);
@@ -106,7 +111,7 @@ async fn commit_writers(
     let participant = coordinator.ok_or_else(|| Error::internal("the coordinator has left the transaction"))?;
     let coordinator = Writer { participant, vote: deciding };
     let config = cluster.database().config();
-    let two_phase = TwoPhase::new(cluster.topology(), &config.logins, coordinator, others);
+    let two_phase = TwoPhase::new(cluster.topology(), &config.logins, snapshots, coordinator, others);
     two_phase.run(settings_interfere, client.changed_schema()).await
 }
 

@@ -13,15 +13,15 @@ use std::pin::pin;
 use futures_util::future::join_all;
 
 use super::{Writer, commit_one, end_with, unknown_outcome};
-use crate::barrier::BARRIER_LOCK;
 use crate::decision::{Decision, PreparedName};
 use crate::participant::Participant;
 use crate::recovery;
 use crate::recovery::replicated;
+use crate::snapshot::{BARRIER_LOCK, SnapshotManager, wide_commit_lock};
 use crate::timeouts::SILENCE_LIMIT;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
-use shardwire_base::placement::ShardId;
+use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Parameter;
 use shardwire_base::wire::backend::Status;
@@ -33,6 +33,9 @@ use shardwire_sql::quote;
 pub struct TwoPhase<'a> {
     topology: &'a Topology,
     logins: &'a [Login],
+    snapshots: &'a SnapshotManager,
+    router_id: u64,
+    shards: ShardSet,
     id: String,
     coordinator: Writer<'a>,
     others: Vec<Voter<'a>>,
@@ -44,17 +47,26 @@ struct Voter<'a> {
     writer: Writer<'a>,
     name: PreparedName,
     prepared: bool,
+    finished: bool,
 }
 
 impl<'a> TwoPhase<'a> {
-    pub fn new(topology: &'a Topology, logins: &'a [Login], coordinator: Writer<'a>, others: Vec<Writer<'a>>) -> Self {
-        let id = format!("{:032x}", rand::random::<u128>());
+    pub fn new(
+        topology: &'a Topology,
+        logins: &'a [Login],
+        snapshots: &'a SnapshotManager,
+        coordinator: Writer<'a>,
+        others: Vec<Writer<'a>>,
+    ) -> Self {
+        let shards = others.iter().chain([&coordinator]).map(|writer| writer.participant.shard()).collect();
+        let router_id = snapshots.router_id();
+        let id = PreparedName::new_id(router_id, &shards);
         let voter = |writer: Writer<'a>| {
             let name = PreparedName::new(topology, coordinator.participant.shard(), writer.participant.shard(), &id);
-            Voter { writer, name, prepared: false }
+            Voter { writer, name, prepared: false, finished: false }
         };
         let others = others.into_iter().map(voter).collect();
-        Self { topology, logins, id, coordinator, others, is_in_doubt: false }
+        Self { topology, logins, snapshots, router_id, shards, id, coordinator, others, is_in_doubt: false }
     }
 
     pub async fn run(mut self, settings_interfere: bool, changed_schema: bool) -> Result<()> {
@@ -62,7 +74,9 @@ impl<'a> TwoPhase<'a> {
         self.insert_decision().await?;
         fail_point::reach("commit.announced").await;
 
-        let prepares = join_all(self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere)));
+        let is_wide = self.shards.len() > 2;
+        let prepares = self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere, is_wide));
+        let prepares = join_all(prepares);
         if let Err(error) =
             with_heartbeat(self.coordinator.participant, prepares).await.into_iter().collect::<Result<()>>()
         {
@@ -71,6 +85,8 @@ impl<'a> TwoPhase<'a> {
         }
         fail_point::reach("commit.prepared").await;
 
+        let mut finishing =
+            self.snapshots.start_finishing(self.shards.clone(), self.coordinator.participant.shard()).await;
         let decided = self.decide().await;
         match &decided {
             Ok(()) => {
@@ -85,6 +101,8 @@ impl<'a> TwoPhase<'a> {
             Err(_) if !self.is_in_doubt => self.finish(Decision::Rollback, |_| true).await,
             Err(error) => tracing::warn!(id = self.id, %error, "left a commit in doubt to recovery"),
         }
+        finishing.is_complete = self.others.iter().all(|other| other.finished);
+        drop(finishing);
         self.release_barrier().await;
         decided
     }
@@ -111,7 +129,8 @@ impl<'a> TwoPhase<'a> {
         let participant = &mut *self.coordinator.participant;
         let sql = format!(
             "SET idle_session_timeout = {limit}; SET LOCAL client_min_messages = warning; \
-             SELECT pg_catalog.pg_advisory_lock_shared({BARRIER_LOCK})"
+             SELECT pg_catalog.pg_advisory_lock_shared({BARRIER_LOCK}), shardwire.mark_commit({})",
+            self.router_id
         );
         participant.query(&sql, ReplyAction::Swallow);
         let notices = participant.notice_count();
@@ -133,7 +152,7 @@ impl<'a> TwoPhase<'a> {
     /// left, with the same outcome.
     async fn finish(&mut self, outcome: Decision, chosen: impl Fn(ShardId) -> bool) {
         let others = self.others.iter_mut().filter(|other| other.prepared && chosen(other.name.shard));
-        let finishes = join_all(others.map(|other| other.finish(outcome, self.topology, self.logins)));
+        let finishes = join_all(others.map(|other| other.finish(outcome, self.router_id, self.topology, self.logins)));
         with_heartbeat(self.coordinator.participant, finishes).await;
     }
 
@@ -152,7 +171,7 @@ impl<'a> TwoPhase<'a> {
 }
 
 impl Voter<'_> {
-    async fn prepare(&mut self, topology: &Topology, settings_interfere: bool) -> Result<()> {
+    async fn prepare(&mut self, topology: &Topology, settings_interfere: bool, is_wide: bool) -> Result<()> {
         let vote = &self.writer.vote;
         let outlast_transaction = settings_interfere || vote.has_set_role || !vote.is_durable;
         let scope = if outlast_transaction { "SESSION" } else { "LOCAL" };
@@ -164,7 +183,12 @@ impl Voter<'_> {
         // Only a superuser or the role that prepared a transaction may finish it. So it is prepared as the login role,
         // which recovery can connect as.
         let as_login = format!("SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; {overrides}");
-        participant.query(&format!("{as_login} SET LOCAL client_min_messages = warning"), ReplyAction::Swallow);
+        let mut sql = format!("{as_login} SET LOCAL client_min_messages = warning");
+        if is_wide {
+            let key = wide_commit_lock(self.name.coordinator);
+            sql += &format!("; SET LOCAL lock_timeout = 0; SELECT pg_catalog.pg_advisory_xact_lock_shared({key})");
+        }
+        participant.query(&sql, ReplyAction::Swallow);
         let (name, notices) = (self.name.to_string(), participant.notice_count());
         let prepare = format!("PREPARE TRANSACTION {}", quote::literal(&name));
         end_with(participant, &prepare, "PREPARE TRANSACTION").await.map_err(explain_refusal)?;
@@ -177,11 +201,16 @@ impl Voter<'_> {
         if names.contains(&name) { Ok(()) } else { Err(not_replicated(participant.shard_name())) }
     }
 
-    async fn finish(&mut self, outcome: Decision, topology: &Topology, logins: &[Login]) {
+    async fn finish(&mut self, outcome: Decision, router_id: u64, topology: &Topology, logins: &[Login]) {
         let participant = &mut *self.writer.participant;
+        if outcome == Decision::Commit {
+            let mark = format!("SET TRANSACTION READ WRITE; SELECT shardwire.mark_commit({router_id})");
+            participant.query_between_transactions(&mark, ReplyAction::Swallow);
+        }
         participant.query(&outcome.statement(&self.name), ReplyAction::Swallow);
         // If this connection fails, another is tried at once, so that the client still reads its own writes.
-        if participant.settle().await.is_err()
+        self.finished = participant.settle().await.is_ok();
+        if !self.finished
             && let Err(error) = recovery::finish_by_name(topology, logins, &self.name, outcome).await
         {
             tracing::warn!(name = %self.name, ?outcome, %error, "left a prepared transaction to recovery");

@@ -53,6 +53,10 @@ impl PreparedPart {
         shard: &Shard,
         logins: &[Login],
     ) -> Result<()> {
+        if outcome == Decision::Commit {
+            shard.migrate().await?;
+            control.batch_execute("SELECT shardwire.mark_commit(0)").await?;
+        }
         let statement = outcome.statement(&self.name);
         let mut retries = 0..RETRIES;
         loop {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 pub use self::check::{boolean, check};
 pub(crate) use self::replay::SettingsSync;
+use crate::snapshot::Isolation;
 use shardwire_sql::digest::Digest;
 use shardwire_sql::lexer::OwnedStatement;
 
@@ -42,8 +43,7 @@ pub struct Baseline {
     pub reported: Vec<(String, String)>,
     pub search_path: String,
     pub login_role: String,
-    /// The value of `default_transaction_isolation`, which may come from the database or the role. It decides whether a
-    /// consistent read keeps one snapshot for the whole transaction.
+    /// The value of `default_transaction_isolation`, which may come from the database or the role.
     pub default_isolation: Option<String>,
     /// Custom settings that the client has ever set. Postgres knows them from then on, if only as `''`.
     pub defined: BTreeSet<String>,
@@ -71,12 +71,21 @@ pub struct Settings {
     /// The schemas of `search_path`, with `$user` resolved.
     pub search_path: Vec<String>,
     pub search_path_digest: u128,
+    /// The level of a transaction that names none.
+    pub isolation: Isolation,
 }
 
 impl Settings {
     pub fn new(baseline: Arc<Baseline>, changed: SettingValues) -> Arc<Self> {
-        let mut this =
-            Self { baseline, changed, fingerprint: 0, meaning: 0, search_path: Vec::new(), search_path_digest: 0 };
+        let mut this = Self {
+            baseline,
+            changed,
+            fingerprint: 0,
+            meaning: 0,
+            search_path: Vec::new(),
+            search_path_digest: 0,
+            isolation: Isolation::default(),
+        };
         let values = this.replayed();
         let fingerprint = if values.is_empty() { 0 } else { Digest::of(&values) };
         // Names with a dot are the application's own, and often differ for each client.
@@ -84,6 +93,8 @@ impl Settings {
         (this.meaning, this.fingerprint) = (Digest::of(meaningful.collect::<Vec<_>>()), fingerprint);
         this.search_path = this.resolve_search_path();
         this.search_path_digest = Digest::of(&this.search_path);
+        let level = this.get(DEFAULT_ISOLATION).or(this.baseline.default_isolation.as_deref());
+        this.isolation = level.map(Isolation::named).unwrap_or_default();
         Arc::new(this)
     }
 
@@ -92,13 +103,8 @@ impl Settings {
         self.changed.get(name).or_else(|| self.baseline.startup.get(name)).map(String::as_str)
     }
 
-    /// The isolation level of a transaction that names none.
-    pub fn default_isolation(&self) -> &str {
-        self.get(DEFAULT_ISOLATION).or(self.baseline.default_isolation.as_deref()).unwrap_or("read committed")
-    }
-
     pub fn wants_consistent_reads(&self) -> bool {
-        self.get(CONSISTENT_READS).and_then(boolean) == Some(true)
+        self.get(CONSISTENT_READS).and_then(boolean) != Some(false)
     }
 
     /// The value that the client gave this setting, or else the one that the server reported at login.

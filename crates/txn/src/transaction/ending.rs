@@ -4,11 +4,12 @@ use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
 use super::Transaction;
+use super::visibility::Seen;
 use crate::block::{BlockState, Deferred};
-use crate::commit::{commit_one, commit_several, has_vote};
+use crate::commit::{commit_one, commit_several, has_vote, use_tickets};
 use crate::participant::Participant;
 use crate::pinning;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Isolation, Snapshot};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -35,6 +36,7 @@ impl Transaction {
             Box::pin(self.roll_back()).await?;
             return Err(error);
         }
+        self.learn_from_first_statement(true);
         let notices = self.take_notices().filter(|notice| !is_about_own_commit(notice)).collect();
         if reconnects {
             self.topology().shards.iter().for_each(|shard| shard.pools.discard_all());
@@ -48,6 +50,12 @@ impl Transaction {
     async fn commit_participants(&mut self) -> Result<()> {
         if self.participants.len() > 1 {
             Box::pin(self.check_readers()).await?;
+            if self.isolation() == Isolation::Serializable {
+                Box::pin(use_tickets(&mut self.participants, &self.snapshot.used)).await?;
+            }
+            if self.client.changed_schema() {
+                Box::pin(self.stamp_schema()).await?;
+            }
             if self.participants.iter().filter(|participant| has_vote(participant)).count() > 1 {
                 return Box::pin(self.commit_writers()).await;
             }
@@ -84,7 +92,7 @@ impl Transaction {
         self.participants.open_blocks();
         self.participants.iter_mut().for_each(|participant| participant.catch_up(self.client.settings()));
         self.participants.settle().await?;
-        commit_several(&mut self.participants, &self.cluster, &self.client).await?;
+        commit_several(&mut self.participants, &self.cluster, &self.client, &self.snapshots).await?;
         // Notifications are sent after the commit, so that a listener that wakes up sees the rows on every shard.
         if let Err(error) = self.queue_notifications().await {
             tracing::warn!(%error, "a committed transaction's NOTIFY was not sent");
@@ -111,7 +119,7 @@ impl Transaction {
                     .iter()
                     .find(|participant| participant.may_have_written && participant.loss().is_none());
                 let shard = writer.map_or(ShardId::HOME, Participant::shard);
-                self.join_one(shard, Access::Write).await?.run(&sql);
+                self.join_for(shard, Access::Write).await?.run(&sql);
             }
         }
         Ok(())
@@ -131,6 +139,7 @@ impl Transaction {
     /// Fails only if the client has lost a pinned connection.
     pub async fn roll_back(&mut self) -> Result<()> {
         self.participants.roll_back().await;
+        self.learn_from_first_statement(false);
         self.client.roll_back();
         self.end().await
     }
@@ -200,7 +209,7 @@ impl Transaction {
         self.participants.release();
         self.cluster.end_transaction();
         self.block.end();
-        self.snapshot = Snapshot::default();
+        (self.snapshot, self.seen) = (Snapshot::default(), Seen::default());
         self.client.end_transaction();
         outcome
     }

@@ -1,10 +1,9 @@
 //! Joins shards to a transaction: in shard order, and with a limit on every wait.
 
-use super::Transaction;
-use crate::block::BlockState;
+use super::{Transaction, Upcoming};
 use crate::participant::Participant;
 use crate::settings::SettingsSync;
-use crate::snapshot;
+use crate::snapshot::BeforeSnapshot;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -19,18 +18,34 @@ impl Transaction {
     #[inline]
     pub async fn join_one(&mut self, target: impl Into<Target>, access: Access) -> Result<&mut Participant> {
         let target = target.into();
+        if self.owes_snapshots() {
+            Box::pin(self.use_shards(&ShardSet::default(), Upcoming::default())).await?;
+        }
+        self.join_for(target, access).await?;
+        if !self.seen.is_current(target.shard) {
+            self.turn_to(target.shard).await?;
+        }
+        self.participants.get(target)
+    }
+
+    /// Like [`Self::join_one`], for requests that read no rows and so need not wait for commits.
+    #[inline]
+    pub(super) async fn join_for(&mut self, target: impl Into<Target>, access: Access) -> Result<&mut Participant> {
+        let target = target.into();
         self.cancel_handle().check()?;
-        if self.participants.is_empty()
-            && matches!(self.block.state, BlockState::Explicit | BlockState::Implicit)
-            && self.snapshot.is_wanted(&self.client)
-        {
-            Box::pin(self.take_snapshot()).await?;
+        match self.snapshot.before {
+            BeforeSnapshot::None => {}
+            BeforeSnapshot::Running => return self.participants.get(target),
+            BeforeSnapshot::Ended => {
+                self.snapshot.before = BeforeSnapshot::None;
+                self.participants.tag_all();
+            }
         }
         let at = match self.participants.position(target) {
             Ok(at) => at,
             Err(_) => {
                 let mut participant = self.take_connection(target, Lane::Main, SettingsSync::ToBegin).await?;
-                self.participants.replay_block(&mut participant, &self.block, None);
+                self.participants.replay_block(&mut participant, &self.block, self.snapshot.begin);
                 self.participants.insert(participant)
             }
         };
@@ -45,12 +60,30 @@ impl Transaction {
     /// Readies these shards for the router's own requests. Writing opens a block, so that all of it commits or none.
     pub async fn join(&mut self, shards: &ShardSet, access: Access) -> Result<()> {
         for shard in shards.iter() {
-            let participant = self.join_one(shard, access).await?;
+            let participant = self.join_for(shard, access).await?;
             participant.keep_for_transaction();
             if access == Access::Write && participant.status() == Status::Idle {
                 participant.begin("BEGIN");
             }
         }
+        self.turn_to_all(shards).await
+    }
+
+    /// Joins these shards without sending them a query, which would take their snapshots.
+    pub async fn join_before_snapshot(&mut self, shards: &ShardSet) -> Result<()> {
+        if self.can_restart() {
+            self.restart_participants().await?;
+        }
+        for target in shards.iter().map(Target::from) {
+            if self.participants.position(target).is_err() {
+                let mut participant = self.take_connection(target, Lane::Main, SettingsSync::ToBegin).await?;
+                self.block.replay_opening(&mut participant, None);
+                self.block.replay_savepoints(&mut participant);
+                participant.keep_for_transaction();
+                self.participants.insert(participant);
+            }
+        }
+        self.snapshot.before = BeforeSnapshot::Running;
         Ok(())
     }
 
@@ -88,22 +121,6 @@ impl Transaction {
     /// and have a free connection.
     pub fn any_shard(&self) -> ShardId {
         self.participants.any_shard(&self.cluster)
-    }
-
-    /// Readies a read over several shards that must see each transaction wholly or not at all.
-    pub async fn join_consistently(&mut self) -> Result<()> {
-        if self.snapshot.is_taken {
-            return Ok(());
-        }
-        let is_read_committed = self.block.state == BlockState::Explicit && !self.snapshot.is_wanted(&self.client);
-        if !self.participants.is_empty() || is_read_committed {
-            return Err(snapshot::needs_repeatable_read());
-        }
-        self.take_snapshot().await
-    }
-
-    async fn take_snapshot(&mut self) -> Result<()> {
-        self.snapshot.take(&mut self.participants, &self.cluster, &self.client, &self.block).await
     }
 
     /// Notes what the statement that is about to join its shards may do with sequences.

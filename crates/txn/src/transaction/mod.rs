@@ -11,14 +11,21 @@ mod ending;
 mod joining;
 mod pinned_state;
 mod private_catalog;
+mod schema_check;
 mod set;
+mod shared_snapshot;
 mod side_query;
+mod snapshots;
+mod statement_snapshot;
+mod visibility;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 pub use self::private_catalog::CatalogCounters;
+pub use self::snapshots::Upcoming;
+use self::visibility::Seen;
 use super::block::{Block, BlockState, Deferred};
 use super::cancel::CancelHandle;
 use super::client_state::ClientState;
@@ -28,7 +35,7 @@ use super::participant::Participant;
 use super::participants::Participants;
 use super::row_usage::RowUsage;
 use super::settings::{Baseline, Settings};
-use super::snapshot::Snapshot;
+use super::snapshot::{BeforeSnapshot, Snapshot, SnapshotManager};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Parameter;
@@ -47,6 +54,8 @@ pub struct Transaction {
     cluster: ClusterView,
     block: Block,
     snapshot: Snapshot,
+    seen: Seen,
+    snapshots: Arc<SnapshotManager>,
     client: ClientState,
     row_usage: Arc<RowUsage>,
 }
@@ -55,6 +64,7 @@ impl Transaction {
     pub fn new(
         database: Arc<Database>,
         deadlocks: Arc<Deadlocks>,
+        snapshots: Arc<SnapshotManager>,
         row_usage: Arc<RowUsage>,
         login: Option<Login>,
     ) -> Self {
@@ -63,6 +73,8 @@ impl Transaction {
             cluster: ClusterView::new(database),
             block: Block::default(),
             snapshot: Snapshot::default(),
+            seen: Seen::default(),
+            snapshots,
             client: ClientState::new(Baseline::default()),
             row_usage,
         }
@@ -72,6 +84,15 @@ impl Transaction {
     #[inline]
     pub async fn enter(&mut self) -> Result<()> {
         self.client.sequences.end_statement();
+        self.seen.end_statement();
+        if self.snapshot.before == BeforeSnapshot::Running {
+            self.snapshot.before = BeforeSnapshot::Ended;
+        }
+        self.refresh_view().await
+    }
+
+    #[inline]
+    async fn refresh_view(&mut self) -> Result<()> {
         self.cluster.enter(self.participants.cancel_handle(), self.participants.has_parked()).await?;
         if self.client.has_outdated_catalog(self.cluster.catalog()) {
             Box::pin(self.refresh_private_catalog(&[], None)).await?;

@@ -4,6 +4,7 @@ use super::Transaction;
 use super::joining::is_connection_failure;
 use crate::participant::Participant;
 use crate::settings::SettingsSync;
+use crate::snapshot::Stamps;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -24,12 +25,18 @@ enum SideQuery {
 impl Transaction {
     pub async fn describe(&mut self, sql: &str, types: &[u32]) -> Result<Description> {
         let (_, replies) = self.ask(|connection| connection.ask_description(sql, types)).await?;
-        match <[Reply; 2]>::try_from(replies) {
-            Ok([Reply::ParameterTypes(parameter_types), Reply::Columns(columns)]) => {
-                Ok(Description { parameter_types, columns })
-            }
-            _ => Err(Error::protocol("a shard sent an unexpected description")),
-        }
+        description_in(replies)
+    }
+
+    /// Like [`Self::describe`], and then takes over any migration that the description had to wait for.
+    pub async fn describe_for_plan(&mut self, sql: &str, types: &[u32]) -> Result<Description> {
+        let ask = |connection: &mut Connection| {
+            connection.ask_description(sql, types);
+            Stamps::ask(connection);
+        };
+        let (shard, replies) = self.ask(ask).await?;
+        self.is_schema_current(Some(&Stamps::in_replies(shard, &replies)?)).await?;
+        description_in(replies)
     }
 
     /// Returns the replies to the requests that `ask` queues. Their effects are rolled back, unless they ran on a
@@ -119,5 +126,15 @@ impl Transaction {
         let replies = participant.replies().await;
         participant.roll_back().await;
         self.participants.park_or_release(participant).and(replies).map(|replies| (shard, replies))
+    }
+}
+
+fn description_in(replies: Vec<Reply>) -> Result<Description> {
+    let mut replies = replies.into_iter();
+    match (replies.next(), replies.next()) {
+        (Some(Reply::ParameterTypes(parameter_types)), Some(Reply::Columns(columns))) => {
+            Ok(Description { parameter_types, columns })
+        }
+        _ => Err(Error::protocol("a shard sent an unexpected description")),
     }
 }

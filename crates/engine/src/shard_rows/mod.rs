@@ -3,6 +3,8 @@
 //! A connection answers in order, so streams on the same shard must be read, paused or finished in the order in
 //! which they were opened.
 
+mod together;
+
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
@@ -35,16 +37,24 @@ pub enum Pace {
 
 pub struct ShardRows {
     shard: ShardId,
-    /// The portal's name and result formats, if the rows are fetched in batches. The connection is free between
-    /// batches.
-    portal: Option<(String, Vec<Format>)>,
+    /// Set if the rows are fetched apart from opening the statement. The connection is free between batches.
+    portal: Option<Portal>,
     buffered: VecDeque<Bytes>,
     /// The budget that `buffered` is charged to, until it is empty.
     budget: Option<Budget>,
     batch_bytes: usize,
-    batch_rows: usize,
+    pace: Pace,
+    /// How many rows the last fetch asked for; 0 is all.
+    asked: u32,
     widest_row: usize,
     state: FetchState,
+}
+
+struct Portal {
+    name: String,
+    formats: Vec<Format>,
+    /// A function opened it, so only `FETCH` can choose its formats.
+    is_cursor: bool,
 }
 
 enum FetchState {
@@ -69,30 +79,44 @@ impl ShardRows {
         request: &Request<'_>,
         pace: Pace,
     ) -> Result<Self> {
-        let batch_rows = if pace == Pace::Client { 256 } else { 4096 };
-        let portal =
-            (pace != Pace::AtOnce || role.is_some()).then(|| (txn.new_portal_name(), request.result_formats.to_vec()));
-        let batch_bytes = BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4);
-        let (connection, buffered) = (txn.connection(shard)?, VecDeque::new());
-        let mut rows = Self {
+        if pace == Pace::AtOnce && role.is_none() {
+            txn.connection(shard)?.send(request);
+            txn.connection(shard)?.flush().await?;
+            return Ok(Self::new(txn, shard, None, pace));
+        }
+        let name = txn.new_portal_name();
+        as_role(role, txn.connection(shard)?, |connection| connection.open_portal(name.as_bytes(), request));
+        Self::of_portal(txn, shard, Portal { name, formats: request.result_formats.to_vec(), is_cursor: false }, pace)
+            .await
+    }
+
+    /// The rows of a portal that has been told to run to its end.
+    pub fn executed(txn: &Transaction, shard: ShardId, name: &str) -> Self {
+        let portal = Portal { name: name.to_owned(), formats: Vec::new(), is_cursor: false };
+        Self::new(txn, shard, Some(portal), Pace::AtOnce)
+    }
+
+    async fn of_portal(txn: &mut Transaction, shard: ShardId, portal: Portal, pace: Pace) -> Result<Self> {
+        let mut rows = Self { state: FetchState::Suspended, ..Self::new(txn, shard, Some(portal), pace) };
+        if pace == Pace::AtOnce {
+            rows.fetch(txn.connection(shard)?);
+        }
+        txn.connection(shard)?.flush().await?;
+        Ok(rows)
+    }
+
+    fn new(txn: &Transaction, shard: ShardId, portal: Option<Portal>, pace: Pace) -> Self {
+        Self {
             shard,
             portal,
-            buffered,
+            buffered: VecDeque::new(),
             budget: None,
-            batch_bytes,
-            batch_rows,
+            batch_bytes: BATCH_BYTES.min(txn.database().server().gather_bytes_per_statement / 4),
+            pace,
+            asked: 0,
             widest_row: 0,
             state: FetchState::Fetching,
-        };
-        match &rows.portal {
-            Some((name, _)) => {
-                as_role(role, connection, |connection| connection.open_portal(name.as_bytes(), request));
-                rows.state = FetchState::Suspended;
-            }
-            None => connection.send(request),
         }
-        connection.flush().await?;
-        Ok(rows)
     }
 
     /// The next whole `DataRow` frame.
@@ -135,17 +159,29 @@ impl ShardRows {
         while matches!(self.state, FetchState::Fetching) {
             self.note(connection.reply().await?)?;
         }
-        if let Some((name, _)) = &self.portal {
+        if let Some(Portal { name, .. }) = &self.portal {
             connection.close(Subject::Portal, name.as_bytes(), ReplyAction::Swallow);
         }
         Ok(if let FetchState::Complete(tag) = self.state { tag } else { String::new() })
     }
 
     fn fetch(&mut self, connection: &mut Connection) {
-        if let Some((name, formats)) = &self.portal {
-            let rows =
-                self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS).clamp(1, self.batch_rows);
-            connection.execute(name.as_bytes(), rows as u32, formats, ReplyAction::Keep);
+        let fitting = self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS);
+        self.asked = match self.pace {
+            Pace::AtOnce => 0,
+            Pace::Client => fitting.clamp(1, 256) as u32,
+            Pace::Exchange => fitting.clamp(1, 4096) as u32,
+        };
+        match &self.portal {
+            Some(Portal { name, formats, is_cursor: true }) => {
+                let count = if self.asked == 0 { "ALL".into() } else { self.asked.to_string() };
+                let sql = format!("FETCH {count} FROM {}", quote::name(name));
+                connection.send(&Request { result_formats: formats, ..Request::new(&sql) });
+            }
+            Some(Portal { name, formats, .. }) => {
+                connection.execute(name.as_bytes(), self.asked, formats, ReplyAction::Keep)
+            }
+            None => {}
         }
         self.state = FetchState::Fetching;
     }
@@ -157,6 +193,9 @@ impl ShardRows {
                 return Ok(Some(row));
             }
             Reply::Suspended => self.state = FetchState::Suspended,
+            Reply::Complete(tag) if self.asked > 0 && tag == format!("FETCH {}", self.asked) => {
+                self.state = FetchState::Suspended;
+            }
             Reply::Complete(tag) => self.state = FetchState::Complete(tag),
             _ => return Err(Error::protocol(format!("shard {} sent something other than rows", self.shard))),
         }

@@ -1,0 +1,77 @@
+-- These sequences are variables that no transaction isolates. `commit_stamp` changes whenever a commit over several
+-- shards comes from another router than the one in `last_committer`. A crash empties both, which is a change too.
+CREATE UNLOGGED SEQUENCE IF NOT EXISTS shardwire.commit_stamp MINVALUE 0;
+CREATE UNLOGGED SEQUENCE IF NOT EXISTS shardwire.last_committer MINVALUE 0;
+-- Changes just before a schema change commits.
+CREATE SEQUENCE IF NOT EXISTS shardwire.schema_stamp MINVALUE 0;
+
+-- Runs before a commit over several shards becomes visible here. A router of 0 is not known.
+CREATE OR REPLACE FUNCTION shardwire.mark_commit(router bigint) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF router = 0 OR pg_sequence_last_value('shardwire.last_committer') IS DISTINCT FROM router THEN
+        PERFORM setval('shardwire.commit_stamp', abs(uuid_hash_extended(gen_random_uuid(), 0) / 2));
+        PERFORM setval('shardwire.last_committer', router);
+    END IF;
+END $$;
+
+-- Every read of several shards calls this, so it qualifies its names instead of setting search_path.
+CREATE OR REPLACE FUNCTION shardwire.stamps(OUT commits bigint, OUT schema bigint)
+LANGUAGE plpgsql SECURITY DEFINER AS $$
+BEGIN
+    commits := pg_catalog.pg_sequence_last_value('shardwire.commit_stamp');
+    schema := pg_catalog.pg_sequence_last_value('shardwire.schema_stamp');
+END $$;
+
+-- Waits for a prepared transaction to end. Its name ends with a bit mask of its shards. If it wrote none of the shards
+-- in `seen`, the caller can depend on it only through a third transaction, and waits only while it is young.
+CREATE OR REPLACE FUNCTION shardwire.await_commit(name text, since timestamptz, seen bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    is_needed boolean := coalesce(('x' || substring(name FROM '-([0-9a-f]{16})$'))::bit(64)::bigint & seen <> 0, true);
+    started timestamptz := clock_timestamp();
+BEGIN
+    WHILE EXISTS (SELECT FROM pg_prepared_xact() WHERE gid = name) LOOP
+        EXIT WHEN NOT is_needed AND clock_timestamp() > since + interval '1 s';
+        IF clock_timestamp() > started + interval '5 s' THEN
+            RAISE lock_not_available USING MESSAGE = 'timed out waiting for a commit that is in doubt',
+                DETAIL = format('The prepared transaction is %s.', name),
+                HINT = 'A shard or another router has stopped answering. Try again.';
+        END IF;
+        PERFORM pg_sleep(greatest(0.001, extract(epoch FROM clock_timestamp() - started) / 10));
+    END LOOP;
+END $$;
+
+-- Every SERIALIZABLE transaction over several shards uses this row on each, so that the shards order them alike.
+CREATE TABLE IF NOT EXISTS shardwire.ticket (singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton), number bigint);
+INSERT INTO shardwire.ticket VALUES (true, 0) ON CONFLICT DO NOTHING;
+
+CREATE OR REPLACE FUNCTION shardwire.read_ticket() RETURNS bigint
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'SELECT number FROM shardwire.ticket';
+
+CREATE OR REPLACE FUNCTION shardwire.take_ticket() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s'
+AS 'UPDATE shardwire.ticket SET number = number + 1';
+
+-- Opens a cursor whose name and query are the row of the portal "shardwire.query". A STABLE function uses the snapshot
+-- of its caller, so a portal that calls this for each of its rows lends its snapshot to later queries.
+CREATE OR REPLACE FUNCTION shardwire.open_cursor(call_number integer) RETURNS void
+LANGUAGE plpgsql STABLE SET cursor_tuple_fraction = 1 AS $$
+DECLARE
+    source pg_catalog.refcursor := 'shardwire.query';
+    target pg_catalog.refcursor;
+    query pg_catalog.text;
+BEGIN
+    FETCH source INTO target, query;
+    OPEN target NO SCROLL FOR EXECUTE query;
+END $$;
+
+-- A value as SQL that reads back exactly, under any settings.
+CREATE OR REPLACE FUNCTION shardwire.literal(value anyelement) RETURNS text
+LANGUAGE plpgsql STABLE SET DateStyle = ISO SET IntervalStyle = iso_8601 SET extra_float_digits = 3 AS $$
+BEGIN
+    RETURN pg_catalog.format('(%L::%s)', value, pg_catalog.format_type(pg_catalog.pg_typeof(value), -1));
+END $$;
+
+GRANT EXECUTE ON FUNCTION shardwire.mark_commit, shardwire.stamps, shardwire.await_commit, shardwire.read_ticket,
+    shardwire.take_ticket, shardwire.open_cursor, shardwire.literal TO PUBLIC;

@@ -1,0 +1,86 @@
+//! Opens the queries of one step on its shards, with the snapshots that the statement must see.
+
+use super::{Pace, Portal, ShardRows, as_role};
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::frontend::Subject;
+use shardwire_cluster::connection::{Connection, ReplyAction, Request};
+use shardwire_sql::lexer::{OwnedStatement, Statement};
+use shardwire_sql::quote;
+use shardwire_txn::transaction::Transaction;
+
+/// The portal from which `shardwire.open_cursor` takes a cursor's name and query.
+const QUERY: &[u8] = b"shardwire.query";
+
+impl ShardRows {
+    /// Like [`Self::open_as`], for requests in shard order.
+    pub async fn open_together(
+        role: Option<&str>,
+        txn: &mut Transaction,
+        requests: &[(ShardId, Request<'_>)],
+        pace: Pace,
+    ) -> Result<Vec<Self>> {
+        let shards: ShardSet = requests.iter().map(|&(shard, _)| shard).collect();
+        let (mut opened, name) = (Vec::with_capacity(requests.len()), txn.new_portal_name());
+        let portal = |request: &Request<'_>, is_cursor| Portal {
+            name: name.clone(),
+            formats: request.result_formats.to_vec(),
+            is_cursor,
+        };
+        if let Some(holder) = txn.snapshot_holder(&shards).map(str::to_owned) {
+            for (shard, request) in requests {
+                let query = OwnedStatement::new(request.sql)?;
+                // Postgres lets no query that locks rows borrow a snapshot.
+                if query.statement().locks_rows() {
+                    break;
+                }
+                let sql = format!("SELECT {}, {}", quote::literal(&name), with_values(&query.statement()));
+                let connection = txn.connection(*shard)?;
+                connection.open_portal(QUERY, &Request { sql: &sql, result_formats: &[], ..*request });
+                as_role(role, connection, |connection| {
+                    connection.execute(holder.as_bytes(), 1, &[], ReplyAction::Swallow)
+                });
+                connection.close(Subject::Portal, QUERY, ReplyAction::Swallow);
+                opened.push(Self::of_portal(txn, *shard, portal(request, true), pace).await?);
+            }
+            if !opened.is_empty() {
+                return Ok(opened);
+            }
+        }
+        if shards.len() > 1 && txn.needs_statement_snapshot() {
+            let bind = |shard, connection: &mut Connection| {
+                let request = requests.iter().find(|request| request.0 == shard);
+                let (_, request) = request.ok_or_else(|| Error::internal("a shard has no query"))?;
+                as_role(role, connection, |connection| connection.open_portal(name.as_bytes(), request));
+                Ok(())
+            };
+            txn.bind_together(&shards, &name, bind).await?;
+            for (shard, request) in requests {
+                opened.push(Self::of_portal(txn, *shard, portal(request, false), pace).await?);
+            }
+            return Ok(opened);
+        }
+        for (shard, request) in requests {
+            if shards.len() == 1 && txn.needs_statement_snapshot() {
+                txn.turn_to(*shard).await?;
+            }
+            opened.push(Self::open_as(role, txn, *shard, request, pace).await?);
+        }
+        Ok(opened)
+    }
+}
+
+/// An expression for the query's text with its parameters written out, since a function cannot pass on values of
+/// arbitrary types.
+fn with_values(query: &Statement<'_>) -> String {
+    let (mut parts, mut written) = (Vec::new(), 0);
+    for (at, token) in query.tokens.iter().enumerate() {
+        if let Some(number) = query.parameter(at) {
+            parts.push(quote::literal(&query.text[written..token.span().start]));
+            parts.push(format!("shardwire.literal(${number})"));
+            written = token.span().end;
+        }
+    }
+    parts.push(quote::literal(&query.text[written..]));
+    format!("pg_catalog.array_to_string(ARRAY[{}]::pg_catalog.text[], '')", parts.join(", "))
+}
