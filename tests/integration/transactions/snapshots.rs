@@ -73,6 +73,30 @@ async fn a_keyless_delete_takes_all_rows_of_a_transaction_or_none() {
 }
 
 #[tokio::test]
+async fn a_keyless_write_that_waits_for_a_row_leaves_later_rows_alone_on_every_shard() {
+    let bank = Bank::new().await;
+    let (holder, writer) = (bank.connect().await, bank.connect().await);
+    holder.run("CREATE SEQUENCE stamps").await;
+    let each = bank.accounts[..3].iter().map(|key| format!("('{key}', 0, 0)")).collect::<Vec<_>>().join(", ");
+    let waits = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid' \
+        AND query LIKE '%pass_gate%'";
+    for (sql, left) in [
+        ("UPDATE ledger SET amount = 1", "6|3"),
+        ("UPDATE ledger SET amount = 1, transfer = nextval('stamps') WHERE amount = 0 OR amount = 5", "6|3"),
+        ("WITH gone AS (DELETE FROM ledger RETURNING 1) SELECT * FROM gone", "3|0"),
+        ("MERGE INTO ledger l USING accounts a ON a.shard_key = l.shard_key WHEN MATCHED THEN DELETE", "3|0"),
+    ] {
+        holder.run(&format!("DELETE FROM ledger; INSERT INTO ledger VALUES {each}")).await;
+        holder.run(&format!("BEGIN; UPDATE ledger SET transfer = 1 WHERE shard_key = '{}'", bank.accounts[1])).await;
+        tokio::join!(writer.run(sql), async {
+            eventually("the write waits", async || bank.cluster.on_each(waits).await.concat().len() == 1).await;
+            holder.run(&format!("INSERT INTO ledger VALUES {each}; COMMIT")).await;
+        });
+        assert_eq!(holder.value("SELECT count(*), sum(amount) FROM ledger").await, left, "{sql}");
+    }
+}
+
+#[tokio::test]
 async fn repeatable_read_has_one_snapshot_and_learns_when_one_shard_is_enough() {
     let bank = Bank::new().await;
     let (reader, writer) = (bank.connect().await, bank.connect().await);

@@ -1,6 +1,7 @@
 //! One shard. Every connection that it hands out has been checked to reach the right, writable database.
 
 mod control_pool;
+mod gate;
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,6 +12,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell};
 use tokio_util::sync::CancellationToken;
 
+pub use self::gate::Gate;
+use self::gate::GateSession;
 use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::connection::{self, Connection};
 use crate::control::{self, ControlSession};
@@ -63,6 +66,7 @@ pub struct Shard {
     /// Notified to run the next probe at once.
     pub(crate) suspect: Notify,
     migrated: OnceCell<()>,
+    gates: GateSession,
 }
 
 impl Shard {
@@ -90,6 +94,7 @@ impl Shard {
             timeline: Mutex::default(),
             suspect: Notify::new(),
             migrated: OnceCell::new(),
+            gates: GateSession::default(),
         })
     }
 
@@ -98,7 +103,7 @@ impl Shard {
         urls.iter().zip(0..=u16::MAX).map(|(url, id)| Self::new(ShardId(id), url.clone(), None, server)).collect()
     }
 
-    /// Brings its `shardwire` schema up to date. This waits for the first use of what a migration adds, so that a shard
+    /// Brings its `shardwire` schema up to date. This waits for its first use, so that a shard
     /// which is down when the router starts is migrated too.
     pub async fn migrate(&self) -> Result<()> {
         let migrate = async || {

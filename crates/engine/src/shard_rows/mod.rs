@@ -142,6 +142,13 @@ impl ShardRows {
         }
     }
 
+    /// Waits for the first row or the end. Postgres finishes a write before it sends either.
+    pub async fn await_first(&mut self, txn: &mut Transaction) -> Result<()> {
+        let first = self.next(txn).await?;
+        self.buffered.extend(first);
+        Ok(())
+    }
+
     /// Leaves no reply in flight, so that the connection can serve another statement.
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         while matches!(self.state, FetchState::Fetching) {

@@ -1,19 +1,22 @@
 //! Runs one write on several shards.
 //!
 //! A write may wait for a lock on one shard only while it holds no rows on a later one. Two writes of the same rows then
-//! queue, as they would in one Postgres, and cannot deadlock. So all shards first try at once, without waiting. From the
-//! first shard that would have to wait, the attempts are rolled back, and those shards run one after the other.
+//! queue, as they would in one Postgres, and cannot deadlock. So all shards first try at once, without waiting. If one
+//! would have to wait, the attempts are rolled back, and the shards run one after the other. They still start together,
+//! for the sake of their snapshots, and each then waits at a gate for its turn.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 
+use shardwire_cluster::shard::Gate;
 use super::returned::{self, ReturningReader, Tally};
 use super::{Surroundings, WriteParameters, row_count};
 use crate::read::Gathered;
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
-use shardwire_base::error::Result;
+use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
@@ -21,16 +24,11 @@ use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_planner::write::{self, FoundKeys, Reach, Spread};
 use shardwire_txn::transaction::Transaction;
 
-/// Starts an attempt, and keeps the client's own `lock_timeout` in another setting meanwhile.
-const BEFORE_ATTEMPT: [&str; 2] = [
-    "SAVEPOINT shardwire_attempt",
-    "SELECT pg_catalog.set_config('lock_timeout', '5ms', true) \
-     WHERE pg_catalog.set_config('shardwire.lock_timeout', pg_catalog.current_setting('lock_timeout'), true) IS NOT NULL",
-];
-const KEEP_ATTEMPT: [&str; 2] = [
-    "SELECT pg_catalog.set_config('lock_timeout', pg_catalog.current_setting('shardwire.lock_timeout'), true)",
-    "RELEASE shardwire_attempt",
-];
+/// Keeps the client's own `lock_timeout` in another setting meanwhile.
+const STOP_WAITING: &str = "SELECT pg_catalog.set_config('lock_timeout', '5ms', true) \
+    WHERE pg_catalog.set_config('shardwire.lock_timeout', pg_catalog.current_setting('lock_timeout'), true) IS NOT NULL";
+const WAIT_AGAIN: &str =
+    "SELECT pg_catalog.set_config('lock_timeout', pg_catalog.current_setting('shardwire.lock_timeout'), true)";
 const UNDO_ATTEMPT: &str = "ROLLBACK TO shardwire_attempt; RELEASE shardwire_attempt";
 
 pub struct SpreadRows {
@@ -39,6 +37,7 @@ pub struct SpreadRows {
     /// In shard order. The first is being read.
     shards: VecDeque<ShardWrite>,
     gathered: Option<Gathered>,
+    order: Order,
 }
 
 struct ShardWrite {
@@ -47,6 +46,16 @@ struct ShardWrite {
     rows: Option<ShardRows>,
     /// Set while it runs as an attempt: how many notices the connection had before.
     attempt: Option<usize>,
+    gate: Option<Gate>,
+}
+
+/// How the shards run once they have started.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Order {
+    /// A shard that would have to wait for a lock fails.
+    AtOnce,
+    /// Each waits at its gate.
+    InTurn,
 }
 
 impl SpreadRows {
@@ -74,18 +83,54 @@ impl SpreadRows {
             shards.insert(txn.any_shard());
         }
         txn.join(&shards, Access::Write).await?;
-        let each = |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None });
+        let each = |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None, gate: None });
         let (shards, reader) =
             (shards.iter().map(each).collect::<Result<_>>()?, ReturningReader::new(&spread.returning, formats, txn));
-        let mut this = Self { values, reader, shards, gathered };
-        if spread.is_repeatable && this.shards.len() > 1 {
-            this.attempt_all(txn).await?;
+        let mut this = Self { values, reader, shards, gathered, order: Order::AtOnce };
+        if this.shards.len() > 1 && !(spread.is_repeatable && this.run_at_once(txn).await?) {
+            this.start_in_turn(txn).await?;
         }
         Ok(this)
     }
 
-    /// Starts the write on all shards, with snapshots that agree.
-    async fn attempt_all(&mut self, txn: &mut Transaction) -> Result<()> {
+    /// Returns false, having undone all, if a shard would have to wait for a lock.
+    async fn run_at_once(&mut self, txn: &mut Transaction) -> Result<bool> {
+        let attempt = async {
+            self.start_all(txn).await?;
+            for rows in self.shards.iter_mut().filter_map(|write| write.rows.as_mut()) {
+                rows.await_first(txn).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        match attempt.await {
+            Ok(()) => Ok(true),
+            Err(error) if error.is_from_postgres() && error.code() == sqlstate::LOCK_NOT_AVAILABLE => {
+                self.undo_attempts(txn).await.map(|()| false)
+            }
+            Err(error) => Err(self.reader.explain(error)),
+        }
+    }
+
+    /// Where the snapshots need no care, each shard starts only when [`Self::next`] comes to it.
+    async fn start_in_turn(&mut self, txn: &mut Transaction) -> Result<()> {
+        if !txn.needs_statement_snapshot() {
+            return Ok(());
+        }
+        let key = rand::random_range(1 << 62..i64::MAX);
+        let gated: Option<Vec<String>> =
+            self.shards.iter().map(|write| write::gated(&write.sql, key)).collect::<Result<_>>()?;
+        let (Some(gated), topology) = (gated, txn.topology().clone()) else { return Ok(()) };
+        let closing = self.shards.iter_mut().zip(gated).map(async |(write, sql)| {
+            (write.sql, write.gate) = (sql, Some(topology.shard(write.shard)?.close_gate(key).await?));
+            Ok::<_, Error>(())
+        });
+        try_join_all(closing.collect::<Vec<_>>()).await?;
+        self.order = Order::InTurn;
+        self.start_all(txn).await
+    }
+
+    /// Starts the write on all shards, under a savepoint and with snapshots that agree.
+    async fn start_all(&mut self, txn: &mut Transaction) -> Result<()> {
         let shards: ShardSet = self.shards.iter().map(|write| write.shard).collect();
         // A portal that holds a snapshot would hide when the write takes its own.
         txn.release_snapshots();
@@ -93,46 +138,41 @@ impl SpreadRows {
             txn.cancel_handle().check()?;
             let portal = txn.new_portal_name();
             for write in &mut self.shards {
-                let connection = txn.connection(write.shard)?;
+                let (connection, statement) = (txn.connection(write.shard)?, self.values.statement(&write.sql)?);
                 write.attempt = Some(connection.notice_count());
-                BEFORE_ATTEMPT.into_iter().for_each(|sql| connection.run(sql));
-                connection
-                    .open_portal(portal.as_bytes(), &self.values.statement(&write.sql)?.request(&self.reader.formats));
+                connection.run("SAVEPOINT shardwire_attempt");
+                if self.order == Order::AtOnce {
+                    connection.run(STOP_WAITING);
+                }
+                connection.open_portal(portal.as_bytes(), &statement.request(&self.reader.formats));
                 write.rows = Some(ShardRows::executed(txn, write.shard, &portal));
             }
             let start = |_, connection: &mut Connection| {
                 connection.execute(portal.as_bytes(), 0, &self.reader.formats, ReplyAction::Keep);
                 Ok(())
             };
-            match txn.start_together(&shards, attempt, start).await {
-                Ok(true) => break,
-                Ok(false) => self.undo_attempts(txn).await?,
-                // A table is locked, and the shards will wait for it in turn.
-                Err(error) if error.is_from_postgres() && error.code() == sqlstate::LOCK_NOT_AVAILABLE => {
-                    return self.undo_attempts(txn).await;
-                }
-                Err(error) => return Err(error),
+            if txn.start_together(&shards, attempt, start).await? {
+                break;
             }
+            self.undo_attempts(txn).await?;
         }
         Ok(())
     }
 
-    /// Postgres ends a write before it sends any row, so the shards that are left have given none.
+    /// Any other error of a shard comes again in the next attempt, unless a lock held by then makes it go away.
     async fn undo_attempts(&mut self, txn: &mut Transaction) -> Result<()> {
         for write in &mut self.shards {
-            let connection = txn.connection(write.shard)?;
-            // Any other error of a later shard comes again in its turn, unless a lock held now makes it go away.
-            if let Err(error) = connection.settle().await
-                && (connection.loss().is_some() || error.code() == sqlstate::QUERY_CANCELED)
-            {
-                return Err(error);
+            let participant = txn.participant(write.shard)?;
+            match self.order {
+                Order::InTurn => participant.interrupt().await,
+                Order::AtOnce => _ = participant.settle().await,
             }
-            connection.query(UNDO_ATTEMPT, ReplyAction::Swallow);
-            connection.settle().await?;
-            connection.drop_notices_beyond(write.attempt.take().unwrap_or(usize::MAX));
+            participant.query(UNDO_ATTEMPT, ReplyAction::Swallow);
+            participant.settle().await?;
+            participant.drop_notices_beyond(write.attempt.take().unwrap_or(usize::MAX));
             write.rows = None;
         }
-        Ok(())
+        txn.cancel_handle().check()
     }
 
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
@@ -145,6 +185,7 @@ impl SpreadRows {
                     Some(ShardRows::open(txn, write.shard, &statement.request(&self.reader.formats), false).await?);
                 continue;
             };
+            write.gate = None;
             match rows.next(txn).await {
                 Ok(Some(frame)) => {
                     if let Some(row) = self.reader.read(frame, write.shard, &txn.topology().map)?.shown {
@@ -152,9 +193,6 @@ impl SpreadRows {
                     }
                 }
                 Ok(None) => self.end_shard(txn).await?,
-                Err(error) if write.attempt.is_some() && error.code() == sqlstate::LOCK_NOT_AVAILABLE => {
-                    self.undo_attempts(txn).await?;
-                }
                 Err(error) => return Err(self.reader.explain(error)),
             }
         }
@@ -166,7 +204,12 @@ impl SpreadRows {
         let Some(ShardWrite { shard, rows: Some(rows), attempt, .. }) = self.shards.pop_front() else { return Ok(()) };
         self.reader.tally.count += row_count(&rows.finish(txn).await?);
         let connection = txn.connection(shard)?;
-        KEEP_ATTEMPT.into_iter().filter(|_| attempt.is_some()).for_each(|sql| connection.run(sql));
+        if attempt.is_some() {
+            if self.order == Order::AtOnce {
+                connection.run(WAIT_AGAIN);
+            }
+            connection.run("RELEASE shardwire_attempt");
+        }
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 //! bookkeeping, which has no bearing on where the change runs, or because they depend on what has run before it.
 
 use super::returning::captured_key;
-use super::text::{Parsed, alias, list};
+use super::text::{Parsed, alias, change_of, list};
 use crate::key_column::KeyColumn;
 use crate::splice::Edits;
 use shardwire_base::error::Result;
@@ -54,6 +54,26 @@ pub fn without_cursor(sql: &str) -> Result<String> {
     let end = parsed.change()?.clauses.returning;
     edits.replace(Span::new(end.saturating_sub(CURRENT_OF_NAME), end), "false");
     Ok(edits.apply(&parsed.statement()))
+}
+
+/// Has each change wait at a gate before it finds its first row. `None` if one cannot be made to.
+pub fn gated(sql: &str, key: i64) -> Result<Option<String>> {
+    let (parsed, mut edits) = (Parsed::new(sql)?, Edits::default());
+    let gate = format!("(SELECT shardwire.pass_gate({key}))");
+    for change in parsed.changes().filter_map(change_of) {
+        match &change.action {
+            Action::Update { filter: Some(filter), .. }
+            | Action::Delete { filter: Some(filter), .. }
+            | Action::Merge { on: filter, .. } => {
+                edits.replace(filter.span, format!("{gate} AND ({})", parsed.text(filter.span)));
+            }
+            Action::Update { .. } | Action::Delete { .. } if change.clauses.cursor.is_none() => {
+                edits.insert(change.clauses.returning, format!("WHERE {gate}"));
+            }
+            _ => return Ok(None),
+        }
+    }
+    Ok(Some(edits.apply(&parsed.statement())))
 }
 
 /// Applies Postgres's rule for the rows that another part of the statement has stored: an `UPDATE` or `DELETE` leaves

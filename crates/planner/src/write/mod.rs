@@ -30,7 +30,7 @@ mod together;
 
 use std::sync::Arc;
 
-pub use self::amend::{RowId, sparing, without_cursor};
+pub use self::amend::{RowId, gated, sparing, without_cursor};
 pub use self::change::{Anchored, Reach, Spread};
 pub use self::cursor::{CursorUse, Updatable};
 pub use self::found_keys::FoundKeys;

@@ -24,7 +24,7 @@ use shardwire_cluster::connection::{Connection, ReplyAction, Request};
 const HOLDER: &str = "SELECT shardwire.open_cursor(pg_catalog.generate_series(1, 2000000000))";
 /// Whether a backend has a snapshot.
 const HAS_STARTED: &str = "SELECT EXISTS (SELECT FROM pg_stat_get_activity($1) WHERE backend_xmin IS NOT NULL)";
-const LOOK_EVERY: Duration = Duration::from_millis(5);
+const LOOK_EVERY: Duration = Duration::from_millis(1);
 
 impl Transaction {
     /// Whether a statement's queries on several shards must be given snapshots that agree.

@@ -66,6 +66,11 @@ BEGIN
     OPEN target NO SCROLL FOR EXECUTE query;
 END $$;
 
+-- Holds a statement up after it has taken its snapshot, for as long as the router keeps this advisory lock.
+CREATE OR REPLACE FUNCTION shardwire.pass_gate(key bigint) RETURNS boolean
+LANGUAGE sql SET lock_timeout = 0
+AS 'SELECT pg_catalog.pg_advisory_lock_shared(key); SELECT pg_catalog.pg_advisory_unlock_shared(key)';
+
 -- A value as SQL that reads back exactly, under any settings.
 CREATE OR REPLACE FUNCTION shardwire.literal(value anyelement) RETURNS text
 LANGUAGE plpgsql STABLE SET DateStyle = ISO SET IntervalStyle = iso_8601 SET extra_float_digits = 3 AS $$
@@ -74,4 +79,4 @@ BEGIN
 END $$;
 
 GRANT EXECUTE ON FUNCTION shardwire.mark_commit, shardwire.stamps, shardwire.await_commit, shardwire.read_ticket,
-    shardwire.take_ticket, shardwire.open_cursor, shardwire.literal TO PUBLIC;
+    shardwire.take_ticket, shardwire.open_cursor, shardwire.pass_gate, shardwire.literal TO PUBLIC;
