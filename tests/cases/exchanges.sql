@@ -23,6 +23,27 @@ SELECT id, (SELECT jsonb_agg(o ORDER BY shop_id) FROM orders o WHERE o.id = t.id
 SELECT state, (SELECT count(*) FROM comments WHERE author < state) FROM tickets GROUP BY state;
 SELECT r.id, t.id FROM regions r LEFT JOIN LATERAL (SELECT id FROM tickets WHERE region = r.id ORDER BY title, id LIMIT 2) t ON true;
 
+-- test: a write searches moved rows for each of its own [writes]
+UPDATE tickets t SET priority = (SELECT count(*) FROM clicks WHERE ticket = t.parent_id), title = (SELECT max(n) FROM clicks c WHERE c.shard_key = t.parent_key AND n % 7 = 0);
+UPDATE tickets t SET region = (SELECT sum(b.n) FROM clicks a JOIN clicks b ON b.n = a.ticket WHERE a.n = t.id + 0 AND a.n = t.id);
+UPDATE tickets t SET parent_id = (SELECT min(n) FROM clicks WHERE n > t.id AND ticket = 3), priority = (SELECT n FROM clicks WHERE t.id >= n AND n % 4 = 1 ORDER BY n DESC LIMIT 1);
+UPDATE tickets t SET title = (SELECT min(title) FROM tickets WHERE title > t.title), due = (SELECT max(due) FROM tickets WHERE due < t.due);
+DELETE FROM tickets t WHERE 2 > (SELECT count(*) FROM tickets u LEFT JOIN clicks c ON c.n = u.id WHERE u.price = t.price);
+MERGE INTO shops s USING regions r ON r.id = s.region WHEN MATCHED THEN UPDATE SET name = (SELECT max(doc::text) FROM clicks WHERE n = s.id) || r.name;
+
+-- test: a locking read and a recursion search moved rows
+SELECT id, (SELECT array_agg(n ORDER BY n) FROM clicks WHERE ticket = t.id AND n < 900) FROM tickets t FOR UPDATE;
+SELECT t.id, c.n FROM tickets t LEFT JOIN LATERAL (SELECT n FROM clicks WHERE ticket = t.parent_id ORDER BY n LIMIT 2) c ON true FOR UPDATE OF t;
+WITH RECURSIVE walk AS (
+    SELECT min(ticket) AS at FROM clicks UNION ALL SELECT (SELECT min(ticket) FROM clicks WHERE ticket > walk.at) FROM walk WHERE at IS NOT NULL
+) SELECT at FROM walk;
+BEGIN;
+CREATE INDEX ON clicks (shard_key);
+WITH RECURSIVE walk AS (
+    SELECT max(shard_key) AS at FROM clicks UNION ALL SELECT (SELECT max(shard_key) FROM clicks WHERE n > 9 AND shard_key < walk.at) FROM walk WHERE at IS NOT NULL
+) SELECT at, n FROM walk, LATERAL (SELECT n FROM clicks WHERE shard_key = at ORDER BY n LIMIT 1) head;
+ROLLBACK;
+
 -- test: a subquery that Postgres skips cannot fail
 SELECT id, CASE WHEN priority > 0 THEN (SELECT count(*) FROM orders WHERE quantity = 6 / t.priority) END FROM tickets t;
 SELECT id, CASE WHEN id < 0 THEN (SELECT id FROM orders WHERE shop_id = t.shop) END FROM tickets t;

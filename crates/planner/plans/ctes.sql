@@ -22,3 +22,5 @@ SELECT (WITH own AS (SELECT total FROM orders WHERE customer = c.id) SELECT sum(
 WITH RECURSIVE up AS (SELECT id, customer FROM orders WHERE id = 1 UNION SELECT o.id, o.customer FROM orders o JOIN up ON o.id = up.customer) SELECT * FROM up
 WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 5) SELECT title FROM n JOIN products ON id = i
 WITH RECURSIVE a AS (SELECT * FROM b), b AS (SELECT count(*) AS n FROM orders) SELECT n FROM a
+-- A recursion that steps from one value to the next moves each value once
+WITH RECURSIVE s AS (SELECT min(customer) AS c FROM orders WHERE state = 'open' UNION ALL SELECT (SELECT min(customer) FROM orders WHERE state = 'open' AND customer > s.c) FROM s WHERE c IS NOT NULL) SELECT c FROM s

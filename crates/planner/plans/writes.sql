@@ -28,3 +28,9 @@ INSERT INTO reviews SELECT customer, 1, count(*) FROM orders GROUP BY 1
 -- Reference tables
 UPDATE countries SET label = 'x'
 INSERT INTO countries SELECT id, title FROM products
+-- A subquery that runs for each target row searches the moved rows
+UPDATE orders o SET state = (SELECT name FROM customers WHERE id = o.customer)
+UPDATE products p SET weight = (SELECT sum(price) FROM items i JOIN orders o ON o.id = i.order_id WHERE product = p.id)
+UPDATE orders o SET placed = (SELECT max(placed) FROM orders WHERE placed < o.placed AND state = 'paid')
+-- Postgres makes a join of this one
+DELETE FROM customers c WHERE NOT EXISTS (SELECT FROM orders WHERE customer = c.id)

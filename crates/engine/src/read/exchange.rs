@@ -23,7 +23,6 @@ struct Receiver<'e> {
     readers: ShardSet,
     parts: BTreeMap<Option<ShardId>, (Arrays, Option<Spool>)>,
     pending_bytes: usize,
-    rows: u64,
     input: Input,
 }
 
@@ -47,14 +46,15 @@ impl Run<'_> {
             .readers(exchange)
             .for_each(|reader| readers.extend(self.possible_shards(reader, &topology.map).iter()));
         let input = Input { owners: vec![ShardSet::default(); exchange.keys.len()], ..Input::default() };
-        let mut receiver = Receiver { exchange, readers, parts: BTreeMap::new(), pending_bytes: 0, rows: 0, input };
+        let mut receiver = Receiver { exchange, readers, parts: BTreeMap::new(), pending_bytes: 0, input };
         let most = batch_bytes(txn);
 
         let mut source = self.open(&exchange.source, txn, &exchange.transport.formats(), pace).await?;
         while let Some(row) = source.next(txn).await? {
             receiver.push(row, &source, &topology.map)?;
             // An aggregate without groups gives one row for each shard, and must not be computed again.
-            if receiver.pending_bytes < most || (pace == Pace::AtOnce && receiver.rows <= topology.shards.len() as u64)
+            if receiver.pending_bytes < most
+                || (pace == Pace::AtOnce && receiver.input.rows <= topology.shards.len() as u64)
             {
                 continue;
             }
@@ -66,7 +66,7 @@ impl Run<'_> {
             receiver.spool_larger_parts(&mut self.spools, txn).await?;
         }
         source.finish(txn).await?;
-        self.trace.iter().for_each(|trace| trace.note_rows(NodeId::of(&exchange.source), receiver.rows));
+        self.trace.iter().for_each(|trace| trace.note_rows(NodeId::of(&exchange.source), receiver.input.rows));
 
         let is_kept = |(arrays, spool): &(Arrays, Option<Spool>)| {
             spool.is_none() && self.budget.charge_if_spare(arrays.bytes(), KEPT_BYTES)
@@ -114,7 +114,8 @@ impl Receiver<'_> {
             self.input.owners[at].extend(owner);
             destination = if is_delivery_key { owner } else { destination };
         }
-        self.rows += 1;
+        self.input.rows += 1;
+        self.input.bytes += row.len() as u64;
         if destination.is_none_or(|shard| self.readers.contains(shard)) {
             let (arrays, _) =
                 self.parts.entry(destination).or_insert_with(|| (Arrays::uncharged(&self.exchange.transport), None));

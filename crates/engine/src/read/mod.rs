@@ -14,6 +14,7 @@ mod lock;
 mod merge;
 mod on_demand;
 mod run;
+mod search;
 mod sort_key;
 mod staging;
 pub mod trace;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rand::seq::IteratorRandom;
 
 use super::carried::Staged;
+use super::search::searched;
 use super::staging::{Input, Spools};
 use super::trace::Trace;
 use super::{Binding, ReadRows, RowSource, clock};
@@ -138,12 +139,16 @@ impl<'s> Run<'s> {
 
     pub fn statement(&self, fragment: &Fragment, shard: ShardId, row_count: &str) -> Result<ShardStatement> {
         let (mut parameters, mut types, mut printed) = (self.parameters.clone(), self.types.clone(), BTreeMap::new());
-        let sql = fragment.sql.print(row_count, |number| {
+        let sql = fragment.sql.print(row_count, |number, search| {
             let (Some(input), Some(exchange)) = (self.inputs.get(&number), self.steps.exchanges.get(&number)) else {
                 return String::new();
             };
             let print = || input.read(&exchange.transport, shard, &mut parameters, &mut types);
-            printed.entry(number).or_insert_with(print).clone()
+            let rows = printed.entry(number).or_insert_with(print).clone();
+            match search {
+                Some(search) => searched(rows, input, &exchange.transport, search),
+                None => rows,
+            }
         });
         ShardStatement { sql, parameters, types }.finished(&self.staged)
     }

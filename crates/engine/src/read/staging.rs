@@ -35,6 +35,8 @@ pub struct Input {
     /// For each of the exchange's keys, the shards that own its values.
     pub owners: Vec<ShardSet>,
     pub first_row: Option<Bytes>,
+    pub rows: u64,
+    pub bytes: u64,
     /// Takes the place of the rows, and is raised if they are read.
     pub failure: Option<Error>,
 }
@@ -99,7 +101,7 @@ fn failing(error: &Error, transport: &Transport) -> String {
 }
 
 /// A list with an item for the number and the element type of each column.
-fn each_column(transport: &Transport, item: impl Fn(usize, &str) -> String) -> String {
+pub fn each_column(transport: &Transport, item: impl Fn(usize, &str) -> String) -> String {
     transport.element_names().zip(1..).map(|(element, number)| item(number, element)).collect::<Vec<_>>().join(", ")
 }
 

@@ -2,11 +2,12 @@
 
 use super::Binder;
 use super::expr::{expands, unnested};
-use super::graph::{Bound, Var};
+use super::graph::{Bound, Typing, Var};
 use super::naming::item_name;
 use super::notes::{Buckets, Field, Fields, QueryNote, Stage, UseKind};
 use super::order::Order;
 use super::spread::Spread;
+use shardwire_base::type_oid;
 use shardwire_sql::lexer::Kind;
 use shardwire_sql::parse::{Distinct, Expr, ExprKind, Item, Query, Select};
 
@@ -121,7 +122,7 @@ impl Binder<'_, '_> {
                                 self.found.findings.makes_nulls |= items.len() > 1;
                                 self.elements_of(array)
                             }
-                            _ => None,
+                            _ => self.extreme(&item.expr),
                         },
                     };
                     outputs.fields.list.push(Field { name, var: var.unwrap_or_else(|| self.computed(&[&item.expr])) });
@@ -136,6 +137,25 @@ impl Binder<'_, '_> {
             }
         }
         outputs
+    }
+
+    /// A column for `min` or `max` of a column, if that has the column's own type.
+    fn extreme(&mut self, expr: &Expr) -> Option<Var> {
+        use type_oid::{DATE, INT2, INT4, INT8, NUMERIC, TEXT, TIMESTAMP, TIMESTAMPTZ, VARCHAR};
+        let (ExprKind::Call(call), [argument @ Expr { kind: ExprKind::Column(..), .. }]) = (&expr.kind, &expr.args[..])
+        else {
+            return None;
+        };
+        let name = ["min", "max"].into_iter().find(|name| call.name.is_built_in(name))?;
+        let overloads = self.context.catalog.functions(None, name, self.context.search_path);
+        let typing =
+            self.found.graph.typing(self.var(argument).filter(|_| overloads.iter().all(|it| it.is_built_in()))?);
+        let oid = match typing.oid {
+            VARCHAR => TEXT,
+            oid @ (TEXT | INT2 | INT4 | INT8 | NUMERIC | DATE | TIMESTAMP | TIMESTAMPTZ) => oid,
+            _ => return None,
+        };
+        Some(self.found.graph.add(Typing { key_type: None, oid, ..typing }))
     }
 
     fn copy(&mut self, input: Var) -> Var {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::plan::{Delivery, Exchange, Extent, Fragment, Number, Steps};
-use super::{Finish, Read};
+use super::{Finish, Matching, Read, Search};
 use crate::{Arguments, Outline, shard_list};
 use shardwire_base::placement::ShardMap;
 
@@ -132,6 +132,14 @@ impl<'v> Viewer<'v> {
         fragment.extent.iter().for_each(|extent| extent.each(&mut explain));
         reasons.dedup();
         let input = |at: usize| format!("<input {}>", self.numbers[&at]);
+        let searched = |Search { input, key, value, matching }: &Search| {
+            let relation = match matching {
+                Matching::Equal => "=",
+                Matching::Next => "just above",
+                Matching::Previous => "just below",
+            };
+            format!("<input {} with {key} {relation} {value}>", self.numbers[input])
+        };
         let number = |number| match number {
             Number::Constant(value) => value.to_string(),
             Number::Parameter(at) => format!("${}", at + 1),
@@ -141,7 +149,7 @@ impl<'v> Viewer<'v> {
         let outline = outline
             .details("Because", reasons)
             .details("With the rights of", fragment.role.clone())
-            .detail("SQL", fragment.sql.print("<rows>", input))
+            .detail("SQL", fragment.sql.print("<rows>", |at, search| search.map_or_else(|| input(at), searched)))
             .details("Offset", merge.and_then(|merge| merge.offset).map(number))
             .details("Limit", merge.and_then(|merge| merge.limit).map(number));
         with_observations(outline, (self.observed)(NodeId::of(fragment)))

@@ -15,7 +15,7 @@ use self::logical::Trust;
 pub use self::plan::{
     Delivery, Exchange, Extent, Fragment, KeyField, Locking, Merge, Number, Order, Ranking, SortKey, Steps,
 };
-pub use self::sql::{Part, Sql};
+pub use self::sql::{Matching, Part, Search, Sql};
 use crate::bind::{self, Analysis, Literals};
 use crate::{Arguments, Context, Footprint, Probes, unreadable};
 use shardwire_base::error::{Error, Result};

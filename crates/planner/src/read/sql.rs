@@ -18,10 +18,31 @@ pub enum Part {
     Text(String),
     /// A parenthesized query for the rows of an exchange, as its transport carries them: columns `c1`, `c2` and so on.
     Input(usize),
+    /// The same, but it need give only the rows that one run of a correlated subquery can use.
+    Search(Box<Search>),
     /// How many rows a shard may lock, or `ALL`.
     RowCount,
     /// Prints nothing, and says that the text names this CTE. Only SQL that is still being planned has it.
     Uses(usize),
+}
+
+/// The rows of an exchange whose key is at or next to a value. Others may come with them.
+#[derive(Clone, Debug)]
+pub struct Search {
+    pub input: usize,
+    /// SQL over `c1`, `c2` and so on.
+    pub key: String,
+    /// SQL of the same type and collation, over the columns of the queries around the rows.
+    pub value: String,
+    pub matching: Matching,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Matching {
+    Equal,
+    /// Those with that key, and those with the next greater one.
+    Next,
+    Previous,
 }
 
 impl Sql {
@@ -63,7 +84,11 @@ impl Sql {
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().filter_map(|part| if let Part::Input(input) = part { Some(*input) } else { None })
+        self.0.iter().filter_map(|part| match part {
+            Part::Input(input) => Some(*input),
+            Part::Search(search) => Some(search.input),
+            _ => None,
+        })
     }
 
     /// The length of its text.
@@ -71,12 +96,13 @@ impl Sql {
         self.0.iter().map(|part| if let Part::Text(text) = part { text.len() } else { size_of::<Part>() }).sum()
     }
 
-    pub fn print(&self, row_count: &str, mut input: impl FnMut(usize) -> String) -> String {
+    pub fn print(&self, row_count: &str, mut input: impl FnMut(usize, Option<&Search>) -> String) -> String {
         let mut sql = String::new();
         for part in &self.0 {
             match part {
                 Part::Text(text) => sql += text,
-                Part::Input(at) => sql += &input(*at),
+                Part::Input(at) => sql += &input(*at, None),
+                Part::Search(search) => sql += &input(search.input, Some(search)),
                 Part::RowCount => sql += row_count,
                 Part::Uses(_) => {}
             }

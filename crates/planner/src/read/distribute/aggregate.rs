@@ -66,7 +66,9 @@ impl<'t> Planner<'_, 't> {
     /// `grouped_by` has the plain columns that every grouping set holds.
     pub(super) fn aggregate(&mut self, rows: Rows, aggregation: &Aggregation, grouped_by: &[Var]) -> Result<Rows> {
         let demand = self.aggregation_demand(aggregation, false);
-        let mut rows = self.prepare(rows, &self.aggregation_inputs(aggregation), &demand)?;
+        let inputs = self.aggregation_inputs(aggregation);
+        let rows = self.sent_to_subqueries(rows, &inputs, &[], &demand)?;
+        let mut rows = self.prepare(rows, &inputs, &demand)?;
         if self.keeps_together(&rows.site, grouped_by) {
             return self.group(rows, aggregation, grouped_by);
         }
@@ -234,7 +236,7 @@ impl<'t> Planner<'_, 't> {
                 Operand::Square => sql!["(", &value, ")::numeric * (", &value, ")::numeric"],
             };
             let call = sql!["pg_catalog.", function, "(", operand, ")", &filter];
-            let text = call.print("", |input| format!("<{input}>"));
+            let text = call.print("", |input, search| format!("<{input} {search:?}>"));
             let var = known.iter().find(|found| found.0 == text).map(|found| found.1).unwrap_or_else(|| {
                 let var = self.new_column();
                 known.push((text, var));

@@ -50,6 +50,13 @@ impl Planner<'_, '_> {
         if extent.is_some_and(|extent| !extent.is_keyed()) { self.context.map.shard_count() as f64 } else { 1.0 }
     }
 
+    /// Whether a shard finds the first row of this query without sorting, as it does with an index.
+    pub(super) fn needs_no_sort(&mut self, sql: &Sql) -> Result<bool> {
+        let sql = self.sample(sql)?;
+        let lines = self.ask(&format!("EXPLAIN {sql}"))?;
+        Ok(!lines.iter().flatten().flatten().any(|line| line.contains("Sort Key:")))
+    }
+
     fn explain(&mut self, sql: &Sql) -> Result<f64> {
         self.estimate_exchanges(sql.inputs().max().map_or(0, |last| last + 1))?;
         self.explain_sample(sql)
@@ -70,7 +77,7 @@ impl Planner<'_, '_> {
 
     /// Each input becomes as many rows of NULLs as one shard would get.
     fn print_sample(&self, sql: &Sql) -> String {
-        sql.print("1", |at| {
+        sql.print("1", |at, _| {
             let exchange = &self.exchanges[at];
             let shards = if exchange.delivery == Delivery::All { 1 } else { self.context.map.shard_count() };
             let rows = (exchange.source.estimated_rows.unwrap_or(1.0) / shards as f64).ceil().min(i32::MAX.into());

@@ -33,6 +33,8 @@ pub struct Received {
     pub values: Vec<String>,
     /// Each value is the bare column, with no cast and no collation.
     is_as_sent: bool,
+    /// What a query reads the rows from.
+    pub input: Part,
 }
 
 /// How a column compares its strings.
@@ -55,7 +57,7 @@ impl Received {
             "SELECT ",
             Sql::list(self.values.iter().zip(&self.names).enumerate().map(item), ", "),
             " FROM ",
-            Part::Input(self.id),
+            self.input.clone(),
             " AS u"
         ]
     }
@@ -63,8 +65,8 @@ impl Received {
     /// An item of `FROM` without its alias. Outside its own query, a `COLLATE` clause is as weak as a column's.
     pub fn relation(&self) -> Sql {
         match self.is_as_sent {
-            true => Part::Input(self.id).into(),
-            false => sql!["(SELECT ", self.values.join(", "), " FROM ", Part::Input(self.id), " AS u)"],
+            true => self.input.clone().into(),
+            false => sql!["(SELECT ", self.values.join(", "), " FROM ", self.input.clone(), " AS u)"],
         }
     }
 }
@@ -121,7 +123,13 @@ impl Planner<'_, '_> {
             readers: Vec::new(),
             is_on_demand: false,
         });
-        Ok(Received { id, names: columns.into_iter().map(|column| column.name).collect(), values, is_as_sent })
+        Ok(Received {
+            id,
+            names: columns.into_iter().map(|column| column.name).collect(),
+            values,
+            is_as_sent,
+            input: Part::Input(id),
+        })
     }
 
     /// Plans what Postgres would compute only if its rows are read. Rows that are locked are spared the savepoint that

@@ -101,6 +101,8 @@ impl Planner<'_, '_> {
             parse::Sublink::Array | parse::Sublink::Quantified => Reduction::None,
         };
         let (query, mode) = (&sublink.query, self.mode_beside(site, &sublink.spread));
-        self.on_demand(query, |planner| planner.in_mode(mode, |planner| planner.collected(query, reduction)))
+        let is_joined = sublink.is_semi_join && query.is_plain() && query.limit.offset.is_none();
+        let plan = |planner: &mut Self| planner.in_mode(mode, |planner| planner.collected(query, reduction));
+        self.rescanned_unless(is_joined, |planner| planner.on_demand(query, plan))
     }
 }

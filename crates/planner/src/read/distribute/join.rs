@@ -184,7 +184,11 @@ impl Planner<'_, '_> {
         if self.mode == Mode::Distribute && rows.locks.is_empty() && !self.is_beside(item, &rows.site) {
             let mut wanted = demand.before(conjuncts);
             wanted.columns.extend(&item.lateral);
-            rows = self.look_up(rows, &[], &item.leaves(), &Demand { page: demand.page, ..wanted })?;
+            wanted.page = demand.page;
+            rows = self.sent_to_subqueries(rows, &[], &[spread_of(item)], &wanted)?;
+            if !self.is_beside(item, &rows.site) {
+                rows = self.look_up(rows, &[], &item.leaves(), &wanted)?;
+            }
         }
         if !self.meets(&Site::Any, spread_of(item)) {
             rows.site = rows.site.computed_once();

@@ -2,6 +2,7 @@
 
 use super::exchange::Reduction;
 use super::rows::{Demand, Move, Rows};
+use super::search::LeafSearch;
 use super::{Mode, Planner, Reader, Site, Subplan, lock};
 use crate::bind::Var;
 use crate::read::logical::{Body, Conjunct, Distinct, Expr, Grouping, Leaf, Piece, Query, Source, Vars};
@@ -40,7 +41,15 @@ impl Planner<'_, '_> {
         let (early, late): (Vec<&Conjunct>, Vec<_>) = conjuncts.iter().partition(|conjunct| is_early(conjunct));
         early.into_iter().try_for_each(|conjunct| self.apply(&mut rows, conjunct))?;
         self.check_can_collect(leaf)?;
-        let rows = self.move_rows(rows, Move::Broadcast, &Demand { page: None, ..demand.before(&late) })?;
+        let wanted = Demand { page: None, ..demand.before(&late) };
+        let rows = match self.take_search(leaf, &rows).filter(|_| !wanted.has_unknown_names) {
+            Some(search) => {
+                let vars = self.needed(&rows, &wanted);
+                let received = self.send_for_search(leaf, rows, &vars, &search)?;
+                self.named(sql![search.keyword(), received.relation()], &vars, Site::Any)
+            }
+            None => self.move_rows(rows, Move::Broadcast, &wanted)?,
+        };
         self.filter(rows, &late, demand)
     }
 
@@ -74,25 +83,26 @@ impl Planner<'_, '_> {
             return Ok(rows.joinable());
         }
         self.check_can_collect(leaf)?;
+        let search = self.take_search(leaf, &rows);
+        let keyword = search.as_ref().map_or("", LeafSearch::keyword);
         if !is_table {
             let plan = Subplan::new(rows.select(sql![&leaf.name, ".*"]), rows.site);
-            return Ok(sql![
-                "(",
-                self.exchange(plan, &leaf.positions, Reduction::None)?.select(&[]),
-                ") AS ",
-                &leaf.name
-            ]);
+            let mut received = self.exchange(plan, &leaf.positions, Reduction::None)?;
+            search.iter().try_for_each(|search| self.read_by_search(&mut received, &leaf.positions, search))?;
+            return Ok(sql![keyword, "(", received.select(&[]), ") AS ", &leaf.name]);
         }
         let vars: Vec<Var> = leaf.columns.iter().map(|column| column.0).collect();
         self.names.extend(leaf.columns.iter().map(|(var, name)| (*var, format!("{}.{name}", leaf.name))));
-        for filter in &leaf.filters {
+        for filter in leaf.filters.iter().filter(|_| search.as_ref().is_none_or(|search| !search.has_filters())) {
             let condition = self.print(filter, &rows.site)?;
             rows.filter(condition);
         }
-        let rows = self.narrowed(rows)?;
-        let received = self.send(&rows, &vars)?;
+        let received = match &search {
+            Some(search) => self.send_for_search(leaf, rows, &vars, search)?,
+            None => self.narrowed(rows).and_then(|rows| self.send(&rows, &vars))?,
+        };
         vars.iter().for_each(|var| drop(self.names.remove(var)));
-        Ok(sql!["(", received.select(&[]), ") AS ", &leaf.name])
+        Ok(sql![keyword, "(", received.select(&[]), ") AS ", &leaf.name])
     }
 
     /// Whether rows at this site must be moved to be read in the present mode.
@@ -153,7 +163,8 @@ impl Planner<'_, '_> {
             Source::Subquery(query) => {
                 self.check_can_lock(leaf, query)?;
                 self.push_down(leaf, query, conjuncts, demand);
-                let plan = self.independent(query)?;
+                let is_joined = query.is_plain() && !query.limit.is_set();
+                let plan = self.rescanned_unless(is_joined, |planner| planner.independent(query))?;
                 let is_lateral = is_lateral || query.is_correlated;
                 let site = if is_lateral { Site::Any } else { plan.site };
                 Subplan { sql: aliased(sql![if is_lateral { "LATERAL (" } else { "(" }, plan.sql, ")"]), site, ..plan }

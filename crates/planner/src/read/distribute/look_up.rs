@@ -7,12 +7,14 @@
 use super::aggregate::Partials;
 use super::order::Page;
 use super::rows::{Demand, Move, Rows};
-use super::{Planner, Site};
-use crate::bind::Var;
+use super::{Mode, Planner, Site};
+use crate::bind::{SplitKey, Spread, Var};
 use crate::read::logical::{Body, Expr, Grouping, Input, Leaf, Query, RelationKind, Select, Source, Sublink, Vars};
+use crate::read::plan::Extent;
 use crate::read::sql::{Part, Sql, sql};
 use crate::transport::holds;
 use shardwire_base::error::Result;
+use shardwire_base::placement::KeyType;
 use shardwire_sql::parse;
 
 /// A `SELECT` whose rows are looked up.
@@ -34,6 +36,41 @@ pub struct Nest {
 }
 
 impl Planner<'_, '_> {
+    /// Sends each row to the shard that has all that these expressions and lateral items need for it, if one of its
+    /// columns is the key of that. Nothing is then looked up, and all shards share the work.
+    pub(super) fn sent_to_subqueries(
+        &mut self,
+        rows: Rows,
+        exprs: &[&Expr],
+        lateral: &[&Spread],
+        demand: &Demand,
+    ) -> Result<Rows> {
+        let suits = |site: &Site| {
+            exprs.iter().all(|expr| self.is_local(expr, site)) && lateral.iter().all(|spread| self.meets(site, spread))
+        };
+        let may_move =
+            self.mode == Mode::Distribute && rows.locks.is_empty() && !rows.is_sorted && !demand.has_unknown_names;
+        if !may_move || !rows.site.is_split() || suits(&rows.site) {
+            return Ok(rows);
+        }
+        let spreads =
+            exprs.iter().flat_map(|expr| expr.sublinks()).map(|sublink| &sublink.spread).chain(lateral.iter().copied());
+        let needs = spreads.flat_map(|spread| if let Spread::Whole(needs) = spread { &needs[..] } else { &[] });
+        let mut keys =
+            needs.flat_map(|need| need.vars.iter().map(|&var| SplitKey { var, colo: need.colo, is_never_null: false }));
+        // A value of a domain travels as text, from which no key is read.
+        let is_plain_key = |var: Var| KeyType::from_oid(self.graph.typing(var).oid).is_some();
+        let found = keys.find(|key| {
+            rows.columns.contains(&key.var)
+                && is_plain_key(key.var)
+                && suits(&Site::Split { keys: vec![*key], extent: Extent::Everywhere })
+        });
+        match found {
+            Some(key) => self.move_rows(rows, Move::Repartition(key.var, key.colo), demand),
+            None => Ok(rows),
+        }
+    }
+
     /// Takes the rows to one shard, with what these subqueries and lateral items need to be evaluated there.
     pub(super) fn look_up(
         &mut self,

@@ -19,6 +19,7 @@ mod modify;
 mod order;
 mod query;
 mod rows;
+mod search;
 mod select;
 mod strategy;
 mod view;
@@ -104,6 +105,9 @@ struct Planner<'a, 't> {
     nests: HashMap<usize, Nest>,
     pushed_filters: HashMap<usize, Vec<Conjunct>>,
     pushed_limits: HashMap<usize, Count>,
+    /// What is being planned runs again for each row of a query around it.
+    is_rescanned: bool,
+    searches: HashMap<*const super::logical::Leaf, search::LeafSearch>,
     /// The locked tables of a join that runs once for each.
     locked: HashMap<*const super::logical::Leaf, lock::LockedRows>,
 }
@@ -142,6 +146,8 @@ pub fn plan(
         nests: HashMap::default(),
         pushed_filters: HashMap::default(),
         pushed_limits: HashMap::default(),
+        is_rescanned: false,
+        searches: HashMap::default(),
         locked: HashMap::default(),
     };
     let root = planner.unmerged_query(&tree.root)?;

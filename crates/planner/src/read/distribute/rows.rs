@@ -139,7 +139,9 @@ impl Planner<'_, '_> {
             conjuncts.iter().partition(|conjunct| self.is_local(&conjunct.expr, &rows.site));
         local.into_iter().try_for_each(|conjunct| self.apply(&mut rows, conjunct))?;
         let exprs: Vec<&Expr> = others.iter().map(|conjunct| &conjunct.expr).collect();
-        let mut rows = self.prepare(rows, &exprs, &demand.before(&others))?;
+        let demand = demand.before(&others);
+        let rows = self.sent_to_subqueries(rows, &exprs, &[], &demand)?;
+        let mut rows = self.prepare(rows, &exprs, &demand)?;
         others.into_iter().try_for_each(|conjunct| self.apply(&mut rows, conjunct))?;
         Ok(rows)
     }

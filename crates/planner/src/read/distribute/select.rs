@@ -18,6 +18,7 @@ impl Planner<'_, '_> {
         let limit = pushed.as_ref().unwrap_or(&query.limit);
         self.lock_ahead(select, query)?;
         let page = Page::of(select, query, limit);
+        self.plan_searches(select, query);
         let clauses = Demand { page: page.as_ref(), ..Demand::of(select.clauses()) };
         let having: Vec<&Conjunct> = select.having.iter().collect();
         let mut rows = match &select.grouping {
@@ -28,8 +29,8 @@ impl Planner<'_, '_> {
             }
             _ => self.input(select, &clauses)?,
         };
-        rows = self.brought_together(rows, select, &clauses)?;
         let exprs: Vec<&Expr> = select.clauses().collect();
+        rows = self.brought_together(rows, select, &exprs, &clauses)?;
         if !matches!(select.grouping, Grouping::AsWritten { .. }) {
             rows = self.prepare(rows, &exprs, &clauses)?;
         } else if !exprs.iter().all(|expr| self.is_local(expr, &rows.site)) {
@@ -70,14 +71,17 @@ impl Planner<'_, '_> {
         }
     }
 
-    /// Moves rows so that each group and each window's partition is on one shard.
-    fn brought_together(&mut self, mut rows: Rows, select: &Select, demand: &Demand) -> Result<Rows> {
+    /// Moves rows so that each group and each window's partition is on one shard. Without any, they go where `exprs` need.
+    fn brought_together(&mut self, mut rows: Rows, select: &Select, exprs: &[&Expr], demand: &Demand) -> Result<Rows> {
         let buckets = &select.buckets;
         let groups = matches!(select.grouping, Grouping::AsWritten { .. }).then_some(&buckets.grouped_by);
         // Postgres expands a set after `DISTINCT ON`, which could not be redone over the expanded rows.
         let distinct_on =
             buckets.distinct_by.as_ref().filter(|_| select.returns_set && matches!(select.distinct, Distinct::On(_)));
         let lists: Vec<&Vec<Var>> = groups.into_iter().chain(distinct_on).chain(&buckets.partitions).collect();
+        if lists.is_empty() {
+            return self.sent_to_subqueries(rows, exprs, &[], demand);
+        }
         if lists.iter().all(|by| self.keeps_together(&rows.site, by)) {
             return Ok(rows);
         }

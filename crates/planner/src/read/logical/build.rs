@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::expr::Holes;
 use super::{Body, Count, Cte, Expr, Limit, Piece, Query, Shared, Sort, Sublink, Target, Tree, Vars};
@@ -39,6 +39,7 @@ pub(super) struct Builder<'a, 'b> {
     /// The aggregates and grouped expressions, which the clauses after them read as columns.
     pub extracted: HashMap<Span, Var>,
     pub sublinks: HashMap<Span, Rc<Sublink>>,
+    pub semi_joins: HashSet<Span>,
     /// For each query that is being built, from the outermost: whether it is opaque.
     pub opaque: Vec<bool>,
     /// The positions of the tables, in order.
@@ -102,6 +103,7 @@ impl<'a, 'b> Builder<'a, 'b> {
             row_values,
             extracted: HashMap::default(),
             sublinks: HashMap::default(),
+            semi_joins: HashSet::default(),
             opaque: Vec::new(),
             tables,
             name_counts,

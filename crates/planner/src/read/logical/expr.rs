@@ -47,6 +47,8 @@ pub struct Sublink {
     pub spread: Spread,
     /// It is under `CASE`, `COALESCE` or `OR`, so Postgres skips it for some rows.
     pub is_conditional: bool,
+    /// It is an `EXISTS` that Postgres can run as a join, if its query is [plain](Query::is_plain).
+    pub is_semi_join: bool,
 }
 
 /// One of the conditions that `AND` joins.
@@ -129,6 +131,7 @@ impl Builder<'_, '_> {
     }
 
     pub(super) fn conjuncts(&mut self, condition: Option<&ast::Expr>) -> Result<Vec<Conjunct>> {
+        self.note_semi_joins(condition);
         let conjunct = |expr: &ast::Expr| {
             let pairs = self.notes.equalities.get(&expr.span).into_iter().flatten();
             Ok(Conjunct {
@@ -172,8 +175,13 @@ impl Builder<'_, '_> {
                 // An aggregate's argument is met twice: in its call, and by itself for the partial aggregates.
                 if !self.sublinks.contains_key(&query.span) {
                     let spread = self.trusted(self.notes.demands.get(&query.span));
-                    let sublink =
-                        Sublink { query: self.sublink_query(query, *kind)?, kind: *kind, spread, is_conditional };
+                    let sublink = Sublink {
+                        query: self.sublink_query(query, *kind)?,
+                        kind: *kind,
+                        spread,
+                        is_conditional,
+                        is_semi_join: self.semi_joins.contains(&query.span),
+                    };
                     self.sublinks.insert(query.span, Rc::new(sublink));
                 }
                 holes.push((query.span, Piece::Sublink(Rc::clone(&self.sublinks[&query.span]))));

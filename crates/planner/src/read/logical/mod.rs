@@ -6,6 +6,7 @@
 //! Any other is *opaque*: its `FROM` stays as written, and only the tables in it can be replaced.
 
 mod build;
+mod comparison;
 mod expr;
 mod grouping;
 mod modify;
@@ -18,6 +19,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 
 pub use self::build::{Trust, build};
+pub use self::comparison::Comparison;
 pub use self::expr::{Conjunct, Expr, Piece, Sublink};
 use super::plan::Number;
 use crate::Footprint;
@@ -135,6 +137,10 @@ pub struct Input {
     pub outer: Vars,
     /// It reads a CTE that [`Cte::stays_in_place`], or a recursive one from inside.
     pub reads_bound_cte: bool,
+    /// What holds for each of its rows. Each comparison is also listed with its sides swapped.
+    pub comparisons: Vec<Comparison>,
+    /// It has only inner joins, without aliases, so that each leaf can read the columns of those before it.
+    pub is_flat: bool,
     pub is_repeatable: bool,
 }
 
@@ -327,6 +333,16 @@ pub struct Modify {
     pub footprint: Footprint,
     /// The target's key, if the statement changes only rows that it finds.
     pub searched_key: Option<SplitKey>,
+}
+
+impl Query {
+    /// Whether it only joins, filters and selects, so that Postgres can make it a part of the query around it.
+    pub fn is_plain(&self) -> bool {
+        let Body::Select(select) = &self.body else { return false };
+        matches!((&select.grouping, &select.distinct), (Grouping::None, Distinct::No))
+            && select.buckets.partitions.is_empty()
+            && self.ctes.is_empty()
+    }
 }
 
 impl Limit {

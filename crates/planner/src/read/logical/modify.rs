@@ -28,8 +28,13 @@ impl Builder<'_, '_> {
                     }
                     Some(source) => {
                         let query = self.query(source, false)?;
-                        let rows =
-                            Sublink { query, kind: ast::Sublink::Array, spread: Spread::Apart, is_conditional: false };
+                        let rows = Sublink {
+                            query,
+                            kind: ast::Sublink::Array,
+                            spread: Spread::Apart,
+                            is_conditional: false,
+                            is_semi_join: false,
+                        };
                         holes.push((source.span, Piece::Sublink(Rc::new(rows))));
                     }
                     None => {}
@@ -53,6 +58,7 @@ impl Builder<'_, '_> {
                 (std::slice::from_ref(source), None)
             }
         };
+        self.note_semi_joins(filter);
         from.iter().try_for_each(|from| self.opaque_from(from, &[], &mut holes))?;
         exprs.into_iter().chain(filter).try_for_each(|expr| self.holes(expr, false, &mut holes))?;
 

@@ -25,8 +25,12 @@ impl Builder<'_, '_> {
             *own = is_opaque;
         }
         let span = select.rows_span;
+        let relation = self.input(select, query, is_opaque)?;
+        let (comparisons, is_flat) = self.comparisons(select)?;
         let mut input = Input {
-            relation: self.input(select, query, is_opaque)?,
+            relation,
+            comparisons,
+            is_flat,
             spread: self.trusted(Some(&note.rows)),
             joined: self.trusted(select.filter.as_ref().and_then(|filter| self.notes.joined.get(&filter.span))),
             footprint: self.footprint(span),
