@@ -140,3 +140,52 @@ DECLARE c CURSOR FOR SELECT id FROM tickets ORDER BY id FOR UPDATE;
 FETCH c;
 FETCH RELATIVE 0 FROM c;
 ROLLBACK;
+
+-- test: the catalog lists the client's own statements, cursors and channels [simple]
+PREPARE listed (int, text) AS SELECT $1, $2;
+SELECT name, statement, parameter_types, from_sql, prepare_time <= now() FROM pg_prepared_statements;
+DEALLOCATE listed;
+SELECT count(*) FROM pg_catalog.pg_prepared_statements;
+LISTEN "Listed";
+DO $$ BEGIN LISTEN in_code; END $$;
+SELECT pg_listening_channels() ORDER BY 1;
+UNLISTEN *;
+SELECT count(*) FROM pg_listening_channels();
+BEGIN;
+DECLARE merged SCROLL CURSOR FOR SELECT * FROM tickets;
+DECLARE first_key NO SCROLL CURSOR WITH HOLD FOR SELECT * FROM tickets WHERE shard_key = 'k1';
+DECLARE second_key BINARY NO SCROLL CURSOR FOR SELECT * FROM tickets WHERE shard_key = 'k2';
+DECLARE third_key SCROLL CURSOR FOR SELECT * FROM tickets WHERE shard_key = 'k3';
+SELECT name, statement, is_holdable, is_binary, is_scrollable FROM pg_cursors c ORDER BY c.name;
+CLOSE merged;
+SELECT pg_catalog.pg_cursors.name FROM pg_catalog.pg_cursors ORDER BY 1;
+ROLLBACK;
+
+-- test: set_config is a query, after which the isolation level is fixed [fails]
+BEGIN;
+SELECT set_config('app.early', 'x', true);
+SET TRANSACTION ISOLATION LEVEL SERIALIZABLE;
+ROLLBACK;
+
+-- test: a new column is filled with one time, and its default goes on reading the clock [schema]
+BEGIN;
+ALTER TABLE tickets ADD COLUMN seen timestamptz DEFAULT now() NOT NULL, ADD day date DEFAULT current_date + 1;
+SELECT count(DISTINCT seen), bool_and(seen = now()), bool_and(day > current_date) FROM tickets;
+SELECT column_default FROM information_schema.columns WHERE table_name = 'tickets' AND column_name IN ('seen', 'day') ORDER BY 1;
+ROLLBACK;
+
+-- test: a name that a function computes reaches the code that reads it [schema]
+CREATE FUNCTION remember(what text) RETURNS text LANGUAGE sql AS $$ SELECT set_config('app.' || what, 'kept', false) $$;
+CREATE FUNCTION recall() RETURNS text LANGUAGE sql STABLE AS $$ SELECT current_setting('app.computed', true) $$;
+SELECT remember('computed');
+SELECT DISTINCT recall() FROM tickets;
+
+-- test: a query that moves rows may change one setting and read another
+SET app.read = 'r';
+SELECT set_config('app.written', count(DISTINCT a.id)::text, false), current_setting('app.read')
+FROM tickets a JOIN tickets b ON a.id = b.id + 1;
+SELECT DISTINCT current_setting('app.written') FROM tickets;
+
+-- test: a cursor on one shard does not change settings behind the router's back [refused]
+BEGIN;
+DECLARE setter CURSOR FOR SELECT set_config('app.fetched', 'x', false) FROM tickets WHERE shard_key = 'k1';

@@ -260,7 +260,7 @@ SELECT n FROM short WHERE shard_key = 'k1';
 CREATE TABLE loose (shard_key varchar, n int);
 INSERT INTO loose VALUES ('k1', 1), (NULL, 2);
 
--- test: a key is never taken from another client's sequence [refused, schema]
+-- test: a key is never taken from another client's sequence [fails, schema]
 CREATE SEQUENCE numbers;
 INSERT INTO shops VALUES (currval('numbers'), 'a');
 

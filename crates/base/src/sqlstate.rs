@@ -54,6 +54,7 @@ pub const QUERY_CANCELED: &str = "57014";
 pub const ADMIN_SHUTDOWN: &str = "57P01";
 pub const CRASH_SHUTDOWN: &str = "57P02";
 pub const CANNOT_CONNECT_NOW: &str = "57P03";
+pub const IDLE_SESSION_TIMEOUT: &str = "57P05";
 pub const SYSTEM_ERROR: &str = "58000";
 pub const IO_ERROR: &str = "58030";
 pub const CONFIG_FILE_ERROR: &str = "F0000";

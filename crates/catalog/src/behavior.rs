@@ -1,7 +1,10 @@
 //! What running a piece of user code may do. Every value is an upper bound, and merging only widens it.
 
-use super::Volatility;
+use super::{Oid, Volatility};
 use shardwire_base::placement::Distribution;
+
+/// In [`Effects::sequences`], a sequence that is not known.
+pub const ANY_SEQUENCE: Oid = 0;
 
 /// All that a function, or the triggers or policies of a table, may do, through everything that they call.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -34,6 +37,8 @@ pub struct Tables {
 pub struct Effects {
     /// The names of the settings that it may set.
     pub settings: Vec<String>,
+    /// The names that it gives to `current_setting` as constants.
+    pub settings_read: Vec<String>,
     /// It may set settings whose names are not known.
     pub unknown_settings: bool,
     /// It may take or release an advisory lock that outlives the transaction.
@@ -46,6 +51,8 @@ pub struct Effects {
     pub exports_snapshot: bool,
     /// It may call `nextval` or `setval`.
     pub advances_sequence: bool,
+    /// The sequences that it may advance. If there are none though it advances one, that may be any.
+    pub sequences: Vec<Oid>,
     /// It may call `currval` or `lastval`.
     pub reads_currval: bool,
     /// It may leave session state that can be neither read back nor reset, such as the seed of `random()`.
@@ -95,12 +102,20 @@ impl Tables {
 }
 
 impl Effects {
+    pub fn advancing(sequences: impl IntoIterator<Item = Oid>) -> Self {
+        Self { advances_sequence: true, sequences: sequences.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Whether it may advance this sequence, which may be [`ANY_SEQUENCE`].
+    pub fn may_advance(&self, sequence: Oid) -> bool {
+        let is_listed = self.sequences.iter().any(|&known| known == sequence || known == ANY_SEQUENCE);
+        self.advances_sequence && (is_listed || self.sequences.is_empty() || sequence == ANY_SEQUENCE)
+    }
+
     pub fn merge(&mut self, other: &Self) {
-        if !other.settings.is_empty() {
-            self.settings.extend_from_slice(&other.settings);
-            self.settings.sort_unstable();
-            self.settings.dedup();
-        }
+        unite(&mut self.settings, &other.settings);
+        unite(&mut self.settings_read, &other.settings_read);
+        unite(&mut self.sequences, &other.sequences);
         self.unknown_settings |= other.unknown_settings;
         self.session_lock |= other.session_lock;
         self.transaction_lock |= other.transaction_lock;
@@ -117,9 +132,18 @@ impl Effects {
         Self { transaction_lock: false, temporary: false, notifies: false, ..self }
     }
 
-    /// Ignores `nextval` and `currval`, since any pooled connection can be made ready for those.
+    /// Ignores `nextval`, `currval` and reads of settings, since any pooled connection can be made ready for those.
     pub fn is_empty(&self) -> bool {
-        *self
-            == Self { advances_sequence: self.advances_sequence, reads_currval: self.reads_currval, ..Self::default() }
+        let (sequences, settings_read) = (Vec::new(), Vec::new());
+        Self { advances_sequence: false, sequences, reads_currval: false, settings_read, ..self.clone() }
+            == Self::default()
+    }
+}
+
+fn unite<T: Clone + Ord>(own: &mut Vec<T>, other: &[T]) {
+    if !other.is_empty() {
+        own.extend_from_slice(other);
+        own.sort_unstable();
+        own.dedup();
     }
 }

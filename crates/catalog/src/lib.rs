@@ -28,7 +28,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use foldhash::HashMap;
 
-pub use behavior::{Behavior, Effects, Reach, Tables};
+pub use behavior::{ANY_SEQUENCE, Behavior, Effects, Reach, Tables};
 pub use build::{foreign_key_fault, unique_fault};
 pub use changes::Changes;
 pub use code::{CodeBody, EffectSummary, depends_on_server, names_in};
@@ -131,6 +131,15 @@ impl Catalog {
     /// Users' relations that `other` lacks or may describe differently. It costs only as much as the two differ.
     pub fn relations_beyond<'a>(&'a self, other: &Self) -> impl Iterator<Item = &'a Relation> + use<'a> {
         self.user.relations.beyond(&other.user.relations)
+    }
+
+    /// The custom settings that any function, view, policy or default reads by name.
+    pub fn settings_read(&self) -> Vec<String> {
+        let defaults = self.relations().flat_map(|relation| &relation.columns).map(|column| &column.default_behavior);
+        let stored =
+            self.relations().map(|relation| &relation.on_read).chain(defaults).map(|behavior| &behavior.effects);
+        let all = stored.chain(self.user.functions.iter().map(|function| &function.effects));
+        all.flat_map(|effects| &effects.settings_read).filter(|name| name.contains('.')).cloned().collect()
     }
 
     pub fn has_spread_sequences(&self) -> bool {

@@ -6,6 +6,7 @@ use crate::Oid;
 
 /// How a node tree begins a call of `set_config`.
 const SET_CONFIG_CALL: &str = ":funcid 2078 ";
+const CURRENT_SETTING_CALLS: [&str; 2] = [":funcid 2077 ", ":funcid 3294 "];
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(from = "Option<String>")]
@@ -18,6 +19,8 @@ pub struct Uses {
     pub reads_clock: bool,
     /// The names that it gives to `set_config`. A computed name is missed.
     pub settings: Vec<String>,
+    /// The same for `current_setting`.
+    pub settings_read: Vec<String>,
 }
 
 impl From<Option<String>> for Uses {
@@ -39,8 +42,9 @@ impl From<Option<String>> for Uses {
                 previous = "";
             }
         }
-        let calls = tree.iter().flat_map(|tree| tree.split(SET_CONFIG_CALL).skip(1));
-        uses.settings = calls.filter_map(first_name).collect();
+        let names = |call| tree.iter().flat_map(move |tree| tree.split(call).skip(1)).filter_map(first_name);
+        uses.settings = names(SET_CONFIG_CALL).collect();
+        uses.settings_read = CURRENT_SETTING_CALLS.into_iter().flat_map(names).collect();
         for oids in [&mut uses.functions, &mut uses.relations] {
             oids.sort_unstable();
             oids.dedup();

@@ -16,7 +16,7 @@ pub async fn start(
     execution: &mut Execution<'_>,
     client: &mut dyn CopyStream,
 ) -> Result<Rows> {
-    execution.txn.expect_sequence_use(&route.effects, route.colos > 0);
+    execution.txn.expect_sequence_use(&route.effects, route.needs.currval, false);
     execution.txn.start_plan(execution.statement.skips_locked());
     let only_tag = |tag| Rows::Made(Default::default(), tag);
     let opened = match &plan.root {
@@ -25,6 +25,7 @@ pub async fn start(
         node => unless_gone(client, open(node, execution)).await,
     };
     note_effects(route, execution.txn);
+    note_clock(route, execution.txn);
     opened
 }
 
@@ -57,5 +58,13 @@ fn note_effects(route: &Route, txn: &mut Transaction) {
         participant.expect(&route.effects);
         // The client's temporary tables are on the home shard, which can then still coordinate the commit.
         participant.unpreparable &= was_unpreparable || route.effects.notifies || participant.shard() == ShardId::HOME;
+    }
+}
+
+/// The first statement of a transaction picks its clock. A default that the plan left to a shard read that shard's.
+fn note_clock(route: &Route, txn: &mut Transaction) {
+    let first = txn.participants().iter().min_by_key(|participant| !participant.may_have_written);
+    if let Some(shard) = first.map(|participant| participant.shard()) {
+        txn.clock().note_statement(shard, route.needs.clock);
     }
 }

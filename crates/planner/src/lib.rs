@@ -18,6 +18,7 @@ mod plan_files;
 mod policy_checks;
 mod probes;
 pub mod read;
+pub mod rewrite;
 mod route;
 mod router;
 mod setting_route;

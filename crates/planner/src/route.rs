@@ -1,6 +1,7 @@
 //! A route is the rule that picks a statement's shard from its values. Statements of one shape share it.
 
 use super::footprint::Footprint;
+use super::rewrite::SessionNeeds;
 use super::value::Form;
 use super::{Arguments, Destination, Outline, SettingRoute};
 use shardwire_base::access::Access;
@@ -13,6 +14,7 @@ use shardwire_sql::lexer::Kind;
 pub struct Route {
     pub access: Access,
     pub effects: Effects,
+    pub needs: SessionNeeds,
     /// It uses no table, and only calls `set_config` with constant arguments.
     pub only_settings: bool,
     /// It names something that the catalog lacks.
@@ -55,6 +57,7 @@ impl Route {
         Self {
             access,
             effects: Effects::default(),
+            needs: SessionNeeds::default(),
             only_settings: false,
             unknown_names: false,
             describable: false,
@@ -129,7 +132,11 @@ impl Route {
         let keys =
             self.footprint().map_or(0, Footprint::weight) + self.by_settings.as_ref().map_or(0, |by| by.weight());
         let settings: usize = self.effects.settings.iter().map(|name| size_of::<String>() + name.len()).sum();
-        size_of::<Self>() + keys + settings + size_of_val(&self.set_config_calls[..])
+        size_of::<Self>()
+            + keys
+            + settings
+            + size_of_val(&self.effects.sequences[..])
+            + size_of_val(&self.set_config_calls[..])
     }
 }
 

@@ -17,4 +17,5 @@ mod session_effects;
 pub mod socket;
 pub mod startup;
 mod statement_cache;
+mod timer;
 pub mod tls;

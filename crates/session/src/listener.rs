@@ -22,6 +22,18 @@ impl Listener {
         self.0.is_some()
     }
 
+    pub fn channels(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().flat_map(Subscriber::channels)
+    }
+
+    /// Follows a `LISTEN` that a function has committed.
+    pub async fn listen(&mut self, channels: Vec<String>, listeners: &Listeners) -> Result<()> {
+        for channel in channels {
+            self.0.get_or_insert_with(|| listeners.subscriber()).listen(&channel).await?;
+        }
+        Ok(())
+    }
+
     /// Commits a transaction that may listen or notify, and returns its notices.
     pub async fn commit(&mut self, txn: &mut Transaction, listeners: &Listeners) -> Result<Vec<Bytes>> {
         let notifying = notifying_shards(txn);

@@ -1,6 +1,7 @@
 //! A client's prepared statements. They belong to no connection: each is prepared on a shard when it first runs there.
 
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -8,8 +9,8 @@ use parking_lot::Mutex;
 use super::hints::{self, Hint};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Epoch;
-use shardwire_base::sqlstate;
 use shardwire_base::wire::Description;
+use shardwire_base::{sqlstate, type_oid};
 use shardwire_catalog::FIRST_USER_OID;
 use shardwire_cluster::connection::StatementKey;
 use shardwire_engine::plan_cache::LONGEST_CACHED_TEXT;
@@ -29,6 +30,10 @@ pub struct Prepared {
     pub naming: Naming,
     /// The routing hint in a comment of its `PREPARE`, which may stand outside the statement's own text.
     pub hint: OnceLock<Hint>,
+    /// The message with its `PREPARE`, if it has one.
+    pub sql_prepare: OnceLock<String>,
+    /// Set if it has a name.
+    pub created: Option<SystemTime>,
     /// The description, and the shard map's epoch when it was made, since a reshard can change the OIDs in it.
     described: OnceLock<(Arc<Description>, Epoch)>,
     source: OwnedStatement,
@@ -73,6 +78,8 @@ impl Prepared {
             command,
             naming,
             hint: OnceLock::new(),
+            sql_prepare: OnceLock::new(),
+            created: (naming == Naming::Named).then(SystemTime::now),
             described: OnceLock::new(),
             source,
             declared_types,
@@ -147,6 +154,17 @@ impl Prepared {
         Some(successor)
     }
 
+    /// A statement with other text and this many more parameters of type `text`, which must return the same columns.
+    pub fn rewritten(&self, source: OwnedStatement, added: usize) -> Arc<Self> {
+        let types = [self.types(), &vec![type_oid::TEXT; added]].concat();
+        let rewritten = Self::new(source, types.clone(), self.naming);
+        if let Some((told, epoch)) = self.described.get() {
+            let description = Description { parameter_types: types, columns: told.columns.clone() };
+            rewritten.keep_description(Arc::new(description), *epoch);
+        }
+        rewritten
+    }
+
     /// Whether this statement has the description that the client was given for `earlier`, apart from user types' OIDs.
     pub fn can_replace(&self, earlier: &Self) -> bool {
         self.description().map(|now| without_user_oids(now))
@@ -203,6 +221,10 @@ impl Statements {
     pub fn get(&self, name: &[u8]) -> Result<Arc<Prepared>> {
         let found = if name.is_empty() { self.unnamed.as_ref() } else { self.named.get(name) };
         found.cloned().ok_or_else(|| missing(name))
+    }
+
+    pub fn named(&self) -> impl Iterator<Item = (&[u8], &Prepared)> {
+        self.named.iter().map(|(name, prepared)| (&**name, &**prepared))
     }
 
     /// Whether a Bind or an `EXECUTE`, short as it is, may have a very long statement planned.

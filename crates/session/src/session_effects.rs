@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use shardwire_base::error::Result;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
-use shardwire_catalog::Effects;
+use shardwire_catalog::{Catalog, Effects};
 use shardwire_planner::{Arguments, Route};
 use shardwire_txn::block::Deferred;
 use shardwire_txn::settings::SettingScope;
@@ -26,12 +27,21 @@ impl SessionEffects {
         let needed = changes_settings(&route.effects) || (route.effects.temporary && !route.describable);
         (needed || route.alters_defaults).then(|| {
             let mut calls = route.set_config_calls(arguments);
-            let has_unread_calls = route.effects.unknown_settings && route.footprint().is_none();
-            if has_unread_calls || calls.iter().any(|(name, _)| name.is_none()) {
+            // Unless the calls in its text explain the unknown names, they are computed in code.
+            if route.effects.unknown_settings && (calls.is_empty() || route.footprint().is_none()) {
                 calls.extend(dotted_words(arguments).into_iter().map(|name| (Some(name), None)));
             }
             Box::new(Self { route: Arc::clone(route), calls })
         })
+    }
+
+    /// Refuses a cursor on one shard whose query changes settings, since its rows are fetched past the router.
+    pub fn check_cursor(route: &Route, catalog: &Catalog) -> Result<()> {
+        if !changes_settings(&route.effects) || changes_settings(&catalog.conversion_effects) {
+            return Ok(());
+        }
+        let message = "the query of this cursor may change settings, which would reach only its own shard";
+        Err(Error::refused(message, "Change the settings in a statement of its own."))
     }
 
     /// Reads back what a statement that has run on `shard` did to the session.
@@ -73,7 +83,14 @@ impl SessionEffects {
             }
             None if changes_settings(&route.effects) => {
                 let named = calls.iter().filter_map(|(name, _)| name.as_ref()).chain(&route.effects.settings);
-                txn.follow_any_settings(shards, &named.cloned().collect::<Vec<_>>()).await?;
+                let mut names: Vec<_> = named.cloned().collect();
+                if route.needs.setting_names {
+                    names.extend(txn.noted_setting_names(shards).await?);
+                }
+                txn.follow_any_settings(shards, &names).await?;
+                if route.access == Access::Write {
+                    txn.expect_deferred_settings(shards, &route.effects.settings);
+                }
             }
             None => {}
         }

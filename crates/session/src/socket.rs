@@ -6,11 +6,13 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use pgwire::tokio::server::MaybeTls;
 use tokio_util::either::Either;
 
 use super::client_handle::{Activity, ClientHandle};
 use super::reservation::MemoryReservation;
+use super::timer::Timer;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{backend, frame_length, frontend};
@@ -32,6 +34,8 @@ pub struct Socket {
     channel: Channel<ClientStream>,
     reservation: MemoryReservation,
     client_handle: Arc<ClientHandle>,
+    /// It is polled with the socket, whenever the router waits for shards.
+    pub statement_timer: Timer,
     stalled_at: Option<usize>,
     received: u64,
     written: u64,
@@ -69,6 +73,7 @@ impl Socket {
             channel: Channel::new(stream, unread),
             reservation,
             client_handle,
+            statement_timer: Timer::default(),
             stalled_at: None,
             received: 0,
             written: 0,
@@ -203,6 +208,11 @@ impl Socket {
 
     /// Sends what is queued, and is ready only once the client is gone. It is polled while the router waits for shards.
     pub fn poll_disconnect(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        if self.statement_timer.poll_expired(cx) {
+            let reason = Error::new(sqlstate::QUERY_CANCELED, "canceling statement due to statement timeout");
+            // The requests are sent by a task of their own.
+            self.client_handle.cancel.cancel_as(reason).now_or_never();
+        }
         if let Poll::Ready(Err(error)) = self.poll_flush(cx) {
             return Poll::Ready(error);
         }

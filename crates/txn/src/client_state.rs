@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::sequence_affinity::SequenceAffinity;
+use super::clock::Clock;
+use super::participant::Participant;
+use super::sequence_values::SequenceValues;
 use super::settings::{Baseline, SettingScope, SettingValues, Settings, SettingsSync};
 use shardwire_base::placement::ShardId;
 use shardwire_catalog::{Catalog, Oid};
@@ -14,7 +16,15 @@ pub struct ClientState {
     /// Settings that a function changed, each with the shard that it ran on. Whether a change was `LOCAL` can be seen
     /// only after the commit.
     pub unsure_settings: Vec<(ShardId, String)>,
-    pub sequences: SequenceAffinity,
+    /// Settings that a deferred trigger may yet change, each with its shard.
+    pub deferred_settings: Vec<(ShardId, String)>,
+    /// The running statement only changes settings, so it cannot tell which others its connection knows.
+    pub only_sets: bool,
+    /// The transaction has called `set_config`, on a connection that it may no longer have.
+    pub has_run_query: bool,
+    pub listened_channels: Vec<String>,
+    pub sequences: SequenceValues,
+    pub clock: Clock,
 }
 
 /// The part of a client's state that a rollback undoes. Each savepoint keeps a copy.
@@ -47,7 +57,38 @@ impl Revertible {
 impl ClientState {
     pub fn new(baseline: Baseline) -> Self {
         let current = Revertible::at_login(baseline);
-        Self { committed: current.clone(), current, unsure_settings: Vec::new(), sequences: SequenceAffinity::new() }
+        Self {
+            committed: current.clone(),
+            current,
+            unsure_settings: Vec::new(),
+            deferred_settings: Vec::new(),
+            only_sets: false,
+            has_run_query: false,
+            listened_channels: Vec::new(),
+            sequences: SequenceValues::new(),
+            clock: Clock::default(),
+        }
+    }
+
+    #[inline]
+    pub fn end_statement(&mut self) {
+        self.only_sets = false;
+        self.sequences.end_statement();
+        self.clock.end_statement();
+    }
+
+    /// Readies a connection for the running statement's use of sequences.
+    #[inline]
+    pub fn prepare_sequences(&mut self, participant: &mut Participant, shared: &Arc<Catalog>) {
+        if self.sequences.are_in_use() {
+            let catalog = Arc::clone(self.catalog(shared));
+            self.sequences.prepare(participant, &catalog);
+        }
+    }
+
+    /// The settings that will be in force after the commit.
+    pub fn lasting_settings(&self) -> &Settings {
+        &self.current.lasting
     }
 
     /// The settings that are in force.
@@ -172,6 +213,8 @@ impl ClientState {
     pub fn end_transaction(&mut self) {
         let (current, committed) = (&mut self.current, &mut self.committed);
         self.unsure_settings.clear();
+        self.deferred_settings.clear();
+        (self.clock, self.has_run_query) = (Clock::default(), false);
         // Comparing pointers first saves an ordinary transaction from updating reference counts.
         if !Arc::ptr_eq(&current.effective, &current.lasting) {
             current.effective = Arc::clone(&current.lasting);

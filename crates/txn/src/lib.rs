@@ -3,6 +3,7 @@
 pub mod block;
 pub mod cancel;
 mod client_state;
+pub mod clock;
 mod cluster_view;
 pub mod commit;
 pub mod deadlock;
@@ -12,7 +13,7 @@ mod participants;
 mod pinning;
 pub mod recovery;
 pub mod row_usage;
-mod sequence_affinity;
+mod sequence_values;
 pub mod settings;
 pub mod snapshot;
 mod timeouts;

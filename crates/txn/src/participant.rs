@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::cancel::CancelHandle;
+use super::settings::note_defined;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend::Status;
@@ -20,8 +21,8 @@ const FAIL: &str = "SELECT 'the transaction failed on another shard'::pg_catalog
 pub struct Participant {
     target: Target,
     pub may_have_written: bool,
-    /// It ran a statement that may call `nextval` or `setval`.
-    pub(super) used_sequence: bool,
+    /// The custom settings that a running statement may make. If it fails, nobody can ask whether it did.
+    pub(super) unconfirmed_settings: Vec<String>,
     /// It holds state that no query reveals, such as a random seed, so it stays pinned until the client runs
     /// `DISCARD ALL`.
     pub(super) has_hidden_state: bool,
@@ -53,7 +54,7 @@ impl Participant {
         Self {
             target: lease.target(),
             may_have_written: false,
-            used_sequence: false,
+            unconfirmed_settings: Vec::new(),
             has_hidden_state: false,
             unpreparable: false,
             pin_level: PinLevel::Incidental,
@@ -136,8 +137,7 @@ impl Participant {
 
     /// Keeps the connection for the client's next transaction.
     pub(super) fn pin(&mut self) {
-        (self.pin_level, self.may_have_written, self.used_sequence, self.unpreparable) =
-            (PinLevel::Pinned, false, false, false);
+        (self.pin_level, self.may_have_written, self.unpreparable) = (PinLevel::Pinned, false, false);
         self.applied = self.settings;
         self.lease.set_aside();
     }
@@ -146,6 +146,7 @@ impl Participant {
 impl Drop for Participant {
     fn drop(&mut self) {
         self.cancel.remove_target(self.lease.remote());
+        note_defined(&mut self.lease, self.unconfirmed_settings.iter().map(String::as_str));
         if self.is_pinned() {
             self.lease.close_after_use();
         }

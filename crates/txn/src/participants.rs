@@ -130,11 +130,18 @@ impl Participants {
             None => {
                 let pool = self.pool(cluster, target, lane)?;
                 let idle = |is_holder| pool.take_idle(settings.fingerprint, client.sequences.wanted(), is_holder);
-                let lease = match idle(false).or_else(|| self.cancel.has_targets().then(|| idle(true))?) {
+                let mut lease = match idle(false).or_else(|| self.cancel.has_targets().then(|| idle(true))?) {
                     Some(lease) => lease,
                     None => Box::pin(self.wait_for_lease(cluster, target, lane)).await?,
                 };
-                Participant::new(lease, &self.cancel)
+                if sync != SettingsSync::Any && !client.only_sets && !settings.suit(&lease) {
+                    let connect = cluster.topology().shard(target.shard)?.connect(target.role, self.login());
+                    let exchange = Box::pin(lease.exchange(|other| settings.suit(other), connect));
+                    lease = self.cancel.unless_cancelled(exchange).await??;
+                }
+                let mut participant = Participant::new(lease, &self.cancel);
+                client.sequences.take_over(&mut participant);
+                participant
             }
         };
         if participant.applied != Some(settings.fingerprint)

@@ -8,11 +8,12 @@ use shardwire_base::error::Error;
 use shardwire_base::sqlstate;
 use shardwire_catalog::Effects;
 
-/// Whether the session has temporary objects, and whether it has other state.
+/// Whether the session has temporary objects, whether it has other state, and the channels that it listens to.
 const IMMOVABLE_STATE: &str = "SELECT EXISTS (SELECT FROM pg_catalog.pg_depend \
       WHERE refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass AND refobjid = pg_catalog.pg_my_temp_schema()), \
     EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()) \
-      OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable)";
+      OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable), \
+    (SELECT pg_catalog.json_agg(channel) FROM pg_catalog.pg_listening_channels() channel)";
 
 /// Whether the session has state that no `RESET` undoes, and that would show to the next client. Trying to change
 /// `temp_buffers` fails if a temporary table was ever used, even in a transaction that was rolled back.
@@ -39,13 +40,23 @@ impl Participant {
         self.may_have_written |= effects.notifies;
         if effects.unknown_settings || !effects.settings.is_empty() {
             self.settings = None;
+            self.expect_settings(effects.settings.iter().cloned());
         }
     }
 
+    /// Takes note of settings that a statement on this participant may make.
+    pub fn expect_settings(&mut self, names: impl Iterator<Item = String>) {
+        self.unconfirmed_settings.extend(names.map(|name| name.to_ascii_lowercase()));
+    }
+
     /// Asks Postgres whether the connection still holds state that cannot move, and unpins it if not. Returns whether
-    /// it has temporary objects.
-    pub(crate) async fn review_pin(&mut self) -> bool {
+    /// it has temporary objects. The channels of a `LISTEN` in a function are moved to `channels`.
+    pub(crate) async fn review_pin(&mut self, channels: &mut Vec<String>) -> bool {
         let rows = self.ask_between_transactions(IMMOVABLE_STATE).await.unwrap_or_default();
+        if let Some(listened) = rows.first().and_then(|row| row.get(2)?.as_deref()) {
+            channels.extend(serde_json::from_str::<Vec<String>>(listened).unwrap_or_default());
+            _ = self.ask_between_transactions("UNLISTEN *").await;
+        }
         // If Postgres could not say, the connection stays pinned.
         let [has_temporary_objects, has_other_state] = [0, 1].map(|at| !is_false(&rows, at));
         if !has_temporary_objects && !has_other_state && !self.has_hidden_state {

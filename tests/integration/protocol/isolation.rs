@@ -197,7 +197,7 @@ async fn currval_is_never_the_value_of_another_client() {
     assert_eq!(frame::rows(&first.query("SELECT currval('counted_id_seq'), lastval()").await), ["1|1"]);
     second.query("INSERT INTO counted DEFAULT VALUES").await;
     assert_eq!(frame::rows(&second.query("SELECT lastval()").await), ["2"]);
-    assert_eq!(frame::error_code(&first.query("SELECT currval('counted_id_seq')").await).unwrap(), "0A000");
+    assert_eq!(frame::rows(&first.query("SELECT currval('counted_id_seq')").await), ["1"]);
     let drawn = frame::rows(&first.query("SELECT nextval('counted_id_seq')").await);
     assert_eq!(frame::rows(&first.query("SELECT lastval()").await), drawn);
     assert_eq!(frame::error_code(&router.wire().await.query("SELECT lastval()").await).unwrap(), "55000");

@@ -95,9 +95,9 @@ async fn lastval_never_shows_the_routers_own_count_of_schema_changes() {
     let client = router.connect().await;
     client.run("CREATE SEQUENCE counter START 1000").await;
     for change in ["CREATE TABLE one ()", "BEGIN; CREATE TABLE two ()"] {
-        assert_eq!(client.value("SELECT nextval('counter') >= 1000").await, "t");
+        let drawn = client.value("SELECT nextval('counter')").await;
         client.run(change).await;
-        assert_eq!(client.code("SELECT lastval()").await, "0A000", "{change}");
+        assert_eq!(client.value("SELECT lastval()").await, drawn, "{change}");
     }
 }
 
@@ -137,7 +137,7 @@ async fn clients_that_take_turns_do_not_waste_the_cache_of_a_sequence() {
     for (client, id) in clients.iter().cycle().zip(["1", "2", "3"]) {
         assert_eq!(client.value("INSERT INTO counted DEFAULT VALUES RETURNING id").await, id);
     }
-    assert_eq!(clients[1].code("SELECT lastval()").await, "0A000");
+    assert_eq!(clients[1].value("SELECT lastval()").await, "2");
     for client in &clients {
         let drawn = client.value("INSERT INTO counted DEFAULT VALUES RETURNING id").await;
         assert_eq!(client.value("SELECT lastval()").await, drawn);

@@ -1,5 +1,6 @@
 //! The wire protocol and client state, frame by frame.
 
+mod clock;
 mod conversations;
 mod faults;
 mod framing;
@@ -7,6 +8,9 @@ mod isolation;
 mod leaks;
 mod round_trips;
 mod scripts;
+mod sequence_values;
+mod settings;
+mod timeouts;
 mod user_types;
 
 use crate::support::{Cluster, Config, Router, Sql};

@@ -55,9 +55,7 @@ async fn currval_never_gives_the_key_that_another_client_drew() {
     for _ in 0..30 {
         setup.client.run("BEGIN").await;
         let drawn = setup.client.rows("INSERT INTO serials DEFAULT VALUES RETURNING account").await;
-        if let Ok(recalled) = setup.client.try_rows("SELECT currval('serials_account_seq')").await {
-            assert_eq!(recalled, drawn);
-        }
+        assert_eq!(setup.client.rows("SELECT currval('serials_account_seq')").await, drawn);
         setup.client.run("ROLLBACK").await;
     }
 }

@@ -8,8 +8,10 @@ use crate::changes::in_order;
 use crate::code::{DirectEffects, Node, Resolver};
 use crate::rows::{self, ForeignKeyAction};
 use crate::uses::Uses;
-use crate::{Behavior, Catalog, Oid, RelationKind, Volatility, WriteCommand};
+use crate::{Behavior, Catalog, Effects, Oid, RelationKind, Volatility, WriteCommand};
 use shardwire_base::error::Error;
+
+const NEXTVAL: Oid = 1574;
 
 /// Resolves the code of the `unresolved` objects again, and the cascades of the tables in `targets`. Returns the objects
 /// whose code may now do something else.
@@ -129,9 +131,8 @@ impl GraphBuilder<'_> {
             let insert = Node::Write(column.relation, WriteCommand::Insert);
             if let Some(uses) = default_uses(catalog, column) {
                 self.add_uses(insert, uses);
-            } else if !column.identity.is_empty() {
-                self.add(insert, DirectEffects::default()).own.behavior.effects.advances_sequence = true;
             }
+            self.add(insert, DirectEffects::default()).own.behavior.effects.merge(&draws(catalog, column));
         }
     }
 
@@ -202,9 +203,20 @@ fn default_behavior(catalog: &Catalog, column: &rows::ColumnRow) -> Behavior {
     let uses = default_uses(catalog, column);
     let mut behavior = uses.map(|uses| catalog.graph.total(Resolver(catalog).uses(uses)).behavior).unwrap_or_default();
     if !column.identity.is_empty() {
-        (behavior.volatility, behavior.effects.advances_sequence) = (Volatility::Volatile, true);
+        behavior.volatility = Volatility::Volatile;
     }
+    behavior.effects.merge(&draws(catalog, column));
     behavior
+}
+
+/// The sequences that a column's identity or default may draw from by itself.
+fn draws(catalog: &Catalog, column: &rows::ColumnRow) -> Effects {
+    if !column.identity.is_empty() {
+        return Effects::advancing(catalog.links.get(&Link::OwnedBy(column.relation)).copied());
+    }
+    let named = column.default_relations.iter().flatten().copied();
+    let calls_nextval = default_uses(catalog, column).is_some_and(|uses| uses.functions.contains(&NEXTVAL));
+    if calls_nextval { Effects::advancing(named) } else { Effects::default() }
 }
 
 fn describe_relation(catalog: &mut Catalog, oid: Oid) {

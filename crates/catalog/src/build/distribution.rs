@@ -9,6 +9,9 @@ use crate::{Catalog, Generated, Oid, Relation, RelationKind};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, KeyType, Rules, ShardMap};
 
+/// A sequence with a range this small is expected to reach its end, so all of its values must be at hand.
+const SHORT_SEQUENCE: u64 = 1 << 16;
+
 /// `objects` are in order, and have just been rebuilt.
 pub fn assign(catalog: &mut Catalog, objects: &[Oid], rules: &Rules, map: &ShardMap) {
     for oid in parents_first(catalog, objects) {
@@ -103,12 +106,13 @@ pub fn sequences_of(catalog: &Catalog, table: Oid) -> Vec<Oid> {
 }
 
 /// Marks a sequence from which every shard takes values. A sequence is kept to the home shard only if no sharded table
-/// uses it, and either another table uses it or it has `CYCLE`.
+/// uses it, and either another table uses it, or it has `CYCLE` or too few values to share out.
 fn spread_sequence(catalog: &mut Catalog, oid: Oid) {
     let Some(row) = catalog.rows_of(oid).sequences.first() else { return };
     let users = || row.owner.iter().map(|(table, _)| table).chain(catalog.links.get(&Link::DefaultUses(oid)));
     let is_sharded = |&user: &Oid| catalog.relation_by_oid(user).is_some_and(|table| table.key().is_some());
-    let spreads = users().any(is_sharded) || users().next().is_none() && !row.cycles;
+    let is_long = row.max.abs_diff(row.min) > SHORT_SEQUENCE;
+    let spreads = users().any(is_sharded) || users().next().is_none() && !row.cycles && is_long;
     if let Some(Relation { kind: RelationKind::Sequence { is_spread }, .. }) = catalog.user.relations.by_oid_mut(oid) {
         *is_spread = spreads;
     }

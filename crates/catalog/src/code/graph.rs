@@ -10,8 +10,8 @@ use crate::phrases::QualifiedName;
 use crate::shared_map::{SharedIndex, SharedMap};
 use crate::uses::Uses;
 use crate::{
-    Behavior, Catalog, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables, Volatility,
-    WriteCommand, rows,
+    ANY_SEQUENCE, Behavior, Catalog, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables,
+    Volatility, WriteCommand, rows,
 };
 use shardwire_base::placement::ColoId;
 
@@ -227,7 +227,8 @@ impl<'a> Resolver<'a> {
                 );
             }
         }
-        needs.own.behavior.effects.merge(&Effects { settings: uses.settings.clone(), ..Effects::default() });
+        let (settings, settings_read) = (uses.settings.clone(), uses.settings_read.clone());
+        needs.own.behavior.effects.merge(&Effects { settings, settings_read, ..Effects::default() });
         if uses.reads_clock {
             needs.own.varies(Volatility::Stable);
         }
@@ -292,8 +293,19 @@ impl<'a> Resolver<'a> {
                     let settings = vec![String::from_utf8_lossy(name).to_lowercase()];
                     needs.own.behavior.effects.merge(&Effects { settings, ..Effects::default() });
                 }
+                (Some("current_setting"), Some(name)) => {
+                    let settings_read = vec![String::from_utf8_lossy(name).to_lowercase()];
+                    needs.own.behavior.effects.merge(&Effects { settings_read, ..Effects::default() });
+                    self.call(function.oid, needs);
+                }
                 (Some(name @ ("nextval" | "currval" | "setval")), literal) => {
                     let sequence = literal.as_deref().and_then(QualifiedName::parse);
+                    if name != "currval" {
+                        let named: Vec<_> =
+                            sequence.iter().flat_map(|name| self.relations(name)).map(|it| it.oid).collect();
+                        let named = if named.is_empty() { vec![ANY_SEQUENCE] } else { named };
+                        needs.own.behavior.effects.merge(&Effects::advancing(named));
+                    }
                     let is_at_home = sequence.is_some_and(|name| {
                         let kinds: Vec<_> = self.relations(&name).map(|sequence| &sequence.kind).collect();
                         !kinds.is_empty() && !kinds.contains(&&RelationKind::Sequence { is_spread: true })
@@ -324,6 +336,7 @@ impl<'a> Resolver<'a> {
                 temporary: true,
                 notifies: true,
                 advances_sequence: true,
+                sequences: vec![ANY_SEQUENCE],
                 ..Effects::default()
             };
         }

@@ -3,6 +3,7 @@
 //! Every frame sent adds an entry to `awaited` that says what becomes of its reply, so the connection always knows
 //! whether it is idle. OIDs are translated here: everything above this module sees the home shard's.
 
+mod draws;
 mod oids;
 mod planner_settings;
 mod prepared;
@@ -10,12 +11,14 @@ mod remote;
 mod replies;
 mod requests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
 use bytes::Bytes;
 
+use self::draws::SequenceState;
+pub use self::draws::{Drawn, Draws, SequenceOwner};
 use self::oids::Translation;
 use self::prepared::PreparedStatements;
 pub use self::prepared::StatementKey;
@@ -67,17 +70,9 @@ pub struct Connection {
     /// The fingerprint of the settings in force between transactions, if they are known.
     pub settings: Option<u128>,
     pub sequence_owner: SequenceOwner,
-    /// A `DISCARD SEQUENCES` has been queued, so `sequence_owner` is right only if that succeeds.
-    is_discarding: bool,
-}
-
-/// Whose values `currval` and `lastval` would give on a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SequenceOwner {
-    Nobody,
-    /// The values of the client that this number identifies.
-    Marked(u64),
-    Unknown,
+    sequences: SequenceState,
+    /// The custom settings that clients have made here. Postgres never forgets their names.
+    pub custom_settings: BTreeSet<String>,
 }
 
 /// A request that the shard has yet to answer in full.
@@ -165,7 +160,8 @@ impl Connection {
             notices: Vec::new(),
             settings: Some(0),
             sequence_owner: SequenceOwner::Nobody,
-            is_discarding: false,
+            sequences: SequenceState::default(),
+            custom_settings: BTreeSet::new(),
         }
     }
 

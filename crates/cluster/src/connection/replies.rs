@@ -244,14 +244,11 @@ impl Connection {
     /// Updates the connection's state for the first frame of the inbox, which answers `awaited`, and decides whether to
     /// keep it.
     fn examine(&mut self, awaited: Awaited, length: usize) -> Result<ReplyAction> {
+        if self.follows_sequences() && !self.sequences.follow(&self.channel.inbox[..length], awaited.action) {
+            self.sequence_owner = SequenceOwner::Unknown;
+        }
         let frame = &mut self.channel.inbox[..length];
         let tag = frame[0];
-        if self.is_discarding && (tag == b'E' || (tag == b'C' && frame[HEADER_BYTES..] == *b"DISCARD SEQUENCES\0")) {
-            self.is_discarding = false;
-            if tag == b'E' {
-                self.sequence_owner = SequenceOwner::Unknown;
-            }
-        }
         match tag {
             b'Z' if awaited.sent == Sent::Preface => _ = self.awaited.pop_front(),
             b'E' if awaited.sent == Sent::Preface && !Error::from_body(&frame[HEADER_BYTES..]).is_fatal() => {}

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Awaited, BatchState, Connection, CopyState, ReplyAction, Sent, SequenceOwner, StatementKey};
+use super::{Awaited, BatchState, Connection, CopyState, ReplyAction, Sent, StatementKey};
 use shardwire_base::error::Result;
 use shardwire_base::wire::backend::Status;
 use shardwire_base::wire::frontend::{self, Subject};
@@ -96,19 +96,26 @@ impl Connection {
         self.batch = BatchState::Synced;
     }
 
-    /// Queues what makes the connection forget the values of `currval` and `lastval`.
-    pub fn discard_sequences(&mut self) {
-        const SQL: &str = "DISCARD SEQUENCES";
-        if self.is_idle() {
-            // Sent as a transaction of its own, so that the client's statement is still the only one in its
-            // transaction.
-            frontend::query(&mut self.channel.outbox, SQL);
+    /// Queues statements whose replies are dropped. Between transactions they are one of their own, so that the client's
+    /// statement is still the only one in its transaction.
+    pub(super) fn queue_preface(&mut self, statements: &[&str]) {
+        let has_only_prefaces = self.awaited.iter().all(|awaited| awaited.sent == Sent::Preface);
+        if self.status == Status::Idle && !self.is_unsynced() && has_only_prefaces {
+            frontend::query(&mut self.channel.outbox, &statements.join("; "));
             self.prepared.unnamed = None;
             self.awaited.push_back(Awaited { sent: Sent::Preface, action: ReplyAction::Swallow });
         } else {
-            self.run(SQL);
+            statements.iter().for_each(|sql| self.run(sql));
         }
-        (self.sequence_owner, self.is_discarding) = (SequenceOwner::Nobody, true);
+    }
+
+    /// Stops the shard's `idle_in_transaction_session_timeout` until the next Sync. Any message does that.
+    pub async fn suspend_idle_timer(&mut self) -> Result<()> {
+        if self.status == Status::Idle || self.is_busy() || self.is_unsynced() {
+            return Ok(());
+        }
+        self.channel.outbox.put_slice(frontend::FLUSH);
+        self.flush().await
     }
 
     /// Queues a simple query of one statement. If no transaction is open, its `CommandComplete` means that it has

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Pool;
 use crate::connection::Connection;
+use shardwire_base::error::Result;
 
 /// The right to have one connection open.
 pub(super) struct PoolSlot {
@@ -61,6 +62,37 @@ impl Drop for PoolSlot {
 pub struct Lease(PoolSlot);
 
 impl Lease {
+    /// Swaps the connection for an idle one that `suits`, or else for a new one. The old one stays open for other
+    /// clients if the pool has room.
+    pub async fn exchange(
+        self,
+        suits: impl Fn(&Connection) -> bool,
+        connect: impl Future<Output = Result<Connection>>,
+    ) -> Result<Self> {
+        let Self(mut slot) = self;
+        {
+            let (old, mut state) = (slot.connection.take(), slot.pool.state.lock());
+            let suited = state.idle.iter().rposition(|idle| suits(idle));
+            slot.connection = suited.map(|at| state.idle.remove(at));
+            state.open -= usize::from(suited.is_some());
+            if slot.generation == state.generation && state.open < state.kept() && state.may_connect() {
+                state.open += 1;
+                state.take_back(old);
+                slot.pool.serve(&mut state);
+            }
+        }
+        let slot = match slot.into_lease() {
+            Ok(lease) => return Ok(lease),
+            Err(empty) => empty,
+        };
+        let connection = connect.await?;
+        let mut state = slot.pool.state.lock();
+        state.remotes.retain(|remote| remote.strong_count() > 0);
+        state.remotes.push(Arc::downgrade(connection.remote()));
+        drop(state);
+        Ok(slot.fill(connection))
+    }
+
     /// Stops counting a pinned connection against the pool's size.
     pub fn set_aside(&mut self) {
         let kind = SlotKind::Pinned(self.pid());

@@ -56,6 +56,14 @@ enum InputState {
 
 /// Returns the command tag.
 pub async fn load(plan: &CopyIn, execution: &mut Execution<'_>, client: &mut dyn CopyStream) -> Result<String> {
+    let is_off_clock = execution.txn.clock().shard().is_some_and(|shard| shard != ShardId::HOME);
+    let plan = match &plan.with_given_clock {
+        Some(Ok(plan)) if is_off_clock => plan,
+        Some(Err(refusal)) if is_off_clock && !execution.txn.clock().move_to(ShardId::HOME) => {
+            return Err(refusal.clone());
+        }
+        _ => plan,
+    };
     let mut load = Load::new(plan, execution.txn);
     if let Some(response) = unless_gone(client, load.start()).await? {
         send_copy_in_response(plan, &response, client.out());
@@ -83,11 +91,8 @@ fn send_copy_in_response(plan: &CopyIn, response: &[u8], out: &mut BytesMut) {
 impl<'p, 't> Load<'p, 't> {
     fn new(plan: &'p CopyIn, txn: &'t mut Transaction) -> Self {
         let options = &plan.options;
-        let major = txn
-            .settings()
-            .given_or_reported("server_version")
-            .and_then(|version| version.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok());
-        let end_marker = if major >= Some(18) { EndMarker::Since18 } else { EndMarker::Before18 };
+        let end_marker =
+            if txn.settings().server_version() >= Some(18) { EndMarker::Since18 } else { EndMarker::Before18 };
         let columns = plan.types.len() - plan.fill.names.len();
         let has_header = options.header || options.format == Format::Binary;
         Self {
@@ -191,7 +196,7 @@ impl<'p, 't> Load<'p, 't> {
 
     /// Finds the complete rows in the data. Returns whether more can follow.
     fn scan(&mut self, input: InputState) -> Result<InputState> {
-        if matches!(self.plan.placement, Placement::Home) {
+        if self.plan.is_passed_through() {
             self.sinks.push_raw(&self.data.split());
             return Ok(input);
         }

@@ -6,16 +6,26 @@ use super::encode::put_field;
 use crate::shard_rows::ShardRows;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::type_oid;
 use shardwire_base::wire::{self, Parameter, backend};
 use shardwire_cluster::connection::Request;
+use shardwire_planner::clock;
 use shardwire_planner::copy::{CopyIn, Format};
+use shardwire_sql::lexer::OwnedStatement;
 use shardwire_txn::transaction::Transaction;
 
 /// For each of `count` rows, the encoded defaults that are put before the client's fields.
 pub async fn prefixes(plan: &CopyIn, txn: &mut Transaction, count: usize) -> Result<Vec<Vec<u8>>> {
     let format = if plan.options.format == Format::Binary { wire::Format::Binary } else { wire::Format::Text };
-    let parameters = &[Parameter::text(count.to_string())];
-    let request = Request { parameters, result_formats: &[format], ..Request::new(&plan.fill.sql) };
+    let (mut parameters, mut types) = (vec![Parameter::text(count.to_string())], vec![type_oid::INT8]);
+    let is_off_clock = txn.clock().shard().is_some_and(|shard| shard != ShardId::HOME);
+    let pinned = clock::pin(&OwnedStatement::new(&plan.fill.sql)?.statement(), 2).filter(|_| is_off_clock);
+    if pinned.is_some() {
+        parameters.extend(txn.clock_parameters().await?);
+        types.extend(clock::TYPES);
+    }
+    let sql = pinned.as_deref().unwrap_or(&plan.fill.sql);
+    let request = Request { sql, types: &types, parameters: &parameters, result_formats: &[format] };
     let mut rows = ShardRows::open(txn, ShardId::HOME, &request, false).await?;
     let mut prefixes = Vec::with_capacity(count);
     while let Some(row) = rows.next(txn).await? {

@@ -91,7 +91,7 @@ impl<'p> RowRouter<'p> {
                 if matches!(verdict, Verdict::Unplaced) { Err(key.column.unplaced()) } else { Ok(()) }
             }
             None => {
-                self.topology.map.all_shards().iter().for_each(|shard| self.queue(shard, line, sinks));
+                self.plan.shards(&self.topology.map).iter().for_each(|shard| self.queue(shard, line, sinks));
                 Ok::<_, Error>(())
             }
         };

@@ -95,7 +95,9 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
 pub async fn announce(txn: &mut Transaction, objects: &[Oid]) -> Result<()> {
     let topology = txn.topology().clone();
     // The log's ids come from a sequence, whose value `lastval` must not show to the client.
-    txn.connection(ShardId::HOME)?.sequence_owner = SequenceOwner::Unknown;
+    let home = txn.connection(ShardId::HOME)?;
+    home.close_draws();
+    home.sequence_owner = SequenceOwner::Unknown;
     txn.query(ShardId::HOME, OBJECTS_CHANGED, &[topology.secret.expose(), &oid_array(objects)]).await.map(drop)
 }
 

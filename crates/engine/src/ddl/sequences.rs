@@ -11,7 +11,7 @@ use shardwire_base::wire::{Parameter, backend};
 use shardwire_catalog::phrases::QualifiedName;
 use shardwire_catalog::sequences::{Position, PreviousLayout, SequenceLayout};
 use shardwire_catalog::{Catalog, Oid, Relation, RelationKind, TableColumn};
-use shardwire_cluster::connection::Request;
+use shardwire_cluster::connection::{Request, SequenceOwner};
 use shardwire_planner::ddl::{DumpQuery, SetSequence};
 use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
@@ -213,6 +213,9 @@ async fn positions(txn: &mut Transaction, sequence: &Relation) -> Result<Vec<Pos
 
 async fn run_all(txn: &mut Transaction, shard: ShardId, statements: impl IntoIterator<Item = String>) -> Result<()> {
     let connection = txn.connection(shard)?;
+    // `setval` also sets `currval`, which must not show the router's own values to a client.
+    connection.close_draws();
+    connection.sequence_owner = SequenceOwner::Unknown;
     statements.into_iter().for_each(|sql| connection.run(&sql));
     connection.replies().await.map(drop)
 }

@@ -62,7 +62,7 @@ impl Run<'_> {
                 return source.finish(txn).await.map(|()| None);
             }
             source.pause(txn).await?;
-            self.check_time(txn).await?;
+            txn.cancel_handle().check()?;
             receiver.spool_larger_parts(&mut self.spools, txn).await?;
         }
         source.finish(txn).await?;

@@ -4,13 +4,9 @@ use super::Binding;
 use super::run::{Run, ShardStatement};
 use super::staging::Spools;
 use crate::budget::Budget;
-use crate::shard_rows::ShardRows;
-use shardwire_base::access::Access;
-use shardwire_base::error::{Error, Result};
+use shardwire_base::error::Result;
 use shardwire_base::placement::ShardSet;
-use shardwire_base::wire::{Format, Parameter, backend};
-use shardwire_cluster::connection::Request;
-use shardwire_planner::{self as planner, Finish};
+use shardwire_planner::Finish;
 use shardwire_txn::transaction::Transaction;
 
 /// A write with the rows that it reads. They stay charged to the budget until this is dropped.
@@ -39,15 +35,4 @@ pub async fn gather(finish: &Finish, txn: &mut Transaction, binding: Binding<'_>
     run.exchanges(&shards, txn).await?;
     let (statement, shards) = (run.statement(&steps.root, run.site, "ALL")?, run.shards(&steps.root, &topology.map));
     Ok(Gathered { statement, shards, _budget: run.budget.clone(), spools: run.into_spools() })
-}
-
-/// The values for [`planner::clock::pin`], from the first shard that the transaction holds.
-pub async fn clock(txn: &mut Transaction) -> Result<[Parameter; 2]> {
-    let shard = txn.join_any(Access::Read).await?;
-    let request = Request { result_formats: &[Format::Binary], ..Request::new(planner::clock::QUERY) };
-    let mut rows = ShardRows::open(txn, shard, &request, false).await?;
-    let row = rows.next(txn).await?.unwrap_or_default();
-    rows.finish(txn).await?;
-    let values = backend::row_values(&row)?.map(|value| Ok(Parameter::binary(value?.unwrap_or_default().to_vec())));
-    values.collect::<Result<Vec<_>>>()?.try_into().map_err(|_| Error::protocol("a shard did not tell the time"))
 }

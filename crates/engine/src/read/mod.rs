@@ -27,7 +27,7 @@ pub use self::arrays::Arrays;
 pub use self::carried::{Carrier, Staged};
 pub use self::exact_text::check_settings;
 use self::fan_out::{FanOut, ShardQuery};
-pub use self::gather::{Gathered, clock, gather};
+pub use self::gather::{Gathered, gather};
 use self::merge::Merger;
 use self::run::Run;
 pub use self::run::{MOST_PARAMETERS, ShardStatement};

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rand::seq::IteratorRandom;
 
@@ -10,7 +9,7 @@ use super::carried::Staged;
 use super::search::searched;
 use super::staging::{Input, Spools};
 use super::trace::Trace;
-use super::{Binding, ReadRows, RowSource, clock};
+use super::{Binding, ReadRows, RowSource};
 use crate::budget::Budget;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
@@ -37,9 +36,6 @@ pub(super) struct Run<'s> {
     pub site: ShardId,
     pub inputs: BTreeMap<usize, Input>,
     pub spools: Spools,
-    started: Instant,
-    /// The client's `statement_timeout`, once it has been asked for.
-    timeout: Option<Duration>,
 }
 
 /// A fragment as one shard is sent it.
@@ -79,8 +75,6 @@ impl<'s> Run<'s> {
             site: ShardId::HOME,
             inputs: BTreeMap::new(),
             spools: Spools::default(),
-            started: Instant::now(),
-            timeout: None,
         }
     }
 
@@ -102,7 +96,7 @@ impl<'s> Run<'s> {
             txn.query(self.site, check, &[]).await?;
         }
         if self.steps.reads_clock {
-            self.parameters.extend(clock(txn).await?);
+            self.parameters.extend(txn.clock_parameters().await?);
             self.types.extend(planner::clock::TYPES);
         }
         for (&number, exchange) in &self.steps.exchanges {
@@ -111,7 +105,7 @@ impl<'s> Run<'s> {
                 false => Box::pin(self.exchange(exchange, txn)).await?,
             };
             self.inputs.insert(number, input);
-            self.check_time(txn).await?;
+            txn.cancel_handle().check()?;
         }
         Ok(())
     }
@@ -151,23 +145,6 @@ impl<'s> Run<'s> {
             }
         });
         ShardStatement { sql, parameters, types }.finished(&self.staged)
-    }
-
-    /// A shard times each step by itself, so the router must time them together. No reply may be in flight.
-    pub async fn check_time(&mut self, txn: &mut Transaction) -> Result<()> {
-        /// A statement that is quicker than this is spared the question.
-        const UNTIMED: Duration = Duration::from_millis(50);
-        const TIMEOUT: &str = "SELECT pg_catalog.date_part('epoch', pg_catalog.current_setting('statement_timeout')::pg_catalog.interval)";
-        txn.cancel_handle().check()?;
-        if self.timeout.is_none() && self.started.elapsed() > UNTIMED {
-            let seconds = txn.query(self.site, TIMEOUT, &[]).await?.value().and_then(|seconds| seconds.parse().ok());
-            self.timeout =
-                Some(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or_default());
-        }
-        if self.timeout.is_some_and(|timeout| !timeout.is_zero() && self.started.elapsed() > timeout) {
-            return Err(Error::new(sqlstate::QUERY_CANCELED, "canceling statement due to statement timeout"));
-        }
-        Ok(())
     }
 
     pub fn rows(&self, source: RowSource) -> ReadRows {

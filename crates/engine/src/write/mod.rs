@@ -302,7 +302,7 @@ impl WriteParameters {
 
     async fn read_clock(&mut self, txn: &mut Transaction) -> Result<()> {
         if let Some(at) = self.unread_clock.take() {
-            let clock = read::clock(txn).await?;
+            let clock = txn.clock_parameters().await?;
             self.parameters.iter_mut().skip(at).zip(clock).for_each(|(parameter, time)| *parameter = time);
         }
         Ok(())

@@ -19,7 +19,6 @@ pub(super) async fn run(
     values: &mut WriteParameters,
     formats: Vec<Format>,
 ) -> Result<WrittenRows> {
-    let was_unjoined = txn.participants().is_empty();
     let computed = computed_keys(split, txn, values).await?;
     let map = &txn.topology().map;
     let placed = split.place(&values.arguments(), &computed, map);
@@ -29,11 +28,6 @@ pub(super) async fn run(
         by_shard.entry(shard.unwrap_or_else(|| split.key.judge(map))).or_default().push(row);
     }
     txn.join(&by_shard.keys().copied().collect::<ShardSet>(), Access::Write).await?;
-    if was_unjoined && !computed.is_empty() && txn.in_block() {
-        // The keys came from `nextval` on another connection. On these, `currval` would return some other client's
-        // value.
-        txn.participants_mut().for_each(|participant| participant.run("DISCARD SEQUENCES"));
-    }
     values.read_clock(txn).await?;
     let share = |(shard, rows): (ShardId, Vec<RoutedRows>)| {
         let text = split.statement(&rows);

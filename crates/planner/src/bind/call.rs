@@ -2,12 +2,13 @@
 
 use super::spread::Spread;
 use super::{Access, Binder};
+use crate::Context;
 use shardwire_base::error::Error;
-use shardwire_catalog::{Behavior, Function, FunctionKind, RelationKind, Volatility};
-use shardwire_sql::lexer::{Kind, OwnedStatement};
+use shardwire_catalog::phrases::QualifiedName;
+use shardwire_catalog::{ANY_SEQUENCE, Behavior, Effects, Function, FunctionKind, Relation, Volatility};
 use shardwire_sql::parse::{Call, Expr, ExprKind, Name};
 
-impl Binder<'_, '_> {
+impl<'a> Binder<'a, '_> {
     /// `argument_depth` is that of the innermost query that the arguments refer to.
     pub fn call(&mut self, call: &Call, args: &[Expr], argument_depth: usize) {
         let Name { schema, name } = &call.name;
@@ -85,13 +86,15 @@ impl Binder<'_, '_> {
         match (name, args) {
             ("set_config", [setting, _, is_local]) if self.view.is_none() => {
                 self.found.set_config_calls.push([constant_token(setting), constant_token(is_local)]);
+                self.found.names_set.push(self.setting_name(setting));
             }
-            ("nextval" | "currval" | "setval", [sequence, ..]) => {
-                self.sequence_call(name, self.is_spread(sequence), at)
-            }
+            ("nextval" | "currval" | "setval", [sequence, ..]) => self.sequence_call(name, Some(sequence), at),
             ("lastval", []) => self.sequence_call(name, None, at),
             _ => {
-                self.found.findings.reads_setting |= name == "current_setting";
+                if let ("current_setting", [setting, ..]) = (name, args) {
+                    self.found.findings.reads_setting = true;
+                    self.found.names_read.push(self.setting_name(setting));
+                }
                 if takes_oids(name) {
                     self.found.home_by_default.push(self.site(at));
                 }
@@ -102,28 +105,52 @@ impl Binder<'_, '_> {
         true
     }
 
-    fn sequence_call(&mut self, name: &str, is_spread: Option<bool>, at: usize) {
-        self.found.findings.reads_literals |= is_spread.is_some();
-        match (name, is_spread) {
-            (_, Some(false)) => self.pin_to_home(at),
-            ("nextval", _) => self.found.home_by_default.push(self.site(at)),
-            ("setval", _) => self.refuse(Error::refused(
+    fn setting_name(&self, expr: &Expr) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.statement.string(constant_token(expr)?)?).to_lowercase())
+    }
+
+    fn sequence_call(&mut self, name: &str, argument: Option<&Expr>, at: usize) {
+        let sequence = argument.and_then(|argument| self.sequence(argument));
+        let oid = sequence.map_or(ANY_SEQUENCE, |sequence| sequence.oid);
+        self.found.findings.reads_literals |= argument.is_some();
+        // The router brings the client's values to whichever shard runs these.
+        if matches!(name, "currval" | "lastval") && !sequence.is_some_and(Relation::is_temporary) {
+            return self.found.recalled.push(oid);
+        }
+        if name != "currval" {
+            self.found.effects.merge(&Effects::advancing([oid]));
+        }
+        let is_home_only = |found: &Relation| found.sequence.is_some() && !found.is_spread();
+        match name {
+            _ if sequence.is_some_and(|sequence| !sequence.is_spread()) => self.pin_to_home(at),
+            "nextval" if sequence.is_none() && self.context.catalog.relations().any(is_home_only) => {
+                self.pin_to_home(at)
+            }
+            "nextval" => self.found.home_by_default.push(self.site(at)),
+            _ => self.refuse(Error::refused(
                 "setval inside a larger statement would move the sequence on one shard only",
                 "Compute the value first, then run SELECT setval('sequence', value) by itself.",
             )),
-            _ => self.found.findings.recalls_sequence = true,
         }
     }
 
-    /// Whether every shard draws from the sequence that a literal names.
-    fn is_spread(&self, sequence: &Expr) -> Option<bool> {
-        let text = self.statement.string(constant_token(sequence)?)?;
-        let owned = OwnedStatement::new(str::from_utf8(&text).ok()?).ok()?;
-        let words = owned.statement();
-        let last = words.tokens.len().checked_sub(1).filter(|&last| words.kind(last) != Some(Kind::Integer))?;
-        let schema = last.checked_sub(2).and_then(|at| words.name(at));
-        let found = self.context.catalog.relation(schema.as_deref(), &words.name(last)?, self.context.search_path)?;
-        Some(found.kind == RelationKind::Sequence { is_spread: true })
+    /// The sequence that a literal names, or that `pg_get_serial_sequence` of two literals does.
+    fn sequence(&self, expr: &Expr) -> Option<&'a Relation> {
+        let Context { catalog, search_path, .. } = self.context;
+        let text = |expr| self.statement.string(constant_token(expr)?);
+        let relation = |expr| {
+            let name = QualifiedName::parse(&text(expr)?)?;
+            catalog.relation(name.schema.as_deref(), &name.name, search_path)
+        };
+        match (&expr.kind, &expr.args[..]) {
+            (ExprKind::Call(call), [table, column]) if call.name.is_built_in("pg_get_serial_sequence") => {
+                let (table, column) = (relation(table)?, text(column)?);
+                let owner = (table.oid, table.columns.iter().find(|own| own.name.as_bytes() == &*column)?.number);
+                catalog.relations().find(|found| found.sequence.is_some_and(|options| options.owner == Some(owner)))
+            }
+            (ExprKind::Cast(_), [inner]) if matches!(inner.kind, ExprKind::Call(_)) => self.sequence(inner),
+            _ => relation(expr),
+        }
     }
 }
 

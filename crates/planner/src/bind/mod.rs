@@ -38,7 +38,7 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::KeyType;
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Effects, PolicyCommand, Relation};
+use shardwire_catalog::{Effects, Oid, PolicyCommand, Relation};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Query, Span};
 
@@ -74,6 +74,11 @@ pub struct Analysis<'a> {
     pub settings: Option<SettingBounds<'a>>,
     /// Uses of `ctid` and `tableoid` that would compare one shard's values with another's.
     physical_uses: usize,
+    /// The names that it gives to `set_config` and to `current_setting`. `None` is one that is not a literal.
+    names_set: Vec<Option<String>>,
+    names_read: Vec<Option<String>>,
+    /// The sequences of its calls of `currval` and `lastval`.
+    recalled: Vec<Oid>,
     columns: usize,
     secured_tables: usize,
     /// The heights of the syntax trees of the views that are being bound, added up.
@@ -91,7 +96,7 @@ pub struct Findings {
     pub moves_key: bool,
     /// It has `WHERE CURRENT OF`.
     pub uses_cursor: bool,
-    /// It calls `currval` or `lastval` for a sequence that every shard draws from.
+    /// It calls `currval` or `lastval` for a sequence that it may also advance, on any of its shards.
     pub recalls_sequence: bool,
     /// An outer join or a grouping set may turn any column to NULL.
     pub makes_nulls: bool,
@@ -158,6 +163,7 @@ fn analyze_into<'a>(
     if found.columns > MOST_COLUMNS {
         return Err(too_complex());
     }
+    found.findings.recalls_sequence = found.recalled.iter().any(|&sequence| found.effects.may_advance(sequence));
     found.notes.sort();
     found.scans.sort_by_key(|scan| scan.at);
     found.home.sort_unstable();
@@ -182,7 +188,13 @@ impl Analysis<'_> {
 
     /// Whether it calls `set_config`, and it or a policy may read what that sets.
     pub fn may_read_own_setting(&self) -> bool {
-        !self.set_config_calls.is_empty() && (self.findings.reads_setting || self.secured_tables > 0)
+        let may_be_read = |set: &Option<String>| {
+            let may_be_it = |read: Option<&String>| set.is_none() || read.is_none() || read == set.as_ref();
+            let mut read =
+                self.names_read.iter().map(Option::as_ref).chain(self.effects.settings_read.iter().map(Some));
+            self.secured_tables > 0 || read.any(may_be_it)
+        };
+        self.names_set.iter().any(may_be_read)
     }
 
     pub fn scans_in(&self, span: Span) -> &[Scan<'_>] {

@@ -23,6 +23,9 @@ pub struct CopyIn {
     pub placement: Placement,
     pub fill: Fill,
     pub effects: Effects,
+    /// For a table of the home shard whose defaults read the clock: the plan for when another shard has the
+    /// transaction's time.
+    pub with_given_clock: Option<Result<Box<CopyIn>>>,
 }
 
 #[derive(Debug)]
@@ -74,13 +77,36 @@ pub(super) fn plan(
         placement: Placement::Home,
         fill: Fill::default(),
         effects: table.map(effects).unwrap_or_default(),
+        with_given_clock: None,
     };
     if let Some(refusal) = table.and_then(catalog_write_refusal).filter(|_| context.map.shard_count() > 1) {
         return Err(refusal);
     }
-    let Some(table) = table.filter(|table| table.distribution != Distribution::Unsharded) else {
-        return table.map_or(Ok(()), check_view).map(|()| plan);
-    };
+    let Some(table) = table else { return Ok(plan) };
+    if table.distribution != Distribution::Unsharded {
+        return plan_rows(plan, statement, copy, table, listed, context);
+    }
+    check_view(table)?;
+    let is_omitted = |column: &&TableColumn| listed.is_some_and(|listed| !listed.contains(&column.name));
+    if table.columns.iter().filter(is_omitted).any(reads_clock) {
+        let (table_name, sql, effects) = (plan.table.clone(), plan.sql.clone(), plan.effects.clone());
+        let (options, types, placement, fill) =
+            (Options::new(&copy.options)?, Vec::new(), Placement::Home, Fill::default());
+        let start = CopyIn { table: table_name, sql, options, types, placement, fill, effects, with_given_clock: None };
+        plan.with_given_clock = Some(plan_rows(start, statement, copy, table, listed, context).map(Box::new));
+    }
+    Ok(plan)
+}
+
+/// Completes a plan for which the router must read the rows.
+fn plan_rows(
+    mut plan: CopyIn,
+    statement: &Statement,
+    copy: &Copy,
+    table: &Relation,
+    listed: Option<&[String]>,
+    context: &Context,
+) -> Result<CopyIn> {
     check_is_on_client(copy)?;
     if let Some(option) = plan.options.needs_one_server {
         return Err(Error::refused(
@@ -115,6 +141,7 @@ pub(super) fn plan(
                 columns.get(position).is_some_and(|key| key.not_null) && !table.has_triggers(WriteCommand::Insert);
             Placement::ByKey(KeyField { column, position, screens_null: may_skip && rejects_null })
         }
+        None if table.distribution == Distribution::Unsharded => Placement::Home,
         None => {
             check_copies_stay_equal(copy, table, &given, &plan.options, context)?;
             Placement::Everywhere(Copies::of(table))
@@ -126,6 +153,7 @@ pub(super) fn plan(
 fn needs_filling(table: &Relation, column: &TableColumn) -> bool {
     let varies = match table.key() {
         Some((_, key)) => key.name == column.name || reads_clock(column) || needs_home(column),
+        None if table.distribution == Distribution::Unsharded => reads_clock(column),
         None => column.default_behavior.volatility != Volatility::Immutable,
     };
     varies && column.generated != Generated::Expression
@@ -186,6 +214,11 @@ fn check_copies_stay_equal(
 }
 
 impl CopyIn {
+    /// Whether the data goes to its shard unread.
+    pub fn is_passed_through(&self) -> bool {
+        matches!(self.placement, Placement::Home) && self.fill.names.is_empty()
+    }
+
     pub fn shards(&self, map: &ShardMap) -> ShardSet {
         match &self.placement {
             Placement::Home => ShardSet::one(ShardId::HOME),

@@ -9,6 +9,7 @@ mod dump;
 mod fill;
 mod procedure;
 mod sequence;
+mod sequence_views;
 mod server;
 mod targets;
 
@@ -125,7 +126,7 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
         route.alters_defaults = ddl.alters_defaults;
     }
     let has_parameters = statement.tokens.iter().any(|token| token.kind == lexer::Kind::Parameter);
-    route.describable = has_parameters || statement.is_any(0, "select call");
+    route.describable = has_parameters || statement.is_any(0, "select with call");
     route.reads_literals = true;
     Ok(route)
 }
@@ -172,6 +173,11 @@ fn parse(statement: &Statement) -> Result<Utility> {
 
 /// The few queries that act on the schema, or on sequences. A look at the tokens spares all others a second parse.
 fn query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
+    special_query(statement, context)
+        .or_else(|| Some(Ok(Action::Dump(sequence_views::plan(statement, context)?).into())))
+}
+
+fn special_query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
     let is_special =
         sequence::may_set(statement) || dump::is_known(statement) || procedure::may_call(statement, context);
     if !(statement.is_word(0, "select") && is_special || fill::may_select_into(statement)) {

@@ -9,11 +9,13 @@ use crate::ExplainFormat;
 use crate::bind::{self, Analysis, Literals};
 use crate::explain_options::ExplainOptions;
 use crate::footprint::Footprint;
+use crate::rewrite::SessionNeeds;
 use crate::route::{AssumedType, Choice, Route};
 use crate::value::{Form, Source, declared_type};
 use crate::{Context, Destination, SettingRoute, ddl};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_catalog::Effects;
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{self, Body, ExprKind, Query, Span};
 
@@ -61,10 +63,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     let Analysis { findings, access, mut effects, refusal, set_config_calls, .. } = analysis;
     effects.unknown_settings |= !set_config_calls.is_empty();
     let colos = footprint.colos();
-    let needs_plan = refusal.is_some()
-        || findings.writes_reference
-        || findings.uses_cursor
-        || (findings.recalls_sequence && colos == 0);
+    let needs_plan = refusal.is_some() || findings.writes_reference || findings.uses_cursor;
     let mut assumed = assumed_types(statement, &footprint, context);
     let mut by_settings = None;
     if may_follow_settings && !needs_plan && context.map.shard_count() > 1 {
@@ -81,6 +80,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     Ok(Route {
         access,
         effects,
+        needs: SessionNeeds::default(),
         only_settings: only_sets(&query),
         unknown_names: findings.unknown_names,
         describable: true,
@@ -130,5 +130,10 @@ fn only_sets(query: &Query) -> bool {
 pub fn with_session_effects(mut route: Route, statement: &Statement, context: &Context) -> Route {
     let left = session_effects::of(statement, &route, context);
     route.effects.merge(&left);
+    if route.effects.unknown_settings && route.set_config_calls.is_empty() {
+        // Code computes the names, and no catalog lists custom settings. These are the ones that other code would miss.
+        route.effects.merge(&Effects { settings: context.catalog.settings_read(), ..Effects::default() });
+    }
+    route.needs = SessionNeeds::of(statement, context);
     route
 }

@@ -1,15 +1,18 @@
 //! Writes into the statement the defaults that no shard may fill in by itself: the key, since it picks the shard; the
 //! time, since a statement has only one; and what only the home shard can compute.
 
-use super::Planner;
 use super::subject::Subject;
 use super::text;
+use super::text::Parsed;
+use super::{Planner, Write};
+use crate::Context;
 use crate::splice::Edits;
 use crate::write_target::{needs_home, reads_clock};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
-use shardwire_catalog::{Generated, TableColumn};
-use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction, Query};
+use shardwire_catalog::{Generated, TableColumn, WriteCommand};
+use shardwire_sql::lexer::Statement;
+use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction};
 use shardwire_sql::quote;
 
 pub(super) fn default_sql(column: &TableColumn) -> String {
@@ -26,34 +29,60 @@ struct Speller<'a> {
 
 impl Planner<'_, '_> {
     pub(super) fn spell_out_defaults(&mut self, subject: &Subject, wanted: Vec<&TableColumn>) -> Result<Edits> {
-        if wanted.is_empty() {
-            return Ok(Edits::default());
-        }
-        let mut speller = Speller { subject, wanted, edits: Edits::default() };
-        match &subject.change.action {
-            Action::Insert { columns, source, upsert } => {
-                let at = subject.source_span().start;
-                match (subject.rows(), source) {
-                    (Some(rows), _) => speller.values(columns, at, rows),
-                    (None, None) => speller.default_values(),
-                    (None, Some(_)) if !columns.is_empty() => speller.query(columns, columns.len()),
-                    (None, Some(source)) => speller.query(columns, self.width(subject, source)?),
-                }
-                upsert.iter().for_each(|upsert| speller.assignments(&upsert.set));
-            }
-            Action::Update { set, .. } => speller.assignments(set),
-            Action::Delete { .. } => {}
-            Action::Merge { arms, .. } => arms.iter().for_each(|arm| speller.merge_action(&arm.action)),
-        }
-        Ok(speller.edits)
+        spell_out(subject, wanted, || Ok(self.columns(&subject.source_sql())?.len()))
     }
+}
 
-    fn width(&mut self, subject: &Subject, source: &Query) -> Result<usize> {
-        match subject.analysis.notes.queries.get(&source.span).filter(|note| !note.fields.is_open) {
-            Some(note) => Ok(note.fields.list.len()),
-            None => Ok(self.columns(&subject.source_sql())?.len()),
+impl Write {
+    /// For a statement on a shard whose clock is not the transaction's. `None` if no default there reads the clock.
+    pub(crate) fn spell_out_clock_defaults(statement: &Statement, context: &Context) -> Result<Option<String>> {
+        if !(0..statement.tokens.len()).any(|at| statement.is_any(at, "insert default")) || statement.is_word(0, "copy")
+        {
+            return Ok(None);
         }
+        let (parsed, mut edits) = (Parsed::new(statement.sql())?, Edits::default());
+        let analysis = parsed.analyze(context)?;
+        for query in parsed.changes() {
+            let subject = Subject::new(&parsed, &analysis, query, context)?;
+            let refusal = || {
+                let message = format!("a default of {} would read another now() than the transaction's", subject.table);
+                Error::refused(message, "Name the table and its columns in the INSERT.")
+            };
+            if subject.commands().contains(&WriteCommand::Insert) && subject.hidden.iter().copied().any(reads_clock) {
+                return Err(refusal());
+            }
+            let given = subject.target.columns.iter().filter(|column| column.generated != Generated::Expression);
+            edits.extend(spell_out(&subject, given.filter(|column| reads_clock(column)).collect(), || Err(refusal()))?);
+        }
+        Ok((!edits.is_empty()).then(|| edits.apply(&parsed.statement())))
     }
+}
+
+/// `ask_width` gives the number of columns of the source, where the catalog does not tell.
+fn spell_out(subject: &Subject, wanted: Vec<&TableColumn>, ask_width: impl FnOnce() -> Result<usize>) -> Result<Edits> {
+    if wanted.is_empty() {
+        return Ok(Edits::default());
+    }
+    let mut speller = Speller { subject, wanted, edits: Edits::default() };
+    match &subject.change.action {
+        Action::Insert { columns, source, upsert } => {
+            let at = subject.source_span().start;
+            match (subject.rows(), source) {
+                (Some(rows), _) => speller.values(columns, at, rows),
+                (None, None) => speller.default_values(),
+                (None, Some(_)) if !columns.is_empty() => speller.query(columns, columns.len()),
+                (None, Some(source)) => {
+                    let note = subject.analysis.notes.queries.get(&source.span).filter(|note| !note.fields.is_open);
+                    speller.query(columns, note.map_or_else(ask_width, |note| Ok(note.fields.list.len()))?)
+                }
+            }
+            upsert.iter().for_each(|upsert| speller.assignments(&upsert.set));
+        }
+        Action::Update { set, .. } => speller.assignments(set),
+        Action::Delete { .. } => {}
+        Action::Merge { arms, .. } => arms.iter().for_each(|arm| speller.merge_action(&arm.action)),
+    }
+    Ok(speller.edits)
 }
 
 impl<'a> Speller<'a> {

@@ -5,6 +5,7 @@ mod plan_run;
 mod position;
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use foldhash::HashMap;
 
@@ -16,6 +17,9 @@ use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_base::wire::{Column, Parameter};
+use shardwire_planner::Arguments;
+use shardwire_sql::command::Declare;
+use shardwire_sql::lexer::{OwnedStatement, Statement};
 
 pub struct Portal {
     /// Compared with a savepoint's serial, this tells whether `ROLLBACK TO` closes the portal.
@@ -54,6 +58,7 @@ pub struct Relayed {
 }
 
 /// A statement with its parameters and result formats.
+#[derive(Clone)]
 pub struct BoundStatement {
     pub prepared: Arc<Prepared>,
     pub parameters: Vec<Parameter>,
@@ -61,6 +66,17 @@ pub struct BoundStatement {
 }
 
 impl BoundStatement {
+    #[inline]
+    pub fn arguments<'a>(&'a self, statement: &'a Statement<'a>) -> Arguments<'a> {
+        Arguments { statement, parameters: &self.parameters, types: self.prepared.types() }
+    }
+
+    /// Puts a rewritten statement in place of the client's. The parameters beyond the client's own are texts.
+    pub fn replace(&mut self, source: OwnedStatement, parameters: Vec<Parameter>) {
+        self.prepared = self.prepared.rewritten(source, parameters.len().saturating_sub(self.parameters.len()));
+        self.parameters = parameters;
+    }
+
     /// Checks the numbers of parameters and result formats, as Postgres does at Bind.
     pub fn check_counts(&self, required: usize, columns: Option<&[Column]>) -> Result<()> {
         let (given, formats) = (self.parameters.len(), self.formats.len());
@@ -84,6 +100,15 @@ pub struct Portals {
     named: HashMap<Box<[u8]>, Portal>,
     /// Named portals that may not have started yet.
     pending: Vec<Box<[u8]>>,
+    /// By name, for `pg_cursors`. Some may have been closed since.
+    declared: HashMap<Box<[u8]>, DeclaredCursor>,
+}
+
+pub struct DeclaredCursor {
+    pub declare: Declare,
+    pub text: String,
+    pub created: SystemTime,
+    serial: u64,
 }
 
 impl Portals {
@@ -108,6 +133,21 @@ impl Portals {
             self.pending.push(name.into());
         }
         self.named.insert(name.into(), portal);
+    }
+
+    /// Notes how the portal of this name was declared.
+    pub fn note_declared(&mut self, declare: &Declare, text: &str) {
+        let Some(serial) = self.get(declare.name.as_bytes()).map(|portal| portal.serial) else { return };
+        if self.declared.len() >= 2 * self.named.len() {
+            self.declared.retain(|name, _| self.named.contains_key(name));
+        }
+        let cursor = DeclaredCursor { declare: declare.clone(), text: text.into(), created: SystemTime::now(), serial };
+        self.declared.insert(declare.name.as_bytes().into(), cursor);
+    }
+
+    pub fn declared(&self) -> impl Iterator<Item = (&Portal, &DeclaredCursor)> {
+        let open = self.declared.iter().filter_map(|(name, cursor)| Some((self.named.get(name)?, cursor)));
+        open.filter(|(portal, cursor)| portal.serial == cursor.serial)
     }
 
     pub fn check_free(&self, name: &[u8], limit: usize) -> Result<()> {

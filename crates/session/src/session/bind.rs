@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Session;
 use super::dispatch::{Dispatch, Timing};
+use super::rewriting::Running;
 use crate::long_statements::LONG_TOKENS;
 use crate::portal::{BoundStatement, PlanRun, Portal, PortalLife, PortalState, Relayed, RunContext};
 use crate::prepared::{Prepared, changed_result};
@@ -115,13 +116,14 @@ impl Session {
         let Dispatch::Relay(shard, chosen_by) = self.dispatch(route, &arguments, timing).await? else {
             return Ok(PortalState::Distributed(Box::pin(self.plan_run(bound, routed.route)).await?));
         };
-        let relayed = self.relay_bind(shard, name, &bound, routed.key, action).await?;
-        Ok(PortalState::Relayed(Relayed {
-            session_effects: SessionEffects::of(route, &arguments),
-            incidental: route.only_settings,
-            chosen_by,
-            ..relayed
-        }))
+        let (session_effects, mut key) = (SessionEffects::of(route, &arguments), routed.key);
+        let running = if key.is_some() { Running::Prepared(shard) } else { Running::Relayed(shard) };
+        if let Some(rewritten) = self.rewrite(route, &arguments, running).await? {
+            bound.replace(rewritten.source, rewritten.parameters);
+            key = bound.prepared.remember_route(Arc::clone(route), &self.txn).key;
+        }
+        let relayed = self.relay_bind(shard, name, &bound, key, action).await?;
+        Ok(PortalState::Relayed(Relayed { session_effects, incidental: route.only_settings, chosen_by, ..relayed }))
     }
 
     async fn replace_statement(&mut self, prepared: &mut Arc<Prepared>, successor: Arc<Prepared>) -> Result<()> {

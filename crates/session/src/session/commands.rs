@@ -55,6 +55,11 @@ impl Session {
                 self.use_shards(&ShardSet::default(), statement, None).await?;
             }
         }
+        // From version 18 on, the later statements of a pipeline are in a block, like those of one message.
+        let needs_block = matches!(command, Command::Declare(_) | Command::Set { local: true, .. });
+        if needs_block && self.batch.is_pipeline && self.txn.settings().server_version() >= Some(18) {
+            self.txn.begin_implicit();
+        }
         let tag = match command {
             Command::Commit { chain } => self.end_block(true, *chain).await?,
             Command::Rollback { chain } => self.end_block(false, *chain).await?,
@@ -87,7 +92,7 @@ impl Session {
             }
             Command::Discard(what) => self.discard(*what).await?,
             Command::Prepare { name, types, body } => self
-                .sql_prepare(name, statement.slice(types.clone()), statement.slice(body.clone()))
+                .sql_prepare(name, statement.slice(types.clone()), statement.slice(body.clone()), statement.text)
                 .await
                 .map(|()| "PREPARE")?,
             Command::Deallocate(name) => self.deallocate(name.as_deref())?,
@@ -169,7 +174,6 @@ impl Session {
             Discard::Plans => "DISCARD PLANS",
             Discard::Sequences => {
                 self.txn.forget_sequence_values();
-                self.txn.participants_mut().for_each(|participant| participant.discard_sequences());
                 "DISCARD SEQUENCES"
             }
             Discard::Temporary => self.txn.clear_pinned("DISCARD TEMP").await.map(|()| "DISCARD TEMP")?,

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::Session;
 use super::dispatch::{Dispatch, Timing};
+use super::rewriting::Running;
 use crate::portal::{self, BoundStatement, PlanRun, Portal, PortalLife, PortalState, Relayed};
 use crate::prepared::{Naming, Prepared};
+use crate::session_effects::SessionEffects;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
@@ -52,13 +54,22 @@ impl Session {
                     PortalState::Distributed(run)
                 }
                 Dispatch::Relay(shard, _) => {
+                    let arguments = Arguments { statement: &query, parameters, types };
+                    SessionEffects::check_cursor(&route, self.txn.catalog())?;
+                    let (sql, parameters) = match self.rewrite(&route, &arguments, Running::Relayed(shard)).await? {
+                        Some(it) => {
+                            let head = statement.slice(0..declare.query.start);
+                            (format!("{head} {}", it.source.statement().text), it.parameters)
+                        }
+                        None => (statement.sql().to_owned(), parameters.to_vec()),
+                    };
                     let participant = self.txn.participant(shard)?;
                     participant.expect(&route.effects);
                     if declare.hold {
                         participant.expect_held_cursor();
                         participant.unpreparable = true;
                     }
-                    participant.send(&Request { sql: statement.sql(), types, parameters, result_formats: &[] });
+                    participant.send(&Request { sql: &sql, types, parameters: &parameters, result_formats: &[] });
                     self.socket.unless_gone(participant.settle()).await?;
                     PortalState::Relayed(Relayed {
                         shard,
@@ -71,6 +82,7 @@ impl Session {
             };
         let life = if declare.hold { PortalLife::HeldOnCommit } else { PortalLife::Transaction };
         self.add_portal(declare.name.as_bytes(), life, state);
+        self.portals.note_declared(declare, statement.text);
         Ok(())
     }
 

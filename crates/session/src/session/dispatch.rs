@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::rewriting::Running;
 use super::{Purpose, Session};
 use crate::guards;
 use crate::portal::{BoundStatement, PlanRun};
@@ -71,9 +72,12 @@ impl Session {
             destination = Box::pin(self.destination_by_settings(route, arguments)).await?;
             chosen_by = Some(self.txn.settings().fingerprint);
         }
-        self.txn.expect_sequence_use(&route.effects, route.colos > 0);
         if destination != Destination::Distributed {
             guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
+        }
+        self.suspend_idle_timers().await?;
+        if self.txn.expect_only_settings(route.only_settings) {
+            Box::pin(self.release_incidental()).await?;
         }
         if destination != Destination::Distributed
             && (route.uses_view || self.txn.keeps_snapshots())
@@ -81,15 +85,21 @@ impl Session {
         {
             return Ok(Dispatch::Distribute);
         }
-        if route.effects.reads_currval {
-            Box::pin(self.join_for_currval(destination, route)).await?;
-        }
         let shard = match destination {
+            // Code that calls `currval` sees only the values of its own connection.
+            Destination::Anywhere if route.effects.reads_currval && !route.needs.currval => {
+                self.txn.shard_of_last_nextval()
+            }
+            Destination::Anywhere if route.needs.clock => self.txn.clock().shard(),
             Destination::Anywhere => None,
             Destination::Shard(shard) => Some(shard),
             Destination::Distributed => return Ok(Dispatch::Distribute),
         };
+        self.txn.expect_sequence_use(&route.effects, route.needs.currval, true);
         let participant = self.relay_to(shard, route.access).await?;
+        if route.effects.unknown_settings {
+            participant.expect_settings(route.set_config_calls(arguments).into_iter().filter_map(|(name, _)| name));
+        }
         if route.only_settings {
             // Settings can be replayed elsewhere, so the transaction need not keep the connection for them.
             participant.settings = None;
@@ -142,14 +152,11 @@ impl Session {
         Ok(destination)
     }
 
-    async fn join_for_currval(&mut self, destination: Destination, route: &Route) -> Result<()> {
-        let shard = match destination {
-            Destination::Shard(shard) => Some(shard),
-            _ if route.colos == 0 => None,
-            _ => return Ok(()),
-        };
+    async fn release_incidental(&mut self) -> Result<()> {
         self.drain().await?;
-        self.socket.unless_gone(self.txn.join_for_currval(shard)).await
+        self.batch.relaying = None;
+        self.keep_participants_of_portals()?;
+        self.txn.end_batch().await
     }
 
     /// Plans a statement over several shards, and makes the checks that Postgres makes at Bind.
@@ -159,14 +166,14 @@ impl Session {
         if route.uses_view {
             route = self.route(&bound.prepared.statement(), bound.prepared.types()).await?;
         }
-        let mut run = self.planned(bound, Arc::clone(&route)).await?;
+        let mut run = self.planned(&bound, Arc::clone(&route)).await?;
         // The first check may give up its locks. After the second they are held, so the next plan stays right.
         for is_retry in [false, true] {
             if self.prepare_plan(&run, &route, is_retry).await? {
                 break;
             }
-            route = self.route(&run.bound.prepared.statement(), run.bound.prepared.types()).await?;
-            run = self.planned(run.bound, Arc::clone(&route)).await?;
+            route = self.route(&bound.prepared.statement(), bound.prepared.types()).await?;
+            run = self.planned(&bound, Arc::clone(&route)).await?;
         }
         if std::mem::take(&mut self.batch.parse_owed) {
             self.reply(backend::PARSE_COMPLETE)?;
@@ -184,7 +191,11 @@ impl Session {
         Ok(run)
     }
 
-    async fn planned(&mut self, bound: BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+    async fn planned(&mut self, given: &BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+        let (mut bound, statement) = (given.clone(), given.prepared.statement());
+        if let Some(rewritten) = self.rewrite(&route, &given.arguments(&statement), Running::Planned).await? {
+            bound.replace(rewritten.source, rewritten.parameters);
+        }
         let (statement, types, cache) =
             (bound.prepared.statement(), bound.prepared.types(), &self.service.common.plans);
         let described = match cache.plan(&statement, types, PlanScope::of(&self.txn)) {

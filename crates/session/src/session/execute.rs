@@ -7,6 +7,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::frontend::Subject;
 use shardwire_base::wire::{Format, backend};
 use shardwire_cluster::connection::ReplyAction;
+use shardwire_sql::command::{Command, Direction};
 use shardwire_txn::participant::Participant;
 
 impl Session {
@@ -32,6 +33,8 @@ impl Session {
         if let Some(tag) = self.run_portal(name, max_rows).await? {
             backend::complete(self.socket.out(), &tag);
         }
+        self.batch.is_pipeline = true;
+        self.hand_over_statement_timer().await;
         Ok(())
     }
 
@@ -80,6 +83,14 @@ impl Session {
                 self.portals.put(name, portal);
                 self.check_not_failed(bound.prepared.command.as_ref())?;
                 let command = bound.prepared.command.as_ref().ok_or_else(cannot_run)?;
+                if let Command::Fetch { direction: Direction::Count(count), returns_rows: true, .. } = command
+                    && max_rows > 0
+                    && count.unsigned_abs() > max_rows.into()
+                {
+                    let message =
+                        "a row limit on the Execute of a FETCH is not supported for a cursor over several shards";
+                    return Err(Error::refused(message, "Give the number of rows in the FETCH itself."));
+                }
                 self.hints.commented = bound.prepared.commented_hint()?;
                 self.run_command(command, &bound.prepared.statement(), Some(&bound)).await
             }

@@ -30,6 +30,7 @@ impl Session {
     #[inline]
     pub(super) async fn end_batch(&mut self) -> Result<()> {
         self.batch.relaying = None;
+        self.stop_statement_timer().await;
         match self.txn.block() {
             BlockState::None | BlockState::Implicit => self.commit().await,
             BlockState::Explicit => {
@@ -50,7 +51,7 @@ impl Session {
                 backend::parameter_status(self.socket.out(), name, value);
             }
         }
-        (self.batch.phase, self.batch.turn) = (Phase::Ready, None);
+        (self.batch.phase, self.batch.turn, self.batch.is_pipeline) = (Phase::Ready, None, false);
         if self.is_idle() {
             self.listener.queue_notifications(&mut Context::from_waker(Waker::noop()), &mut self.socket)?;
         }
@@ -63,6 +64,7 @@ impl Session {
     #[inline]
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.batch.relaying = None;
+        self.stop_statement_timer().await;
         self.meter.committing(self.txn.participants());
         if self.portals.has_work_before_commit() {
             let mut cx = RunContext::new(&mut self.txn, &mut self.socket);
@@ -77,6 +79,9 @@ impl Session {
             self.txn.commit().await
         };
         self.portals.end_transaction(committed.is_ok());
+        if let Some(channels) = self.txn.take_listened_channels() {
+            Box::pin(self.listener.listen(channels, &self.service.listeners)).await?;
+        }
         committed.map(|notices| self.socket.pass(notices))
     }
 
@@ -111,6 +116,7 @@ impl Session {
         }
         self.socket.pass(self.txn.take_notices());
         let error = self.txn.explain(error);
+        self.stop_statement_timer().await;
         self.batch.relaying = None;
         self.txn.fail().await?;
         if self.txn.participants().is_empty() && !self.txn.has_savepoint() {

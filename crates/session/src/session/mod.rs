@@ -11,11 +11,14 @@ mod describe;
 mod dispatch;
 mod execute;
 mod finishing;
+mod listings;
 mod parse;
 mod relay;
+mod rewriting;
 mod simple;
 mod snapshots;
 mod sql_prepare;
+mod timeouts;
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
@@ -33,6 +36,7 @@ use super::portal::{Portals, RunContext};
 use super::prepared::Statements;
 use super::service::Service;
 use super::socket::Socket;
+use super::timer::Timer;
 use crate::meter::Meter;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
@@ -56,6 +60,7 @@ pub struct Session {
     listener: Listener,
     /// The settings as last reported to the client in `ParameterStatus` messages.
     reported_settings: Arc<Settings>,
+    idle_timer: Timer,
     meter: Meter,
 }
 
@@ -67,6 +72,10 @@ struct Batch {
     parse_owed: bool,
     /// The message at hand is a simple query.
     is_simple_query: bool,
+    /// An Execute has ended the statement that was being timed, though its shard may still be running it.
+    has_executed: bool,
+    /// A statement has been executed since the last Sync.
+    is_pipeline: bool,
     /// The shard that the last relayed frames went to.
     relaying: Option<ShardId>,
     /// The permits for a very long statement, held until the next `ReadyForQuery` or wait for the client.
@@ -111,6 +120,7 @@ impl Session {
             batch: Batch::default(),
             hints: Hints::default(),
             listener: Listener::default(),
+            idle_timer: Timer::default(),
         }
     }
 
@@ -209,6 +219,12 @@ impl Session {
             self.batch.phase = Phase::InBatch;
             self.meter.start_request();
         }
+        if let Message::Parse { .. } | Message::Bind(_) | Message::Describe(..) | Message::Execute { .. } = message {
+            if std::mem::replace(&mut self.batch.has_executed, matches!(message, Message::Execute { .. })) {
+                self.stop_statement_timer().await;
+            }
+            self.start_statement_timer();
+        }
         if self.batch.parse_owed && !message.binds_unnamed_statement() {
             Box::pin(self.answer_parse()).await?;
         }
@@ -261,7 +277,9 @@ impl Session {
             return Ok(());
         }
         self.batch.turn = None;
+        self.stop_statement_timer().await;
         self.socket.flush().await?;
+        self.start_idle_timer();
         self.socket.shrink_buffers();
         let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };
         self.socket.client_handle().set_activity(activity);
@@ -273,9 +291,13 @@ impl Session {
             if read.is_pending() && activity == Activity::Idle {
                 self.socket.check_idle_termination(cx)?;
             }
+            if read.is_pending() {
+                self.check_idle_timer(cx)?;
+            }
             read
         })
         .await?;
+        self.idle_timer.stop();
         self.socket.client_handle().set_activity(Activity::Active);
         Ok(())
     }

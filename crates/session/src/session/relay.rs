@@ -91,6 +91,7 @@ impl Session {
     #[inline]
     pub(super) async fn relay_query(&mut self, shard: ShardId, sql: &str) -> Result<()> {
         self.txn.participant(shard)?.autocommit(sql);
+        self.hand_over_statement_timer().await;
         self.drain().await.map_err(|error| if self.txn.in_block() { error } else { self.mark_in_doubt(error) })
     }
 

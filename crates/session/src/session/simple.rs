@@ -6,6 +6,7 @@ use bytes::BufMut;
 
 use super::Session;
 use super::dispatch::{Dispatch, Timing};
+use super::rewriting::Running;
 use crate::portal::{BoundStatement, PortalLife, PortalState};
 use crate::prepared::{Naming, Prepared};
 use crate::session_effects::SessionEffects;
@@ -62,6 +63,8 @@ impl Session {
     /// Returns the command tag, unless a shard has sent its own.
     #[inline]
     async fn run_statement(&mut self, statement: &Statement<'_>, sql: &str) -> Result<Option<String>> {
+        self.stop_statement_timer().await;
+        self.start_statement_timer();
         self.meter.statement(statement);
         let command = Command::parse(statement);
         self.check_not_failed(command.as_ref())?;
@@ -79,7 +82,15 @@ impl Session {
         let Dispatch::Relay(shard, _) = self.dispatch(&route, &arguments, Timing::Next).await? else {
             return Box::pin(self.run_distributed(statement, sql, route)).await;
         };
-        self.relay_query(shard, sql).await?;
+        if route.needs.setting_names {
+            // The names are noted only until the transaction ends.
+            self.txn.begin_implicit();
+        }
+        match self.rewrite(&route, &arguments, Running::Relayed(shard)).await? {
+            None => self.relay_query(shard, sql).await?,
+            // A position in the new text would mean nothing in the client's.
+            Some(it) => self.relay_query(shard, it.source.statement().text).await.map_err(|e| e.without_field(b'P'))?,
+        }
         if let Some(session_effects) = SessionEffects::of(&route, &arguments) {
             Box::pin(session_effects.follow(shard, &mut self.txn)).await?;
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Session;
+use super::rewriting::Running;
 use crate::portal::BoundStatement;
 use crate::prepared::{Naming, Prepared};
 use shardwire_base::access::Access;
@@ -15,8 +16,8 @@ use shardwire_sql::command::Command;
 use shardwire_sql::lexer::OwnedStatement;
 
 impl Session {
-    /// `types` is the parenthesised list as written, or empty.
-    pub(super) async fn sql_prepare(&mut self, name: &str, types: &str, body: &str) -> Result<()> {
+    /// `types` is the parenthesised list as written, or empty. `text` is the whole message.
+    pub(super) async fn sql_prepare(&mut self, name: &str, types: &str, body: &str, text: &str) -> Result<()> {
         let probe = format!("sw_prepare_{}", rand::random::<u64>());
         let read_types = format!(
             "SELECT t::pg_catalog.oid FROM pg_catalog.pg_prepared_statements, pg_catalog.unnest(parameter_types) t \
@@ -40,6 +41,7 @@ impl Session {
             .map(to_home)
             .collect();
         let prepared = Prepared::new(OwnedStatement::new(body)?, types, Naming::Named);
+        prepared.sql_prepare.get_or_init(|| text.to_owned());
         if let Some(hint) = self.hints.commented.take() {
             prepared.hint.get_or_init(|| hint);
         }
@@ -72,7 +74,7 @@ impl Session {
     async fn evaluate(&mut self, prepared: &Arc<Prepared>, name: &str, arguments: &str) -> Result<Vec<Parameter>> {
         self.drain().await?;
         self.enter().await?;
-        self.check_tableless(arguments).await?;
+        let arguments = self.tableless(arguments).await?;
         let probe = "sw_arguments";
         // The output of `xml` rewrites its declaration, and a cast to text does not.
         let column =
@@ -94,8 +96,8 @@ impl Session {
             .collect()
     }
 
-    /// The arguments are computed on whichever shard is at hand, so they must not depend on it.
-    async fn check_tableless(&mut self, arguments: &str) -> Result<()> {
+    /// The arguments are computed on whichever shard is at hand, so they must not depend on it. Returns SQL for them.
+    async fn tableless(&mut self, arguments: &str) -> Result<String> {
         let select = OwnedStatement::new(&format!("SELECT {arguments}"))?;
         let statement = select.statement();
         let route = self.route(&statement, &[]).await?;
@@ -110,7 +112,10 @@ impl Session {
                 hint,
             ));
         }
-        Ok(())
+        self.txn.expect_sequence_use(&route.effects, route.needs.currval, false);
+        let rewritten = self.rewrite(&route, &arguments, Running::Aside).await?;
+        let select = rewritten.as_ref().map_or(statement, |it| it.source.statement());
+        Ok(select.slice(1..select.tokens.len()).to_owned())
     }
 
     pub(super) fn deallocate(&mut self, name: Option<&str>) -> Result<&'static str> {

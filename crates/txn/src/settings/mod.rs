@@ -1,13 +1,18 @@
 //! A client's settings, as values that can be replayed on any connection. Names are kept in lower case.
 
 mod check;
+mod custom;
 mod replay;
+mod timeouts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use self::check::{boolean, check};
+pub(crate) use self::custom::{is_custom, note_defined};
 pub(crate) use self::replay::SettingsSync;
+pub(crate) use self::timeouts::NAMES as TIMEOUT_NAMES;
+pub use self::timeouts::Timeouts;
 use crate::snapshot::Isolation;
 use shardwire_sql::digest::Digest;
 use shardwire_sql::lexer::OwnedStatement;
@@ -45,6 +50,8 @@ pub struct Baseline {
     pub login_role: String,
     /// The value of `default_transaction_isolation`, which may come from the database or the role.
     pub default_isolation: Option<String>,
+    /// The values of the [`Timeouts`], which may also come from the database or the role.
+    pub timeouts: SettingValues,
     /// Custom settings that the client has ever set. Postgres knows them from then on, if only as `''`.
     pub defined: BTreeSet<String>,
 }
@@ -73,10 +80,12 @@ pub struct Settings {
     pub search_path_digest: u128,
     /// The level of a transaction that names none.
     pub isolation: Isolation,
+    pub timeouts: Timeouts,
 }
 
 impl Settings {
     pub fn new(baseline: Arc<Baseline>, changed: SettingValues) -> Arc<Self> {
+        let timeouts = Timeouts::read(|name| changed.get(name).or(baseline.timeouts.get(name)).map(String::as_str));
         let mut this = Self {
             baseline,
             changed,
@@ -85,6 +94,7 @@ impl Settings {
             search_path: Vec::new(),
             search_path_digest: 0,
             isolation: Isolation::default(),
+            timeouts,
         };
         let values = this.replayed();
         let fingerprint = if values.is_empty() { 0 } else { Digest::of(&values) };
@@ -113,6 +123,11 @@ impl Settings {
         self.get(&name.to_ascii_lowercase()).or_else(|| Some(reported()?.1))
     }
 
+    /// The major version of Postgres.
+    pub fn server_version(&self) -> Option<u32> {
+        self.given_or_reported("server_version")?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    }
+
     /// What was set since login.
     pub fn changed(&self) -> &SettingValues {
         &self.changed
@@ -139,8 +154,7 @@ impl Settings {
 
     /// A baseline that also defines the custom settings among `names`, unless this one does already.
     pub fn defining<'a>(&self, names: impl Iterator<Item = &'a str>) -> Option<Arc<Baseline>> {
-        let is_custom = |name: &&str| name.contains('.') && !name.starts_with("shardwire.");
-        let mut new = names.filter(is_custom).filter(|name| !self.baseline.defined.contains(*name)).peekable();
+        let mut new = names.filter(|name| is_custom(name) && !self.baseline.defined.contains(*name)).peekable();
         new.peek()?;
         let mut baseline = Baseline::clone(&self.baseline);
         baseline.defined.extend(new.map(str::to_owned));

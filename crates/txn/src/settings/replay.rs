@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{AUTHORIZATION, DEFAULT_ISOLATION, ROLE, SUPERUSER, Settings};
+use super::{AUTHORIZATION, DEFAULT_ISOLATION, ROLE, SUPERUSER, Settings, note_defined};
 use crate::participant::Participant;
 use shardwire_base::error::Result;
 use shardwire_cluster::connection::ReplyAction;
@@ -31,6 +31,7 @@ impl Participant {
     /// client's statement cannot roll them back.
     pub(crate) async fn adopt(&mut self, settings: &Settings) -> Result<()> {
         self.query_between_transactions(&settings.replay().join("; "), ReplyAction::Swallow);
+        note_defined(self, settings.replayed().into_iter().map(|(name, _)| name));
         self.settings = None;
         self.settle().await?;
         self.settings = Some(settings.fingerprint);
@@ -43,6 +44,7 @@ impl Participant {
     pub(crate) fn catch_up(&mut self, settings: &Settings) {
         if self.applied != Some(settings.fingerprint) {
             settings.replay().iter().for_each(|sql| self.run(sql));
+            note_defined(self, settings.replayed().into_iter().map(|(name, _)| name));
             self.settings = None;
             self.applied = Some(settings.fingerprint);
         }

@@ -48,7 +48,12 @@ impl Transaction {
     /// Runs `sql` on every shard that has joined. If none has, a side query checks that the statement is valid.
     async fn run_everywhere(&mut self, sql: &str) -> Result<()> {
         if self.participants.is_empty() {
-            return self.try_out(|connection| connection.run(sql)).await.map(drop);
+            // After a query, Postgres no longer lets a transaction change its isolation level.
+            let statements = [self.client.has_run_query.then_some("SELECT"), Some(sql)];
+            return self
+                .try_out(|connection| statements.iter().flatten().for_each(|sql| connection.run(sql)))
+                .await
+                .map(drop);
         }
         self.participants.open_blocks();
         self.participants.broadcast(sql).await

@@ -22,6 +22,11 @@ fn is_about_own_commit(notice: &[u8]) -> bool {
     Error::from_body(&notice[HEADER_BYTES..]).code() == sqlstate::NO_ACTIVE_SQL_TRANSACTION
 }
 
+/// Postgres words the error for such a cancel by itself.
+fn is_clients_own(cancel: &Error) -> bool {
+    cancel.message().ends_with("user request")
+}
+
 impl Transaction {
     /// Whether the transaction is one connection's implicit one, which the client's own Sync can commit.
     pub fn commits_by_sync(&self) -> bool {
@@ -41,7 +46,7 @@ impl Transaction {
         if reconnects {
             self.topology().shards.iter().for_each(|shard| shard.pools.discard_all());
         }
-        if !self.client.unsure_settings.is_empty() || self.client.changed_schema() {
+        if self.client.unsure_settings.len() + self.client.deferred_settings.len() > 0 || self.client.changed_schema() {
             Box::pin(self.learn_from_commit()).await;
         }
         self.end().await.map(|()| notices)
@@ -179,11 +184,15 @@ impl Transaction {
     /// The error that the client should see. A cancel that the router itself sent has a reason, such as a deadlock.
     pub fn explain(&self, error: Error) -> Error {
         match self.cancel_handle().take_reason() {
-            Some(reason) if error.code() == sqlstate::QUERY_CANCELED && reason.code() != sqlstate::QUERY_CANCELED => {
-                reason
-            }
+            Some(reason) if error.code() == sqlstate::QUERY_CANCELED && !is_clients_own(&reason) => reason,
             _ => self.client.sequences.explain(error),
         }
+    }
+
+    /// Waits until a cancel that is no longer wanted has reached the shards, so that it cannot hit a later statement.
+    pub async fn forget_cancel(&mut self) {
+        self.cancel_handle().quiet().await;
+        self.cancel_handle().take_reason();
     }
 
     /// Prepares an open block to wait for the client's next message.
@@ -201,7 +210,6 @@ impl Transaction {
     /// Lets go of everything that belongs to one transaction.
     async fn end(&mut self) -> Result<()> {
         self.participants.stop_watching();
-        self.client.sequences.end_transaction(&mut self.participants);
         let mut outcome = Ok(());
         if self.participants.iter().any(Participant::is_pinned) {
             outcome = Box::pin(self.review_pins()).await;

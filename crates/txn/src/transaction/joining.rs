@@ -9,7 +9,6 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
-use shardwire_catalog::Effects;
 use shardwire_cluster::pool::Lane;
 use shardwire_cluster::target::Target;
 
@@ -45,6 +44,7 @@ impl Transaction {
             Ok(at) => at,
             Err(_) => {
                 let mut participant = self.take_connection(target, Lane::Main, SettingsSync::ToBegin).await?;
+                self.client.prepare_sequences(&mut participant, self.cluster.catalog());
                 self.participants.replay_block(&mut participant, &self.block, self.snapshot.begin);
                 self.participants.insert(participant)
             }
@@ -52,7 +52,7 @@ impl Transaction {
         let participant = &mut self.participants[at];
         participant.translate_by(self.client.catalog(self.cluster.catalog()));
         participant.catch_up(self.client.settings());
-        self.client.sequences.prepare(participant);
+        self.client.prepare_sequences(participant, self.cluster.catalog());
         participant.may_have_written |= access == Access::Write;
         Ok(participant)
     }
@@ -121,22 +121,6 @@ impl Transaction {
     /// and have a free connection.
     pub fn any_shard(&self) -> ShardId {
         self.participants.any_shard(&self.cluster)
-    }
-
-    /// Notes what the statement that is about to join its shards may do with sequences.
-    #[inline]
-    pub fn expect_sequence_use(&mut self, effects: &Effects, is_sharded: bool) {
-        let has_cached_sequences = effects.advances_sequence && self.catalog().has_cached_sequences();
-        self.client.sequences.expect(effects, is_sharded, has_cached_sequences, self.cluster.topology());
-    }
-
-    /// Joins `routed`, or else the shard of the last `nextval`, for a statement that calls `currval` or `lastval`.
-    pub async fn join_for_currval(&mut self, routed: Option<ShardId>) -> Result<()> {
-        let (holds_any, shard_count) = (!self.participants.is_empty(), self.topology().shards.len());
-        if let Some(shard) = self.client.sequences.shard_for_currval(routed, holds_any, shard_count)? {
-            self.join_one(shard, Access::Read).await?;
-        }
-        Ok(())
     }
 
     /// A connection with no transaction open, which has not joined this one.

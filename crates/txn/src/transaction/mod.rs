@@ -12,6 +12,7 @@ mod joining;
 mod pinned_state;
 mod private_catalog;
 mod schema_check;
+mod sequences;
 mod set;
 mod shared_snapshot;
 mod side_query;
@@ -29,6 +30,7 @@ use self::visibility::Seen;
 use super::block::{Block, BlockState, Deferred};
 use super::cancel::CancelHandle;
 use super::client_state::ClientState;
+use super::clock::Clock;
 use super::cluster_view::ClusterView;
 use super::deadlock::Deadlocks;
 use super::participant::Participant;
@@ -83,7 +85,7 @@ impl Transaction {
     /// Starts a statement: waits while new transactions are held back, and picks up the current map and catalog.
     #[inline]
     pub async fn enter(&mut self) -> Result<()> {
-        self.client.sequences.end_statement();
+        self.client.end_statement();
         self.seen.end_statement();
         if self.snapshot.before == BeforeSnapshot::Running {
             self.snapshot.before = BeforeSnapshot::Ended;
@@ -144,6 +146,11 @@ impl Transaction {
 
     pub fn settings(&self) -> &Arc<Settings> {
         self.client.settings()
+    }
+
+    #[inline]
+    pub fn clock(&mut self) -> &mut Clock {
+        &mut self.client.clock
     }
 
     pub fn block(&self) -> BlockState {

@@ -2,7 +2,6 @@
 
 use super::Transaction;
 use crate::participant::PinLevel;
-use crate::sequence_affinity::SequenceAffinity;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
@@ -13,7 +12,7 @@ impl Transaction {
     pub(super) async fn review_pins(&mut self) -> Result<()> {
         for mut participant in self.participants.take_joined() {
             if participant.pin_level == PinLevel::MaybePinned && participant.is_idle() {
-                let has_temporary_objects = participant.review_pin().await;
+                let has_temporary_objects = participant.review_pin(&mut self.client.listened_channels).await;
                 if participant.shard() == ShardId::HOME && !has_temporary_objects {
                     self.client.drop_private_catalog();
                 } else if participant.shard() == ShardId::HOME && !self.client.has_private_catalog() {
@@ -23,6 +22,12 @@ impl Transaction {
             self.participants.park_or_release(participant)?;
         }
         Ok(())
+    }
+
+    /// The channels that functions have begun to listen to, if there are any.
+    #[inline]
+    pub fn take_listened_channels(&mut self) -> Option<Vec<String>> {
+        (!self.client.listened_channels.is_empty()).then(|| std::mem::take(&mut self.client.listened_channels))
     }
 
     /// Runs `sql` on each pinned connection, for `DISCARD` and `CLOSE ALL`.
@@ -39,11 +44,5 @@ impl Transaction {
     /// Has the connections with state that no query reveals closed, for `DISCARD ALL`.
     pub fn discard_hidden_state(&mut self) {
         self.participants.discard_hidden_state();
-    }
-
-    /// Forgets the values for `currval` and `lastval`, for `DISCARD SEQUENCES` and `DISCARD ALL`.
-    pub fn forget_sequence_values(&mut self) {
-        self.client.sequences = SequenceAffinity::new();
-        self.participants.iter_mut().for_each(|participant| participant.used_sequence = false);
     }
 }

@@ -3,7 +3,11 @@
 
 use super::Transaction;
 use crate::client_state::ClientState;
-use crate::settings::{self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, SettingScope, SettingValues};
+use crate::participant::Participant;
+use crate::settings::{
+    self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, SettingScope, SettingValues, TIMEOUT_NAMES, is_custom,
+    note_defined,
+};
 use crate::snapshot::Isolation;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -44,7 +48,9 @@ impl Transaction {
                 connection.send(&Request::new(sql));
             }
             replay.iter().for_each(|sql| connection.run(sql));
-            let names = connection.reported().iter().map(|name| quote::literal(name)).collect::<Vec<_>>().join(", ");
+            note_defined(connection, startup.keys().map(String::as_str));
+            let names = connection.reported().iter().map(String::as_str).chain(TIMEOUT_NAMES);
+            let names = names.map(quote::literal).collect::<Vec<_>>().join(", ");
             let reported = format!(
                 "SELECT n, pg_catalog.current_setting(n, true) FROM pg_catalog.unnest(ARRAY[{names}]::text[]) n"
             );
@@ -61,10 +67,12 @@ impl Transaction {
         let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
         let (search_path, login_role) = pairs.next().unwrap_or_default();
         let default_isolation = pairs.next().map(|(_, level)| level);
+        let (timeouts, reported): (Vec<_>, _) = pairs.partition(|(name, _)| TIMEOUT_NAMES.contains(&name.as_str()));
         self.client = ClientState::new(Baseline {
             startup,
             default_isolation,
-            reported: pairs.collect(),
+            reported,
+            timeouts: timeouts.into_iter().collect(),
             search_path,
             login_role,
             ..Baseline::default()
@@ -75,7 +83,7 @@ impl Transaction {
     /// Runs the client's `SET` of these names.
     pub async fn set(&mut self, sql: &str, names: &[String], scope: SettingScope) -> Result<()> {
         let names = with_companions(names);
-        let values = self.try_setting(sql, &names).await?;
+        let values = self.try_setting(sql, &names, true).await?;
         self.record(names.into_iter().zip(values), scope)?;
         if let Some(participant) = self.participants.first_mut() {
             participant.applied = Some(self.client.settings().fingerprint);
@@ -87,7 +95,7 @@ impl Transaction {
     pub async fn reset(&mut self, sql: &str, names: Option<&[String]>, scope: SettingScope) -> Result<()> {
         let names = names.map(with_companions);
         if let Some(names) = &names {
-            self.try_setting(sql, &[]).await?;
+            self.try_setting(sql, names, false).await?;
             self.define(names.iter().copied());
             self.participants.iter_mut().take(1).for_each(|participant| participant.forget_settings());
         }
@@ -98,16 +106,28 @@ impl Transaction {
         Ok(())
     }
 
+    /// Says whether the statement that is about to join its shard only changes settings. For any other, this returns
+    /// whether a connection that was taken for such a statement must be given back first.
+    #[inline]
+    pub fn expect_only_settings(&mut self, only_sets: bool) -> bool {
+        self.client.only_sets = only_sets;
+        self.client.has_run_query |= only_sets;
+        let is_unsuited = |participant: &Participant| !self.client.settings().suit(participant);
+        !only_sets && self.participants.are_incidental() && self.participants.iter().any(is_unsuited)
+    }
+
     pub fn discard_settings(&mut self) {
         self.client.edit_settings(SettingScope::Session, SettingValues::clear);
     }
 
-    async fn try_setting(&mut self, sql: &str, shown: &[&str]) -> Result<Vec<Option<String>>> {
+    async fn try_setting(&mut self, sql: &str, names: &[&str], shows: bool) -> Result<Vec<Option<String>>> {
+        self.client.only_sets = true;
         self.participants.open_blocks();
         self.participants.iter_mut().take(1).for_each(|participant| participant.settings = None);
         let replies = self.try_out(|connection| {
             connection.run(sql);
-            show(connection, shown);
+            note_defined(connection, names.iter().copied());
+            show(connection, if shows { names } else { &[] });
         });
         Ok(Reply::text_rows(&replies.await?)?.into_iter().flatten().collect())
     }
@@ -123,6 +143,8 @@ impl Transaction {
         let answer = self.query(shard, &format!("SELECT {}", calls.join(", ")), &[]).await?;
         let (modes, values): (Vec<_>, Vec<_>) =
             names.into_iter().zip(answer.rows.into_iter().flatten()).partition(|(name, _)| MODES.contains(name));
+        let made = values.iter().filter(|(_, value)| value.is_some()).map(|(name, _)| *name);
+        self.participants.get(shard)?.confirm_settings(made);
         self.record(values.into_iter(), scope)?;
         self.participants.get(shard)?.applied = Some(self.client.settings().fingerprint);
         for (name, value) in modes.into_iter().filter_map(|(name, value)| Some((name, value?))) {
@@ -152,6 +174,12 @@ impl Transaction {
         let (mut merged, mut found_by_shard) = (before.clone(), Vec::new());
         for shard in shards.iter() {
             let rows = self.query(shard, &sql, &[]).await?.rows;
+            let existing =
+                rows.iter().filter_map(|row| row.first()?.as_deref().filter(|_| row.iter().all(Option::is_some)));
+            self.participants.get(shard)?.confirm_settings(existing.clone());
+            self.define(
+                existing.filter(|name| is_custom(name) && custom.iter().any(|own| own.eq_ignore_ascii_case(name))),
+            );
             let found = self.changed_among(rows);
             found.iter().try_for_each(|(name, value)| settings::check(name, value))?;
             for name in found.keys().chain(before.keys()) {
@@ -173,16 +201,43 @@ impl Transaction {
         Ok(())
     }
 
+    /// The names that `shardwire.set_config` has noted on these shards. Such a note ends with its transaction.
+    pub async fn noted_setting_names(&mut self, shards: &ShardSet) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for shard in shards.iter() {
+            let noted = self.query(shard, &format!("SELECT {}", current_setting("shardwire.set_names")), &[]).await?;
+            names.extend(noted.value().unwrap_or_default().split_whitespace().map(str::to_owned));
+        }
+        Ok(names)
+    }
+
+    /// Has these settings read back after the commit too, since a deferred trigger may change them.
+    pub fn expect_deferred_settings(&mut self, shards: &ShardSet, names: &[String]) {
+        for pair in shards.iter().flat_map(|shard| names.iter().map(move |name| (shard, name.to_ascii_lowercase()))) {
+            if !self.client.deferred_settings.contains(&pair) {
+                self.client.deferred_settings.push(pair);
+            }
+        }
+    }
+
     /// Reads back, after the commit, the settings that functions changed. A change that is still in force was not
     /// `LOCAL`.
     pub(super) async fn keep_lasting_settings(&mut self) -> Result<()> {
         let unsure = std::mem::take(&mut self.client.unsure_settings);
-        let sql = self.changed_settings_query(unsure.iter().map(|(_, name)| name));
-        for shard in unsure.iter().map(|(shard, _)| *shard).collect::<ShardSet>().iter() {
+        let deferred = std::mem::take(&mut self.client.deferred_settings);
+        let sql = self.changed_settings_query(unsure.iter().chain(&deferred).map(|(_, name)| name));
+        for shard in unsure.iter().chain(&deferred).map(|(shard, _)| *shard).collect::<ShardSet>().iter() {
             let rows = self.participant(shard)?.ask_between_transactions(&sql).await?;
             let found = self.changed_among(rows);
+            note_defined(self.participants.get(shard)?, found.keys().map(String::as_str));
+            self.define(found.keys().map(String::as_str));
+            // The connection may still show a value that the router replayed there.
+            let known = [self.client.settings(), self.client.lasting_settings(), self.client.settings_at_begin()];
+            let is_new =
+                |(_, name): &&(_, String)| known.iter().all(|known| known.changed().get(name) != found.get(name));
+            let changed: Vec<_> = unsure.iter().chain(deferred.iter().filter(is_new)).collect();
             self.client.edit_settings(SettingScope::Session, |values| {
-                for (_, name) in unsure.iter().filter(|(on, _)| *on == shard) {
+                for (_, name) in changed.iter().filter(|(on, _)| *on == shard) {
                     match found.get(name) {
                         Some(value) => values.insert(name.clone(), value.clone()),
                         None => values.remove(name),

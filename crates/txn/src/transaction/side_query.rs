@@ -39,6 +39,25 @@ impl Transaction {
         description_in(replies)
     }
 
+    /// Like [`Self::describe`], but text that Postgres rejects gives `None` and does not fail the transaction.
+    pub async fn try_describe(&mut self, sql: &str, types: &[u32]) -> Result<Option<Description>> {
+        let mut guarded = None;
+        if !self.participants.is_empty() {
+            self.participants.open_blocks();
+            guarded = Some(self.ask(|connection| connection.run("SAVEPOINT shardwire_describe")).await?.0);
+        }
+        let described = self.describe(sql, types).await;
+        if let Some(shard) = guarded {
+            let connection = self.connection(shard)?;
+            connection.query("ROLLBACK TO shardwire_describe; RELEASE shardwire_describe", ReplyAction::Swallow);
+            connection.settle().await?;
+        }
+        match described {
+            Err(error) if error.code().starts_with("42") => Ok(None),
+            described => described.map(Some),
+        }
+    }
+
     /// Returns the replies to the requests that `ask` queues. Their effects are rolled back, unless they ran on a
     /// connection that has joined the transaction.
     pub async fn try_out(&mut self, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
@@ -115,6 +134,7 @@ impl Transaction {
         };
         let mut participant =
             self.take_connection(shard.into(), if exhausted { Lane::Spare } else { Lane::Main }, sync).await?;
+        self.client.prepare_sequences(&mut participant, self.cluster.catalog());
         if begin.is_some() {
             self.participants.replay_block(&mut participant, &self.block, begin);
             ask(&mut participant);

@@ -1,12 +1,20 @@
-//! Makes `now()` and its kin one value on all shards, by reading them from parameters.
+//! Makes `now()` and its kin one value on all shards, by reading them from parameters or constants.
 
+mod new_columns;
+mod views;
+pub mod words;
+
+pub use self::new_columns::fix_new_values;
+pub use self::views::{Expansion, cannot_expand, expand_views, view_reads_clock};
 use super::splice::Edits;
+use crate::Context;
+use crate::write::Write;
+use shardwire_base::error::Result;
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::Span;
 
 /// The start of the transaction and the start of the statement, both `timestamptz`.
 pub const TYPES: [u32; 2] = [1184, 1184];
-pub const QUERY: &str = "SELECT pg_catalog.now(), pg_catalog.statement_timestamp()";
 
 const KEYWORDS: [(&str, &str); 5] = [
     ("current_timestamp", "timestamptz"),
@@ -23,13 +31,38 @@ pub fn pin(statement: &Statement, first: usize) -> Option<String> {
     (!edits.is_empty()).then(|| edits.apply(statement))
 }
 
+/// The statement with the clock read from two expressions of the [`TYPES`].
+pub fn fix(statement: &Statement, times: &[String; 2]) -> String {
+    let mut edits = Edits::default();
+    readings_from(statement, |which| times[which].clone()).for_each(|(span, sql)| edits.replace(span, sql));
+    edits.apply(statement)
+}
+
+/// SQL for a `timestamptz`, given SQL for the text of the interval since the year 2000 began.
+pub fn timestamp(interval: &str) -> String {
+    format!("('2000-01-01 00:00:00+00'::pg_catalog.timestamptz + {interval}::pg_catalog.interval)")
+}
+
+pub fn is_read_by(statement: &Statement) -> bool {
+    readings(statement, 1).next().is_some()
+}
+
+/// The statement with the defaults that read the clock written into it. `None` if it takes no such default.
+pub fn spell_out_defaults(statement: &Statement, context: &Context) -> Result<Option<String>> {
+    Write::spell_out_clock_defaults(statement, context)
+}
+
 /// Each place where the statement reads the clock, in order, with the SQL that reads the parameter instead.
 pub(crate) fn readings(statement: &Statement, first: usize) -> impl Iterator<Item = (Span, String)> {
+    readings_from(statement, move |which| format!("${}", first + which))
+}
+
+fn readings_from(statement: &Statement, time: impl Fn(usize) -> String) -> impl Iterator<Item = (Span, String)> {
     (0..statement.tokens.len()).filter_map(move |at| {
-        let (span, parameter, target) = function(statement, at).or_else(|| keyword(statement, at))?;
+        let (span, which, target) = function(statement, at).or_else(|| keyword(statement, at))?;
         // The `ELSE` keeps the column's name, and the `CAST` makes it legal in `FROM`.
-        let (original, number) = (statement.slice(span.range()), first + parameter);
-        Some((span, format!("CAST(CASE WHEN true THEN ${number}::{target} ELSE {original} END AS {target})")))
+        let (original, time) = (statement.slice(span.range()), time(which));
+        Some((span, format!("CAST(CASE WHEN true THEN {time}::{target} ELSE {original} END AS {target})")))
     })
 }
 
