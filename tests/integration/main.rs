@@ -6,6 +6,7 @@ mod support;
 mod cluster;
 mod demo;
 mod differential;
+mod history;
 mod limits;
 mod listen;
 mod login;

@@ -12,6 +12,9 @@ use super::config::SHARDWIRE;
 use super::scratch::Cleanup;
 use super::{Config, Wire, connect, eventually, free_port};
 
+/// Names another `shardwire` binary to serve with, such as an earlier release.
+const BINARY_VARIABLE: &str = "SHARDWIRE_TEST_BINARY";
+
 pub struct Router {
     config: Config,
     port: u16,
@@ -51,7 +54,7 @@ impl Router {
     pub async fn restart(&mut self) {
         self.kill();
         let log = fs::OpenOptions::new().create(true).append(true).open(self.folder.path().join("log")).unwrap();
-        let mut command = Command::new(SHARDWIRE);
+        let mut command = Command::new(std::env::var(BINARY_VARIABLE).unwrap_or(SHARDWIRE.into()));
         command.args(["serve", "--config"]).arg(self.config_path()).envs(self.config.environment.clone());
         let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
         let cleanup = Cleanup::kill(child.id()).unwrap();
