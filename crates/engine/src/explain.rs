@@ -7,6 +7,7 @@ use bytes::{Bytes, BytesMut};
 
 use crate::read::Binding;
 use crate::read::trace::{Trace, lines, milliseconds, under_heading};
+use crate::shard_rows::Pace;
 use crate::{Execution, planning, read, rows, write};
 use serde_json::json;
 use shardwire_base::error::{Error, Result};
@@ -61,7 +62,7 @@ async fn distributed(
     let (trace, started) = (Arc::new(Trace::new(options)), Instant::now());
     let mut rows = match node {
         Node::Read(read) => {
-            let binding = Binding { formats: &[], paced: false, trace: Some(&trace), ..Binding::of(execution) };
+            let binding = Binding { formats: &[], pace: Pace::AtOnce, trace: Some(&trace), ..Binding::of(execution) };
             rows::Rows::Read(read::open(read, execution.txn, binding).await?)
         }
         Node::Write(change) if options.analyzes => {

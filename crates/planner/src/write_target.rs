@@ -70,7 +70,7 @@ pub fn reads_clock(column: &TableColumn) -> bool {
 }
 
 pub fn needs_home(column: &TableColumn) -> bool {
-    column.default_behavior.reach.touches().unsharded
+    column.default_behavior.reach.touches().unsharded || column.default_behavior.effects.uses_advisory_locks()
 }
 
 /// Refuses a default that calls `currval` or `lastval`, which answer for the connection that stores the row. That is

@@ -6,6 +6,7 @@ mod endings;
 #[cfg(feature = "fail-points")]
 mod fail_points;
 mod kills;
+mod locks;
 mod migrations;
 mod pools;
 mod serializable;

@@ -4,7 +4,9 @@ use futures_util::future::join_all;
 use tokio::process::Command;
 
 use super::Bank;
-use crate::support::{Cluster, Config, Router, Sql, Wire, frame, patiently, program};
+use crate::support::{
+    Cluster, Config, Postgres, Router, Sql, Wire, connect, eventually, frame, patiently, program, try_connect,
+};
 
 /// A wait for the pool outlasts any test, so a test that ends has not been rescued by a timeout.
 async fn bank(cluster: Cluster, pool: &str) -> Bank {
@@ -84,4 +86,36 @@ async fn a_transaction_that_all_connections_wait_for_gets_one_more() {
     holder.run(&format!("{}; COMMIT", bank.credit(1, 1))).await;
     assert_eq!(codes(&mut waiters).await, ["ok"; 20]);
     assert_eq!(bank.balances().await, [111, 101, 111]);
+}
+
+#[tokio::test]
+async fn a_full_shard_makes_clients_queue_and_fails_only_a_deadlock() {
+    let server = |limit| Postgres::new(&["max_prepared_transactions = 30", limit]);
+    let (roomy, small) = (server("max_connections = 100"), server("max_connections = 12"));
+    let bank = bank(Cluster::on(&[&roomy, &small]).await, "pool_size = 30").await;
+    let entry = format!("INSERT INTO ledger VALUES ('{}', 1, 1)", bank.accounts[1]);
+    let slow = format!("BEGIN; {entry}; SELECT pg_sleep(0.1); COMMIT");
+    let mut clients = join_all((0..20).map(|_| bank.router.wire())).await;
+    let holder = bank.connect().await;
+    for client in &mut clients {
+        client.send(&[frame::query(&slow)]).await;
+    }
+    assert_eq!(codes(&mut clients).await, ["ok"; 20]);
+
+    holder.run(&format!("BEGIN; {}", bank.credit(0, 1))).await;
+    for client in &mut clients {
+        client.send(&[frame::query(&format!("BEGIN; {entry}; {}; COMMIT", bank.credit(0, 1)))]).await;
+    }
+    let (admin, home) =
+        (connect(&bank.router.url_as("postgres", "secret", "shardwire")).await, bank.cluster.connect(0).await);
+    eventually("all wait for the holder, or for the full shard", async || {
+        let queued = admin.rows("SHOW CLIENTS").await.iter().filter(|client| client.contains("|waiting|")).count();
+        let blocked = home.rows("SELECT FROM pg_locks WHERE NOT granted").await.len();
+        blocked > 0 && queued + blocked == 20 && try_connect(&bank.cluster.url(1)).await.is_err()
+    })
+    .await;
+    let error = holder.error(&entry).await;
+    assert_eq!(error.code().code(), "53300");
+    assert!(error.hint().unwrap().contains("max_connections"), "{error:?}");
+    assert_eq!(codes(&mut clients).await, ["ok"; 20]);
 }

@@ -43,7 +43,7 @@ async fn racing_writers_leave_equal_copies() {
             client
                 .run(&format!("UPDATE tags SET history = history || {writer} WHERE n = (SELECT max(n) FROM tags)"))
                 .await;
-            client.run("INSERT INTO tags SELECT max(n) + 1, '' FROM tags").await;
+            client.run(&format!("INSERT INTO tags SELECT max(n) / 10 * 10 + 10 + {writer}, '' FROM tags")).await;
         }
     };
     join_all((0..4).map(write)).await;

@@ -5,7 +5,7 @@
 use super::findings::WriteFault;
 use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved};
 use crate::uses::Uses;
-use crate::{Catalog, Oid, Relation, Volatility, WriteCommand, rows};
+use crate::{Behavior, Catalog, Oid, Relation, Volatility, WriteCommand, rows};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution;
 
@@ -101,11 +101,16 @@ pub(super) fn conversion_faults(catalog: &Catalog, rows: &rows::CatalogRows) -> 
     let fault = |row: &rows::ConversionRow| {
         let mut needs = resolver.uses(&row.uses);
         resolver.call(row.function, &mut needs);
-        let reach = catalog.graph.total(needs).behavior.reach;
+        let Behavior { reach, effects, .. } = catalog.graph.total(needs).behavior;
         let has_other_shards = catalog.tally.everything().sharded || catalog.tally.everything().reference;
         let needs_others = reach.touches().sharded || reach.writes.reference || reach.changes_schema;
-        (needs_others || reach.touches().unsharded && has_other_shards).then(|| {
-            let message = format!("{} uses a table whose rows are not on every shard, or writes one", row.description);
+        let needs_home = reach.touches().unsharded || effects.uses_advisory_locks();
+        (needs_others || needs_home && has_other_shards).then(|| {
+            let problem = match effects.uses_advisory_locks() {
+                true => "uses an advisory lock",
+                false => "uses a table whose rows are not on every shard, or writes one",
+            };
+            let message = format!("{} {problem}", row.description);
             (row.oid, Error::refused(message, "Have it read only reference tables, or call a function explicitly."))
         })
     };
@@ -146,6 +151,18 @@ fn misplaced_use(table: &Relation, summary: &EffectSummary) -> Option<TriggerPro
         _ if reach.touches().unsharded => (
             "uses an unsharded table, whose rows lie on the home shard only",
             "Give that table the shard key, or list it in `reference_tables` if it is only read.",
+        ),
+        Distribution::Sharded { .. } if summary.behavior.effects.uses_advisory_locks() => (
+            "uses an advisory lock, which would exclude only the clients of its own shard",
+            "Lock a row that has the same key instead, or take the advisory lock in a statement before the write.",
+        ),
+        Distribution::Sharded { .. } if summary.locks_reference => (
+            "locks rows of a reference table, which would exclude only the clients of its own shard",
+            "Name the sharded table after FOR UPDATE OF, or lock the reference row in a statement before the write.",
+        ),
+        Distribution::Reference if summary.behavior.effects.session_lock => (
+            "uses a session advisory lock, which would stay held beside every copy of the reference table",
+            "Use pg_advisory_xact_lock.",
         ),
         Distribution::Sharded { colo, .. } if summary.colos.iter().any(|&used| used != colo) => (
             "uses a table of another colo, whose rows may lie on other shards",

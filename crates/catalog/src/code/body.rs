@@ -1,5 +1,6 @@
 //! Lists what a body in SQL or PL/pgSQL names and does, from its tokens. It may list too much, never too little.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use crate::phrases::{Phrases, QualifiedName};
@@ -26,6 +27,8 @@ pub struct CodeBody {
     pub temporary_tables: Vec<String>,
     pub effects: Effects,
     pub reads_clock: bool,
+    /// The tables that a clause such as `FOR UPDATE` may apply to.
+    pub locked: Vec<QualifiedName>,
     /// It changes the schema, or roles.
     pub changes_schema: bool,
     /// It may compute a column's values anew, by `ALTER COLUMN ... TYPE ... USING`.
@@ -110,7 +113,7 @@ impl CodeBody {
         self.quotes_setval |= strings.any(|text| text.windows(6).any(|word| word.eq_ignore_ascii_case(b"setval")));
         // Whether each open bracket is within a FROM list.
         let mut in_from = vec![false];
-        let (mut at, mut is_in_command) = (0, false);
+        let (mut at, mut is_in_command, first_read) = (0, false, self.reads.len());
         while at < code.tokens.len() {
             let before = at.wrapping_sub(1);
             let starts_statement = at == 0 || !is_in_command && code.is_any(before, "begin then else loop");
@@ -135,6 +138,26 @@ impl CodeBody {
             }
             at += 1;
         }
+        self.note_locked(code, first_read);
+    }
+
+    /// Notes which of the statement's tables, from this one of `reads` on, its locking clauses may apply to.
+    fn note_locked(&mut self, code: &Statement, first_read: usize) {
+        let is_clause = |&at: &usize| code.is_any(at, "update share") && code.is_any(at.wrapping_sub(1), "for key");
+        let mut clauses = (0..code.tokens.len()).filter(is_clause);
+        let Some(clause) = clauses.next() else { return };
+        let mut tables = self.reads.get(first_read..).unwrap_or_default().to_vec();
+        // `OF one` spares the other tables, if it is sure to name a table and not a subquery.
+        let is_only = code.is_word(clause + 1, "of") && !code.is_symbol(clause + 3, ",") && clauses.next().is_none();
+        if let Some(named) = code.name(clause + 2).filter(|_| is_only) {
+            let is_called_so =
+                |at: &usize| [*at, code.skip(at + 1, "as")].iter().any(|&at| code.name(at).as_ref() == Some(&named));
+            let called_so: HashSet<_> = (0..clause).filter(is_called_so).filter_map(|at| code.name(at)).collect();
+            if tables.iter().any(|table| called_so.contains(&*table.name)) {
+                tables.retain(|table| called_so.contains(&*table.name));
+            }
+        }
+        self.locked.extend(tables);
     }
 
     /// Notes what a statement that starts at `at` does, and where to read on if part of it is to be skipped.

@@ -69,10 +69,14 @@ pub fn effects_of_symbol(symbol: &str) -> Effects {
         advances_sequence: matches!(symbol, "nextval" | "nextval_oid" | "setval" | "setval_oid" | "setval3_oid"),
         reads_currval: matches!(symbol, "currval" | "currval_oid" | "lastval"),
         hidden_state,
-        // Treated as a session advisory lock, so that the state is kept on the home shard unless a key routes the
-        // statement.
-        session_lock: hidden_state,
         ..Effects::default()
+    }
+}
+
+impl Effects {
+    /// The home shard keeps all advisory locks, so only code that runs there may use them.
+    pub fn uses_advisory_locks(&self) -> bool {
+        self.session_lock || self.transaction_lock
     }
 }
 

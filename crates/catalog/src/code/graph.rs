@@ -13,7 +13,7 @@ use crate::{
     ANY_SEQUENCE, Behavior, Catalog, Effects, FIRST_USER_OID, Function, Oid, Relation, RelationKind, Tables,
     Volatility, WriteCommand, rows,
 };
-use shardwire_base::placement::ColoId;
+use shardwire_base::placement::{ColoId, Distribution};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Node {
@@ -56,6 +56,8 @@ pub struct EffectSummary {
     pub behavior: Behavior,
     /// The code should run on the home shard, as when it reads system tables: clients must see the home shard's.
     pub prefers_home: bool,
+    /// It may lock rows of a reference table without writing them.
+    pub locks_reference: bool,
     pub fires_triggers: bool,
     /// It runs code that could not be read.
     pub is_opaque: bool,
@@ -88,6 +90,7 @@ impl EffectSummary {
     fn merge(&mut self, other: &Self) {
         self.behavior.merge(&other.behavior);
         self.prefers_home |= other.prefers_home;
+        self.locks_reference |= other.locks_reference;
         self.fires_triggers |= other.fires_triggers;
         self.is_opaque |= other.is_opaque;
         for colo in &other.colos {
@@ -267,7 +270,10 @@ impl<'a> Resolver<'a> {
                 needs.own.behavior.reach.writes.merge(self.0.tally.everything());
             }
         }
-        needs.own.prefers_home |= body.effects.temporary;
+        // Rows of a reference table are locked in the home shard's copy.
+        let mut locked = body.locked.iter().flat_map(|name| self.relations(name));
+        needs.own.locks_reference = locked.any(|relation| relation.distribution == Distribution::Reference);
+        needs.own.prefers_home |= body.effects.temporary || needs.own.locks_reference;
         body.calls.iter().for_each(|call| self.named_call(call, &mut needs));
         for operator in body.operators.iter().flat_map(|symbol| self.0.user.operators.named(symbol)) {
             self.call(operator.function, &mut needs);

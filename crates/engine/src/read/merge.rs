@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::fan_out::{FanOut, ShardQuery};
 use super::heads::Heads;
-use super::lock::Locker;
+use super::lock::{Locker, RowLocks};
 use super::run::Run;
 use super::{ReadRows, RowSource};
 use crate::shard_rows::Pace;
@@ -15,7 +15,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Key, KeyType};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, backend};
-use shardwire_planner::read::{Fragment, Merge, Number};
+use shardwire_planner::read::{Delivery, Fragment, Merge, Number};
 use shardwire_txn::transaction::Transaction;
 
 pub struct Merger {
@@ -35,35 +35,45 @@ impl Run<'_> {
         pace: Pace,
     ) -> Result<ReadRows> {
         let shards = self.shards(fragment, &txn.topology().map);
-        let Some(merge) = &fragment.merge else {
-            let query = ShardQuery::Fragment(fragment, "ALL");
-            return Ok(self.rows(RowSource::AsTheyCome(FanOut::open(txn, &shards, self, query, formats, pace).await?)));
-        };
-        let skip =
-            self.count(merge.offset, "OFFSET", sqlstate::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?.unwrap_or(0);
-        let limit = self.count(merge.limit, "LIMIT", sqlstate::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
-        let visible = (0..merge.width).map(|at| Format::at(formats, at));
-        let ranking = merge.locking.as_ref().and_then(|locking| locking.ranking.as_ref());
-        let hidden = ranking.map_or_else(|| vec![Format::Binary; merge.hidden], |ranking| ranking.transport.formats());
-        let with_hidden: Vec<Format> = visible.chain(hidden).collect();
-        let formats = if merge.hidden == 0 { formats } else { &with_hidden };
+        let merge = fragment.merge.as_ref();
+        let offset = merge.and_then(|merge| merge.offset);
+        let skip = self.count(offset, "OFFSET", sqlstate::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?.unwrap_or(0);
+        let limit = merge.and_then(|merge| merge.limit);
+        let limit = self.count(limit, "LIMIT", sqlstate::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
+        let with_hidden = merge.filter(|merge| merge.hidden > 0).map(|merge| formats_with_hidden(merge, formats));
+        let formats = with_hidden.as_deref().unwrap_or(formats);
         let reached = limit.map_or(i64::MAX as u64, |limit| limit.saturating_add(skip).min(i64::MAX as u64));
-        let source = match &merge.locking {
-            Some(locking) if self.trace.as_ref().is_none_or(|trace| trace.runs()) => {
-                let locker = Locker { run: self, fragment, merge, locking, formats };
-                RowSource::Held(locker.lock(reached, &shards, txn).await?.into_iter())
-            }
-            _ => {
-                let query = ShardQuery::Fragment(fragment, &reached.to_string());
-                let streams = FanOut::open(txn, &shards, self, query, formats, pace).await?;
-                if merge.keys.is_empty() {
-                    RowSource::AsTheyCome(streams)
-                } else {
-                    RowSource::InOrder(Merger::new(streams, merge))
-                }
-            }
-        };
-        Ok(ReadRows { skip, take: limit.unwrap_or(u64::MAX), ..self.rows(source) })
+        let page = |source| ReadRows { skip, take: limit.unwrap_or(u64::MAX), ..self.rows(source) };
+
+        let (locker, runs) = (Locker { run: self, fragment, formats }, self.trace.as_ref().is_none_or(|it| it.runs()));
+        let row_count = merge.map_or("ALL".into(), |_| reached.to_string());
+        let locks = RowLocks::of(fragment).filter(|_| runs && shards.len() > 1);
+        let knows_order = merge.is_none_or(|merge| merge.hidden == 0 || !merge.keys.is_empty());
+        if let Some(locks) = locks.as_ref().filter(|_| pace == Pace::Client && knows_order) {
+            let cursor = Box::pin(locker.cursor(locks, &shards, &row_count, txn)).await?;
+            return Ok(page(RowSource::Locking(Box::new(cursor))));
+        }
+        if runs && merge.is_some_and(|merge| merge.locking.is_some()) {
+            return Ok(page(RowSource::Held(Box::pin(locker.lock_first(reached, &shards, txn)).await?.into_iter())));
+        }
+        // Rows that are too many to hold, or whose shard must be known, are read once more when they are locked.
+        if locks.is_some_and(|locks| locks.waits)
+            && let Some((rows, budget)) = Box::pin(locker.lock_all(&shards, txn)).await?
+            && !self.is_sent_back(fragment)
+        {
+            return Ok(ReadRows { _budget: budget, ..page(RowSource::Held(rows.into_iter())) });
+        }
+        let streams =
+            FanOut::open(txn, &shards, self, ShardQuery::Fragment(fragment, &row_count), formats, pace).await?;
+        Ok(page(match merge.filter(|merge| !merge.keys.is_empty()) {
+            Some(merge) => RowSource::InOrder(Merger::new(streams, merge)),
+            None => RowSource::AsTheyCome(streams),
+        }))
+    }
+
+    fn is_sent_back(&self, fragment: &Fragment) -> bool {
+        let mut sent_back = self.steps.exchanges.values().filter(|exchange| exchange.delivery == Delivery::Back);
+        sent_back.any(|exchange| std::ptr::eq(&exchange.source, fragment))
     }
 
     /// The value of a `LIMIT` or `OFFSET`. `None` for NULL, and for a value that the shards will reject.
@@ -90,6 +100,13 @@ impl Run<'_> {
         });
         value.map(u64::try_from).transpose().map_err(|_| Error::new(code, format!("{clause} must not be negative")))
     }
+}
+
+/// The formats of the columns that are passed on, and of the hidden ones after them.
+fn formats_with_hidden(merge: &Merge, formats: &[Format]) -> Vec<Format> {
+    let ranking = merge.locking.as_ref().and_then(|locking| locking.ranking.as_ref());
+    let hidden = ranking.map_or_else(|| vec![Format::Binary; merge.hidden], |ranking| ranking.transport.formats());
+    (0..merge.width).map(|at| Format::at(formats, at)).chain(hidden).collect()
 }
 
 impl Merger {

@@ -28,6 +28,7 @@ pub use self::carried::{Carrier, Staged};
 pub use self::exact_text::check_settings;
 use self::fan_out::{FanOut, ShardQuery};
 pub use self::gather::{Gathered, gather};
+use self::lock::LockingCursor;
 use self::merge::Merger;
 use self::run::Run;
 pub use self::run::{MOST_PARAMETERS, ShardStatement};
@@ -48,7 +49,7 @@ pub struct Binding<'a> {
     pub parameters: &'a Parameters,
     pub types: &'a [u32],
     pub formats: &'a [Format],
-    pub paced: bool,
+    pub pace: Pace,
     pub staged: &'a [Staged],
     /// Set under `EXPLAIN`, which learns from it what the shards were sent.
     pub trace: Option<&'a Arc<Trace>>,
@@ -69,18 +70,20 @@ enum RowSource {
     AsTheyCome(FanOut),
     InOrder(Merger),
     Held(std::vec::IntoIter<Bytes>),
+    Locking(Box<LockingCursor>),
 }
 
 impl<'a> Binding<'a> {
     pub fn of(execution: &Execution<'a>) -> Self {
         let Execution { parameters, parameter_types, result_formats, paced, .. } = *execution;
-        Self { parameters, types: parameter_types, formats: result_formats, paced, staged: &[], trace: None }
+        let pace = if paced { Pace::Client } else { Pace::AtOnce };
+        Self { parameters, types: parameter_types, formats: result_formats, pace, staged: &[], trace: None }
     }
 }
 
 pub async fn open(read: &Read, txn: &mut Transaction, binding: Binding<'_>) -> Result<ReadRows> {
     let (mut run, formats) = (Run::new(&read.steps, txn, binding), binding.formats);
-    let pace = if binding.paced { Pace::Client } else { Pace::AtOnce };
+    let pace = binding.pace;
     let mut shards = read.shards(&run.arguments(), &txn.topology().map);
     if read.recalls_sequence && (shards.len() > 1 || (shards.is_empty() && txn.held().len() != 1)) {
         return Err(Error::refused(
@@ -109,6 +112,7 @@ impl ReadRows {
                 RowSource::AsTheyCome(streams) => streams.next(txn).await?,
                 RowSource::InOrder(merger) => merger.next(txn).await?,
                 RowSource::Held(rows) => rows.next(),
+                RowSource::Locking(cursor) => Box::pin(cursor.next(txn)).await?,
             };
             if row.is_none() || self.skip == 0 {
                 self.take -= 1;
@@ -127,13 +131,15 @@ impl ReadRows {
     pub async fn pause(&mut self, txn: &mut Transaction) -> Result<()> {
         match &mut self.source {
             RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) => streams.pause(txn).await,
-            RowSource::Held(_) => Ok(()),
+            RowSource::Held(_) | RowSource::Locking(_) => Ok(()),
         }
     }
 
     pub async fn finish(self, txn: &mut Transaction) -> Result<()> {
-        if let RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) = self.source {
-            streams.finish(txn).await?;
+        match self.source {
+            RowSource::AsTheyCome(streams) | RowSource::InOrder(Merger { streams, .. }) => streams.finish(txn).await?,
+            RowSource::Locking(cursor) => Box::pin(cursor.finish(txn)).await?,
+            RowSource::Held(_) => {}
         }
         self.spools.close(txn)
     }

@@ -31,6 +31,8 @@ pub enum Pace {
     AtOnce,
     /// In batches, since the client may stop or run other statements in between.
     Client,
+    /// One at a time, since fetching a row locks it.
+    Row,
     /// In large batches, between which the shard is sent rows.
     Exchange,
 }
@@ -176,6 +178,7 @@ impl ShardRows {
         let fitting = self.batch_bytes.checked_div(self.widest_row).unwrap_or(FIRST_BATCH_ROWS);
         self.asked = match self.pace {
             Pace::AtOnce => 0,
+            Pace::Row => 1,
             Pace::Client => fitting.clamp(1, 256) as u32,
             Pace::Exchange => fitting.clamp(1, 4096) as u32,
         };

@@ -24,6 +24,7 @@ use super::Execution;
 use super::read::trace::Trace;
 use super::read::{self, Binding, Carrier, MOST_PARAMETERS, ReadRows, ShardStatement, Staged};
 use crate::row_store::RowStore;
+use crate::shard_rows::Pace;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -292,7 +293,8 @@ impl WriteParameters {
 
     fn binding<'a>(&'a self, formats: &'a [Format], paced: bool) -> Binding<'a> {
         let Self { parameters, types, staged, trace, .. } = self;
-        Binding { parameters, types, formats, paced, staged, trace: trace.as_ref() }
+        let pace = if paced { Pace::Exchange } else { Pace::AtOnce };
+        Binding { parameters, types, formats, pace, staged, trace: trace.as_ref() }
     }
 
     fn statement(&self, sql: &str) -> Result<ShardStatement> {

@@ -1,6 +1,6 @@
 //! Runs one statement on every copy of a reference table, and fails unless all of them wrote as many rows.
 
-use super::reference::{Rights, compare_copies, diverged};
+use super::reference::{Attempts, Rights, Sharing, compare_copies, diverged};
 use super::returned::{Returned, Tally};
 use super::source::SourceReader;
 use super::{Surroundings, WriteParameters, WrittenRows, row_count};
@@ -28,8 +28,9 @@ pub(super) async fn run(
         {
             return Err(values.prefer_denial(around.sql, txn, refusal).await);
         }
-        txn.query(ShardId::HOME, &copies.advisory_lock, &[]).await?;
     }
+    let sharing = if replay.audit.is_some() { Sharing::Alone } else { Sharing::Repeated };
+    let mut attempts = Attempts::new(&replay.tables, false, sharing);
     let (mut extended, mut _charged) = (values.clone(), None);
     if let Some(source) = &replay.source {
         let mut arrays = Arrays::new(&source.transport, txn).await?;
@@ -41,30 +42,32 @@ pub(super) async fn run(
         extended.types.extend(source.transport.array_types());
         _charged = Some(arrays);
     }
-    let (statement, mut returned) = (extended.statement(&replay.sql)?, Returned::new(txn));
+    let statement = extended.statement(&replay.sql)?;
     let request = statement.request(&formats);
-    let mut rows = ShardRows::open(txn, ShardId::HOME, &request, false).await?;
-    while let Some(row) = rows.next(txn).await? {
-        returned.keep(&row).await?;
-    }
-    let count = row_count(&rows.finish(txn).await?);
-    // Only the writer that holds the home shard gets here, so these can run at once without deadlock.
-    let mut followers = Vec::new();
-    for shard in shards.iter().filter(|&shard| shard != ShardId::HOME) {
-        let connection = txn.connection(shard)?;
-        replay.tables.iter().for_each(|copies| connection.run(&copies.advisory_lock));
-        followers.push((shard, ShardRows::open(txn, shard, &request, false).await?));
-    }
-    for (shard, rows) in followers {
-        let differs = row_count(&rows.finish(txn).await?) != count;
-        // The client gets the same notices from the home shard.
-        txn.connection(shard)?.take_notices();
-        if let Some(copies) = replay.tables.first().filter(|_| differs) {
+    loop {
+        attempts.begin(txn).await?;
+        let (mut rows, mut returned) =
+            (ShardRows::open(txn, ShardId::HOME, &request, false).await?, Returned::new(txn));
+        while let Some(row) = rows.next(txn).await? {
+            returned.keep(&row).await?;
+        }
+        let count = row_count(&rows.finish(txn).await?);
+        let Some(tags) = attempts.follow(ShardId::HOME, &request, txn, |rows, txn| Box::pin(rows.finish(txn))).await?
+        else {
+            attempts.undo(txn).await?;
+            continue;
+        };
+        let differing = tags.iter().find(|(_, tag)| row_count(tag) != count).map(|&(shard, _)| shard);
+        if let Some((copies, shard)) = replay.tables.first().zip(differing) {
+            if attempts.undo(txn).await? {
+                continue;
+            }
             return Err(diverged(copies, shard, false));
         }
+        for copies in replay.tables.iter().filter(|_| replay.audit.is_some()) {
+            compare_copies(copies, txn).await?;
+        }
+        attempts.keep(txn)?;
+        return Ok(returned.done(Tally { count, ..Tally::default() }));
     }
-    for copies in replay.tables.iter().filter(|_| replay.audit.is_some()) {
-        compare_copies(copies, txn).await?;
-    }
-    Ok(returned.done(Tally { count, ..Tally::default() }))
 }

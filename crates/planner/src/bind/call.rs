@@ -62,9 +62,9 @@ impl<'a> Binder<'a, '_> {
         if !reach.writes.is_empty() {
             self.found.access = Access::Write;
         }
-        if reach.touches().unsharded || effects.temporary {
+        if reach.touches().unsharded || effects.temporary || effects.uses_advisory_locks() {
             self.pin_to_home(at);
-        } else if effects.session_lock || effects.transaction_lock {
+        } else if effects.hidden_state {
             self.found.home_by_default.push(self.site(at));
             self.notes.home_calls.push(at);
             self.level.demands.push(Spread::Apart);

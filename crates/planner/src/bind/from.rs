@@ -54,8 +54,16 @@ impl Binder<'_, '_> {
     pub fn from(&mut self, from: &From) -> Rows {
         let start = self.found.graph.next();
         let rows = match from {
-            From::Table(table) => self.table(table),
+            From::Table(table) => {
+                let alias = table.alias.as_ref().and_then(|alias| alias.name.as_ref());
+                self.level.locked.next = self.level.locked.includes(alias.or(Some(&table.name.name)));
+                let rows = self.table(table);
+                self.level.locked.next = false;
+                rows
+            }
             From::Subquery { query, lateral, alias } => {
+                self.level.locked.next =
+                    self.level.locked.includes(alias.as_ref().and_then(|alias| alias.name.as_ref()));
                 let hidden = if *lateral { 0 } else { self.level.namespaces.len() };
                 let note = self.seeing_from(hidden, |binder| binder.input(query, binder.level.input_order));
                 Rows::single(aliased(note.fields, alias.as_ref()), note.spread)

@@ -60,7 +60,7 @@ pub struct Analysis<'a> {
     pub scans: Vec<Scan<'a>>,
     /// The tokens of what only the home shard has.
     pub home: Vec<usize>,
-    /// The tokens of what must run on the home shard unless a key says where, such as an advisory lock.
+    /// The tokens of what must run on the home shard unless a key says where, such as a call of `nextval`.
     pub home_by_default: Vec<usize>,
     pub notes: Notes<'a>,
     pub effects: Effects,

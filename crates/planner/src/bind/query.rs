@@ -5,7 +5,7 @@ use super::expr::{expands, key_type};
 use super::graph::{Bound, Var};
 use super::notes::{Buckets, CteNote, Field, Fields, QueryNote, Stage};
 use super::order::Order;
-use super::scope::Namespace;
+use super::scope::{Locked, Namespace};
 use super::spread::{KeyColumn, Spread};
 use shardwire_base::placement::KeyType;
 use shardwire_sql::lexer::Kind;
@@ -49,6 +49,10 @@ impl Binder<'_, '_> {
 
     pub fn query_in(&mut self, query: &Query, order: Order) -> QueryNote {
         self.levels.push(std::mem::take(&mut self.level));
+        let is_inherited = self.levels.last_mut().is_some_and(|outer| std::mem::take(&mut outer.locked.next));
+        let all = is_inherited || query.locks.iter().any(|lock| lock.tables.is_empty());
+        self.level.locked =
+            Locked { all, next: false, named: query.locks.iter().flat_map(|lock| lock.tables.clone()).collect() };
         let outermost_beside = std::mem::replace(&mut self.outermost, usize::MAX);
         let (first_cte, unrepeatable, start) =
             (self.ctes.len(), self.notes.unrepeatable.len(), self.found.graph.next());
@@ -65,11 +69,13 @@ impl Binder<'_, '_> {
         self.close_ctes(first_cte);
         if !query.locks.is_empty() {
             self.notes.locking.push(query.span.start);
-            // Two transactions must lock the same copy of a reference table.
-            self.found.home_by_default.push(self.site(query.span.start));
             self.notes.unrepeatable.push(query.span.start);
         }
         note.is_correlated = self.outermost < self.depth();
+        if !query.locks.is_empty() && !query.order.is_empty() && !note.is_correlated && self.depth() > 1 {
+            // Shards that ran it as part of the statement around it would lock in shard order.
+            note.spread = Spread::Apart;
+        }
         let may_differ = query.limit.is_set() || self.notes.unrepeatable.len() > unrepeatable;
         if may_differ && !note.is_correlated && !note.spread.is_split() {
             // Each shard could pick other rows or values, where one Postgres picks once.

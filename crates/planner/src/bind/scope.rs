@@ -18,11 +18,27 @@ pub struct Level {
     /// What evaluating the expressions bound so far takes: their subqueries, mostly.
     pub demands: Vec<Spread>,
     pub has_aggregates: bool,
+    pub locked: Locked,
     pub input_order: Order,
     /// The columns that outer joins equate: one of a side that is kept, and one of a side that is padded with NULLs.
     pub outer_equalities: Vec<(Var, Var)>,
     /// For each window call: the window that it builds on, and the plain columns that it is partitioned by.
     pub windows: Vec<(Option<String>, Vec<Var>)>,
+}
+
+/// The items of `FROM` whose rows a query locks.
+#[derive(Debug, Default)]
+pub struct Locked {
+    pub all: bool,
+    pub named: Vec<String>,
+    /// Whether that includes the table or subquery that is bound next.
+    pub next: bool,
+}
+
+impl Locked {
+    pub fn includes(&self, name: Option<&String>) -> bool {
+        self.all || name.is_some_and(|name| self.named.contains(name))
+    }
 }
 
 /// What an item of `FROM` lets a name mean.

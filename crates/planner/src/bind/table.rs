@@ -29,6 +29,7 @@ impl<'a> Binder<'a, '_> {
     /// Binds a name that cannot be a CTE's.
     pub fn stored(&mut self, table: &Table) -> (Rows, Option<&'a Relation>) {
         let at = table.name_span.start;
+        let is_locked = std::mem::take(&mut self.level.locked.next);
         self.exprs(&table.sample);
         let found =
             self.context.catalog.relation(table.name.schema.as_deref(), &table.name.name, self.context.search_path);
@@ -44,7 +45,7 @@ impl<'a> Binder<'a, '_> {
         let secured_before = self.found.secured_tables;
         self.found.secured_tables += usize::from(relation.has_row_security);
         let (first_scan, mut view) = (self.found.scans.len(), None);
-        let mut spread = self.relation_spread(relation, &fields, at, &mut view);
+        let mut spread = self.relation_spread(relation, &fields, at, is_locked, &mut view);
         if !table.sample.is_empty() {
             self.notes.unrepeatable.push(at);
             spread = if spread.is_split() { spread } else { Spread::Apart };
@@ -88,6 +89,7 @@ impl<'a> Binder<'a, '_> {
         relation: &'a Relation,
         fields: &Fields,
         at: usize,
+        is_locked: bool,
         bound: &mut Option<Box<BoundView<'a>>>,
     ) -> Spread {
         if let Some(fault) = &relation.fault {
@@ -103,7 +105,9 @@ impl<'a> Binder<'a, '_> {
             // Only the home shard has a temporary view, so other shards can be given only its definition.
             self.found.home.extend(relation.is_temporary().then_some(self.site(at)));
             if reach.touches().sharded {
-                let Some((spread, view)) = self.view(relation, definition, fields, at) else { return Spread::Apart };
+                let Some((spread, view)) = self.view(relation, definition, fields, at, is_locked) else {
+                    return Spread::Apart;
+                };
                 *bound = Some(Box::new(view));
                 return if relation.is_temporary() { Spread::Apart } else { spread };
             }
@@ -115,8 +119,8 @@ impl<'a> Binder<'a, '_> {
             Distribution::Sharded { colo, column } => {
                 if needs_home {
                     self.refuse(Error::refused(
-                        format!("a row security policy of sharded table \"{name}\" uses an unsharded table"),
-                        "List that table in reference_tables, so that every shard has its rows.",
+                        format!("a row security policy of sharded table \"{name}\" uses an unsharded table or an advisory lock"),
+                        "List that table in reference_tables, so that every shard has its rows; take the lock beforehand.",
                     ));
                 }
                 let Some(key) = fields.at(column) else { return Spread::Apart };
@@ -124,8 +128,13 @@ impl<'a> Binder<'a, '_> {
                 self.apply_policies(relation, key);
                 Spread::Split(vec![KeyColumn { var: key, colo, is_never_null: true }])
             }
-            Distribution::Reference if !needs_home => Spread::ANYWHERE,
-            _ if !needs_home && reach.reads.reference && matches!(relation.kind, RelationKind::View { .. }) => {
+            // Two transactions must lock the same copy of a reference table, which is the home shard's.
+            Distribution::Reference if !needs_home && !is_locked => Spread::ANYWHERE,
+            _ if !needs_home
+                && !is_locked
+                && reach.reads.reference
+                && matches!(relation.kind, RelationKind::View { .. }) =>
+            {
                 Spread::ANYWHERE
             }
             _ => {
@@ -141,6 +150,7 @@ impl<'a> Binder<'a, '_> {
         definition: &str,
         fields: &Fields,
         at: usize,
+        is_locked: bool,
     ) -> Option<(Spread, BoundView<'a>)> {
         let depth = self.view.map_or(0, |(_, depth)| depth) + self.depth() + 1;
         if depth > DEEPEST_VIEW || self.found.view_height > TALLEST_VIEWS {
@@ -164,6 +174,7 @@ impl<'a> Binder<'a, '_> {
         let context = Context { search_path: &[], ..self.context };
         let outer = self.enter_view(Some(relation));
         let mut binder = Binder { view, ..Binder::new(context, &statement, Literals::ByValue, self.found) };
+        binder.level.locked.next = is_locked;
         let note = binder.input(&query, self.level.input_order);
         let mut notes = binder.notes;
         notes.sort();

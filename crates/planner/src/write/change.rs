@@ -52,6 +52,11 @@ impl Planner<'_, '_> {
         }
         let mut returning = Returning { lists_rows, ..Returning::default() };
         let Some(key) = subject.key.clone() else { return self.spread(subject, returning) };
+        if let Some(sql) = super::advisory::with_locks_in_subquery(subject) {
+            let (parsed, context) = (super::text::Parsed::new(&sql)?, self.context);
+            let analysis = parsed.analyze(&context)?;
+            return self.change(&Subject::new(&parsed, &analysis, &parsed.query, &context)?, lists_rows);
+        }
         if subject.analysis.findings.moves_key {
             self.check_new_key(subject, &key, &mut returning)?;
         }

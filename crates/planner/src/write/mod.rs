@@ -3,6 +3,7 @@
 //! A statement is rewritten as text, step by step, until each step is one of a few forms. Whatever form it takes,
 //! every row is stored on the shard that owns its key, or on all of them, and every value is computed once.
 
+mod advisory;
 mod ahead;
 mod amend;
 mod change;

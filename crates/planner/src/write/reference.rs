@@ -47,10 +47,14 @@ pub struct Reference {
 #[derive(Debug)]
 pub struct Copies {
     pub table: String,
-    /// Writers take turns: two that overtook each other on a shard would leave it different.
+    /// Keeps all other writers out, for a write whose effect the hashes of its rows would not show in full.
     pub lock: String,
     /// Takes the place of `lock` for a role that may not take that. The write's own lock then waits for those that may.
     pub advisory_lock: String,
+    /// Taken by writers that may run side by side, so that `advisory_lock` keeps them out.
+    pub shared_lock: String,
+    /// A trigger reads reference tables, so what it does depends on rows that the write does not lock.
+    pub triggers_read: bool,
     /// A query for whether the role may read the table, lock it and insert into all its columns, and has row security.
     pub rights: String,
     /// Hashes the whole table, for writes that return no rows to compare. Set if triggers may change what is stored.
@@ -67,12 +71,14 @@ impl Copies {
         let name = format!("{}.{}", quote::name(&table.schema), quote::name(&table.name));
         let text = quote::literal(&name);
         let may = |privileges: &str| format!("pg_catalog.has_table_privilege({text}, '{privileges}')");
+        let advisory =
+            |function: &str| format!("SELECT pg_catalog.{function}({LOCK_CLASS}, pg_catalog.hashtext({text}))");
         Self {
             table: table.name.clone(),
             lock: format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"),
-            advisory_lock: format!(
-                "SELECT pg_catalog.pg_advisory_xact_lock({LOCK_CLASS}, pg_catalog.hashtext({text}))"
-            ),
+            advisory_lock: advisory("pg_advisory_xact_lock"),
+            shared_lock: advisory("pg_advisory_xact_lock_shared"),
+            triggers_read: WriteCommand::ALL.into_iter().any(|command| table.on_write(command).reach.reads.reference),
             rights: format!(
                 "SELECT {}, {}, {}, pg_catalog.row_security_active({text})",
                 may("SELECT"),

@@ -7,7 +7,6 @@ use futures_util::future::join_all;
 
 use super::TAG_MARK;
 use super::graph::{Wait, WaitGraph};
-use crate::timeouts::in_time;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_cluster::pool::Backend;
@@ -38,19 +37,21 @@ pub struct LockWait {
     since: i64,
 }
 
+/// Gives a shard that seems to hang less time, so that it does not delay the work on the others.
+pub async fn ask<T>(shard: &Shard, question: impl Future<Output = Result<T>>) -> Option<T> {
+    let limit = Duration::from_millis(if shard.is_probe_overdue() { 300 } else { 3000 });
+    let answer = tokio::time::timeout(limit, question).await.ok()?;
+    answer.inspect_err(|error| tracing::debug!(%error, "cannot read a shard's activity")).ok()
+}
+
 impl LockWaits {
     /// A shard that does not answer adds nothing, which can hide a cycle but never invent one.
     pub async fn read(topology: &Topology) -> Self {
-        let answering = topology.shards.iter().filter(|shard| !shard.is_probe_overdue());
         let mut whole = Self::default();
-        for part in join_all(answering.map(|shard| in_time(Self::read_on(shard)))).await {
-            match part {
-                Ok(part) => {
-                    whole.tags.extend(part.tags);
-                    whole.waits.extend(part.waits);
-                }
-                Err(error) => tracing::debug!(%error, "cannot read a shard's lock waits"),
-            }
+        let parts = join_all(topology.shards.iter().map(|shard| ask(shard, Self::read_on(shard)))).await;
+        for part in parts.into_iter().flatten() {
+            whole.tags.extend(part.tags);
+            whole.waits.extend(part.waits);
         }
         whole
     }

@@ -6,8 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::Deadlocks;
-use super::locks::LockWaits;
-use crate::timeouts::in_time;
+use super::locks::{LockWaits, ask};
 use shardwire_base::error::Result;
 use shardwire_cluster::database::Database;
 use shardwire_cluster::pool::{Backend, Holdups, Pool};
@@ -30,11 +29,11 @@ impl Deadlocks {
         let pools_of = |shard: &Shard| shard.pools.all().into_iter().map(|(_, pool)| pool);
         let mut crowded: Vec<(&Arc<Shard>, Vec<Arc<Pool>>)> =
             topology.shards.iter().map(|shard| (shard, pools_of(shard).filter(Pool::tend).collect())).collect();
-        crowded.retain(|(shard, pools)| !pools.is_empty() && !shard.is_probe_overdue());
+        crowded.retain(|(_, pools)| !pools.is_empty());
         if crowded.is_empty() {
             return false;
         }
-        let rooms = join_all(crowded.iter().map(|(shard, _)| in_time(room(shard)))).await;
+        let rooms = join_all(crowded.iter().map(|(shard, _)| ask(shard, room(shard)))).await;
         let locks = LockWaits::read(&topology).await;
         let mut holdups = Holdups::default();
         if locks.waits.iter().any(|wait| wait.age >= LONG_LOCK_WAIT) {

@@ -1,5 +1,8 @@
 //! Writes every copy of a reference table, and fails unless all of them stored the same rows.
 
+mod attempts;
+
+pub(super) use self::attempts::{Attempts, Sharing};
 use super::cursor::Position;
 use super::returned::{self, Returned, Tally};
 use super::{Surroundings, WriteParameters, WrittenRows, replay, row_count};
@@ -58,50 +61,60 @@ pub(super) async fn run(
             Err(refusal) => Err(values.prefer_denial(around.sql, txn, refusal).await),
         };
     }
-    let lock = if rights.locks { &reference.copies.lock } else { &reference.copies.advisory_lock };
     let cursor = around.cursor.filter(|_| reference.at_cursor);
     let first = cursor.map_or(ShardId::HOME, |cursor| cursor.shard);
-    txn.query(ShardId::HOME, lock, &[]).await?;
-    if first != ShardId::HOME {
-        txn.connection(first)?.run(lock);
-    }
-    let mut carried = match &reference.carried {
-        Some(transport) => Some(Arrays::new(transport, txn).await?),
-        None => None,
+    let sharing = match reference.carried {
+        _ if first != ShardId::HOME || !reference.returns_hash => Sharing::Alone,
+        Some(_) => Sharing::Carried,
+        None => Sharing::Repeated,
     };
-    let (returned, home) = write_first(reference, cursor, txn, values, formats, carried.as_mut()).await?;
-    let values = match carried.as_mut().zip(reference.carried.as_ref()) {
-        Some((arrays, transport)) => {
-            &WriteParameters { parameters: arrays.take(), types: transport.array_types(), ..WriteParameters::default() }
+    let mut attempts = Attempts::new(std::slice::from_ref(&reference.copies), rights.locks, sharing);
+    loop {
+        attempts.begin(txn).await?;
+        if first != ShardId::HOME {
+            attempts.turn_to(first, txn).await?;
         }
-        None => values,
-    };
-    let hash_format = &[Format::Binary][..usize::from(reference.returns_hash)];
-    // Only the holder of the home shard's lock asks for it on other shards, so these can run at once without deadlock.
-    let mut followers = Vec::new();
-    for shard in shards.iter().filter(|&shard| shard != first) {
-        txn.connection(shard)?.run(lock);
-        followers.push((
-            shard,
-            ShardRows::open(txn, shard, &values.statement(&reference.follower)?.request(hash_format), false).await?,
-        ));
-    }
-    for (shard, mut rows) in followers {
-        let mut digest = WriteChecksum::default();
-        while let Some(row) = rows.next(txn).await? {
-            digest.add(&returned::values(&row)?)?;
-        }
-        digest.count = row_count(&rows.finish(txn).await?);
-        // The client gets the same notices from the first shard.
-        txn.connection(shard)?.take_notices();
-        if digest != home {
+        let mut carried = match &reference.carried {
+            Some(transport) => Some(Arrays::new(transport, txn).await?),
+            None => None,
+        };
+        let (returned, home) = write_first(reference, cursor, txn, values, formats.clone(), carried.as_mut()).await?;
+        let values = match carried.as_mut().zip(reference.carried.as_ref()) {
+            Some((arrays, transport)) => &WriteParameters {
+                parameters: arrays.take(),
+                types: transport.array_types(),
+                ..WriteParameters::default()
+            },
+            None => values,
+        };
+        let statement = values.statement(&reference.follower)?;
+        let request = statement.request(&[Format::Binary][..usize::from(reference.returns_hash)]);
+        let Some(digests) = attempts.follow(first, &request, txn, |rows, txn| Box::pin(checksum(rows, txn))).await?
+        else {
+            attempts.undo(txn).await?;
+            continue;
+        };
+        if let Some((shard, digest)) = digests.into_iter().find(|(_, digest)| *digest != home) {
+            if attempts.undo(txn).await? {
+                continue;
+            }
             return Err(diverged(&reference.copies, shard, digest.count == home.count));
         }
+        if !reference.returns_hash {
+            compare_copies(&reference.copies, txn).await?;
+        }
+        attempts.keep(txn)?;
+        return Ok(returned.done(Tally { count: home.count, ..Tally::default() }));
     }
-    if !reference.returns_hash {
-        compare_copies(&reference.copies, txn).await?;
+}
+
+async fn checksum(mut rows: ShardRows, txn: &mut Transaction) -> Result<WriteChecksum> {
+    let mut digest = WriteChecksum::default();
+    while let Some(row) = rows.next(txn).await? {
+        digest.add(&returned::values(&row)?)?;
     }
-    Ok(returned.done(Tally { count: home.count, ..Tally::default() }))
+    digest.count = row_count(&rows.finish(txn).await?);
+    Ok(digest)
 }
 
 /// Fails if the copies of a reference table differ. Every shard must have joined, with the table locked.
