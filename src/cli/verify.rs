@@ -42,7 +42,10 @@ async fn verify_database(Inspection { topology, catalog, .. }: &Inspection) -> R
         let name = verify::name_of(table);
         let bar = ProgressBar::no_length().with_style(style.clone()).with_finish(ProgressFinish::AndClear);
         bar.set_message(format!("table {number} of {}, {name}", tables.len()));
-        let findings = verify::check_table(topology, table, Extent::Whole, &|rows| bar.inc(rows)).await?;
+        let mut findings = verify::check_table(topology, table, Extent::Whole, &|rows| bar.inc(rows)).await?;
+        for key in catalog.cross_shard_keys(table).iter().filter(|key| catalog.enforces(key)) {
+            findings.extend(verify::check_key(topology, key).await?);
+        }
         let subject = match bar.position() {
             0 => name,
             rows => format!("{name}, {rows} rows read"),

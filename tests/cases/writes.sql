@@ -106,10 +106,10 @@ UPDATE tickets SET shard_key = $1, state = 'saved' WHERE id = 4 RETURNING id;
 -- with: k4
 INSERT INTO shops VALUES (1, 'a'), (2, 'b'), (3, 'c') ON CONFLICT (id) DO UPDATE SET id = excluded.id + 0, name = excluded.name;
 
--- test: a row is never stranded by an update [refused]
+-- test: a row moves to the shard of its new key [writes]
 UPDATE shops SET id = id + 100;
 
--- test: nor is it told that its parent on another shard is missing [refused, schema]
+-- test: a row is not told that its parent on another shard is missing [refused, schema]
 CREATE TABLE stalls (shop_id bigint REFERENCES shops);
 INSERT INTO stalls SELECT id FROM shops;
 UPDATE stalls SET shop_id = 13 - shop_id;
@@ -256,7 +256,7 @@ k2  ,5
 \.
 SELECT n FROM short WHERE shard_key = 'k1';
 
--- test: a key that may be NULL is still refused [refused, schema]
+-- test: a key may be NULL [schema]
 CREATE TABLE loose (shard_key varchar, n int);
 INSERT INTO loose VALUES ('k1', 1), (NULL, 2);
 

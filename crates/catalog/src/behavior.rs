@@ -48,6 +48,8 @@ pub struct Effects {
     /// It may create or use a temporary object.
     pub temporary: bool,
     pub notifies: bool,
+    /// It may write a table with a key that the router enforces across shards.
+    pub changes_keys: bool,
     pub exports_snapshot: bool,
     /// It may call `nextval` or `setval`.
     pub advances_sequence: bool,
@@ -121,6 +123,7 @@ impl Effects {
         self.transaction_lock |= other.transaction_lock;
         self.temporary |= other.temporary;
         self.notifies |= other.notifies;
+        self.changes_keys |= other.changes_keys;
         self.exports_snapshot |= other.exports_snapshot;
         self.advances_sequence |= other.advances_sequence;
         self.reads_currval |= other.reads_currval;
@@ -129,7 +132,7 @@ impl Effects {
 
     /// Drops the effects that matter only for where a statement runs, or for how its transaction commits.
     pub fn left_on_connection(self) -> Self {
-        Self { transaction_lock: false, temporary: false, notifies: false, ..self }
+        Self { transaction_lock: false, temporary: false, notifies: false, changes_keys: false, ..self }
     }
 
     /// Ignores `nextval`, `currval` and reads of settings, since any pooled connection can be made ready for those.

@@ -10,6 +10,8 @@ mod build;
 mod changes;
 mod code;
 mod function;
+mod keys;
+mod moves;
 mod names;
 mod oids;
 pub mod phrases;
@@ -29,10 +31,10 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use foldhash::HashMap;
 
 pub use behavior::{ANY_SEQUENCE, Behavior, Effects, Reach, Tables};
-pub use build::{foreign_key_fault, unique_fault};
 pub use changes::Changes;
 pub use code::{CodeBody, EffectSummary, depends_on_server, names_in};
 pub use function::{Function, FunctionKind, Operator, Volatility};
+pub use keys::{CrossShardKey, KeyKind};
 pub use oids::OidMap;
 pub use policy::{Policy, PolicyCommand, PolicyCondition, PolicySetting};
 pub use relation::{Generated, Relation, RelationKind, Sequence, TableColumn, WriteCommand};
@@ -73,6 +75,8 @@ pub struct Catalog {
     oids: Vec<OidMap>,
     layouts: SharedMap<Oid, oids::BinaryLayout>,
     tally: build::Tally,
+    /// Whether a key across shards is a fault while it lacks its triggers. One shard enforces every key by itself.
+    needs_key_triggers: bool,
     graph: code::CallGraph,
     findings: SharedMap<Oid, Arc<build::Findings>>,
     faults: Arc<build::Faults>,
@@ -107,6 +111,7 @@ impl Catalog {
             oids: Vec::new(),
             layouts: SharedMap::default(),
             tally: build::Tally::default(),
+            needs_key_triggers: false,
             graph: code::CallGraph::default(),
             findings: SharedMap::default(),
             faults: Arc::default(),

@@ -30,6 +30,8 @@ pub struct Relation {
     pub has_deferrable_key: bool,
     /// Whether it has a trigger or a rule itself, rather than through a cascade or the table under a view.
     pub has_own_triggers: bool,
+    /// Whether the router has put triggers on it, for a key across shards.
+    pub(super) has_key_triggers: bool,
     /// Whether row security is on.
     pub has_row_security: bool,
     /// Empty while row security is off.
@@ -148,6 +150,7 @@ impl Relation {
             references: Vec::new(),
             has_deferrable_key: false,
             has_own_triggers: false,
+            has_key_triggers: false,
             has_row_security: false,
             policies: Vec::new(),
             on_read: Behavior::default(),

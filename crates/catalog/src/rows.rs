@@ -25,6 +25,7 @@ pub struct CatalogRows {
     pub index_expressions: Vec<IndexExpressionRow>,
     pub event_triggers: Vec<EventTriggerRow>,
     pub triggers: Vec<TriggerRow>,
+    pub key_triggers: Vec<KeyTriggerRow>,
     pub policies: Vec<PolicyRow>,
     pub rules: Vec<RuleRow>,
     pub views: Vec<ViewRow>,
@@ -98,6 +99,8 @@ pub struct ForeignKeyRow {
     pub on_delete: ForeignKeyAction,
     /// The columns that `ON DELETE SET` sets.
     pub cleared_columns: Vec<ColumnNumber>,
+    pub is_validated: bool,
+    pub is_enforced: bool,
 }
 
 #[derive(Debug, Deserialize, Clone, Copy, PartialEq, Eq)]
@@ -153,6 +156,16 @@ pub struct TriggerRow {
     pub transition_tables: [Option<String>; 2],
     pub function: Oid,
     pub uses: Uses,
+}
+
+/// A trigger by which the router enforces a key across shards.
+#[derive(Debug, Deserialize)]
+pub struct KeyTriggerRow {
+    pub relation: Oid,
+    /// The key's id.
+    pub key: String,
+    pub flags: i16,
+    pub is_enabled: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -277,7 +290,7 @@ impl CatalogRows {
         split! {
             oid: relations, conversions, event_triggers, functions, operators, types, collations;
             relation: columns, indexes, foreign_keys, exclusions, checks, index_expressions, triggers, policies, rules,
-                views, sequences;
+                views, sequences, key_triggers;
             child: inheritance;
         }
         objects
@@ -307,15 +320,24 @@ impl CatalogRows {
     }
 }
 
+fn event_flag(command: super::WriteCommand) -> i16 {
+    match command {
+        super::WriteCommand::Insert => 4,
+        super::WriteCommand::Delete => 8,
+        super::WriteCommand::Update => 16,
+        super::WriteCommand::Truncate => 32,
+    }
+}
+
+impl KeyTriggerRow {
+    pub fn fires_on(&self, command: super::WriteCommand) -> bool {
+        self.flags & event_flag(command) != 0
+    }
+}
+
 impl TriggerRow {
     pub fn fires_on(&self, command: super::WriteCommand) -> bool {
-        let flag = match command {
-            super::WriteCommand::Insert => 4,
-            super::WriteCommand::Delete => 8,
-            super::WriteCommand::Update => 16,
-            super::WriteCommand::Truncate => 32,
-        };
-        self.flags & flag != 0
+        self.flags & event_flag(command) != 0
     }
 
     pub fn is_for_each_row(&self) -> bool {

@@ -4,6 +4,7 @@ pub mod budget;
 pub mod copy;
 mod ddl;
 mod explain;
+pub mod keys;
 mod lock_wait;
 pub mod plan_cache;
 pub mod planner_thread;

@@ -2,11 +2,11 @@
 
 use super::copy::{self, CopyStream, unless_gone};
 use super::rows::{self, Rows};
-use super::{Execution, ddl, explain};
+use super::{Execution, ddl, explain, keys, planning};
 use shardwire_base::error::Result;
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
-use shardwire_planner::{Node, Plan, Route};
+use shardwire_planner::{CrossShardUpsert, Node, Plan, Route};
 use shardwire_txn::transaction::Transaction;
 
 /// A `COPY` talks to `client` itself, and has ended when this returns. Any other plan stops if the client leaves.
@@ -22,11 +22,35 @@ pub async fn start(
     let opened = match &plan.root {
         Node::CopyIn(node) => Box::pin(copy::load(node, execution, client)).await.map(only_tag),
         Node::CopyOut(node) => Box::pin(copy::unload(node, execution, client)).await.map(only_tag),
-        node => unless_gone(client, open(node, execution)).await,
+        node => match route.effects.changes_keys.then(|| cross_shard_upsert(execution)).flatten() {
+            Some(upsert) => {
+                let run = Box::pin(keys::upsert::run(&upsert, node, &route.effects, execution));
+                let rows = unless_gone(client, run).await;
+                note_effects(route, execution.txn);
+                return rows;
+            }
+            None => unless_gone(client, open(node, execution)).await,
+        },
+    };
+    let opened = match opened {
+        Ok(rows) if route.effects.changes_keys => {
+            unless_gone(client, Box::pin(check_keys(rows, route, execution.txn))).await
+        }
+        other => other,
     };
     note_effects(route, execution.txn);
     note_clock(route, execution.txn);
     opened
+}
+
+fn cross_shard_upsert(execution: &Execution<'_>) -> Option<CrossShardUpsert> {
+    CrossShardUpsert::of(&execution.statement, &planning::context(execution.txn, execution.parameter_types))
+}
+
+/// Runs a write to its end and enforces its keys across shards, before the client gets any of its rows.
+async fn check_keys(mut rows: Rows, route: &Route, txn: &mut Transaction) -> Result<Rows> {
+    rows.pause(txn).await?;
+    keys::settle(&route.effects, txn).await.map(|()| rows)
 }
 
 async fn open(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {

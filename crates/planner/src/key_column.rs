@@ -4,11 +4,12 @@ use shardwire_base::error::Error;
 use shardwire_base::placement::{ColoId, Key, KeyType, ShardId, ShardMap};
 use shardwire_base::type_oid;
 use shardwire_base::wire::Format;
-use shardwire_catalog::{Catalog, Relation, TableColumn};
+use shardwire_catalog::{Catalog, Oid, Relation, TableColumn};
 
 #[derive(Clone, Debug)]
 pub struct KeyColumn {
     pub table: String,
+    pub table_oid: Oid,
     pub name: String,
     pub colo: ColoId,
     pub key_type: KeyType,
@@ -50,7 +51,15 @@ impl KeyColumn {
         let (colo, column) = table.key()?;
         let length = KeyLength::of(column, catalog);
         let (name, type_sql) = (column.name.clone(), base_type_sql(column, catalog));
-        Some(Self { table: table.name.clone(), name, colo, key_type: table.key_type?, type_sql, length })
+        Some(Self {
+            table: table.name.clone(),
+            table_oid: table.oid,
+            name,
+            colo,
+            key_type: table.key_type?,
+            type_sql,
+            length,
+        })
     }
 
     /// `None` where the stored key cannot be told.
@@ -77,6 +86,12 @@ impl KeyColumn {
         self.shard_of(&key?, map)
     }
 
+    /// Like [`Self::shard_of_value`], for a value that may be NULL.
+    #[inline]
+    pub fn shard_of_field(&self, value: Option<&[u8]>, format: Format, map: &ShardMap) -> Option<ShardId> {
+        value.map_or(Some(map.shard_of_null(self.colo)), |value| self.shard_of_value(value, format, map))
+    }
+
     /// Where a row without a usable key is sent, so that Postgres can say what is wrong with it.
     pub fn judge(&self, map: &ShardMap) -> ShardId {
         map.shards_of(self.colo).iter().next().unwrap_or(ShardId::HOME)
@@ -86,7 +101,7 @@ impl KeyColumn {
     pub fn unplaced(&self) -> Error {
         Error::refused(
             format!("a row of \"{}\" has no usable value for its shard key \"{}\"", self.table, self.name),
-            "Give every row a key that is not NULL and that its column stores unchanged.",
+            "Give every row a key that its column stores unchanged.",
         )
     }
 

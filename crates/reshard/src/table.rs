@@ -6,7 +6,7 @@ use tokio_postgres::Row;
 
 use super::ReshardPlan;
 use shardwire_base::error::{Error, Result};
-use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
+use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId, ShardMap};
 use shardwire_base::sqlstate;
 use shardwire_catalog::{Generated, Relation, TableColumn};
 use shardwire_cluster::shard::Shard;
@@ -111,14 +111,14 @@ impl MovedTable {
             RowDestination::ByKey { colo, key_type } => (colo, key_type),
         };
         let key = key.and_then(|text| key_type.read_text(text));
-        let key = key.filter(|key| plan.from.map.shard_of(colo, key) == source).ok_or_else(|| {
+        let owner = |map: &ShardMap| key.as_ref().map_or(map.shard_of_null(colo), |key| map.shard_of(colo, key));
+        (owner(&plan.from.map) == source).then(|| Some(owner(&plan.to.map))).ok_or_else(|| {
             let name = verify::name_of(&self.relation);
             Error::new(
                 sqlstate::DATA_CORRUPTED,
-                format!("{name} has a row on shard {source} whose key is NULL or belongs elsewhere"),
+                format!("{name} has a row on shard {source} whose key belongs elsewhere"),
             )
             .with_hint("Run \"shardwire verify\", and mend what it finds.")
-        })?;
-        Ok(Some(plan.to.map.shard_of(colo, &key)))
+        })
     }
 }

@@ -25,7 +25,7 @@ impl SessionEffects {
     #[inline]
     pub fn of(route: &Arc<Route>, arguments: &Arguments<'_>) -> Option<Box<Self>> {
         let needed = changes_settings(&route.effects) || (route.effects.temporary && !route.describable);
-        (needed || route.alters_defaults).then(|| {
+        (needed || route.alters_defaults || route.effects.changes_keys).then(|| {
             let mut calls = route.set_config_calls(arguments);
             // Unless the calls in its text explain the unknown names, they are computed in code.
             if route.effects.unknown_settings && (calls.is_empty() || route.footprint().is_none()) {
@@ -42,6 +42,10 @@ impl SessionEffects {
         }
         let message = "the query of this cursor may change settings, which would reach only its own shard";
         Err(Error::refused(message, "Change the settings in a statement of its own."))
+    }
+
+    pub fn effects(&self) -> &Effects {
+        &self.route.effects
     }
 
     /// Reads back what a statement that has run on `shard` did to the session.

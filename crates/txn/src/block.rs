@@ -3,6 +3,7 @@
 use super::client_state::Revertible;
 use super::participant::Participant;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_sql::quote;
 
@@ -26,6 +27,8 @@ pub enum Deferred {
     Unlisten(Option<String>),
     /// The defaults of a role or a database changed. Only new connections see them, so the pooled ones are closed.
     Reconnect,
+    /// This shard's outbox may hold checks of keys across shards, which must pass before the commit.
+    CheckKeys(ShardId),
 }
 
 #[derive(Default)]
@@ -126,6 +129,11 @@ impl Block {
 
     pub fn chain(&mut self, modes: Vec<BlockStep>) {
         (self.prologue, self.state) = (modes, BlockState::Explicit);
+    }
+
+    /// The `SET CONSTRAINTS` statements in force, in order.
+    pub fn constraint_modes(&self) -> impl Iterator<Item = &str> {
+        self.prologue.iter().filter_map(|step| if let BlockStep::Constraints(sql) = step { Some(&**sql) } else { None })
     }
 
     pub fn has_savepoint(&self) -> bool {

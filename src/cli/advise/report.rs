@@ -11,7 +11,7 @@ use super::spread::ColoSpread;
 use crate::cli::figures::{bar, share};
 use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution;
-use shardwire_catalog::RelationKind;
+use shardwire_catalog::{Catalog, CrossShardKey, RelationKind};
 
 const COSTS: [(Cost, &str); 7] = [
     (Cost::SingleShard, "single-shard"),
@@ -32,6 +32,8 @@ pub struct Report {
     costs: Vec<CostShare>,
     worst: Vec<Finding>,
     broken_constraints: Vec<Fault>,
+    /// The hint of each says what it costs.
+    keys_across_shards: Vec<Fault>,
     refused_functions: Vec<Fault>,
     colos: Vec<ColoSpread>,
     unsharded_tables: Vec<String>,
@@ -77,6 +79,7 @@ impl Report {
             costs: costs.collect(),
             worst: worst(workload.findings.into_values().collect(), top),
             broken_constraints: source.catalog.problems().map(fault).collect(),
+            keys_across_shards: keys_across_shards(&source.catalog),
             refused_functions: source.catalog.refused_functions().iter().map(fault).collect(),
             colos,
             unsharded_tables,
@@ -126,11 +129,30 @@ fn name(cost: Cost) -> &'static str {
     COSTS.iter().find(|(of, _)| *of == cost).map_or("", |(_, name)| name)
 }
 
+fn keys_across_shards(catalog: &Catalog) -> Vec<Fault> {
+    let keys = catalog.relations().flat_map(|table| catalog.cross_shard_keys(table));
+    let describe = |key: CrossShardKey| {
+        let cost = match key.parent() {
+            None => "A write of a value mostly commits on two shards, unless the value is an integer from a sequence.",
+            Some(_) => "A write commits on two shards if its parent is on another. A parent's delete asks every shard.",
+        };
+        Fault { problem: key.to_string(), hint: cost.into() }
+    };
+    let mut keys: Vec<_> = keys.filter(|key| catalog.can_enforce(key)).map(describe).collect();
+    keys.sort_by(|one, other| one.problem.cmp(&other.problem));
+    keys
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_costs(f)?;
         self.write_worst(f)?;
         write_faults(f, "Constraints that would break", &self.broken_constraints)?;
+        write_faults(
+            f,
+            "Keys that the router would enforce across shards, and that reshard refuses",
+            &self.keys_across_shards,
+        )?;
         write_faults(f, "Functions that could not be called", &self.refused_functions)?;
         self.colos.iter().try_for_each(|colo| colo.fmt(f))?;
         let tables = if self.unsharded_tables.is_empty() { "none".into() } else { self.unsharded_tables.join(", ") };

@@ -52,7 +52,8 @@ impl SourceDatabase {
         let mut topology =
             setup::preview(&DatabaseConfig { shards: vec![url.clone(); count], ..candidate.clone() }, server)?;
         topology.shards = Shard::unclaimed(&[url], server)?;
-        let catalog = load_catalog::load(&topology, None).await?;
+        let mut catalog = load_catalog::load(&topology, None).await?;
+        catalog.assume_keys_enforced(&topology.rules);
 
         let session = topology.home()?.session().await?;
         session.batch_execute(SETTINGS).await?;

@@ -103,9 +103,10 @@ impl Layout {
 
     fn places(self, line: &str, shard: usize, shards: usize) -> bool {
         match self {
-            Self::Sharded { column, key_bytes } => {
-                shard_of(&key_bytes(line.split(['\t', '\n']).nth(column).unwrap()), shards) == shard
-            }
+            Self::Sharded { column, key_bytes } => match line.split(['\t', '\n']).nth(column).unwrap() {
+                r"\N" => shard == 0,
+                key => shard_of(&key_bytes(key), shards) == shard,
+            },
             Self::Reference => true,
             Self::Unsharded => shard == 0,
         }

@@ -6,24 +6,14 @@ async fn constraints_that_shards_cannot_enforce_are_refused() {
     let setup = Setup::new().await;
     setup.client.run("CREATE TABLE orgs (org_id bigint PRIMARY KEY); CREATE EXTENSION btree_gist").await;
     let cases = [
-        ("CREATE TABLE t (shard_key text, id serial PRIMARY KEY)", "primary key \"t_pkey\""),
-        ("CREATE UNIQUE INDEX ON jobs (lower(shard_key), id)", "does not include its shard key"),
-        ("CREATE UNIQUE INDEX ON jobs (id) INCLUDE (shard_key)", "does not include its shard key"),
-        ("CREATE UNIQUE INDEX CONCURRENTLY ON jobs (id)", "does not include its shard key"),
         ("CREATE TABLE t (shard_key text, r int4range, EXCLUDE USING gist (r WITH &&))", "exclusion constraint"),
-        ("CREATE TABLE t (shard_key text, setting int REFERENCES settings)", "home shard only"),
-        ("CREATE TABLE t (shard_key text, org bigint REFERENCES orgs)", "different colos"),
-        ("CREATE TABLE t (org bigint REFERENCES orgs)", "only the referenced table is sharded"),
-        (
-            "CREATE TABLE t (shard_key text, k text, n int, FOREIGN KEY (k, n) REFERENCES jobs)",
-            "one shard key to the other",
-        ),
-        ("ALTER TABLE jobs ADD FOREIGN KEY (id) REFERENCES settings", "home shard only"),
+        ("CREATE TABLE t (shard_key text, org bigint REFERENCES orgs) PARTITION BY LIST (org)", "is partitioned"),
+        ("ALTER TABLE jobs ADD setting int DEFAULT 1 REFERENCES settings", "cannot look for the parent"),
+        ("DO $$ BEGIN ALTER TABLE jobs ADD FOREIGN KEY (id) REFERENCES settings; END $$", "cannot look for the parent"),
         (
             "CREATE TABLE t (shard_key text, n int, FOREIGN KEY (shard_key, n) REFERENCES jobs ON DELETE SET NULL)",
             "change its shard key",
         ),
-        ("DO $$ BEGIN CREATE TABLE t (shard_key text, email text UNIQUE); END $$", "unique index"),
     ];
     setup.refuses(&cases).await;
     let enforceable = "CREATE TABLE t (shard_key text, job int, plan int REFERENCES plans, r int4range,

@@ -3,6 +3,7 @@
 mod copy;
 mod inferred_types;
 mod inserts;
+mod keys;
 mod pgbench;
 mod races;
 mod reference;

@@ -198,6 +198,11 @@ impl ShardMap {
         self.layout(colo).map_or(Self::NOWHERE, |layout| layout.shard_of(key))
     }
 
+    /// A NULL key belongs to partition 0.
+    pub fn shard_of_null(&self, colo: ColoId) -> ShardId {
+        self.layout(colo).and_then(|layout| layout.owners().first().copied()).unwrap_or(Self::NOWHERE)
+    }
+
     /// The shards that can hold rows of this colo.
     pub fn shards_of(&self, colo: ColoId) -> &ShardSet {
         self.layout(colo).map_or(&self.shards, Layout::shards)

@@ -10,6 +10,7 @@ use crate::rows::{self, ForeignKeyAction};
 use crate::uses::Uses;
 use crate::{Behavior, Catalog, Effects, Oid, RelationKind, Volatility, WriteCommand};
 use shardwire_base::error::Error;
+use shardwire_base::placement::Distribution;
 
 const NEXTVAL: Oid = 1574;
 
@@ -145,6 +146,12 @@ impl GraphBuilder<'_> {
                 needs.own.fires_triggers = true;
             }
         }
+        for trigger in &rows.key_triggers {
+            for command in WriteCommand::ALL.into_iter().filter(|&command| trigger.fires_on(command)) {
+                let node = Node::Fire(trigger.relation, command);
+                self.add(node, DirectEffects::default()).own.behavior.effects.changes_keys = true;
+            }
+        }
         for rule in &rows.rules {
             self.add_uses(Node::Fire(rule.relation, rule.command()), &rule.uses).own.fires_triggers = true;
         }
@@ -162,6 +169,10 @@ impl GraphBuilder<'_> {
         let catalog = self.resolver.0;
         let keys = catalog.links.get(&Link::References(target)).flat_map(|&table| &catalog.rows_of(table).foreign_keys);
         for key in keys.filter(|key| key.target == target) {
+            // `TRUNCATE .. CASCADE` of a table of the home shard may reach tables of the others.
+            if catalog.relation_by_oid(target).is_some_and(|table| table.distribution == Distribution::Unsharded) {
+                self.add(Node::Fire(target, WriteCommand::Truncate), Node::Write(key.relation, WriteCommand::Truncate));
+            }
             let on_delete =
                 if key.on_delete == ForeignKeyAction::Cascade { WriteCommand::Delete } else { WriteCommand::Update };
             for (action, cause, effect) in [

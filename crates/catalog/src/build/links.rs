@@ -23,11 +23,13 @@ pub enum Link {
     DefaultUses(Oid),
     /// It is a temporary table with an index of this name.
     TemporaryIndex(String),
+    /// It has a trigger of the key across shards with this id.
+    KeyTrigger(String),
 }
 
 impl Catalog {
     /// The objects that have this link, in order.
-    pub(super) fn linked(&self, link: &Link) -> Vec<Oid> {
+    pub(crate) fn linked(&self, link: &Link) -> Vec<Oid> {
         in_order(self.links.get(link).copied().collect())
     }
 }
@@ -43,6 +45,7 @@ pub fn of(catalog: &Catalog, rows: &CatalogRows) -> HashSet<Link> {
     let is_temporary = rows.relations.iter().any(|relation| relation.schema == TEMPORARY_SCHEMA);
     (in_code.chain(called).filter(may_change).map(Link::Uses))
         .chain(rows.functions.iter().flat_map(names_in).map(Link::Names))
+        .chain(rows.key_triggers.iter().map(|trigger| Link::KeyTrigger(trigger.key.clone())))
         .chain(rows.inheritance.iter().map(|row| Link::Inherits(row.parent)))
         .chain(rows.foreign_keys.iter().map(|key| Link::References(key.target)))
         .chain(rows.sequences.iter().filter_map(|sequence| Some(Link::OwnedBy(sequence.owner?.0))))

@@ -18,7 +18,6 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-pub use constraints::{foreign_key_fault, unique_fault};
 pub use findings::{Faults, Findings};
 pub use links::Link;
 pub use objects::Tally;
@@ -27,7 +26,7 @@ pub use restrictions::Restrictions;
 use crate::changes::in_order;
 use crate::queries::parse;
 use crate::rows::CatalogRows;
-use crate::{Catalog, Changes, Objects, Oid, Relation, code};
+use crate::{Catalog, Changes, Objects, Oid, code};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{Rules, ShardMap};
 
@@ -71,6 +70,13 @@ impl Catalog {
         self.derive(&in_order(self.rows.keys().copied().collect()), Vec::new(), rules, map);
     }
 
+    /// Takes the keys across shards to be enforced, as they would be if the schema were made through a router.
+    pub fn assume_keys_enforced(&mut self, rules: &Rules) {
+        (self.restrictions, self.needs_key_triggers) = (Arc::default(), false);
+        let objects = in_order(self.rows.keys().copied().collect());
+        findings::review(self, &objects, rules);
+    }
+
     /// Gives the catalog a new generation, so that nothing which was planned or described before is used with it.
     pub fn renew(&mut self) {
         self.generation = rand::random();
@@ -80,7 +86,7 @@ impl Catalog {
     fn derive(&mut self, changed: &[Oid], mut links: Vec<Link>, rules: &Rules, map: &ShardMap) {
         let before = self.clone();
         self.renew();
-        self.restrictions = Arc::default();
+        (self.restrictions, self.needs_key_triggers) = (Arc::default(), map.shard_count() > 1);
         links.extend(changed.iter().flat_map(|&oid| links::of(self, self.rows_of(oid))));
 
         let rebuilt = self.to_rebuild(changed, &links);
@@ -104,9 +110,21 @@ impl Catalog {
 
         let targets = links.iter().filter_map(|link| if let Link::References(oid) = link { Some(*oid) } else { None });
         let mut affected = behaviors::assign(self, &in_order(unresolved), &in_order(targets.collect()));
-        let identity = |table: &Relation| (table.to_string(), table.distribution, table.key().map(|key| key.1.number));
+        // What the foreign keys that refer to a table depend on.
+        let identity = |catalog: &Self, oid| {
+            let table = catalog.relation_by_oid(oid)?;
+            let triggers = catalog.rows_of(oid).key_triggers.iter().filter(|trigger| trigger.is_enabled);
+            let keys: Vec<_> = triggers.map(|trigger| trigger.key.clone()).collect();
+            Some((
+                table.to_string(),
+                table.distribution,
+                table.key().map(|key| key.1.number),
+                table.parents.clone(),
+                keys,
+            ))
+        };
         for &oid in &rebuilt {
-            if before.relation_by_oid(oid).map(identity) != self.relation_by_oid(oid).map(identity) {
+            if identity(&before, oid) != identity(self, oid) {
                 affected.extend(self.linked(&Link::References(oid)));
             }
         }

@@ -14,17 +14,20 @@ pub struct Tally {
     reference: usize,
     spread: usize,
     cached: usize,
+    with_key_triggers: usize,
 }
 
 impl Tally {
     /// The tally after a relation has changed from how it is in one catalog to how it is in the next.
     pub fn replacing(mut self, oid: Oid, before: &Catalog, after: &Catalog) -> Self {
         let kinds = |catalog: &Catalog| {
-            let Some(relation) = catalog.user.relations.by_oid(oid) else { return [false; 4] };
+            let Some(relation) = catalog.user.relations.by_oid(oid) else { return [false; 5] };
             let tables = Tables::of(&relation.distribution);
-            [tables.sharded, tables.reference, relation.is_spread(), relation.sequence.is_some_and(|own| own.is_cached)]
+            let is_cached = relation.sequence.is_some_and(|own| own.is_cached);
+            [tables.sharded, tables.reference, relation.is_spread(), is_cached, relation.has_key_triggers]
         };
-        let counts = [&mut self.sharded, &mut self.reference, &mut self.spread, &mut self.cached];
+        let counts =
+            [&mut self.sharded, &mut self.reference, &mut self.spread, &mut self.cached, &mut self.with_key_triggers];
         for ((count, was), is) in counts.into_iter().zip(kinds(before)).zip(kinds(after)) {
             *count = (*count + usize::from(is)).saturating_sub(was.into());
         }
@@ -38,6 +41,10 @@ impl Tally {
 
     pub fn has_spread(self) -> bool {
         self.spread > 0
+    }
+
+    pub fn has_key_triggers(self) -> bool {
+        self.with_key_triggers > 0
     }
 
     pub fn has_cached(self) -> bool {
@@ -104,6 +111,7 @@ fn user_relation(catalog: &Catalog, row: &rows::RelationRow, rows: &rows::Catalo
     table.references = rows.foreign_keys.iter().map(|key| key.target).collect();
     table.has_deferrable_key = rows.indexes.iter().any(|index| index.is_deferrable);
     table.has_own_triggers = !rows.triggers.is_empty() || !rows.rules.is_empty();
+    table.has_key_triggers = !rows.key_triggers.is_empty();
     table.children = catalog.linked(&Link::Inherits(row.oid));
     if let Some(index) = rows.indexes.iter().find(|index| index.is_primary) {
         table.primary_key = index.columns.iter().filter_map(|&number| table.position_of_number(number)).collect();

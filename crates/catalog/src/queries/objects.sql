@@ -21,6 +21,8 @@ WITH saved AS MATERIALIZED (
            FROM pg_catalog.pg_policy WHERE polrelid = c.oid AND polqual IS NOT NULL ORDER BY polname) END AS policies
   FROM pg_catalog.pg_class c JOIN schemas s ON s.oid = c.relnamespace
   WHERE c.oid :wanted AND c.relkind IN ('r', 'p', 'v', 'm', 'S', 'f')
+    -- What enforces a key across shards is left out, here and below.
+    AND NOT (s.name = 'shardwire' AND c.relname LIKE 'key\_%')
 ), columns AS (
   SELECT a.attrelid::int8 AS relation, a.attnum AS number, a.attname AS name, a.atttypid::int8 AS type_oid,
          a.atttypmod AS typmod, pg_catalog.format_type(a.atttypid, a.atttypmod) AS type_name,
@@ -49,8 +51,9 @@ WITH saved AS MATERIALIZED (
 ), foreign_keys AS (
   SELECT conrelid::int8 AS relation, conname AS name, conkey AS columns, confrelid::int8 AS target,
          confkey AS target_columns, confupdtype AS on_update, confdeltype AS on_delete,
-         coalesce(confdelsetcols, conkey) AS cleared_columns
-  FROM pg_catalog.pg_constraint WHERE conrelid :wanted AND contype = 'f' ORDER BY oid
+         coalesce(confdelsetcols, conkey) AS cleared_columns, convalidated AS is_validated,
+         EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgconstraint = c.oid OFFSET 0) AS is_enforced
+  FROM pg_catalog.pg_constraint c WHERE conrelid :wanted AND contype = 'f' ORDER BY oid
 ), exclusions AS (
   SELECT conrelid::int8 AS relation, conname AS name,
          ARRAY(SELECT conkey[n] FROM pg_catalog.pg_operator o, pg_catalog.generate_series(1, 32) n
@@ -76,7 +79,11 @@ WITH saved AS MATERIALIZED (
 ), triggers AS (
   SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses,
          ARRAY[tgoldtable, tgnewtable] AS transition_tables
-  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND NOT tgisinternal AND tgenabled <> 'D' ORDER BY oid
+  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND NOT tgisinternal AND tgenabled <> 'D'
+    AND tgname !~ '^~?shardwire_[0-9a-f]{16}' ORDER BY oid
+), key_triggers AS (
+  SELECT tgrelid::int8 AS relation, pg_catalog.substr(tgname, 11, 16) AS key, tgtype AS flags, tgenabled <> 'D' AS is_enabled
+  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND tgname ~ '^shardwire_[0-9a-f]{16}(_parent)?$' ORDER BY tgname
 ), policies AS (
   SELECT polrelid::int8 AS relation, polname AS name, pg_catalog.concat(polqual, ' ', polwithcheck) AS uses
   FROM pg_catalog.pg_policy WHERE polrelid :wanted ORDER BY oid
@@ -127,7 +134,7 @@ WITH saved AS MATERIALIZED (
             FROM pg_catalog.pg_aggregate WHERE aggfnoid::pg_catalog.oid = p.oid) END AS steps
   FROM pg_catalog.pg_proc p JOIN schemas s ON s.oid = p.pronamespace
   JOIN pg_catalog.pg_language l ON l.oid = p.prolang
-  WHERE p.oid :wanted
+  WHERE p.oid :wanted AND NOT (s.name = 'shardwire' AND p.proname LIKE 'key\_%')
 ), operators AS (
   SELECT o.oid::int8, s.name AS schema, o.oprname AS name, ARRAY[o.oprleft, o.oprright]::int8[] AS operands,
          o.oprcode::pg_catalog.oid::int8 AS function
@@ -147,7 +154,8 @@ WITH saved AS MATERIALIZED (
            WHERE attrelid = t.typrelid AND NOT attisdropped
              AND (SELECT relkind FROM pg_catalog.pg_class WHERE oid = t.typrelid) = 'c' ORDER BY attnum) ELSE '{}' END AS fields,
          pg_catalog.pg_get_expr(t.typdefaultbin, 0) AS "default", t.typdefaultbin AS uses
-  FROM pg_catalog.pg_type t JOIN schemas s ON s.oid = t.typnamespace WHERE t.oid :wanted
+  FROM pg_catalog.pg_type t JOIN schemas s ON s.oid = t.typnamespace
+  WHERE t.oid :wanted AND NOT (s.name = 'shardwire' AND t.typname ~ '^_?key_')
 ), collations AS (
   SELECT c.oid::int8, s.name AS schema, c.collname AS name, c.collisdeterministic AS is_deterministic,
          CASE WHEN c.collprovider = 'd' THEN d.datlocprovider ELSE c.collprovider END AS provider,
@@ -163,7 +171,7 @@ WITH saved AS MATERIALIZED (
     'foreign_keys', ARRAY(SELECT r FROM foreign_keys r), 'exclusions', ARRAY(SELECT r FROM exclusions r),
     'checks', ARRAY(SELECT r FROM checks r), 'triggers', ARRAY(SELECT r FROM triggers r),
     'conversions', ARRAY(SELECT r FROM conversions r), 'index_expressions', ARRAY(SELECT r FROM index_expressions r),
-    'event_triggers', ARRAY(SELECT r FROM event_triggers r),
+    'event_triggers', ARRAY(SELECT r FROM event_triggers r), 'key_triggers', ARRAY(SELECT r FROM key_triggers r),
     'policies', ARRAY(SELECT r FROM policies r), 'rules', ARRAY(SELECT r FROM rules r),
     'views', ARRAY(SELECT r FROM views r), 'sequences', ARRAY(SELECT r FROM sequences r),
     'functions', ARRAY(SELECT r FROM functions r),

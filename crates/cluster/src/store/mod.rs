@@ -18,6 +18,8 @@ use shardwire_base::sqlstate;
 
 /// The version of everything stored: the tables, the document and the hashes.
 const FORMAT: i32 = 1;
+/// A shard gets this version with its first key across shards, which earlier releases would not enforce.
+const FORMAT_WITH_KEYS: i32 = 2;
 
 /// Routers listen here on the home shard, so as not to wait for their next poll.
 pub const CHANNEL: &str = "shardwire_control";
@@ -83,8 +85,9 @@ impl ShardIdentity {
         };
         let Some(row) = row else { return Ok(None) };
         let format: i32 = row.try_get(0)?;
-        if format != FORMAT {
-            let message = format!("the shardwire schema has format {format}, and this release reads format {FORMAT}");
+        if !(FORMAT..=FORMAT_WITH_KEYS).contains(&format) {
+            let message =
+                format!("the shardwire schema has format {format}, and this release reads up to {FORMAT_WITH_KEYS}");
             return Err(mismatch(message, "Run the release that wrote it, or a later one."));
         }
         let shard = ShardId(u16::try_from(row.try_get::<_, i32>(2)?).unwrap_or(u16::MAX));

@@ -1,11 +1,13 @@
 //! Proves that the shards hold what the map says: rows on their key's shard, equal schemas, equal reference tables.
 //! It streams, and changes nothing.
 
+mod keys;
 mod rows;
 pub mod schema;
 
 use std::collections::HashSet;
 
+pub use self::keys::check_key;
 pub use self::rows::{Checksum, Extent, check_table};
 use crate::topology::Topology;
 use shardwire_base::error::Result;

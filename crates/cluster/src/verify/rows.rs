@@ -107,14 +107,14 @@ async fn misplaced_rows(
             progress(PROGRESS_STEP);
         }
         let key = row.try_get::<_, Option<&str>>(0)?.and_then(|text| key_type.read_text(text.as_bytes()));
-        let owner = key.as_ref().map(|key| topology.map.shard_of(colo, key));
-        if owner == Some(shard.id) {
+        let owner = key.as_ref().map_or(topology.map.shard_of_null(colo), |key| topology.map.shard_of(colo, key));
+        if owner == shard.id {
             continue;
         }
         misplaced += 1;
-        example.get_or_insert_with(|| match key.zip(owner) {
-            Some((key, owner)) => format!("{} = {key}, which belongs on shard {owner}", column.name),
-            None => format!("one whose {} is NULL", column.name),
+        example.get_or_insert_with(|| match key {
+            Some(key) => format!("{} = {key}, which belongs on shard {owner}", column.name),
+            None => format!("one whose {} is NULL, which belongs on shard {owner}", column.name),
         });
         if extent == Extent::UntilFirstProblem {
             break;

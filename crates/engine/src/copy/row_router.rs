@@ -138,8 +138,8 @@ impl<'p> RowRouter<'p> {
                 }
                 None => Verdict::Unplaced,
             },
-            CopyField::Null if key.screens_null => Verdict::Harmless,
-            CopyField::Null | CopyField::Default => Verdict::Unplaced,
+            CopyField::Null => Verdict::To(self.topology.map.shard_of_null(key.column.colo)),
+            CopyField::Default => Verdict::Unplaced,
         }
     }
 

@@ -8,14 +8,16 @@ use super::{
     DdlOutcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, table_locks, value,
 };
 use crate::Execution;
+use crate::keys::{self, install};
 use shardwire_base::access::Access;
-use shardwire_base::error::Result;
+use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_catalog::queries::oid_array;
 use shardwire_catalog::{Catalog, Effects, Oid};
-use shardwire_cluster::connection::SequenceOwner;
+use shardwire_cluster::connection::{ReplyAction, SequenceOwner};
 use shardwire_cluster::store::change_log::OBJECTS_CHANGED;
-use shardwire_planner::ddl::{Change, Scope};
+use shardwire_planner::ddl::{Change, LateValidation, Scope};
 use shardwire_txn::transaction::Transaction;
 
 /// A query whose result differs between any two running servers, and which needs no privilege.
@@ -32,7 +34,7 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
         execution.txn.refresh_private_catalog(&[], Some(&counters)).await?;
         return execution.txn.catalog().fault_beyond(&before).cloned().map_or(Ok(outcome), Err);
     }
-    let mut outcome = attempt(change, &before, execution).await?;
+    let mut outcome = attempt_validated(change, &before, execution).await?;
     let txn = &mut *execution.txn;
     if txn.changed_schema() && !txn.holds_routers() && review::reroutes(&txn.database().catalog(), txn.catalog()) {
         // `hold_routers` waits for all other transactions, and they may be waiting for this statement's locks. So the
@@ -44,7 +46,7 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
         txn.hold_routers().await?;
         if change.is_repeatable {
             end_savepoint(txn, "RELEASE shardwire_change").await?;
-            outcome = attempt(change, &before, execution).await?;
+            outcome = attempt_validated(change, &before, execution).await?;
         }
     }
     if change.is_repeatable {
@@ -59,7 +61,47 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
     Ok(outcome)
 }
 
-async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
+/// A shard validates a foreign key against its own rows, so it may miss parents that others have. If it does, the
+/// statement runs again without that, and the router validates the key.
+async fn attempt_validated(change: &Change, before: &Catalog, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
+    let lacks_parent = |error: &Error| error.code() == sqlstate::FOREIGN_KEY_VIOLATION;
+    let outcome = attempt(change, None, before, execution).await;
+    let (Err(error), true) = (&outcome, all_shards(execution.txn).len() > 1) else { return outcome };
+    let is_in_code = error.field(b'W').is_some_and(|context| context.to_uppercase().contains("ALTER TABLE"));
+    let late = match &change.late_validation {
+        _ if !lacks_parent(error) => return outcome,
+        Some(late) => late,
+        None if is_in_code && !execution.txn.topology().rules.sharded.is_empty() => return Err(misjudged(error)),
+        None => return outcome,
+    };
+    for shard in all_shards(execution.txn).iter() {
+        let connection = execution.txn.connection(shard)?;
+        // Other shards may have failed in the same way.
+        _ = connection.settle().await;
+        connection.query("ROLLBACK TO shardwire_change; RELEASE shardwire_change", ReplyAction::Swallow);
+        connection.settle().await?;
+        connection.take_notices();
+    }
+    let outcome = attempt(change, Some(late), before, execution).await;
+    let outcome =
+        outcome.map_err(|error| if lacks_parent(&error) && late.misses_some { misjudged(&error) } else { error })?;
+    install::validate(late, before, execution.txn).await.map(|()| outcome)
+}
+
+fn misjudged(error: &Error) -> Error {
+    Error::refused(
+        "a shard found a row without its parent, and this statement cannot look for the parent on other shards",
+        "Add the foreign key with an ALTER TABLE .. ADD CONSTRAINT of its own, outside any procedural code.",
+    )
+    .with_detail(error.message())
+}
+
+async fn attempt(
+    change: &Change,
+    late: Option<&LateValidation>,
+    before: &Catalog,
+    execution: &mut Execution<'_>,
+) -> Result<DdlOutcome> {
     let all = all_shards(execution.txn);
     execution.txn.join(&all, Access::Write).await?;
     for shard in all.iter().filter(|_| change.is_repeatable) {
@@ -69,6 +111,9 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
     let outcome = match change.scope {
         Scope::Observed { is_opaque, may_diverge, .. } => {
             match observe::run(&change.text, is_opaque, may_diverge, execution).await? {
+                (outcome, observe::Changed::Nothing) if before.has_key_triggers() => {
+                    return keys::settle(&Effects::default(), execution.txn).await.map(|()| outcome);
+                }
                 (outcome, observe::Changed::Nothing) => return Ok(outcome),
                 (outcome, observe::Changed::Schema) => outcome,
             }
@@ -78,15 +123,20 @@ async fn attempt(change: &Change, before: &Catalog, execution: &mut Execution<'_
             sequences::unpark(execution.txn, &change.unparks)?;
             let shards = if scope == Scope::EveryServer { one_shard_per_server(execution.txn).await? } else { all };
             let cut_keys = review::cut_keys(change, execution.txn).await?;
+            if let Some(late) = late {
+                install::postpone_validation(late, before, execution.txn).await?;
+            }
+            let text = late.map_or(&change.text, |late| &late.text);
             let outcome = if scope == Scope::EveryShard && change.is_repeatable && shards.len() > 1 {
-                table_locks::on_all(execution, &change.text).await?
+                table_locks::on_all(execution, text).await?
             } else {
-                on_each(execution, &shards, &change.text).await?
+                on_each(execution, &shards, text).await?
             };
             cut_keys.map_or(Ok(outcome), Err)?
         }
     };
     execution.txn.schema_changed(Some(&counters)).await?;
+    install::follow(execution.txn, before).await?;
     review::check(change, before, execution.txn).await.map(|()| outcome)
 }
 

@@ -7,13 +7,13 @@ use tokio_postgres::types::Type;
 
 use super::{DdlOutcome, all_shards, on_each, other_shards, texts_by_shard};
 use crate::Execution;
+use crate::keys::install;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
-use shardwire_catalog::phrases::QualifiedName;
 use shardwire_catalog::queries::oid_array;
-use shardwire_catalog::{Oid, names_in, unique_fault};
+use shardwire_catalog::{Catalog, CrossShardKey, Oid, names_in};
 use shardwire_cluster::connection::Reply;
 use shardwire_cluster::store::change_log::OBJECTS_CHANGED;
 use shardwire_planner::ddl::{Concurrent, Text};
@@ -40,10 +40,11 @@ pub async fn maintain(text: &Text, in_transaction: Option<&Text>, execution: &mu
 pub async fn apply(change: &Concurrent, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let (txn, sql) = (&mut *execution.txn, execution.statement.sql());
     let names = names_in(&execution.statement);
-    if let Concurrent::CreateIndex { table, unique_over: Some(columns), .. } = change {
+    let may_change_keys = matches!(change, Concurrent::CreateIndex { is_unique: true, .. } | Concurrent::DropIndex(_));
+    if may_change_keys {
         txn.refresh_catalog(&names).await?;
-        check_unique(txn, table, columns)?;
     }
+    let before = txn.catalog().clone();
     txn.join_outside(&all_shards(txn)).await?;
     announce(txn, &[]).await?;
     // These statements hold no lock at their end, so what they change is told from their names.
@@ -61,7 +62,14 @@ pub async fn apply(change: &Concurrent, execution: &mut Execution<'_>) -> Result
         txn.database().publish_changes(&objects).await
     };
     let announced = announced.await;
-    outcome.and_then(|outcome| announced.map(|()| outcome))
+    let outcome = outcome.and_then(|outcome| announced.map(|()| outcome))?;
+    if may_change_keys && let Err(error) = follow_keys(txn, &before, &objects).await {
+        if let Err(error) = drop_unenforced(txn, &before, &objects).await {
+            tracing::warn!(%error, "could not drop a unique index whose claims could not be made");
+        }
+        return Err(error);
+    }
+    Ok(outcome)
 }
 
 /// Has the routers read these objects again. It fails during a reshard.
@@ -74,14 +82,37 @@ async fn announce(txn: &Transaction, objects: &[Oid]) -> Result<()> {
     Ok(())
 }
 
-fn check_unique(txn: &Transaction, table: &str, columns: &[String]) -> Result<()> {
-    let path = &txn.settings().search_path;
-    let table = QualifiedName::parse(table.as_bytes())
-        .and_then(|name| txn.catalog().relation(name.schema.as_deref(), &name.name, path));
-    match table.filter(|table| table.key().is_some_and(|(_, key)| !columns.contains(&key.name))) {
-        Some(table) => Err(unique_fault(table, "a unique index")),
-        None => Ok(()),
+/// Installs or removes the claims of a unique index, in a transaction that the statement's end commits.
+async fn follow_keys(txn: &mut Transaction, before: &Catalog, objects: &[Oid]) -> Result<()> {
+    let after = txn.database().catalog();
+    let mut tables = objects.iter().filter_map(|&oid| after.relation_by_oid(oid));
+    if !tables.any(|table| after.key_triggers(table).next().is_some() || !after.cross_shard_keys(table).is_empty()) {
+        return Ok(());
     }
+    txn.join(&all_shards(txn), Access::Write).await?;
+    txn.schema_changed(None).await?;
+    install::follow(txn, before).await?;
+    let changed = txn.catalog().objects_changed_since(before);
+    super::change::announce(txn, &changed).await
+}
+
+/// Drops the unique indexes that are new since `before`, after their claims could not be made.
+async fn drop_unenforced(txn: &mut Transaction, before: &Catalog, objects: &[Oid]) -> Result<()> {
+    txn.roll_back().await?;
+    txn.enter().await?;
+    txn.join_outside(&all_shards(txn)).await?;
+    let after = txn.database().catalog();
+    let is_new = |key: &CrossShardKey| {
+        let old = before.relation_by_oid(key.table.oid).map(|table| before.cross_shard_keys(table));
+        key.parent().is_none() && !after.enforces(key) && old.is_some_and(|old| old.iter().all(|it| it.id != key.id))
+    };
+    let tables = objects.iter().filter_map(|&oid| after.relation_by_oid(oid));
+    for key in tables.flat_map(|table| after.cross_shard_keys(table)).filter(is_new).collect::<Vec<_>>() {
+        let name = format!("{}.{}", quote::name(&key.table.schema), quote::name(key.name));
+        in_order(txn, &Text::Same(format!("DROP INDEX CONCURRENTLY IF EXISTS {name}"))).await?;
+    }
+    announce(txn, objects).await?;
+    txn.database().publish_changes(objects).await
 }
 
 fn check_detach(txn: &Transaction, partition: Oid) -> Result<()> {

@@ -109,8 +109,7 @@ impl Receiver<'_> {
         for (at, key) in self.exchange.keys.iter().enumerate() {
             let is_delivery_key = self.exchange.delivery == Delivery::ByKey(at);
             // A NULL matches no key, but its row may have to be kept, and NULLs must stay together.
-            let owner =
-                owner(&row, key, map)?.or_else(|| map.shards_of(key.colo).iter().next().filter(|_| is_delivery_key));
+            let owner = owner(&row, key, map)?.or_else(|| is_delivery_key.then(|| map.shard_of_null(key.colo)));
             self.input.owners[at].extend(owner);
             destination = if is_delivery_key { owner } else { destination };
         }

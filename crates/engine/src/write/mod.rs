@@ -2,6 +2,7 @@
 
 mod cursor;
 mod identity;
+mod moves;
 mod reference;
 mod repartition;
 mod replay;
@@ -32,7 +33,7 @@ use shardwire_base::wire::{Format, Parameter};
 use shardwire_cluster::connection::{Reply, Request};
 use shardwire_planner::read::NodeId;
 use shardwire_planner::write::{Anchored, Stage, Step, Write};
-use shardwire_planner::{Arguments, clock};
+use shardwire_planner::{Arguments, KeyColumn, clock};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
 
@@ -93,6 +94,11 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&A
             None => {
                 async {
                     let mut rows = WrittenRows::open(&stage.step, around, txn, &mut values, formats.clone()).await?;
+                    if let (Step::Spread(spread), 1, Some("UPDATE")) = (&stage.step, write.stages.len(), write.verb)
+                        && let Some(key) = &spread.returning.checked_key
+                    {
+                        rows.move_rows(key, txn).await?;
+                    }
                     if number < write.stages.len() || cursor.is_some() {
                         rows.pause(txn).await?;
                     }
@@ -250,6 +256,16 @@ impl WrittenRows {
             Self::Done { .. } => {}
         }
         Ok(())
+    }
+
+    /// Runs an `UPDATE` that assigns `key` to its end, and moves the rows that now belong on other shards.
+    async fn move_rows(&mut self, key: &KeyColumn, txn: &mut Transaction) -> Result<()> {
+        if let Self::Spread(shards) = self {
+            shards.allow_moves();
+        }
+        self.pause(txn).await?;
+        let Self::Done { tally, .. } = self else { return Ok(()) };
+        Box::pin(tally.moves.take().unwrap_or_default().run(key, txn)).await
     }
 
     /// The rows that a step has listed, once it is paused.

@@ -55,7 +55,7 @@ pub(super) async fn run(
             }
             for row in source.batch(txn).await? {
                 let (value, map) = (backend::row_values(&row)?.nth(*key_position).transpose()?, &txn.topology().map);
-                let shard = value.flatten().and_then(|value| key.shard_of_value(value, key_format, map));
+                let shard = key.shard_of_field(value.flatten(), key_format, map);
                 unplaced = unplaced.or(shard.is_none().then_some(key));
                 let (stores, ranks) = pending.of(shard.unwrap_or_else(|| key.judge(map)), txn);
                 stores[number].push(&row).await?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::{Bytes, BytesMut};
 
+use super::moves::Moves;
 use super::{Surroundings, WrittenRows};
 use crate::budget::Budget;
 use crate::row_store::RowStore;
@@ -28,6 +29,8 @@ pub struct ReturningReader {
 pub struct Tally {
     pub count: u64,
     pub stored: StoredRows,
+    /// Set if the step may leave rows on the wrong shard, which are then moved.
+    pub moves: Option<Moves>,
 }
 
 /// The rows that a statement has inserted or updated on each shard, as far as it has listed them.
@@ -81,7 +84,7 @@ impl ReturningReader {
         }
     }
 
-    /// Fails if the row no longer belongs on the shard that returned it.
+    /// Fails if the row no longer belongs on the shard that returned it, and cannot be moved.
     pub fn read(&mut self, frame: Bytes, shard: ShardId, map: &ShardMap) -> Result<ReturnedRow> {
         if self.shown == self.formats.len() {
             return Ok(ReturnedRow { shown: Some(frame), position: None });
@@ -89,9 +92,11 @@ impl ReturningReader {
         let values = values(&frame)?;
         let mut hidden = values.iter().skip(self.shown).copied();
         if let Some(key) = &self.returning.checked_key {
-            let value = hidden.next().flatten().ok_or_else(|| key.unplaced())?;
-            if key.shard_of_value(value, Format::Binary, map) != Some(shard) {
-                return Err(key.moved());
+            let value = hidden.next().flatten();
+            let owner = key.shard_of_field(value, Format::Binary, map).ok_or_else(|| key.moved())?;
+            if owner != shard {
+                let moves = self.tally.moves.as_mut().ok_or_else(|| key.moved())?;
+                moves.add(shard, owner, value.and_then(|value| key.key_type.read_binary(value)), &self.budget)?;
             }
         }
         let position = match self.returning.order {

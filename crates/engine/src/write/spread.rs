@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 
+use super::moves::Moves;
 use shardwire_cluster::shard::Gate;
 use super::returned::{self, ReturningReader, Tally};
 use super::{Surroundings, WriteParameters, row_count};
@@ -211,6 +212,10 @@ impl SpreadRows {
             connection.run("RELEASE shardwire_attempt");
         }
         Ok(())
+    }
+
+    pub fn allow_moves(&mut self) {
+        self.reader.tally.moves = Some(Moves::default());
     }
 
     /// What was written on the shards that are done.

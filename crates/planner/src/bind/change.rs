@@ -18,7 +18,7 @@ use shardwire_catalog::{Generated, PolicyCommand, Relation, RelationKind, WriteC
 use shardwire_sql::parse::*;
 
 /// Keeps planning linear. With more tables, the router checks each key that a write stores.
-const MOST_COMPARED_TABLES: usize = 256;
+pub(super) const MOST_COMPARED_TABLES: usize = 256;
 
 /// The table or view that is written.
 struct Target<'a> {
@@ -273,7 +273,7 @@ impl<'a> Binder<'a, '_> {
         self.level.namespaces.push(Namespace { relations, fields: Fields::default() });
         let mut product = Product::default();
         if let Some((key, proposed)) = target.key.zip(proposed) {
-            // Every unique index holds the key, so the row that conflicts has the proposed one.
+            // The row that conflicts is on the shard of the proposed one, and has its key if the index holds that.
             self.found.graph.link(proposed, key.var);
             let own = KeyColumn { var: key.var, colo: key.colo, is_never_null: true };
             product = Product { parts: vec![Spread::Split(vec![own])], equalities: vec![(key.var, proposed)] };
@@ -284,7 +284,13 @@ impl<'a> Binder<'a, '_> {
     }
 
     fn assign(&mut self, target: &Target<'a>, set: &[Assignment], rows: &Spread) {
+        let changed_keys = self.found.effects.changes_keys;
         self.fire(target, WriteCommand::Update);
+        let assigned = || set.iter().flat_map(|assignment| &assignment.columns);
+        let assigns_key = target.key.is_some_and(|key| assigned().any(|column| column == key.name));
+        if !assigns_key && target.relation.is_some_and(|table| self.context.catalog.spares_keys(table, assigned())) {
+            self.found.effects.changes_keys = changed_keys;
+        }
         for Assignment { columns, value } in set {
             self.expr(value);
             if matches!(value.kind, ExprKind::Default) {

@@ -1,6 +1,7 @@
 //! Binds expressions: every column, call and subquery inside one is noted.
 
 use super::Binder;
+use super::change::MOST_COMPARED_TABLES;
 use super::graph::Var;
 use super::notes::{QueryNote, UseKind};
 use super::order::Order;
@@ -73,7 +74,12 @@ impl Binder<'_, '_> {
         self.expr(tested);
         let note = self.query(query);
         let is_never_null = position == Position::Value;
-        let need = row_fields(tested).iter().enumerate().find_map(|(at, field)| {
+        // One NULL among the keys, on whatever shard, turns a `false` into a NULL.
+        let scans = &self.found.scans;
+        let may_meet_null = is_never_null
+            && (scans.len() > MOST_COMPARED_TABLES
+                || scans.iter().any(|scan| scan.relation.key().is_some_and(|(_, key)| !key.not_null)));
+        let need = row_fields(tested).iter().enumerate().filter(|_| !may_meet_null).find_map(|(at, field)| {
             let (var, key) = (self.var(field)?, note.spread.key(note.fields.at(at)?)?);
             let is_tied = self.found.graph.are_comparable(var, key.var) && (key.is_never_null || !is_never_null);
             is_tied.then(|| Need { vars: vec![var], colo: key.colo, is_never_null })

@@ -40,8 +40,6 @@ pub struct KeyField {
     pub column: KeyColumn,
     /// Among the columns that the shards get.
     pub position: usize,
-    /// A shard skips or rejects a row whose key is NULL, so such a row need not stop the load.
-    pub screens_null: bool,
 }
 
 /// Omitted columns whose defaults the home shard computes. Their values go before the client's in each row.
@@ -136,10 +134,7 @@ fn plan_rows(
         Some(column) => {
             let position =
                 columns.iter().position(|other| other.name == column.name).ok_or_else(|| column.unplaced())?;
-            let may_skip = copy.filter.is_some() || plan.options.skips_bad_rows;
-            let rejects_null =
-                columns.get(position).is_some_and(|key| key.not_null) && !table.has_triggers(WriteCommand::Insert);
-            Placement::ByKey(KeyField { column, position, screens_null: may_skip && rejects_null })
+            Placement::ByKey(KeyField { column, position })
         }
         None if table.distribution == Distribution::Unsharded => Placement::Home,
         None => {

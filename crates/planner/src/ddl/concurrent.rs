@@ -12,7 +12,7 @@ pub enum Concurrent {
     CreateIndex {
         table: String,
         name: Option<String>,
-        unique_over: Option<Vec<String>>,
+        is_unique: bool,
     },
     DropIndex(Text),
     Detach {
@@ -25,7 +25,7 @@ pub fn plan(statement: &Statement, kind: &Kind, context: &Context) -> Option<Con
         Kind::CreateIndex(index) if index.is_concurrent => Some(Concurrent::CreateIndex {
             table: statement.slice(index.table.range()).into(),
             name: index.name.clone(),
-            unique_over: index.is_unique.then(|| index.columns.clone()),
+            is_unique: index.is_unique,
         }),
         Kind::DropIndexConcurrently { if_exists } => {
             // An earlier attempt may have reached only some shards.

@@ -7,12 +7,14 @@ mod alter_table;
 mod concurrent;
 mod dump;
 mod fill;
+mod introspection;
 mod procedure;
 mod sequence;
 mod sequence_views;
 mod server;
 mod targets;
 
+pub use self::alter_table::LateValidation;
 pub use self::concurrent::Concurrent;
 pub use self::dump::DumpQuery;
 pub use self::fill::Fill;
@@ -69,6 +71,8 @@ pub struct Change {
     pub needs_empty: Option<(Oid, Error)>,
     /// A table whose keys it cuts to this many characters.
     pub key_limit: Option<(Oid, usize)>,
+    /// How to run it if a shard cannot validate a foreign key by itself.
+    pub late_validation: Option<LateValidation>,
     /// Parked sequences whose limits it may narrow.
     pub unparks: Vec<Oid>,
     /// Whether it may have to be undone and run again, while the routers are held.
@@ -173,8 +177,8 @@ fn parse(statement: &Statement) -> Result<Utility> {
 
 /// The few queries that act on the schema, or on sequences. A look at the tokens spares all others a second parse.
 fn query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
-    special_query(statement, context)
-        .or_else(|| Some(Ok(Action::Dump(sequence_views::plan(statement, context)?).into())))
+    let shown = || sequence_views::plan(statement, context).or_else(|| introspection::without_key_triggers(statement, context));
+    special_query(statement, context).or_else(|| Some(Ok(Action::Dump(shown()?).into())))
 }
 
 fn special_query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
@@ -210,7 +214,8 @@ fn change(statement: &Statement, utility: &Utility, context: &Context, is_tempor
     let mut change = Change::new(scope, Text::of(statement));
     if let Some(target) = utility.relations.first().and_then(|name| resolve(name, context)) {
         if let Kind::AlterTable(actions) = &utility.kind {
-            change.needs_empty = alter_table::check(statement, target, actions, context)?;
+            change.needs_empty = alter_table::check(statement, target, actions, context);
+            change.late_validation = alter_table::late_validation(statement, target, actions, context);
             change.key_limit = alter_table::key_limit(target, actions);
         }
         change.unparks = sequence::narrowed(target, &utility.kind, context);
@@ -226,7 +231,11 @@ fn truncate(tables: Vec<Option<&Relation>>, restarts: bool, is_temporary: bool, 
         table.write_fault(WriteCommand::Truncate).cloned().map_or(Ok(()), Err)?;
         effects.merge(&table.on_write(WriteCommand::Truncate).effects);
     }
-    let action = if tables.iter().all(|table| is_at_home(*table)) {
+    let cascades_away = tables.iter().flatten().any(|table| {
+        let writes = table.on_write(WriteCommand::Truncate).reach.writes;
+        writes.sharded || writes.reference
+    });
+    let action = if tables.iter().all(|table| is_at_home(*table)) && !cascades_away {
         Action::AtHome(Access::Write)
     } else {
         Action::Truncate(sequence::parked_of(tables.into_iter().flatten().filter(|_| restarts), context))
@@ -261,7 +270,15 @@ impl From<Action> for Ddl {
 
 impl Change {
     fn new(scope: Scope, text: Text) -> Self {
-        Self { scope, text, needs_empty: None, key_limit: None, unparks: Vec::new(), is_repeatable: true }
+        Self {
+            scope,
+            text,
+            needs_empty: None,
+            key_limit: None,
+            late_validation: None,
+            unparks: Vec::new(),
+            is_repeatable: true,
+        }
     }
 }
 

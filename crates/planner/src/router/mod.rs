@@ -12,7 +12,7 @@ use crate::footprint::Footprint;
 use crate::rewrite::SessionNeeds;
 use crate::route::{AssumedType, Choice, Route};
 use crate::value::{Form, Source, declared_type};
-use crate::{Context, Destination, SettingRoute, ddl};
+use crate::{Context, CrossShardUpsert, Destination, SettingRoute, ddl};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::Effects;
@@ -63,7 +63,10 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     let Analysis { findings, access, mut effects, refusal, set_config_calls, .. } = analysis;
     effects.unknown_settings |= !set_config_calls.is_empty();
     let colos = footprint.colos();
-    let needs_plan = refusal.is_some() || findings.writes_reference || findings.uses_cursor;
+    let needs_plan = refusal.is_some()
+        || findings.writes_reference
+        || findings.uses_cursor
+        || (effects.changes_keys && CrossShardUpsert::of(statement, context).is_some());
     let mut assumed = assumed_types(statement, &footprint, context);
     let mut by_settings = None;
     if may_follow_settings && !needs_plan && context.map.shard_count() > 1 {

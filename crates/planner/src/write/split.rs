@@ -11,6 +11,7 @@ use crate::value::{Form, Found, Source, Value};
 use crate::{Arguments, Outline};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{KeyType, ShardId, ShardMap, ShardSet};
+use shardwire_base::wire::Format;
 use shardwire_sql::lexer::Kind;
 use shardwire_sql::parse::{Expr, ExprKind};
 use shardwire_sql::quote;
@@ -153,8 +154,7 @@ impl Split {
             Some(value) => (self.shard_of(value, arguments, map), (position, None)),
             None => {
                 let text = computed.next().flatten();
-                let key = text.and_then(|text| self.key.key_type.read_text(text.as_bytes()));
-                (key.and_then(|key| self.key.shard_of(&key, map)), (position, text))
+                (self.key.shard_of_field(text.map(str::as_bytes), Format::Text, map), (position, text))
             }
         };
         self.rows.iter().enumerate().map(place).collect()
@@ -163,9 +163,11 @@ impl Split {
     fn shard_of(&self, value: &Value, arguments: &Arguments, map: &ShardMap) -> Option<ShardId> {
         let mut shard = None;
         value.each(self.key.key_type, arguments, |found| {
-            if let Found::Key(key) = found {
-                shard = self.key.shard_of(&key, map);
-            }
+            shard = match found {
+                Found::Key(key) => self.key.shard_of(&key, map),
+                Found::Null => Some(map.shard_of_null(self.key.colo)),
+                _ => None,
+            };
         });
         shard
     }

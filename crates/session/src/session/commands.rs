@@ -9,7 +9,7 @@ use crate::{hints, prepared};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardSet;
 use shardwire_base::sqlstate;
-use shardwire_engine::planning;
+use shardwire_engine::{keys, planning};
 use shardwire_sql::command::{Command, Discard};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::block::{BlockState, Deferred};
@@ -76,6 +76,9 @@ impl Session {
             }
             Command::SetConstraints => {
                 self.warn_outside_block("SET CONSTRAINTS");
+                if keys::has_deferred(&self.txn) {
+                    self.socket.unless_gone(keys::check_deferred(Some(sql), &mut self.txn)).await?;
+                }
                 self.txn.set_constraints(sql).await.map(|()| "SET CONSTRAINTS")?
             }
             Command::Set { names, local } if hints::is_setting(names) => {

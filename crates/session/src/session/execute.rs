@@ -63,8 +63,11 @@ impl Session {
             *state = PortalState::Spent;
         }
         if let Some(session_effects) = session_effects {
-            Box::pin(self.drain()).await?;
-            Box::pin(session_effects.follow(shard, &mut self.txn)).await?;
+            let tag = match session_effects.effects() {
+                effects if effects.changes_keys => Box::pin(self.relay_checked(shard, effects)).await?,
+                _ => Box::pin(self.drain()).await.map(|()| None)?,
+            };
+            return Box::pin(session_effects.follow(shard, &mut self.txn)).await.map(|()| tag);
         }
         Ok(None)
     }

@@ -8,6 +8,7 @@ use crate::portal::RunContext;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend;
+use shardwire_engine::keys;
 use shardwire_sql::command::Command;
 use shardwire_txn::block::BlockState;
 
@@ -65,6 +66,12 @@ impl Session {
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.batch.relaying = None;
         self.stop_statement_timer().await;
+        if keys::has_deferred(&self.txn)
+            && let Err(error) = Box::pin(keys::check_deferred(None, &mut self.txn)).await
+        {
+            let error = self.txn.explain(error);
+            return Box::pin(self.roll_back()).await.and(Err(error));
+        }
         self.meter.committing(self.txn.participants());
         if self.portals.has_work_before_commit() {
             let mut cx = RunContext::new(&mut self.txn, &mut self.socket);

@@ -1,5 +1,7 @@
 //! The fast path: a statement for one shard goes out as the client wrote it, and its replies come back undecoded.
 
+mod checked;
+
 use std::future::poll_fn;
 use std::task::{Poll, ready};
 

@@ -86,15 +86,18 @@ impl Session {
             // The names are noted only until the transaction ends.
             self.txn.begin_implicit();
         }
-        match self.rewrite(&route, &arguments, Running::Relayed(shard)).await? {
-            None => self.relay_query(shard, sql).await?,
-            // A position in the new text would mean nothing in the client's.
-            Some(it) => self.relay_query(shard, it.source.statement().text).await.map_err(|e| e.without_field(b'P'))?,
-        }
+        let rewritten = self.rewrite(&route, &arguments, Running::Relayed(shard)).await?;
+        let sql = rewritten.as_ref().map_or(sql, |it| it.source.statement().text);
+        let relayed = match route.effects.changes_keys {
+            true => Box::pin(self.relay_checked_query(shard, sql, &route.effects)).await,
+            false => self.relay_query(shard, sql).await.map(|()| None),
+        };
+        // A position in a rewritten text would mean nothing in the client's.
+        let tag = relayed.map_err(|error| if rewritten.is_some() { error.without_field(b'P') } else { error })?;
         if let Some(session_effects) = SessionEffects::of(&route, &arguments) {
             Box::pin(session_effects.follow(shard, &mut self.txn)).await?;
         }
-        Ok(None)
+        Ok(tag)
     }
 
     async fn run_distributed(

@@ -9,11 +9,12 @@ use crate::parse::{Name, Span};
 #[derive(Debug)]
 pub enum TableAction {
     AddForeignKey {
-        columns: Vec<String>,
         target: Name,
-        /// `None` for the primary key.
-        target_columns: Option<Vec<String>>,
+        /// Where `NOT VALID` could go. A new column's `REFERENCES` cannot have it.
+        end: Option<usize>,
+        is_valid: bool,
     },
+    ValidateConstraint(String),
     SetType {
         column: String,
         to: CastType,
@@ -40,17 +41,20 @@ pub struct CreateIndex {
     pub table: Span,
     pub is_unique: bool,
     pub is_concurrent: bool,
-    /// The columns that it holds as they are, under their own collations.
-    pub columns: Vec<String>,
 }
 
 pub(super) fn actions(alter: Node) -> Option<Vec<TableAction>> {
     let mut actions = Vec::new();
     for action in alter.children() {
         if let Some(key) = action.child(FOREIGN_KEY_CONSTRAINT) {
-            let mut lists = key.find(&[FOREIGN_KEY_COLUMN_LIST]).map(Node::column_names);
-            let (columns, target) = (lists.next()??, key.child(TABLE_NAME_REF)?.name()?);
-            actions.push(TableAction::AddForeignKey { columns, target, target_columns: lists.next().flatten() });
+            let (target, end) = (key.child(TABLE_NAME_REF)?.name()?, Some(action.span().end));
+            actions.push(TableAction::AddForeignKey { target, end, is_valid: !action.contains(&[NOT_VALID]) });
+        } else if let Some(key) = action.find(&[REFERENCES_CONSTRAINT]).next() {
+            let target = key.child(TABLE_NAME_REF)?.name()?;
+            actions.push(TableAction::AddForeignKey { target, end: None, is_valid: true });
+        } else if action.kind() == VALIDATE_CONSTRAINT {
+            let name = action.statement().name(action.span().end.checked_sub(1)?)?;
+            actions.push(TableAction::ValidateConstraint(name.into_owned()));
         } else if let Some(set) = action.child(SET_TYPE) {
             let column = action.child(COLUMN_NAME_REF)?.identifier()?;
             let using = set.child(USING_EXPR).and_then(|using| using.after(USING_KW));
@@ -97,13 +101,10 @@ fn cast_type(node: Node) -> CastType {
 }
 
 pub(super) fn create_index(create: Node) -> Option<CreateIndex> {
-    let items = create.child(PARTITION_ITEM_LIST).into_iter().flat_map(|list| list.find(&[PARTITION_ITEM]));
-    let columns = items.filter(|item| item.has(NAME_REF) && !item.contains(&[COLLATE_KW]));
     Some(CreateIndex {
         name: create.child(INDEX).and_then(Node::identifier),
         table: create.child(TABLE_RELATION_NAME)?.child(TABLE_NAME_REF)?.span(),
         is_unique: create.has(UNIQUE_KW),
         is_concurrent: create.has(CONCURRENTLY_KW),
-        columns: columns.map(Node::identifier).collect::<Option<_>>()?,
     })
 }

@@ -7,6 +7,8 @@ use crate::snapshot::Isolation;
 use shardwire_base::error::Result;
 use shardwire_sql::quote;
 
+const ATTEMPT: &str = "shardwire_statement";
+
 /// What a transaction that follows by `AND CHAIN` inherits.
 pub struct Modes(Vec<BlockStep>, Option<Isolation>);
 
@@ -43,6 +45,10 @@ impl Transaction {
         self.run_everywhere(sql).await?;
         self.block.record(BlockStep::Constraints(sql.to_owned()));
         Ok(())
+    }
+
+    pub fn constraint_modes(&self) -> impl Iterator<Item = &str> {
+        self.block.constraint_modes()
     }
 
     /// Runs `sql` on every shard that has joined. If none has, a side query checks that the statement is valid.
@@ -86,6 +92,35 @@ impl Transaction {
         let (serial, saved) = self.block.roll_back_to(name)?;
         self.client.restore(saved);
         Ok(serial)
+    }
+
+    /// Sets a savepoint of the router's own, on the shards that join later too, for a statement that may have to run
+    /// again. One of the three functions below must follow.
+    pub fn begin_attempt(&mut self) {
+        self.begin_implicit();
+        self.participants.iter_mut().for_each(|participant| participant.run(&format!("SAVEPOINT {ATTEMPT}")));
+        self.block.add_savepoint(ATTEMPT, self.client.save());
+    }
+
+    pub fn keep_attempt(&mut self) -> Result<()> {
+        self.participants.iter_mut().for_each(|participant| participant.run(&format!("RELEASE {ATTEMPT}")));
+        self.forget_attempt()
+    }
+
+    /// For an attempt whose error fails the transaction.
+    pub fn forget_attempt(&mut self) -> Result<()> {
+        self.block.release_savepoint(ATTEMPT)
+    }
+
+    pub async fn undo_attempt(&mut self) -> Result<()> {
+        let state = self.block.state;
+        let (_, saved) = self.block.roll_back_to(ATTEMPT)?;
+        self.block.state = state;
+        self.client.restore(saved);
+        self.forget_attempt()?;
+        self.participants.settle().await?;
+        self.take_notices().for_each(drop);
+        self.participants.broadcast(&format!("ROLLBACK TO {ATTEMPT}; RELEASE {ATTEMPT}")).await
     }
 
     pub fn has_savepoint(&self) -> bool {

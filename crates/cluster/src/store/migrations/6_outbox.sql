@@ -1,0 +1,201 @@
+-- The outbox: work that a statement leaves for other shards. Triggers post it, and the router takes it out in the same
+-- transaction, so no row here is ever committed.
+CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.outbox (
+    xact xid8 NOT NULL,
+    -- Grows with each drain, so that a long transaction does not scan what it has deleted again and again.
+    round integer NOT NULL,
+    key text NOT NULL,
+    step text NOT NULL,
+    -- The shard that keeps the claim.
+    owner integer,
+    -- A row of the key's values, as text.
+    entry text COLLATE "C" NOT NULL,
+    -- Set if the check may be deferred.
+    constraint_name text,
+    is_deferred boolean NOT NULL,
+    is_guarded boolean NOT NULL
+);
+CREATE INDEX IF NOT EXISTS outbox_xact ON shardwire.outbox (xact, round);
+
+-- While an INSERT .. ON CONFLICT runs again: the values that other shards hold, and the rows that proposed them.
+CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.conflicts (
+    xact xid8 NOT NULL,
+    key text NOT NULL,
+    entry text COLLATE "C" NOT NULL,
+    ordinal integer,
+    proposed text
+);
+CREATE INDEX IF NOT EXISTS conflicts_xact ON shardwire.conflicts (xact, hashtext(entry));
+
+CREATE OR REPLACE FUNCTION shardwire.check_secret(secret text) RETURNS void
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM shardwire.demand_secret(secret);
+END $$;
+
+-- Equal values give equal text, which every session reads back exactly.
+CREATE OR REPLACE FUNCTION shardwire.portable_text(value anyelement) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET DateStyle = ISO SET IntervalStyle = iso_8601
+SET TimeZone = UTC SET extra_float_digits = 3 SET bytea_output = hex
+AS $$ SELECT format('%s', value) $$;
+
+-- The settings that it changes only spare the router a look at the table. Whatever is missed fails the commit.
+CREATE OR REPLACE FUNCTION shardwire.post(
+    key text, step text, owner integer, entry text, constraint_name text, is_deferred boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    is_first boolean := current_setting('shardwire.outbox_guarded', true) IS DISTINCT FROM 'on';
+    ignored text;
+BEGIN
+    IF is_first THEN
+        -- The client may have made all constraints immediate.
+        SET CONSTRAINTS shardwire.outbox_is_drained DEFERRED;
+        ignored := set_config('shardwire.outbox_guarded', 'on', true);
+    END IF;
+    INSERT INTO shardwire.outbox
+    VALUES (pg_current_xact_id(), coalesce(nullif(current_setting('shardwire.outbox_round', true), ''), '0')::integer,
+            key, step, owner, entry, constraint_name, is_deferred, is_first);
+    IF constraint_name IS NOT NULL THEN
+        ignored := set_config('shardwire.outbox_deferrable', 'on', true);
+    END IF;
+    IF NOT is_deferred THEN
+        ignored := set_config(
+            CASE WHEN step IN ('deleted', 'updated') THEN 'shardwire.outbox_actions' ELSE 'shardwire.outbox_checks' END,
+            'on', true);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION shardwire.guard_outbox() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM set_config('shardwire.outbox_guarded', '', true);
+    IF EXISTS (SELECT FROM shardwire.outbox WHERE xact = NEW.xact) THEN
+        RAISE feature_not_supported USING
+            MESSAGE = 'a write changed a key that holds across shards, and the router did not check it on the others',
+            HINT = 'Write through a current router, and not from a deferred trigger or a cursor. If the key was added '
+                   'just now, run the transaction again.';
+    END IF;
+    RETURN NULL;
+END $$;
+
+DO $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'shardwire.outbox'::regclass) THEN
+        CREATE CONSTRAINT TRIGGER outbox_is_drained AFTER INSERT ON shardwire.outbox DEFERRABLE INITIALLY DEFERRED
+        FOR EACH ROW WHEN (NEW.is_guarded) EXECUTE FUNCTION shardwire.guard_outbox();
+        ALTER TABLE shardwire.outbox ENABLE ALWAYS TRIGGER outbox_is_drained;
+    END IF;
+END $$;
+
+-- Takes out either the actions of foreign keys or the checks, in batches, ordered by step. A claim and a release of the
+-- same value cancel out. `modes` says what SET CONSTRAINTS has deferred: by name, and under "" for all others.
+CREATE OR REPLACE FUNCTION shardwire.drain(secret text, wants_actions boolean, is_whole boolean, modes jsonb)
+RETURNS TABLE (step text, key text, owner integer, entries json)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
+#variable_conflict use_column
+DECLARE
+    own xid8 := pg_current_xact_id_if_assigned();
+    latest integer := coalesce(nullif(current_setting('shardwire.outbox_round', true), ''), '0');
+    earliest integer := CASE WHEN is_whole THEN 0 ELSE latest END;
+BEGIN
+    PERFORM shardwire.demand_secret(secret);
+    RETURN QUERY
+    WITH taken AS (
+        DELETE FROM shardwire.outbox
+        WHERE xact = own AND round >= earliest AND (step IN ('deleted', 'updated')) = wants_actions
+          AND NOT (constraint_name IS NOT NULL
+                   AND coalesce((modes -> constraint_name)::boolean, (modes -> '')::boolean, is_deferred))
+        RETURNING CASE step WHEN 'release' THEN 'claim' ELSE step END AS step, key, owner, entry,
+                  CASE step WHEN 'release' THEN -1 ELSE 1 END AS change
+    ), netted AS (
+        SELECT CASE WHEN sum(change) < 0 THEN 'release' ELSE step END AS step, key, owner, entry
+        FROM taken GROUP BY taken.step, key, owner, entry HAVING sum(change) <> 0
+    ), numbered AS (
+        SELECT *, row_number() OVER (PARTITION BY step, key, owner ORDER BY entry) / 2000 AS batch FROM netted
+    )
+    SELECT step, key, owner, json_agg(entry) FROM numbered GROUP BY step, key, owner, batch
+    ORDER BY array_position('{deleted,updated,release,claim,reference,removed,restricted}', step), owner, key, batch;
+    IF wants_actions THEN
+        PERFORM set_config('shardwire.outbox_actions', '', true);
+    ELSE
+        PERFORM set_config('shardwire.outbox_checks', '', true),
+                set_config('shardwire.outbox_round', (latest + 1)::text, true);
+    END IF;
+END $$;
+
+-- Drops what was posted for a key, and returns whether there was any.
+CREATE OR REPLACE FUNCTION shardwire.forget(id text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    DELETE FROM shardwire.outbox WHERE xact = pg_current_xact_id_if_assigned() AND key = id;
+    RETURN FOUND;
+END $$;
+
+-- Has the next INSERT pass over the rows that propose these values.
+CREATE OR REPLACE FUNCTION shardwire.expect_conflicts(secret text, id text, entries json) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM shardwire.demand_secret(secret);
+    INSERT INTO shardwire.conflicts SELECT pg_current_xact_id(), id, json_array_elements_text(entries);
+    PERFORM set_config('shardwire.conflicts', 'on', true);
+END $$;
+
+-- Whether a proposed row has such a value. If so, it is kept for the router, with its position among the proposed rows.
+CREATE OR REPLACE FUNCTION shardwire.divert(id text, value text, proposed anyelement) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    own xid8 := pg_current_xact_id();
+    counter text := 'shardwire.proposed_' || id;
+    seen integer := coalesce(nullif(current_setting(counter, true), ''), '0');
+BEGIN
+    PERFORM set_config(counter, (seen + 1)::text, true);
+    INSERT INTO shardwire.conflicts
+    SELECT own, id, value, seen, shardwire.portable_text(divert.proposed)
+    WHERE EXISTS (SELECT FROM shardwire.conflicts
+                  WHERE xact = own AND hashtext(entry) = hashtext(value COLLATE "C") AND key = id AND entry = value);
+    RETURN FOUND;
+END $$;
+
+-- Ends the diversion. Returns the rows that were kept for one key, and how many rows were proposed in all.
+CREATE OR REPLACE FUNCTION shardwire.take_diverted(secret text, id text, ids json)
+RETURNS TABLE (total integer, ordinal integer, entry text, proposed text)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+#variable_conflict use_column
+DECLARE
+    own xid8 := pg_current_xact_id();
+    seen integer := coalesce(nullif(current_setting('shardwire.proposed_' || id, true), ''), '0');
+BEGIN
+    PERFORM shardwire.demand_secret(secret);
+    RETURN QUERY
+    WITH taken AS (DELETE FROM shardwire.conflicts WHERE xact = own RETURNING *)
+    SELECT seen, ordinal, entry COLLATE "default", proposed FROM taken WHERE key = id AND ordinal IS NOT NULL ORDER BY 2;
+    PERFORM set_config('shardwire.conflicts', '', true);
+    PERFORM set_config('shardwire.proposed_' || other, '', true) FROM json_array_elements_text(ids) other;
+END $$;
+
+-- Waits for the prepared transactions that have written a table. One of them may have committed on another shard
+-- already, and released the lock that the caller waited for there.
+CREATE OR REPLACE FUNCTION shardwire.await_prepared(written regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    awaited text[];
+    deadline timestamptz := clock_timestamp() + interval '30 seconds';
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_prepared_xact()) THEN
+        RETURN;
+    END IF;
+    LOOP
+        SELECT array_agg(virtualtransaction) INTO awaited FROM pg_locks
+        WHERE pid IS NULL AND relation = written AND mode = 'RowExclusiveLock'
+          AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND (awaited IS NULL OR virtualtransaction = ANY (awaited));
+        EXIT WHEN awaited IS NULL;
+        IF clock_timestamp() > deadline THEN
+            RAISE lock_not_available USING MESSAGE = format('a commit that wrote table %s is still in doubt', written);
+        END IF;
+        PERFORM pg_sleep(0.002);
+    END LOOP;
+END $$;
+
+GRANT EXECUTE ON FUNCTION shardwire.check_secret, shardwire.portable_text, shardwire.drain, shardwire.expect_conflicts,
+    shardwire.take_diverted, shardwire.await_prepared TO PUBLIC;

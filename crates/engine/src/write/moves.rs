@@ -1,0 +1,126 @@
+//! Moves the rows whose new keys belong on other shards.
+//!
+//! The `UPDATE` has run where the rows were, with its triggers and cascades. Each row that has such a key is then
+//! deleted there and inserted on the key's shard. One statement does so for all tables, so that their foreign keys hold.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::budget::Budget;
+use shardwire_base::access::Access;
+use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{Key, ShardId, ShardSet};
+use shardwire_base::sqlstate;
+use shardwire_catalog::{Generated, Relation};
+use shardwire_planner::KeyColumn;
+use shardwire_sql::quote;
+use shardwire_txn::transaction::Transaction;
+
+/// The new keys of the updated rows that are on the wrong shard, by that shard and the right one.
+#[derive(Default)]
+pub struct Moves(BTreeMap<(ShardId, ShardId), Misplaced>);
+
+#[derive(Default)]
+struct Misplaced {
+    /// As text.
+    keys: BTreeSet<Option<String>>,
+    rows: usize,
+}
+
+impl Moves {
+    pub fn add(&mut self, from: ShardId, to: ShardId, key: Option<Key>, budget: &Budget) -> Result<()> {
+        let text = key.map(|key| match key {
+            Key::Text(text) => String::from_utf8_lossy(&text).into_owned(),
+            other => other.to_string(),
+        });
+        budget.charge(text.as_ref().map_or(0, String::len))?;
+        let misplaced = self.0.entry((from, to)).or_default();
+        misplaced.keys.insert(text);
+        misplaced.rows += 1;
+        Ok(())
+    }
+
+    pub async fn run(self, key: &KeyColumn, txn: &mut Transaction) -> Result<()> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        let catalog = txn.catalog().clone();
+        let table = catalog.relation_by_oid(key.table_oid).ok_or_else(|| key.moved())?;
+        let tables = catalog.moved_with(table).map_err(|why| key.moved().with_detail(format!("The {why}.")))?;
+        self.relocate(key, &tables, txn).await.map_err(|error| match &*error.code() {
+            sqlstate::INSUFFICIENT_PRIVILEGE => {
+                key.moved().with_detail(format!("A move takes SELECT, INSERT and DELETE: {}.", error.message()))
+            }
+            _ => error,
+        })
+    }
+
+    async fn relocate(&self, key: &KeyColumn, tables: &[&Relation], txn: &mut Transaction) -> Result<()> {
+        // A statement that waits for a row's lock on its old shard would find the row gone, and might have looked for
+        // it on the new shard already. This lock makes the two meet.
+        let names = tables.iter().map(|table| table.sql()).collect::<Vec<_>>().join(", ");
+        let destinations: ShardSet = self.0.keys().map(|&(_, to)| to).collect();
+        txn.join(&destinations, Access::Write).await?;
+        for shard in destinations.iter() {
+            txn.query(shard, &format!("LOCK TABLE {names} IN EXCLUSIVE MODE"), &[]).await?;
+        }
+        let (delete, budget) = (delete(key, tables), Budget::new(txn));
+        let mut arriving = BTreeMap::<ShardId, Vec<Vec<String>>>::new();
+        for (&(from, to), misplaced) in &self.0 {
+            txn.topology().shard(from)?.clone().migrate().await?;
+            let keys = serde_json::Value::from_iter(misplaced.keys.iter().cloned()).to_string();
+            let has_null = misplaced.keys.contains(&None).to_string();
+            // Foreign keys across shards then look for these rows elsewhere, and do not act as on a delete.
+            txn.connection(from)?.run("SET LOCAL shardwire.moving = on");
+            let deleted = txn.query(from, &delete, &[&keys, &has_null]).await?.rows;
+            txn.connection(from)?.run("SET LOCAL shardwire.moving = off");
+            let (rows, mut own) = (arriving.entry(to).or_insert_with(|| vec![Vec::new(); tables.len()]), 0);
+            for row in deleted {
+                let Ok([Some(position), Some(row)]) = <[_; 2]>::try_from(row) else { return Err(key.moved()) };
+                budget.charge(row.len())?;
+                own += usize::from(position == "0");
+                let of_table = position.parse().ok().and_then(|at: usize| rows.get_mut(at));
+                of_table.ok_or_else(|| Error::protocol("a shard deleted a row of another table"))?.push(row);
+            }
+            // The column has stored another key than the one that was assigned.
+            if own != misplaced.rows {
+                return Err(key.moved());
+            }
+        }
+        let insert = insert(tables);
+        for (shard, rows) in arriving {
+            txn.query(shard, &insert, &[&serde_json::Value::from(rows).to_string()]).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Takes a JSON array of keys, and whether NULL is one. Returns each row as text, behind the position of its table.
+fn delete(key: &KeyColumn, tables: &[&Relation]) -> String {
+    let keys = format!("ARRAY(SELECT pg_catalog.json_array_elements_text($1::pg_catalog.json)::{})", key.type_sql);
+    let (mut deletes, mut selects) = (Vec::new(), Vec::new());
+    for (at, table) in tables.iter().enumerate() {
+        let column = quote::name(table.key().map_or("", |(_, column)| &column.name));
+        let columns = table.columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ");
+        deletes.push(format!(
+            "t{at} AS (DELETE FROM {} WHERE {column} = ANY ({keys}) OR $2::pg_catalog.bool AND {column} IS NULL \
+             RETURNING shardwire.portable_text(ROW({columns})))",
+            table.sql()
+        ));
+        selects.push(format!("SELECT {at}, * FROM t{at}"));
+    }
+    format!("WITH {} {}", deletes.join(", "), selects.join(" UNION ALL "))
+}
+
+/// Takes a JSON array with an array of rows for each table.
+fn insert(tables: &[&Relation]) -> String {
+    let insert = |(at, table): (usize, &&Relation)| {
+        let stored = table.columns.iter().filter(|column| column.generated != Generated::Expression);
+        let (columns, name) =
+            (stored.map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", "), table.sql());
+        format!(
+            "t{at} AS (INSERT INTO {name} ({columns}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM pg_catalog.unnest(\
+             ARRAY(SELECT pg_catalog.json_array_elements_text($1::pg_catalog.json -> {at})::{name})))"
+        )
+    };
+    format!("WITH {} SELECT", tables.iter().enumerate().map(insert).collect::<Vec<_>>().join(", "))
+}
