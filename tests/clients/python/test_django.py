@@ -94,7 +94,9 @@ def test_a_stock_project_migrates_and_passes_its_tests(site, tmp_path):
     # A later migration changes keys of tables that have rows.
     models = tmp_path / "tenants/models.py"
     changed = models.read_text().replace("SlugField(", "SlugField(max_length=80, ")
-    models.write_text(changed + "    reviewer = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True)\n")
+    models.write_text(
+        changed + "    reviewer = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True)\n"
+    )
     manage("makemigrations", "tenants")
     manage("migrate")
     manage("migrate", "tenants", "0001")
