@@ -137,7 +137,8 @@ impl<'a> Checker<'a> {
                 }
             };
             for (key, length) in lengths {
-                let witness = |at| self.writer(key, at).filter(|&other| other != id).map(|other| Witness { step, other, key });
+                let witness =
+                    |at| self.writer(key, at).filter(|&other| other != id).map(|other| Witness { step, other, key });
                 let (last, next) = (length.checked_sub(1).and_then(witness), witness(length));
                 if let Some(Witness { other, .. }) = last {
                     self.order(other, id, true, format!("T{id} read or overwrote its key {key}"));
@@ -194,7 +195,8 @@ impl<'a> Checker<'a> {
             self.commit_order.push(Edge { from: seen.other, to, reason });
         }
         if let Some(from) = previous {
-            let reason = format!("T{id} began after its client committed the first, and missed the second on key {key}");
+            let reason =
+                format!("T{id} began after its client committed the first, and missed the second on key {key}");
             self.commit_order.push(Edge { from, to, reason });
         }
     }

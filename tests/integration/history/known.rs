@@ -85,7 +85,8 @@ fn read_committed_may_see_more_in_a_later_statement_and_never_less() {
 
 #[test]
 fn a_lost_update_needs_read_committed_and_no_row_lock() {
-    let after = |level, first| anomalies(level, &[&[1, 2]], &[by(0, &[append(&[0], 1)]), by(1, &[first, append(&[0], 2)])]);
+    let after =
+        |level, first| anomalies(level, &[&[1, 2]], &[by(0, &[append(&[0], 1)]), by(1, &[first, append(&[0], 2)])]);
     assert_eq!(after(ReadCommitted, read(&[(0, &[])])), []);
     assert_eq!(after(ReadCommitted, lock(0, &[])), [NoCommitOrder]);
     assert_eq!(after(RepeatableRead, read(&[(0, &[])])), [FracturedRead]);

@@ -35,7 +35,8 @@ impl Workload {
 
     /// Makes the table of this level, with an empty list for each key.
     pub async fn set_up(&self, client: &Client) {
-        let rows: Vec<_> = self.keys.iter().enumerate().map(|(key, name)| format!("('{name}', {key}, '{{}}')")).collect();
+        let rows: Vec<_> =
+            self.keys.iter().enumerate().map(|(key, name)| format!("('{name}', {key}, '{{}}')")).collect();
         let table = self.table();
         client.run(&format!("CREATE TABLE {table} (shard_key text PRIMARY KEY, key int, items int8[])")).await;
         client.run(&format!("CREATE INDEX ON {table} (key)")).await;

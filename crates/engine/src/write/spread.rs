@@ -11,7 +11,6 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use super::moves::Moves;
-use shardwire_cluster::shard::Gate;
 use super::returned::{self, ReturningReader, Tally};
 use super::{Surroundings, WriteParameters, row_count};
 use crate::read::Gathered;
@@ -22,6 +21,7 @@ use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
 use shardwire_cluster::connection::{Connection, ReplyAction};
+use shardwire_cluster::shard::Gate;
 use shardwire_planner::write::{self, FoundKeys, Reach, Spread};
 use shardwire_txn::transaction::Transaction;
 
@@ -84,7 +84,8 @@ impl SpreadRows {
             shards.insert(txn.any_shard());
         }
         txn.join(&shards, Access::Write).await?;
-        let each = |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None, gate: None });
+        let each =
+            |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None, gate: None });
         let (shards, reader) =
             (shards.iter().map(each).collect::<Result<_>>()?, ReturningReader::new(&spread.returning, formats, txn));
         let mut this = Self { values, reader, shards, gathered, order: Order::AtOnce };
