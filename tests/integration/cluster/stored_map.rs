@@ -144,8 +144,8 @@ async fn routers_that_start_together_agree_on_one_map() {
 async fn a_later_format_is_not_misread() {
     let cluster = Cluster::new(1).await;
     drop(Router::start(Config::new(&cluster)).await);
-    cluster.on_each("UPDATE shardwire.identity SET format = 2").await;
-    assert_says(&Config::new(&cluster).run(&["serve"]).await.failure(), "has format 2");
+    cluster.on_each("UPDATE shardwire.identity SET format = 99").await;
+    assert_says(&Config::new(&cluster).run(&["serve"]).await.failure(), "has format 99");
 }
 
 #[tokio::test]
