@@ -12,7 +12,7 @@ const MIGRATIONS: [&str; 7] = [
     include_str!("4_snapshots.sql"),
     include_str!("5_session.sql"),
     include_str!("6_outbox.sql"),
-    include_str!("7_keys.sql"),
+    concat!(include_str!("7_keys.sql"), include_str!("7_unique_keys.sql"), include_str!("7_foreign_keys.sql")),
 ];
 
 /// Applies those that a shard lacks, in one transaction, as the role that owns the rest of the schema.

@@ -1,0 +1,321 @@
+-- Creates what enforces a foreign key across shards.
+
+-- A foreign key. It stays in the catalog as the user wrote it, but the triggers by which Postgres enforces it on one
+-- shard are disabled. `shard_key` is the column of the referencing table that no action may change.
+CREATE OR REPLACE FUNCTION shardwire.install_foreign_key(
+    secret text, id text, schema_name name, table_name name, constraint_name name, shard_key name)
+RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+SET client_min_messages = warning AS $install$
+DECLARE
+    prefix text := 'shardwire.key_' || substring(id FROM '^[0-9a-f]+$');
+    key record;
+    part record;
+    deferral text;
+    needs_parent text;
+    actions text[];
+    script text;
+    statement text;
+BEGIN
+    PERFORM shardwire.demand_secret(secret);
+    SELECT k.*, conrelid::regclass AS child, confrelid::regclass AS parent, p.relname AS parent_name,
+           c.relowner::regrole AS child_owner, p.relowner::regrole AS parent_owner,
+           EXISTS (SELECT FROM pg_class t JOIN pg_roles r ON r.oid = relowner WHERE t.oid IN (conrelid, confrelid)
+                   AND relrowsecurity AND relforcerowsecurity AND NOT (rolsuper OR rolbypassrls)) AS hides_rows,
+           (SELECT indisexclusion FROM pg_index WHERE indexrelid = conindid) AS has_period
+    INTO STRICT key
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_constraint k ON conrelid = c.oid
+    JOIN pg_class p ON p.oid = confrelid
+    WHERE nspname = schema_name AND c.relname = table_name AND conname = constraint_name;
+    statement := format('foreign key "%s" of table "%s" cannot be enforced across shards', constraint_name, table_name);
+    IF NOT shardwire.is_superuser() THEN
+        RAISE feature_not_supported USING MESSAGE = statement || ': the owner of the shardwire schema is no superuser',
+            HINT = 'Make the role in the shards'' URLs a superuser, or refer from shard key to shard key in one colo.';
+    ELSIF key.hides_rows THEN
+        RAISE feature_not_supported USING MESSAGE = statement || ': forced row security hides rows from a table''s owner',
+            HINT = 'Give the owners of both tables BYPASSRLS, and connect the application as another role.';
+    ELSIF key.has_period THEN
+        RAISE feature_not_supported USING MESSAGE = statement || ': it has a PERIOD',
+            HINT = 'Refer from shard key to shard key in one colo.';
+    END IF;
+
+    SELECT string_agg(format('c%s %s', n, format_type(child_type, -1)), ', ' ORDER BY n) AS child_fields,
+           string_agg(format('c%s %s', n, format_type(parent_type, -1)), ', ' ORDER BY n) AS parent_fields,
+           string_agg(format('OLD.%I', c.attname), ', ' ORDER BY n) AS old_child,
+           string_agg(format('NEW.%I', c.attname), ', ' ORDER BY n) AS new_child,
+           string_agg(format('child.%I', c.attname), ', ' ORDER BY n) AS stored_child,
+           string_agg(format('OLD.%I', p.attname), ', ' ORDER BY n) AS old_parent,
+           string_agg(format('NEW.%I', p.attname), ', ' ORDER BY n) AS new_parent,
+           string_agg(c.attname, ', ' ORDER BY n) AS child_names,
+           string_agg(p.attname, ', ' ORDER BY n) AS parent_names,
+           string_agg('(v).c' || n, ', ' ORDER BY n) AS values,
+           string_agg('(p).c' || n, ', ' ORDER BY n) AS parent_values,
+           -- `v` is a value of the child, and `p` one of the parent.
+           string_agg(shardwire.comparison(key.conpfeqop[n], format('parent.%I', p.attname), parent_type, '(v).c' || n, child_type),
+                      ' AND ' ORDER BY n) AS is_parent,
+           string_agg(shardwire.comparison(key.conppeqop[n], format('parent.%I', p.attname), parent_type, '(p).c' || n, parent_type),
+                      ' AND ' ORDER BY n) AS is_replacement,
+           string_agg(shardwire.comparison(key.conpfeqop[n], '(p).c' || n, parent_type, format('child.%I', c.attname), child_type)
+                      || coalesce(collation_sql, ''), ' AND ' ORDER BY n) AS is_child,
+           string_agg('(' || shardwire.comparison(key.conffeqop[n], format('child.%I', c.attname), child_type, '(v).c' || n, child_type)
+                      || CASE key.confmatchtype WHEN 'f'
+                         THEN format(' OR child.%I IS NULL AND (v).c%s IS NULL', c.attname, n) ELSE '' END || ')',
+                      ' AND ' ORDER BY n) AS has_value,
+           string_agg(format('%I = (change.after).c%s', c.attname, n), ', ' ORDER BY n) AS cascade,
+           string_agg(format('%I = NULL', c.attname), ', ') AS nulls,
+           string_agg(format('%I = DEFAULT', c.attname), ', ') AS defaults,
+           string_agg(format('%I = NULL', c.attname), ', ') FILTER (WHERE is_cleared) AS cleared_nulls,
+           string_agg(format('%I = DEFAULT', c.attname), ', ') FILTER (WHERE is_cleared) AS cleared_defaults,
+           bool_or(c.attname = shard_key) AS updates_key,
+           bool_or(c.attname = shard_key AND is_cleared) AND key.confdeltype <> 'c' AS clears_key,
+           count(*) AS width
+    INTO part
+    FROM generate_series(1, cardinality(key.conkey)) n
+    JOIN pg_attribute c ON c.attrelid = key.child AND c.attnum = key.conkey[n]
+    JOIN pg_attribute p ON p.attrelid = key.parent AND p.attnum = key.confkey[n],
+    LATERAL (SELECT shardwire.base_type(c.atttypid), shardwire.base_type(p.atttypid),
+                    c.attnum = ANY (coalesce(key.confdelsetcols, key.conkey)),
+                    (SELECT format(' COLLATE %s.%I', collnamespace::regnamespace, collname) FROM pg_collation
+                     WHERE oid = p.attcollation AND NOT collisdeterministic))
+        AS described (child_type, parent_type, is_cleared, collation_sql);
+
+    deferral := format('%L, %L', CASE WHEN key.condeferrable THEN constraint_name END, key.condeferred);
+    needs_parent := format('num_nulls(%s) < %s', part.values, CASE key.confmatchtype WHEN 'f' THEN part.width ELSE 1 END);
+    -- What is posted for the parent's old value, on a delete and on an update.
+    SELECT array_agg(concat(
+        CASE WHEN action IN ('c', 'n', 'd') THEN format(
+            'PERFORM shardwire.post(%L, %L, NULL, shardwire.portable_text(ROW(before, after)), NULL, false);', id, step) END,
+        CASE WHEN action IN ('a', 'd', 'r') THEN format(
+            'PERFORM shardwire.post(%L, %L, NULL, shardwire.portable_text(before), %s);', id,
+            CASE action WHEN 'r' THEN 'restricted' ELSE 'removed' END,
+            CASE action WHEN 'a' THEN deferral ELSE 'NULL, false' END) END) ORDER BY step)
+    || array_agg(format(
+        CASE WHEN moves THEN 'SELECT FROM ONLY %1$s child, pg_catalog.unnest($1) change (p, after) WHERE %3$s LIMIT 1'
+             WHEN assigned IS NULL THEN 'DELETE FROM ONLY %1$s child USING pg_catalog.unnest($1) change (p, after) WHERE %3$s'
+             ELSE 'UPDATE ONLY %1$s child SET %2$s FROM pg_catalog.unnest($1) change (p, after) WHERE %3$s' END,
+        key.child, assigned, replace(part.is_child, '(p).c', '(change.p).c')) ORDER BY step)
+    INTO actions
+    FROM (VALUES ('deleted', key.confdeltype, part.clears_key,
+                  CASE key.confdeltype WHEN 'n' THEN part.cleared_nulls WHEN 'd' THEN part.cleared_defaults END),
+                 ('updated', key.confupdtype, part.updates_key,
+                  CASE key.confupdtype WHEN 'n' THEN part.nulls WHEN 'd' THEN part.defaults ELSE part.cascade END))
+        AS events (step, action, moves, assigned);
+
+    script := format($script$
+        CREATE TYPE %1$s AS (%2$s);
+        CREATE TYPE %1$s_parent AS (%3$s);
+        CREATE TYPE %1$s_change AS (before %1$s_parent, after %1$s_parent);
+        SELECT shardwire.create_function('%1$s_find', '(v %1$s) RETURNS boolean %4$s', %7$L, %6$L);
+        GRANT EXECUTE ON FUNCTION %1$s_find TO %5$s;
+        SELECT shardwire.create_function('%1$s_capture', '() RETURNS trigger %4$s', %8$L, %5$L);
+        SELECT shardwire.create_function('%1$s_parent_capture', '() RETURNS trigger %4$s', %9$L, %6$L);
+        SELECT shardwire.create_function('%1$s_apply', '%13$s %4$s', %10$L, %5$L);
+        SELECT shardwire.create_function('%1$s_parent_apply', '%13$s %4$s', %11$L, %6$L);
+        -- It fires the user's triggers, which need the client's settings. So it has none, and qualifies every name.
+        SELECT shardwire.create_function('%1$s_act', '%13$s', %12$L, %5$L);
+        CREATE TRIGGER shardwire_%14$s AFTER INSERT OR UPDATE ON %15$s FOR EACH ROW EXECUTE FUNCTION %1$s_capture(%17$L);
+        CREATE TRIGGER shardwire_%14$s_parent AFTER UPDATE OR DELETE ON %16$s
+        FOR EACH ROW EXECUTE FUNCTION %1$s_parent_capture();
+        $script$,
+        prefix, part.child_fields, part.parent_fields, 'SET search_path = pg_catalog, pg_temp SET row_security = off',
+        key.child_owner, key.parent_owner,
+        format($body$
+            #variable_conflict use_variable
+            BEGIN
+                PERFORM FROM ONLY %s parent WHERE %s FOR KEY SHARE;
+                RETURN FOUND;
+            END $body$, key.parent, part.is_parent),
+        format($body$
+            DECLARE
+                v %1$s := ROW(%2$s);
+            BEGIN
+                IF TG_OP = 'UPDATE' AND record_image_eq(ROW(%3$s)::%1$s, v) OR NOT %4$s THEN
+                    RETURN NULL;
+                END IF;
+                -- A deferred check must not lock the parent before its time.
+                IF NOT %5$L::boolean THEN
+                    IF %1$s_find(v) THEN
+                        RETURN NULL;
+                    END IF;
+                END IF;
+                PERFORM shardwire.post(%6$L, 'reference', NULL, shardwire.portable_text(v), %7$s);
+                RETURN NULL;
+            END $body$, prefix, part.new_child, part.old_child, needs_parent, key.condeferred, id, deferral),
+        format($body$
+            DECLARE
+                before %1$s_parent := ROW(%2$s);
+                after %1$s_parent;
+            BEGIN
+                IF NOT before IS NOT NULL THEN
+                    RETURN NULL;
+                -- A row that moves to another shard is not acted on, but must turn up there.
+                ELSIF TG_OP = 'DELETE' AND current_setting('shardwire.moving', true) = 'on' THEN
+                    PERFORM shardwire.post(%6$L, 'removed', NULL, shardwire.portable_text(before), NULL, false);
+                    RETURN NULL;
+                ELSIF TG_OP = 'DELETE' THEN
+                    %4$s
+                    RETURN NULL;
+                END IF;
+                after := ROW(%3$s);
+                IF NOT record_image_eq(before, after) THEN
+                    %5$s
+                END IF;
+                RETURN NULL;
+            END $body$, prefix, part.old_parent, part.new_parent, actions[1], actions[2], id),
+        format($body$
+            #variable_conflict use_variable
+            DECLARE
+                v %1$s;
+                p %1$s_parent;
+                entry text;
+            BEGIN
+                PERFORM shardwire.check_secret(secret);
+                IF step = 'fill' THEN
+                    PERFORM shardwire.demand_all_rows(%2$L, 'the validation of a foreign key');
+                    FOR v IN SELECT %3$s FROM ONLY %2$s child LOOP
+                        IF %4$s THEN
+                            PERFORM shardwire.post(%5$L, 'reference', NULL, shardwire.portable_text(v), NULL, false);
+                        END IF;
+                    END LOOP;
+                ELSIF step = 'values' THEN
+                    FOR v IN SELECT DISTINCT %3$s FROM ONLY %2$s child LOOP
+                        IF %4$s THEN
+                            RETURN NEXT shardwire.portable_text(v);
+                        END IF;
+                    END LOOP;
+                -- These values have no parent, which is an error unless their rows are gone too.
+                ELSIF step = 'orphaned' THEN
+                    PERFORM shardwire.await_prepared(%2$L);
+                    FOR entry IN SELECT json_array_elements_text(entries) LOOP
+                        v := entry::%1$s;
+                        IF EXISTS (SELECT FROM ONLY %2$s child WHERE %6$s) THEN
+                            PERFORM shardwire.violation('23503', %7$L, CASE WHEN v IS NOT NULL
+                                THEN %8$L || concat_ws(', ', %9$s) || %10$L
+                                ELSE 'MATCH FULL does not allow mixing of null and nonnull key values.' END, %2$L, %2$L, %11$L);
+                        END IF;
+                    END LOOP;
+                ELSIF step = 'referenced' THEN
+                    PERFORM shardwire.await_prepared(%2$L);
+                    FOR entry IN SELECT json_array_elements_text(entries) LOOP
+                        p := entry::%1$s_parent;
+                        PERFORM FROM ONLY %2$s child WHERE %12$s LIMIT 1 FOR KEY SHARE;
+                        IF FOUND THEN
+                            RETURN NEXT entry;
+                        END IF;
+                    END LOOP;
+                -- Where the children of these values are stored, and which transactions wrote them.
+                ELSIF step IN ('versions', 'versions_of_changed') THEN
+                    PERFORM shardwire.await_prepared(%2$L);
+                    FOR entry IN SELECT json_array_elements_text(entries) LOOP
+                        IF step = 'versions' THEN
+                            p := entry::%1$s_parent;
+                        ELSE
+                            p := (entry::%1$s_change).before;
+                        END IF;
+                        RETURN QUERY SELECT concat_ws(' ', child.ctid, child.xmin, child.xmax) FROM ONLY %2$s child WHERE %12$s;
+                    END LOOP;
+                ELSIF step = 'unseen' THEN
+                    FOR entry IN SELECT json_array_elements_text(entries) LOOP
+                        IF NOT EXISTS (SELECT FROM ONLY %2$s child WHERE child.ctid = split_part(entry, ' ', 1)::tid)
+                           AND shardwire.may_be_new(split_part(entry, ' ', 2)::xid, split_part(entry, ' ', 3)::xid) THEN
+                            RAISE serialization_failure USING MESSAGE = 'could not serialize access due to concurrent update';
+                        END IF;
+                    END LOOP;
+                ELSIF step = 'restricted' AND current_setting('server_version_num')::integer >= 180000 THEN
+                    p := (entries ->> 0)::%1$s_parent;
+                    PERFORM shardwire.violation('23001', %18$L, %14$L || concat_ws(', ', %15$s) || %19$L, %17$L, %2$L, %11$L);
+                ELSIF step IN ('removed', 'restricted') THEN
+                    p := (entries ->> 0)::%1$s_parent;
+                    PERFORM shardwire.violation('23503', %13$L, %14$L || concat_ws(', ', %15$s) || %16$L, %17$L, %2$L, %11$L);
+                END IF;
+            END $body$,
+            prefix, key.child, part.stored_child, needs_parent, id, part.has_value,
+            format('insert or update on table "%s" violates foreign key constraint "%s"', table_name, constraint_name),
+            format('Key (%s)=(', part.child_names), part.values, format(') is not present in table "%s".', key.parent_name),
+            constraint_name, part.is_child,
+            format('update or delete on table "%s" violates foreign key constraint "%s" on table "%s"',
+                   key.parent_name, constraint_name, table_name),
+            format('Key (%s)=(', part.parent_names), part.parent_values,
+            format(') is still referenced from table "%s".', table_name), key.parent,
+            format('update or delete on table "%s" violates RESTRICT setting of foreign key constraint "%s" on table "%s"',
+                   key.parent_name, constraint_name, table_name),
+            format(') is referenced from table "%s".', table_name)),
+        -- Each step returns the values that have no row here.
+        format($body$
+            #variable_conflict use_variable
+            DECLARE
+                v %1$s;
+                p %1$s_parent;
+                entry text;
+            BEGIN
+                PERFORM shardwire.check_secret(secret);
+                IF step <> 'find' THEN
+                    PERFORM shardwire.await_prepared(%2$L);
+                END IF;
+                FOR entry IN SELECT json_array_elements_text(entries) LOOP
+                    IF step = 'find_replacement' THEN
+                        p := entry::%1$s_parent;
+                        PERFORM FROM ONLY %2$s parent WHERE %3$s FOR KEY SHARE;
+                    ELSIF step = 'look' THEN
+                        v := entry::%1$s;
+                        PERFORM FROM ONLY %2$s parent WHERE %4$s;
+                    ELSE
+                        PERFORM WHERE %1$s_find(entry::%1$s);
+                    END IF;
+                    IF NOT FOUND THEN
+                        RETURN NEXT entry;
+                    END IF;
+                END LOOP;
+            END $body$, prefix, key.parent, part.is_replacement, part.is_parent),
+        format($body$
+            DECLARE
+                is_delete pg_catalog.bool := step OPERATOR(pg_catalog.=) 'deleted';
+                changed pg_catalog.int8;
+            BEGIN
+                PERFORM shardwire.check_secret(secret), shardwire.await_prepared(%2$L::pg_catalog.regclass);
+                EXECUTE CASE WHEN is_delete THEN %3$L ELSE %4$L END
+                USING ARRAY(SELECT entry::%1$s_change FROM pg_catalog.json_array_elements_text(entries) entry);
+                GET DIAGNOSTICS changed = ROW_COUNT;
+                IF changed OPERATOR(pg_catalog.>) 0 AND (is_delete AND %5$L OR NOT is_delete AND %6$L) THEN
+                    RAISE feature_not_supported USING MESSAGE = %7$L,
+                        HINT = 'Update or delete the referencing rows first, in the same transaction.';
+                END IF;
+            END $body$, prefix, key.child, actions[3], actions[4],
+            coalesce(part.clears_key, false), coalesce(part.updates_key, false),
+            format('the action of foreign key "%s" would change the shard key "%s" of table "%s"',
+                   constraint_name, shard_key, table_name)),
+        '(secret text, step text, source integer, entries json) RETURNS SETOF text',
+        id, key.child, key.parent, constraint_name);
+
+    PERFORM shardwire.renew_key(secret, id, script, 2 = (
+        SELECT count(*) FROM pg_trigger WHERE (tgrelid, tgname) IN ((key.child, ('shardwire_' || id)::name),
+                                                                    (key.parent, ('shardwire_' || id || '_parent')::name))));
+    FOR statement IN
+        SELECT format('ALTER TABLE %s %s TRIGGER %I', tgrelid::regclass,
+                      CASE WHEN tgisinternal THEN 'DISABLE' ELSE 'ENABLE' END, tgname)
+        FROM pg_trigger WHERE tgrelid IN (key.child, key.parent)
+         AND (tgconstraint = key.oid AND tgenabled <> 'D'
+              OR tgname IN ('shardwire_' || id, 'shardwire_' || id || '_parent') AND tgenabled <> 'O')
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END $install$;
+
+-- Whether a committed row that this transaction does not see may be newer than its snapshot. If not, the transaction
+-- has deleted or updated the row itself. The ids of subtransactions cannot be told apart, so it errs toward yes.
+CREATE OR REPLACE FUNCTION shardwire.may_be_new(inserter xid, deleter xid) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT age(inserter) <= age(pg_snapshot_xmin(pg_current_snapshot())::xid)
+           AND deleter IS DISTINCT FROM pg_current_xact_id_if_assigned()::xid
+$$;
+
+-- A shard cannot validate a foreign key whose parents lie on others, so the router does, and records the result.
+CREATE OR REPLACE FUNCTION shardwire.mark_validated(
+    secret text, schema_name name, table_name name, constraint_name name, is_validated boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM shardwire.demand_secret(secret);
+    UPDATE pg_constraint SET convalidated = is_validated
+    WHERE conrelid = format('%I.%I', schema_name, table_name)::regclass AND conname = constraint_name AND contype = 'f';
+END $$;
+
+GRANT EXECUTE ON FUNCTION shardwire.install_foreign_key, shardwire.may_be_new, shardwire.mark_validated TO PUBLIC;
