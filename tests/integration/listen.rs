@@ -115,3 +115,65 @@ async fn one_clients_notifications_keep_their_order() {
         assert_eq!(hear(&mut wire).await, format!("count:{n}"));
     }
 }
+
+const RING: &str = r#"
+BEGIN
+    PERFORM Pg_Catalog . pg_notify('row', NEW.n::text) WHERE NEW.n > 0; -- pg_notify('no', '')
+    NOTIFY "Any"
+        , 'it''s /* here */';
+    IF FOUND <> (NEW.n > 0) THEN RAISE 'FOUND has changed'; END IF;
+    IF NEW.n = 0 THEN notify zero; ELSIF NEW.n < 0 THEN PERFORM pg_notify('', ''); END IF;
+    RETURN NULL;
+END "#;
+
+#[tokio::test]
+async fn triggers_and_functions_notify_once_after_a_commit_over_several_shards() {
+    let cluster = Cluster::new(3).await;
+    let router = Router::start(Config::new(&cluster)).await;
+    let client = router.connect().await;
+    let schema = format!(
+        "CREATE TABLE bells (shard_key text, n int); CREATE TABLE late (LIKE bells);
+         DO $do$ BEGIN
+             CREATE FUNCTION ring() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog AS $${RING}$$;
+         END $do$;
+         CREATE TRIGGER ring AFTER INSERT ON bells FOR EACH ROW EXECUTE FUNCTION ring();
+         CREATE CONSTRAINT TRIGGER ring AFTER INSERT ON late INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION ring()"
+    );
+    client.run(&schema).await;
+    assert_eq!(client.value("SELECT prosrc FROM pg_proc WHERE proname = 'ring'").await, RING);
+    let shown = "SELECT routine_definition FROM information_schema.routines WHERE routine_name = 'ring'";
+    assert_eq!(client.value(shown).await, RING);
+    assert!(client.value("SELECT pg_get_functiondef('ring'::regproc)").await.contains(RING));
+
+    let mut wire = listener(&router, r#"LISTEN "end"; LISTEN row; LISTEN "Any"; LISTEN zero"#).await;
+    let insert = |table, shard, n| format!("INSERT INTO {table} VALUES ('{}', {n})", cluster.key_on(shard));
+    let bells = |shard, n| insert("bells", shard, n);
+    let any = "Any:it's /* here */";
+    for (statements, expected) in [
+        (vec![bells(1, 1)], vec![any, "row:1"]),
+        (vec![bells(0, 1), bells(1, 1), bells(2, 2), bells(2, 0)], vec![any, "row:1", "row:2", "zero:"]),
+        (vec![insert("late", 0, 1), insert("late", 1, 2)], vec![any, "row:1", "row:2"]),
+        (
+            vec![bells(0, 1), bells(1, 2), "SET CONSTRAINTS ALL IMMEDIATE".into(), bells(0, 3), bells(1, 4)],
+            vec![any, "row:1", "row:2", "row:3", "row:4"],
+        ),
+        (
+            vec![bells(0, 1), "SAVEPOINT s".into(), bells(0, 2), bells(1, 3), "ROLLBACK TO s".into(), bells(2, 4)],
+            vec![any, "row:1", "row:4"],
+        ),
+        (
+            vec![bells(1, 1), bells(2, 1), "SELECT pg_notify('zero', 'own') FROM bells; NOTIFY zero, 'own'".into()],
+            vec![any, "row:1", "zero:own"],
+        ),
+        (vec![bells(0, 1), bells(1, 2), "ROLLBACK; BEGIN".into()], vec![]),
+    ] {
+        client.run(&format!("BEGIN; {}; COMMIT", statements.join("; "))).await;
+        assert_eq!(hear_all(&mut wire, &cluster).await, expected, "{statements:?}");
+    }
+    assert_eq!(client.code(&format!("{}; {}", bells(0, 1), bells(1, -1))).await, "22023");
+    assert_eq!(hear_all(&mut wire, &cluster).await, [""; 0]);
+
+    cluster.connect(1).await.run(&bells(1, 7)).await;
+    assert_eq!(hear_all(&mut wire, &cluster).await, [any, "row:7"]);
+    assert_eq!(cluster.on_each("SELECT count(*) FROM shardwire.notifications").await, [["0"]; 3]);
+}

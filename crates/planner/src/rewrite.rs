@@ -22,6 +22,8 @@ pub struct SessionNeeds {
     pub currval: bool,
     /// It calls `set_config` with a computed name.
     pub setting_names: bool,
+    /// Its text calls `pg_notify`, and the database has several shards.
+    pub notify: bool,
     /// It reads one of the [`Listings`].
     pub listings: bool,
 }
@@ -55,6 +57,9 @@ impl SessionNeeds {
             clock_in_views,
             currval: calls(statement, &CURRVAL).next().is_some() && CURRVAL.into_iter().all(is_built_in),
             setting_names: computed_settings(statement).next().is_some() && is_built_in("set_config"),
+            notify: context.map.shard_count() > 1
+                && calls(statement, &[NOTIFY]).next().is_some()
+                && is_built_in(NOTIFY),
             listings: calls(statement, &[CHANNELS]).next().is_some() && is_built_in(CHANNELS)
                 || relations.iter().any(|it| it.kind == RelationKind::System && LISTED.contains(&&*it.name)),
         }
@@ -62,6 +67,7 @@ impl SessionNeeds {
 }
 
 const CURRVAL: [&str; 2] = ["currval", "lastval"];
+const NOTIFY: &str = "pg_notify";
 const CHANNELS: &str = "pg_listening_channels";
 const LISTED: [&str; 2] = ["pg_prepared_statements", "pg_cursors"];
 
@@ -116,6 +122,13 @@ fn computed_settings<'s>(statement: &'s Statement) -> impl Iterator<Item = Span>
 pub fn noting_setting_names(statement: &Statement) -> String {
     let mut edits = Edits::default();
     computed_settings(statement).for_each(|name| edits.replace(name, "shardwire.set_config"));
+    edits.apply(statement)
+}
+
+/// Has each call of `pg_notify` hold its notification until the commit, so that the transaction can be prepared.
+pub fn holding_notifications(statement: &Statement) -> String {
+    let mut edits = Edits::default();
+    calls(statement, &[NOTIFY]).for_each(|name| edits.replace(name, format!("shardwire.{NOTIFY}")));
     edits.apply(statement)
 }
 

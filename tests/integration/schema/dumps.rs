@@ -14,7 +14,7 @@ const SCHEMA: &str = "
     CREATE TABLE notes (shard_key varchar, id int PRIMARY KEY, setting int REFERENCES settings, reply_to int REFERENCES notes);
     CREATE VIEW moods AS SELECT mood, count(*) FROM jobs GROUP BY mood;
     CREATE FUNCTION log_job() RETURNS trigger LANGUAGE plpgsql AS $$
-        BEGIN INSERT INTO events VALUES (1, NEW.shard_key); RETURN NEW; END $$;
+        BEGIN INSERT INTO events VALUES (1, NEW.shard_key); NOTIFY jobs, 'new'; PERFORM pg_notify('a', 'b'); RETURN NEW; END $$;
     CREATE TRIGGER log_job AFTER INSERT ON jobs FOR EACH ROW EXECUTE FUNCTION log_job();
     COMMENT ON TABLE jobs IS 'work to do';
     INSERT INTO plans (label) VALUES ('free');

@@ -82,11 +82,11 @@ async fn a_decider_whose_commit_fails_undoes_those_that_prepared() {
 }
 
 #[tokio::test]
-async fn a_trigger_that_could_notify_is_in_the_way_only_when_it_does() {
+async fn a_trigger_that_could_export_a_snapshot_is_in_the_way_only_when_it_does() {
     let bank = Bank::new().await;
     let client = bank.connect().await;
     let alarm = "CREATE FUNCTION alarm() RETURNS trigger LANGUAGE plpgsql AS \
-            $$ BEGIN PERFORM pg_notify('overdrawn', NEW.shard_key); RETURN NULL; END $$; \
+            $$ BEGIN PERFORM pg_export_snapshot(); RETURN NULL; END $$; \
         CREATE TRIGGER alarm AFTER UPDATE ON accounts FOR EACH ROW WHEN (NEW.balance < 0) EXECUTE FUNCTION alarm()";
     client.run(alarm).await;
     client.run(&bank.payout()).await;
@@ -133,23 +133,6 @@ async fn one_shard_may_do_what_postgres_cannot_prepare() {
     assert_eq!(client.value("SELECT n FROM receipts").await, "1");
     assert_eq!(client.value("FETCH held").await, "40");
     assert_eq!(frame::tags(&listener.until("A").await), "A");
-}
-
-#[tokio::test]
-async fn two_shards_that_notify_are_refused_but_a_notify_statement_is_not() {
-    let bank = Bank::new().await;
-    let client = bank.connect().await;
-    let mut listener = bank.router.wire().await;
-    listener.query("LISTEN paid").await;
-    let error =
-        commit_error(&client, &format!("{}; SELECT pg_notify('paid', 'no') FROM accounts", bank.payout())).await;
-    assert_eq!(error.code().code(), "0A000");
-    assert!(error.hint().is_some());
-    assert_eq!(bank.balances().await, UNPAID);
-
-    client.run(&format!("BEGIN; NOTIFY paid, 'yes'; {}; COMMIT", bank.payout())).await;
-    assert!(listener.receive().await.unwrap().body.ends_with(b"paid\0yes\0"));
-    assert_eq!(bank.balances().await, PAID);
 }
 
 #[tokio::test]

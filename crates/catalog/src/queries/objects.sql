@@ -126,7 +126,9 @@ WITH saved AS MATERIALIZED (
          p.prorettype IN ('pg_catalog.trigger'::pg_catalog.regtype, 'pg_catalog.event_trigger'::pg_catalog.regtype)
            AS is_trigger,
          p.proargnames AS argument_names, p.proargmodes AS argument_modes, l.lanname AS language,
-         CASE WHEN p.oid >= 16384 THEN p.prosrc END AS source,
+         -- How the router holds a notification is no concern of the code that sends it.
+         CASE WHEN (s.name, p.proname) = ('shardwire', 'pg_notify') THEN 'BEGIN PERFORM pg_catalog.pg_notify($1, $2); END'
+              WHEN p.oid >= 16384 THEN p.prosrc END AS source,
          CASE WHEN p.oid >= 16384 THEN p.probin END AS library,
          CASE WHEN p.oid >= 16384 THEN pg_catalog.concat(p.prosqlbody, ' ', p.proargdefaults) END AS uses,
          CASE WHEN p.prokind = 'a' THEN

@@ -5,7 +5,8 @@
 use foldhash::HashSet;
 
 use super::{
-    DdlOutcome, all_shards, copies, join, observe, on_each, other_shards, review, sequences, table_locks, value,
+    DdlOutcome, all_shards, copies, join, notifications, observe, on_each, other_shards, review, sequences,
+    table_locks, value,
 };
 use crate::Execution;
 use crate::keys::{self, install};
@@ -137,6 +138,7 @@ async fn attempt(
     };
     execution.txn.schema_changed(Some(&counters)).await?;
     install::follow(execution.txn, before).await?;
+    notifications::follow(execution.txn, before).await?;
     review::check(change, before, execution.txn).await.map(|()| outcome)
 }
 

@@ -4,6 +4,7 @@ mod change;
 mod concurrent;
 mod copies;
 mod nested;
+mod notifications;
 mod observe;
 mod review;
 mod sequences;

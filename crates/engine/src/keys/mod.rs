@@ -4,7 +4,7 @@
 //! statement is reported complete, the router drains the outboxes and does that work on the other shards, in the
 //! client's transaction. A shard refuses to commit while its outbox has a row, so a write that misses this is refused.
 
-mod calls;
+pub(crate) mod calls;
 mod drain;
 mod foreign;
 pub(crate) mod install;

@@ -1,23 +1,29 @@
-//! Keeps the triggers that enforce keys across shards out of what psql, pg_dump and ORMs read from the catalog.
+//! Keeps the router's triggers, and its changes to functions, out of what psql, pg_dump and ORMs read from the catalog.
 
 use super::{DumpQuery, splice};
 use crate::Context;
-use shardwire_catalog::CodeBody;
+use shardwire_catalog::{CodeBody, SYSTEM_SCHEMA, TableColumn};
 use shardwire_sql::lexer::{Kind, Statement};
 use shardwire_sql::parse::Span;
+use shardwire_sql::quote;
 
-const OWN_NAMES: &str = "'^(~?shardwire_[0-9a-f]{16}|outbox_is_drained$)'";
+const OWN_NAMES: &str = "'^(~?shardwire_[0-9a-f]{16}|outbox_is_drained$|deliver_notification$)'";
 
 /// The words that can follow a table in `FROM` without being its alias.
 const NOT_AN_ALIAS: &str = "where join inner left right full cross natural on using group having order limit offset \
     fetch union intersect except window for";
 
-/// The query with each list of triggers replaced by one of the user's own, if it reads any.
-pub fn without_key_triggers(statement: &Statement, context: &Context) -> Option<DumpQuery> {
-    if !context.catalog.has_key_triggers() || !statement.is_word(0, "select") {
+/// The query with each list of triggers or functions replaced by one of the user's own, if it reads any.
+pub fn as_users_wrote(statement: &Statement, context: &Context) -> Option<DumpQuery> {
+    if !statement.is_word(0, "select") {
         return None;
     }
-    let edits: Vec<_> = (2..statement.tokens.len()).filter_map(|at| replacement(statement, at)).collect();
+    let tokens = 1..statement.tokens.len();
+    let mut edits: Vec<_> = tokens.clone().filter_map(|at| own_bodies(statement, at, context)).collect();
+    if !edits.is_empty() && !context.catalog.has_changed_bodies() {
+        edits.clear();
+    }
+    edits.extend(tokens.filter(|_| context.catalog.has_key_triggers()).filter_map(|at| own_triggers(statement, at)));
     let is_plain = || {
         let behavior = context.catalog.summary(&CodeBody::of_tokens(statement, 0..statement.tokens.len())).behavior;
         !behavior.reach.reads.sharded && behavior.reach.writes.is_empty() && behavior.effects.is_empty()
@@ -28,29 +34,69 @@ pub fn without_key_triggers(statement: &Statement, context: &Context) -> Option<
     })
 }
 
-fn replacement(statement: &Statement, at: usize) -> Option<(Span, String)> {
-    let is_in = |schema| statement.is_symbol(at - 1, ".") && statement.is_word(at - 2, schema);
-    let (start, rows) = if statement.is_word(at, "pg_trigger") {
-        let is_mentioned = |column: &&str| (0..statement.tokens.len()).any(|at| statement.is_word(at, column));
-        let system: String =
-            ["tableoid", "xmin"].into_iter().filter(is_mentioned).map(|it| format!("{it}, ")).collect();
+/// The tokens that end with the one at `at`, with their schema if it is this one.
+fn with_schema(statement: &Statement, at: usize, schema: &str) -> Option<Span> {
+    match statement.is_symbol(at.wrapping_sub(1), ".") {
+        true => statement.is_word(at.wrapping_sub(2), schema).then(|| Span::new(at - 2, at + 1)),
+        false => (schema == SYSTEM_SCHEMA).then(|| Span::new(at, at + 1)),
+    }
+}
+
+fn mentions(statement: &Statement, word: &str) -> bool {
+    (0..statement.tokens.len()).any(|at| statement.is_word(at, word))
+}
+
+/// The start of a select list, with the system columns that the statement may use. A subquery has none by itself.
+fn system_columns(statement: &Statement) -> String {
+    ["tableoid", "xmin"].into_iter().filter(|column| mentions(statement, column)).map(|it| format!("{it}, ")).collect()
+}
+
+fn own_triggers(statement: &Statement, at: usize) -> Option<(Span, String)> {
+    if statement.is_word(at, "pg_trigger") {
         // A foreign key across shards has its own triggers disabled.
         let own = format!("tgname ~ {OWN_NAMES} OR tgisinternal AND tgenabled = 'D'");
-        (
-            if is_in("pg_catalog") { at - 2 } else { at },
-            format!("{system}* FROM pg_catalog.pg_trigger WHERE NOT ({own})"),
-        )
-    } else if statement.is_word(at, "triggers") && is_in("information_schema") {
-        (at - 2, format!("* FROM information_schema.triggers WHERE trigger_name !~ {OWN_NAMES}"))
+        let rows = format!("{}* FROM pg_catalog.pg_trigger WHERE NOT ({own})", system_columns(statement));
+        subquery(statement, with_schema(statement, at, SYSTEM_SCHEMA)?, &rows)
+    } else if statement.is_word(at, "triggers") {
+        let rows = format!("* FROM information_schema.triggers WHERE trigger_name !~ {OWN_NAMES}");
+        subquery(statement, with_schema(statement, at, "information_schema")?, &rows)
+    } else {
+        None
+    }
+}
+
+fn own_bodies(statement: &Statement, at: usize, context: &Context) -> Option<(Span, String)> {
+    let (schema, body) = if statement.is_word(at, "pg_get_functiondef") && statement.is_symbol(at + 1, "(") {
+        return Some((with_schema(statement, at, SYSTEM_SCHEMA)?, "shardwire.pg_get_functiondef".into()));
+    } else if statement.is_word(at, "pg_proc") {
+        (SYSTEM_SCHEMA, "prosrc")
+    } else if statement.is_word(at, "routines") {
+        ("information_schema", "routine_definition")
     } else {
         return None;
     };
-    let before = start.checked_sub(1)?;
+    let is_star = |at: usize| statement.is_symbol(at, "*") && !statement.is_symbol(at.wrapping_sub(1), "(");
+    if !mentions(statement, body) && !(0..statement.tokens.len()).any(is_star) {
+        return None;
+    }
+    let table = context.catalog.relation(Some(schema), &statement.name(at)?, &[])?;
+    let column = |column: &TableColumn| match column.name == body {
+        true => format!("shardwire.as_written({body})::{} AS {body}", column.type_name),
+        false => quote::name(&column.name),
+    };
+    let columns: Vec<_> = table.columns.iter().map(column).collect();
+    let system = if schema == SYSTEM_SCHEMA { system_columns(statement) } else { String::new() };
+    let rows = format!("{system}{} FROM {}", columns.join(", "), table.sql());
+    subquery(statement, with_schema(statement, at, schema)?, &rows)
+}
+
+/// Puts `SELECT rows` in place of a name, if that is a table in `FROM`.
+fn subquery(statement: &Statement, name: Span, rows: &str) -> Option<(Span, String)> {
+    let before = name.start.checked_sub(1)?;
     let is_table =
         statement.is_any(before, "from join") || statement.is_symbol(before, ",") || statement.is_symbol(before, "(");
-    let has_alias = matches!(statement.kind(at + 1), Some(Kind::Word | Kind::QuotedName))
-        && !statement.is_any(at + 1, NOT_AN_ALIAS);
-    let alias = if has_alias { "" } else { statement.spelling(at) };
-    (is_table && !statement.is_symbol(at + 1, "."))
-        .then(|| (Span::new(start, at + 1), format!("(SELECT {rows}) {alias}")))
+    let has_alias = matches!(statement.kind(name.end), Some(Kind::Word | Kind::QuotedName))
+        && !statement.is_any(name.end, NOT_AN_ALIAS);
+    let alias = if has_alias { "" } else { statement.spelling(name.end - 1) };
+    (is_table && !statement.is_symbol(name.end, ".")).then(|| (name, format!("(SELECT {rows}) {alias}")))
 }

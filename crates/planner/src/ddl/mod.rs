@@ -178,7 +178,7 @@ fn parse(statement: &Statement) -> Result<Utility> {
 /// The few queries that act on the schema, or on sequences. A look at the tokens spares all others a second parse.
 fn query(statement: &Statement, context: &Context) -> Option<Result<Ddl>> {
     let shown =
-        || sequence_views::plan(statement, context).or_else(|| introspection::without_key_triggers(statement, context));
+        || sequence_views::plan(statement, context).or_else(|| introspection::as_users_wrote(statement, context));
     special_query(statement, context).or_else(|| Some(Ok(Action::Dump(shown()?).into())))
 }
 

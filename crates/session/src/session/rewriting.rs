@@ -84,7 +84,8 @@ impl Session {
             Vec::new()
         };
         let mut rewritten = None;
-        if needs.currval || needs.setting_names || needs.listings || is_off_clock && needs.clock || !words.is_empty() {
+        let has_stand_ins = needs.currval || needs.setting_names || needs.listings || self.holds(route, running);
+        if has_stand_ins || is_off_clock && needs.clock || !words.is_empty() {
             self.drain().await?;
             rewritten = Box::pin(self.rewrite_text(route, arguments, running, is_off_clock, &words)).await?;
         }
@@ -92,6 +93,16 @@ impl Session {
             self.txn.clock().note_statement(shard, needs.clock);
         }
         Ok(rewritten)
+    }
+
+    /// Whether the statement's own notifications must be held, because its transaction may write several shards.
+    #[inline]
+    fn holds(&self, route: &Route, running: Running) -> bool {
+        route.needs.notify
+            && (running == Running::Planned
+                || self.txn.in_block()
+                || self.txn.participants().len() > 1
+                || route.effects.changes_keys)
     }
 
     async fn rewrite_text(
@@ -137,6 +148,9 @@ impl Session {
         }
         if route.needs.setting_names {
             it.set(&rewrite::noting_setting_names(&it.statement()))?;
+        }
+        if self.holds(route, running) {
+            it.set(&rewrite::holding_notifications(&it.statement()))?;
         }
         if route.needs.listings {
             let Listings { statements, cursors, channels } = self.listings();

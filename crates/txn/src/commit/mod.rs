@@ -41,13 +41,15 @@ async fn collect_votes(participants: &mut Participants) -> Result<Vec<Vote>> {
     try_join_all(participants.iter_mut().filter(|participant| has_vote(participant)).map(Vote::collect)).await
 }
 
+/// Returns the statements that send the notifications which the shards held.
 pub(crate) async fn commit_several(
     participants: &mut Participants,
     cluster: &ClusterView,
     client: &ClientState,
     snapshots: &SnapshotManager,
-) -> Result<()> {
-    let votes = collect_votes(participants).await?;
+) -> Result<Vec<String>> {
+    let mut votes = collect_votes(participants).await?;
+    let notifications = votes.iter_mut().filter_map(|vote| vote.notify.take()).collect();
     participants.stop_cancels().await;
 
     let (mut writers, mut readers): (Vec<_>, Vec<_>) = votes.into_iter().partition(|vote| vote.wrote);
@@ -70,7 +72,7 @@ pub(crate) async fn commit_several(
     if outcome.is_err() {
         close_committed_cursors(participants, &readers).await;
     }
-    outcome
+    outcome.map(|()| notifications)
 }
 
 async fn commit_writers(

@@ -238,7 +238,7 @@ fn explain_refusal(error: Error) -> Error {
     }
     error
         .with_detail("A transaction that writes several shards is prepared on all but one of them. It was rolled back.")
-        .with_hint("Write one key in each such transaction, or replace pg_notify() with a NOTIFY statement.")
+        .with_hint("Write one key in each such transaction. If a function notified, create it again through the router, with a quoted body.")
 }
 
 /// Sends empty queries to the coordinator while `work` runs, so that its idle timeouts do not end the session.

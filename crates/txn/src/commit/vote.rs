@@ -5,14 +5,21 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::connection::{Reply, ReplyAction};
+use shardwire_sql::quote;
 
-/// The last column is the statements that close the cursors `WITH HOLD` which this transaction declared.
+/// Deferred triggers may notify, so a second round collects what the first has held.
+const RUN_DEFERRED: &str = "SET LOCAL shardwire.notifications = 0; SET CONSTRAINTS ALL IMMEDIATE; \
+    SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL jit = off";
+
+/// The last columns are the statements that close the cursors `WITH HOLD` which this transaction declared, and the
+/// notifications that it held.
 const STATE: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, \
     pg_catalog.current_setting('max_prepared_transactions'), pg_catalog.current_setting('synchronous_commit'), \
     pg_catalog.current_setting('transaction_read_only'), CURRENT_USER, SESSION_USER, \
     EXISTS (SELECT FROM pg_catalog.pg_foreign_table), \
     pg_catalog.array_to_string(ARRAY(SELECT pg_catalog.format('CLOSE %I', name) FROM pg_catalog.pg_cursors \
-        WHERE is_holdable AND creation_time >= pg_catalog.now()), '; ')";
+        WHERE is_holdable AND creation_time >= pg_catalog.now()), '; '), \
+    CASE pg_catalog.current_setting('shardwire.notifications') WHEN '0' THEN '' ELSE shardwire.take_notifications() END";
 
 /// NULL if the transaction used no foreign table, or else whether it wrote one. Such a write takes no transaction id.
 const FOREIGN_WRITE: &str = "SELECT pg_catalog.bool_or(mode <> 'AccessShareLock') \
@@ -33,6 +40,8 @@ pub struct Vote {
     /// The statements that close its cursors `WITH HOLD`, if it declared any. The commit runs their queries, and so can
     /// fail.
     pub close_cursors: Option<String>,
+    /// The statement that sends the notifications which it held, if there were any.
+    pub notify: Option<String>,
     /// It holds a cursor or has used a foreign table.
     is_unpreparable: bool,
     /// It may have notified, touched a temporary object or exported a snapshot.
@@ -46,9 +55,10 @@ impl Vote {
         if participant.status() == Status::Idle {
             participant.begin("BEGIN");
         }
-        let row = ask(participant, &format!("SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL jit = off; {STATE}")).await?;
+        let row = ask(participant, &format!("{RUN_DEFERRED}; {STATE}")).await?;
         let values: Vec<&str> = row.iter().flatten().map(String::as_str).collect();
-        let [has_id, max_prepared, level, read_only, current_user, session_user, has_foreign, cursors] = values[..]
+        let [has_id, max_prepared, level, read_only, current_user, session_user, has_foreign, cursors, held] =
+            values[..]
         else {
             return Err(Error::internal(format!("{} did not say whether it wrote", participant.shard_name())));
         };
@@ -63,6 +73,7 @@ impl Vote {
             durable_level: if level == "remote_apply" { "remote_apply" } else { "on" },
             has_set_role: current_user != session_user,
             close_cursors: (!cursors.is_empty()).then(|| cursors.to_owned()),
+            notify: (!held.is_empty()).then(|| notify_all(held)),
             is_unpreparable: foreign_write.is_some() || !cursors.is_empty(),
             may_be_unpreparable: participant.unpreparable,
             is_pinned: participant.is_pinned(),
@@ -81,6 +92,13 @@ impl Vote {
         let may_have_temporary_tables = is_pinned && shard == ShardId::HOME;
         (!allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, may_have_temporary_tables, shard)
     }
+}
+
+fn notify_all(json: &str) -> String {
+    format!(
+        "SELECT pg_catalog.count(pg_catalog.pg_notify(held ->> 0, held ->> 1)) FROM pg_catalog.json_array_elements({}) held",
+        quote::literal(json)
+    )
 }
 
 async fn ask(participant: &mut Participant, sql: &str) -> Result<Vec<Option<String>>> {

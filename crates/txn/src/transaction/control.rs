@@ -42,7 +42,13 @@ impl Transaction {
     }
 
     pub async fn set_constraints(&mut self, sql: &str) -> Result<()> {
-        self.run_everywhere(sql).await?;
+        // A deferred trigger holds the notifications, and must go on holding them if this statement fires it.
+        if self.participants.iter().any(|participant| participant.may_have_written) {
+            let mode = "SET LOCAL shardwire.notifications";
+            self.run_everywhere(&format!("{mode} = keep; {sql}; {mode} = ''")).await?;
+        } else {
+            self.run_everywhere(sql).await?;
+        }
         self.block.record(BlockStep::Constraints(sql.to_owned()));
         Ok(())
     }

@@ -97,7 +97,8 @@ impl Transaction {
         self.participants.open_blocks();
         self.participants.iter_mut().for_each(|participant| participant.catch_up(self.client.settings()));
         self.participants.settle().await?;
-        commit_several(&mut self.participants, &self.cluster, &self.client, &self.snapshots).await?;
+        let held = commit_several(&mut self.participants, &self.cluster, &self.client, &self.snapshots).await?;
+        self.block.deferred.extend(held.into_iter().map(Deferred::Notify));
         // Notifications are sent after the commit, so that a listener that wakes up sees the rows on every shard.
         if let Err(error) = self.queue_notifications().await {
             tracing::warn!(%error, "a committed transaction's NOTIFY was not sent");

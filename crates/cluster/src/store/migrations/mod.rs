@@ -5,7 +5,7 @@ use tokio_postgres::{Error, GenericClient};
 use super::AdvisoryLock;
 
 /// In order. Each can be applied twice, since two routers may find it missing at once.
-const MIGRATIONS: [&str; 7] = [
+const MIGRATIONS: [&str; 8] = [
     include_str!("1_changed_objects.sql"),
     include_str!("2_batch.sql"),
     include_str!("3_fail.sql"),
@@ -13,6 +13,7 @@ const MIGRATIONS: [&str; 7] = [
     include_str!("5_session.sql"),
     include_str!("6_outbox.sql"),
     concat!(include_str!("7_keys.sql"), include_str!("7_unique_keys.sql"), include_str!("7_foreign_keys.sql")),
+    include_str!("8_notifications.sql"),
 ];
 
 /// Applies those that a shard lacks, in one transaction, as the role that owns the rest of the schema.
