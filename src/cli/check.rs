@@ -28,7 +28,15 @@ pub async fn run(args: CheckArgs) -> Result<()> {
     let config = args.target.file.load()?;
     say!("{} is valid", args.target.file.config.display());
     let mut problems = 0;
-    for database in args.target.each(&config)?.iter().filter(|_| !args.offline) {
+    for database in args.target.each(&config)? {
+        if let Some(preset) = &database.preset {
+            let tables: Vec<_> = preset.reference_tables.iter().map(ToString::to_string).collect();
+            say!("\n# The preset of {:?} stands for this line in its entry, and for the entries below.", database.name);
+            say!("reference_tables = [{}]\n\n{}", tables.join(", "), preset.entries);
+        }
+        if args.offline {
+            continue;
+        }
         say!("database {:?}", database.name);
         for problem in check(database, &config).await.unwrap_or_else(|error| vec![error]) {
             eprintln!("problem: {problem}");
@@ -129,7 +137,8 @@ fn describe(Inspection { topology, catalog, standing }: &Inspection) {
         if topology.rules.sharded.iter().any(|rule| rule.colo == id) {
             let shares: Vec<_> = topology.shards.iter().map(|shard| layout.partitions_on(shard.id)).collect();
             let tables = count(&|table| matches!(table, Distribution::Sharded { colo, .. } if colo == id));
-            say!("  colo {:?}: tables {tables}, hash {}, partitions by shard {shares:?}", layout.name, layout.hash);
+            let hash = layout.describe_hash();
+            say!("  colo {:?}: tables {tables}, hash {hash}, partitions by shard {shares:?}", layout.name);
         }
     }
     say!("  reference tables: {}", count(&|table| table == Distribution::Reference));

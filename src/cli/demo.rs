@@ -100,6 +100,7 @@ admin = true
 [[databases]]
 name = "demo"
 shards = {urls:?}
+preset = "dbos"
 
 [[sharded_tables]]
 database = "demo"

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HashFunction, Key, ShardId, ShardSet};
+use super::{HashFunction, HashPart, Key, ShardId, ShardSet};
 
 /// A colo's position in the map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -39,6 +39,7 @@ impl fmt::Display for Epoch {
 pub struct Layout {
     pub name: String,
     pub hash: HashFunction,
+    pub hash_part: Option<HashPart>,
     /// One entry per partition; never empty.
     owners: Vec<ShardId>,
     shards: ShardSet,
@@ -62,7 +63,11 @@ impl Layout {
 
     fn from_owners(name: String, hash: HashFunction, owners: Vec<ShardId>) -> Option<Self> {
         let shards = owners.iter().copied().collect();
-        (!owners.is_empty()).then_some(Self { name, hash, owners, shards })
+        (!owners.is_empty()).then_some(Self { name, hash, hash_part: None, owners, shards })
+    }
+
+    pub fn with_hash_part(self, hash_part: Option<HashPart>) -> Self {
+        Self { hash_part, ..self }
     }
 
     /// Divides the partitions of the `from` shards among the `to` shards, and leaves the others where they are.
@@ -70,7 +75,7 @@ impl Layout {
         let mut owners = self.owners.clone();
         let moving: Vec<_> = owners.iter_mut().filter(|owner| from.contains(**owner)).collect();
         contiguous(moving.len(), to).zip(moving).for_each(|(new, owner)| *owner = new);
-        Self { name: self.name.clone(), hash: self.hash, shards: owners.iter().copied().collect(), owners }
+        Self { shards: owners.iter().copied().collect(), owners, ..self.clone() }
     }
 
     pub fn partitions(&self) -> u32 {
@@ -92,7 +97,19 @@ impl Layout {
     }
 
     pub fn partition_of(&self, key: &Key) -> Partition {
-        Partition((self.hash.hash(key) % self.owners.len() as u64) as u32)
+        let hash = match &self.hash_part {
+            None => self.hash.hash(key),
+            Some(part) => part.hash(self.hash, key),
+        };
+        Partition((hash % self.owners.len() as u64) as u32)
+    }
+
+    /// The hash function, and the part of the key that it gets.
+    pub fn describe_hash(&self) -> String {
+        match &self.hash_part {
+            None => self.hash.to_string(),
+            Some(part) => format!("{} of '{}'", self.hash, part.pattern()),
+        }
     }
 
     pub fn shard_of(&self, key: &Key) -> ShardId {
@@ -110,7 +127,8 @@ impl Layout {
 
 impl fmt::Debug for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} {} partitions on shards {}", self.name, self.partitions(), self.hash, self.shards)
+        let (partitions, hash) = (self.partitions(), self.describe_hash());
+        write!(f, "{}: {partitions} partitions by {hash} on shards {}", self.name, self.shards)
     }
 }
 
@@ -124,15 +142,27 @@ fn contiguous(partitions: usize, shards: &[ShardId]) -> impl Iterator<Item = Sha
 #[derive(Serialize, Deserialize)]
 struct StoredLayout {
     name: String,
-    hash: HashFunction,
+    hash: StoredHash,
     /// First partition, last partition, owner.
     ranges: Vec<(u32, u32, ShardId)>,
+}
+
+/// The part is stored inside `hash`, because a release that lacks it would ignore a field of its own.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum StoredHash {
+    Whole(HashFunction),
+    Part { function: HashFunction, part: HashPart },
 }
 
 impl From<Layout> for StoredLayout {
     fn from(layout: Layout) -> Self {
         let ranges = layout.ranges().map(|(range, shard)| (*range.start(), *range.end(), shard)).collect();
-        Self { name: layout.name, hash: layout.hash, ranges }
+        let hash = match layout.hash_part {
+            None => StoredHash::Whole(layout.hash),
+            Some(part) => StoredHash::Part { function: layout.hash, part },
+        };
+        Self { name: layout.name, hash, ranges }
     }
 }
 
@@ -147,7 +177,11 @@ impl TryFrom<StoredLayout> for Layout {
             }
             owners.resize(last as usize + 1, shard);
         }
-        Self::from_owners(stored.name, stored.hash, owners).ok_or("a colo has no partitions")
+        let (hash, part) = match stored.hash {
+            StoredHash::Whole(function) => (function, None),
+            StoredHash::Part { function, part } => (function, Some(part)),
+        };
+        Ok(Self::from_owners(stored.name, hash, owners).ok_or("a colo has no partitions")?.with_hash_part(part))
     }
 }
 
@@ -262,6 +296,15 @@ mod tests {
         let stored = serde_json::to_string(&dealt(HashFunction::SipHash, 10, 3)).unwrap();
         assert_eq!(stored, r#"{"name":"colo","hash":"siphash","ranges":[[0,3,0],[4,6,1],[7,9,2]]}"#);
         assert!(serde_json::from_str::<Layout>(&stored.replace("[4,6", "[5,6")).is_err());
+    }
+
+    #[test]
+    fn a_hash_part_is_stored_and_survives_a_move() {
+        let layout = dealt(HashFunction::SipHash, 2, 1).with_hash_part(Some("^a".to_owned().try_into().unwrap()));
+        let moved = layout.moved(&ShardSet::one(ShardId(0)), &[ShardId(1)]);
+        let stored = serde_json::to_string(&moved).unwrap();
+        assert_eq!(stored, r#"{"name":"colo","hash":{"function":"siphash","part":"^a"},"ranges":[[0,1,1]]}"#);
+        assert_eq!(serde_json::from_str::<Layout>(&stored).unwrap(), moved);
     }
 
     proptest! {

@@ -2,12 +2,14 @@
 //! data migration.
 
 mod hash;
+mod hash_part;
 mod key;
 mod map;
 mod rules;
 mod shard_set;
 
 pub use hash::HashFunction;
+pub use hash_part::HashPart;
 pub use key::{Key, KeyType};
 pub use map::{ColoId, Epoch, Layout, ShardMap};
 pub use rules::{Distribution, Rule, Rules, TableName};

@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::preset::{Preset, PresetRules};
 use super::secret::Sources;
-use super::{Located, Login, Problem, Secret, ShardUrl, file};
-use shardwire_base::placement::{ColoId, HashFunction, KeyType, Layout, Rule, Rules, ShardId, ShardSet, TableName};
+use super::{ConfigDocument, Located, Login, Problem, Secret, ShardUrl, file};
+use shardwire_base::placement::{
+    ColoId, HashFunction, HashPart, KeyType, Layout, Rule, Rules, ShardId, ShardSet, TableName,
+};
 
 const MAX_SHARDS: usize = 1024;
 
@@ -35,14 +38,17 @@ pub struct DatabaseConfig {
     /// instead.
     pub rules: Rules,
     pub colos: Vec<ColoConfig>,
+    /// The part of `rules` and `colos` that came from `preset`.
+    pub preset: Option<PresetRules>,
     /// The shard roles of the users who may use this database.
     pub logins: Vec<Login>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ColoConfig {
     pub name: String,
     pub hash: HashFunction,
+    pub hash_part: Option<HashPart>,
     pub partitions: Option<u32>,
     pub shards: Option<Vec<ShardId>>,
 }
@@ -55,7 +61,7 @@ impl ColoConfig {
             HashFunction::SipHash => Some(Layout::DEFAULT_PARTITIONS),
             HashFunction::Postgres => Layout::DEFAULT_PARTITIONS.checked_next_multiple_of(shards.len() as u32),
         })?;
-        Layout::initial(&self.name, self.hash, partitions, &shards)
+        Some(Layout::initial(&self.name, self.hash, partitions, &shards)?.with_hash_part(self.hash_part.clone()))
     }
 }
 
@@ -70,6 +76,8 @@ pub(super) struct DatabaseEntry {
     pool_overflow: u16,
     #[serde(default)]
     reference_tables: Vec<Spanned<String>>,
+    preset: Option<Spanned<Preset>>,
+    preset_schema: Option<Spanned<String>>,
     shard_password_env: Option<Spanned<String>>,
     shard_password_file: Option<Spanned<PathBuf>>,
     #[serde(default)]
@@ -106,6 +114,7 @@ pub(super) struct ColoEntry {
     partitions: Option<Spanned<i64>>,
     #[serde(default)]
     hash: HashFunction,
+    hash_part: Option<Spanned<String>>,
 }
 
 pub(super) fn validate(
@@ -160,7 +169,7 @@ impl DatabaseEntry {
             )));
         }
         let reference = self.reference_tables.iter().map(table_name).collect::<Result<_, _>>()?;
-        Ok(DatabaseConfig {
+        let mut database = DatabaseConfig {
             name: name.into(),
             shards: self.shards(earlier, folder)?,
             pool_size: self.pool_size,
@@ -169,8 +178,31 @@ impl DatabaseEntry {
             multi_colo: self.multi_colo,
             rules: Rules { sharded: Vec::new(), reference },
             colos: Vec::new(),
+            preset: None,
             logins: Vec::new(),
-        })
+        };
+        self.add_preset(&mut database)?;
+        Ok(database)
+    }
+
+    fn add_preset(&self, database: &mut DatabaseConfig) -> Result<(), Problem> {
+        let Some(preset) = &self.preset else {
+            let needless = |schema: &Spanned<String>| Err(schema.problem("`preset_schema` needs a `preset`; add one"));
+            return self.preset_schema.as_ref().map_or(Ok(()), needless);
+        };
+        let schema = self.preset_schema.as_ref().map(|schema| file::name(schema, "the schema name")).transpose()?;
+        let rules = preset.get_ref().rules(&database.name, schema);
+        let mut add = || {
+            let entries: ConfigDocument = toml::from_str(&rules.entries)?;
+            entries.sharded_tables.iter().try_for_each(|rule| rule.add_to(database))?;
+            entries.colos.iter().try_for_each(|colo| colo.apply_to(database))
+        };
+        // These are the first rules, so nothing else can contradict them.
+        add()
+            .map_err(|_| preset.problem("this preset shards a table that is in `reference_tables`; remove it there"))?;
+        database.rules.reference.extend(rules.reference_tables.iter().cloned());
+        database.preset = Some(rules);
+        Ok(())
     }
 
     fn shards(&self, earlier: &[DatabaseConfig], folder: &Path) -> Result<Vec<ShardUrl>, Problem> {
@@ -206,8 +238,7 @@ impl RuleEntry {
         let column = file::name(&self.column, "the column name")?;
         let colo_name = self.colo.as_ref().map_or(Ok(column), |colo| file::name(colo, "the colo name"))?;
         let position = database.colos.iter().position(|colo| colo.name == colo_name).unwrap_or_else(|| {
-            let hash = HashFunction::default();
-            database.colos.push(ColoConfig { name: colo_name.into(), hash, partitions: None, shards: None });
+            database.colos.push(ColoConfig { name: colo_name.into(), ..ColoConfig::default() });
             database.colos.len() - 1
         });
         let colo = ColoId(position.try_into().map_err(|_| self.column.problem("too many colos"))?);
@@ -270,6 +301,12 @@ impl ColoEntry {
             return Err(self.name.problem(format!("no rule is in this colo; add `colo = {name:?}` to its rules")));
         };
         colo.hash = self.hash;
+        if let Some(pattern) = &self.hash_part {
+            // An empty one takes back a preset's.
+            let part = Some(pattern.get_ref().clone()).filter(|text| !text.is_empty()).map(HashPart::try_from);
+            let invalid = |reason| pattern.problem(format!("`hash_part` is not a valid regular expression: {reason}"));
+            colo.hash_part = part.transpose().map_err(invalid)?;
+        }
         if let Some(listed) = &self.shards {
             let shards: Vec<_> = listed.get_ref().iter().copied().map(ShardId).collect();
             let distinct: ShardSet = shards.iter().copied().filter(|shard| shard.index() < shard_count).collect();

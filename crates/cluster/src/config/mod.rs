@@ -2,6 +2,7 @@
 
 mod database;
 mod file;
+mod preset;
 mod secret;
 mod server;
 mod shard_url;
@@ -17,6 +18,7 @@ use toml::Spanned;
 pub use database::{ColoConfig, DatabaseConfig, Guard};
 pub use file::ConfigError;
 use file::{Located, Problem};
+pub use preset::PresetRules;
 pub use secret::{Login, Secret};
 pub use server::{LogFormat, ServerConfig};
 pub use shard_url::{Host, ShardUrl, SslMode};

@@ -47,6 +47,27 @@ fn a_postgres_colo_gets_a_multiple_of_its_shards_as_partitions() {
 }
 
 #[test]
+fn a_preset_is_the_rules_that_it_prints() {
+    let with_preset = GOOD.replace("reference_tables = [\"plans\"]", "preset = 'dbos'\npreset_schema = 'my \"flows\"'");
+    let mut database = parse(&with_preset).unwrap().databases.remove(0);
+    let entries = database.preset.take().unwrap().entries;
+    let tables = r#"reference_tables = ['my "flows".queues', 'my "flows".application_versions']"#;
+    let spelled_out = GOOD.replace("reference_tables = [\"plans\"]", &format!("{tables}\n{entries}"));
+    assert_eq!(database, parse(&spelled_out).unwrap().databases[0]);
+}
+
+#[test]
+fn a_colo_entry_keeps_a_presets_hash_part_unless_it_gives_one() {
+    for (line, expected) in
+        [("partitions = 8", Some("^[0-9a-f-]{36}")), ("hash_part = '^a'", Some("^a")), ("hash_part = ''", None)]
+    {
+        let text = GOOD.replace("reference_tables", "preset = 'dbos'\nreference_tables");
+        let config = parse(&format!("{text}[[colos]]\ndatabase = 'dbos'\nname = 'workflows'\n{line}")).unwrap();
+        assert_eq!(config.databases[0].colos[0].hash_part.as_ref().map(|part| part.pattern()), expected);
+    }
+}
+
+#[test]
 fn errors_give_the_line_and_the_fix_but_no_password() {
     let cases = [
         ("password =", "pasword =", ":3: unknown setting `pasword`, expected one of `name`, `password`"),
@@ -62,6 +83,14 @@ fn errors_give_the_line_and_the_fix_but_no_password() {
         (":hunter2@", ":x?hunter2=@", ":7: this shard URL has a port that is not a number"),
         ("db1/dbos", "db1/dbos?sslmode=yes", ":7: unknown sslmode; use one of disable"),
         ("reference_tables = [\"plans\"]", "pool_size = 0", ":8: expected a whole number from 1 to"),
+        ("reference_tables = [\"plans\"]", "preset = 'dbs'", ":8: unknown value `dbs`, expected `dbos`"),
+        ("reference_tables = [\"plans\"]", "preset_schema = 'x'", ":8: `preset_schema` needs a `preset`"),
+        ("[\"plans\"]", "['dbos.notifications']\npreset = 'dbos'", ":9: this preset shards a table that is in"),
+        (
+            "\"varchar\"",
+            "'text'\n[[colos]]\ndatabase='dbos'\nname='shard_key'\nhash_part='('",
+            ":17: `hash_part` is not",
+        ),
         ("database = \"dbos\"", "database = \"dbo\"", ":11: there is no [[databases]] entry named \"dbo\""),
         ("column =", "name = 'plans'\ncolumn =", ":13: this table is also in `reference_tables`"),
         ("varchar", "float", ":13: a shard key cannot have the type \"float\"; use varchar"),

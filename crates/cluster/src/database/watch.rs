@@ -56,7 +56,8 @@ impl RouterRegistration {
             let (session, _) = home.session_even_if_retired().await?;
             session.expire_after(SILENCE_LIMIT).await?;
             let enter = format!(
-                "SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({})",
+                "SET lock_timeout = '1s'; LISTEN {CHANNEL}; SELECT pg_advisory_lock_shared({}), pg_advisory_lock_shared({})",
+                AdvisoryLock::ReadsLatestFormat,
                 AdvisoryLock::Present
             );
             session.batch_execute(&enter).await?;

@@ -1,6 +1,7 @@
 //! Brings the stored rules in line with the config, but only if no existing row would belong elsewhere.
 
 use crate::config::{ColoConfig, DatabaseConfig};
+use crate::control::ControlSession;
 use crate::hold::Hold;
 use crate::store::{AdvisoryLock, ClusterDocument, ShardState, Stored, mismatch};
 use crate::topology::Topology;
@@ -33,6 +34,7 @@ fn satisfies(layout: &Layout, colo: &ColoConfig, document: &ClusterDocument, con
         return colo.initial_layout(document.members.len()).as_ref() == Some(layout);
     }
     layout.hash == colo.hash
+        && layout.hash_part == colo.hash_part
         && colo.partitions.is_none_or(|partitions| partitions == layout.partitions())
         && (config_is_outdated
             || colo.shards.as_ref().is_none_or(|shards| layout.shards().iter().all(|shard| shards.contains(&shard))))
@@ -90,12 +92,33 @@ pub async fn adopt_rules(current: &Topology, config: &DatabaseConfig, config_is_
     let hold = Hold::take_patiently(home).await?;
     let latest = Stored::read(&setup).await?;
     if latest.revision == current.stored.revision && latest.state != ShardState::Resharding {
+        if proposed.stored.document.needs_latest_format() {
+            refuse_older_routers(&setup).await?;
+        }
         let catalog = check_rows(current, &proposed).await?;
         load_catalog::spread_sequences(&proposed, &catalog).await?;
         proposed.stored.write(&**hold.session()).await?;
         tracing::info!(database = config.name, "stored the config's new sharding rules");
     }
     Ok(true)
+}
+
+/// A router of 0.1.0 does not start with a map that it cannot read, but one that is running would keep its old map.
+async fn refuse_older_routers(home: &ControlSession) -> Result<()> {
+    let holders = |lock: AdvisoryLock| {
+        format!(
+            "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = ({lock})
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        )
+    };
+    let sql = format!(
+        "SELECT coalesce(host(client_addr), 'a local socket') FROM pg_stat_activity WHERE pid IN ({} EXCEPT {}) LIMIT 1",
+        holders(AdvisoryLock::Present),
+        holders(AdvisoryLock::ReadsLatestFormat)
+    );
+    let Some(row) = home.query_typed_opt(&sql, &[]).await? else { return Ok(()) };
+    let message = format!("a router of an earlier release is connected from {}", row.try_get::<_, &str>(0)?);
+    Err(mismatch(message, "Upgrade every router before you add a `hash_part` or a `preset`."))
 }
 
 /// Returns the catalog under the proposed rules.

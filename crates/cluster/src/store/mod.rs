@@ -18,8 +18,8 @@ use shardwire_base::sqlstate;
 
 /// The version of everything stored: the tables, the document and the hashes.
 const FORMAT: i32 = 1;
-/// A shard gets this version with its first key across shards, which earlier releases would not enforce.
-const FORMAT_WITH_KEYS: i32 = 2;
+/// The version once something is in use that 0.1.0 would get wrong: a key across shards, or a `hash_part`.
+const LATEST_FORMAT: i32 = 2;
 
 /// Routers listen here on the home shard, so as not to wait for their next poll.
 pub const CHANNEL: &str = "shardwire_control";
@@ -42,6 +42,8 @@ pub enum AdvisoryLock {
     Migration,
     /// Shared by the transactions that are committing a schema change.
     SchemaCommit,
+    /// Shared by those connections with `Present` whose routers read the latest format.
+    ReadsLatestFormat = 100,
 }
 
 impl AdvisoryLock {
@@ -85,9 +87,9 @@ impl ShardIdentity {
         };
         let Some(row) = row else { return Ok(None) };
         let format: i32 = row.try_get(0)?;
-        if !(FORMAT..=FORMAT_WITH_KEYS).contains(&format) {
+        if !(FORMAT..=LATEST_FORMAT).contains(&format) {
             let message =
-                format!("the shardwire schema has format {format}, and this release reads up to {FORMAT_WITH_KEYS}");
+                format!("the shardwire schema has format {format}, and this release reads up to {LATEST_FORMAT}");
             return Err(mismatch(message, "Run the release that wrote it, or a later one."));
         }
         let shard = ShardId(u16::try_from(row.try_get::<_, i32>(2)?).unwrap_or(u16::MAX));
@@ -142,6 +144,11 @@ pub struct ClusterDocument {
 impl ClusterDocument {
     pub fn map(&self) -> ShardMap {
         ShardMap::new(self.epoch, self.members.len(), self.colos.clone())
+    }
+
+    /// Whether routers of 0.1.0 cannot follow it.
+    pub fn needs_latest_format(&self) -> bool {
+        self.colos.iter().any(|colo| colo.hash_part.is_some())
     }
 
     pub fn identities(&self) -> impl Iterator<Item = ShardIdentity> {
@@ -216,6 +223,11 @@ impl Stored {
              ON CONFLICT (singleton) DO UPDATE SET state = $1, revision = $2, document = $3::jsonb
              RETURNING set_config('synchronous_commit', 'on', true), pg_notify('{CHANNEL}', '')"
         );
+        if self.document.needs_latest_format() {
+            let raise =
+                format!("UPDATE shardwire.identity SET format = {LATEST_FORMAT} WHERE format < {LATEST_FORMAT}");
+            home.batch_execute(&raise).await?;
+        }
         let (state, revision) = (self.state.name(), self.revision);
         home.query_typed(&sql, &[(&state, Type::TEXT), (&revision, Type::INT8), (&document, Type::TEXT)]).await?;
         Ok(())
