@@ -1,7 +1,8 @@
 use super::Setup;
 use crate::support::{Sql, frame};
 
-const ABSURD: usize = 300_000;
+/// Deep enough to overflow the stack of anything that recurses.
+const ABSURD: usize = 110_000;
 
 fn nested(open: &str, core: &str, close: &str) -> String {
     [open.repeat(ABSURD), core.into(), close.repeat(ABSURD)].concat()

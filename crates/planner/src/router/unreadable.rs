@@ -1,5 +1,7 @@
 //! Statements that the parser cannot read. One runs on the home shard only if no name in it could reach another.
 
+use foldhash::HashSet;
+
 use crate::bind::{reach_refusal, too_complex};
 use crate::{Context, Destination, Route};
 use shardwire_base::access::Access;
@@ -14,7 +16,13 @@ pub fn route(statement: &Statement, problem: Unreadable, context: &Context) -> R
     let changes_rows = has_word("insert update delete merge");
     let mut effects = Effects { unknown_settings: has_word("set_config"), ..Effects::default() };
     let mut is_confined = true;
-    for at in 0..statement.tokens.len() {
+    // A statement that is too deep repeats a few names very often.
+    let mut seen = HashSet::default();
+    let is_new = |&at: &usize| {
+        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).map(|at| statement.spelling(at));
+        seen.insert((schema, statement.spelling(at), statement.is_symbol(at + 1, "(")))
+    };
+    for at in (0..statement.tokens.len()).filter(is_new) {
         for behavior in behaviors(statement, at, changes_rows, context) {
             is_confined &= reach_refusal(&behavior, String::new).is_none();
             effects.merge(&behavior.effects);

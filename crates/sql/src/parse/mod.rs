@@ -50,7 +50,7 @@ pub fn parse(statement: &Statement) -> Result<Query, Unreadable> {
 
 /// Also returns the height of the tree, for a caller that walks one tree from inside another.
 pub fn parse_with_height(statement: &Statement) -> Result<(Query, usize), Unreadable> {
-    if is_too_long(statement) {
+    if is_too_long(statement) || is_too_deep(statement) {
         return Err(Unreadable::TooDeep);
     }
     let tokens = tokens::translate(statement);
@@ -72,4 +72,18 @@ fn is_too_long(statement: &Statement) -> bool {
     length > MOST_TOKENS
         || has_more(MOST_SET_OPERATORS, "union intersect except")
         || has_more(MOST_CONNECTIVES, "and or")
+}
+
+/// Finds most of what the parser would, without the cost of translating every token for it.
+fn is_too_deep(statement: &Statement) -> bool {
+    let mut depth = 0_usize;
+    statement.tokens.len() > 10 * DEEPEST
+        && (0..statement.tokens.len()).any(|at| {
+            match statement.spelling(at) {
+                "(" | "[" => depth += 1,
+                ")" | "]" => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            depth > DEEPEST
+        })
 }
