@@ -52,6 +52,8 @@ struct SequenceUse {
     reads_currval: bool,
     /// A function or a trigger reads it, and so sees only the values of its own connection.
     reads_in_code: bool,
+    /// That connection has all the values that the client has drawn.
+    sees_all: bool,
     is_relayed: bool,
     /// Some sequence has a `CACHE`, whose reserved values a discard would waste.
     keeps_caches: bool,
@@ -86,7 +88,7 @@ impl SequenceValues {
     pub fn expect(&mut self, effects: &Effects, reads_in_text: bool, is_relayed: bool, catalog: &Catalog) {
         let statement = &mut self.statement;
         (statement.reads_currval, statement.is_relayed) = (effects.reads_currval, is_relayed);
-        statement.reads_in_code = effects.reads_currval && !reads_in_text;
+        (statement.reads_in_code, statement.sees_all) = (effects.reads_currval && !reads_in_text, false);
         if effects.advances_sequence {
             self.serial += 1;
             statement.keeps_caches = catalog.has_cached_sequences() && !effects.reads_currval;
@@ -129,6 +131,7 @@ impl SequenceValues {
             participant.sequence_owner == SequenceOwner::Marked(draws.mark) && (draws.is_exclusive || !reads_currval)
         });
         if draws_from.is_empty() {
+            self.statement.sees_all = is_latest && self.values.is_empty() && self.pending.len() == 1;
             if !is_latest {
                 participant.discard_sequences();
             }
@@ -212,7 +215,7 @@ impl SequenceValues {
             && ["currval", "lastval"].iter().any(|function| error.message().contains(function));
         if !is_undefined {
             error
-        } else if self.statement.reads_in_code && self.pending.len() + self.values.len() > 0 {
+        } else if self.statement.reads_in_code && !self.statement.sees_all && self.pending.len() + self.values.len() > 0 {
             Error::refused(
                 "currval or lastval in a function cannot reach the connection that called nextval",
                 "Call it in the statement itself and pass the value, or call nextval in the same transaction and under \

@@ -61,6 +61,10 @@ impl Session {
                             let head = statement.slice(0..declare.query.start);
                             (format!("{head} {}", it.source.statement().text), it.parameters)
                         }
+                        // `pg_cursors` shows the semicolon too.
+                        None if statement.text.strip_suffix(';') == Some(statement.sql()) => {
+                            (statement.text.to_owned(), parameters.to_vec())
+                        }
                         None => (statement.sql().to_owned(), parameters.to_vec()),
                     };
                     let participant = self.txn.participant(shard)?;
