@@ -1,5 +1,6 @@
 //! A statement sees each transaction wholly or not at all.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 
 use futures_util::TryStreamExt;
@@ -70,6 +71,50 @@ async fn a_keyless_delete_takes_all_rows_of_a_transaction_or_none() {
             deleted += rows.len();
         }
     });
+}
+
+#[tokio::test]
+async fn a_write_chooses_its_rows_with_the_snapshot_of_the_rows_that_it_moves() {
+    let bank = Bank::new().await;
+    let (owner, sweeper) = (bank.connect().await, bank.connect().await);
+    owner.run("CREATE TABLE receipts (shard_key varchar, transfer bigint)").await;
+    let [first, second, third, ..] = &bank.accounts[..] else { unreachable!() };
+    owner.run(&format!("INSERT INTO ledger VALUES ('{first}', 0, 0); INSERT INTO receipts VALUES ('{third}', 0)")).await;
+    let lacks = "NOT EXISTS (SELECT FROM receipts r WHERE r.transfer = l.transfer)";
+    let sweeps = [
+        format!("DELETE FROM ledger l WHERE {lacks} RETURNING transfer"),
+        format!("UPDATE ledger l SET amount = -1 WHERE {lacks} RETURNING transfer"),
+        format!("WITH gone AS (DELETE FROM ledger l WHERE {lacks} RETURNING transfer) SELECT * FROM gone"),
+    ];
+    let (is_done, mut raises) = (Cell::new(false), 0);
+    let pairs = async {
+        for n in 1..=120 {
+            let change = match n % 2 {
+                0 => format!("INSERT INTO ledger VALUES ('{second}', {n}, 0)"),
+                _ => format!("UPDATE ledger SET transfer = {n} WHERE shard_key = '{first}'"),
+            };
+            owner.run(&format!("{change}; INSERT INTO receipts VALUES ('{third}', {n})")).await;
+        }
+        is_done.set(true);
+    };
+    let hot = async {
+        let (client, mut credits) = (bank.connect().await, 0);
+        while !is_done.get() {
+            client.run(&bank.credit(1, 1)).await;
+            credits += 1;
+        }
+        credits
+    };
+    let ((), credits, ()) = tokio::join!(pairs, hot, async {
+        for sweep in sweeps.iter().cycle().take_while(|_| !is_done.get()) {
+            assert_eq!(sweeper.rows(sweep).await, [""; 0], "{sweep}");
+            // A row that others keep updating is never left out.
+            let raise = "UPDATE accounts a SET balance = balance + 1 FROM receipts r WHERE r.transfer = 0 AND balance > 0";
+            assert_eq!(sweeper.execute(raise, &[]).await.unwrap(), 6);
+            raises += 1;
+        }
+    });
+    assert_eq!(owner.value(&bank.balance(1)).await, (100 + credits + raises).to_string());
 }
 
 #[tokio::test]

@@ -121,6 +121,11 @@ impl ShardRows {
         }
     }
 
+    /// Empty if the rows come straight from the statement.
+    pub fn portal_name(&self) -> &str {
+        self.portal.as_ref().map_or("", |portal| &portal.name)
+    }
+
     /// The next whole `DataRow` frame.
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
         poll_fn(|cx| self.poll_next(cx, txn)).await

@@ -1,5 +1,6 @@
 //! Runs a write over several shards. It only ever writes inside a block, so an error anywhere undoes all of it.
 
+mod as_of;
 mod cursor;
 mod identity;
 mod moves;
@@ -71,24 +72,29 @@ struct Surroundings<'a> {
     /// The rows that it must leave alone.
     spared: Option<&'a StoredRows>,
     cursor: Option<Position>,
+    locks_rows: bool,
 }
 
 pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&Arc<Trace>>) -> Result<Written> {
     let width = execution.columns.map_or(0, <[_]>::len);
     let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
     let mut values = WriteParameters { trace: trace.cloned(), ..WriteParameters::new(write, execution) };
-    let txn = &mut *execution.txn;
+    let (locks_rows, txn) = (execution.statement.locks_rows(), &mut *execution.txn);
     // A plain `INSERT .. VALUES` joins only its keys' shards, once it knows them. Any other write joins now those that
     // it is known to need, so that they are joined in order.
     if !write.stores_plain_values() {
-        txn.join(&write.shards(&values.arguments(), &txn.topology().map), Access::Read).await?;
+        let shards = write.shards(&values.arguments(), &txn.topology().map);
+        txn.join(&shards, Access::Read).await?;
+        if write.stages.len() > 1 && shards.len() > 1 {
+            txn.hold_snapshots(&shards).await?;
+        }
         values.read_clock(txn).await?;
     }
     check_preconditions(write, &values, txn).await?;
     let cursor = cursor::position(write, execution.cursor_row, txn).await?;
     let (mut carrier, mut stored, mut result) = (Carrier::new(txn), StoredRows::default(), None);
     for (number, stage) in (1..).zip(&write.stages) {
-        let around = Surroundings { sql: &write.sql, spared: stage.spares_rows.then_some(&stored), cursor };
+        let around = Surroundings { sql: &write.sql, spared: stage.spares_rows.then_some(&stored), cursor, locks_rows };
         let outcome = match stage.name {
             Some(_) => run_stage(stage, around, &mut values, &mut carrier, txn).await,
             None => {

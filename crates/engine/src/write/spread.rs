@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 
+use super::as_of::ChosenRows;
 use super::moves::Moves;
 use super::returned::{self, ReturningReader, Tally};
 use super::{Surroundings, WriteParameters, row_count};
@@ -38,6 +39,8 @@ pub struct SpreadRows {
     /// In shard order. The first is being read.
     shards: VecDeque<ShardWrite>,
     gathered: Option<Gathered>,
+    /// Set if the shards keep to an earlier snapshot, and so need not start together.
+    chosen: Option<ChosenRows>,
     order: Order,
 }
 
@@ -86,9 +89,15 @@ impl SpreadRows {
         txn.join(&shards, Access::Write).await?;
         let each =
             |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None, gate: None });
-        let (shards, reader) =
-            (shards.iter().map(each).collect::<Result<_>>()?, ReturningReader::new(&spread.returning, formats, txn));
-        let mut this = Self { values, reader, shards, gathered, order: Order::AtOnce };
+        let mut shards: VecDeque<ShardWrite> = shards.iter().map(each).collect::<Result<_>>()?;
+        let mut chosen = None;
+        // The rows that a locking query has returned may be newer than the snapshot.
+        if let Some(as_of) = spread.as_of.as_ref().filter(|_| !around.locks_rows) {
+            let mut writes: Vec<_> = shards.iter_mut().map(|write| (write.shard, &mut write.sql)).collect();
+            chosen = Box::pin(ChosenRows::open(as_of, &mut writes, &values, txn)).await?;
+        }
+        let reader = ReturningReader::new(&spread.returning, formats, txn);
+        let mut this = Self { values, reader, shards, gathered, chosen, order: Order::AtOnce };
         if this.shards.len() > 1 && !(spread.is_repeatable && this.run_at_once(txn).await?) {
             this.start_in_turn(txn).await?;
         }
@@ -115,7 +124,7 @@ impl SpreadRows {
 
     /// Where the snapshots need no care, each shard starts only when [`Self::next`] comes to it.
     async fn start_in_turn(&mut self, txn: &mut Transaction) -> Result<()> {
-        if !txn.needs_statement_snapshot() {
+        if self.chosen.is_some() || !txn.needs_statement_snapshot() {
             return Ok(());
         }
         let key = rand::random_range(1 << 62..i64::MAX);
@@ -134,8 +143,10 @@ impl SpreadRows {
     /// Starts the write on all shards, under a savepoint and with snapshots that agree.
     async fn start_all(&mut self, txn: &mut Transaction) -> Result<()> {
         let shards: ShardSet = self.shards.iter().map(|write| write.shard).collect();
-        // A portal that holds a snapshot would hide when the write takes its own.
-        txn.release_snapshots();
+        if self.chosen.is_none() {
+            // A portal that holds a snapshot would hide when the write takes its own.
+            txn.release_snapshots();
+        }
         for attempt in 0.. {
             txn.cancel_handle().check()?;
             let portal = txn.new_portal_name();
@@ -153,6 +164,9 @@ impl SpreadRows {
                 connection.execute(portal.as_bytes(), 0, &self.reader.formats, ReplyAction::Keep);
                 Ok(())
             };
+            if self.chosen.is_some() {
+                return txn.start_on(&shards, start).await;
+            }
             if txn.start_together(&shards, attempt, start).await? {
                 break;
             }
@@ -197,6 +211,9 @@ impl SpreadRows {
                 Ok(None) => self.end_shard(txn).await?,
                 Err(error) => return Err(self.reader.explain(error)),
             }
+        }
+        if let Some(chosen) = self.chosen.take() {
+            chosen.close(txn).await?;
         }
         self.gathered.take().map_or(Ok(()), |gathered| gathered.finish(txn))?;
         Ok(None)

@@ -1,6 +1,7 @@
 //! Chooses the form of one `INSERT`, `UPDATE`, `DELETE` or `MERGE`, whose `WITH` clause writes nothing.
 
 use super::amend::Amendments;
+use super::as_of::AsOf;
 use super::found_keys::FoundKeys;
 use super::reference::depends_on_shard;
 use super::returning::{Order, Returning};
@@ -23,6 +24,7 @@ pub struct Spread {
     pub reach: Reach,
     /// A shard can be rolled back and run it again without anyone noticing.
     pub is_repeatable: bool,
+    pub as_of: Option<AsOf>,
 }
 
 /// Which of the shards in a statement's footprint run it.
@@ -123,7 +125,8 @@ impl Planner<'_, '_> {
             }
             _ => Reach::All,
         };
-        Ok(Step::Spread(Spread { statement, returning, reach, is_repeatable: self.is_repeatable(subject) }))
+        let (is_repeatable, as_of) = (self.is_repeatable(subject), AsOf::of(subject, self.context.catalog));
+        Ok(Step::Spread(Spread { statement, returning, reach, is_repeatable, as_of }))
     }
 
     /// Whether a rollback undoes all that its statement does. A trigger that waits for a lock could catch the timeout

@@ -6,6 +6,7 @@
 mod advisory;
 mod ahead;
 mod amend;
+mod as_of;
 mod change;
 mod changed;
 mod collations;
@@ -32,6 +33,7 @@ mod together;
 use std::sync::Arc;
 
 pub use self::amend::{RowId, gated, sparing, without_cursor};
+pub use self::as_of::AsOf;
 pub use self::change::{Anchored, Reach, Spread};
 pub use self::cursor::{CursorUse, Updatable};
 pub use self::found_keys::FoundKeys;

@@ -61,6 +61,7 @@ impl Planner<'_, '_> {
             returning: Returning::default(),
             reach: Reach::All,
             is_repeatable: parts.writes(group).all(|write| self.is_repeatable(write)),
+            as_of: None,
         })
     }
 

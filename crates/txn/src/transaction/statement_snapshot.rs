@@ -74,7 +74,7 @@ impl Transaction {
         &mut self,
         shards: &ShardSet,
         attempt: u32,
-        mut start: impl FnMut(ShardId, &mut Connection) -> Result<()>,
+        start: impl FnMut(ShardId, &mut Connection) -> Result<()>,
     ) -> Result<bool> {
         let (manager, topology) = (Arc::clone(&self.snapshots), Arc::clone(self.topology()));
         let mut window = None;
@@ -83,10 +83,7 @@ impl Transaction {
             let opening = Window::open(&manager, &self.cluster, shards, attempt);
             window = Some(self.cancel_handle().unless_cancelled(opening).await??);
         }
-        for participant in self.participants_on(shards) {
-            start(participant.shard(), participant)?;
-            participant.flush().await?;
-        }
+        self.start_on(shards, start).await?;
         let Some(window) = window else { return Ok(true) };
         let needs_stamps = window.needs_stamps();
         let started = self.participants_on(shards).map(async |participant| {
@@ -111,6 +108,19 @@ impl Transaction {
         Ok(window.close(&stamps).await)
     }
 
+    /// Has `start` queue a statement on each shard, and sends them.
+    pub async fn start_on(
+        &mut self,
+        shards: &ShardSet,
+        mut start: impl FnMut(ShardId, &mut Connection) -> Result<()>,
+    ) -> Result<()> {
+        for participant in self.participants_on(shards) {
+            start(participant.shard(), participant)?;
+            participant.flush().await?;
+        }
+        Ok(())
+    }
+
     /// Like [`Self::start_together`], for a statement that cannot be undone and tried again.
     pub async fn start_once(
         &mut self,
@@ -122,9 +132,10 @@ impl Transaction {
 
     /// Keeps snapshots that agree for a statement of several steps, until [`Self::release_snapshots`].
     pub async fn hold_snapshots(&mut self, shards: &ShardSet) -> Result<()> {
-        if self.snapshot.held.is_some() || !self.needs_statement_snapshot() {
+        if self.snapshot_holder(shards).is_some() || !self.needs_statement_snapshot() {
             return Ok(());
         }
+        self.release_snapshots();
         let name = self.new_portal_name();
         let bind = |_, connection: &mut Connection| {
             connection.open_portal(name.as_bytes(), &Request::new(HOLDER));
