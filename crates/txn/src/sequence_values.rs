@@ -215,7 +215,8 @@ impl SequenceValues {
             && ["currval", "lastval"].iter().any(|function| error.message().contains(function));
         if !is_undefined {
             error
-        } else if self.statement.reads_in_code && !self.statement.sees_all && self.pending.len() + self.values.len() > 0 {
+        } else if self.statement.reads_in_code && !self.statement.sees_all && self.pending.len() + self.values.len() > 0
+        {
             Error::refused(
                 "currval or lastval in a function cannot reach the connection that called nextval",
                 "Call it in the statement itself and pass the value, or call nextval in the same transaction and under \

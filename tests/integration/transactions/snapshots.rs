@@ -79,7 +79,9 @@ async fn a_write_chooses_its_rows_with_the_snapshot_of_the_rows_that_it_moves() 
     let (owner, sweeper) = (bank.connect().await, bank.connect().await);
     owner.run("CREATE TABLE receipts (shard_key varchar, transfer bigint)").await;
     let [first, second, third, ..] = &bank.accounts[..] else { unreachable!() };
-    owner.run(&format!("INSERT INTO ledger VALUES ('{first}', 0, 0); INSERT INTO receipts VALUES ('{third}', 0)")).await;
+    owner
+        .run(&format!("INSERT INTO ledger VALUES ('{first}', 0, 0); INSERT INTO receipts VALUES ('{third}', 0)"))
+        .await;
     let lacks = "NOT EXISTS (SELECT FROM receipts r WHERE r.transfer = l.transfer)";
     let sweeps = [
         format!("DELETE FROM ledger l WHERE {lacks} RETURNING transfer"),
@@ -109,7 +111,8 @@ async fn a_write_chooses_its_rows_with_the_snapshot_of_the_rows_that_it_moves() 
         for sweep in sweeps.iter().cycle().take_while(|_| !is_done.get()) {
             assert_eq!(sweeper.rows(sweep).await, [""; 0], "{sweep}");
             // A row that others keep updating is never left out.
-            let raise = "UPDATE accounts a SET balance = balance + 1 FROM receipts r WHERE r.transfer = 0 AND balance > 0";
+            let raise =
+                "UPDATE accounts a SET balance = balance + 1 FROM receipts r WHERE r.transfer = 0 AND balance > 0";
             assert_eq!(sweeper.execute(raise, &[]).await.unwrap(), 6);
             raises += 1;
         }

@@ -38,8 +38,9 @@ impl AsOf {
         }
         let table = subject.table.sql();
         let family = catalog.family(subject.table).into_iter().filter_map(|oid| catalog.relation_by_oid(oid));
-        let mut rights: Vec<String> =
-            family.map(|it| format!("pg_catalog.has_table_privilege({}, 'SELECT')", quote::literal(&it.sql()))).collect();
+        let mut rights: Vec<String> = family
+            .map(|it| format!("pg_catalog.has_table_privilege({}, 'SELECT')", quote::literal(&it.sql())))
+            .collect();
         // Reading a column would bring in the `SELECT` policies.
         if subject.note.has_row_security && subject.is_blind() {
             rights.push(format!("NOT pg_catalog.row_security_active({})", quote::literal(&table)));
