@@ -7,12 +7,15 @@ use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::database::{Database, Inspection};
-use shardwire_cluster::verify::{self, Extent};
+use shardwire_cluster::verify::{self, Extent, KeyFinding};
 
 #[derive(clap::Args)]
 pub struct VerifyArgs {
     #[command(flatten)]
     target: DatabaseArgs,
+    /// Make the claims of a unique index again if they do not match its rows. Writers of that table wait meanwhile.
+    #[arg(long)]
+    repair: bool,
 }
 
 pub async fn run(args: VerifyArgs) -> Result<()> {
@@ -20,7 +23,7 @@ pub async fn run(args: VerifyArgs) -> Result<()> {
     let mut problems = 0;
     for database in args.target.each(&config)? {
         say!("database {:?}", database.name);
-        problems += verify_database(&Database::inspect(database, &config.server).await?).await?;
+        problems += verify_database(&Database::inspect(database, &config.server).await?, args.repair).await?;
     }
     match problems {
         0 => say!("ok: every row is on its key's shard, and schemas and reference tables agree"),
@@ -30,7 +33,7 @@ pub async fn run(args: VerifyArgs) -> Result<()> {
     Ok(())
 }
 
-async fn verify_database(Inspection { topology, catalog, .. }: &Inspection) -> Result<usize> {
+async fn verify_database(Inspection { topology, catalog, .. }: &Inspection, repairs: bool) -> Result<usize> {
     let differences = verify::schema::differences(topology).await?;
     let faults = catalog.faults().map(Error::to_string);
     let mut problems = report("schema", differences.iter().map(ToString::to_string).chain(faults).collect());
@@ -43,8 +46,13 @@ async fn verify_database(Inspection { topology, catalog, .. }: &Inspection) -> R
         let bar = ProgressBar::no_length().with_style(style.clone()).with_finish(ProgressFinish::AndClear);
         bar.set_message(format!("table {number} of {}, {name}", tables.len()));
         let mut findings = verify::check_table(topology, table, Extent::Whole, &|rows| bar.inc(rows)).await?;
+        let mut repaired = Vec::new();
         for key in catalog.cross_shard_keys(table).iter().filter(|key| catalog.enforces(key)) {
-            findings.extend(verify::check_key(topology, key).await?);
+            match verify::check_key(topology, key, repairs).await? {
+                Some(KeyFinding::Wrong(finding)) => findings.push(finding),
+                Some(KeyFinding::Repaired(finding)) => repaired.push(finding),
+                None => {}
+            }
         }
         let subject = match bar.position() {
             0 => name,
@@ -52,6 +60,9 @@ async fn verify_database(Inspection { topology, catalog, .. }: &Inspection) -> R
         };
         drop(bar);
         problems += report(&subject, findings);
+        for finding in repaired {
+            say!("    repaired: {finding}");
+        }
     }
     Ok(problems)
 }

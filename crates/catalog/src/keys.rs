@@ -5,7 +5,7 @@ use crate::build::Link;
 use crate::rows::{ForeignKeyRow, IndexRow};
 use crate::{Catalog, Relation, RelationKind};
 use shardwire_base::placement::Distribution::{Reference, Sharded, Unsharded};
-use shardwire_base::placement::{HashFunction, Key};
+use shardwire_base::placement::{HashFunction, Key, ShardId};
 
 #[derive(Debug)]
 pub struct CrossShardKey<'a> {
@@ -142,6 +142,22 @@ impl<'a> CrossShardKey<'a> {
         let names = [class, &table.schema, &table.name, name].join("\0");
         let hash = HashFunction::SipHash.hash(&Key::Text(names.as_bytes().into()));
         Self { id: format!("{hash:016x}"), name, table, kind }
+    }
+
+    /// The function of the `shardwire` schema that installs it on one of so many shards, and the arguments that follow
+    /// the secret. With `rebuilds`, a unique index gets an empty table of claims even if nothing has changed.
+    pub fn installation(&self, shard: ShardId, shards: usize, rebuilds: bool) -> (&'static str, Vec<String>) {
+        let Self { id, name, table, .. } = self;
+        let (function, rest) = match self.kind {
+            KeyKind::Unique { .. } => {
+                ("install_unique", vec![name.to_string(), shard.to_string(), shards.to_string(), rebuilds.to_string()])
+            }
+            KeyKind::Foreign { .. } => {
+                let shard_key = table.key().map(|(_, column)| column.name.clone()).unwrap_or_default();
+                ("install_foreign_key", vec![table.name.clone(), name.to_string(), shard_key])
+            }
+        };
+        (function, [id.clone(), table.schema.clone()].into_iter().chain(rest).collect())
     }
 
     pub fn parent(&self) -> Option<&'a Relation> {

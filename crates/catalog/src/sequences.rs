@@ -128,6 +128,16 @@ impl<'a> SequenceLayout<'a> {
         candidates.max_by_key(|value| value * self.step.signum()).unwrap_or(self.options.start.into())
     }
 
+    /// The first value from `next` on with which each shard draws the numbers whose claims it owns. Shard `s` of `N` owns
+    /// those that leave the remainder `s + 1`.
+    pub fn aligned(&self, next: i128) -> i128 {
+        if self.step == 1 && self.relation.is_spread() {
+            next + (1 - next).rem_euclid(self.shards as i128)
+        } else {
+            next
+        }
+    }
+
     /// SQL that gives a shard its layout, such that the home shard's next value is `next`.
     pub fn settle(&self, shard: usize, next: i128) -> Vec<String> {
         let (start, next) = match shard {

@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod channel;
+pub mod claims;
 pub mod config;
 pub mod connection;
 pub mod control;

@@ -120,7 +120,7 @@ pub async fn carry_sequences(from: &Topology, to: &Topology, catalog: &Catalog) 
     for sequence in catalog.relations().filter(|relation| relation.sequence.is_some()) {
         let positions = positions(from, sequence).await?;
         if let Some((layout, past)) = SequenceLayout::found(sequence, &positions, to.shards.len()) {
-            settle(to, &layout, layout.next(past, &positions)).await?;
+            settle(to, &layout, layout.aligned(layout.next(past, &positions))).await?;
         }
     }
     Ok(())

@@ -6,24 +6,22 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use futures_util::TryFutureExt;
 use futures_util::future::try_join_all;
-use tokio_postgres::SimpleQueryMessage;
+use tokio::sync::Mutex;
+use tokio_postgres::SimpleQueryRow;
 
+use super::batch::ApplyBatch;
+use super::keys::Conflicts;
 use super::pgoutput::Cell;
 use super::plan::SourceShard;
 use super::statement::ApplyStatement;
 use super::table::{MovedTable, RowDestination};
-use super::{ReshardPlan, compare, lookup, target};
+use super::{ReshardPlan, lookup, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
-use shardwire_base::sqlstate;
 use shardwire_catalog::Oid;
-use shardwire_cluster::control::ControlSession;
-use shardwire_cluster::shard::Shard;
-use shardwire_cluster::verify;
+use shardwire_cluster::store::mismatch;
 use shardwire_sql::quote;
 
-const BATCH_BYTES: usize = 256 << 10;
-const MAX_PREPARED: usize = 1000;
 /// Commits need not be durable, since a crash of a target ends the run anyway. Sequential scans are off, so that plans
 /// made while a table is small still use its indexes later.
 const SETTINGS: &str = "SET synchronous_commit = off; SET enable_seqscan = off";
@@ -35,78 +33,94 @@ pub struct Applier<'a> {
     plan: &'a ReshardPlan,
     source: ShardId,
     batches: BTreeMap<ShardId, ApplyBatch<'a>>,
+    conflicts: &'a Mutex<Conflicts>,
     /// The tables without a key whose [`lookup`] index has been built.
     indexed: HashSet<Oid>,
     /// The tables that a `TRUNCATE` may have emptied before they were copied. Until that `TRUNCATE` arrives in the
     /// stream, a change may find no row.
     emptied: HashSet<Oid>,
-}
-
-struct ApplyBatch<'a> {
-    plan: &'a ReshardPlan,
-    shard: &'a Shard,
-    session: ControlSession,
-    script: String,
-    /// For each statement of `script`, the table in which it must change exactly one row, if any.
-    must_change: Vec<Option<Oid>>,
-    prepared: HashMap<String, usize>,
+    /// By table: how many rows of other shards the transaction has left on the source, and the error if any stay.
+    misplaced: HashMap<Oid, (isize, Error)>,
 }
 
 impl<'a> Applier<'a> {
-    pub async fn connect(plan: &'a ReshardPlan, source: &SourceShard, emptied: HashSet<Oid>) -> Result<Self> {
+    pub async fn connect(
+        plan: &'a ReshardPlan,
+        source: &SourceShard,
+        emptied: HashSet<Oid>,
+        conflicts: &'a Mutex<Conflicts>,
+    ) -> Result<Self> {
+        // Any target may own the claim of a row.
+        let targets = if plan.has_claims() { plan.targets.clone() } else { plan.fed_by(source) };
         let mut batches = BTreeMap::new();
-        for (id, session) in target::writers(plan, source).await? {
+        for (id, session) in target::writers(plan, &targets).await? {
             session.batch_execute(SETTINGS).await?;
-            let shard = &**plan.to.shard(id)?;
-            batches.insert(
-                id,
-                ApplyBatch {
-                    plan,
-                    shard,
-                    session,
-                    script: String::new(),
-                    must_change: Vec::new(),
-                    prepared: HashMap::new(),
-                },
-            );
+            batches.insert(id, ApplyBatch::new(plan, plan.to.shard(id)?, session));
         }
-        Ok(Self { plan, source: source.shard.id, batches, indexed: HashSet::new(), emptied })
+        Ok(Self {
+            plan,
+            source: source.shard.id,
+            batches,
+            conflicts,
+            indexed: HashSet::new(),
+            emptied,
+            misplaced: HashMap::new(),
+        })
     }
 
     /// Queues one insert, update or delete. The cells are in the order of `MovedTable::columns`.
-    pub async fn change(
+    pub async fn change<'r, 's>(
         &mut self,
-        table: &MovedTable,
-        old: Option<&[Cell<'_>]>,
-        new: Option<&[Cell<'_>]>,
+        table: &'s MovedTable,
+        old: Option<&'r [Cell<'s>]>,
+        new: Option<&'r [Cell<'s>]>,
     ) -> Result<()> {
         if old.is_some() && table.unique_key.is_empty() && self.indexed.insert(table.relation.oid) {
             for ApplyBatch { shard, session, .. } in self.batches.values() {
                 lookup::build(session, table).await.map_err(|error| shard.tag_error(error))?;
             }
         }
-        let target_of = |row: &[Cell]| {
-            let key = match (row.first(), old.and_then(<[_]>::first)) {
-                (Some(Cell::Text(key)), _) | (Some(Cell::Unchanged), Some(Cell::Text(key))) => Some(key.as_bytes()),
-                _ => None,
-            };
-            table.target_of(self.plan, self.source, key)
+        let key_of = |row: &[Cell<'s>]| match (row.first(), old.and_then(<[_]>::first)) {
+            (Some(Cell::Text(key)), _) | (Some(Cell::Unchanged), Some(Cell::Text(key))) => Some(key.as_bytes()),
+            _ => None,
         };
-        let (statement, target) = match (old, new) {
+        let (plan, source) = (self.plan, self.source);
+        // An UPDATE that moves a row to another shard first gives it the new key where it is, and then deletes it. Such
+        // a version of a row is left out.
+        let mut place = |row: Option<&'r [Cell<'s>]>, gain: isize| match table.target_of(plan, source, key_of(row?)) {
+            Ok(target) => Some((target, row?)),
+            Err(error) => {
+                self.misplaced.entry(table.relation.oid).or_insert((0, error)).0 += gain;
+                None
+            }
+        };
+        let (target, old, new) = match (place(old, -1), place(new, 1)) {
             (None, None) => return Ok(()),
-            (None, Some(new)) => (ApplyStatement::insert(table, new), target_of(new)?),
-            (Some(old), None) => (ApplyStatement::delete(table, old), target_of(old)?),
-            (Some(old), Some(new)) => match (target_of(old)?, target_of(new)?) {
-                (Some(from), Some(to)) if from != to => return self.relocate(table, (from, old), (to, new)).await,
-                (target, _) => (ApplyStatement::update(table, old, new), target),
-            },
+            (Some((target, old)), None) => (target, Some(old), None),
+            (None, Some((_, new))) if new.contains(&Cell::Unchanged) => {
+                let message = format!("a row of {} left its shard and came back in one statement", table.relation);
+                return Err(mismatch(message, "Run the command again."));
+            }
+            (None, Some((target, new))) => (target, None, Some(new)),
+            (Some((Some(from), old)), Some((Some(to), new))) if from != to => {
+                return self.relocate(table, (from, old), (to, new)).await;
+            }
+            (Some((target, old)), Some((_, new))) => (target, Some(old), Some(new)),
         };
         let (mut is_full, must_change) = (false, self.must_change(table));
         for (_, batch) in self.batches.iter_mut().filter(|(id, _)| target.is_none_or(|target| target == **id)) {
-            batch.push(&statement, must_change);
-            is_full |= batch.script.len() >= BATCH_BYTES;
+            batch.push(table, old, must_change, |table| match (old, new) {
+                (Some(old), Some(new)) => ApplyStatement::update(table, old, new),
+                (Some(old), None) => ApplyStatement::delete(table, old),
+                (None, new) => ApplyStatement::insert(table, new.unwrap_or_default()),
+            });
+            is_full |= batch.is_full();
         }
-        if is_full { self.flush().await } else { Ok(()) }
+        if is_full { self.flush().await.map(drop) } else { Ok(()) }
+    }
+
+    pub fn end_transaction(&mut self) -> Result<()> {
+        self.misplaced.drain().find(|(_, (rows, _))| *rows > 0).map_or(Ok(()), |(_, (_, error))| Err(error))
     }
 
     fn must_change(&self, table: &MovedTable) -> Option<Oid> {
@@ -123,58 +137,79 @@ impl<'a> Applier<'a> {
     ) -> Result<()> {
         let must_change = self.must_change(table);
         let batch = self.batch(from)?;
-        EXACT_OUTPUT.into_iter().for_each(|setting| batch.add(setting, None));
-        batch.push(&ApplyStatement::delete_returning(table, old), must_change);
-        let answers = batch.flush().await?;
-        let row = answers.iter().find_map(|answer| match answer {
-            SimpleQueryMessage::Row(row) => Some(row),
-            _ => None,
-        });
-        let Some(row) = row else { return Ok(()) };
+        EXACT_OUTPUT.into_iter().for_each(|setting| batch.add(setting));
+        batch.push(table, Some(old), must_change, |table| ApplyStatement::delete_returning(table, old));
+        let Some(row) = self.flush().await? else { return Ok(()) };
         let mut whole = new.to_vec();
         for (position, cell) in whole.iter_mut().enumerate().filter(|(_, cell)| **cell == Cell::Unchanged) {
             *cell = row.try_get(position)?.map_or(Cell::Null, Cell::Text);
         }
-        self.batch(to)?.push(&ApplyStatement::insert(table, &whole), must_change);
+        self.batch(to)?.push(table, None, must_change, |table| ApplyStatement::insert(table, &whole));
         Ok(())
     }
 
     /// Deletes the rows that came from this source, and leaves those of the others.
     pub async fn truncate(&mut self, table: &MovedTable) -> Result<()> {
-        self.flush().await?;
         self.emptied.remove(&table.relation.oid);
-        let name = table.relation.sql();
-        for ApplyBatch { session, .. } in self.batches.values() {
-            let (RowDestination::ByKey { .. }, Some(key), 2..) =
-                (table.destination, table.columns.first(), self.plan.moved.len())
-            else {
-                session.batch_execute(&format!("DELETE FROM ONLY {name}")).await?;
-                continue;
-            };
-            let list = format!("SELECT ctid::text, {}::text FROM ONLY {name}", quote::name(&key.name));
-            session.batch_execute(&format!("BEGIN; DECLARE keys CURSOR FOR {list}")).await?;
-            loop {
-                let rows = session.query_typed("FETCH 10000 FROM keys", &[]).await?;
-                if rows.is_empty() {
-                    break;
-                }
-                let mut ours: Vec<&str> = Vec::new();
-                for row in &rows {
-                    if table.target_of(self.plan, self.source, Some(row.try_get::<_, &str>(1)?.as_bytes())).is_ok() {
-                        ours.push(row.try_get(0)?);
-                    }
-                }
-                session
-                    .execute(&format!("DELETE FROM ONLY {name} WHERE ctid = ANY ($1::text[]::tid[])"), &[&ours])
-                    .await?;
+        let is_sharded = matches!(table.destination, RowDestination::ByKey { .. });
+        if !is_sharded || self.plan.moved.len() == 1 && !self.plan.has_claims() {
+            let delete = format!("DELETE FROM ONLY {}", table.relation.sql());
+            self.batches.values_mut().for_each(|batch| batch.add(&delete));
+            return Ok(());
+        }
+        // The lock keeps other feeds from moving a waiting row meanwhile.
+        let mut conflicts = self.conflicts.lock().await;
+        self.flush_with(&mut conflicts).await?;
+        for id in self.batches.keys().copied().collect::<Vec<_>>() {
+            if let Some(waiting) = &table.waiting {
+                self.delete_own_rows(id, waiting, &mut conflicts).await?;
             }
-            session.batch_execute("COMMIT").await?;
+            self.delete_own_rows(id, table, &mut conflicts).await?;
         }
         Ok(())
     }
 
-    pub async fn flush(&mut self) -> Result<()> {
-        try_join_all(self.batches.values_mut().map(ApplyBatch::flush).collect::<Vec<_>>()).await.map(drop)
+    /// It works in batches, each of which releases its rows' claims.
+    async fn delete_own_rows(&mut self, id: ShardId, table: &MovedTable, conflicts: &mut Conflicts) -> Result<()> {
+        let name = table.relation.sql();
+        let key = table.columns.first().map(|key| quote::name(&key.name)).unwrap_or_default();
+        let list = format!("DECLARE keys CURSOR WITH HOLD FOR SELECT ctid::text, {key}::text FROM ONLY {name}");
+        self.batch(id)?.session.batch_execute(&list).await?;
+        loop {
+            let rows = self.batch(id)?.session.query_typed("FETCH 10000 FROM keys", &[]).await?;
+            if rows.is_empty() {
+                return Ok(self.batch(id)?.session.batch_execute("CLOSE keys").await?);
+            }
+            let mut ours = Vec::new();
+            for row in &rows {
+                let key = row.try_get::<_, Option<&str>>(1)?;
+                if table.target_of(self.plan, self.source, key.map(str::as_bytes)).is_ok() {
+                    ours.push(format!("\"{}\"", row.try_get::<_, &str>(0)?));
+                }
+            }
+            self.batch(id)?.add(&format!("DELETE FROM ONLY {name} WHERE ctid = ANY ('{{{}}}')", ours.join(",")));
+            self.flush_with(conflicts).await?;
+        }
+    }
+
+    /// Returns the row that a queued statement returned, if any.
+    pub async fn flush(&mut self) -> Result<Option<SimpleQueryRow>> {
+        let mut conflicts = self.conflicts.lock().await;
+        self.flush_with(&mut conflicts).await
+    }
+
+    async fn flush_with(&mut self, conflicts: &mut Conflicts) -> Result<Option<SimpleQueryRow>> {
+        let (mut flushes, mut returned) = (Vec::new(), None);
+        for (id, batch) in &mut self.batches {
+            flushes.push(batch.flush(conflicts.rows.remove(id).unwrap_or_default()));
+        }
+        for (flushed, &id) in try_join_all(flushes).await?.into_iter().zip(self.batches.keys()) {
+            flushed.claims.iter().try_for_each(|row| conflicts.claims.add(id, row))?;
+            conflicts.rows.insert(id, flushed.waiting);
+            returned = returned.or(flushed.returned);
+        }
+        let owners = self.batches.iter().map(|(&id, batch)| (id, &*batch.session)).collect();
+        conflicts.claims.forward(self.plan, owners).await.map(|()| returned)
     }
 
     /// Commits synchronously, which makes all that these connections wrote before durable too.
@@ -190,45 +225,5 @@ impl<'a> Applier<'a> {
 
     fn batch(&mut self, id: ShardId) -> Result<&mut ApplyBatch<'a>> {
         self.batches.get_mut(&id).ok_or_else(|| Error::internal("a change has no target"))
-    }
-}
-
-impl ApplyBatch<'_> {
-    fn add(&mut self, sql: &str, must_change: Option<Oid>) {
-        self.script.extend([sql, ";"]);
-        self.must_change.push(must_change);
-    }
-
-    fn push(&mut self, statement: &ApplyStatement, must_change: Option<Oid>) {
-        let definition = statement.definition();
-        let number = self.prepared.get(&definition).copied().unwrap_or_else(|| {
-            if self.prepared.len() >= MAX_PREPARED {
-                self.add("DEALLOCATE ALL", None);
-                self.prepared.clear();
-            }
-            let number = self.prepared.len();
-            self.add(&format!("PREPARE change_{number} {definition}"), None);
-            self.prepared.insert(definition, number);
-            number
-        });
-        self.add(&format!("EXECUTE change_{number} {}", statement.arguments()), must_change);
-    }
-
-    async fn flush(&mut self) -> Result<Vec<SimpleQueryMessage>> {
-        if self.script.is_empty() {
-            return Ok(Vec::new());
-        }
-        let (script, tables) = (std::mem::take(&mut self.script), std::mem::take(&mut self.must_change));
-        let answers = self.session.simple_query(&script).await.map_err(|error| self.shard.tag_error(error))?;
-        let counts = answers.iter().filter_map(|answer| match answer {
-            SimpleQueryMessage::CommandComplete(rows) => Some(*rows),
-            _ => None,
-        });
-        if let Some((oid, rows)) = counts.zip(tables).find_map(|(rows, oid)| oid.zip((rows != 1).then_some(rows))) {
-            let name = self.plan.catalog.relation_by_oid(oid).map(verify::name_of).unwrap_or_default();
-            let error = Error::new(sqlstate::DATA_CORRUPTED, format!("a change of one row of {name} touched {rows}"));
-            return Err(self.shard.tag_error(error.with_hint(compare::NO_OTHER_WRITERS)));
-        }
-        Ok(answers)
     }
 }

@@ -72,7 +72,8 @@ async fn round(
     feeds.reach(goals).await?;
     fail_point::reach("reshard.comparing").await;
     for shard in plan.targets() {
-        targets.push(checksums(shard, CopySnapshot::now(shard).await?, tables.values().copied().collect()));
+        let with_waiting = tables.values().flat_map(|&table| [table].into_iter().chain(table.waiting.as_deref()));
+        targets.push(checksums(shard, CopySnapshot::now(shard).await?, with_waiting.collect()));
     }
     feeds.alongside(try_join(try_join_all(sources), try_join_all(targets))).await
 }
@@ -82,7 +83,7 @@ async fn checksums(shard: &Shard, snapshot: CopySnapshot, tables: Vec<&MovedTabl
     for table in tables {
         let checksum =
             Checksum::of(snapshot.client(), &table.relation).await.map_err(|error| shard.tag_error(error))?;
-        checksums.by_table.insert(table.relation.oid, checksum);
+        *checksums.by_table.entry(table.relation.oid).or_default() += checksum;
         if snapshot.unlock_table(table).await.map_err(|error| shard.tag_error(error))? == Reading::MaybeEmptied {
             checksums.emptied.insert(table.relation.oid);
         }

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use tokio_postgres::{Client, CopyInSink};
 
 use super::monitor::Monitor;
-use super::snapshot::{CopySnapshot, Reading};
+use super::snapshot::{CopySnapshot, Reading, VisibleTransactions};
 use super::table::MovedTable;
 use super::{ReshardPlan, target};
 use shardwire_base::error::{Error, Result};
@@ -24,19 +24,22 @@ use shardwire_cluster::shard::Shard;
 
 const CHUNK_BYTES: usize = 128 << 10;
 
-/// Copies the sources in parallel. Returns, in the order of `snapshots`, the tables that may have been truncated before
-/// they were read.
-pub async fn all(
-    plan: &Arc<ReshardPlan>,
-    snapshots: Vec<CopySnapshot>,
-    monitor: &Arc<Monitor>,
-) -> Result<Vec<HashSet<Oid>>> {
-    let (mut tasks, mut by_source) = (JoinSet::new(), vec![HashSet::new(); snapshots.len()]);
+/// What the copy of one source means for its stream of changes.
+pub struct Copied {
+    /// The tables that may have been truncated before they were read.
+    pub emptied: HashSet<Oid>,
+    /// Set if the snapshot is later than the slot, so that the stream begins with changes that the copy has.
+    pub included: Option<VisibleTransactions>,
+}
+
+/// Copies the sources in parallel. The results are in the order of `snapshots`.
+pub async fn all(plan: &Arc<ReshardPlan>, snapshots: Vec<CopySnapshot>, monitor: &Arc<Monitor>) -> Result<Vec<Copied>> {
+    let (mut tasks, mut by_source) = (JoinSet::new(), BTreeMap::new());
     for (position, snapshot) in snapshots.into_iter().enumerate() {
         let (plan, monitor) = (Arc::clone(plan), Arc::clone(monitor));
         tasks.spawn(async move {
             let source = &plan.sources[position];
-            let (writers, mut emptied) = (target::writers(&plan, source).await?, HashSet::new());
+            let (writers, mut emptied) = (target::writers(&plan, &plan.fed_by(source)).await?, HashSet::new());
             for table in &source.tables {
                 copy_table(&plan, table, (&source.shard, snapshot.client()), &writers, &monitor).await?;
                 if snapshot.unlock_table(table).await.map_err(|error| source.shard.tag_error(error))?
@@ -46,14 +49,14 @@ pub async fn all(
                 }
                 fail_point::reach("reshard.copying").await;
             }
-            Ok::<_, Error>((position, emptied))
+            Ok::<_, Error>((position, Copied { emptied, included: snapshot.visible }))
         });
     }
     while let Some(outcome) = tasks.join_next().await {
-        let (position, emptied) = outcome.map_err(|error| Error::internal(error.to_string()))??;
-        by_source[position] = emptied;
+        let (position, copied) = outcome.map_err(|error| Error::internal(error.to_string()))??;
+        by_source.insert(position, copied);
     }
-    Ok(by_source)
+    Ok(by_source.into_values().collect())
 }
 
 struct Outlet<'a> {

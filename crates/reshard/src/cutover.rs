@@ -166,6 +166,7 @@ async fn freeze(
     let applied = feeds.reach(std::iter::repeat(Goal::Durable));
     let (_, (), views_are_behind) =
         tokio::try_join!(applied, before.schemas.check_unchanged(plan), before.views.are_behind(plan))?;
+    feeds.conflicts().lock().await.check_resolved()?;
     fail_point::reach("reshard.applied").await;
     Ok(views_are_behind.then(|| "a materialized view was refreshed".into()))
 }

@@ -2,25 +2,27 @@
 //!
 //! A caller may stop waiting at any time: the task still finishes the request, and is then ready for the next.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::SimpleQueryMessage;
 
 use super::ReshardPlan;
 use super::apply::Applier;
+use super::copy::Copied;
+use super::keys::Conflicts;
 use super::monitor::Monitor;
 use super::pgoutput::{Cell, LogicalMessage, Lsn};
 use super::plan::SourceShard;
 use super::slot::Changes;
+use super::snapshot::VisibleTransactions;
 use super::table::MovedTable;
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::Oid;
 use shardwire_cluster::control::ControlSession;
 
 const REST: Duration = Duration::from_millis(50);
@@ -41,24 +43,28 @@ type Order = (Goal, oneshot::Sender<Result<()>>);
 
 pub struct Feeds {
     orders: Vec<mpsc::Sender<Order>>,
+    conflicts: Arc<Mutex<Conflicts>>,
     _tasks: JoinSet<()>,
 }
 
 impl Feeds {
-    /// `streams` has one entry for each source, with the tables that may have been truncated before they were copied.
+    /// `streams` has one entry for each source.
     pub fn start(
         plan: &Arc<ReshardPlan>,
-        streams: impl Iterator<Item = (Changes, HashSet<Oid>)>,
+        streams: impl Iterator<Item = (Changes, Copied)>,
         monitor: &Arc<Monitor>,
     ) -> Self {
         let (mut orders, mut tasks) = (Vec::new(), JoinSet::new());
-        for (position, (changes, emptied)) in streams.enumerate() {
+        let (shared, has_rivals) = (Arc::default(), plan.has_rival_sources() || plan.has_claims());
+        for (position, (changes, copied)) in streams.enumerate() {
+            // Feeds that cannot conflict need not take turns.
+            let conflicts = if has_rivals { Arc::clone(&shared) } else { Arc::default() };
             let (plan, monitor) = (Arc::clone(plan), Arc::clone(monitor));
             let (sender, mut queue) = mpsc::channel::<Order>(1);
             orders.push(sender);
             tasks.spawn(async move {
                 let source = &plan.sources[position];
-                let mut feed = Feed::connect(&plan, source, changes, emptied, &monitor).await;
+                let mut feed = Feed::connect(&plan, source, changes, copied, &conflicts, &monitor).await;
                 while let Some((goal, reply)) = queue.recv().await {
                     let outcome = match &mut feed {
                         Ok(feed) => feed.reach(goal).await,
@@ -71,7 +77,11 @@ impl Feeds {
                 }
             });
         }
-        Self { orders, _tasks: tasks }
+        Self { orders, conflicts: shared, _tasks: tasks }
+    }
+
+    pub fn conflicts(&self) -> &Mutex<Conflicts> {
+        &self.conflicts
     }
 
     /// Applies changes until each source has reached its goal. `goals` is in the order of the sources.
@@ -127,6 +137,9 @@ struct Feed<'a> {
     /// The commit position of the next transaction, whose `Begin` has been read and none of whose changes are applied
     /// yet.
     next_commit: Option<Lsn>,
+    included: Option<VisibleTransactions>,
+    /// Whether the copy has the changes of the transaction that is being read.
+    is_copied: bool,
 }
 
 impl<'a> Feed<'a> {
@@ -134,13 +147,26 @@ impl<'a> Feed<'a> {
         plan: &'a ReshardPlan,
         source: &'a SourceShard,
         changes: Changes,
-        emptied: HashSet<Oid>,
+        Copied { emptied, included }: Copied,
+        conflicts: &'a Mutex<Conflicts>,
         monitor: &'a Monitor,
     ) -> Result<Self> {
-        let (session, applier) = (source.shard.session().await?, Applier::connect(plan, source, emptied).await?);
+        let (session, applier) =
+            (source.shard.session().await?, Applier::connect(plan, source, emptied, conflicts).await?);
         let by_name =
             source.tables.iter().map(|table| ((&*table.relation.schema, &*table.relation.name), table)).collect();
-        Ok(Self { source, session, changes, applier, monitor, by_name, layouts: HashMap::new(), next_commit: None })
+        Ok(Self {
+            source,
+            session,
+            changes,
+            applier,
+            monitor,
+            by_name,
+            layouts: HashMap::new(),
+            next_commit: None,
+            included,
+            is_copied: false,
+        })
     }
 
     async fn reach(&mut self, goal: Goal) -> Result<()> {
@@ -157,14 +183,21 @@ impl<'a> Feed<'a> {
             let message = self.changes.next().await.map_err(|error| self.source.shard.tag_error(error))?;
             self.take(LogicalMessage::decode(&message)?).await?;
         }
-        if goal == Goal::Durable { self.applier.flush_durably().await } else { self.applier.flush().await }
+        if goal == Goal::Durable { self.applier.flush_durably().await } else { self.applier.flush().await.map(drop) }
     }
 
     async fn take(&mut self, message: LogicalMessage<'_>) -> Result<()> {
         let changed = || super::schemas::changed(&self.source.shard);
         match message {
-            LogicalMessage::Begin { commit } => self.next_commit = Some(commit),
-            LogicalMessage::Commit { end } => self.changes.confirm(end),
+            LogicalMessage::Begin { commit, xid } => {
+                self.next_commit = Some(commit);
+                self.is_copied = self.included.as_ref().is_some_and(|included| included.contains(xid));
+            }
+            LogicalMessage::Change { .. } | LogicalMessage::Truncate { .. } if self.is_copied => {}
+            LogicalMessage::Commit { end } => {
+                self.applier.end_transaction()?;
+                self.changes.confirm(end);
+            }
             LogicalMessage::Relation { oid, schema, name, columns } => {
                 // The parents of partitions are described too, but never changed.
                 let Some(&table) = self.by_name.get(&(schema, name)) else { return Ok(()) };

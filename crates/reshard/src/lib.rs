@@ -5,6 +5,7 @@
 
 mod abandoned;
 mod apply;
+mod batch;
 mod compare;
 mod copy;
 mod cutover;
@@ -12,6 +13,7 @@ mod dump;
 mod feed;
 mod fence;
 mod job;
+mod keys;
 mod lookup;
 mod monitor;
 mod pgoutput;
@@ -42,6 +44,7 @@ use self::job::{Job, ReshardLock};
 use self::monitor::Monitor;
 pub use self::plan::ReshardPlan;
 use self::slot::ReplicationSlot;
+use self::snapshot::CopySnapshot;
 use self::status::ReshardStep;
 pub use self::status::{ReshardStatus, progress};
 use shardwire_base::error::{Error, Result};
@@ -230,21 +233,26 @@ async fn transfer(
         slots.push(slot.stream().await?);
         snapshots.push(snapshot);
     }
+    if plan.has_rival_sources() {
+        snapshots = CopySnapshot::of_all_sources(plan, request.max_pause / 2, monitor).await?;
+    }
     fail_point::reach("reshard.slots").await;
 
     monitor.enter(ReshardStep::Copying);
-    let emptied = copy::all(plan, snapshots, monitor).await?;
+    let copied = copy::all(plan, snapshots, monitor).await?;
     fail_point::reach("reshard.copied").await;
     monitor.enter(ReshardStep::Indexing);
     try_join_all(plan.targets().zip(&deferred).map(|(shard, statements)| target::finish(shard, statements))).await?;
+    keys::install::all(plan).await?;
     fail_point::reach("reshard.indexed").await;
 
     monitor.enter(ReshardStep::CatchingUp);
-    let feeds = Feeds::start(plan, slots.into_iter().zip(emptied), monitor);
+    let feeds = Feeds::start(plan, slots.into_iter().zip(copied), monitor);
     feeds.catch_up().await?;
     fail_point::reach("reshard.caught_up").await;
     monitor.enter(ReshardStep::Comparing);
     compare::rows(plan, &feeds, monitor).await?;
+    keys::claims::compare(plan, &feeds).await?;
     fail_point::reach("reshard.compared").await;
 
     monitor.enter(ReshardStep::CuttingOver);

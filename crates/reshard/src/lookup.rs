@@ -35,11 +35,17 @@ pub async fn build(target: &ControlSession, table: &MovedTable) -> Result<()> {
         .await?)
 }
 
+/// Drops these indexes, and the tables of waiting rows.
 pub async fn drop_all(target: &Shard) -> Result<()> {
     let session = super::target::writer(target).await?;
-    let list = format!("SELECT oid::regclass::text FROM pg_class WHERE relkind = 'i' AND relname ~ '^{PREFIX}[0-9]+$'");
+    let list = format!(
+        "SELECT CASE relkind WHEN 'i' THEN 'INDEX' ELSE 'TABLE' END || ' IF EXISTS ' || oid::regclass FROM pg_class
+         WHERE relkind = 'i' AND relname ~ '^{PREFIX}[0-9]+$'
+            OR relnamespace = 'shardwire'::regnamespace AND relname ~ '^{}[0-9]+$'",
+        super::keys::waiting::PREFIX
+    );
     for row in session.query_typed(&list, &[]).await? {
-        patiently(&session, &format!("DROP INDEX IF EXISTS {}", row.try_get::<_, &str>(0)?)).await?;
+        patiently(&session, &format!("DROP {}", row.try_get::<_, &str>(0)?)).await?;
     }
     Ok(())
 }

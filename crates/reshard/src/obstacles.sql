@@ -25,7 +25,7 @@ UNION ALL
 SELECT format('%I on table %s is enabled for replicas, so it would fire again on the new shards', name, t.oid::regclass),
     'Use plain ENABLE for it until the reshard is done.'
 FROM tables t JOIN (
-    SELECT tgrelid, tgname FROM pg_trigger WHERE tgenabled IN ('A', 'R')
+    SELECT tgrelid, tgname FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgname !~ '^~?shardwire_[0-9a-f]{16}'
     UNION ALL SELECT ev_class, rulename FROM pg_rewrite WHERE ev_enabled IN ('A', 'R')
 ) AS firing (relation, name) ON relation = t.oid
 UNION ALL

@@ -32,6 +32,7 @@ pub type Tuple<'a> = Vec<Cell<'a>>;
 pub enum LogicalMessage<'a> {
     Begin {
         commit: Lsn,
+        xid: u32,
     },
     Commit {
         end: Lsn,
@@ -58,7 +59,7 @@ impl<'a> LogicalMessage<'a> {
     pub fn decode(bytes: &'a [u8]) -> Result<Self> {
         let reader = &mut Reader(bytes);
         Ok(match reader.u8()? {
-            b'B' => Self::Begin { commit: Lsn::read(reader)? },
+            b'B' => Self::Begin { commit: Lsn::read(reader)?, xid: reader.bytes(8).and_then(|_| reader.u32())? },
             b'C' => Self::Commit { end: reader.bytes(9).and_then(|_| Lsn::read(reader))? },
             b'R' => Self::relation(reader)?,
             b'I' => Self::Change { oid: reader.u32()?, old: None, new: Some(tuple(reader)?) },

@@ -9,7 +9,7 @@ use super::ReshardRequest;
 use super::table::{MovedTable, RowDestination};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Layout, ShardId, ShardSet};
-use shardwire_catalog::Catalog;
+use shardwire_catalog::{Catalog, CrossShardKey};
 use shardwire_cluster::config::{DatabaseConfig, Login, ServerConfig, ShardUrl};
 use shardwire_cluster::load_catalog;
 use shardwire_cluster::shard::Shard;
@@ -100,6 +100,21 @@ impl ReshardPlan {
         self.to.shards.iter().map(|shard| &**shard).filter(|shard| self.targets.contains(shard.id))
     }
 
+    /// The keys that the router must enforce across the new shards.
+    pub(super) fn keys(&self) -> impl Iterator<Item = CrossShardKey<'_>> {
+        let tables = self.catalog.relations().filter(|_| self.to.shards.len() > 1);
+        tables.flat_map(|table| self.catalog.cross_shard_keys(table))
+    }
+
+    pub(super) fn has_claims(&self) -> bool {
+        self.keys().any(|key| key.parent().is_none())
+    }
+
+    /// Whether a value of a unique index can pass from a row of one source to a row of another.
+    pub(super) fn has_rival_sources(&self) -> bool {
+        self.sources.iter().flat_map(|source| &source.tables).any(|table| table.waiting.is_some())
+    }
+
     /// The source whose schema and reference tables are copied.
     pub(super) fn first_source(&self) -> Result<&Shard> {
         self.sources.first().map(|source| &*source.shard).ok_or_else(|| Error::internal("no shard moves"))
@@ -156,7 +171,10 @@ fn with_home_login(to: &[ShardUrl], shards: &[ShardUrl]) -> Result<Vec<ShardUrl>
 }
 
 async fn catalog_under(to: &Topology, from: &Topology, previous: Option<&Catalog>) -> Result<Catalog> {
-    load_catalog::load(&Topology::new(to.stored.clone(), vec![Arc::clone(from.home()?)]), previous).await
+    let topology = Topology::new(to.stored.clone(), vec![Arc::clone(from.home()?)]);
+    let mut catalog = load_catalog::load(&topology, previous).await?;
+    catalog.assume_keys_enforced(&to.rules);
+    Ok(catalog)
 }
 
 impl fmt::Display for ReshardPlan {

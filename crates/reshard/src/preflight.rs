@@ -24,11 +24,11 @@ pub async fn check(plan: &ReshardPlan, request: &ReshardRequest, interrupted: Op
     }
     let mut problems: Vec<Error> =
         if is_sharded { plan.catalog.problems().cloned().collect() } else { plan.catalog.faults().cloned().collect() };
-    let keys = plan.catalog.relations().flat_map(|table| plan.catalog.cross_shard_keys(table));
-    problems.extend(keys.filter(|_| is_sharded || plan.from.shards.len() > 1).map(|key| {
+    let mut unique = plan.keys().filter(|key| key.parent().is_none());
+    problems.extend(unique.next().filter(|_| plan.moved.len() < plan.from.shards.len()).map(|key| {
         Error::refused(
-            format!("{key} compares rows of different shards, and a reshard cannot carry such a key"),
-            "Drop it through the router, and create it again after the reshard. Nothing enforces it in between.",
+            format!("{key} has claims on the shards that stay, and --replace cannot carry those"),
+            "Leave --replace out, so that all shards move.",
         )
     }));
     problems.extend(dump::check_program(&request.pg_dump, plan.first_source()?).await.err());

@@ -53,8 +53,9 @@ impl<'a> Sequences<'a> {
             let positions: Vec<_> = by_shard.iter().filter_map(|positions| positions.get(number).copied()).collect();
             let found = SequenceLayout::found(sequence, &positions, self.plan.to.shards.len());
             for (shard, script) in &mut scripts {
-                let settle =
-                    |(layout, past): &(SequenceLayout, _)| layout.settle(shard.index(), layout.next(*past, &positions));
+                let settle = |(layout, past): &(SequenceLayout, _)| {
+                    layout.settle(shard.index(), layout.aligned(layout.next(*past, &positions)))
+                };
                 script.push(found.as_ref().map(settle).unwrap_or_default().join(";"));
             }
         }

@@ -29,8 +29,15 @@ impl<'a> ApplyStatement<'a> {
     /// Returns the table's columns, in order.
     pub fn delete_returning(table: &'a MovedTable, old: &[Cell<'a>]) -> Self {
         let mut statement = Self::delete(table, old);
-        let names: Vec<_> = table.columns.iter().map(|column| quote::name(&column.name)).collect();
-        statement.sql += &format!(" RETURNING {}", names.join(", "));
+        statement.sql += &format!(" RETURNING {}", table.column_names());
+        statement
+    }
+
+    /// Moves the row, if `from` has it, to a table with the same columns.
+    pub fn transfer(from: &'a MovedTable, to: &MovedTable, old: &[Cell<'a>]) -> Self {
+        let mut statement = Self::delete_returning(from, old);
+        let (name, columns) = (to.relation.sql(), to.column_list());
+        statement.sql = format!("WITH moved AS ({}) INSERT INTO {name} {columns} SELECT * FROM moved", statement.sql);
         statement
     }
 
@@ -87,7 +94,9 @@ impl<'a> ApplyStatement<'a> {
         let (mut conditions, mut unhashed) = (Vec::new(), Vec::new());
         for (position, (column, cell)) in table.columns.iter().zip(old).enumerate() {
             let name = quote::name(&column.name);
-            if table.unique_key.contains(&position) {
+            if table.unique_key.contains(&position) && *cell == Cell::Null {
+                conditions.push(format!("{name} IS NULL"));
+            } else if table.unique_key.contains(&position) {
                 conditions.push(format!("{name} = {}", self.parameter(column, *cell)));
             } else if table.unique_key.is_empty() && *cell == Cell::Null {
                 conditions.push(format!("{name}::text IS NULL"));

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use tokio_postgres::Row;
 
 use super::ReshardPlan;
+use super::keys::waiting;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId, ShardMap};
 use shardwire_base::sqlstate;
@@ -24,6 +25,7 @@ pub enum RowDestination {
     Home,
 }
 
+#[derive(Clone)]
 pub struct MovedTable {
     pub relation: Relation,
     /// The columns to copy. Generated ones are left out, since the target computes them.
@@ -35,6 +37,8 @@ pub struct MovedTable {
     pub hashable: Vec<usize>,
     /// The table's original `REPLICA IDENTITY`, if it must be `FULL` during the reshard.
     pub replaced_identity: Option<String>,
+    /// Where a row waits on a target while another source's row has its unique value, if that can happen.
+    pub waiting: Option<Box<Self>>,
     pub rows: u64,
     pub bytes: u64,
 }
@@ -58,7 +62,10 @@ impl MovedTable {
             };
             // A missing table is reported with the other differences between the schemas.
             if let Some(row) = facts.get(&(relation.schema.as_str(), relation.name.as_str())) {
-                tables.push(Self::new(relation, destination, row)?);
+                let mut table = Self::new(relation, destination, row)?;
+                let is_unique_across = plan.catalog.cross_shard_keys(relation).iter().any(|key| key.parent().is_none());
+                table.waiting = (is_unique_across && plan.moved.len() > 1).then(|| waiting::table_for(&table).into());
+                tables.push(table);
             }
         }
         Ok(tables)
@@ -76,14 +83,19 @@ impl MovedTable {
         }
         let position = |name: &String| columns.iter().position(|column| column.name == *name);
         let unique_key: Option<Vec<_>> = facts.try_get::<_, Vec<String>>("unique_key")?.iter().map(position).collect();
+        let mut unique_key = unique_key.unwrap_or_default();
         // Without the shard key among the old values, nothing would say which target has the row.
-        let unique_key = unique_key.filter(|unique| key.is_none() || unique.contains(&0)).unwrap_or_default();
+        let lacks_key = key.is_some() && !unique_key.contains(&0);
+        if lacks_key && !unique_key.is_empty() {
+            // For a while, a row of another source may have the same unique values.
+            unique_key.push(0);
+        }
         let identity: String = facts.try_get("replica_identity")?;
-        let is_enough = identity == "FULL" || identity != "NOTHING" && !unique_key.is_empty();
+        let is_enough = identity == "FULL" || identity != "NOTHING" && !unique_key.is_empty() && !lacks_key;
         if !is_enough && facts.try_get("has_virtual_column")? {
             let message =
                 format!("{name} has a virtual generated column and no key, so its changes cannot be followed");
-            return Err(mismatch(message, "Give it a primary key."));
+            return Err(mismatch(message, "Give it a primary key that includes the shard key, if it has one."));
         }
         Ok(Self {
             relation: relation.clone(),
@@ -91,6 +103,7 @@ impl MovedTable {
             unique_key,
             hashable: facts.try_get::<_, Vec<String>>("hashable")?.iter().filter_map(position).collect(),
             replaced_identity: (!is_enough).then_some(identity),
+            waiting: None,
             rows: facts.try_get::<_, i64>("rows")?.unsigned_abs(),
             bytes: facts.try_get::<_, i64>("bytes")?.unsigned_abs(),
             columns,
@@ -99,8 +112,11 @@ impl MovedTable {
 
     /// `("a", "b")`, or nothing for a table without columns.
     pub fn column_list(&self) -> String {
-        let names: Vec<_> = self.columns.iter().map(|column| shardwire_sql::quote::name(&column.name)).collect();
-        if names.is_empty() { String::new() } else { format!("({})", names.join(", ")) }
+        if self.columns.is_empty() { String::new() } else { format!("({})", self.column_names()) }
+    }
+
+    pub fn column_names(&self) -> String {
+        self.columns.iter().map(|column| shardwire_sql::quote::name(&column.name)).collect::<Vec<_>>().join(", ")
     }
 
     /// The target of a row of `source` that has this key, as text. `None` stands for every target.

@@ -6,10 +6,10 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::job::Job;
-use super::plan::SourceShard;
+use super::keys::install;
 use super::{ReshardPlan, settings};
 use shardwire_base::error::{Error, Result};
-use shardwire_base::placement::ShardId;
+use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_cluster::control::{APPLICATION_NAME, ControlSession};
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::{ShardIdentity, ShardState, Stored, mismatch};
@@ -36,10 +36,9 @@ pub async fn writer(shard: &Shard) -> Result<ControlSession> {
     Ok(session)
 }
 
-/// A connection to each target that the source has rows for.
-pub async fn writers(plan: &ReshardPlan, source: &SourceShard) -> Result<BTreeMap<ShardId, ControlSession>> {
+pub async fn writers(plan: &ReshardPlan, targets: &ShardSet) -> Result<BTreeMap<ShardId, ControlSession>> {
     let mut writers = BTreeMap::new();
-    for id in plan.fed_by(source).iter() {
+    for id in targets.iter() {
         writers.insert(id, writer(plan.to.shard(id)?).await?);
     }
     Ok(writers)
@@ -54,6 +53,7 @@ pub async fn prepare(plan: &ReshardPlan, shard: &Shard, schema: &str) -> Result<
         // The cutover's own commit makes all of it durable.
         session.batch_execute("SET synchronous_commit = off").await?;
         restore(shard, &session, &without_present_schemas(shard, schema).await?).await?;
+        install::try_out(plan, shard.id, &session).await?;
         let mut create = Vec::new();
         for row in shard.control().await?.query_typed(include_str!("deferred.sql"), &[]).await? {
             session.batch_execute(row.try_get(0)?).await?;
@@ -66,7 +66,7 @@ pub async fn prepare(plan: &ReshardPlan, shard: &Shard, schema: &str) -> Result<
 
 /// Runs the schema script a statement at a time, since one transaction cannot hold the locks of a large schema.
 async fn restore(shard: &Shard, session: &ControlSession, script: &str) -> Result<()> {
-    for statement in Lexed::new(script)?.statements() {
+    for statement in Lexed::new(script)?.statements().filter(|statement| !install::is_for_own_trigger(statement)) {
         let Err(error) = session.batch_execute(statement.sql()).await else { continue };
         let is_forbidden = error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE);
         let begins = |words: [&str; 3]| words.iter().enumerate().all(|(at, word)| statement.is_word(at, word));

@@ -5,6 +5,7 @@ mod failover;
 mod failures;
 mod shard_logins;
 mod stored_map;
+mod upgrade;
 
 use tokio_postgres::Client;
 

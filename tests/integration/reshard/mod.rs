@@ -6,6 +6,8 @@ mod contents;
 mod failover;
 #[cfg(feature = "fail-points")]
 mod faults;
+#[cfg(feature = "fail-points")]
+mod keys;
 mod refusals;
 #[cfg(feature = "fail-points")]
 mod settings;

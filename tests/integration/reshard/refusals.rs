@@ -36,7 +36,6 @@ async fn all_obstacles_are_named_with_their_fixes() {
         "Raise max_replication_slots",
         "ALTER TABLE public.cache SET LOGGED",
         "large objects",
-        "users_email_key",
         "trigger \"capped\"",
         "policy \"few\"",
         "public.headcount",

@@ -1,118 +1,128 @@
 //! Proves the keys that the router enforces across shards: each unique value has its claim and each claim its row, and
-//! each referencing row has its parent.
+//! each referencing row has its parent. It can also make the claims again.
 
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 
+use crate::claims::{ClaimTotals, KeyFunctions};
 use crate::control::ControlSession;
 use crate::topology::Topology;
-use shardwire_base::error::{Error, Result};
+use shardwire_base::error::Result;
 use shardwire_catalog::{CrossShardKey, KeyKind};
 
 const BATCH: usize = 2000;
 
+/// What is to be said about a key, as a sentence.
+pub enum KeyFinding {
+    Wrong(String),
+    Repaired(String),
+}
+
 /// The router's functions of one key, with a session on each shard.
 struct KeySessions<'a> {
     key: &'a CrossShardKey<'a>,
-    secret: &'a str,
+    topology: &'a Topology,
+    functions: KeyFunctions<'a>,
     sessions: Vec<ControlSession>,
 }
 
-/// A sentence for what is wrong with the key, if anything is.
-pub async fn check_key(topology: &Topology, key: &CrossShardKey<'_>) -> Result<Option<String>> {
-    let mut sessions = Vec::new();
-    for shard in &topology.shards {
-        sessions.push(shard.session().await?);
-    }
-    let shards = KeySessions { key, secret: topology.secret.expose(), sessions };
+pub async fn check_key(topology: &Topology, key: &CrossShardKey<'_>, repairs: bool) -> Result<Option<KeyFinding>> {
+    let functions = KeyFunctions { id: &key.id, secret: topology.secret.expose() };
+    let shards = KeySessions { key, topology, functions, sessions: connect(topology).await? };
     match key.kind {
-        KeyKind::Unique { .. } => shards.check_claims().await,
+        KeyKind::Unique { .. } => shards.check_claims(repairs).await,
         KeyKind::Foreign { is_validated: false, .. } => Ok(None),
-        KeyKind::Foreign { .. } => shards.check_parents(topology).await,
+        KeyKind::Foreign { .. } => Ok(shards.check_parents().await?.map(KeyFinding::Wrong)),
     }
 }
 
+async fn connect(topology: &Topology) -> Result<Vec<ControlSession>> {
+    try_join_all(topology.shards.iter().map(|shard| shard.session())).await
+}
+
 impl KeySessions<'_> {
-    fn sql(&self, function: &str) -> String {
-        format!("SELECT shardwire.key_{}_{function}($1, $2, 0, $3::text::json)", self.key.id)
-    }
-
-    async fn call(
-        &self,
-        session: &ControlSession,
-        function: &str,
-        step: &str,
-        entries: &[String],
-    ) -> Result<Vec<String>, tokio_postgres::Error> {
-        let entries = serde_json::Value::from(entries).to_string();
-        let rows = session.query(&self.sql(function), &[&self.secret, &step, &entries]).await?;
-        rows.iter().map(|row| row.try_get(0)).collect()
-    }
-
     /// Writers wait only if the checksums differ, which a commit between two shards' reads is enough for.
-    async fn check_claims(&self) -> Result<Option<String>> {
-        if self.compare_claims().await?.is_none() {
+    async fn check_claims(&self, repairs: bool) -> Result<Option<KeyFinding>> {
+        if self.totals().await?.agree() {
             return Ok(None);
         }
         while let Err(error) = self.lock_out_writers().await {
             if error.code() != Some(&SqlState::LOCK_NOT_AVAILABLE) {
                 return Err(error.into());
             }
-            for session in &self.sessions {
-                session.batch_execute("ROLLBACK").await?;
-            }
+            self.on_each("ROLLBACK").await?;
         }
-        self.compare_claims().await
+        let totals = self.totals().await?;
+        if totals.agree() {
+            return Ok(None);
+        }
+        let problem =
+            format!("{} has {} values, and its {} claims do not match them", self.key, totals.values, totals.claims);
+        if !repairs {
+            return Ok(Some(KeyFinding::Wrong(format!("{problem}; run \"shardwire verify --repair\""))));
+        }
+        Ok(Some(match self.remake_claims().await? {
+            Some(value) => KeyFinding::Wrong(format!(
+                "{} has the value {value} in several rows; change or delete all but one, and repair again",
+                self.key
+            )),
+            None => KeyFinding::Repaired(format!("{problem}; they have been made again")),
+        }))
     }
 
     /// A writer may hold a later shard and wait for an earlier one, so each wait is short.
     async fn lock_out_writers(&self) -> Result<(), tokio_postgres::Error> {
-        let (table, id) = (self.key.table.sql(), &self.key.id);
-        let lock = format!(
-            "BEGIN; SET LOCAL lock_timeout = '200ms'; LOCK ONLY {table}, shardwire.key_{id}_claims IN SHARE MODE"
-        );
+        let (table, claims) = (self.key.table.sql(), self.functions.table());
+        self.on_each(&format!(
+            "BEGIN; SET LOCAL lock_timeout = '200ms'; LOCK ONLY {table}, {claims} IN SHARE ROW EXCLUSIVE MODE; \
+             SET LOCAL lock_timeout = 0"
+        ))
+        .await
+    }
+
+    /// The shards commit one by one. That is safe, since each goes from its old claims to all the right ones.
+    async fn remake_claims(&self) -> Result<Option<String>> {
+        // An ALTER TABLE that waits for the locks above would otherwise keep the readers waiting behind it for ever.
+        let readers = connect(self.topology).await?;
+        try_join_all(readers.iter().map(|reader| reader.batch_execute("SET lock_timeout = '10s'"))).await?;
+        self.on_each(&format!("DELETE FROM {}", self.functions.table())).await?;
+        let duplicate = self.functions.claim_all(&readers, &self.sessions).await?;
+        self.on_each("COMMIT").await?;
+        Ok(duplicate)
+    }
+
+    async fn on_each(&self, sql: &str) -> Result<(), tokio_postgres::Error> {
         for session in &self.sessions {
-            session.batch_execute(&lock).await?;
+            session.batch_execute(sql).await?;
         }
         Ok(())
     }
 
-    async fn compare_claims(&self) -> Result<Option<String>> {
-        // The count and the checksum of the claims that the rows need, and of those that there are.
-        let mut totals = [0i128; 4];
-        for session in &self.sessions {
-            let numbers = self.call(session, "apply", "checksums", &[]).await?.join(" ");
-            for (total, number) in totals.iter_mut().zip(numbers.split(' ')) {
-                *total += number.parse::<i128>().map_err(|_| Error::protocol("a shard sent an unreadable checksum"))?;
-            }
-        }
-        let [values, needed, claims, kept] = totals;
-        Ok(((values, needed) != (claims, kept)).then(|| {
-            format!(
-                "{} has {values} values, and its {claims} claims do not match them; drop it and add it again",
-                self.key
-            )
-        }))
+    async fn totals(&self) -> Result<ClaimTotals> {
+        self.functions.totals(self.sessions.iter().map(|session| &**session)).await
     }
 
-    async fn check_parents(&self, topology: &Topology) -> Result<Option<String>> {
-        for (shard, own) in topology.shards.iter().zip(&self.sessions) {
-            let (reader, parameters): (_, [&(dyn ToSql + Sync); 3]) =
-                (shard.session().await?, [&self.secret, &"values", &"[]"]);
-            let rows = pin!(reader.query_raw(&self.sql("apply"), parameters).await?);
+    async fn check_parents(&self) -> Result<Option<String>> {
+        for (shard, own) in self.topology.shards.iter().zip(&self.sessions) {
+            let (reader, parameters): (_, [&(dyn ToSql + Sync); 4]) =
+                (shard.session().await?, [&self.functions.secret, &"values", &0i32, &"[]"]);
+            let rows = pin!(reader.query_raw(&self.functions.sql("apply"), parameters).await?);
             let mut batches = rows.try_chunks(BATCH);
             while let Some(rows) = batches.try_next().await.map_err(|error| error.1)? {
                 let mut missing = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<String>, _>>()?;
                 // The second round finds a parent that moved during the first.
                 for session in [own].into_iter().chain(&self.sessions).chain(&self.sessions) {
                     if !missing.is_empty() {
-                        missing = self.call(session, "parent_apply", "look", &missing).await?;
+                        missing = self.functions.call(session, ("parent_apply", "look"), shard.id, &missing).await?;
                     }
                 }
-                let Err(error) = self.call(own, "apply", "orphaned", &missing).await else { continue };
+                let Err(error) = self.functions.call(own, ("apply", "orphaned"), shard.id, &missing).await else {
+                    continue;
+                };
                 let violation = error.as_db_error().filter(|error| *error.code() == SqlState::FOREIGN_KEY_VIOLATION);
                 let Some(violation) = violation else { return Err(error.into()) };
                 return Ok(Some(format!(

@@ -1,5 +1,5 @@
 //! Proves that the shards hold what the map says: rows on their key's shard, equal schemas, equal reference tables.
-//! It streams, and changes nothing.
+//! It streams, and changes nothing unless it is asked to repair claims.
 
 mod keys;
 mod rows;
@@ -7,7 +7,7 @@ pub mod schema;
 
 use std::collections::HashSet;
 
-pub use self::keys::check_key;
+pub use self::keys::{KeyFinding, check_key};
 pub use self::rows::{Checksum, Extent, check_table};
 use crate::topology::Topology;
 use shardwire_base::error::Result;

@@ -48,23 +48,13 @@ async fn migrated_shards(txn: &mut Transaction) -> Result<ShardSet> {
 }
 
 async fn install(key: &CrossShardKey<'_>, was_rewritten: bool, shards: &ShardSet, txn: &mut Transaction) -> Result<()> {
-    let table = key.table;
-    if key.parent().is_some() {
-        let shard_key = table.key().map_or("", |(_, column)| &column.name);
-        for shard in shards.iter() {
-            call(txn, shard, "install_foreign_key", &[&key.id, &table.schema, &table.name, key.name, shard_key])
-                .await?;
-        }
-        return Ok(());
-    }
     // The claims of all shards are made again together, or not at all.
     for rebuilds in [was_rewritten, true] {
         let mut rebuilt = 0;
         for shard in shards.iter() {
-            let (here, count, rebuilds) = (shard.0.to_string(), shards.len().to_string(), rebuilds.to_string());
-            let values = [&*key.id, &table.schema, key.name, &here, &count, &rebuilds];
-            rebuilt +=
-                usize::from(call(txn, shard, "install_unique", &values).await?.concat() == [Some("t".to_owned())]);
+            let (function, values) = key.installation(shard, shards.len(), rebuilds);
+            let values: Vec<&str> = values.iter().map(String::as_str).collect();
+            rebuilt += usize::from(call(txn, shard, function, &values).await?.concat() == [Some("t".to_owned())]);
         }
         if rebuilt == 0 {
             return Ok(());
