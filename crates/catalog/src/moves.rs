@@ -6,6 +6,19 @@ use crate::rows::ForeignKeyAction;
 use crate::{Catalog, Relation, WriteCommand};
 
 impl Catalog {
+    /// The columns in which a value has one row among all shards at any time, each with the id of its key.
+    pub fn unique_columns(&self, table: &Relation) -> Vec<(usize, String)> {
+        let rows = self.rows_of(table.oid);
+        let column = |key: crate::CrossShardKey| {
+            let crate::KeyKind::Unique { is_deferrable: false, .. } = key.kind else { return None };
+            let index = rows.indexes.iter().find(|index| index.name == key.name)?;
+            let (&[number], &[collation]) = (&index.columns[..], &index.collations[..]) else { return None };
+            let is_usable = !index.is_partial && self.is_deterministic(Some(collation)) && self.enforces(&key);
+            Some((table.position_of_number(number).filter(|_| is_usable)?, key.id))
+        };
+        self.cross_shard_keys(table).into_iter().filter(|_| table.children.is_empty()).filter_map(column).collect()
+    }
+
     /// The table, and those to which a cascade passes its new keys. Or else why their rows cannot be deleted from one
     /// shard and inserted on another without anyone noticing.
     pub fn moved_with<'a>(&'a self, table: &'a Relation) -> Result<Vec<&'a Relation>, String> {

@@ -83,6 +83,7 @@ pub struct IndexRow {
     pub name: String,
     pub is_primary: bool,
     pub is_unique: bool,
+    pub is_partial: bool,
     pub is_deferrable: bool,
     pub columns: Vec<ColumnNumber>,
     pub collations: Vec<Oid>,

@@ -5,7 +5,9 @@ pub mod copy;
 mod ddl;
 mod explain;
 pub mod keys;
+pub mod local_writes;
 mod lock_wait;
+pub mod look_up;
 pub mod plan_cache;
 pub mod planner_thread;
 pub mod planning;
@@ -17,7 +19,7 @@ mod start;
 mod write;
 
 pub use self::start::start;
-pub use self::write::CursorRow;
+pub use self::write::{CursorRow, row_count};
 use shardwire_base::wire::{Column, Format, Parameters};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;

@@ -32,6 +32,7 @@ pub async fn start(
             None => unless_gone(client, open(node, execution)).await,
         },
     };
+    execution.txn.confine(None);
     let opened = match opened {
         Ok(rows) if route.effects.changes_keys => {
             unless_gone(client, Box::pin(check_keys(rows, route, execution.txn))).await

@@ -203,7 +203,7 @@ impl Keys {
         }
     }
 
-    fn weight(&self) -> usize {
+    pub(crate) fn weight(&self) -> usize {
         size_of::<Self>()
             + match self {
                 Self::AnyOf(parts) | Self::AllOf(parts) => parts.iter().map(Self::weight).sum(),

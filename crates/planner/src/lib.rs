@@ -11,6 +11,7 @@ pub mod explain;
 mod explain_options;
 mod footprint;
 mod key_column;
+pub mod look_up;
 mod node;
 mod outline;
 #[cfg(test)]

@@ -1,6 +1,9 @@
 //! A route is the rule that picks a statement's shard from its values. Statements of one shape share it.
 
+use std::sync::Arc;
+
 use super::footprint::Footprint;
+use super::look_up::LookUp;
 use super::rewrite::SessionNeeds;
 use super::value::Form;
 use super::{Arguments, Destination, Outline, SettingRoute};
@@ -30,6 +33,8 @@ pub struct Route {
     pub colos: usize,
     /// To be tried where the statement's own values give [`Destination::Distributed`].
     pub by_settings: Option<Box<SettingRoute>>,
+    /// To be tried after that.
+    pub look_up: Option<Arc<LookUp>>,
     pub(crate) choice: Choice,
     pub(crate) assumed_types: Vec<AssumedType>,
     pub(crate) set_config_calls: Vec<[Option<usize>; 2]>,
@@ -66,6 +71,7 @@ impl Route {
             alters_defaults: false,
             colos: 0,
             by_settings: None,
+            look_up: None,
             choice: Choice::Fixed(destination),
             assumed_types: Vec::new(),
             set_config_calls: Vec::new(),
@@ -87,7 +93,7 @@ impl Route {
             inferred.get(assumed.parameter).and_then(|&oid| assumed.form.key_type(oid)) == Some(assumed.key_type)
         };
         if !std::mem::take(&mut self.assumed_types).into_iter().all(holds) {
-            (self.choice, self.by_settings) = (Choice::Fixed(Destination::Distributed), None);
+            (self.choice, self.by_settings, self.look_up) = (Choice::Fixed(Destination::Distributed), None, None);
         }
     }
 
@@ -134,6 +140,7 @@ impl Route {
         let settings: usize = self.effects.settings.iter().map(|name| size_of::<String>() + name.len()).sum();
         size_of::<Self>()
             + keys
+            + self.look_up.as_ref().map_or(0, |look_up| look_up.weight())
             + settings
             + size_of_val(&self.effects.sequences[..])
             + size_of_val(&self.set_config_calls[..])

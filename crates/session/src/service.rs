@@ -10,6 +10,8 @@ use shardwire_cluster::config::ServerConfig;
 use shardwire_cluster::database::Database;
 use shardwire_cluster::listen::Listeners;
 use shardwire_cluster::workers::Workers;
+use shardwire_engine::local_writes::LocalWrites;
+use shardwire_engine::look_up::RowLocations;
 use shardwire_engine::plan_cache::PlanCache;
 use shardwire_txn::deadlock::Deadlocks;
 use shardwire_txn::recovery;
@@ -48,6 +50,8 @@ pub struct Service {
     pub deadlocks: Arc<Deadlocks>,
     pub snapshots: Arc<SnapshotManager>,
     pub listeners: Listeners,
+    pub(crate) row_locations: RowLocations,
+    pub(crate) local_writes: LocalWrites,
     pub common: Common,
     pub stats: Arc<Stats>,
     /// Overdue prepared transactions that recovery cannot finish yet.
@@ -64,6 +68,8 @@ impl Service {
             deadlocks,
             snapshots: SnapshotManager::new(),
             listeners,
+            row_locations: RowLocations::default(),
+            local_writes: LocalWrites::default(),
             common: common.clone(),
             stats,
             in_doubt,

@@ -144,6 +144,11 @@ impl Socket {
         false
     }
 
+    /// Whether the next message has arrived, and is a Sync.
+    pub fn is_sync_next(&self) -> bool {
+        self.channel.inbox.starts_with(frontend::SYNC)
+    }
+
     /// The next whole frame. Nothing is lost if the future is dropped.
     pub async fn frame(&mut self) -> Result<Bytes> {
         poll_fn(|cx| self.poll_frame(cx)).await

@@ -4,6 +4,7 @@ mod copy;
 mod inferred_types;
 mod inserts;
 mod keys;
+mod look_ups;
 mod pgbench;
 mod races;
 mod reference;

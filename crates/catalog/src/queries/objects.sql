@@ -45,6 +45,7 @@ WITH saved AS MATERIALIZED (
   WHERE inhrelid :wanted ORDER BY inhrelid, inhseqno
 ), indexes AS (
   SELECT i.indrelid::int8 AS relation, i.indisprimary AS is_primary, i.indisunique AS is_unique,
+         i.indpred IS NOT NULL AS is_partial,
          (SELECT relname FROM pg_catalog.pg_class WHERE oid = i.indexrelid) AS name, NOT i.indimmediate AS is_deferrable,
          (i.indkey::int2[])[0 : i.indnkeyatts - 1] AS columns, i.indcollation::pg_catalog.oid[]::int8[] AS collations
   FROM pg_catalog.pg_index i WHERE i.indrelid :wanted AND i.indrelid >= 16384 ORDER BY i.indexrelid

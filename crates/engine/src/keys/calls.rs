@@ -4,9 +4,13 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Parameter;
-use shardwire_cluster::connection::Request;
+use shardwire_cluster::connection::{ReplyAction, Request};
 use shardwire_txn::block::BlockState;
 use shardwire_txn::transaction::{Transaction, Upcoming};
+
+/// Otherwise a client could have the secret shown in the context of an error, or in a plan that is sent as a notice.
+const HIDE_PARAMETERS: &str = "SELECT pg_catalog.set_config('log_parameter_max_length_on_error', '0', true), \
+    pg_catalog.set_config('debug_print_plan', 'off', true)";
 
 pub type TextRow = Vec<Option<String>>;
 
@@ -18,8 +22,7 @@ pub async fn prepare(txn: &mut Transaction, shard: ShardId, values: &[&str]) -> 
         txn.use_shards(&shards, Upcoming::default()).await?;
     }
     txn.join(&shards, Access::Write).await?;
-    // Otherwise a client could have the secret shown in the context of a notice.
-    txn.connection(shard)?.run("SET LOCAL log_parameter_max_length_on_error = 0");
+    txn.connection(shard)?.send_prepared(HIDE_PARAMETERS, &[], ReplyAction::Swallow);
     Ok([txn.topology().secret.expose()].iter().chain(values).map(Parameter::text).collect())
 }
 

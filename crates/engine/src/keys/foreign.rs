@@ -10,6 +10,7 @@ use tokio_postgres::types::Type;
 
 use super::calls::{self, KeyFunction};
 use super::drain::{Batch, Step};
+use super::parents;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, Key, KeyType, ShardId, ShardMap, ShardSet};
 use shardwire_base::sqlstate;
@@ -92,12 +93,14 @@ pub async fn find_parents(batch: Batch, txn: &mut Transaction) -> Result<()> {
     for (shard, entries) in by_shard.into_iter().filter_map(|(shard, entries)| Some((shard?, entries))) {
         missing.extend(parent.filter(txn, shard, "find", &entries).await?);
     }
+    let absent = parents::lock_by_claims(&key, &mut missing, txn).await?;
     // A parent that moves meanwhile can be missed on both its shards, so a miss counts only the second time.
     for step in ["find", "find_again"] {
         for shard in ends.parents.iter() {
             missing = parent.filter(txn, shard, step, &missing).await?;
         }
     }
+    missing.extend(absent);
     KeyFunction::Apply(&key).filter(txn, source, "orphaned", &missing).await.map(drop)
 }
 

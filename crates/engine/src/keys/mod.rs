@@ -9,6 +9,7 @@ mod drain;
 mod foreign;
 pub(crate) mod install;
 mod modes;
+mod parents;
 mod unique;
 pub(crate) mod upsert;
 
@@ -17,7 +18,7 @@ use self::modes::ConstraintModes;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_catalog::Effects;
-use shardwire_cluster::connection::{Connection, Request};
+use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_txn::block::Deferred;
 use shardwire_txn::transaction::Transaction;
 
@@ -42,7 +43,7 @@ pub struct Pending {
 impl Pending {
     /// Queues the query whose row [`Self::read`] takes.
     pub fn ask(connection: &mut Connection) {
-        connection.send(&Request::new(PROBE));
+        connection.send_prepared(PROBE, &[], ReplyAction::Keep);
     }
 
     pub fn read(shard: ShardId, row: &[Option<String>]) -> Result<Self> {
@@ -67,9 +68,13 @@ impl Pending {
         Ok(all)
     }
 
+    pub fn is_empty(&self) -> bool {
+        !(self.has_actions || self.has_checks || self.has_deferrable)
+    }
+
     /// Does the work that a statement with these effects left on its one shard.
     pub async fn settle(self, effects: &Effects, txn: &mut Transaction) -> Result<()> {
-        if !(self.has_actions || self.has_checks || self.has_deferrable) {
+        if self.is_empty() {
             return Ok(());
         }
         Box::pin(Drain::new(ConstraintModes::of(txn), effects).run(vec![self], txn)).await.map(drop)

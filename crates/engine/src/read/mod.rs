@@ -84,7 +84,7 @@ impl<'a> Binding<'a> {
 pub async fn open(read: &Read, txn: &mut Transaction, binding: Binding<'_>) -> Result<ReadRows> {
     let (mut run, formats) = (Run::new(&read.steps, txn, binding), binding.formats);
     let pace = binding.pace;
-    let mut shards = read.shards(&run.arguments(), &txn.topology().map);
+    let mut shards = txn.confined(read.shards(&run.arguments(), &txn.topology().map));
     if read.recalls_sequence && (shards.len() > 1 || (shards.is_empty() && txn.held().len() != 1)) {
         return Err(Error::refused(
             "currval and lastval cannot tell which shard called nextval",

@@ -34,6 +34,8 @@ pub(super) struct Run<'s> {
     pub trace: Option<Arc<Trace>>,
     /// The shard that runs the fragments which run once.
     pub site: ShardId,
+    /// The only shards that have rows for it, if claims have told.
+    confinement: Option<ShardSet>,
     pub inputs: BTreeMap<usize, Input>,
     pub spools: Spools,
 }
@@ -73,6 +75,7 @@ impl<'s> Run<'s> {
             budget: Budget::new(txn),
             trace: binding.trace.cloned(),
             site: ShardId::HOME,
+            confinement: txn.confinement().cloned(),
             inputs: BTreeMap::new(),
             spools: Spools::default(),
         }
@@ -113,10 +116,9 @@ impl<'s> Run<'s> {
     /// The shards that may have rows of a fragment, as far as the exchanges so far tell.
     pub fn possible_shards(&self, fragment: &Fragment, map: &ShardMap) -> ShardSet {
         let owners = |exchange: usize, key: usize| Some(self.inputs.get(&exchange)?.owners.get(key)?.clone());
-        fragment
-            .extent
-            .as_ref()
-            .map_or(ShardSet::one(self.site), |extent| extent.shards(&self.arguments(), map, &owners))
+        let Some(extent) = &fragment.extent else { return ShardSet::one(self.site) };
+        let may_have_rows = |shard: &ShardId| self.confinement.as_ref().is_none_or(|only| only.contains(*shard));
+        extent.shards(&self.arguments(), map, &owners).iter().filter(may_have_rows).collect()
     }
 
     /// Never none: if no row can match, one shard still runs the fragment, to check rights and give the empty result.

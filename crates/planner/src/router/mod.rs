@@ -8,7 +8,8 @@ use foldhash::HashMap;
 use crate::ExplainFormat;
 use crate::bind::{self, Analysis, Literals};
 use crate::explain_options::ExplainOptions;
-use crate::footprint::Footprint;
+use crate::footprint::Confinement;
+use crate::look_up::LookUp;
 use crate::rewrite::SessionNeeds;
 use crate::route::{AssumedType, Choice, Route};
 use crate::value::{Form, Source, declared_type};
@@ -60,6 +61,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     let analysis = bind::analyze(statement, &query, context, Literals::ByPosition(offset))?;
     let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
     let may_follow_settings = analysis.may_follow_settings();
+    let mut look_up = LookUp::of(statement, &query, &analysis, context);
     let Analysis { findings, access, mut effects, refusal, set_config_calls, .. } = analysis;
     effects.unknown_settings |= !set_config_calls.is_empty();
     let colos = footprint.colos();
@@ -67,12 +69,14 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         || findings.writes_reference
         || findings.uses_cursor
         || (effects.changes_keys && CrossShardUpsert::of(statement, context).is_some());
-    let mut assumed = assumed_types(statement, &footprint, context);
+    look_up.take_if(|_| needs_plan || context.map.shard_count() == 1);
+    let unique_values = look_up.iter().flat_map(|look_up| &look_up.unique).map(|unique| &unique.values);
+    let mut assumed = assumed_types(statement, footprint.scans.iter().chain(unique_values), context);
     let mut by_settings = None;
     if may_follow_settings && !needs_plan && context.map.shard_count() > 1 {
         let analysis = bind::analyze_with_settings(statement, &query, context, Literals::ByPosition(offset))?;
         let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
-        assumed.extend(assumed_types(statement, &footprint, context));
+        assumed.extend(assumed_types(statement, footprint.scans.iter(), context));
         by_settings = analysis.settings.and_then(|settings| SettingRoute::new(footprint, &settings.checks));
     }
     let choice = if needs_plan && context.map.shard_count() > 1 {
@@ -92,19 +96,24 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         alters_defaults: false,
         colos,
         by_settings,
+        look_up,
         choice,
         assumed_types: assumed,
         set_config_calls: set_config_calls.iter().map(|call| call.map(|at| Some(at? + offset))).collect(),
     })
 }
 
-fn assumed_types(statement: &Statement, footprint: &Footprint, context: &Context) -> Vec<AssumedType> {
+fn assumed_types<'a>(
+    statement: &Statement,
+    scans: impl Iterator<Item = &'a Confinement>,
+    context: &Context,
+) -> Vec<AssumedType> {
     let mut uses = HashMap::<usize, usize>::default();
     for number in (0..statement.tokens.len()).filter_map(|at| statement.parameter(at)) {
         *uses.entry(number).or_default() += 1;
     }
     let mut assumed = Vec::new();
-    for scan in footprint.scans.iter().filter(|_| context.map.shard_count() > 1) {
+    for scan in scans.filter(|_| context.map.shard_count() > 1) {
         scan.keys.each_value(&mut |value| {
             if let Source::Parameter(parameter) = value.source
                 && !matches!(value.form, Form::Guard(_))
@@ -138,5 +147,8 @@ pub fn with_session_effects(mut route: Route, statement: &Statement, context: &C
         route.effects.merge(&Effects { settings: context.catalog.settings_read(), ..Effects::default() });
     }
     route.needs = SessionNeeds::of(statement, context);
+    // A look-up may run twice, so it must leave nothing that a second run would repeat.
+    let is_repeatable = Effects { changes_keys: false, notifies: false, ..route.effects.clone() }.is_empty();
+    route.look_up.take_if(|_| !is_repeatable || statement.is_any(0, "copy explain"));
     route
 }

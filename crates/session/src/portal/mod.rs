@@ -205,6 +205,10 @@ impl Portals {
         Ok(())
     }
 
+    pub fn has_named(&self) -> bool {
+        !self.named.is_empty()
+    }
+
     pub fn has_pending(&self) -> bool {
         !self.pending.is_empty()
     }

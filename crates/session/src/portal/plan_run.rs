@@ -13,6 +13,7 @@ use crate::socket::{FULL_BYTES, Socket};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Column, backend};
+use shardwire_engine::look_up::Located;
 use shardwire_engine::plan_cache::DescribedPlan;
 use shardwire_engine::row_store::RowStore;
 use shardwire_engine::rows::Rows;
@@ -35,6 +36,8 @@ pub struct PlanRun {
     pub(super) positioning: Positioning,
     /// For a write with `WHERE CURRENT OF`.
     pub cursor_row: Option<CursorRow>,
+    /// Where the rows of its unique values are.
+    pub located: Option<Located>,
 }
 
 pub(super) enum RunState {
@@ -78,6 +81,7 @@ impl PlanRun {
             stores_rows: false,
             positioning: Positioning::default(),
             cursor_row: None,
+            located: None,
         })
     }
 
@@ -168,7 +172,11 @@ impl PlanRun {
             paced: paced && self.route.access == Access::Read,
             cursor_row: self.cursor_row.as_ref(),
         };
-        let started = engine::start(&self.route, &self.described.plan, &mut execution, cx.socket).await;
+        let (route, plan) = (&self.route, &self.described.plan);
+        let started = match &self.located {
+            Some(located) => Box::pin(located.start(route, plan, &mut execution, cx.socket)).await,
+            None => engine::start(route, plan, &mut execution, cx.socket).await,
+        };
         self.state = RunState::Open(Box::new(started.map_err(|error| self.without_position(error))?));
         cx.pass_notices();
         Ok(())

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Session;
 use super::dispatch::{Dispatch, Timing};
+use super::relay::PortalSource;
 use super::rewriting::Running;
 use crate::long_statements::LONG_TOKENS;
 use crate::portal::{BoundStatement, PlanRun, Portal, PortalLife, PortalState, Relayed, RunContext};
@@ -42,6 +43,7 @@ impl Session {
         if !name.is_empty() {
             return self.portals.check_free(name, self.txn.database().server().max_prepared_statements);
         }
+        (self.batch.look_up, self.batch.checked_write) = (None, None);
         match self.portals.take(name).map(|portal| portal.state) {
             Some(PortalState::Relayed(relayed)) => self.txn.participant(relayed.shard)?.abandon_unnamed_portal(),
             Some(PortalState::Distributed(mut run)) => Box::pin(self.finish_run(&mut run)).await?,
@@ -114,6 +116,9 @@ impl Session {
         let arguments = Arguments { statement: &statement, parameters: &bound.parameters, types };
         let timing = if name.is_empty() { Timing::Next } else { Timing::Later };
         let Dispatch::Relay(shard, chosen_by) = self.dispatch(route, &arguments, timing).await? else {
+            if let Some(run) = self.look_up_run(route, &arguments).filter(|_| timing == Timing::Next) {
+                return Box::pin(self.bind_look_up(run, PortalSource { bound, key: routed.key }, action)).await;
+            }
             return Ok(PortalState::Distributed(Box::pin(self.plan_run(bound, routed.route)).await?));
         };
         let (session_effects, mut key) = (SessionEffects::of(route, &arguments), routed.key);
@@ -123,6 +128,9 @@ impl Session {
             key = bound.prepared.remember_route(Arc::clone(route), &self.txn).key;
         }
         let relayed = self.relay_bind(shard, name, &bound, key, action).await?;
+        if route.effects.changes_keys && name.is_empty() {
+            self.batch.checked_write = Some(Box::new(PortalSource { bound, key }));
+        }
         Ok(PortalState::Relayed(Relayed { session_effects, incidental: route.only_settings, chosen_by, ..relayed }))
     }
 

@@ -181,7 +181,7 @@ impl Session {
         run.check_parameters(&mut self.run_context()).await?;
         guards::check_colos(route.colos, &self.txn, &mut self.socket)?;
         run.with_arguments(|plan, arguments| {
-            let shards = plan.shards(arguments, &self.txn.topology().map);
+            let shards = self.txn.confined(plan.shards(arguments, &self.txn.topology().map));
             if route.describable {
                 guards::check_shards(shards.len(), &self.txn, &mut self.socket)?;
             }

@@ -1,6 +1,7 @@
 //! Handles the extended protocol's Execute and Close messages.
 
 use super::Session;
+use super::relay::Sent;
 use crate::portal::{self, Portal, PortalState};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
@@ -45,6 +46,9 @@ impl Session {
             return Box::pin(self.run_own_portal(name, max_rows)).await;
         }
         let shard = self.relay_to_portal(name).await?.shard();
+        if let Some(look_up) = self.batch.look_up.take_if(|_| name.is_empty()) {
+            return Box::pin(self.execute_look_up(look_up, max_rows)).await;
+        }
         let settings = self.txn.settings().fingerprint;
         let participant = self.txn.participant(shard)?;
         let Some(Portal { state, .. }) = self.portals.get_mut(name) else {
@@ -56,23 +60,26 @@ impl Session {
             let message = "the settings that chose the shard of the unnamed portal changed before it ran";
             return Err(Error::refused(message, "Change settings before the Bind, or give the portal a name."));
         }
-        participant.execute(name, max_rows, &relayed.formats, ReplyAction::Keep);
         let session_effects = relayed.session_effects.take();
+        if let Some(session_effects) = session_effects.as_ref().filter(|it| it.effects().changes_keys) {
+            let (formats, source) = (relayed.formats.clone(), self.batch.checked_write.take_if(|_| name.is_empty()));
+            let sent = Sent::Portal { name, max_rows, formats: &formats, source: source.as_deref() };
+            let tag = Box::pin(self.relay_checked(shard, sent, session_effects.effects())).await?;
+            return Box::pin(session_effects.follow(shard, &mut self.txn)).await.map(|()| tag);
+        }
+        participant.execute(name, max_rows, &relayed.formats, ReplyAction::Keep);
         if relayed.incidental && max_rows == 0 {
             participant.close(Subject::Portal, name, ReplyAction::Swallow);
             *state = PortalState::Spent;
         }
         if let Some(session_effects) = session_effects {
-            let tag = match session_effects.effects() {
-                effects if effects.changes_keys => Box::pin(self.relay_checked(shard, effects)).await?,
-                _ => Box::pin(self.drain()).await.map(|()| None)?,
-            };
-            return Box::pin(session_effects.follow(shard, &mut self.txn)).await.map(|()| tag);
+            Box::pin(self.drain()).await?;
+            Box::pin(session_effects.follow(shard, &mut self.txn)).await?;
         }
         Ok(None)
     }
 
-    async fn run_own_portal(&mut self, name: &[u8], max_rows: u32) -> Result<Option<String>> {
+    pub(super) async fn run_own_portal(&mut self, name: &[u8], max_rows: u32) -> Result<Option<String>> {
         self.drain().await?;
         let mut portal = self.portals.take(name).ok_or_else(|| portal::missing("portal", name))?;
         let cannot_run = || portal::cannot_run(name);

@@ -12,6 +12,7 @@ mod dispatch;
 mod execute;
 mod finishing;
 mod listings;
+mod look_up;
 mod parse;
 mod relay;
 mod rewriting;
@@ -28,6 +29,8 @@ use std::task::Context;
 use bytes::Bytes;
 use futures_util::FutureExt;
 
+use self::look_up::BoundLookUp;
+use self::relay::PortalSource;
 use super::client_handle::Activity;
 use super::hints::Hints;
 use super::listener::Listener;
@@ -78,6 +81,10 @@ struct Batch {
     is_pipeline: bool,
     /// The shard that the last relayed frames went to.
     relaying: Option<ShardId>,
+    /// Set until the unnamed portal runs, if it is a look-up by unique values.
+    look_up: Option<Box<BoundLookUp>>,
+    /// The same for a write that may change keys across shards.
+    checked_write: Option<Box<PortalSource>>,
     /// The permits for a very long statement, held until the next `ReadyForQuery` or wait for the client.
     turn: Turn,
 }

@@ -1,12 +1,13 @@
 //! The fast path: a statement for one shard goes out as the client wrote it, and its replies come back undecoded.
 
-mod checked;
+mod held;
 
 use std::future::poll_fn;
 use std::task::{Poll, ready};
 
 use bytes::BufMut;
 
+pub(super) use self::held::{Held, PortalSource, Sent};
 use super::Session;
 use crate::portal::{BoundStatement, PortalState, Relayed};
 use crate::prepared::Prepared;

@@ -1,11 +1,13 @@
 //! The simple protocol. Whatever is not relayed as it is runs through the unnamed portal, like an extended query.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use bytes::BufMut;
 
 use super::Session;
 use super::dispatch::{Dispatch, Timing};
+use super::relay::Sent;
 use super::rewriting::Running;
 use crate::portal::{BoundStatement, PortalLife, PortalState};
 use crate::prepared::{Naming, Prepared};
@@ -17,6 +19,7 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::frontend::Formats;
 use shardwire_base::wire::{Format, backend};
 use shardwire_cluster::connection::ReplyAction;
+use shardwire_engine::look_up::Located;
 use shardwire_engine::plan_cache::PlanScope;
 use shardwire_planner::Arguments;
 use shardwire_planner::Route;
@@ -80,7 +83,14 @@ impl Session {
         let route = self.route(statement, &[]).await?;
         let arguments = Arguments { statement, parameters: &[], types: &[] };
         let Dispatch::Relay(shard, _) = self.dispatch(&route, &arguments, Timing::Next).await? else {
-            return Box::pin(self.run_distributed(statement, sql, route)).await;
+            let located = match self.look_up_run(&route, &arguments) {
+                Some(run) => match Box::pin(self.query_look_up(run, statement, sql)).await? {
+                    ControlFlow::Break(tag) => return Ok(tag),
+                    ControlFlow::Continue(located) => located,
+                },
+                None => None,
+            };
+            return Box::pin(self.run_distributed(statement, sql, route, located)).await;
         };
         if route.needs.setting_names {
             // The names are noted only until the transaction ends.
@@ -89,7 +99,9 @@ impl Session {
         let rewritten = self.rewrite(&route, &arguments, Running::Relayed(shard)).await?;
         let sql = rewritten.as_ref().map_or(sql, |it| it.source.statement().text);
         let relayed = match route.effects.changes_keys {
-            true => Box::pin(self.relay_checked_query(shard, sql, &route.effects)).await,
+            true => {
+                Box::pin(self.relay_checked(shard, Sent::Query { sql, shape: statement.shape }, &route.effects)).await
+            }
             false => self.relay_query(shard, sql).await.map(|()| None),
         };
         // A position in a rewritten text would mean nothing in the client's.
@@ -105,8 +117,9 @@ impl Session {
         statement: &Statement<'_>,
         sql: &str,
         route: Arc<Route>,
+        located: Option<Located>,
     ) -> Result<Option<String>> {
-        let run = self.plan_run(without_parameters(statement, sql), route).await?;
+        let run = self.plan_located(without_parameters(statement, sql), route, located).await?;
         self.add_portal(b"", PortalLife::Transaction, PortalState::Distributed(run));
         self.run_unnamed_portal().await
     }

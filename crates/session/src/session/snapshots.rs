@@ -47,6 +47,7 @@ impl Session {
     pub(super) async fn prepare_plan(&mut self, run: &PlanRun, route: &Route, is_retry: bool) -> Result<bool> {
         let (statement, types) = (run.bound.prepared.statement(), run.bound.prepared.types());
         let shards = run.with_arguments(|plan, arguments| plan.shards(arguments, &self.txn.topology().map));
+        let shards = self.txn.confined(shards);
         let (is_read, needs_check) = match &run.plan().root {
             Node::Read(_) => (route.access == Access::Read, true),
             Node::CopyOut(unload) => (unload.access == Access::Read, true),

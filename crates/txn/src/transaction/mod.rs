@@ -9,6 +9,7 @@
 mod control;
 mod ending;
 mod joining;
+mod look_ups;
 mod pinned_state;
 mod private_catalog;
 mod schema_check;
@@ -57,6 +58,8 @@ pub struct Transaction {
     block: Block,
     snapshot: Snapshot,
     seen: Seen,
+    /// The only shards that have rows for the plan that is being opened, if claims have told.
+    confinement: Option<ShardSet>,
     snapshots: Arc<SnapshotManager>,
     client: ClientState,
     row_usage: Arc<RowUsage>,
@@ -76,6 +79,7 @@ impl Transaction {
             block: Block::default(),
             snapshot: Snapshot::default(),
             seen: Seen::default(),
+            confinement: None,
             snapshots,
             client: ClientState::new(Baseline::default()),
             row_usage,
@@ -87,6 +91,7 @@ impl Transaction {
     pub async fn enter(&mut self) -> Result<()> {
         self.client.end_statement();
         self.seen.end_statement();
+        self.confinement = None;
         if self.snapshot.before == BeforeSnapshot::Running {
             self.snapshot.before = BeforeSnapshot::Ended;
         }

@@ -15,6 +15,7 @@ DECLARE
     value_of text;
     is_claimed text;
     deferral text;
+    locating text;
     script text;
     statement text;
 BEGIN
@@ -47,7 +48,10 @@ BEGIN
                               THEN format(' OR claim.c%1$s IS NULL AND (v).c%1$s IS NULL', n) ELSE '' END || ')',
                       ' AND ' ORDER BY n) AS is_equal,
            string_agg('(v).c' || n, ', ' ORDER BY n) FILTER (WHERE is_hashed) AS hashed,
-           count(*) = 1 AND bool_and(is_hashed AND type = ANY ('{int2, int4, int8}'::regtype[])) AS is_number
+           count(*) = 1 AND bool_and(is_hashed AND type = ANY ('{int2, int4, int8}'::regtype[])) AS is_number,
+           min(CASE WHEN type = ANY ('{int2, int4, int8}'::regtype[]) THEN 'int8'
+                    WHEN type = ANY ('{text, varchar}'::regtype[]) THEN 'text'
+                    WHEN type = 'uuid'::regtype THEN 'uuid' END) FILTER (WHERE is_hashed) AS looked_up_as
     INTO part
     FROM generate_series(1, index.indnkeyatts) n
     JOIN pg_attribute a ON a.attrelid = index.indexrelid AND a.attnum = n
@@ -76,6 +80,31 @@ BEGIN
                     replace(quote_ident(index.relname), '%', '%%'), replace(coalesce(index.predicate, 'true'), '%', '%%')) END;
     is_claimed := CASE WHEN index.indnullsnotdistinct THEN 'num_nulls(v) = 0' ELSE 'v IS NOT NULL' END;
     deferral := format('%L, %L', CASE WHEN NOT index.indimmediate THEN index_name END, index.is_deferred);
+
+    IF index.indnkeyatts = 1 AND index.indexprs IS NULL AND index.indpred IS NULL AND part.looked_up_as IS NOT NULL THEN
+        locating := format($body$
+            IF secret <> '' THEN
+                PERFORM shardwire.check_secret(secret);
+            ELSIF NOT shardwire.client_reads_column(%2$L, %3$L) THEN
+                RETURN;
+            END IF;
+            -- A snapshot that is older than the claims shows none of them.
+            IF NOT EXISTS (SELECT FROM pg_class WHERE oid = '%1$s_claims'::regclass) THEN
+                RETURN;
+            END IF;
+            FOR entry IN SELECT json_array_elements_text(entries) LOOP
+                EXIT WHEN %4$s <> %5$s;
+                FOR attempt IN 1..2 LOOP
+                    SELECT concat(shard, ' ', xmin) INTO located FROM %1$s_claims WHERE c1 = entry::%6$s;
+                    EXIT WHEN FOUND OR secret = '' OR attempt = 2;
+                    PERFORM shardwire.await_prepared('%1$s_claims');
+                END LOOP;
+                RETURN NEXT located;
+            END LOOP;
+            $body$,
+            prefix, index.tab, index.indkey[0], replace(owner_of, '(v).c1', 'entry::' || part.looked_up_as), here,
+            part.looked_up_as);
+    END IF;
 
     script := format($script$
         CREATE TYPE %1$s AS (%2$s);
@@ -155,7 +184,12 @@ BEGIN
             DECLARE
                 v %1$s;
                 entry text;
+                located text;
             BEGIN
+                IF step = 'locate' THEN
+                    %16$s
+                    RETURN;
+                END IF;
                 PERFORM shardwire.check_secret(secret);
                 IF step = 'fill' THEN
                     PERFORM shardwire.demand_all_rows(%2$L, 'a new unique index');
@@ -211,7 +245,8 @@ BEGIN
             END $body$,
             prefix, index.tab, id, owner_of, part.expressions, coalesce(index.predicate, 'true'), is_claimed, part.values,
             format('duplicate key value violates unique constraint "%s"', index_name),
-            format('Key (%s)=(', part.shown_names), part.shown_values, index_name, part.is_equal, here, part.names),
+            format('Key (%s)=(', part.shown_names), part.shown_values, index_name, part.is_equal, here, part.names,
+            locating),
         id, index.tab);
 
     rebuild := shardwire.renew_key(secret, id, script, NOT rebuild AND 3 = (
@@ -226,4 +261,38 @@ BEGIN
     RETURN rebuild;
 END $install$;
 
-GRANT EXECUTE ON FUNCTION shardwire.install_unique TO PUBLIC;
+-- Whether the client's role may read this column in every row, and so learns nothing new from its claims.
+CREATE OR REPLACE FUNCTION shardwire.client_reads_column(shown regclass, number smallint) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    client name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+BEGIN
+    RETURN has_column_privilege(client, shown, number, 'SELECT') AND (
+        SELECT NOT relrowsecurity OR NOT relforcerowsecurity AND pg_has_role(client, relowner, 'USAGE')
+               OR (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = client)
+        FROM pg_class WHERE oid = shown);
+END $$;
+
+-- For each value of a unique column: the shard with its row and the version of its claim, or NULL if it has no row.
+-- Fewer rows than values mean that this shard cannot tell. Without the secret, it tells only what the client may read.
+CREATE OR REPLACE FUNCTION shardwire.locate(secret text, id text, entries json) RETURNS SETOF text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    apply regproc := to_regproc(format('shardwire.%I', 'key_' || id || '_apply'));
+BEGIN
+    IF apply IS NOT NULL THEN
+        RETURN QUERY EXECUTE format('SELECT %s($1, ''locate'', 0, $2)', apply) USING secret, entries;
+    END IF;
+END $$;
+
+-- Tells the router if a query would join rows that are on another shard. Every client_min_messages lets INFO through.
+CREATE OR REPLACE FUNCTION shardwire.expect_rows(are_here boolean) RETURNS boolean LANGUAGE plpgsql PARALLEL SAFE AS $$
+BEGIN
+    IF NOT are_here THEN
+        RAISE INFO SQLSTATE 'SW002' USING MESSAGE = 'a joined row is not on this shard';
+    END IF;
+    RETURN are_here;
+END $$;
+
+GRANT EXECUTE ON FUNCTION shardwire.install_unique, shardwire.client_reads_column, shardwire.locate, shardwire.expect_rows
+    TO PUBLIC;
