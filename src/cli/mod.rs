@@ -9,6 +9,7 @@ mod import_pgdog;
 mod locate;
 mod logs;
 mod reshard;
+mod restore_point;
 mod status;
 mod target;
 mod verify;
@@ -54,6 +55,8 @@ enum CliCommand {
     ImportPgdog(import_pgdog::ImportPgdogArgs),
     /// Move all shards, or one, to new databases while the application runs
     Reshard(reshard::ReshardArgs),
+    /// Make a named point in every shard's WAL, to which all of them can be restored
+    RestorePoint(restore_point::RestorePointArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -91,6 +94,7 @@ impl CliCommand {
             Self::Advise(args) => to_end(advise::run(args)),
             Self::ImportPgdog(args) => to_end(import_pgdog::run(args)),
             Self::Reshard(args) => to_end(reshard::run(args)),
+            Self::RestorePoint(args) => to_end(restore_point::run(args)),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "shardwire", &mut script);

@@ -12,6 +12,7 @@ pub mod participant;
 mod participants;
 mod pinning;
 pub mod recovery;
+pub mod restore_point;
 pub mod row_usage;
 mod sequence_values;
 pub mod settings;

@@ -1,4 +1,4 @@
-//! Streaming standbys of a test's own server.
+//! Base backups and streaming standbys of a test's own server.
 
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
@@ -8,18 +8,24 @@ use super::{Postgres, Sql, eventually, program};
 impl Postgres {
     /// A running standby, made with `pg_basebackup`. `settings` are lines of its `postgresql.conf`.
     pub fn standby(&self, settings: &[&str]) -> Self {
-        let standby = Self::stopped(settings);
-        let data = standby.folder().join("data");
+        let standby = self.base_backup(settings, &["--write-recovery-conf"]);
+        standby.start();
+        standby
+    }
+
+    /// A server that has not started yet, made by `pg_basebackup` with these options.
+    pub fn base_backup(&self, settings: &[&str], options: &[&str]) -> Self {
+        let copy = Self::stopped(settings);
+        let data = copy.folder().join("data");
         let own_settings = std::fs::read_to_string(data.join("postgresql.conf")).unwrap();
         std::fs::remove_dir_all(&data).unwrap();
         let mut backup = Command::new(program("pg_basebackup").unwrap());
-        backup.args(["--write-recovery-conf", "--no-sync", "--checkpoint=fast", "--dbname", &self.url("postgres")]);
+        backup.args(options).args(["--no-sync", "--checkpoint=fast", "--dbname", &self.url("postgres")]);
         assert!(backup.arg("--pgdata").arg(&data).status().unwrap().success());
-        let owner = standby.folder().metadata().unwrap().uid();
+        let owner = copy.folder().metadata().unwrap().uid();
         assert!(Command::new("chown").arg("-R").arg(owner.to_string()).arg(&data).status().unwrap().success());
-        standby.write_file("postgresql.conf", &own_settings);
-        standby.start();
-        standby
+        copy.write_file("postgresql.conf", &own_settings);
+        copy
     }
 
     /// Sets `synchronous_standby_names`, and returns once a running standby counts as synchronous.

@@ -33,7 +33,7 @@ impl Pause {
 }
 
 /// Has a router of its own die at this step of the payout, with no other router running.
-async fn die_paying_out(bank: &mut Bank, step: &str, user: &str) {
+pub(super) async fn die_paying_out(bank: &mut Bank, step: &str, user: &str) {
     bank.router.kill();
     let mut doomed = Router::start(bank.router.config().env(VARIABLE, &format!("{step}=exit"))).await;
     let client = connect(&doomed.url_as(user, "secret", "app")).await;
@@ -42,7 +42,7 @@ async fn die_paying_out(bank: &mut Bank, step: &str, user: &str) {
 }
 
 /// Pays out through a router that waits at this step until `meanwhile` is done. Returns the SQLSTATE, if it fails.
-async fn pay_out_around(bank: &Bank, step: &str, meanwhile: impl AsyncFnOnce()) -> Option<String> {
+pub(super) async fn pay_out_around(bank: &Bank, step: &str, meanwhile: impl AsyncFnOnce()) -> Option<String> {
     let (pause, router) = Pause::at(step, bank.router.config()).await;
     let (client, payout) = (router.connect().await, bank.payout());
     let (outcome, ()) = tokio::join!(client.try_rows(&payout), async {

@@ -9,6 +9,8 @@ mod kills;
 mod locks;
 mod migrations;
 mod pools;
+#[cfg(feature = "fail-points")]
+mod restore_points;
 mod serializable;
 mod snapshots;
 mod standbys;

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use self::first_statements::FirstStatements;
 use self::router_barrier::{Pass, RouterBarrier};
 use self::shard_barrier::ShardBarrier;
-pub(crate) use self::shard_barrier::{BARRIER_LOCK, wide_commit_lock};
+pub(crate) use self::shard_barrier::{BARRIER_LOCK, ClosedBarrier, wide_commit_lock};
 use self::stamps::KnownStamps;
 pub(crate) use self::stamps::Stamps;
 pub(crate) use self::window::Window;

@@ -20,6 +20,7 @@ use crate::recovery::{PreparedPart, replicated};
 use crate::timeouts::{SILENCE_LIMIT, in_time};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::sqlstate;
 use shardwire_cluster::config::Login;
 use shardwire_cluster::database::Database;
 use shardwire_cluster::shard::{Health, Shard};
@@ -60,7 +61,7 @@ pub struct Grant {
 }
 
 /// The connections that hold the lock, in shard order.
-struct Closed(Vec<Locked>);
+pub struct ClosedBarrier(Vec<Locked>);
 
 struct Locked {
     shard: ShardId,
@@ -104,7 +105,7 @@ impl ShardBarrier {
 async fn serve(manager: Arc<SnapshotManager>, database: Arc<Database>) {
     while manager.shard_barrier.has_readers() {
         let (topology, router_id) = (database.topology(), manager.router_id());
-        let closed = Closed::on_reachable(&topology).await;
+        let closed = ClosedBarrier::on_reachable(&topology).await;
         let stamps = closed.settle(&topology, &database.config().logins, router_id).await;
         let shards = Arc::new(stamps.iter().map(|&(shard, _)| shard).collect());
 
@@ -130,7 +131,18 @@ async fn serve(manager: Arc<SnapshotManager>, database: Arc<Database>) {
     }
 }
 
-impl Closed {
+impl ClosedBarrier {
+    /// Fails unless every shard is locked, and no commit is half done on any.
+    pub async fn on_all(topology: &Topology, logins: &[Login]) -> Result<Self> {
+        let closed = Self::on_reachable(topology).await;
+        let settled = closed.settle(topology, logins, 0).await;
+        match topology.shards.iter().find(|shard| settled.iter().all(|&(id, _)| id != shard.id)) {
+            None => Ok(closed),
+            Some(shard) => Err(Error::new(sqlstate::LOCK_NOT_AVAILABLE, format!("cannot hold up commits on {shard}"))
+                .with_hint("It does not answer, or a commit over several shards is stuck there. Try again.")),
+        }
+    }
+
     /// Routers queue on the first shard, so that they cannot deadlock on the others, which are locked all at once.
     async fn on_reachable(topology: &Topology) -> Self {
         let mut shards =
@@ -198,13 +210,13 @@ impl Closed {
             && replicated::is_decided(topology.shard(name.coordinator)?, coordinator, &name.id).await?)
     }
 
-    fn connection(&self, shard: ShardId) -> Option<&ClientWrapper> {
+    pub fn connection(&self, shard: ShardId) -> Option<&ClientWrapper> {
         let at = self.0.binary_search_by_key(&shard, |locked| locked.shard).ok()?;
         self.0[at].connection.as_deref()
     }
 
     /// Fails if a shard has dropped the lock meanwhile, in which case the snapshots may disagree.
-    async fn open(self) -> Result<()> {
+    pub async fn open(self) -> Result<()> {
         join_all(self.0.into_iter().map(|locked| in_time(locked.release()))).await.into_iter().collect()
     }
 }

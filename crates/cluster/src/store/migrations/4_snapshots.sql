@@ -78,5 +78,8 @@ BEGIN
     RETURN pg_catalog.format('(%L::%s)', value, pg_catalog.format_type(pg_catalog.pg_typeof(value), -1));
 END $$;
 
+-- The names that "shardwire restore-point" has used, also in attempts that failed.
+CREATE TABLE IF NOT EXISTS shardwire.restore_points (name text PRIMARY KEY, created timestamptz NOT NULL DEFAULT now());
+
 GRANT EXECUTE ON FUNCTION shardwire.mark_commit, shardwire.stamps, shardwire.await_commit, shardwire.read_ticket,
     shardwire.take_ticket, shardwire.open_cursor, shardwire.pass_gate, shardwire.literal TO PUBLIC;
