@@ -8,7 +8,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::{Config, DatabaseConfig};
-use shardwire_cluster::database::{ConfigMatch, Database, Inspection};
+use shardwire_cluster::database::{ConfigMatch, Database, Inspection, roles};
 use shardwire_cluster::restricted_roles;
 use shardwire_cluster::setup;
 use shardwire_cluster::shard::Shard;
@@ -71,6 +71,12 @@ async fn check(config: &DatabaseConfig, whole: &Config) -> Result<Vec<Error>> {
         problems.extend(compare_schemas(topology).await.unwrap_or_else(|error| vec![error]));
     }
     problems.extend(restricted_roles::find(whole, &config.name, &topology.shards).await);
+    if let Some(auth_query) = &config.auth_query {
+        match roles::find_unusable(topology, auth_query).await {
+            Ok(findings) => findings.iter().for_each(|finding| say!("  warning: {finding}")),
+            Err(error) => problems.push(error),
+        }
+    }
     // With one shard any policy or default works, so problems with them matter only to a later reshard.
     let (found, foreseen): (Vec<_>, Vec<_>) = catalog
         .problems()

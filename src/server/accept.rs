@@ -35,7 +35,7 @@ async fn serve(socket: TcpStream, router: Arc<Router>, number: u64, evicted: one
     let arrival = Box::pin(greet(socket, &router, evicted)).await;
     router.logins.lock().remove(&number);
     let Some(arrival) = arrival else { return };
-    if console::is_named(&arrival.database, &router.config()) {
+    if arrival.role.is_none() && console::is_named(&arrival.database, &router.config()) {
         Box::pin(console::serve(arrival, &router)).await;
     } else {
         startup::serve(arrival, router.config(), &router.clients, |name| router.service(name)).await;
@@ -54,7 +54,7 @@ async fn make_room(logins: &Logins, limit: usize) {
 async fn greet(socket: TcpStream, router: &Router, evicted: oneshot::Receiver<()>) -> Option<Box<AuthenticatedClient>> {
     let authenticator = router.authenticator();
     let greeting = tokio::select! {
-        greeting = authenticator.greet(socket) => greeting.inspect_err(|error| tracing::debug!(%error, "a login failed")).ok()?,
+        greeting = authenticator.greet(socket, |name| router.service(name)) => greeting.inspect_err(|error| tracing::debug!(%error, "a login failed")).ok()?,
         () = tokio::time::sleep(router.config().server.login_timeout) => return None,
         _ = evicted => return None,
     };

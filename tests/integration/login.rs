@@ -1,9 +1,13 @@
 //! TLS, the startup message and passwords, as clients meet them.
 
+mod roles;
+
 use tokio::process::Command;
 
 use crate::support::frame::{self, Frame};
-use crate::support::{Certificate, Cluster, Config, Router, Sql, Wire, connect, patiently, program, try_connect};
+use crate::support::{
+    Certificate, Cluster, Config, Router, Sql, Wire, authority, connect, issue, patiently, program, try_connect,
+};
 
 const PROTOCOL_3: u32 = 3 << 16;
 
@@ -158,4 +162,77 @@ async fn a_bad_opening_is_told_why_and_closed() {
         assert_eq!(frame::error_code(&frames).as_deref(), Some(code), "{}", bytes.escape_ascii());
     }
     assert_eq!(router.connect().await.value("SELECT 1").await, "1");
+}
+
+#[tokio::test]
+async fn client_certificates_are_checked_as_postgres_checks_them() {
+    let (cluster, own, ours) = (Cluster::new(1).await, Certificate::new(), authority());
+    std::fs::write(own.path("ca.pem"), ours.pem()).unwrap();
+    let holder = |file: &str, name: &str, authority| {
+        let ((certificate, key), path) = (issue(name, authority), own.path(file));
+        std::fs::write(&path, certificate + &key).unwrap();
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+        format!("sslmode=require sslcert={0} sslkey={0}", path.display())
+    };
+    let theirs = authority();
+    let (postgres, robot) = (holder("a", "postgres", &ours), holder("b", "robot", &ours));
+    let foreign = holder("c", "postgres", &theirs);
+    let config =
+        Config::new(&cluster).server(&own.settings()).server(&format!("tls_client_ca = {:?}", own.path("ca.pem")));
+    let config = config.append("[[users]]\nname = 'robot'\ncertificate = true");
+    let (missing, misnamed, wrong) =
+        ("requires a valid client certificate", "certificate authentication failed", "password authentication failed");
+    let attempts = [
+        (postgres.clone(), ["1", "1", "1"]),
+        (format!("{postgres} password=wrong"), [wrong; 3]),
+        ("sslmode=require".to_owned(), [missing, missing, "1"]),
+        ("sslmode=disable".to_owned(), [missing, missing, "1"]),
+        (robot.clone(), [misnamed, "1", "1"]),
+        (format!("{robot} user=robot password=''"), ["1", "1", "1"]),
+        (format!("{postgres} user=robot"), [misnamed, wrong, wrong]),
+        ("sslmode=require user=robot".to_owned(), [missing, missing, wrong]),
+        (foreign, ["SSL"; 3]),
+    ];
+    for (at, mode) in ["", "tls_client_cert = 'verify-ca'", "tls_client_cert = 'optional'"].into_iter().enumerate() {
+        let router = Router::start(config.clone().server(mode)).await;
+        for (settings, expected) in &attempts {
+            let told = psql(&router, settings).await;
+            let is_expected = if expected[at] == "1" { told == "1" } else { told.contains(expected[at]) };
+            assert!(is_expected, "{mode}: {settings}: {told}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_revoked_client_certificate_is_refused() {
+    let (cluster, own, ours) = (Cluster::new(1).await, Certificate::new(), authority());
+    let (start, end) = (rcgen::date_time_ymd(2020, 1, 1), rcgen::date_time_ymd(2999, 1, 1));
+    let revoked = rcgen::RevokedCertParams {
+        serial_number: 2.into(),
+        revocation_time: start,
+        reason_code: None,
+        invalidity_date: None,
+    };
+    let list = rcgen::CertificateRevocationListParams {
+        this_update: start,
+        next_update: end,
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: vec![revoked],
+        key_identifier_method: rcgen::KeyIdMethod::Sha256,
+    };
+    std::fs::write(own.path("ca.pem"), ours.pem()).unwrap();
+    std::fs::write(own.path("crl.pem"), list.signed_by(&ours).unwrap().pem().unwrap()).unwrap();
+    let files = format!("tls_client_ca = {:?}\ntls_client_crl = {:?}", own.path("ca.pem"), own.path("crl.pem"));
+    let router = Router::start(Config::new(&cluster).server(&own.settings()).server(&files)).await;
+    for serial in [1, 2] {
+        let (key, mut parameters) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+        parameters.distinguished_name.push(rcgen::DnType::CommonName, "postgres");
+        parameters.serial_number = Some(serial.into());
+        let path = own.path("client.pem");
+        std::fs::write(&path, parameters.signed_by(&key, &ours).unwrap().pem() + &key.serialize_pem()).unwrap();
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+        let told = psql(&router, &format!("sslmode=require sslcert={0} sslkey={0}", path.display())).await;
+        assert_eq!(told == "1", serial == 1, "{told}");
+    }
 }

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
-use tokio_postgres::{AsyncMessage, Client, NoTls, SimpleQueryMessage};
+use tokio_postgres::config::{self as client_config, SslMode, SslNegotiation};
+use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::dial::{Endpoint, Opened, Stream};
+use super::config::ChannelBinding;
+use super::dial::{Credential, Endpoint, Negotiated, Opened, Stream};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -66,19 +68,29 @@ impl ControlSession {
         let url = &endpoint.url;
         let mut config = tokio_postgres::Config::new();
         config.user(&url.login.role).dbname(&url.database).application_name(&*APPLICATION_NAME);
-        // tokio-postgres gets a stream that is already encrypted, if the URL asks for that.
-        config.ssl_mode(tokio_postgres::config::SslMode::Disable);
-        if let Some(password) = &url.login.password {
-            config.password(password.expose());
-        }
+        // tokio-postgres gets a stream that is already encrypted, if the URL asks for that. With these settings it
+        // sends no request for TLS of its own.
+        config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
+        config.channel_binding(match url.channel_binding {
+            ChannelBinding::Disable => client_config::ChannelBinding::Disable,
+            ChannelBinding::Prefer => client_config::ChannelBinding::Prefer,
+            ChannelBinding::Require => client_config::ChannelBinding::Require,
+        });
         if let Some(options) = &url.options {
             config.options(options);
         }
-        endpoint.connect(|stream, _| Self::start(&config, stream, severed.child_token())).await
+        let start = |stream, _, credential| {
+            let mut config = config.clone();
+            if let Credential::Password(password) = credential {
+                config.password(password.expose());
+            }
+            Self::start(config, stream, severed.child_token())
+        };
+        endpoint.connect(&url.login, start).await
     }
 
-    async fn start(config: &tokio_postgres::Config, stream: Stream, closed: CancellationToken) -> Result<Self> {
-        let (client, mut connection) = config.connect_raw(stream, NoTls).await?;
+    async fn start(config: tokio_postgres::Config, stream: Stream, closed: CancellationToken) -> Result<Self> {
+        let (client, mut connection) = config.connect_raw(stream, Negotiated).await?;
         check_server(connection.parameter("server_version"), connection.parameter("server_encoding"))?;
         let (notified, warnings) = (Arc::new(Notify::new()), Arc::<AtomicUsize>::default());
         let (notify, warned) = (Arc::clone(&notified), Arc::clone(&warnings));

@@ -13,6 +13,7 @@ use super::preflight::version;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_cluster::config::SslMode;
+use shardwire_cluster::dial::Credential;
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::store::mismatch;
 
@@ -50,7 +51,9 @@ pub async fn schema(program: &Path, plan: &ReshardPlan) -> Result<String> {
     command.args(["--schema-only", "--exclude-schema=shardwire", "--encoding=UTF8", "--no-password"]);
     command.args(["--no-publications", "--no-subscriptions", "--no-tablespaces", "--dbname", &url.without_password()]);
     command.env("PGCONNECT_TIMEOUT", CONNECT_SECONDS);
-    if let Some(password) = &url.login.password {
+    if let Some(host) = url.hosts.first()
+        && let Credential::Password(password) = url.login.credential(host, None).await?
+    {
         command.env("PGPASSWORD", password.expose());
     }
     Ok(for_server(run(&mut command).await?))

@@ -14,7 +14,7 @@ use super::socket::Socket;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend;
-use shardwire_cluster::config::{Config, User};
+use shardwire_cluster::config::Config;
 use shardwire_txn::settings::{self, SettingValues};
 use shardwire_txn::transaction::Transaction;
 
@@ -32,6 +32,8 @@ pub async fn serve(
         Ok(admitted) => admitted,
         Err(error) => return Box::pin(reject(&mut arrival, error)).await,
     };
+    // This keeps the role's keys for as long as the client stays.
+    let _role = arrival.role.take();
     admitted.into_session(*arrival, &registration, config).run().await;
 }
 
@@ -71,10 +73,17 @@ async fn admit<'a>(
     clients: &'a Clients,
     service: impl Fn(&str) -> Option<Arc<Service>>,
 ) -> Result<(Box<Admitted>, Registration<'a>)> {
-    let user = config
-        .user(&arrival.user)
-        .ok_or_else(|| Error::new(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, "the user has just been removed"))?;
-    let (name, purpose) = choose_database(&arrival.database, user, config)?;
+    let (login, (name, purpose)) = match (&arrival.role, config.user(&arrival.user)) {
+        (Some(role), _) => {
+            (Some(role.login.clone()), choose_database(&arrival.database, |name| name == role.database, config)?)
+        }
+        (None, Some(user)) => {
+            (user.shard_login.clone(), choose_database(&arrival.database, |name| user.may_use(name), config)?)
+        }
+        (None, None) => {
+            return Err(Error::new(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, "the user has just been removed"));
+        }
+    };
     let service = service(name)
         .ok_or_else(|| Error::new(sqlstate::CANNOT_CONNECT_NOW, format!("database \"{name}\" is starting up")))?;
     let startup = startup_settings(&arrival.parameters)?;
@@ -84,23 +93,23 @@ async fn admit<'a>(
         deadlocks,
         Arc::clone(&service.snapshots),
         Arc::clone(&service.common.row_usage),
-        user.shard_login.clone(),
+        login,
     );
     let identity = ClientIdentity::of(arrival, name, startup.get("application_name"));
     let registration = clients.register(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
-    txn.log_in(&user.name, startup).await?;
+    txn.log_in(&arrival.user, startup).await?;
     let mut listed: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
     listed.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| MAINTENANCE_DATABASE.to_owned()));
     Ok((Box::new(Admitted { service, txn, databases: DatabaseChoice { purpose, listed } }), registration))
 }
 
-fn choose_database<'a>(asked: &str, user: &User, config: &'a Config) -> Result<(&'a str, Purpose)> {
+fn choose_database<'a>(asked: &str, may_use: impl Fn(&str) -> bool, config: &'a Config) -> Result<(&'a str, Purpose)> {
     let denied = || Error::new(sqlstate::INSUFFICIENT_PRIVILEGE, format!("permission denied for database \"{asked}\""));
     match config.database(asked) {
-        Some(database) if user.may_use(asked) => Ok((&database.name, Purpose::Application)),
+        Some(database) if may_use(asked) => Ok((&database.name, Purpose::Application)),
         Some(_) => Err(denied()),
         None if asked == MAINTENANCE_DATABASE => {
-            let first = config.databases.iter().find(|database| user.may_use(&database.name));
+            let first = config.databases.iter().find(|database| may_use(&database.name));
             Ok((&first.ok_or_else(denied)?.name, Purpose::Maintenance))
         }
         None => Err(Error::new(sqlstate::INVALID_CATALOG_NAME, format!("database \"{asked}\" does not exist"))),

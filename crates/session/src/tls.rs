@@ -1,26 +1,26 @@
-//! The certificate that clients see. A certificate or key that cannot serve is found when the config is loaded.
+//! The certificate that clients see, and the check of theirs. A file that cannot serve is found when the config is loaded.
 
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use ring::digest;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::danger::ClientCertVerifier;
+use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 use x509_cert::Certificate;
-use x509_cert::der::{AnyRef, Decode, Reader, SliceReader, Tagged};
-use x509_cert::spki::AlgorithmIdentifierRef;
+use x509_cert::der::Decode;
 
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
+use shardwire_cluster::{config, dial};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const KEY_HINT: &str = "The key must belong to the first certificate in tls_cert, and be plain RSA of 2048 to 4096 \
     bits, ECDSA on P-256 or P-384, or Ed25519.";
-const RSA_PSS: &str = "1.2.840.113549.1.1.10";
-const SHA1: &str = "1.3.14.3.2.26";
+const COMMON_NAME: &str = "2.5.4.3";
 
 pub struct Tls {
     pub acceptor: TlsAcceptor,
@@ -29,21 +29,25 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn load(cert_path: &Path, key_path: &Path) -> Result<Self> {
+    pub fn load(cert_path: &Path, key_path: &Path, server: &config::ServerConfig) -> Result<Self> {
         let cert_pem = read("tls_cert", cert_path)?;
         let chain = CertificateDer::pem_slice_iter(&cert_pem)
             .collect::<Result<Vec<_>, _>>()
             .map_err(|cause| unusable("tls_cert", cert_path, cause))?;
         let own = chain.first().ok_or_else(|| unusable("tls_cert", cert_path, "it holds no PEM certificate"))?;
-        let parsed = Certificate::from_der(own).map_err(|cause| unusable("tls_cert", cert_path, cause))?;
-        let certificate_hash = binding_algorithm(&parsed).map(|hash| digest::digest(hash, own).as_ref().to_vec());
+        Certificate::from_der(own).map_err(|cause| unusable("tls_cert", cert_path, cause))?;
+        let certificate_hash = dial::certificate_hash(own);
 
         let key = PrivateKeyDer::from_pem_slice(&read("tls_key", key_path)?).map_err(|cause| {
             unusable("tls_key", key_path, cause).with_hint("The file must hold a PEM private key with no passphrase.")
         })?;
+        let clients = match &server.tls_client_ca {
+            Some(authorities) => client_verifier(authorities, server.tls_client_crl.as_deref())?,
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
         #[expect(deprecated, reason = "ring's provider, which the replacement takes, is deprecated too")]
         let mut config = ServerConfig::builder()
-            .with_no_client_auth()
+            .with_client_cert_verifier(clients)
             .with_single_cert(chain, key)
             .map_err(|cause| unusable("tls_key", key_path, cause).with_hint(KEY_HINT))?;
         // libpq's `sslnegotiation=direct` demands it.
@@ -52,29 +56,33 @@ impl Tls {
     }
 }
 
-/// The hash that RFC 5929 binds a login to: that of the certificate's signature, with SHA-256 for MD5 and SHA-1.
-fn binding_algorithm(certificate: &Certificate) -> Option<&'static digest::Algorithm> {
-    let signature = certificate.signature_algorithm();
-    let mut oid = signature.oid.to_string();
-    if oid == RSA_PSS {
-        oid = pss_hash(signature.parameters.as_ref()?.value())?;
+/// A client may come without a certificate, as cancel requests do. The login decides whether it needed one.
+fn client_verifier(authorities: &Path, revoked: Option<&Path>) -> Result<Arc<dyn ClientCertVerifier>> {
+    let mut roots = RootCertStore::empty();
+    for certificate in read_all("tls_client_ca", authorities)? {
+        roots.add(certificate).map_err(|cause| unusable("tls_client_ca", authorities, cause))?;
     }
-    // Each line has the hash with RSA, with ECDSA, and by itself.
-    match oid.as_str() {
-        "1.2.840.113549.1.1.4" | "1.2.840.113549.1.1.5" | "1.2.840.10045.4.1" | SHA1 => Some(&digest::SHA256),
-        "1.2.840.113549.1.1.11" | "1.2.840.10045.4.3.2" | "2.16.840.1.101.3.4.2.1" => Some(&digest::SHA256),
-        "1.2.840.113549.1.1.12" | "1.2.840.10045.4.3.3" | "2.16.840.1.101.3.4.2.2" => Some(&digest::SHA384),
-        "1.2.840.113549.1.1.13" | "1.2.840.10045.4.3.4" | "2.16.840.1.101.3.4.2.3" => Some(&digest::SHA512),
-        _ => None,
-    }
+    let lists = revoked.map(|path| read_all("tls_client_crl", path)).transpose()?.unwrap_or_default();
+    #[expect(deprecated, reason = "ring's provider, which the replacement takes, is deprecated too")]
+    let verifier = WebPkiClientVerifier::builder(Arc::new(roots)).with_crls(lists).allow_unauthenticated().build();
+    verifier.map_err(|cause| unusable("tls_client_crl", revoked.unwrap_or(authorities), cause))
 }
 
-/// RSA-PSS names its hash in the parameter with the tag `[0]`, which is left out for SHA-1.
-fn pss_hash(parameters: &[u8]) -> Option<String> {
-    let first = SliceReader::new(parameters).ok()?.decode::<AnyRef<'_>>().ok();
-    match first.filter(|first| first.tag().number().value() == 0) {
-        Some(hash) => Some(AlgorithmIdentifierRef::from_der(hash.value()).ok()?.oid.to_string()),
-        None => Some(SHA1.to_owned()),
+/// The common name in a client's certificate, unless it has none or several.
+pub fn common_name(certificate: &[u8]) -> Option<String> {
+    let certificate = Certificate::from_der(certificate).ok()?;
+    let subject = certificate.tbs_certificate().subject();
+    let count = subject.iter().filter(|attribute| attribute.oid.to_string() == COMMON_NAME).count();
+    subject.common_name().ok()?.filter(|_| count == 1).map(String::from)
+}
+
+/// Fails if the file holds none of this kind.
+fn read_all<T: PemObject>(setting: &str, path: &Path) -> Result<Vec<T>> {
+    match T::pem_slice_iter(&read(setting, path)?).collect::<Result<Vec<_>, _>>() {
+        Ok(found) if found.is_empty() => {
+            Err(unusable(setting, path, "it holds no PEM certificate or list of that kind"))
+        }
+        found => found.map_err(|cause| unusable(setting, path, cause)),
     }
 }
 
@@ -96,7 +104,7 @@ mod tests {
         let (cert_path, key_path) = (folder.path().join("cert.pem"), folder.path().join("key.pem"));
         std::fs::write(&cert_path, cert).unwrap();
         std::fs::write(&key_path, key).unwrap();
-        Tls::load(&cert_path, &key_path)
+        Tls::load(&cert_path, &key_path, &config::ServerConfig::default())
     }
 
     fn pair() -> (String, String) {

@@ -11,7 +11,7 @@ use shardwire_cluster::shard::{Health, Shard};
 
 type ConfigKey = (&'static str, fn(&ServerConfig) -> String);
 
-const SETTINGS: [ConfigKey; 24] = [
+const SETTINGS: [ConfigKey; 27] = [
     ("connect_timeout_ms", |server| server.connect_timeout.as_millis().to_string()),
     ("drain_timeout_ms", |server| server.drain_timeout.as_millis().to_string()),
     ("gather_bytes_per_router", |server| server.gather_bytes_per_router.to_string()),
@@ -34,6 +34,9 @@ const SETTINGS: [ConfigKey; 24] = [
     ("temp_file_bytes", |server| server.temp_file_bytes.to_string()),
     ("threads", |server| server.threads.to_string()),
     ("tls_cert", |server| path(&server.tls_cert)),
+    ("tls_client_ca", |server| path(&server.tls_client_ca)),
+    ("tls_client_cert", |server| server.tls_client_cert.map(|mode| mode.name().to_owned()).unwrap_or_default()),
+    ("tls_client_crl", |server| path(&server.tls_client_crl)),
     ("tls_key", |server| path(&server.tls_key)),
     ("tls_required", |server| server.tls_required.to_string()),
 ];

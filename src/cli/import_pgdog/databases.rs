@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::section::{Notes, Section, invalid};
 use shardwire_base::error::Result;
-use shardwire_cluster::config::{Host, Login, Secret, ShardUrl, SslMode};
+use shardwire_cluster::config::{ChannelBinding, Host, Login, Password, ShardUrl, SslMode};
 
 #[derive(Serialize)]
 pub struct DatabaseSection {
@@ -155,7 +155,7 @@ impl ImportedShard {
 
     /// What `pgdog.toml` says wins over what `users.toml` does.
     fn login(&self, of_user: &Login) -> Login {
-        let password = self.password.clone().map(Secret::new).or_else(|| of_user.password.clone());
+        let password = self.password.clone().map(Password::text).or_else(|| of_user.password.clone());
         Login { role: self.user.clone().unwrap_or_else(|| of_user.role.clone()), password }
     }
 
@@ -163,6 +163,7 @@ impl ImportedShard {
         let url = ShardUrl {
             hosts: self.hosts.clone(),
             login: self.login(owner),
+            channel_binding: ChannelBinding::default(),
             database: self.database.clone(),
             ssl_mode: defaults.ssl_mode,
             ssl_root_cert: defaults.ssl_root_cert.as_ref().map(Into::into),
@@ -170,7 +171,12 @@ impl ImportedShard {
             ssl_key: None,
             options: None,
         };
-        let password = url.login.password.as_ref().map(|secret| utf8_percent_encode(secret.expose(), NON_ALPHANUMERIC));
+        let password = url
+            .login
+            .password
+            .as_ref()
+            .and_then(Password::as_text)
+            .map(|text| utf8_percent_encode(text, NON_ALPHANUMERIC));
         url.without_password().replacen('@', &password.map_or("@".into(), |password| format!(":{password}@")), 1)
     }
 }

@@ -37,7 +37,7 @@ fn shards_are_ordered_by_number_and_replicas_follow_their_primary() {
     let shards = &config.databases[0].shards;
     let urls: Vec<_> = shards.iter().map(|url| url.without_password()).collect();
     assert_eq!(urls, ["postgres://alice@a:5433,standby:5432/prod", "postgres://alice@b:5432/prod"]);
-    assert_eq!(shards[0].login.password.as_ref().unwrap().expose(), "p@ss/w");
+    assert_eq!(shards[0].login.password.as_ref().unwrap().as_text(), Some("p@ss/w"));
     assert!(notes.contains("[[databases]] 2: reading from the replica"), "{notes}");
 }
 
@@ -93,7 +93,7 @@ fn users_keep_their_own_roles_and_gain_no_database() {
 #[test]
 fn the_first_of_several_passwords_is_kept() {
     let (config, notes) = import("", "[[users]]\nname = 'alice'\ndatabase = 'prod'\npasswords = ['new', 'hunter2']");
-    assert_eq!(config.databases[0].shards[0].login.password.as_ref().unwrap().expose(), "new");
+    assert_eq!(config.databases[0].shards[0].login.password.as_ref().unwrap().as_text(), Some("new"));
     assert!(notes.contains("further passwords of user \"alice\"") && !notes.contains("hunter2"), "{notes}");
 }
 

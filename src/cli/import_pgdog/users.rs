@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::databases::ImportedDatabase;
 use super::section::{Notes, Section};
 use shardwire_base::error::Result;
-use shardwire_cluster::config::{Login, Secret};
+use shardwire_cluster::config::{Login, Password};
 use shardwire_cluster::store::random_token;
 
 #[derive(Default, Serialize)]
@@ -67,7 +67,7 @@ fn read(mut entry: Section, databases: &mut [ImportedDatabase], notes: &mut Note
     }
     let login = Login {
         role: entry.text("server_user")?.unwrap_or_else(|| user.clone()),
-        password: entry.text("server_password")?.or_else(|| password.clone()).map(Secret::new),
+        password: entry.text("server_password")?.or_else(|| password.clone()).map(Password::text),
     };
     let mut names = entry.names("databases")?;
     names.extend(entry.text("database")?);
@@ -121,7 +121,7 @@ fn merge(grants: &[Grant], notes: &mut Notes) -> Option<UserSection> {
         admin: false,
         databases,
         shard_user: own_login.map(|login| login.role.clone()),
-        shard_password: own_login.and_then(|login| Some(login.password.as_ref()?.expose().into())),
+        shard_password: own_login.and_then(|login| Some(login.password.as_ref()?.as_text()?.into())),
     })
 }
 

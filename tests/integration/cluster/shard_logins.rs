@@ -1,9 +1,7 @@
 //! The ways in which the router logs in to a shard.
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
-
 use super::{assert_finds_every_note, assert_says, with_notes};
-use crate::support::{Certificate, Cluster, Config, Postgres, Router, Sql, connect};
+use crate::support::{Certificate, Cluster, Config, Postgres, Router, Sql, authority, connect, issue};
 
 const IS_ENCRYPTED: &str = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
 
@@ -55,21 +53,6 @@ async fn a_shard_is_reached_over_its_unix_socket() {
     let client = router.connect().await;
     assert_finds_every_note(&client, &cluster).await;
     assert_eq!(client.value("SELECT inet_server_addr()").await, "NULL");
-}
-
-fn authority() -> CertifiedIssuer<'static, KeyPair> {
-    let mut parameters = CertificateParams::default();
-    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    parameters.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
-    CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap()
-}
-
-/// A certificate and its key.
-fn issue(name: &str, authority: &CertifiedIssuer<KeyPair>) -> (String, String) {
-    let key = KeyPair::generate().unwrap();
-    let mut parameters = CertificateParams::new([name.to_owned()]).unwrap();
-    parameters.distinguished_name.push(rcgen::DnType::CommonName, name);
-    (parameters.signed_by(&key, authority).unwrap().pem(), key.serialize_pem())
 }
 
 #[tokio::test]
@@ -166,5 +149,72 @@ async fn other_roles_get_nothing_from_the_shardwire_schema() {
         "SELECT shardwire.schema_changed(NULL)",
     ] {
         assert_eq!(shard.code(sql).await, "42501", "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn required_channel_binding_accepts_no_other_login() {
+    let server = Postgres::stopped(&["ssl = on"]);
+    let (certificate, key) = issue("localhost", &authority());
+    server.write_file("server.crt", &certificate);
+    server.write_file("server.key", &key);
+    let rules = "host all postgres all trust\nhost all by_password all password\nhost all all all scram-sha-256\n";
+    server.write_file("pg_hba.conf", rules);
+    server.start();
+    let roles =
+        ["by_password", "by_scram", "ada"].map(|role| format!("CREATE ROLE {role} SUPERUSER LOGIN PASSWORD 'x';"));
+    server.connect("postgres").await.run(&roles.concat()).await;
+    let config = |role: &str| {
+        config_of(format!("postgres://{role}:x@127.0.0.1:{}/postgres?channel_binding=require", server.port()))
+    };
+    let router = Router::start(config("by_scram").database("postgres_roles = true")).await;
+    assert_eq!(router.connect().await.value("SELECT current_user").await, "by_scram");
+    assert_eq!(connect(&router.url_as("ada", "x", "app")).await.value("SELECT current_user").await, "ada");
+    for role in ["postgres", "by_password"] {
+        assert_says(&config(role).run(&["check"]).await.failure(), "channel binding");
+        let user = format!("[[users]]\nname = 'bob'\npassword = 'x'\nshard_user = '{role}'\nshard_password = 'x'");
+        assert_says(&config("by_scram").append(&user).run(&["check"]).await.failure(), "channel binding");
+    }
+}
+
+#[tokio::test]
+async fn a_password_command_is_run_again_when_its_token_is_refused() {
+    let server = Postgres::stopped(&[]);
+    server.write_file("pg_hba.conf", "host all postgres all trust\nhost all all all password\n");
+    server.start();
+    let (admin, folder) = (server.connect("postgres").await, tempfile::tempdir().unwrap());
+    admin.run("CREATE ROLE app SUPERUSER LOGIN").await;
+    let issue_token = async |token: &str| {
+        std::fs::write(folder.path().join(format!("app@127.0.0.1:{}", server.port())), format!("{token}\n")).unwrap();
+        admin.run(&format!("ALTER ROLE app PASSWORD '{token}'")).await;
+    };
+    let with_script = |script: &str| {
+        let command = format!("shard_password_command = ['sh', '-c', 'cd {}; {script}']", folder.path().display());
+        config_of(format!("postgres://app@127.0.0.1:{}/postgres", server.port())).database(&command)
+    };
+    issue_token("token-one").await;
+    let router = Router::start(with_script("echo >> runs; cat $SHARDWIRE_USER@$SHARDWIRE_HOST:$SHARDWIRE_PORT")).await;
+    let runs = || std::fs::read_to_string(folder.path().join("runs")).unwrap().len();
+    let mut clients = Vec::new();
+    for (token, expected_runs) in [("token-one", 1), ("token-two", 2)] {
+        issue_token(token).await;
+        // Each open transaction needs a connection of its own.
+        for _ in 0..3 {
+            let client = router.connect().await;
+            assert_eq!(client.value("BEGIN; SELECT current_user").await, "app");
+            clients.push(client);
+        }
+        assert_eq!(runs(), expected_runs);
+    }
+    assert!(!router.log().contains("token-"));
+
+    for (script, message) in [
+        ("echo hunter2; echo hunter2 >&2; exit 3", "the password command failed with exit status: 3"),
+        ("echo hunter2; echo hunter2", "must print one line"),
+        ("echo hunter2", "password authentication failed"),
+    ] {
+        let output = with_script(script).run(&["serve"]).await.failure();
+        assert_says(&output, message);
+        assert!(!output.contains("hunter2"), "{output}");
     }
 }

@@ -1,7 +1,8 @@
-//! A self-signed certificate for `localhost` and its address, in files.
+//! Certificates: self-signed ones for `localhost` in files, and those that an authority issues.
 
 use std::path::PathBuf;
 
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use tempfile::TempDir;
 
 pub struct Certificate(TempDir);
@@ -38,4 +39,19 @@ impl Certificate {
     pub fn settings(&self) -> String {
         format!("tls_cert = {:?}\ntls_key = {:?}", self.path("cert.pem"), self.path("key.pem"))
     }
+}
+
+pub fn authority() -> CertifiedIssuer<'static, KeyPair> {
+    let mut parameters = CertificateParams::default();
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    parameters.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
+    CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap()
+}
+
+/// A certificate and its key.
+pub fn issue(name: &str, authority: &CertifiedIssuer<KeyPair>) -> (String, String) {
+    let key = KeyPair::generate().unwrap();
+    let mut parameters = CertificateParams::new([name.to_owned()]).unwrap();
+    parameters.distinguished_name.push(rcgen::DnType::CommonName, name);
+    (parameters.signed_by(&key, authority).unwrap().pem(), key.serialize_pem())
 }

@@ -24,7 +24,7 @@ mod wire;
 
 use std::time::{Duration, Instant};
 
-pub use certificate::Certificate;
+pub use certificate::{Certificate, authority, issue};
 pub use client::{Sql, connect, try_connect};
 pub use cluster::{Cluster, shard_of};
 pub use config::{Config, Finished, SHARDWIRE, shardwire};

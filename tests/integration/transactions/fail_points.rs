@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 
 use super::{Bank, PAID, UNPAID};
-use crate::support::{Cluster, Config, Postgres, Router, Sql, connect, eventually};
+use crate::support::{Cluster, Config, Postgres, Router, Sql, connect, eventually, try_connect};
 
 const VARIABLE: &str = "SHARDWIRE_FAIL_POINTS";
 
@@ -249,4 +249,35 @@ async fn a_commit_in_doubt_holds_up_only_statements_that_need_it() {
     bank.router.restart().await;
     bank.wait_until_tidy().await;
     assert_eq!(bank.balances().await, [100, 95, 105]);
+}
+
+#[tokio::test]
+async fn a_commit_of_one_of_postgress_own_roles_is_recovered_without_its_password() {
+    let cluster = Cluster::new(3).await;
+    let (own, user) = (format!("{}_own", cluster.name(0)), format!("{}_user", cluster.name(0)));
+    let home = cluster.connect(0).await;
+    home.run(&format!("CREATE ROLE {own} LOGIN; CREATE ROLE {user} LOGIN PASSWORD 'secret'")).await;
+    for shard in 0..3 {
+        home.run(&format!("ALTER DATABASE {} OWNER TO {own}", cluster.name(shard))).await;
+    }
+    let urls: Vec<_> = cluster.urls().iter().map(|url| url.replacen("//postgres@", &format!("//{own}@"), 1)).collect();
+    let config = Config::new(&cluster).shards(&urls).database("postgres_roles = true");
+    assert!(config.run(&["check"]).await.failure().contains("Only a superuser can read pg_authid"));
+
+    let function = "CREATE FUNCTION public.password_of(name text, OUT text, OUT text) SECURITY DEFINER LANGUAGE sql \
+                    AS 'SELECT rolname, rolpassword FROM pg_authid WHERE rolname = name'";
+    cluster.on_each(function).await;
+    let mut bank = Bank::open(cluster, config.database("auth_query = 'SELECT * FROM public.password_of($1)'"), 1).await;
+    let refusal = try_connect(&bank.router.url_as(&user, "secret", "app")).await.err().unwrap();
+    assert!(
+        refusal.as_db_error().unwrap().message().ends_with(&format!("GRANT \"{user}\" TO \"{own}\"")),
+        "{refusal:?}"
+    );
+
+    home.run(&format!("GRANT {user} TO {own}")).await;
+    die_paying_out(&mut bank, "commit.decided", &user).await;
+    assert_eq!(bank.prepared().await.len(), 2);
+    bank.router.restart().await;
+    bank.wait_until_tidy().await;
+    assert_eq!(bank.balances().await, PAID);
 }

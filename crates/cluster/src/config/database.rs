@@ -8,6 +8,7 @@ use toml::Spanned;
 use super::preset::{Preset, PresetRules};
 use super::secret::Sources;
 use super::{ConfigDocument, Located, Login, Problem, Secret, ShardUrl, file};
+use crate::database::roles::DEFAULT_AUTH_QUERY;
 use shardwire_base::placement::{
     ColoId, HashFunction, HashPart, KeyType, Layout, Rule, Rules, ShardId, ShardSet, TableName,
 };
@@ -42,6 +43,8 @@ pub struct DatabaseConfig {
     pub preset: Option<PresetRules>,
     /// The shard roles of the users who may use this database.
     pub logins: Vec<Login>,
+    /// Reads a role's stored password. It is set if Postgres's own roles may log in.
+    pub auth_query: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -80,6 +83,10 @@ pub(super) struct DatabaseEntry {
     preset_schema: Option<Spanned<String>>,
     shard_password_env: Option<Spanned<String>>,
     shard_password_file: Option<Spanned<PathBuf>>,
+    shard_password_command: Option<Spanned<Vec<Secret>>>,
+    #[serde(default)]
+    postgres_roles: bool,
+    auth_query: Option<Spanned<String>>,
     #[serde(default)]
     multi_shard: Guard,
     #[serde(default)]
@@ -180,6 +187,7 @@ impl DatabaseEntry {
             colos: Vec::new(),
             preset: None,
             logins: Vec::new(),
+            auth_query: self.auth_query()?,
         };
         self.add_preset(&mut database)?;
         Ok(database)
@@ -205,12 +213,22 @@ impl DatabaseEntry {
         Ok(())
     }
 
+    fn auth_query(&self) -> Result<Option<String>, Problem> {
+        match (&self.auth_query, self.postgres_roles) {
+            (None, is_on) => Ok(is_on.then(|| DEFAULT_AUTH_QUERY.into())),
+            (Some(query), false) => Err(query.problem("`auth_query` needs `postgres_roles = true`; add that")),
+            (Some(query), true) if query.get_ref().contains("$1") => Ok(Some(query.get_ref().clone())),
+            (Some(query), true) => Err(query.problem("`auth_query` must take the role's name as $1")),
+        }
+    }
+
     fn shards(&self, earlier: &[DatabaseConfig], folder: &Path) -> Result<Vec<ShardUrl>, Problem> {
         if !(1..=MAX_SHARDS).contains(&self.shards.get_ref().len()) {
             return Err(self.shards.problem(format!("`shards` must list 1 to {MAX_SHARDS} URLs")));
         }
         let (env, file) = (self.shard_password_env.as_ref(), self.shard_password_file.as_ref());
-        let password = Sources { key: "shard_password", inline: None, env, file }.read(folder)?;
+        let password = Sources { key: "shard_password", inline: None, env, file }
+            .or_command(self.shard_password_command.as_ref(), folder)?;
         let mut urls: Vec<ShardUrl> = Vec::new();
         for text in self.shards.get_ref() {
             let mut url = ShardUrl::parse(text.get_ref().expose(), folder).map_err(|message| text.problem(message))?;

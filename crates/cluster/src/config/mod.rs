@@ -2,6 +2,7 @@
 
 mod database;
 mod file;
+mod password;
 mod preset;
 mod secret;
 mod server;
@@ -18,10 +19,11 @@ use toml::Spanned;
 pub use database::{ColoConfig, DatabaseConfig, Guard};
 pub use file::ConfigError;
 use file::{Located, Problem};
+pub use password::{Login, PassThrough, Password};
 pub use preset::PresetRules;
-pub use secret::{Login, Secret};
-pub use server::{LogFormat, ServerConfig};
-pub use shard_url::{Host, ShardUrl, SslMode};
+pub use secret::Secret;
+pub use server::{ClientCert, LogFormat, ServerConfig};
+pub use shard_url::{ChannelBinding, Host, ShardUrl, SslMode};
 pub use user::User;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +66,7 @@ impl Config {
             None => ServerConfig::default(),
         };
         let mut databases = database::validate(&document.databases, &document.sharded_tables, &document.colos, folder)?;
-        let users = user::validate(&document.users, &databases, folder)?;
+        let users = user::validate(&document.users, &databases, &server, folder)?;
         for database in &mut databases {
             for login in users.iter().filter(|user| user.may_use(&database.name)).flat_map(|user| &user.shard_login) {
                 if !database.logins.contains(login) {

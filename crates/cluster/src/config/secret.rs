@@ -7,7 +7,8 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use super::{Located, Problem};
+use super::password::PasswordCommand;
+use super::{Located, Password, Problem};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Secret(String);
@@ -34,13 +35,6 @@ impl<'de> Deserialize<'de> for Secret {
     }
 }
 
-/// A role on the shards.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Login {
-    pub role: String,
-    pub password: Option<Secret>,
-}
-
 /// The three ways to give the password called `key`.
 pub(super) struct Sources<'a> {
     pub key: &'a str,
@@ -50,6 +44,23 @@ pub(super) struct Sources<'a> {
 }
 
 impl Sources<'_> {
+    /// Like [`Self::read`], for a password that a command may print instead.
+    pub fn or_command(
+        &self,
+        command: Option<&Spanned<Vec<Secret>>>,
+        folder: &Path,
+    ) -> Result<Option<Password>, Problem> {
+        let key = self.key;
+        match (self.read(folder)?, command) {
+            (text, None) => Ok(text.map(Password::Text)),
+            (Some(_), Some(words)) => Err(words.problem(format!("`{key}` is given in more than one way; keep one"))),
+            (None, Some(words)) => match PasswordCommand::new(words.get_ref(), folder) {
+                Some(command) => Ok(Some(Password::Command(command))),
+                None => Err(words.problem(format!("`{key}_command` must list a program and its arguments"))),
+            },
+        }
+    }
+
     pub fn read(&self, folder: &Path) -> Result<Option<Secret>, Problem> {
         let key = self.key;
         let twice = || format!("`{key}` is given in more than one way; keep one");

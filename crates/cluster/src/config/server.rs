@@ -14,6 +14,23 @@ pub enum LogFormat {
     Json,
 }
 
+/// What is asked of clients that log in with a password, once `tls_client_ca` is set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ClientCert {
+    /// A certificate whose common name is the user's name.
+    VerifyFull,
+    /// Any certificate that the authority has signed.
+    VerifyCa,
+    Optional,
+}
+
+impl ClientCert {
+    pub fn name(self) -> &'static str {
+        ["verify-full", "verify-ca", "optional"][self as usize]
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "one [server] section, in single brackets")]
 pub struct ServerConfig {
@@ -25,6 +42,9 @@ pub struct ServerConfig {
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     pub tls_required: bool,
+    pub tls_client_ca: Option<PathBuf>,
+    pub tls_client_crl: Option<PathBuf>,
+    pub tls_client_cert: Option<ClientCert>,
     #[serde(deserialize_with = "some_address")]
     pub metrics_listen: Option<SocketAddr>,
     pub log_format: LogFormat,
@@ -75,6 +95,9 @@ impl Default for ServerConfig {
             tls_cert: None,
             tls_key: None,
             tls_required: false,
+            tls_client_ca: None,
+            tls_client_crl: None,
+            tls_client_cert: None,
             metrics_listen: None,
             log_format: LogFormat::Text,
             log_level: tracing::Level::INFO,
@@ -105,10 +128,19 @@ impl ServerConfig {
         if self.tls_required && self.tls_cert.is_none() {
             return Err("[server] has `tls_required` but no certificate; add `tls_cert` and `tls_key`");
         }
+        if self.tls_client_ca.is_some() {
+            if self.tls_cert.is_none() {
+                return Err("[server] has `tls_client_ca` but no certificate; add `tls_cert` and `tls_key`");
+            }
+            self.tls_client_cert.get_or_insert(ClientCert::VerifyFull);
+        } else if self.tls_client_cert.is_some() || self.tls_client_crl.is_some() {
+            return Err("[server] has `tls_client_cert` or `tls_client_crl` but no authority; add `tls_client_ca`");
+        }
         if self.metrics_listen == Some(self.listen) && self.listen.port() != 0 {
             return Err("[server] has the same address for `listen` and `metrics_listen`; give each its own port");
         }
-        for path in [&mut self.tls_cert, &mut self.tls_key].into_iter().flatten() {
+        let paths = [&mut self.tls_cert, &mut self.tls_key, &mut self.tls_client_ca, &mut self.tls_client_crl];
+        for path in paths.into_iter().flatten() {
             *path = folder.join(&path);
         }
         Ok(self)

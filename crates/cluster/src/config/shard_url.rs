@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::{Login, Secret};
+use super::{Login, Password};
 
 const DEFAULT_PORT: u16 = 5432;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -30,6 +30,15 @@ const SSL_MODES: [(&str, SslMode); 6] = [
     ("verify-ca", SslMode::VerifyCa),
     ("verify-full", SslMode::VerifyFull),
 ];
+
+/// Whether a SCRAM login is tied to the certificate that the server showed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ChannelBinding {
+    Disable,
+    #[default]
+    Prefer,
+    Require,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Host {
@@ -60,6 +69,7 @@ pub struct ShardUrl {
     pub login: Login,
     pub database: String,
     pub ssl_mode: SslMode,
+    pub channel_binding: ChannelBinding,
     /// `None` stands for the system's certificates.
     pub ssl_root_cert: Option<PathBuf>,
     pub ssl_cert: Option<PathBuf>,
@@ -76,6 +86,7 @@ struct Parts {
     password: String,
     database: String,
     ssl_mode: Option<SslMode>,
+    channel_binding: ChannelBinding,
     ssl_root_cert: Option<String>,
     ssl_cert: Option<String>,
     ssl_key: Option<String>,
@@ -97,15 +108,19 @@ impl ShardUrl {
         if system_roots && ssl_mode != SslMode::VerifyFull {
             return Err("sslrootcert=system proves nothing without the host's name; use sslmode=verify-full".into());
         }
+        if parts.channel_binding == ChannelBinding::Require && ssl_mode < SslMode::Prefer {
+            return Err("channel_binding=require needs TLS; use sslmode=require or stricter".into());
+        }
         let path = |name: String| std::path::absolute(folder.join(&name)).unwrap_or_else(|_| name.into());
         Ok(Self {
             hosts: parts.hosts()?,
             database: if parts.database.is_empty() { parts.user.clone() } else { parts.database },
             login: Login {
                 role: parts.user,
-                password: (!parts.password.is_empty()).then(|| Secret::new(parts.password)),
+                password: (!parts.password.is_empty()).then(|| Password::text(parts.password)),
             },
             ssl_mode,
+            channel_binding: parts.channel_binding,
             ssl_root_cert: parts.ssl_root_cert.filter(|_| !system_roots).map(path),
             ssl_cert: parts.ssl_cert.map(path),
             ssl_key: parts.ssl_key.map(path),
@@ -121,8 +136,14 @@ impl ShardUrl {
     pub fn without_password(&self) -> String {
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
         let mode = SSL_MODES.iter().find(|(_, mode)| *mode == self.ssl_mode && *mode != SslMode::Prefer);
+        let binding = match self.channel_binding {
+            ChannelBinding::Disable => Some("disable"),
+            ChannelBinding::Prefer => None,
+            ChannelBinding::Require => Some("require"),
+        };
         let parameters = [
             ("sslmode", mode.map(|(name, _)| name.to_string())),
+            ("channel_binding", binding.map(String::from)),
             ("sslrootcert", path(&self.ssl_root_cert)),
             ("sslcert", path(&self.ssl_cert)),
             ("sslkey", path(&self.ssl_key)),
@@ -203,16 +224,20 @@ impl Parts {
                 })?;
                 self.ssl_mode = Some(*mode);
             }
+            ("channel_binding", "disable") => self.channel_binding = ChannelBinding::Disable,
+            ("channel_binding", "prefer") => self.channel_binding = ChannelBinding::Prefer,
+            ("channel_binding", "require") => self.channel_binding = ChannelBinding::Require,
             // These ask for what the router does anyway; each client brings its own application name.
             ("target_session_attrs", "any" | "read-write" | "primary")
-            | ("channel_binding" | "gssencmode", "disable" | "prefer")
+            | ("gssencmode", "disable" | "prefer")
             | ("application_name", _) => {}
             ("connect_timeout", _) => return Err("set `connect_timeout_ms` in [server], not in a shard URL".into()),
             ("target_session_attrs" | "channel_binding" | "gssencmode", _) => {
                 return Err(format!("this value of {key} is not supported in a shard URL; remove it"));
             }
             _ => {
-                let known = "host, port, user, password, dbname, options, sslmode, sslrootcert, sslcert, sslkey";
+                let known = "host, port, user, password, dbname, options, sslmode, sslrootcert, sslcert, sslkey, \
+                             channel_binding";
                 return Err(format!("this shard URL has an unknown parameter; use only {known}"));
             }
         }

@@ -91,6 +91,15 @@ fn errors_give_the_line_and_the_fix_but_no_password() {
             "'text'\n[[colos]]\ndatabase='dbos'\nname='shard_key'\nhash_part='('",
             ":17: `hash_part` is not",
         ),
+        (
+            "reference_tables = [\"plans\"]",
+            "auth_query = 'SELECT $1'",
+            ":8: `auth_query` needs `postgres_roles = true`",
+        ),
+        ("reference_tables = [\"plans\"]", "shard_password_command = []", ":8: `shard_password_command` must list"),
+        ("reference_tables = [\"plans\"]", "shard_password_command = 'echo hunter2'", ":8: expected a list"),
+        ("password = \"hunter2\"", "certificate = true", ":2: this user has `certificate`, so [server] needs"),
+        ("db1/dbos", "db1/dbos?sslmode=disable&channel_binding=require", ":7: channel_binding=require needs TLS"),
         ("database = \"dbos\"", "database = \"dbo\"", ":11: there is no [[databases]] entry named \"dbo\""),
         ("column =", "name = 'plans'\ncolumn =", ":13: this table is also in `reference_tables`"),
         ("varchar", "float", ":13: a shard key cannot have the type \"float\"; use varchar"),
@@ -112,13 +121,13 @@ fn a_password_file_is_found_beside_the_config_and_loses_its_line_end() {
     std::fs::write(folder.path().join("password"), "from a file \r\n").unwrap();
     let text = GOOD.replace("password = \"hunter2\"", "password_file = 'password'");
     let config = Config::parse(&text, &folder.path().join("router.toml")).unwrap();
-    assert_eq!(config.users[0].password.expose(), "from a file ");
+    assert_eq!(config.users[0].password, Some(Secret::new("from a file ")));
 }
 
 #[test]
 fn urls_are_read_as_libpq_reads_them() {
     let several = url("postgresql://a%40b:p%2Fw@one,[::1]:6000/my%20db?sslmode=verify-ca&sslrootcert=ca.pem");
-    assert_eq!(several.login, Login { role: "a@b".into(), password: Some(Secret::new("p/w")) });
+    assert_eq!(several.login, Login { role: "a@b".into(), password: Some(Password::text("p/w")) });
     let printed = "postgres://a%40b@one:5432,[::1]:6000/my%20db?sslmode=verify-ca&sslrootcert=/etc/ca.pem";
     assert_eq!(several.without_password(), printed);
 

@@ -60,8 +60,9 @@ async fn poll_until_primary(shard: &Shard, position: usize) -> Result<()> {
         // A standby rejects every query if the database's default is `SERIALIZABLE`.
         ("default_transaction_isolation".to_owned(), "read committed".to_owned()),
     ];
-    let log_in = |stream, route| dial::log_in(stream, route, endpoint, &endpoint.url.login, &startup);
-    let mut connection = endpoint.connect_to_host(host, log_in).await?;
+    let login = &endpoint.url.login;
+    let log_in = |stream, route, credential| dial::log_in(stream, route, credential, endpoint, &login.role, &startup);
+    let mut connection = endpoint.connect_to_host(host, login, log_in).await?;
     while endpoint.other_host(position).is_some() {
         let ask = async {
             if connection.text("SELECT pg_catalog.pg_is_in_recovery()").await? == "f" {

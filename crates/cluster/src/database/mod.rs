@@ -5,6 +5,8 @@ pub mod failover_monitor;
 mod live_backends;
 pub mod prepared_topology;
 mod probe;
+mod role_settings;
+pub mod roles;
 mod watch;
 
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use tokio::sync::Notify;
 use self::catalogs::CatalogVersion;
 pub use self::live_backends::{BACKEND_LOCK_CLASS, ask_for_live_backends};
 use self::prepared_topology::PreparedTopology;
+use self::roles::Roles;
 use self::watch::RouterRegistration;
 use super::load_catalog;
 use super::store::mismatch;
@@ -31,6 +34,7 @@ use shardwire_catalog::Catalog;
 
 pub struct Database {
     name: String,
+    pub roles: Roles,
     config: ArcSwap<DatabaseConfig>,
     server: ArcSwap<ServerConfig>,
     topology: ArcSwap<Topology>,
@@ -79,6 +83,7 @@ impl Database {
         }
         let database = Arc::new(Self {
             name: config.name.clone(),
+            roles: Roles::default(),
             config: ArcSwap::from_pointee(config.clone()),
             server: ArcSwap::from_pointee(server.clone()),
             topology: ArcSwap::from_pointee(topology),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::live_backends::LiveBackends;
-use super::{Database, failover_monitor};
+use super::{Database, failover_monitor, role_settings};
 use crate::config::Host;
 use crate::control::{ControlSession, not_writable};
 use crate::shard::retired;
@@ -62,6 +62,7 @@ pub async fn run(database: Weak<Database>, shard: Arc<Shard>) {
     tokio::select! {
         () = probe.run(database) => {}
         never = failover_monitor::run(&shard) => never,
+        never = role_settings::run(&shard) => never,
     }
 }
 

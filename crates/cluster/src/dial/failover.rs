@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock, Weak};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{DialRoute, Endpoint, Stream, failed};
-use crate::config::{Host, ShardUrl};
+use super::{Credential, DialRoute, Endpoint, Stream, failed};
+use crate::config::{Host, Login, ShardUrl};
 use shardwire_base::error::Result;
 
 /// A WAL file's name starts with its timeline, in eight hexadecimal digits.
@@ -92,11 +92,16 @@ impl Endpoint {
     }
 
     /// Connects to this host, whether or not it is the primary.
-    pub async fn connect_to_host<T, F>(&self, host: &Host, start: impl Fn(Stream, DialRoute) -> F) -> Result<T>
+    pub async fn connect_to_host<T, F>(
+        &self,
+        host: &Host,
+        login: &Login,
+        start: impl Fn(Stream, DialRoute, Credential) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        self.in_time(self.connect_to(host, &start)).await
+        self.in_time(self.connect_to(host, login, &start)).await
     }
 
     /// Makes a writable host the primary, if it was promoted after the present one.

@@ -7,8 +7,9 @@ use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{DialRoute, Endpoint, Opened, Stream, failed};
-use crate::config::Login;
+use super::scram::{Binding, Exchange};
+use super::{Credential, DialRoute, Endpoint, Opened, Stream, failed};
+use crate::config::ChannelBinding;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::wire::{Reader, put_frame, utf8};
 
@@ -52,19 +53,20 @@ impl Canceller {
 pub async fn log_in(
     mut stream: Stream,
     route: DialRoute,
+    credential: Credential,
     endpoint: &Endpoint,
-    login: &Login,
+    role: &str,
     startup: &[(String, String)],
 ) -> Result<Dialed> {
     let url = &endpoint.url;
-    let parameters = [("user", login.role.as_str()), ("database", &url.database)]
+    let parameters = [("user", role), ("database", &url.database)]
         .into_iter()
         .chain(url.options.as_deref().map(|options| ("options", options)))
         .chain(startup.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     let mut out = BytesMut::new();
     frontend::startup_message(parameters, &mut out).map_err(failed)?;
     send(&mut stream, &out).await?;
-    authenticate(&mut stream, login).await?;
+    authenticate(&mut stream, role, &credential, url.channel_binding).await?;
 
     let (mut parameters, mut key) = (Vec::new(), Vec::new());
     loop {
@@ -110,35 +112,51 @@ impl Opened for Dialed {
     }
 }
 
-async fn authenticate(stream: &mut Stream, login: &Login) -> Result<()> {
-    let password = || match &login.password {
-        Some(password) => Ok(password.expose().as_bytes()),
-        None => Err(failed(format!("the server wants a password for role {:?}, and the config has none", login.role))),
+async fn authenticate(stream: &mut Stream, role: &str, credential: &Credential, wish: ChannelBinding) -> Result<()> {
+    let missing = || failed(format!("the server wants a password for role {role:?}, and the config has none"));
+    let password = || match credential {
+        Credential::Password(password) => Ok(password.expose().as_bytes()),
+        Credential::Keys(_) => Err(failed(format!(
+            "the server wants the password of role {role:?} itself; give it scram-sha-256 in pg_hba.conf"
+        ))),
+        Credential::None => Err(missing()),
     };
-    let mut scram = None;
+    let unbound =
+        || failed("the server offers no SCRAM login with channel binding, which channel_binding=require needs");
+    let (mut scram, mut owes_binding) = (None, wish == ChannelBinding::Require);
     loop {
         let (b'R', body) = receive(stream).await? else { return Err(failed("the server broke off the login")) };
         let mut body = Reader(&body);
         let mut out = BytesMut::new();
         match (body.u32()?, &mut scram) {
+            (0 | 3 | 5, None) if owes_binding => return Err(unbound()),
             // `AuthenticationOk` is not accepted during SCRAM: the server has to prove that it knows the password too.
             (0, None) => return Ok(()),
             (3, None) => frontend::password_message(password()?, &mut out).map_err(failed)?,
             (5, None) => {
-                let hash = md5_hash(login.role.as_bytes(), password()?, body.u32()?.to_be_bytes());
+                let hash = md5_hash(role.as_bytes(), password()?, body.u32()?.to_be_bytes());
                 frontend::password_message(hash.as_bytes(), &mut out).map_err(failed)?;
             }
             (10, None) => {
-                let exchange = scram.insert(sasl::ScramSha256::new(password()?, sasl::ChannelBinding::unsupported()));
-                frontend::sasl_initial_response(sasl::SCRAM_SHA_256, exchange.message(), &mut out).map_err(failed)?;
+                let is_offered =
+                    body.0.split(|&byte| byte == 0).any(|name| name == sasl::SCRAM_SHA_256_PLUS.as_bytes());
+                let binding = match stream.certificate_hash().filter(|_| wish != ChannelBinding::Disable) {
+                    Some(hash) if is_offered => Binding::ToCertificate(hash),
+                    _ if owes_binding => return Err(unbound()),
+                    Some(_) => Binding::NotOffered,
+                    None => Binding::Unsupported,
+                };
+                let mechanism = binding.mechanism();
+                let exchange = scram.insert(Exchange::start(credential, binding).ok_or_else(missing)?);
+                frontend::sasl_initial_response(mechanism, exchange.message(), &mut out).map_err(failed)?;
             }
             (11, Some(exchange)) => {
-                exchange.update(body.0).map_err(failed)?;
+                exchange.answer(body.0)?;
                 put_frame(&mut out, b'p', |out| out.put_slice(exchange.message()));
             }
             (12, Some(exchange)) => {
-                exchange.finish(body.0).map_err(failed)?;
-                scram = None;
+                exchange.finish(body.0)?;
+                (scram, owes_binding) = (None, false);
             }
             _ => return Err(failed("the server asks for a login other than trust, password, MD5 and SCRAM")),
         }

@@ -1,7 +1,9 @@
 //! Reaches the writable server among a shard's hosts. Every attempt has a time limit.
 
+mod channel_binding;
 mod failover;
 mod login;
+mod scram;
 mod stream;
 mod tls;
 
@@ -9,7 +11,7 @@ use std::cmp::Reverse;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,11 +19,13 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
+pub use self::channel_binding::certificate_hash;
 pub use self::failover::Opened;
 use self::failover::{Current, Primary};
 pub use self::login::{Canceller, Dialed, log_in};
-pub use self::stream::Stream;
-use crate::config::{Host, ShardUrl, SslMode};
+pub use self::scram::{Credential, ScramKeys};
+pub use self::stream::{Negotiated, Stream};
+use crate::config::{Host, Login, ShardUrl, SslMode};
 use crate::workers::BatchedTcp;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -48,6 +52,11 @@ fn failed(cause: impl std::fmt::Display) -> Error {
     Error::new(sqlstate::SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION, cause.to_string())
 }
 
+/// Whether the server turned the role or its password down.
+pub(crate) fn is_refused_login(error: &Error) -> bool {
+    error.code().starts_with("28")
+}
+
 impl Endpoint {
     pub fn new(url: ShardUrl, connect_timeout: Duration) -> Result<Self> {
         let tls =
@@ -61,15 +70,19 @@ impl Endpoint {
     }
 
     /// Tries the hosts until `start` succeeds on a new socket to one, beginning with the host that last worked.
-    pub async fn connect<T: Opened, F>(&self, start: impl Fn(Stream, DialRoute) -> F) -> Result<T>
+    pub async fn connect<T: Opened, F>(
+        &self,
+        login: &Login,
+        start: impl Fn(Stream, DialRoute, Credential) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let (hosts, start) = (&self.url.hosts, &start);
         if let [only] = &hosts[..] {
-            return self.in_time(self.connect_to(only, start)).await;
+            return self.in_time(self.connect_to(only, login, start)).await;
         }
-        let attempt = async |position: usize| (position, self.try_host(position, start).await);
+        let attempt = async |position: usize| (position, self.try_host(position, login, start).await);
         let (mut causes, mut is_full) = (Vec::new(), false);
         let mut judge = |(position, outcome): (usize, Result<(Primary, T)>)| {
             let accepted = outcome.and_then(|(found, connection)| self.current.accept(found).map(|()| connection));
@@ -101,13 +114,14 @@ impl Endpoint {
     async fn try_host<T: Opened, F>(
         &self,
         position: usize,
-        start: &impl Fn(Stream, DialRoute) -> F,
+        login: &Login,
+        start: &impl Fn(Stream, DialRoute, Credential) -> F,
     ) -> Result<(Primary, T)>
     where
         F: Future<Output = Result<T>>,
     {
         let open = async {
-            let mut connection = self.connect_to(&self.url.hosts[position], start).await?;
+            let mut connection = self.connect_to(&self.url.hosts[position], login, start).await?;
             Ok((Primary::at(position, &mut connection).await?, connection))
         };
         self.in_time(open).await
@@ -118,13 +132,42 @@ impl Endpoint {
         outcome.unwrap_or_else(|_| Err(failed(format!("no answer within {:?}", self.connect_timeout))))
     }
 
-    async fn connect_to<T, F>(&self, host: &Host, start: &impl Fn(Stream, DialRoute) -> F) -> Result<T>
+    /// Tries once more if the login is refused and there is a newer password, since a token may have expired.
+    async fn connect_to<T, F>(
+        &self,
+        host: &Host,
+        login: &Login,
+        start: &impl Fn(Stream, DialRoute, Credential) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let (began, mut refused) = (Instant::now(), None::<(Credential, Error)>);
+        loop {
+            let is_retry = refused.is_some();
+            let credential = login.credential(host, is_retry.then_some(began)).await?;
+            if let Some((_, error)) = refused.take_if(|(tried, _)| *tried == credential) {
+                return Err(error);
+            }
+            match self.open_socket(host, &credential, start).await {
+                Err(error) if is_refused_login(&error) && !is_retry => refused = Some((credential, error)),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn open_socket<T, F>(
+        &self,
+        host: &Host,
+        credential: &Credential,
+        start: &impl Fn(Stream, DialRoute, Credential) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         if let Some(path) = host.socket_path() {
             let route = DialRoute::Unix(path);
-            return start(route.open().await?, route).await;
+            return start(route.open().await?, route, credential.clone()).await;
         }
         let socket = tcp((host.name.as_str(), host.port)).await?;
         let address = socket.peer_addr().map_err(failed)?;
@@ -137,9 +180,11 @@ impl Endpoint {
             SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => (encrypted, None),
         };
         let (outcome, second) = match (first.negotiate(socket).await, second) {
-            (Ok(stream @ Stream::Tcp(_)), Some(plain @ DialRoute::Tcp(_))) => return start(stream, plain).await,
+            (Ok(stream @ Stream::Tcp(_)), Some(plain @ DialRoute::Tcp(_))) => {
+                return start(stream, plain, credential.clone()).await;
+            }
             (Ok(stream), second) => match first.demand(stream) {
-                Ok(stream) => (start(stream, first).await, second),
+                Ok(stream) => (start(stream, first, credential.clone()).await, second),
                 Err(error) => return Err(error),
             },
             // libpq would go on in plain text here, which would hide that the server's TLS cannot be used.
@@ -147,7 +192,7 @@ impl Endpoint {
         };
         match (outcome, second) {
             (Err(error), Some(second)) if error.code() == sqlstate::INVALID_AUTHORIZATION_SPECIFICATION => {
-                start(second.open().await.map_err(|_| error)?, second).await
+                start(second.open().await.map_err(|_| error)?, second, credential.clone()).await
             }
             (outcome, _) => outcome,
         }

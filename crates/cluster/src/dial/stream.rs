@@ -1,11 +1,14 @@
 //! A socket to a shard, of whichever kind.
 
+use std::convert::Infallible;
+use std::future::{Ready, ready};
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
+use tokio_postgres::tls;
 use tokio_rustls::client::TlsStream;
 
 use crate::workers::{BatchedTcp, Migrate};
@@ -14,6 +17,33 @@ pub enum Stream {
     Tcp(BatchedTcp),
     Unix(UnixStream),
     Tls(Box<TlsStream<BatchedTcp>>),
+}
+
+impl Stream {
+    /// What a login on this stream can be bound to.
+    pub fn certificate_hash(&self) -> Option<Vec<u8>> {
+        let Self::Tls(stream) = self else { return None };
+        super::certificate_hash(stream.get_ref().1.peer_certificates()?.first()?)
+    }
+}
+
+/// Hands tokio-postgres a stream whose TLS is settled already, so that it can still bind its login to the certificate.
+pub struct Negotiated;
+
+impl tls::TlsConnect<Stream> for Negotiated {
+    type Stream = Stream;
+    type Error = Infallible;
+    type Future = Ready<Result<Stream, Infallible>>;
+
+    fn connect(self, stream: Stream) -> Self::Future {
+        ready(Ok(stream))
+    }
+}
+
+impl tls::TlsStream for Stream {
+    fn channel_binding(&self) -> tls::ChannelBinding {
+        self.certificate_hash().map_or_else(tls::ChannelBinding::none, tls::ChannelBinding::tls_server_end_point)
+    }
 }
 
 macro_rules! forward {

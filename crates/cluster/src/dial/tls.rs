@@ -11,7 +11,7 @@ use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio_rustls::{TlsConnector, rustls};
 
-use crate::config::{ShardUrl, SslMode};
+use crate::config::{ChannelBinding, ShardUrl, SslMode};
 
 /// Signature schemes that the `ring` crate cannot verify: P-521, Ed448, and RSA keys that are restricted to PSS.
 const UNVERIFIABLE_SCHEMES: [u16; 5] = [0x0603, 0x0808, 0x0809, 0x080a, 0x080b];
@@ -25,6 +25,7 @@ pub fn connector(url: &ShardUrl) -> Result<TlsConnector, String> {
         None => (url.ssl_mode >= SslMode::VerifyCa).then(|| rustls_native_certs::load_native_certs().certs),
     };
     let verifier = CertificateVerifier {
+        checks_signature: trusted.is_some() || url.channel_binding == ChannelBinding::Require,
         trust: trusted.map(Trust::new),
         checks_name: url.ssl_mode == SslMode::VerifyFull,
         algorithms: provider.signature_verification_algorithms,
@@ -68,9 +69,11 @@ impl Trust {
 
 #[derive(Debug)]
 struct CertificateVerifier {
-    /// `None` encrypts without asking who the server is. Any certificate will do then, so a signature by its key
-    /// would prove nothing and is not checked either, which lets every kind of key and certificate through.
+    /// `None` encrypts without asking who the server is.
     trust: Option<Trust>,
+    /// Whether the server must prove that it has the certificate's key. That tells nothing unless the certificate is
+    /// trusted or a login must be bound to it, and skipping it lets every kind of key and certificate through.
+    checks_signature: bool,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -103,7 +106,7 @@ impl ServerCertVerifier for CertificateVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.trust.is_none() {
+        if !self.checks_signature {
             return Ok(HandshakeSignatureValid::assertion());
         }
         crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
@@ -115,7 +118,7 @@ impl ServerCertVerifier for CertificateVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.trust.is_none() {
+        if !self.checks_signature {
             return Ok(HandshakeSignatureValid::assertion());
         }
         crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
@@ -123,7 +126,7 @@ impl ServerCertVerifier for CertificateVerifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         let mut schemes = self.algorithms.supported_schemes();
-        if self.trust.is_none() {
+        if !self.checks_signature {
             schemes.extend(UNVERIFIABLE_SCHEMES.map(SignatureScheme::from));
         }
         schemes

@@ -65,6 +65,16 @@ impl Pools {
         self.all().iter().for_each(|(_, pool)| pool.discard());
     }
 
+    /// The same for the pools of some roles. `None` is the role in the shard's URL.
+    pub(crate) fn discard_where(&self, is_meant: impl Fn(Option<&str>) -> bool) {
+        self.all().iter().filter(|(role, _)| is_meant(role.as_deref())).for_each(|(_, pool)| pool.discard());
+    }
+
+    /// Closes the pools of Postgres's own roles whose clients have all left.
+    pub(crate) fn close_abandoned(&self) {
+        self.others.lock().retain(|login, _| !login.is_abandoned());
+    }
+
     /// Like [`Self::discard_all`], and also fails every statement that waits for this shard's replies.
     pub fn sever_all(&self) {
         for (_, pool) in self.all() {
@@ -76,7 +86,7 @@ impl Pools {
     /// Applies a new pool size, and closes the pools of logins that no user has any more.
     pub fn fit(&self, config: &DatabaseConfig) {
         let mut others = self.others.lock();
-        others.retain(|login, _| config.logins.contains(login));
+        others.retain(|login, _| login.is_pass_through() || config.logins.contains(login));
         std::iter::once(&self.owner).chain(others.values()).for_each(|pools| pools.main.resize(config.pool_size));
     }
 

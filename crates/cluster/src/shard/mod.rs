@@ -2,6 +2,7 @@
 
 mod control_pool;
 mod gate;
+mod login;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use self::gate::GateSession;
 use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::connection::{self, Connection};
 use crate::control::{self, ControlSession};
-use crate::dial::{self, Dialed, Endpoint};
+use crate::dial::{Dialed, Endpoint};
 use crate::pool::{Lane, Pool, Pools};
 use crate::store::ShardIdentity;
 use crate::target::{ServerRole, Target};
@@ -154,21 +155,6 @@ impl Shard {
         match role {
             ServerRole::Primary => self.pools.get(login, lane),
         }
-    }
-
-    /// A logged-in, idle stream to the primary. `None` logs in as the URL says.
-    pub async fn dial(&self, login: Option<&Login>, startup: &[(String, String)]) -> Result<Dialed> {
-        self.fail_if_hung()?;
-        let open = |endpoint: Arc<Endpoint>| async move {
-            let endpoint = &*endpoint;
-            let start = |stream, route| async move {
-                let role = login.unwrap_or(&endpoint.url.login);
-                let mut dialed = dial::log_in(stream, route, endpoint, role, startup).await?;
-                if self.identify(&mut dialed, login).await? { Err(retired()) } else { Ok(dialed) }
-            };
-            endpoint.connect(start).await
-        };
-        self.open_on_primary(open).await
     }
 
     /// Runs `open`, and starts again if a failover happens meanwhile, since the former primary may never answer.

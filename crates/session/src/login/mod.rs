@@ -1,13 +1,16 @@
-//! From a new socket to a known user: TLS, the startup message and SCRAM-SHA-256.
+//! From a new socket to a known user: TLS, the startup message, and SCRAM-SHA-256 or a client certificate.
 //!
 //! A wrong password and an unknown user look the same. Nothing here has a time limit: the caller sets one.
 
 mod handshake;
+pub(crate) mod new_password;
+mod roles;
 mod scram;
 mod verifiers;
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use bytes::BytesMut;
 use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, Startup};
@@ -15,12 +18,15 @@ use pgwire::tokio::server::MaybeTls;
 use tokio::net::TcpStream;
 
 use self::handshake::{Handshake, LoginFailure, Opening};
+use self::roles::Candidate;
+pub use self::roles::RoleLogin;
 use self::scram::Exchange;
-use self::verifiers::Verifiers;
-use super::tls::Tls;
+use self::verifiers::{ScramVerifier, Verifiers};
+use super::service::Service;
+use super::tls::{self, Tls};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_cluster::config::Config;
+use shardwire_cluster::config::{ClientCert, Config};
 
 const NEWEST_MINOR_VERSION: u16 = 2;
 const PROTOCOL_OPTION_PREFIX: &str = "_pq_.";
@@ -29,7 +35,7 @@ const PROTOCOL_OPTION_PREFIX: &str = "_pq_.";
 pub struct Authenticator {
     verifiers: Verifiers,
     tls: Option<Tls>,
-    tls_required: bool,
+    config: Config,
 }
 
 pub enum StartupOutcome {
@@ -48,23 +54,38 @@ pub struct AuthenticatedClient {
     pub unread: BytesMut,
     pub user: String,
     pub database: String,
+    /// Set if the user is one of Postgres's own roles, and not in the config.
+    pub role: Option<RoleLogin>,
     /// The startup message's other parameters, `options` among them.
     pub parameters: Vec<(String, String)>,
     pub address: SocketAddr,
+}
+
+struct Identified {
+    user: String,
+    database: String,
+    role: Option<RoleLogin>,
 }
 
 impl Authenticator {
     pub fn new(config: &Config) -> Result<Self> {
         let server = &config.server;
         let files = server.tls_cert.as_deref().zip(server.tls_key.as_deref());
+        let passwords =
+            config.users.iter().filter_map(|user| Some((user.name.as_str(), user.password.as_ref()?.expose())));
         Ok(Self {
-            verifiers: Verifiers::new(config.users.iter().map(|user| (user.name.as_str(), user.password.expose())))?,
-            tls: files.map(|(cert, key)| Tls::load(cert, key)).transpose()?,
-            tls_required: server.tls_required,
+            verifiers: Verifiers::new(passwords)?,
+            tls: files.map(|(cert, key)| Tls::load(cert, key, server)).transpose()?,
+            config: config.clone(),
         })
     }
 
-    pub async fn greet(&self, socket: TcpStream) -> io::Result<StartupOutcome> {
+    /// `service` finds a database by its name.
+    pub async fn greet(
+        &self,
+        socket: TcpStream,
+        service: impl Fn(&str) -> Option<Arc<Service>>,
+    ) -> io::Result<StartupOutcome> {
         let address = socket.peer_addr()?;
         let mut handshake = Handshake::negotiate(socket, self.tls.as_ref().map(|tls| &tls.acceptor)).await?;
 
@@ -74,18 +95,18 @@ impl Authenticator {
                 return Ok(StartupOutcome::Cancel { pid: request.pid, secret: request.secret_key.to_bytes().to_vec() });
             }
             Ok(Opening::Startup(mut startup)) => {
-                self.admit(&mut handshake, &mut startup).await.map(|user| (user, startup.parameters))
+                self.admit(&mut handshake, &mut startup, service).await.map(|client| (client, startup.parameters))
             }
             Err(stop) => Err(stop),
         };
         match admitted {
-            Ok((user, mut parameters)) => {
-                let database = parameters.remove("database").filter(|name| !name.is_empty());
+            Ok((Identified { user, database, role }, parameters)) => {
                 Ok(StartupOutcome::Client(Box::new(AuthenticatedClient {
                     stream: handshake.stream,
                     unread: handshake.unread,
-                    database: database.unwrap_or_else(|| user.clone()),
+                    database,
                     user,
+                    role,
                     parameters: parameters.into_iter().collect(),
                     address,
                 })))
@@ -99,8 +120,13 @@ impl Authenticator {
         }
     }
 
-    /// Returns the user's name, which it takes out of the startup message along with the protocol's own options.
-    async fn admit(&self, handshake: &mut Handshake, startup: &mut Startup) -> Result<String, LoginFailure> {
+    /// Takes the names of the user and the database out of the startup message, along with the protocol's own options.
+    async fn admit(
+        &self,
+        handshake: &mut Handshake,
+        startup: &mut Startup,
+        service: impl Fn(&str) -> Option<Arc<Service>>,
+    ) -> Result<Identified, LoginFailure> {
         if let Some(counter_offer) = negotiate(startup) {
             handshake.queue(&counter_offer)?;
         }
@@ -111,41 +137,96 @@ impl Authenticator {
             )));
         };
         let tls = self.tls.as_ref().filter(|_| matches!(handshake.stream, MaybeTls::Tls(_)));
-        if self.tls_required && tls.is_none() {
+        if self.config.server.tls_required && tls.is_none() {
             let error = Error::new(
                 sqlstate::INVALID_AUTHORIZATION_SPECIFICATION,
                 "this server accepts only connections that use TLS",
             );
             return Err(LoginFailure::Rejected(error.with_hint("Connect with sslmode=require or stricter.")));
         }
-        self.check_password(handshake, &user, tls).await?;
+        let database = startup.parameters.remove("database").filter(|name| !name.is_empty());
+        let database = database.unwrap_or_else(|| user.clone());
+        let is_certified = self.check_certificate(&handshake.stream, &user).map_err(LoginFailure::Rejected)?;
+        let role = match (self.config.user(&user), self.source_of_roles(&database)) {
+            (Some(listed), _) if listed.password.is_none() && is_certified => None,
+            (None, Some((source, auth_query))) => {
+                let starting = || Error::new(sqlstate::CANNOT_CONNECT_NOW, "the database is starting up");
+                let service = service(source).ok_or_else(starting).map_err(LoginFailure::Rejected)?;
+                Some(check_role(handshake, &user, tls, &service, auth_query).await?)
+            }
+            _ => check_password(handshake, &user, tls, self.verifiers.of(&user)).await.map(|_| None)?,
+        };
         handshake.queue(&Authentication::Ok)?;
         handshake.flush().await?;
-        Ok(user)
+        Ok(Identified { user, database, role })
     }
 
-    async fn check_password(
-        &self,
-        handshake: &mut Handshake,
-        user: &str,
-        tls: Option<&Tls>,
-    ) -> Result<(), LoginFailure> {
-        let certificate_hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
-        handshake.queue(&Authentication::SASL(scram::mechanisms(certificate_hash)))?;
+    /// The name and the `auth_query` of the database whose roles may log in. For a name that is not in the config, that
+    /// is the first one with such roles, which can then be told that the name does not exist.
+    fn source_of_roles(&self, asked: &str) -> Option<(&str, &str)> {
+        let candidates = self.config.database(asked).map_or(&self.config.databases[..], std::slice::from_ref);
+        candidates.iter().find_map(|database| Some((database.name.as_str(), database.auth_query.as_deref()?)))
+    }
 
-        let first = handshake.response().await?.into_sasl_initial_response()?;
-        let message = first.data.unwrap_or_default();
-        let exchange = Exchange::start(&first.auth_method, &message, certificate_hash, self.verifiers.of(user))
-            .map_err(LoginFailure::Rejected)?;
-        handshake.queue(&Authentication::SASLContinue(exchange.challenge.clone().into()))?;
-
-        let proof = handshake.response().await?.into_sasl_response()?;
-        let Some(signature) = exchange.finish(&proof.data).map_err(LoginFailure::Rejected)? else {
-            let message = format!("password authentication failed for user \"{user}\"");
-            return Err(LoginFailure::Rejected(Error::new(sqlstate::INVALID_PASSWORD, message)));
+    /// Returns whether the client showed a certificate in this user's name. TLS has checked its signature already.
+    fn check_certificate(&self, stream: &MaybeTls, user: &str) -> Result<bool> {
+        let certificate = match stream {
+            MaybeTls::Tls(stream) => stream.get_ref().1.peer_certificates().and_then(<[_]>::first),
+            _ => None,
         };
-        Ok(handshake.queue(&Authentication::SASLFinal(signature.into()))?)
+        let is_users =
+            certificate.and_then(|certificate| tls::common_name(certificate)).is_some_and(|name| name == user);
+        let message = match self.config.server.tls_client_cert {
+            Some(ClientCert::VerifyFull | ClientCert::VerifyCa) if certificate.is_none() => {
+                "connection requires a valid client certificate".to_owned()
+            }
+            Some(ClientCert::VerifyFull) if !is_users => {
+                format!("certificate authentication failed for user \"{user}\"")
+            }
+            _ => return Ok(is_users),
+        };
+        Err(Error::new(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, message))
     }
+}
+
+async fn check_role(
+    handshake: &mut Handshake,
+    user: &str,
+    tls: Option<&Tls>,
+    service: &Service,
+    auth_query: &str,
+) -> Result<RoleLogin, LoginFailure> {
+    let candidate = Candidate::look_up(&service.database, auth_query, user).await.map_err(LoginFailure::Rejected)?;
+    let proved = check_password(handshake, user, tls, candidate.verifier.clone()).await;
+    if let (Err(LoginFailure::Rejected(_)), Some(obstacle)) = (&proved, candidate.obstacle()) {
+        tracing::warn!(?user, "{obstacle}");
+    }
+    candidate.admit(&service.database, user, proved?).map_err(LoginFailure::Rejected)
+}
+
+/// Returns the key that the client's proof reveals.
+async fn check_password(
+    handshake: &mut Handshake,
+    user: &str,
+    tls: Option<&Tls>,
+    verifier: ScramVerifier,
+) -> Result<Vec<u8>, LoginFailure> {
+    let certificate_hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
+    handshake.queue(&Authentication::SASL(scram::mechanisms(certificate_hash)))?;
+
+    let first = handshake.response().await?.into_sasl_initial_response()?;
+    let message = first.data.unwrap_or_default();
+    let exchange =
+        Exchange::start(&first.auth_method, &message, certificate_hash, verifier).map_err(LoginFailure::Rejected)?;
+    handshake.queue(&Authentication::SASLContinue(exchange.challenge.clone().into()))?;
+
+    let proof = handshake.response().await?.into_sasl_response()?;
+    let Some(proved) = exchange.finish(&proof.data).map_err(LoginFailure::Rejected)? else {
+        let message = format!("password authentication failed for user \"{user}\"");
+        return Err(LoginFailure::Rejected(Error::new(sqlstate::INVALID_PASSWORD, message)));
+    };
+    handshake.queue(&Authentication::SASLFinal(proved.signature.into()))?;
+    Ok(proved.client_key)
 }
 
 /// Removes the protocol options, none of which is known here, and says so if the client asked for too much.

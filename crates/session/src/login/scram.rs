@@ -28,6 +28,12 @@ pub struct Exchange {
     expected: String,
 }
 
+pub struct Proved {
+    /// The server's own proof.
+    pub signature: String,
+    pub client_key: Vec<u8>,
+}
+
 impl Exchange {
     pub fn start(
         mechanism: &str,
@@ -65,8 +71,8 @@ impl Exchange {
         })
     }
 
-    /// Returns the server's own proof, or `None` if the password is wrong.
-    pub fn finish(self, message: &[u8]) -> Result<Option<String>> {
+    /// `None` if the password is wrong.
+    pub fn finish(self, message: &[u8]) -> Result<Option<Proved>> {
         let message = str::from_utf8(message).map_err(|_| malformed())?;
         let (signed, proof) = message.rsplit_once(",p=").ok_or_else(malformed)?;
         if !signed.strip_prefix(&self.expected).is_some_and(|rest| rest.is_empty() || rest.starts_with(',')) {
@@ -85,7 +91,7 @@ impl Exchange {
         let claimed = digest::digest(&digest::SHA256, &client_key);
         let is_proved = hmac::verify(&key(claimed.as_ref()), transcript.as_bytes(), signature.as_ref()).is_ok();
         let own_proof = hmac::sign(&key(&self.verifier.server_key), transcript.as_bytes());
-        Ok(is_proved.then(|| format!("v={}", STANDARD.encode(own_proof))))
+        Ok(is_proved.then(|| Proved { signature: format!("v={}", STANDARD.encode(own_proof)), client_key }))
     }
 }
 

@@ -50,18 +50,29 @@ impl Verifiers {
     }
 
     pub fn of(&self, user: &str) -> ScramVerifier {
-        // The decoy is made for known users too, so that both cases take the same time. No password hashes to its keys.
-        let decoy = ScramVerifier {
-            salt: salt_of(user, &self.seed),
-            iterations: self.iterations,
-            stored_key: [0; _],
-            server_key: [0; _],
-        };
+        // The decoy is made for known users too, so that both cases take the same time.
+        let decoy = ScramVerifier::decoy(user, &self.seed, self.iterations);
         self.by_user.get(user).unwrap_or(&decoy).clone()
     }
 }
 
 impl ScramVerifier {
+    /// No password hashes to its keys.
+    fn decoy(user: &str, seed: &hmac::Key, iterations: usize) -> Self {
+        Self { salt: salt_of(user, seed), iterations, stored_key: [0; _], server_key: [0; _] }
+    }
+
+    /// A decoy that is the same on every router with this secret, as a role's real verifier is.
+    pub fn decoy_from(secret: &str, user: &str) -> Self {
+        Self::decoy(user, &hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), SCRAM_ITERATIONS)
+    }
+
+    pub fn stored_form(&self) -> String {
+        let [salt, stored_key, server_key] =
+            [&self.salt[..], &self.stored_key, &self.server_key].map(|bytes| STANDARD.encode(bytes));
+        format!("{STORED_PREFIX}{}:{salt}${stored_key}:{server_key}", self.iterations)
+    }
+
     fn new(user: &str, password: &str, seed: &hmac::Key, iterations: usize) -> Result<Self> {
         let unusable = |what: &str| {
             Error::new(sqlstate::CONFIG_FILE_ERROR, format!("the password of user {user:?} is {what}"))
@@ -70,14 +81,14 @@ impl ScramVerifier {
         if password.starts_with(STORED_PREFIX) {
             return Self::parse(password).ok_or_else(|| unusable("not a well-formed SCRAM verifier"));
         }
-        if password.strip_prefix("md5").is_some_and(|hash| hash.len() == 32 && hex::decode(hash).is_ok()) {
+        if is_md5_hash(password) {
             return Err(unusable("an MD5 hash, which cannot check a SCRAM login"));
         }
         Self::derive(password, salt_of(user, seed), iterations)
             .ok_or_else(|| Error::internal("a SCRAM key has a wrong size"))
     }
 
-    fn derive(password: &str, salt: Vec<u8>, iterations: usize) -> Option<Self> {
+    pub fn derive(password: &str, salt: Vec<u8>, iterations: usize) -> Option<Self> {
         let salted = hmac::Key::new(hmac::HMAC_SHA256, &gen_salted_password(password, &salt, iterations));
         let stored_key = digest::digest(&digest::SHA256, hmac::sign(&salted, b"Client Key").as_ref());
         let server_key = hmac::sign(&salted, b"Server Key");
@@ -90,7 +101,7 @@ impl ScramVerifier {
     }
 
     /// Reads `SCRAM-SHA-256$iterations:salt$stored key:server key`.
-    fn parse(stored: &str) -> Option<Self> {
+    pub fn parse(stored: &str) -> Option<Self> {
         let (parameters, keys) = stored.strip_prefix(STORED_PREFIX)?.split_once('$')?;
         let (iterations, salt) = parameters.split_once(':')?;
         let (stored_key, server_key) = keys.split_once(':')?;
@@ -102,6 +113,10 @@ impl ScramVerifier {
             server_key: key(server_key)?,
         })
     }
+}
+
+pub fn is_md5_hash(password: &str) -> bool {
+    password.strip_prefix("md5").is_some_and(|hash| hash.len() == 32 && hex::decode(hash).is_ok())
 }
 
 fn salt_of(user: &str, seed: &hmac::Key) -> Vec<u8> {

@@ -2,6 +2,7 @@
 //! `currval` and `lastval`, and the lists of its statements and cursors. On its first shard, a transaction needs no time.
 
 use super::Session;
+use crate::login::new_password;
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::Parameter;
@@ -75,6 +76,13 @@ impl Session {
         arguments: &Arguments<'_>,
         running: Running,
     ) -> Result<Option<Box<Rewritten>>> {
+        if !route.describable
+            && running == Running::Planned
+            && let Some(source) = Box::pin(new_password::with_verifier(arguments.statement, &mut self.txn)).await?
+        {
+            let parameters = arguments.parameters.to_vec();
+            return Ok(Some(Box::new(Rewritten { source, parameters, adds_parameters: false, is_changed: true })));
+        }
         let (needs, shard) = (route.needs, running.shard());
         let is_off_clock = shard.is_none() || self.txn.clock().shard().is_some_and(|own| Some(own) != shard);
         let is_off_clock = is_off_clock && !route.only_settings;

@@ -14,6 +14,7 @@ use shardwire_cluster::control::SETTINGS;
 use shardwire_cluster::shard::Shard;
 use shardwire_cluster::target::ServerRole;
 use shardwire_cluster::topology::Topology;
+use shardwire_sql::quote;
 
 const SCAN: &str = "SELECT gid, owner::text, extract(epoch FROM clock_timestamp() - prepared)::float8, \
         owner = current_user OR current_setting('is_superuser')::bool \
@@ -62,7 +63,7 @@ impl PreparedPart {
         loop {
             let attempt = match &self.needs_role {
                 None => control.batch_execute(&statement).await.map_err(Error::from),
-                Some(role) => run_as(shard, logins.iter().find(|login| login.role == *role), &statement).await,
+                Some(role) => run_as(shard, role, logins, &statement).await,
             };
             match attempt {
                 Err(error) if error.code() == sqlstate::UNDEFINED_OBJECT => return Ok(()),
@@ -78,10 +79,12 @@ impl PreparedPart {
 }
 
 /// Runs the statement on a new connection, because every pooled one may be waiting for this transaction's locks.
-async fn run_as(shard: &Shard, login: Option<&Login>, statement: &str) -> Result<()> {
+/// A role that the config has no login for is reached by `SET ROLE`.
+async fn run_as(shard: &Shard, role: &str, logins: &[Login], statement: &str) -> Result<()> {
+    let login = logins.iter().find(|login| login.role == role);
     let mut connection = shard.connect(ServerRole::Primary, login).await?;
     connection.query(SETTINGS, ReplyAction::Swallow);
-    connection.query("SET ROLE NONE", ReplyAction::Swallow);
+    connection.query(&format!("SET ROLE {}", quote::name(role)), ReplyAction::Swallow);
     connection.query(statement, ReplyAction::Swallow);
     connection.settle().await
 }
