@@ -102,3 +102,11 @@ SELECT * FROM a, orders;
 -- test: an upsert whose SET reads another upsert of the same row [refused]
 WITH first AS (INSERT INTO shops VALUES (2, 'a'), (3, 'a') ON CONFLICT (id) DO UPDATE SET name = 'a' RETURNING id, name)
 INSERT INTO shops VALUES (2, 'b') ON CONFLICT (id) DO UPDATE SET (id, name) = (SELECT id, name FROM first WHERE first.id = shops.id);
+
+-- test: a recursive query finds the rows that writes change, in any order of the list [writes]
+WITH RECURSIVE gone AS (DELETE FROM comments WHERE ticket_id IN (SELECT n FROM steps) RETURNING votes),
+  steps (n) AS (SELECT min(id) FROM tickets UNION SELECT t.id FROM steps JOIN tickets t ON t.id = n + 2 WHERE n < 9)
+SELECT count(*), sum(votes), (SELECT max(n) FROM steps) FROM gone;
+WITH RECURSIVE renamed AS (UPDATE shops SET name = 'r' WHERE id < 4 RETURNING id),
+  up (id) AS (SELECT id FROM renamed UNION ALL SELECT id * 3 FROM up WHERE id < 9)
+UPDATE orders SET quantity = 7 WHERE id IN (SELECT id FROM up) RETURNING id;

@@ -3,7 +3,7 @@
 use super::defaults::default_sql;
 use super::subject::Subject;
 use super::text::{Parsed, list};
-use super::{Planner, row_ids};
+use super::{Planner, recursion, row_ids};
 use crate::splice::Edits;
 use crate::{Context, clock};
 use shardwire_base::error::Result;
@@ -11,6 +11,7 @@ use shardwire_sql::parse::{Expr, ExprKind};
 
 impl Planner<'_, '_> {
     pub(super) fn prepare(&mut self, parsed: Parsed) -> Result<Parsed> {
+        let parsed = recursion::nested(&parsed).map_or(Ok(parsed), |sql| Parsed::new(&sql))?;
         let parsed = self.edit_changes(parsed, |planner, subject| Ok(planner.values_as_query(subject)))?;
         // One row goes to one shard, whose own time will do unless the statement asks for the time elsewhere.
         let is_alone = parsed.changes().count() == 1 && clock::pin(&parsed.statement(), 1).is_none();

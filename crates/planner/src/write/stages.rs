@@ -19,7 +19,7 @@ use shardwire_sql::parse::{Action, Cte};
 use shardwire_sql::quote;
 
 /// Each stage's text defines all the earlier ones.
-const MOST_STAGES: usize = 64;
+pub(super) const MOST_STAGES: usize = 64;
 
 /// The parts that each stage runs. Only writes that run together share one.
 pub(super) type Schedule = Vec<Vec<usize>>;
@@ -46,7 +46,7 @@ impl Planner<'_, '_> {
         if parts.parsed.query.with.as_ref().is_some_and(|with| with.recursive || with.ctes.len() > MOST_STAGES) {
             return Err(Error::refused(
                 format!(
-                    "a WITH that writes over several shards cannot be RECURSIVE or have over {MOST_STAGES} queries"
+                    "a WITH that writes over several shards cannot have over {MOST_STAGES} queries, or some that name each other"
                 ),
                 "Move the queries that only read into subqueries, with a WITH of their own.",
             ));
