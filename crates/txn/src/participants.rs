@@ -10,7 +10,7 @@ use super::block::Block;
 use super::cancel::CancelHandle;
 use super::client_state::ClientState;
 use super::cluster_view::ClusterView;
-use super::deadlock::{self, Deadlocks, Watch};
+use super::deadlock::{Deadlocks, Watch};
 use super::participant::{Participant, PinLevel};
 use super::pinning;
 use super::settings::SettingsSync;
@@ -30,9 +30,9 @@ pub struct Participants {
     login: Option<Login>,
     cancel: CancelHandle,
     deadlocks: Arc<Deadlocks>,
-    /// The registration with the deadlock detector, and the statement that tags a connection for it. The field is
+    /// The registration with the deadlock detector. The field is
     /// declared before the connections, so that it is dropped before they go to other clients.
-    watch: Option<(Watch, String)>,
+    watch: Option<Watch>,
     joined: Vec<Participant>,
     /// Pinned connections that the present transaction has not used.
     parked: Vec<Participant>,
@@ -205,11 +205,8 @@ impl Participants {
     fn tag(&mut self, participant: &mut Participant) {
         // A pinned connection may hold locks between transactions, so it counts as the transaction's first connection.
         if let Some(first) = self.parked.first().or(self.joined.first()) {
-            let (_, tag) = self.watch.get_or_insert_with(|| {
-                let watch = self.deadlocks.watch(first.shard(), first.pid(), self.cancel.clone());
-                (watch, deadlock::tag(first.shard(), first.pid()))
-            });
-            participant.run(tag);
+            let watch = || self.deadlocks.watch(first.shard(), first.pid(), self.cancel.clone());
+            self.watch.get_or_insert_with(watch).tag(participant);
         }
     }
 

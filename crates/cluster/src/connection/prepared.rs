@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 const MOST_STATEMENTS: usize = 512;
 const MOST_TEXT_BYTES: usize = 2 << 20;
+const MOST_OWN: usize = 64;
 
 /// Equal for two statements only if either can run in place of the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,11 +26,16 @@ pub(super) struct PreparedStatements {
     named: HashMap<StatementKey, Usage>,
     text_bytes: usize,
     clock: u64,
-    /// The router's own statements, which are named by their positions. An error forgets them, since it may have made
-    /// the shard skip a Parse.
-    pub own: Vec<&'static str>,
+    /// The router's own recent statements, which are named by their positions. An error forgets them, since it may have
+    /// made the shard skip a Parse.
+    pub own: Vec<OwnStatement>,
     /// The serial number of the client's statement that is now the connection's unnamed statement.
     pub unnamed: Option<u64>,
+}
+
+pub(super) struct OwnStatement {
+    digest: u128,
+    uses: u8,
 }
 
 struct Usage {
@@ -42,6 +48,24 @@ impl PreparedStatements {
     pub fn touch(&mut self, key: StatementKey) -> bool {
         self.clock += 1;
         self.named.get_mut(&key).map(|usage| usage.last_used = self.clock).is_some()
+    }
+
+    /// Notes a use of one of the router's own statements. Returns its name, and how often it was used before.
+    pub fn use_own(&mut self, digest: u128) -> (StatementKey, u8) {
+        self.clock += 1;
+        let at = self.own.iter().position(|own| own.digest == digest).unwrap_or_else(|| {
+            let new = OwnStatement { digest, uses: 0 };
+            if self.own.len() < MOST_OWN {
+                self.own.push(new);
+                return self.own.len() - 1;
+            }
+            let at = self.clock as usize % MOST_OWN;
+            self.own[at] = new;
+            at
+        });
+        let uses = self.own[at].uses;
+        self.own[at].uses = uses.saturating_add(1);
+        (StatementKey(at as u64), uses)
     }
 
     pub fn insert(&mut self, key: StatementKey, text_bytes: usize) {

@@ -7,6 +7,7 @@ use shardwire_base::error::Result;
 use shardwire_base::wire::backend::Status;
 use shardwire_base::wire::frontend::{self, Subject};
 use shardwire_base::wire::{Description, Format, Parameters, put_frame};
+use shardwire_sql::digest::Digest;
 
 /// The router's own statements use a named portal, since a client's unnamed one may be open beside them.
 const OWN_PORTAL: &[u8] = b"shardwire.own";
@@ -58,19 +59,30 @@ impl Connection {
         self.own_portal_open = true;
     }
 
-    /// Queues one of the few statements that the router sends often, which the connection keeps prepared.
+    /// Queues a statement that the router sends often, and that means the same under any schema and settings.
     pub fn send_prepared(&mut self, sql: &'static str, parameters: &Parameters, action: ReplyAction) {
-        let known = self.prepared.own.iter().position(|own| *own == sql);
-        let key = StatementKey(known.unwrap_or(self.prepared.own.len()) as u64);
-        if known.is_none() {
-            self.close(Subject::Statement, &key.name(), ReplyAction::Swallow);
-            self.parse(&key.name(), sql, &[], ReplyAction::Swallow);
-            self.prepared.own.push(sql);
-        }
-        let request = Request { parameters, ..Request::new(sql) };
-        self.bind(OWN_PORTAL, StatementName::Shared(key), &request, ReplyAction::Swallow);
-        self.execute(OWN_PORTAL, 0, &[], action);
+        self.send_repeated(&Request { parameters, ..Request::new(sql) }, 0, action);
+    }
+
+    /// Like [`Self::send`], with the statement of [`Self::open_repeated`].
+    pub fn send_repeated(&mut self, request: &Request<'_>, context: u128, action: ReplyAction) {
+        self.open_repeated(OWN_PORTAL, request, context);
+        self.execute(OWN_PORTAL, 0, request.result_formats, action);
         self.own_portal_open = true;
+    }
+
+    /// Like [`Self::open_portal`], but the statement stays prepared from its second use on. `context` is a digest of all
+    /// else that its meaning depends on.
+    pub fn open_repeated(&mut self, portal: &[u8], request: &Request<'_>, context: u128) {
+        let (key, uses) = self.prepared.use_own(Digest::of((request.sql, request.types, context)));
+        if uses == 0 {
+            return self.open_portal(portal, request);
+        }
+        if uses == 1 {
+            self.close(Subject::Statement, &key.name(), ReplyAction::Swallow);
+            self.parse(&key.name(), request.sql, request.types, ReplyAction::Swallow);
+        }
+        self.bind(portal, StatementName::Shared(key), request, ReplyAction::Swallow);
     }
 
     /// Queues a statement that fails unless each parameter is a valid value of its type.

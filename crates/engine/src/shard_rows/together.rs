@@ -3,14 +3,19 @@
 use super::{Pace, Portal, ShardRows, as_role};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_base::wire::Parameter;
 use shardwire_base::wire::frontend::Subject;
 use shardwire_cluster::connection::{Connection, ReplyAction, Request};
+use shardwire_sql::digest::Digest;
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
 
 /// The portal from which `shardwire.open_cursor` takes a cursor's name and query.
 const QUERY: &[u8] = b"shardwire.query";
+
+const LONGEST_KEPT_TEXT: usize = 8 << 10;
+const LONGEST_VALUE: usize = 256;
 
 impl ShardRows {
     /// Like [`Self::open_as`], for requests in shard order.
@@ -47,11 +52,18 @@ impl ShardRows {
                 return Ok(opened);
             }
         }
+        let settings = txn.settings();
+        let context = role
+            .is_none()
+            .then(|| Digest::of((txn.catalog().generation, settings.meaning, settings.search_path_digest)));
         if shards.len() > 1 && txn.needs_statement_snapshot() {
             let bind = |shard, connection: &mut Connection| {
                 let request = requests.iter().find(|request| request.0 == shard);
                 let (_, request) = request.ok_or_else(|| Error::internal("a shard has no query"))?;
-                as_role(role, connection, |connection| connection.open_portal(name.as_bytes(), request));
+                match context.filter(|_| can_stay_prepared(request)) {
+                    Some(context) => connection.open_repeated(name.as_bytes(), request, context),
+                    None => as_role(role, connection, |connection| connection.open_portal(name.as_bytes(), request)),
+                }
                 Ok(())
             };
             txn.bind_together(&shards, &name, bind).await?;
@@ -64,9 +76,26 @@ impl ShardRows {
             if shards.len() == 1 && txn.needs_statement_snapshot() {
                 txn.turn_to(*shard).await?;
             }
-            opened.push(Self::open_as(role, txn, *shard, request, pace).await?);
+            match context.filter(|_| pace == Pace::AtOnce && can_stay_prepared(request)) {
+                Some(context) => {
+                    txn.connection(*shard)?.send_repeated(request, context, ReplyAction::Keep);
+                    txn.connection(*shard)?.flush().await?;
+                    opened.push(Self::new(txn, *shard, None, pace));
+                }
+                None => opened.push(Self::open_as(role, txn, *shard, request, pace).await?),
+            }
         }
         Ok(opened)
+    }
+}
+
+/// Whether a shard may keep the query's plan. One for moved rows depends on their number, and Postgres reads a word such
+/// as `'today'` only when it parses.
+fn can_stay_prepared(request: &Request<'_>) -> bool {
+    let is_short = |parameter: &Parameter| parameter.value.as_ref().is_none_or(|value| value.len() <= LONGEST_VALUE);
+    request.sql.len() <= LONGEST_KEPT_TEXT && request.parameters.iter().all(is_short) && {
+        let text = request.sql.to_ascii_lowercase();
+        !["now", "today", "tomorrow", "yesterday"].iter().any(|word| text.contains(word))
     }
 }
 

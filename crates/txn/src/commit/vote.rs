@@ -8,8 +8,12 @@ use shardwire_cluster::connection::{Reply, ReplyAction};
 use shardwire_sql::quote;
 
 /// Deferred triggers may notify, so a second round collects what the first has held.
-const RUN_DEFERRED: &str = "SET LOCAL shardwire.notifications = 0; SET CONSTRAINTS ALL IMMEDIATE; \
-    SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL jit = off";
+const RUN_DEFERRED: [&str; 4] = [
+    "SET LOCAL shardwire.notifications = 0",
+    "SET CONSTRAINTS ALL IMMEDIATE",
+    "SET CONSTRAINTS ALL IMMEDIATE",
+    "SET LOCAL jit = off",
+];
 
 /// The last columns are the statements that close the cursors `WITH HOLD` which this transaction declared, and the
 /// notifications that it held.
@@ -55,7 +59,8 @@ impl Vote {
         if participant.status() == Status::Idle {
             participant.begin("BEGIN");
         }
-        let row = ask(participant, &format!("{RUN_DEFERRED}; {STATE}")).await?;
+        RUN_DEFERRED.into_iter().for_each(|sql| participant.run(sql));
+        let row = ask(participant, STATE).await?;
         let values: Vec<&str> = row.iter().flatten().map(String::as_str).collect();
         let [has_id, max_prepared, level, read_only, current_user, session_user, has_foreign, cursors, held] =
             values[..]
@@ -101,7 +106,8 @@ fn notify_all(json: &str) -> String {
     )
 }
 
-async fn ask(participant: &mut Participant, sql: &str) -> Result<Vec<Option<String>>> {
-    participant.query(sql, ReplyAction::Keep);
+async fn ask(participant: &mut Participant, sql: &'static str) -> Result<Vec<Option<String>>> {
+    participant.send_prepared(sql, &[], ReplyAction::Keep);
+    participant.sync();
     Ok(Reply::text_rows(&participant.replies().await?)?.pop().unwrap_or_default())
 }

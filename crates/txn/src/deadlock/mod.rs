@@ -20,6 +20,8 @@ use super::cancel::CancelHandle;
 use shardwire_base::error::Error;
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
+use shardwire_base::wire::Parameter;
+use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_cluster::database::Database;
 use shardwire_cluster::pool::Backend;
 use shardwire_cluster::topology::Topology;
@@ -49,10 +51,13 @@ pub struct Watch {
     since: Instant,
 }
 
-/// The statement that marks a connection as part of the transaction which began on `first_shard` with that pid.
-pub fn tag(first_shard: ShardId, first_pid: i32) -> String {
-    let key = TAG_MARK << 16 | i32::from(first_shard.0);
-    format!("SELECT pg_catalog.pg_advisory_xact_lock_shared({key}, {first_pid})")
+impl Watch {
+    /// Marks a further connection as part of the transaction.
+    pub fn tag(&self, connection: &mut Connection) {
+        let keys = [TAG_MARK << 16 | i32::from(self.first.shard.0), self.first.pid];
+        let sql = "SELECT pg_catalog.pg_advisory_xact_lock_shared($1, $2)";
+        connection.send_prepared(sql, &keys.map(|key| Parameter::text(key.to_string())), ReplyAction::Swallow);
+    }
 }
 
 impl Deadlocks {
