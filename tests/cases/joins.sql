@@ -101,10 +101,6 @@ CREATE FUNCTION notices_about(text) RETURNS bigint STABLE LANGUAGE sql AS 'SELEC
 SELECT id, notices_about(shard_key) FROM tickets WHERE shard_key = 'k3';
 SELECT count(*), sum(notices_about(parent_key)) FROM tickets WHERE notices_about(shard_key) > 1;
 
--- test: a function that reads a sharded table is refused [schema, refused]
-CREATE FUNCTION ticket_count() RETURNS bigint STABLE LANGUAGE sql AS 'SELECT count(*) FROM tickets';
-SELECT ticket_count() FROM tickets WHERE shard_key = 'k1';
-
 -- test: a row that is moved keeps its table's type, and stays NULL
 SELECT s.id, pg_typeof(c)::text, (c.*)::comments::text, c IS NULL FROM shops s LEFT JOIN comments c ON c.shard_key = s.owner_key;
 

@@ -12,6 +12,7 @@ pub mod plan_cache;
 pub mod planner_thread;
 pub mod planning;
 pub mod read;
+pub mod routine;
 pub mod row_store;
 pub mod rows;
 mod shard_rows;

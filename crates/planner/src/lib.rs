@@ -33,6 +33,7 @@ mod value;
 pub mod write;
 mod write_target;
 
+pub use self::bind::item_name;
 pub use self::explain_options::{ExplainFormat, ExplainOptions};
 pub use self::footprint::{Confinement, Footprint, Keys, Purpose};
 pub use self::key_column::KeyColumn;
@@ -42,6 +43,7 @@ pub use self::probes::{Answer, Probes, Question, Wanted};
 pub use self::read::{Finish, Locality, Read};
 pub use self::route::Route;
 pub use self::setting_route::{SettingKeys, SettingRoute};
+pub use self::splice::Edits;
 pub use self::transport::Transport;
 pub use self::upsert::CrossShardUpsert;
 use shardwire_base::error::Result;

@@ -28,6 +28,8 @@ pub enum Node {
     Write(Write),
     CopyIn(CopyIn),
     CopyOut(CopyOut),
+    /// A statement whose routines the router steps through. Each of their statements is planned when it is reached.
+    Routine,
 }
 
 /// What a plan does, as metrics and reports name it.
@@ -69,7 +71,7 @@ impl Plan {
     pub fn kind(&self) -> Kind {
         match &self.root {
             Node::Read(read) if read.steps.exchanges.is_empty() => Kind::Merge,
-            Node::Read(_) => Kind::Gather,
+            Node::Read(_) | Node::Routine => Kind::Gather,
             Node::Explain(_) => Kind::Explain,
             Node::Ddl(_) => Kind::Ddl,
             Node::Write(_) => Kind::Write,
@@ -96,6 +98,7 @@ impl Plan {
             Node::Ddl(ddl) => ddl.shards(arguments, map),
             Node::Write(write) => write.shards(arguments, map),
             Node::CopyIn(load) => load.shards(map),
+            Node::Routine => ShardSet::default(),
             Node::CopyOut(unload) => unload.shards(arguments, map),
         }
     }
@@ -107,6 +110,7 @@ impl Node {
             Self::Read(read) => read.outline(arguments, map, observed),
             Self::Explain(_) => Outline::new("Explain"),
             Self::Ddl(ddl) => ddl.outline(map),
+            Self::Routine => Outline::new("Step through its routines in the router"),
             Self::Write(write) => write.outline(arguments, map, observed),
             Self::CopyIn(load) => load.outline(map),
             Self::CopyOut(unload) => unload.outline(arguments, map),

@@ -30,6 +30,8 @@ pub struct Route {
     pub uses_view: bool,
     /// It changes the settings that new connections start with.
     pub alters_defaults: bool,
+    /// It calls routines that the router steps through, unless its values confine it to one shard.
+    pub calls_routines: bool,
     pub colos: usize,
     /// To be tried where the statement's own values give [`Destination::Distributed`].
     pub by_settings: Option<Box<SettingRoute>>,
@@ -69,6 +71,7 @@ impl Route {
             reads_literals: false,
             uses_view: false,
             alters_defaults: false,
+            calls_routines: false,
             colos: 0,
             by_settings: None,
             look_up: None,

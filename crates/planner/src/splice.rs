@@ -26,17 +26,23 @@ impl Edits {
         self.0.is_empty()
     }
 
-    pub fn apply(mut self, statement: &Statement) -> String {
-        self.0.sort_by_key(|(span, _)| (span.start, span.start != span.end, Reverse(span.end)));
-        let (mut sql, mut copied) = (String::new(), 0);
-        for (span, text) in &self.0 {
+    pub fn apply(self, statement: &Statement) -> String {
+        self.apply_to(statement, Span::new(0, usize::MAX))
+    }
+
+    /// The text of one part of the statement, with the edits that lie in it.
+    pub fn apply_to(&self, statement: &Statement, part: Span) -> String {
+        let mut edits: Vec<_> = self.0.iter().filter(|(span, _)| part.contains(*span)).collect();
+        edits.sort_by_key(|(span, _)| (span.start, span.start != span.end, Reverse(span.end)));
+        let (mut sql, mut copied) = (String::new(), part.start);
+        for (span, text) in edits {
             if span.start >= copied {
                 append(&mut sql, statement.slice(copied..span.start));
                 append(&mut sql, text);
                 copied = span.end;
             }
         }
-        append(&mut sql, statement.slice(copied..statement.tokens.len()));
+        append(&mut sql, statement.slice(copied..part.end.min(statement.tokens.len())));
         sql
     }
 }

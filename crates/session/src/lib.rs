@@ -1,5 +1,6 @@
 //! Login, per-client state and the protocol state machine.
 
+mod capture;
 pub mod client_handle;
 mod database_list;
 mod guards;

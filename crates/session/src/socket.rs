@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use pgwire::tokio::server::MaybeTls;
 use tokio_util::either::Either;
 
+use super::capture::Captures;
 use super::client_handle::{Activity, ClientHandle};
 use super::reservation::MemoryReservation;
 use super::timer::Timer;
@@ -18,6 +19,7 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::{backend, frame_length, frontend};
 use shardwire_cluster::channel::Channel;
 use shardwire_cluster::workers::{BatchedTcp, Migrate};
+use shardwire_engine::budget::Budget;
 use shardwire_engine::copy::{self, CopyStream};
 use shardwire_txn::settings::Settings;
 
@@ -36,6 +38,7 @@ pub struct Socket {
     client_handle: Arc<ClientHandle>,
     /// It is polled with the socket, whenever the router waits for shards.
     pub statement_timer: Timer,
+    captures: Captures,
     stalled_at: Option<usize>,
     received: u64,
     written: u64,
@@ -74,6 +77,7 @@ impl Socket {
             reservation,
             client_handle,
             statement_timer: Timer::default(),
+            captures: Captures::default(),
             stalled_at: None,
             received: 0,
             written: 0,
@@ -93,7 +97,23 @@ impl Socket {
     /// Where replies are queued.
     #[inline]
     pub fn out(&mut self) -> &mut BytesMut {
-        &mut self.channel.outbox
+        self.captures.out().unwrap_or(&mut self.channel.outbox)
+    }
+
+    /// Keeps the replies that are queued from now on from the client. Notices still reach it, unless they are held too.
+    pub fn begin_capture(&mut self, holds_notices: bool, budget: Budget) {
+        self.captures.open(holds_notices, budget);
+    }
+
+    /// Returns the frames and the held notices, and whether they were all within the budget.
+    pub fn end_capture(&mut self) -> (Vec<Bytes>, Vec<Bytes>, Result<()>) {
+        let sorted = self.captures.sort(&mut self.channel.outbox);
+        let (frames, notices) = self.captures.close().map(|it| (it.frames, it.notices)).unwrap_or_default();
+        (frames, notices.unwrap_or_default(), sorted)
+    }
+
+    pub fn abandon_captures(&mut self) {
+        self.captures = Captures::default();
     }
 
     /// Queues a warning, unless the client's `client_min_messages` hides it.
@@ -197,6 +217,7 @@ impl Socket {
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.captures.sort(&mut self.channel.outbox)?;
         let queued = self.channel.outbox.len();
         let written = self.channel.poll_write(cx).map_err(gone);
         self.written += (queued - self.channel.outbox.len()) as u64;

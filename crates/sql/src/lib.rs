@@ -4,6 +4,7 @@ pub mod command;
 pub mod digest;
 pub mod lexer;
 pub mod parse;
+pub mod plpgsql;
 pub mod quote;
 pub mod redact;
 pub mod utility;

@@ -9,7 +9,6 @@ async fn constraints_that_shards_cannot_enforce_are_refused() {
         ("CREATE TABLE t (shard_key text, r int4range, EXCLUDE USING gist (r WITH &&))", "exclusion constraint"),
         ("CREATE TABLE t (shard_key text, org bigint REFERENCES orgs) PARTITION BY LIST (org)", "is partitioned"),
         ("ALTER TABLE jobs ADD setting int DEFAULT 1 REFERENCES settings", "cannot look for the parent"),
-        ("DO $$ BEGIN ALTER TABLE jobs ADD FOREIGN KEY (id) REFERENCES settings; END $$", "cannot look for the parent"),
         (
             "CREATE TABLE t (shard_key text, n int, FOREIGN KEY (shard_key, n) REFERENCES jobs ON DELETE SET NULL)",
             "change its shard key",
@@ -51,7 +50,10 @@ async fn changes_that_would_strand_rows_are_refused() {
         ("ALTER TABLE jobs ALTER shard_key TYPE int USING length(shard_key)", "has rows"),
         ("ALTER TABLE jobs ALTER shard_key TYPE varchar USING upper(shard_key)", "may change shard keys"),
         ("ALTER TABLE jobs ALTER shard_key TYPE varchar(1) USING shard_key::varchar(1)", "may change shard keys"),
-        ("DO $$ BEGIN ALTER TABLE jobs ALTER shard_key TYPE text USING shard_key || 'x'; END $$", "rewrote"),
+        (
+            "DO $$ BEGIN ALTER TABLE jobs ALTER shard_key TYPE text USING shard_key || 'x'; END $$",
+            "may change shard keys",
+        ),
         ("ALTER TABLE plans DROP CONSTRAINT plans_pkey, ADD COLUMN made timestamptz DEFAULT now()", "would differ"),
         ("ALTER TABLE plans DROP CONSTRAINT plans_pkey, ADD COLUMN number serial PRIMARY KEY", "would differ"),
         ("ALTER TABLE plans ALTER label TYPE text USING random()::text", "other values"),

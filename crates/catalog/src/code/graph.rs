@@ -180,6 +180,17 @@ impl CallGraph {
         found
     }
 
+    /// These nodes, and every node that one of them calls or fires, directly or not.
+    pub fn reached_from(&self, nodes: impl Iterator<Item = Node>) -> HashSet<Node> {
+        let (mut found, mut pending) = (HashSet::default(), Vec::from_iter(nodes));
+        while let Some(node) = pending.pop() {
+            if found.insert(node) {
+                pending.extend(self.needs.get(&node).iter().flat_map(|needs| &needs.nodes));
+            }
+        }
+        found
+    }
+
     pub fn total(&self, needs: impl Into<DirectEffects>) -> EffectSummary {
         let DirectEffects { mut own, nodes } = needs.into();
         nodes.iter().filter_map(|node| self.summaries.get(node)).for_each(|summary| own.merge(summary));
@@ -211,6 +222,10 @@ impl<'a> Resolver<'a> {
             needs.own.behavior.effects.merge(&built_in::effects_of_symbol(symbol));
         }
         match &row.body {
+            // The setting in which it counts is the router's own, and must not be taken for one of the client's.
+            _ if (row.schema.as_str(), row.name.as_str()) == ("shardwire", "counted_call") => {
+                needs.own.varies(declared)
+            }
             Some(body) => needs.add(self.body(body)),
             None if is_table_free => needs.own.varies(declared),
             None => needs.own.merge(&self.anything(declared)),

@@ -4,6 +4,7 @@ mod body;
 mod built_in;
 mod graph;
 mod proof;
+mod routines;
 
 pub use body::{CodeBody, names_in};
 pub use built_in::{depends_on_schema, depends_on_server, describe_built_in};

@@ -34,6 +34,7 @@ impl<'a> Binder<'a, '_> {
             return;
         }
         for function in overloads {
+            self.found.findings.calls_routines |= catalog.needs_steps(function);
             self.run(&function.behavior(), call.span.start, || format!("function {name}"));
         }
     }

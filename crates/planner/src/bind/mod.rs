@@ -91,6 +91,8 @@ pub struct Findings {
     pub reads_literals: bool,
     pub reads_setting: bool,
     pub uses_view: bool,
+    /// It calls a routine that the router can step through, and that one shard may not be able to run.
+    pub calls_routines: bool,
     pub changes_rows: bool,
     pub writes_reference: bool,
     pub moves_key: bool,

@@ -1,5 +1,6 @@
 //! The first level of planning: from a statement's shape to the rule that picks its shard from its values.
 
+mod routines;
 mod session_effects;
 mod unreadable;
 
@@ -27,7 +28,8 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
 
 fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
     if ddl::claims(statement, context) {
-        return ddl::route(statement, context);
+        let calls_routines = context.map.shard_count() > 1 && routines::needs_steps(statement, context);
+        return ddl::route(statement, context).map(|route| Route { calls_routines, ..route });
     }
     let Some(options) = ExplainOptions::read(statement) else { return route_query(statement, 0, context) };
     if options.analyzes && ddl::claims(&options.explained(statement), context) && context.map.shard_count() > 1 {
@@ -38,7 +40,7 @@ fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
     }
     let explained = route_query(&options.explained(statement), options.length, context)?;
     let mut route = if options.analyzes { explained } else { Route { access: Access::Read, ..explained } };
-    route.only_settings = false;
+    (route.only_settings, route.calls_routines) = (false, false);
     // An option may be a literal.
     route.reads_literals = true;
     // Other formats are read by programs, which expect one shard's plan and nothing more.
@@ -94,6 +96,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         reads_literals: findings.reads_literals,
         uses_view: findings.uses_view && context.map.shard_count() > 1,
         alters_defaults: false,
+        calls_routines: findings.calls_routines,
         colos,
         by_settings,
         look_up,

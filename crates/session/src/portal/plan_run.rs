@@ -18,7 +18,7 @@ use shardwire_engine::plan_cache::DescribedPlan;
 use shardwire_engine::row_store::RowStore;
 use shardwire_engine::rows::Rows;
 use shardwire_engine::{self as engine, CursorRow, Execution};
-use shardwire_planner::{Arguments, Plan, Route};
+use shardwire_planner::{Arguments, Node, Plan, Route};
 use shardwire_txn::transaction::Transaction;
 
 pub struct PlanRun {
@@ -115,6 +115,18 @@ impl PlanRun {
         matches!(self.state, RunState::Pending)
     }
 
+    /// Whether the session must step through its routines before it can give rows.
+    pub fn awaits_routines(&self) -> bool {
+        self.is_pending() && matches!(self.plan().root, Node::Routine)
+    }
+
+    /// Takes the result of its routines.
+    pub fn supply(&mut self, rows: RowStore, tag: String) {
+        let end = Box::new(Rows::Made(Default::default(), tag));
+        self.state =
+            if self.columns().is_some() { RunState::Stored(Box::new(rows), Some(end)) } else { RunState::Open(end) };
+    }
+
     pub(super) fn is_read(&self) -> bool {
         self.route.describable && self.route.access == Access::Read
     }
@@ -162,6 +174,9 @@ impl PlanRun {
 
     /// `paced` says that the client fetches the rows in batches, and may run other statements in between.
     pub(super) async fn start(&mut self, paced: bool, cx: &mut RunContext<'_>) -> Result<()> {
+        if matches!(self.plan().root, Node::Routine) {
+            return Ok(());
+        }
         let mut execution = Execution {
             txn: cx.txn,
             statement: self.bound.prepared.statement(),

@@ -92,6 +92,10 @@ impl Session {
 
     /// Adds the hidden columns that `WHERE CURRENT OF` needs, if the role may read them and the query can have them.
     async fn plan_cursor(&mut self, bound: BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+        if self.steps_through(&route) {
+            let mut run = self.plan_run(bound, route).await?;
+            return Box::pin(self.run_routines(&mut run, false)).await.map(|()| run);
+        }
         let types = bound.prepared.types();
         let (mut updatable, sql) =
             Updatable::of(bound.prepared.statement().sql(), &planning::context(&self.txn, types));

@@ -166,6 +166,9 @@ impl Session {
         if route.uses_view {
             route = self.route(&bound.prepared.statement(), bound.prepared.types()).await?;
         }
+        if self.steps_through(&route) {
+            return Box::pin(self.routine_run(bound, &route)).await;
+        }
         let mut run = self.planned(&bound, Arc::clone(&route)).await?;
         // The first check may give up its locks. After the second they are held, so the next plan stays right.
         for is_retry in [false, true] {

@@ -108,6 +108,11 @@ impl Session {
             PortalState::Distributed(mut run) => {
                 self.check_not_failed(None)?;
                 self.batch.relaying = None;
+                if run.awaits_routines() {
+                    let is_last = self.batch.is_simple_query || self.socket.sync_follows();
+                    let is_alone = is_last && !self.txn.in_block() && self.txn.participants().is_empty();
+                    Box::pin(self.run_routines(&mut run, is_alone)).await?;
+                }
                 run.cursor_row = run.cursor_use().map(|cursor| self.cursor_row(cursor)).transpose()?;
                 let tag = run.execute(max_rows, &mut self.run_context()).await?;
                 self.portals.put(name, Portal { state: PortalState::Distributed(run), ..portal });

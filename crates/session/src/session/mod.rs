@@ -16,6 +16,7 @@ mod look_up;
 mod parse;
 mod relay;
 mod rewriting;
+mod routines;
 mod simple;
 mod snapshots;
 mod sql_prepare;
@@ -61,6 +62,7 @@ pub struct Session {
     batch: Batch,
     hints: Hints,
     listener: Listener,
+    routines: routines::Routines,
     /// The settings as last reported to the client in `ParameterStatus` messages.
     reported_settings: Arc<Settings>,
     idle_timer: Timer,
@@ -127,6 +129,7 @@ impl Session {
             batch: Batch::default(),
             hints: Hints::default(),
             listener: Listener::default(),
+            routines: Default::default(),
             idle_timer: Timer::default(),
         }
     }
@@ -262,7 +265,8 @@ impl Session {
     /// Forgets whatever was in progress, and returns the statement's error. The panic's own message is in the log.
     #[cold]
     fn recover_from_panic(&mut self) -> Error {
-        (self.batch.relaying, self.batch.parse_owed) = (None, false);
+        (self.batch.relaying, self.batch.parse_owed, self.routines) = (None, false, Default::default());
+        self.socket.abandon_captures();
         self.txn.abandon().err().unwrap_or_else(|| {
             Error::internal("the router had an internal error, which its log describes")
                 .with_detail("The transaction was rolled back, unless its commit had begun.")

@@ -24,7 +24,8 @@ impl Session {
     /// If the timer went off, this waits for its cancel to arrive, so that it cannot hit a later statement.
     #[inline]
     pub(super) async fn stop_statement_timer(&mut self) {
-        if self.socket.statement_timer.stop() {
+        // A procedure's `COMMIT` does not end its `CALL`.
+        if !self.routines.state.is_running() && self.socket.statement_timer.stop() {
             Box::pin(self.txn.forget_cancel()).await;
         }
     }

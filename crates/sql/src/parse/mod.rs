@@ -16,12 +16,14 @@ mod tests;
 mod tokens;
 mod tree;
 mod types;
+mod walk;
 
 use sqlparser::parser::{Parser, ParserError};
 
 use self::dialect::Postgres;
 use self::reader::TreeReader;
 pub use self::tree::*;
+pub use self::walk::Part;
 use super::lexer::Statement;
 
 /// A token costs about 300 bytes until the statement is routed.

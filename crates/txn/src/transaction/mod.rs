@@ -12,6 +12,7 @@ mod joining;
 mod look_ups;
 mod pinned_state;
 mod private_catalog;
+mod routines;
 mod schema_check;
 mod sequences;
 mod set;

@@ -11,3 +11,36 @@ BEGIN
 END $$;
 
 GRANT EXECUTE ON FUNCTION shardwire.fail(text, text, text, text) TO PUBLIC;
+
+-- Stands for a call of a routine that needs several shards. It returns the rows that the router has for this key, and
+-- else reports the key. INFO reaches the router whatever client_min_messages is.
+CREATE OR REPLACE FUNCTION shardwire.call(key text, results jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    known pg_catalog.jsonb := pg_catalog.jsonb_object_field(results, key);
+BEGIN
+    IF known IS NULL THEN RAISE INFO USING ERRCODE = 'SW001', MESSAGE = key; END IF;
+    RETURN known;
+END $$;
+
+-- The same for a call that has effects. Every use is reported. If a run is named, the uses are numbered, and if its name
+-- starts with a minus sign, the numbers of each backend are kept apart.
+CREATE OR REPLACE FUNCTION shardwire.counted_call(key text, results jsonb, run text) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    latest pg_catalog.text[] := pg_catalog.string_to_array(pg_catalog.current_setting('shardwire.calls', true), ' ');
+    number pg_catalog.int8 := 1;
+BEGIN
+    IF run IS NOT NULL THEN
+        IF pg_catalog.texteq(latest[1], run) THEN number := pg_catalog.int8inc(latest[2]::pg_catalog.int8); END IF;
+        PERFORM pg_catalog.set_config('shardwire.calls', pg_catalog.concat_ws(' ', run, number), true);
+        key := pg_catalog.concat_ws(' ', number, key);
+        IF pg_catalog.starts_with(run, '-') THEN
+            key := pg_catalog.concat_ws(' ', pg_catalog.pg_postmaster_start_time(), pg_catalog.pg_backend_pid(), key);
+        END IF;
+    END IF;
+    RAISE INFO USING ERRCODE = 'SW001', MESSAGE = key;
+    RETURN pg_catalog.jsonb_object_field(results, key);
+END $$;
+
+GRANT EXECUTE ON FUNCTION shardwire.call(text, jsonb), shardwire.counted_call(text, jsonb, text) TO PUBLIC;
