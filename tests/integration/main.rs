@@ -13,6 +13,7 @@ mod login;
 mod moved_values;
 mod operations;
 mod protocol;
+mod queues;
 mod reads;
 mod reshard;
 mod schema;

@@ -21,7 +21,7 @@ pub(crate) async fn open_query(node: &Node, execution: &mut Execution<'_>) -> Re
     let rows = match node {
         Node::Read(read) => {
             let binding = Binding::of(execution);
-            read::open(read, execution.txn, binding).await.map(Rows::Read)
+            read::open_available(read, execution.txn, binding).await.map(Rows::Read)
         }
         Node::Write(change) => Box::pin(write::open(change, execution, None)).await.map(Rows::Written),
         _ => Err(Error::refused(

@@ -6,11 +6,13 @@
 
 mod anchors;
 mod guard;
+mod no_matches;
 
 use std::sync::Arc;
 
 use self::anchors::{Anchor, Anchored};
 pub use self::guard::{Guard, ROW_IS_ELSEWHERE};
+pub use self::no_matches::Backoff;
 use crate::bind::Analysis;
 use crate::footprint::{Confinement, Footprint, Keys};
 use crate::value::Found;
@@ -28,11 +30,12 @@ pub struct LookUp {
     /// What the statement needs besides the rows of unique values.
     pub rest: Footprint,
     pub unique: Option<UniqueValues>,
-    /// Set if a join leads to a unique column.
+    /// Set if a join leads to a unique column, or a write takes its keys from an earlier one.
     pub guard: Option<Guard>,
     /// It uses no other table than the one with the unique values, and that one once.
     pub is_single_table: bool,
     pub work: Work,
+    pub backoff: Option<Backoff>,
 }
 
 /// The values that the statement gives to a unique column.
@@ -59,6 +62,7 @@ pub enum Work {
     Read,
     Lock,
     Write { has_triggers: bool, returns_rows: bool },
+    SeveralWrites,
 }
 
 impl LookUp {
@@ -68,6 +72,9 @@ impl LookUp {
         analysis: &Analysis,
         context: &Context,
     ) -> Option<Arc<Self>> {
+        if let Some(look_up) = no_matches::look_up(statement, query, analysis) {
+            return Some(Arc::new(look_up));
+        }
         let whole = Span::new(0, statement.tokens.len());
         let mut rest = analysis.footprint(whole);
         if rest.needs_home || analysis.findings.uses_view || rest.scans.len() != analysis.scans.len() {
@@ -82,7 +89,7 @@ impl LookUp {
         let (work, evidence) = match (&query.body, root) {
             (_, None) if !has_join => return None,
             (Body::Change(_), Some((table, ..))) => (write(query, table, analysis)?, Evidence::DistinctRows),
-            _ if analysis.access == Access::Write || !analysis.notes.is_repeatable(whole) => return None,
+            _ if analysis.access == Access::Write || analysis.notes.unrepeatable.len() > analysis.notes.locking.len() => return None,
             (_, root) => (
                 if analysis.notes.locking.is_empty() { Work::Read } else { Work::Lock },
                 root.map_or(Evidence::Nothing, |(table, ..)| evidence_of_query(query, table, analysis)),
@@ -96,7 +103,8 @@ impl LookUp {
             anchored.iter().all(|table| Some(table.scan) != scan || matches!(table.anchor, Anchor::ShardKeys))
         });
         let unique = root.map(|(_, key, values)| UniqueValues { key: key.clone(), values: values.clone(), evidence });
-        Some(Arc::new(Self { rest, unique, guard, is_single_table: analysis.notes.tables.len() == 1, work }))
+        let is_single_table = analysis.notes.tables.len() == 1;
+        Some(Arc::new(Self { rest, unique, guard, is_single_table, work, backoff: None }))
     }
 
     pub(crate) fn weight(&self) -> usize {

@@ -60,7 +60,9 @@ impl SessionEffects {
         if shards.is_empty() {
             shards = ShardSet::one(first);
         }
-        txn.participants_mut().for_each(|participant| participant.forget_settings());
+        if changes_settings(&self.route.effects) {
+            txn.participants_mut().for_each(|participant| participant.forget_settings());
+        }
         self.follow_on(first, &shards, txn).await
     }
 

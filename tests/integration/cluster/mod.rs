@@ -3,6 +3,7 @@
 mod commands;
 mod failover;
 mod failures;
+mod hash_part;
 mod shard_logins;
 mod stored_map;
 mod upgrade;

@@ -91,6 +91,9 @@ impl Search {
             Some(unique) => unique.read(arguments)?,
             None => Vec::new(),
         };
+        if look_up.backoff.as_ref().is_some_and(|backoff| !backoff.allows_attempt()) {
+            return None;
+        }
         let (look_up, guessed) = (Arc::clone(look_up), ShardSet::default());
         (keyed != Destination::Distributed || look_up.is_single_table).then_some(Self {
             look_up,
@@ -109,7 +112,10 @@ impl Search {
 
     /// Whether an attempt may change something although it is not exact.
     pub fn needs_savepoint(&self) -> bool {
-        matches!(self.look_up.work, Work::Write { has_triggers, .. } if has_triggers || self.values.len() > 1)
+        match self.look_up.work {
+            Work::Write { has_triggers, .. } => has_triggers || self.values.len() > 1,
+            work => work == Work::SeveralWrites,
+        }
     }
 
     /// The next shard to try without reading claims.

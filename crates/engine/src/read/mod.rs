@@ -4,6 +4,7 @@
 //! for.
 
 mod arrays;
+mod available;
 mod carried;
 mod exact_text;
 mod exchange;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use self::arrays::Arrays;
+pub use self::available::{available_shards, open_available};
 pub use self::carried::{Carrier, Staged};
 pub use self::exact_text::check_settings;
 use self::fan_out::{FanOut, ShardQuery};
@@ -60,6 +62,8 @@ pub struct ReadRows {
     /// Rows that the offset has yet to skip, and rows that the limit still allows.
     skip: u64,
     take: u64,
+    /// The error if the rows end before the limit, since a shard that was left out may have more.
+    shortfall: Option<Box<Error>>,
     /// What the shards hold for these rows, until they are finished.
     spools: Spools,
     /// Keeps the rows that `source` holds charged to the budget until they are dropped.
@@ -114,6 +118,9 @@ impl ReadRows {
                 RowSource::Held(rows) => rows.next(),
                 RowSource::Locking(cursor) => Box::pin(cursor.next(txn)).await?,
             };
+            if let Some(error) = self.shortfall.take_if(|_| row.is_none()) {
+                return Err(*error);
+            }
             if row.is_none() || self.skip == 0 {
                 self.take -= 1;
                 return Ok(row);

@@ -150,7 +150,8 @@ impl<'s> Run<'s> {
     }
 
     pub fn rows(&self, source: RowSource) -> ReadRows {
-        ReadRows { source, skip: 0, take: u64::MAX, spools: Spools::default(), _budget: self.budget.clone() }
+        let (spools, _budget) = (Spools::default(), self.budget.clone());
+        ReadRows { source, skip: 0, take: u64::MAX, shortfall: None, spools, _budget }
     }
 
     pub fn into_spools(self) -> Spools {

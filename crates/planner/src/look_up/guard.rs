@@ -20,12 +20,9 @@ pub const ROW_IS_ELSEWHERE: &str = "SW002";
 pub struct Guard(Vec<(String, Span)>);
 
 impl Guard {
-    /// What stands before the client's text.
-    pub const PREFIX: &str = "SELECT * FROM (";
-
     /// `None` if the check would have to read a whole table.
     pub(super) fn of(tables: &[Anchored], statement: &Statement) -> Option<Self> {
-        let mut guard = Self::default();
+        let mut guard = Self(vec![("SELECT * FROM (".into(), Span::new(0, statement.tokens.len()))]);
         guard.text(") query WHERE (SELECT shardwire.expect_rows(true");
         for table in tables {
             let Anchor::UniqueJoin(join) = table.anchor else { continue };
@@ -42,9 +39,25 @@ impl Guard {
         Some(guard)
     }
 
+    /// Expects no rows from these subqueries. Each is checked before the condition that starts at the given token.
+    pub(super) fn before_conditions(conditions: &[(usize, Span)], statement: &Statement) -> Self {
+        let (mut parts, mut text, mut copied) = (Vec::new(), "", 0);
+        for &(start, rows) in conditions {
+            parts.push((text.into(), Span::new(copied, start)));
+            parts.push((" (SELECT shardwire.expect_rows(NOT EXISTS (".into(), rows));
+            (text, copied) = ("))) AND ", start);
+        }
+        parts.push((text.into(), Span::new(copied, statement.tokens.len())));
+        Self(parts)
+    }
+
     pub fn apply(&self, statement: &Statement) -> String {
-        let parts = self.0.iter().flat_map(|(text, tokens)| [text.as_str(), statement.slice(tokens.range())]);
-        [Self::PREFIX, statement.sql()].into_iter().chain(parts).collect()
+        self.0.iter().flat_map(|(text, tokens)| [text.as_str(), statement.slice(tokens.range())]).collect()
+    }
+
+    /// How many characters stand before the client's text, if that is in one piece.
+    pub fn offset(&self) -> Option<usize> {
+        self.0.first().map(|(text, _)| text.len()).filter(|&length| length > 0)
     }
 
     pub(super) fn weight(&self) -> usize {

@@ -13,7 +13,7 @@ pub(crate) use self::describe::with_observations;
 pub use self::describe::{NodeId, Observation, Observations};
 use self::logical::Trust;
 pub use self::plan::{
-    Delivery, Exchange, Extent, Fragment, KeyField, Locking, Merge, Number, Order, Ranking, SortKey, Steps,
+    Candidates, Delivery, Exchange, Extent, Fragment, KeyField, Locking, Merge, Number, Order, Ranking, SortKey, Steps,
 };
 pub use self::sql::{Matching, Part, Search, Sql};
 use crate::bind::{self, Analysis, Literals};
@@ -30,7 +30,18 @@ pub struct Read {
     pub footprint: Footprint,
     /// It calls `currval` or `lastval`, which only the connection that drew the value can answer.
     pub recalls_sequence: bool,
+    pub shards_needed: ShardsNeeded,
     pub steps: Steps,
+}
+
+/// Which of a read's shards must be up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShardsNeeded {
+    All,
+    /// Any that have as many rows as its `LIMIT`, since it does not matter which rows those are.
+    EnoughRows,
+    /// Any one. It skips the rows that it cannot lock at once, which those of a shard that is down are.
+    Any,
 }
 
 /// A data change that reads, in place of all that its target's shards lack, rows that were fetched for it.
@@ -87,6 +98,23 @@ impl<'a> Bound<'a> {
         Ok(steps)
     }
 
+    fn shards_needed(&self, steps: &Steps) -> ShardsNeeded {
+        let (Body::Select(select), locks) = (&self.query.body, &self.query.locks) else { return ShardsNeeded::All };
+        let is_constant = |item: &parse::Item| bind::constant_token(&item.expr).is_some();
+        let takes_any_rows = steps.root.merge.as_ref().is_some_and(|merge| {
+            merge.limit.is_some() && (merge.hidden == 0 || select.items.iter().all(is_constant))
+        });
+        if !steps.exchanges.is_empty() || steps.root.extent.is_none() || self.analysis.findings.recalls_sequence {
+            ShardsNeeded::All
+        } else if !locks.is_empty() && locks.iter().all(|lock| lock.skips_locked) {
+            ShardsNeeded::Any
+        } else if takes_any_rows && self.analysis.notes.locking.is_empty() {
+            ShardsNeeded::EnoughRows
+        } else {
+            ShardsNeeded::All
+        }
+    }
+
     /// Some values cannot be moved, such as an anonymous record. They are then computed from the moved tables.
     fn steps_by_any_means(&self, context: &Context<'a>, probes: &mut Probes) -> Result<Steps> {
         match self.steps(context, probes, Trust::Colocation) {
@@ -100,11 +128,13 @@ impl Read {
     /// Plans any query that changes no rows.
     pub fn plan(sql: &str, context: &Context, probes: &mut Probes) -> Result<Self> {
         let bound = Bound::new(sql, context)?;
+        let steps = bound.steps_by_any_means(context, probes)?;
         Ok(Self {
             sql: sql.to_owned(),
             footprint: bound.footprint(),
             recalls_sequence: bound.analysis.findings.recalls_sequence,
-            steps: bound.steps_by_any_means(context, probes)?,
+            shards_needed: bound.shards_needed(&steps),
+            steps,
         })
     }
 

@@ -97,6 +97,16 @@ pub struct Locking {
     pub skips_locked: bool,
     /// Set, in place of sort keys, for an order that only Postgres knows.
     pub ranking: Option<Ranking>,
+    pub candidates: Option<Box<Candidates>>,
+}
+
+/// Queries that find rows without locking them, and then lock only those that come first among all shards.
+#[derive(Debug)]
+pub struct Candidates {
+    /// It has the columns of the read, but the first is a `ctid` as text and only the hidden ones have values.
+    pub search: Sql,
+    /// The read itself, for the rows at [`Part::RowIds`](super::Part::RowIds).
+    pub lock: Sql,
 }
 
 /// A query that takes the hidden columns of rows as arrays, and returns those rows' numbers in order.
@@ -214,7 +224,9 @@ impl Fragment {
                 extent += size_of::<Extent>() + if let Extent::Tables(tables) = part { tables.weight() } else { 0 }
             });
         });
-        size_of::<Self>() + 2 * self.sql.bytes() + extent
+        let candidates = self.merge.iter().filter_map(|merge| merge.locking.as_ref()?.candidates.as_ref());
+        let candidates: usize = candidates.map(|queries| queries.search.bytes() + queries.lock.bytes()).sum();
+        size_of::<Self>() + 2 * self.sql.bytes() + extent + candidates
     }
 }
 

@@ -22,6 +22,8 @@ pub enum Part {
     Search(Box<Search>),
     /// How many rows a shard may lock, or `ALL`.
     RowCount,
+    /// An array of the `ctid`s that a shard is to lock. [`Sql::with_row_ids`] fills it in.
+    RowIds,
     /// Prints nothing, and says that the text names this CTE. Only SQL that is still being planned has it.
     Uses(usize),
 }
@@ -96,6 +98,11 @@ impl Sql {
         self.0.iter().map(|part| if let Part::Text(text) = part { text.len() } else { size_of::<Part>() }).sum()
     }
 
+    pub fn with_row_ids(&self, array: &str) -> Self {
+        let filled = |part: &Part| if let Part::RowIds = part { Part::Text(array.into()) } else { part.clone() };
+        Self(self.0.iter().map(filled).collect())
+    }
+
     pub fn print(&self, row_count: &str, mut input: impl FnMut(usize, Option<&Search>) -> String) -> String {
         let mut sql = String::new();
         for part in &self.0 {
@@ -104,7 +111,7 @@ impl Sql {
                 Part::Input(at) => sql += &input(*at, None),
                 Part::Search(search) => sql += &input(search.input, Some(search)),
                 Part::RowCount => sql += row_count,
-                Part::Uses(_) => {}
+                Part::RowIds | Part::Uses(_) => {}
             }
         }
         sql

@@ -11,11 +11,10 @@ use crate::guards;
 use crate::portal::{BoundStatement, PlanRun, PortalState, Relayed};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
-use shardwire_base::wire::HEADER_BYTES;
 use shardwire_cluster::connection::ReplyAction;
 use shardwire_engine::look_up::{Attempt, Located, Search};
 use shardwire_engine::row_count;
-use shardwire_planner::look_up::{Guard, ROW_IS_ELSEWHERE};
+use shardwire_planner::look_up::Guard;
 use shardwire_planner::{Arguments, Destination, Route};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 use shardwire_txn::transaction::Transaction;
@@ -242,12 +241,21 @@ impl Session {
         held: &mut Held,
     ) -> Result<Answered> {
         let tag = match &run.route.effects {
-            effects if effects.changes_keys => Box::pin(self.hold_checked(shard, sent, effects, held)).await?,
-            _ => self.hold_unchecked(shard, sent, held).await?,
+            effects if effects.changes_keys => Box::pin(self.hold_checked(shard, sent, effects, held)).await,
+            _ => self.hold_unchecked(shard, sent, held).await,
         };
-        let is_notice =
-            |frame: &[u8]| frame[0] == b'N' && Error::from_body(&frame[HEADER_BYTES..]).code() == ROW_IS_ELSEWHERE;
-        run.must_plan = held.frames.iter().any(|frame| is_notice(frame));
+        run.must_plan = held.has_failed_guard();
+        if let Some(backoff) = run.search.look_up().backoff.as_ref().filter(|_| run.must_plan) {
+            backoff.note_failure();
+        }
+        let tag = match tag {
+            // The error may be due to the rows that this shard lacks. Any other comes again.
+            Err(error) if run.must_plan && run.search.needs_savepoint() && is_about_data(&error) => {
+                _ = self.txn.connection(shard)?.settle().await;
+                return Ok(None);
+            }
+            tag => tag?,
+        };
         let returned = held.frames.iter().filter(|frame| frame[0] == b'D').count();
         let rows = returned.max(tag.as_deref().map_or(0, row_count) as usize);
         if self.is_owed_replies() && !run.search.is_proved_by(rows) {
@@ -273,9 +281,15 @@ impl LookUpRun {
     /// Makes an error's position refer to the client's text.
     fn with_own_position(&self, error: Error) -> Error {
         let position = error.field(b'P').and_then(|position| position.parse::<usize>().ok());
-        match position.filter(|_| self.search.look_up().guard.is_some()) {
-            Some(position) => error.with_field(b'P', position.saturating_sub(Guard::PREFIX.len()).to_string()),
+        match position.zip(self.search.look_up().guard.as_ref().map(Guard::offset)) {
+            Some((position, Some(offset))) => error.with_field(b'P', position.saturating_sub(offset).to_string()),
+            Some((_, None)) => error.without_field(b'P'),
             None => error,
         }
     }
+}
+
+/// Whether other rows could have spared the statement this error, unlike a cancel, a timeout or a lost connection.
+fn is_about_data(error: &Error) -> bool {
+    !error.is_fatal() && !["08", "40", "53", "55", "57", "58"].iter().any(|class| error.code().starts_with(class))
 }

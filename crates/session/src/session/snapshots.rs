@@ -5,6 +5,7 @@ use crate::portal::PlanRun;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
+use shardwire_engine::read::available_shards;
 use shardwire_planner::{Arguments, Destination, Node, Route};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Upcoming;
@@ -47,7 +48,10 @@ impl Session {
     pub(super) async fn prepare_plan(&mut self, run: &PlanRun, route: &Route, is_retry: bool) -> Result<bool> {
         let (statement, types) = (run.bound.prepared.statement(), run.bound.prepared.types());
         let shards = run.with_arguments(|plan, arguments| plan.shards(arguments, &self.txn.topology().map));
-        let shards = self.txn.confined(shards);
+        let shards = match (&run.plan().root, self.txn.confined(shards)) {
+            (Node::Read(read), shards) => available_shards(read, shards, &self.txn).0,
+            (_, shards) => shards,
+        };
         let (is_read, needs_check) = match &run.plan().root {
             Node::Read(_) => (route.access == Access::Read, true),
             Node::CopyOut(unload) => (unload.access == Access::Read, true),

@@ -98,8 +98,15 @@ impl Locker<'_> {
         Ok((self.sorted(taken.rows, txn).await?, has_waited))
     }
 
-    /// With `SKIP LOCKED`, only locking a row tells whether it counts. The surplus is released afterwards.
+    /// With `SKIP LOCKED`. Unless the rows can be searched for, only locking one tells whether it counts. The surplus
+    /// is released afterwards.
     async fn first_unlocked(&self, shards: &ShardSet, wanted: usize, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+        if let Some(queries) = self.locking().and_then(|locking| locking.candidates.as_ref())
+            && (shards.len() > 1 && self.run.trace.is_none())
+            && let Some(rows) = Box::pin(self.first_free(queries, shards, wanted, txn)).await?
+        {
+            return Ok(rows);
+        }
         // Outside a block, every lock ends with the statement.
         let keeps_locks = shards
             .iter()
@@ -127,7 +134,7 @@ impl Locker<'_> {
         self.sorted(rows, txn).await
     }
 
-    async fn sorted(&self, mut rows: Vec<Keyed>, txn: &mut Transaction) -> Result<Vec<Keyed>> {
+    pub(super) async fn sorted(&self, mut rows: Vec<Keyed>, txn: &mut Transaction) -> Result<Vec<Keyed>> {
         let (Some(Ranking { sql, transport }), [(_, shard, _), _, ..]) =
             (&self.locking().and_then(|locking| locking.ranking.as_ref()), &rows[..])
         else {
@@ -150,7 +157,7 @@ impl Locker<'_> {
     }
 
     /// Up to `each` rows of every shard, in order. All shards run at once, so the query must not wait on several.
-    async fn take(
+    pub(super) async fn take(
         &self,
         fragment: &Fragment,
         shards: &ShardSet,

@@ -2,6 +2,7 @@
 //! rows in one order, by whatever statements, do not deadlock.
 
 mod attempts;
+mod candidates;
 mod clauses;
 mod cursor;
 mod limited;

@@ -4,7 +4,7 @@ use super::order::{Bound, Ordering, Returned, pushed_limit};
 use super::{Planner, Subplan};
 use crate::Transport;
 use crate::read::logical::Query;
-use crate::read::plan::{Locking, Merge, Order, Ranking, SortKey};
+use crate::read::plan::{Candidates, Locking, Merge, Order, Ranking, SortKey};
 use crate::read::sql::{Part, Sql, sql};
 use shardwire_base::error::Result;
 use shardwire_base::type_oid;
@@ -41,18 +41,25 @@ impl Planner<'_, '_> {
         let shown =
             names.iter().zip(&returned.names).map(|(column, name)| format!("{column} AS {}", quote::name(name)));
         let outputs = Sql::list(shown.chain(returned.sorts.iter().map(|&at| names[at].clone())), ", ");
-        let sql = if is_as_wanted {
-            own
-        } else {
-            sql!["SELECT ", outputs, " FROM (", own, ") AS sorted(", names.join(", "), ")"]
+        let arranged = |own: Sql| match is_as_wanted {
+            true => own,
+            false => sql!["SELECT ", &outputs, " FROM (", own, ") AS sorted(", names.join(", "), ")"],
         };
+        let sql = arranged(own);
+        // CTEs are defined later, and only in `sql`.
+        let uses_cte = sql.parts().iter().any(|part| matches!(part, Part::Uses(_)));
+        let queue = ordering.queue.as_ref().filter(|_| !uses_cte && returned.width > 0 && !query.order.is_empty());
+        let candidates = queue.map(|queue| {
+            let lock = arranged(ordering.print_from(&queue.chosen_rows, &returned.hidden, &query.order, Sql::default()));
+            Box::new(Candidates { search: queue.search(query, returned.width), lock })
+        });
         let mut merge = Merge {
             keys: Vec::new(),
             width: returned.width,
             hidden: returned.sorts.len(),
             limit: count.as_ref().and_then(|count| count.number),
             offset: offset.as_ref().and_then(|offset| offset.number),
-            locking: is_locking.then_some(Locking { skips_locked: ordering.skips_locked, ranking: None }),
+            locking: is_locking.then_some(Locking { skips_locked: ordering.skips_locked, ranking: None, candidates }),
         };
         match (self.sort_keys(&sql, query, returned)?, &mut merge.locking) {
             (Some(keys), _) => merge.keys = keys,

@@ -4,6 +4,7 @@
 //! cannot, that SQL is closed as a fragment, and an exchange takes its rows to where the operator can run.
 
 mod aggregate;
+mod candidates;
 mod combine;
 mod cte;
 mod estimate;

@@ -1,6 +1,7 @@
 //! Plans `DISTINCT`, `ORDER BY` and `LIMIT`. Each shard applies them to its own rows, and then they are redone: by the
 //! router if it can compare the values ([`super::merge`]), or else by the shard that finishes.
 
+use super::candidates::QueueRead;
 use super::exchange::Reduction;
 use super::rows::{Demand, Rows};
 use super::select::target_expr;
@@ -29,6 +30,7 @@ pub struct Ordering<'q> {
     pub tail: Sql,
     pub locks: String,
     pub skips_locked: bool,
+    pub queue: Option<QueueRead>,
     pub site: Site,
     pub is_sorted: bool,
 }
@@ -104,6 +106,7 @@ impl Ordering<'_> {
             tail,
             locks,
             skips_locked: false,
+            queue: None,
             site,
             is_sorted: false,
         }
@@ -119,6 +122,11 @@ impl Ordering<'_> {
 
     /// The query, with `more` after its own items.
     pub fn print(&self, more: &[Sql], order: &[Sort], limit: Sql) -> Sql {
+        self.print_from(&self.tail, more, order, limit)
+    }
+
+    /// The same, with other clauses in place of its `tail`.
+    pub fn print_from(&self, tail: &Sql, more: &[Sql], order: &[Sort], limit: Sql) -> Sql {
         let mut sql = self.head.clone();
         match self.distinct {
             Distinct::No => {}
@@ -129,7 +137,7 @@ impl Ordering<'_> {
         }
         let more = more.iter().zip(1..).map(|(value, number)| sql![value, format!(" AS \"#sort{number}\"")]);
         sql.push_word(Sql::list(self.items.iter().cloned().chain(more), ", "));
-        sql.push_word(&self.tail);
+        sql.push_word(tail);
         sql.push_word(order_by(order.iter().map(|sort| (self.target(&sort.target), &*sort.options))));
         sql.push_word(limit);
         sql.push_word(&self.locks);

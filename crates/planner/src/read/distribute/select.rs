@@ -134,6 +134,7 @@ impl Planner<'_, '_> {
             tail,
             locks: rows.locks.join(" "),
             skips_locked: select.locks.is_some_and(|locks| locks.skips_locked),
+            queue: self.queue_read(rows, select, query)?,
             site: site.renamed(copies.into_iter()),
             is_sorted: rows.is_sorted,
         })

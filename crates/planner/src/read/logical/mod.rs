@@ -305,6 +305,8 @@ pub enum Source {
         label: String,
         sample: Expr,
         footprint: Footprint,
+        /// It is not a view, and has neither partitions nor children.
+        has_unique_ctids: bool,
     },
     Subquery(Query),
     /// A view that shards cannot compute alone.

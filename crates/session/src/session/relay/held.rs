@@ -19,6 +19,7 @@ use shardwire_catalog::Effects;
 use shardwire_cluster::connection::{ReplyAction, StatementKey};
 use shardwire_engine::keys::Pending;
 use shardwire_engine::local_writes::LocalWrites;
+use shardwire_planner::look_up::ROW_IS_ELSEWHERE;
 use shardwire_txn::block::BlockState;
 
 const MOST_HELD_BYTES: usize = 1 << 20;
@@ -60,6 +61,12 @@ impl Held {
     pub fn retract(&mut self, sent: Sent<'_>) {
         let is_portal = matches!(sent, Sent::Portal { .. });
         self.frames.retain(|frame| is_portal && !matches!(frame[0], b'D' | b'N' | b'C' | b's'));
+    }
+
+    /// Whether the statement has said that it needs other shards, which it does before its first row.
+    pub fn has_failed_guard(&self) -> bool {
+        let mut notices = self.frames.iter().filter(|frame| frame[0] == b'N');
+        notices.any(|frame| Error::from_body(&frame[HEADER_BYTES..]).code() == ROW_IS_ELSEWHERE)
     }
 
     fn take_last(&mut self) -> Option<Bytes> {
@@ -226,7 +233,12 @@ impl Session {
         while !self.read_held(shard, held).await? {
             // The last three may be the statement's tag and the answer about the outbox.
             let kept = held.frames.iter().enumerate().rev().filter(|(_, frame)| frame[0] != b'N').nth(2);
-            self.socket.pass(held.frames.drain(..kept.map_or(0, |(at, _)| at)));
+            let kept = kept.map_or(0, |(at, _)| at);
+            if held.has_failed_guard() {
+                held.frames.extract_if(..kept, |frame| frame[0] == b'D').for_each(drop);
+                continue;
+            }
+            self.socket.pass(held.frames.drain(..kept));
             held.has_overflowed = true;
             self.socket.flush().await?;
         }
