@@ -4,6 +4,7 @@
 
 mod bulk;
 mod capacity;
+mod dbos;
 mod fanout;
 mod keyed;
 mod pgbench;
@@ -20,7 +21,7 @@ mod workflows;
 use self::report::Report;
 use self::support::Postgres;
 
-const BENCHMARKS: [&str; 14] = [
+const BENCHMARKS: [&str; 15] = [
     "select",
     "tls",
     "latency",
@@ -35,6 +36,7 @@ const BENCHMARKS: [&str; 14] = [
     "memory",
     "schema",
     "workflows",
+    "dbos",
 ];
 
 fn main() {
@@ -77,6 +79,7 @@ async fn run(name: &str, server: &Postgres, report: &mut Report) {
         "statements" => capacity::distinct_statements(server).await,
         "memory" => bulk::memory(server).await,
         "schema" => schema::changes().await,
+        "dbos" => dbos::run(server).await,
         _ => workflows::run(server).await,
     }
 }

@@ -1,4 +1,4 @@
-//! `shardwire demo`: scratch shards, a router and the workflow example. Nothing is left behind, however it ends.
+//! `shardwire demo`: scratch shards, a router, the DBOS preset and the workflow example. Nothing is left behind, however it ends.
 
 mod scratch;
 
@@ -76,7 +76,11 @@ async fn serve(args: &DemoArgs) -> Result<()> {
         }
         load_example(&url).await?;
         say!("Config:  {}\n\nThe router is ready:\n\n  psql {url}\n", config.display());
-        say!("{STATEMENTS_TO_TRY}\n\nCtrl-C stops it and deletes the data.");
+        say!("{STATEMENTS_TO_TRY}\n\nThat URL is also a system database for DBOS, sharded by workflow ID:\n");
+        say!("  pip install dbos && python examples/dbos/orders.py {}", url.replacen("postgres", "postgresql", 1));
+        let program = std::env::current_exe().map_err(failed)?;
+        say!("  {} status --config {}", program.display(), config.display());
+        say!("\nCtrl-C stops it and deletes the data.");
         std::future::pending().await
     };
     tokio::select! {

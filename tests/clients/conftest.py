@@ -1,4 +1,4 @@
-"""Each test file gets a `shardwire demo` of its own: three shards, sharded by the column shard_key."""
+"""Each test file gets a `shardwire demo` of its own: three shards, with the rule for shard_key and the DBOS preset."""
 
 import os
 import re

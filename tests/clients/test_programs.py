@@ -54,4 +54,4 @@ def test_node_postgres(demo):
 
 def test_dbos_for_typescript(demo):
     run("node", "--test", HERE / "node/dbos.test.js", DATABASE_URL=demo.url)
-    demo.assert_unsharded("dbos.workflow_status")
+    assert all(demo.rows_per_shard("dbos.workflow_status"))

@@ -89,7 +89,11 @@ impl LookUp {
         let (work, evidence) = match (&query.body, root) {
             (_, None) if !has_join => return None,
             (Body::Change(_), Some((table, ..))) => (write(query, table, analysis)?, Evidence::DistinctRows),
-            _ if analysis.access == Access::Write || analysis.notes.unrepeatable.len() > analysis.notes.locking.len() => return None,
+            _ if analysis.access == Access::Write
+                || analysis.notes.unrepeatable.len() > analysis.notes.locking.len() =>
+            {
+                return None;
+            }
             (_, root) => (
                 if analysis.notes.locking.is_empty() { Work::Read } else { Work::Lock },
                 root.map_or(Evidence::Nothing, |(table, ..)| evidence_of_query(query, table, analysis)),

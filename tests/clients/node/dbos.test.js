@@ -1,4 +1,4 @@
-// DBOS for TypeScript, unmodified and unsharded, with the router as its system database.
+// DBOS for TypeScript, unmodified and sharded by the preset, with the router as its system database.
 import assert from 'node:assert/strict';
 import { spawnSync } from 'node:child_process';
 import { once } from 'node:events';

@@ -1,12 +1,14 @@
-"""DBOS for Python, unmodified and unsharded, with the router as its system database."""
+"""DBOS for Python, unmodified and sharded by the preset, with the router as its system database."""
 
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import psycopg
 import pytest
-from dbos import DBOS, SetWorkflowID
+from dbos import DBOS, SendMessage, SetWorkflowID
 
 import dbos_app as app
 
@@ -24,9 +26,8 @@ def killed_process(demo):
     DBOS.destroy()
 
 
-def test_a_killed_workflow_is_recovered_without_repeating_its_step(demo, killed_process):
+def test_a_killed_workflow_is_recovered_without_repeating_its_step(killed_process):
     assert DBOS.retrieve_workflow("interrupted").get_result() == [killed_process, os.getpid()]
-    demo.assert_unsharded("dbos.workflow_status")
 
 
 def test_a_workflow_runs_its_steps_once():
@@ -52,6 +53,24 @@ def test_events_and_messages():
     assert DBOS.get_event(handle.workflow_id, "question") == "name?"
     DBOS.send(handle.workflow_id, "Ada", "answer")
     assert handle.get_result() == "Ada"
+
+
+def test_one_send_reaches_workflows_on_several_shards():
+    handles = [DBOS.start_workflow(app.conversation) for _ in range(8)]
+    DBOS.send_bulk([SendMessage(handle.workflow_id, "all", "answer") for handle in handles])
+    assert [handle.get_result() for handle in handles] == ["all"] * 8
+
+
+def test_workflows_are_enqueued_and_sent_messages_in_sql(demo):
+    DBOS.register_queue("from-sql", polling_interval_sec=0.1)
+    with psycopg.connect(demo.url, autocommit=True) as sql:
+        enqueue = "SELECT dbos.enqueue_workflow('conversation', 'from-sql', deduplication_id => %s)"
+        ids = [sql.execute(enqueue, [f"id{n}"]).fetchone()[0] for n in range(6)]
+        with pytest.raises(psycopg.errors.UniqueViolation, match="DBOS queue duplicated"):
+            sql.execute(enqueue, ["id0"])
+        for id in ids:
+            sql.execute("SELECT dbos.send_message(%s, '7', 'answer')", [id])
+    assert [DBOS.retrieve_workflow(id).get_result() for id in ids] == [7] * 6
 
 
 def test_streams():
@@ -88,3 +107,10 @@ def test_listing_in_pages():
             app.double(n)
     page = DBOS.list_workflows(workflow_id_prefix="listed-", sort_desc=True, offset=1, limit=3)
     assert [(workflow.workflow_id, workflow.output) for workflow in page] == [(f"listed-{n}", 2 * n) for n in (3, 2, 1)]
+
+
+def test_the_example_spreads_its_workflows(demo):
+    example = Path(__file__).parents[3] / "examples/dbos/orders.py"
+    url = demo.url.replace("postgres://", "postgresql://")
+    assert "Fulfilled 100 orders worth 49500." in subprocess.check_output([sys.executable, example, url], text=True)
+    demo.assert_spread("dbos.workflow_status WHERE application_name = 'orders'", 200)

@@ -26,7 +26,12 @@ async fn keys_with_one_part_share_a_shard() {
     client.run("INSERT INTO jobs SELECT 't' || n || ':b', 't' || n + 1 || ':b' FROM generate_series(1, 20) n").await;
     let mut wire = Wire::connect(&router.url()).await;
     let rows: String = (1..=20).map(|n| format!("t{n}:c\n")).collect();
-    wire.exchange(&[frame::query("COPY jobs (shard_key) FROM STDIN"), frame::copy_data(rows.as_bytes()), frame::copy_done()]).await;
+    wire.exchange(&[
+        frame::query("COPY jobs (shard_key) FROM STDIN"),
+        frame::copy_data(rows.as_bytes()),
+        frame::copy_done(),
+    ])
+    .await;
 
     let tenants = cluster.on_each("SELECT split_part(shard_key, ':', 1) FROM jobs").await;
     assert_eq!(tenants.concat().len(), 44);

@@ -45,7 +45,8 @@ pub(super) fn look_up(statement: &Statement, query: &Query, analysis: &Analysis)
     let (mut targets, mut conditions) = (Vec::new(), Vec::new());
     for part in with.ctes.iter().map(|cte| &cte.query).chain([query]) {
         let Body::Change(change) = &part.body else { continue };
-        let (Action::Update { filter: Some(filter), .. } | Action::Delete { filter: Some(filter), .. }) = &change.action
+        let (Action::Update { filter: Some(filter), .. } | Action::Delete { filter: Some(filter), .. }) =
+            &change.action
         else {
             continue;
         };

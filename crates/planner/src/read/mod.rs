@@ -101,9 +101,10 @@ impl<'a> Bound<'a> {
     fn shards_needed(&self, steps: &Steps) -> ShardsNeeded {
         let (Body::Select(select), locks) = (&self.query.body, &self.query.locks) else { return ShardsNeeded::All };
         let is_constant = |item: &parse::Item| bind::constant_token(&item.expr).is_some();
-        let takes_any_rows = steps.root.merge.as_ref().is_some_and(|merge| {
-            merge.limit.is_some() && (merge.hidden == 0 || select.items.iter().all(is_constant))
-        });
+        let takes_any_rows =
+            steps.root.merge.as_ref().is_some_and(|merge| {
+                merge.limit.is_some() && (merge.hidden == 0 || select.items.iter().all(is_constant))
+            });
         if !steps.exchanges.is_empty() || steps.root.extent.is_none() || self.analysis.findings.recalls_sequence {
             ShardsNeeded::All
         } else if !locks.is_empty() && locks.iter().all(|lock| lock.skips_locked) {

@@ -68,7 +68,9 @@ impl Locker<'_> {
     ) -> Result<Option<Vec<Keyed>>> {
         attempts::begin(shards, txn).await?;
         let rows = match self.take(search, shards, count, txn).await {
-            Err(error) if error.code() == sqlstate::INSUFFICIENT_PRIVILEGE => attempts::undo(shards, txn).await.map(|()| None)?,
+            Err(error) if error.code() == sqlstate::INSUFFICIENT_PRIVILEGE => {
+                attempts::undo(shards, txn).await.map(|()| None)?
+            }
             rows => Some(rows?),
         };
         attempts::end(shards, txn).map(|()| rows)

@@ -65,7 +65,8 @@ impl QueueRead {
 /// False for a row whose `xmax` is a running transaction. `age` is positive only for those that began before this one
 /// wrote anything, so its own locks do not count.
 fn is_free(table: &str) -> String {
-    let (age, oldest_age) = (format!("pg_catalog.age({table}.xmax)"), format!("pg_catalog.age(pg_catalog.xid({OLDEST}))"));
+    let (age, oldest_age) =
+        (format!("pg_catalog.age({table}.xmax)"), format!("pg_catalog.age(pg_catalog.xid({OLDEST}))"));
     let locker = format!("((SELECT {OLDEST}::pg_catalog.text::pg_catalog.int8 + {oldest_age}) - {age})");
     format!(
         "CASE WHEN {age} BETWEEN 1 AND (SELECT {oldest_age}) \

@@ -50,7 +50,8 @@ impl Planner<'_, '_> {
         let uses_cte = sql.parts().iter().any(|part| matches!(part, Part::Uses(_)));
         let queue = ordering.queue.as_ref().filter(|_| !uses_cte && returned.width > 0 && !query.order.is_empty());
         let candidates = queue.map(|queue| {
-            let lock = arranged(ordering.print_from(&queue.chosen_rows, &returned.hidden, &query.order, Sql::default()));
+            let lock =
+                arranged(ordering.print_from(&queue.chosen_rows, &returned.hidden, &query.order, Sql::default()));
             Box::new(Candidates { search: queue.search(query, returned.width), lock })
         });
         let mut merge = Merge {

@@ -222,7 +222,8 @@ impl<'a> Builder<'a, '_> {
             label: table.name.name.clone(),
             sample,
             footprint: self.footprint(table.name_span),
-            has_unique_ctids: stored.is_some_and(|it| it.relation.kind == Stored::Table && it.relation.children.is_empty()),
+            has_unique_ctids: stored
+                .is_some_and(|it| it.relation.kind == Stored::Table && it.relation.children.is_empty()),
         })
     }
 
