@@ -17,7 +17,7 @@ pub async fn start(
     client: &mut dyn CopyStream,
 ) -> Result<Rows> {
     execution.txn.expect_sequence_use(&route.effects, route.needs.currval, false);
-    execution.txn.start_plan(execution.statement.skips_locked());
+    execution.txn.start_plan(only_claims_rows(route, execution));
     let only_tag = |tag| Rows::Made(Default::default(), tag);
     let opened = match &plan.root {
         Node::CopyIn(node) => Box::pin(copy::load(node, execution, client)).await.map(only_tag),
@@ -42,6 +42,22 @@ pub async fn start(
     note_effects(route, execution.txn);
     note_clock(route, execution.txn);
     opened
+}
+
+/// Whether all that the statement reads is one table, with `SKIP LOCKED`. It may also write the rows that it finds.
+fn only_claims_rows(route: &Route, execution: &Execution<'_>) -> bool {
+    let statement = &execution.statement;
+    if !statement.skips_locked() {
+        return false;
+    }
+    let context = planning::context(execution.txn, execution.parameter_types);
+    let relation = |at: usize| {
+        let is_name = !statement.is_symbol(at + 1, ".") && !statement.is_word(at.wrapping_sub(1), "of");
+        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        context.catalog.relation(schema.as_deref(), &statement.name(at).filter(|_| is_name)?, context.search_path)
+    };
+    let named = (0..statement.tokens.len()).filter_map(relation).count();
+    !route.uses_view && named <= 1 + usize::from(!statement.is_word(0, "select"))
 }
 
 fn cross_shard_upsert(execution: &Execution<'_>) -> Option<CrossShardUpsert> {

@@ -1,6 +1,7 @@
 //! A shard connection that a client holds. The client's cancels reach it for exactly as long as it is held.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::cancel::CancelHandle;
@@ -28,6 +29,8 @@ pub struct Participant {
     pub(super) has_hidden_state: bool,
     /// It notified, touched a temporary object or holds a cursor, so Postgres cannot prepare it.
     pub unpreparable: bool,
+    /// Its snapshot is exported or imported, and such transactions wait for each other outside the router's sight.
+    pub(super) shares_snapshot: bool,
     pub(super) pin_level: PinLevel,
     /// The fingerprint of the settings now in force, if they are known.
     pub(super) applied: Option<u128>,
@@ -51,17 +54,28 @@ pub(super) enum PinLevel {
 impl Participant {
     pub(super) fn new(lease: Lease, cancel: &CancelHandle) -> Self {
         cancel.add_target(lease.remote());
+        lease.remote().only_holds_snapshot.store(false, Ordering::Relaxed);
         Self {
             target: lease.target(),
             may_have_written: false,
             unconfirmed_settings: Vec::new(),
             has_hidden_state: false,
             unpreparable: false,
+            shares_snapshot: false,
             pin_level: PinLevel::Incidental,
             applied: lease.settings,
             cancel: cancel.clone(),
             lease,
         }
+    }
+
+    /// A pool does not count a connection that only holds a snapshot.
+    pub(super) fn set_unused(&self, is_unused: bool) {
+        self.lease.remote().only_holds_snapshot.store(is_unused || self.shares_snapshot, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        self.lease.remote().only_holds_snapshot.load(Ordering::Relaxed)
     }
 
     #[inline]

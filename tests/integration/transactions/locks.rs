@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use tokio_postgres::Client;
 
 use super::Bank;
-use crate::support::{Cluster, Config, Router, Sql};
+use crate::support::{Cluster, Config, Router, Sql, eventually};
 
 const PLANS: &str = "CREATE TABLE plans (plan int PRIMARY KEY, price int NOT NULL, name text UNIQUE); \
     CREATE VIEW prices AS SELECT plan, price FROM plans; \
@@ -228,4 +228,36 @@ async fn writers_of_different_reference_rows_do_not_wait_and_leave_equal_copies(
     let copies = bank.cluster.on_each("SELECT * FROM plans ORDER BY plan").await;
     assert!(copies.iter().all(|copy| *copy == copies[0]), "{copies:?}");
     assert_eq!(other.value("SELECT price, (SELECT count(*) FROM uses) FROM plans WHERE plan = 11").await, "14|0");
+}
+
+#[tokio::test]
+async fn a_write_that_waits_on_one_shard_lets_the_holder_go_on_to_another() {
+    let bank = bank_with_plans().await;
+    let (holder, writer) = (bank.connect().await, bank.connect().await);
+    let uses = |account: usize| format!("INSERT INTO uses VALUES ('{}', 1)", bank.accounts[account]);
+    let waits = "SELECT FROM pg_locks JOIN pg_stat_activity USING (pid) \
+        WHERE datname = current_database() AND waitstart < now() - interval '250 ms'";
+    for (first, write, second) in [
+        (bank.credit(2, 1), "UPDATE accounts SET balance = balance * 2", bank.credit(0, 1)),
+        (uses(2), "DELETE FROM plans WHERE plan = 1", uses(0)),
+    ] {
+        holder.run(&format!("BEGIN; {first}")).await;
+        tokio::join!(writer.run(write), async {
+            eventually("the write waits", async || bank.cluster.on_each(waits).await[2].len() == 1).await;
+            holder.run(&format!("{second}; COMMIT")).await;
+        });
+    }
+    assert_eq!(bank.balances().await, [202, 200, 202]);
+    assert_eq!(holder.value("SELECT count(*) FROM uses").await, "0");
+}
+
+#[tokio::test]
+async fn write_skew_through_a_reference_table_fails_one_transaction() {
+    let bank = bank_with_plans().await;
+    let (one, two) = (bank.connect().await, bank.connect().await);
+    let begin = "BEGIN ISOLATION LEVEL SERIALIZABLE";
+    one.run(&format!("{begin}; SELECT price FROM plans; {}", bank.credit(2, 1))).await;
+    two.run(&format!("{begin}; {}; UPDATE plans SET price = 1", bank.balance(2))).await;
+    one.run("COMMIT").await;
+    assert_eq!(two.code("COMMIT").await, "40001");
 }

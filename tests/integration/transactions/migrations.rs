@@ -50,6 +50,25 @@ async fn a_change_waits_for_a_long_transaction_without_blocking_its_other_shards
 }
 
 #[tokio::test]
+async fn a_statement_that_waited_for_a_change_goes_to_the_shards_of_the_new_schema() {
+    let bank = Bank::new().await;
+    let (migrator, client) = (bank.connect().await, bank.connect().await);
+    migrator.run("CREATE TABLE totals (n int)").await;
+    let default = format!("ALTER TABLE ledger ALTER shard_key SET DEFAULT '{}'", bank.accounts[2]);
+    for (change, sql, expected) in [
+        ("DROP TABLE totals; CREATE VIEW totals AS TABLE accounts", "SELECT count(*) FROM totals", "6"),
+        (&default, "INSERT INTO ledger (amount) VALUES (1) RETURNING shard_key", &bank.accounts[2]),
+    ] {
+        migrator.run(&format!("BEGIN; {change}")).await;
+        let (found, ()) = tokio::join!(client.value(sql), async {
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            migrator.run("COMMIT").await;
+        });
+        assert_eq!(found, expected, "{change}");
+    }
+}
+
+#[tokio::test]
 async fn a_statement_that_waited_for_a_change_runs_the_new_schema_on_any_router() {
     let bank = Bank::new().await;
     let second = Router::start(bank.router.config()).await;

@@ -119,3 +119,14 @@ async fn a_full_shard_makes_clients_queue_and_fails_only_a_deadlock() {
     assert!(error.hint().unwrap().contains("max_connections"), "{error:?}");
     assert_eq!(codes(&mut clients).await, ["ok"; 20]);
 }
+
+#[tokio::test]
+async fn connections_that_only_hold_a_snapshot_starve_nobody() {
+    let bank = bank(Cluster::new(3).await, "pool_size = 1").await;
+    let (idle, other) = (bank.connect().await, bank.connect().await);
+    idle.run(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ; {}", bank.balance(0))).await;
+    other.run(&bank.credit(2, 1)).await;
+    let id = idle.value("SELECT pg_export_snapshot()").await;
+    other.run(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{id}'")).await;
+    assert_eq!(other.value("SELECT sum(balance) FROM accounts").await, "600");
+}

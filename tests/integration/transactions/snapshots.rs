@@ -11,7 +11,9 @@ use super::Bank;
 use crate::support::{Router, Sql, eventually, program};
 
 /// Each gives the bank's total, and then something that changes with every transfer.
-const TOTALS: [&str; 4] = [
+const TOTALS: [&str; 6] = [
+    "SELECT (SELECT sum(balance) FROM accounts), count(*) FROM (SELECT FROM ledger FOR UPDATE SKIP LOCKED) free",
+    "SELECT sum(balance), max(balance) FROM (SELECT * FROM accounts ORDER BY shard_key LIMIT 6 FOR KEY SHARE) page",
     "SELECT sum(balance), sum(abs(balance)) FROM accounts",
     "SELECT (SELECT coalesce(sum(balance), 0) FROM accounts WHERE balance % 2 = 0) + \
         (SELECT coalesce(sum(balance), 0) FROM accounts WHERE balance % 2 <> 0), (SELECT max(balance) FROM accounts)",
@@ -39,7 +41,7 @@ async fn no_total_is_torn_by_transfers_through_the_same_router_or_another() {
         let readers = ["SELECT", "BEGIN; INSERT INTO ledger SELECT shard_key FROM accounts"].map(async |first| {
             let client = bank.connect().await;
             client.run(first).await;
-            check_totals(&client, 12).await;
+            check_totals(&client, 8).await;
             for _ in 0..10 {
                 let copy = client.copy_out("COPY accounts (balance) TO STDOUT").await.unwrap();
                 let lines: Vec<_> = copy.try_collect().await.unwrap();
@@ -126,8 +128,9 @@ async fn a_keyless_write_that_waits_for_a_row_leaves_later_rows_alone_on_every_s
     let (holder, writer) = (bank.connect().await, bank.connect().await);
     holder.run("CREATE SEQUENCE stamps").await;
     let each = bank.accounts[..3].iter().map(|key| format!("('{key}', 0, 0)")).collect::<Vec<_>>().join(", ");
-    let waits = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid' \
-        AND query LIKE '%pass_gate%'";
+    // A shorter wait may end in a new attempt, with a new snapshot.
+    let waits = "SELECT FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE datname = current_database() \
+        AND locktype = 'transactionid' AND waitstart < now() - interval '250 ms'";
     for (sql, left) in [
         ("UPDATE ledger SET amount = 1", "6|3"),
         ("UPDATE ledger SET amount = 1, transfer = nextval('stamps') WHERE amount = 0 OR amount = 5", "6|3"),

@@ -18,6 +18,8 @@ pub struct Remote {
     /// `None` for a Unix socket.
     pub address: Option<SocketAddr>,
     pub connected: SystemTime,
+    /// Its transaction has it only for the sake of a snapshot.
+    pub only_holds_snapshot: AtomicBool,
     canceller: Canceller,
     /// Cancels that may still reach the server. While there is one, no other client gets the connection.
     cancels: AtomicUsize,
@@ -37,6 +39,7 @@ impl Remote {
             pid: dialed.pid,
             address,
             connected: SystemTime::now(),
+            only_holds_snapshot: AtomicBool::new(false),
             canceller: dialed.canceller.clone(),
             cancels: AtomicUsize::new(0),
             severed: AtomicBool::new(false),

@@ -7,6 +7,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
@@ -67,13 +68,16 @@ impl Pool {
     /// Stops counting up to `most` connections that do no work, if the shard has room to replace them. It has room for
     /// `room` more. Returns whether a waiter was served.
     pub fn relieve(self: &Arc<Self>, holdups: &Holdups, most: usize, room: usize) -> bool {
-        let lent = self.remotes().into_iter().filter(|(_, is_idle)| !is_idle).map(|(remote, _)| remote.backend());
-        let mut lent: Vec<Backend> = lent.collect();
+        let lent: Vec<_> = self.remotes().into_iter().filter(|(_, is_idle)| !is_idle).map(|it| it.0).collect();
+        let unused = lent.iter().filter(|remote| remote.only_holds_snapshot.load(Ordering::Relaxed));
+        let unused: HashSet<Backend> = unused.map(|remote| remote.backend()).collect();
+        let mut lent: Vec<Backend> = lent.iter().map(|remote| remote.backend()).collect();
         let mut state = self.state.lock();
         let (is_connecting, waiting) = (lent.len() < state.lent(), state.waiters().count());
         lent.retain(|backend| !state.pinned.contains(&backend.pid));
 
-        let is_stuck = |backend: &&Backend| holdups.blocked.contains(backend) || holdups.unread.contains(backend);
+        let is_stuck =
+            |backend: &&Backend| [&holdups.blocked, &holdups.unread, &unused].iter().any(|it| it.contains(backend));
         let stuck = lent.iter().filter(is_stuck).count() + state.pinned.len().saturating_sub(state.size);
         let replaceable = (state.open + room).saturating_sub(state.limit() - state.overflow);
         state.overflow = stuck.min(most).min(replaceable);

@@ -55,7 +55,10 @@ pub async fn cut_keys(change: &Change, txn: &mut Transaction) -> Result<Option<E
 
 /// Whether a router that still has the `known` catalog would send rows of some table to the wrong shard.
 pub fn reroutes(known: &Catalog, after: &Catalog) -> bool {
-    let routing = |table: &Relation| (table.distribution, table.key_type, table.key().map(|(_, key)| key.name.clone()));
+    let routing = |table: &Relation| {
+        let key = table.key().map(|(_, key)| (key.name.clone(), key.default.clone(), key.generated));
+        (std::mem::discriminant(&table.kind), table.distribution, table.key_type, key)
+    };
     let is_rerouted = |table: &Relation| {
         known.relation(Some(&table.schema), &table.name, &[]).is_some_and(|old| routing(old) != routing(table))
     };

@@ -39,6 +39,8 @@ pub(super) enum ShardQuery<'q> {
     Whole(&'q str),
     /// With the number of rows that a shard may lock, or `ALL`.
     Fragment(&'q Fragment, &'q str),
+    /// The same, with a number for each set of shards.
+    Shares(&'q Fragment, &'q [(ShardSet, String)]),
 }
 
 impl FanOut {
@@ -55,11 +57,17 @@ impl FanOut {
         let mut this = Self { streams: Vec::with_capacity(shards.len()), current: 0, trace: None };
         let (node, role) = match query {
             ShardQuery::Whole(_) => (NodeId::of(&run.steps.root), None),
-            ShardQuery::Fragment(fragment, _) => (NodeId::of(fragment), fragment.role.as_deref()),
+            ShardQuery::Fragment(fragment, _) | ShardQuery::Shares(fragment, _) => {
+                (NodeId::of(fragment), fragment.role.as_deref())
+            }
         };
         let statement = |shard| match query {
             ShardQuery::Whole(sql) => run.plain(sql),
             ShardQuery::Fragment(fragment, row_count) => run.statement(fragment, shard, row_count),
+            ShardQuery::Shares(fragment, shares) => {
+                let share = shares.iter().find(|share| share.0.contains(shard));
+                run.statement(fragment, shard, share.map_or("0", |share| &share.1))
+            }
         };
         if let Some(trace) = &run.trace {
             // A plan shows the values of its parameters, which under another role may be rows that the client cannot read.

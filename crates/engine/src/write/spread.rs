@@ -1,36 +1,33 @@
 //! Runs one write on several shards.
 //!
-//! A write may wait for a lock on one shard only while it holds no rows on a later one. Two writes of the same rows then
-//! queue, as they would in one Postgres, and cannot deadlock. So all shards first try at once, without waiting. If one
-//! would have to wait, the attempts are rolled back, and the shards run one after the other. They still start together,
-//! for the sake of their snapshots, and each then waits at a gate for its turn.
+//! A write may wait long for a lock on one shard only while it holds no rows on another, so that it deadlocks only where
+//! it would in one Postgres. All shards first try at once, without waiting. If one would have to wait, the attempts are
+//! rolled back, and the shards run one after the other, as [`lock_wait::turn`] says. They still start together, for the
+//! sake of their snapshots, and each then waits at a gate for its turn. A write that cannot be repeated goes in shard
+//! order.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 
 use super::as_of::ChosenRows;
 use super::moves::Moves;
 use super::returned::{self, ReturningReader, Tally};
 use super::{Surroundings, WriteParameters, row_count};
+use crate::lock_wait;
 use crate::read::Gathered;
 use crate::shard_rows::ShardRows;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
-use shardwire_base::sqlstate;
 use shardwire_base::wire::Format;
 use shardwire_cluster::connection::{Connection, ReplyAction};
 use shardwire_cluster::shard::Gate;
 use shardwire_planner::write::{self, FoundKeys, Reach, Spread};
 use shardwire_txn::transaction::Transaction;
 
-/// Keeps the client's own `lock_timeout` in another setting meanwhile.
-const STOP_WAITING: &str = "SELECT pg_catalog.set_config('lock_timeout', '5ms', true) \
-    WHERE pg_catalog.set_config('shardwire.lock_timeout', pg_catalog.current_setting('lock_timeout'), true) IS NOT NULL";
-const WAIT_AGAIN: &str =
-    "SELECT pg_catalog.set_config('lock_timeout', pg_catalog.current_setting('shardwire.lock_timeout'), true)";
 const UNDO_ATTEMPT: &str = "ROLLBACK TO shardwire_attempt; RELEASE shardwire_attempt";
 
 pub struct SpreadRows {
@@ -41,7 +38,6 @@ pub struct SpreadRows {
     gathered: Option<Gathered>,
     /// Set if the shards keep to an earlier snapshot, and so need not start together.
     chosen: Option<ChosenRows>,
-    order: Order,
 }
 
 struct ShardWrite {
@@ -50,16 +46,9 @@ struct ShardWrite {
     rows: Option<ShardRows>,
     /// Set while it runs as an attempt: how many notices the connection had before.
     attempt: Option<usize>,
+    /// How many milliseconds its attempt may wait for a lock, if not for as long as the client allows.
+    patience: Option<u64>,
     gate: Option<Gate>,
-}
-
-/// How the shards run once they have started.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Order {
-    /// A shard that would have to wait for a lock fails.
-    AtOnce,
-    /// Each waits at its gate.
-    InTurn,
 }
 
 impl SpreadRows {
@@ -87,8 +76,16 @@ impl SpreadRows {
             shards.insert(txn.any_shard());
         }
         txn.join(&shards, Access::Write).await?;
-        let each =
-            |shard| Ok(ShardWrite { shard, sql: around.sql_for(shard, &sql)?, rows: None, attempt: None, gate: None });
+        let each = |shard| {
+            Ok(ShardWrite {
+                shard,
+                sql: around.sql_for(shard, &sql)?,
+                rows: None,
+                attempt: None,
+                patience: None,
+                gate: None,
+            })
+        };
         let mut shards: VecDeque<ShardWrite> = shards.iter().map(each).collect::<Result<_>>()?;
         let mut chosen = None;
         // The rows that a locking query has returned may be newer than the snapshot.
@@ -97,32 +94,55 @@ impl SpreadRows {
             chosen = Box::pin(ChosenRows::open(as_of, &mut writes, &values, txn)).await?;
         }
         let reader = ReturningReader::new(&spread.returning, formats, txn);
-        let mut this = Self { values, reader, shards, gathered, chosen, order: Order::AtOnce };
-        if this.shards.len() > 1 && !(spread.is_repeatable && this.run_at_once(txn).await?) {
+        let mut this = Self { values, reader, shards, gathered, chosen };
+        if this.shards.len() > 1 && spread.is_repeatable {
+            this.run_without_deadlock(txn).await?;
+        } else if this.shards.len() > 1 {
             this.start_in_turn(txn).await?;
         }
         Ok(this)
     }
 
-    /// Returns false, having undone all, if a shard would have to wait for a lock.
-    async fn run_at_once(&mut self, txn: &mut Transaction) -> Result<bool> {
-        let attempt = async {
-            self.start_all(txn).await?;
-            for rows in self.shards.iter_mut().filter_map(|write| write.rows.as_mut()) {
-                rows.await_first(txn).await?;
-            }
-            Ok::<_, Error>(())
-        };
-        match attempt.await {
-            Ok(()) => Ok(true),
-            Err(error) if error.is_from_postgres() && error.code() == sqlstate::LOCK_NOT_AVAILABLE => {
-                self.undo_attempts(txn).await.map(|()| false)
-            }
-            Err(error) => Err(self.reader.explain(error)),
+    async fn run_without_deadlock(&mut self, txn: &mut Transaction) -> Result<()> {
+        let (lowest, mut contended) = (self.shards.front().map(|write| write.shard), None);
+        for round in 0.. {
+            let (first, patience) = lock_wait::turn(round, lowest, contended);
+            self.shards.make_contiguous().sort_by_key(|write| (Some(write.shard) != first, write.shard));
+            self.shards.iter_mut().for_each(|it| it.patience = (Some(it.shard) != first).then_some(patience));
+            let started = if first.is_some() { self.start_in_turn(txn).await } else { self.start_all(None, txn).await };
+            contended = match started {
+                Err(error) if first.is_none() && lock_wait::gave_up(&error) => lowest,
+                Err(error) => return Err(self.reader.explain(error)),
+                Ok(()) => match self.await_all(txn).await? {
+                    None => break,
+                    contended => contended,
+                },
+            };
+            self.undo_attempts(txn).await?;
         }
+        Ok(())
     }
 
-    /// Where the snapshots need no care, each shard starts only when [`Self::next`] comes to it.
+    /// Lets each shard run in its turn. Returns the first that gave up a wait.
+    async fn await_all(&mut self, txn: &mut Transaction) -> Result<Option<ShardId>> {
+        for write in &mut self.shards {
+            write.gate = None;
+            if write.rows.is_none() {
+                txn.turn_to(write.shard).await?;
+                let portal = txn.new_portal_name();
+                write.bind(&portal, None, &self.values, &self.reader.formats, txn)?;
+                txn.connection(write.shard)?.execute(portal.as_bytes(), 0, &self.reader.formats, ReplyAction::Keep);
+            }
+            let Some(rows) = &mut write.rows else { continue };
+            match rows.await_first(txn).await {
+                Err(error) if write.patience.is_some() && lock_wait::gave_up(&error) => return Ok(Some(write.shard)),
+                outcome => outcome.map_err(|error| self.reader.explain(error))?,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Where the snapshots need no care, each shard starts only when its turn comes.
     async fn start_in_turn(&mut self, txn: &mut Transaction) -> Result<()> {
         if self.chosen.is_some() || !txn.needs_statement_snapshot() {
             return Ok(());
@@ -131,17 +151,17 @@ impl SpreadRows {
         let gated: Option<Vec<String>> =
             self.shards.iter().map(|write| write::gated(&write.sql, key)).collect::<Result<_>>()?;
         let (Some(gated), topology) = (gated, txn.topology().clone()) else { return Ok(()) };
-        let closing = self.shards.iter_mut().zip(gated).map(async |(write, sql)| {
-            (write.sql, write.gate) = (sql, Some(topology.shard(write.shard)?.close_gate(key).await?));
+        let closing = self.shards.iter_mut().map(async |write| {
+            write.gate = Some(topology.shard(write.shard)?.close_gate(key).await?);
             Ok::<_, Error>(())
         });
-        try_join_all(closing.collect::<Vec<_>>()).await?;
-        self.order = Order::InTurn;
-        self.start_all(txn).await
+        // Boxed, since the type of a future that may dial a shard is too deep for the compiler.
+        try_join_all(closing.map(FutureExt::boxed).collect::<Vec<_>>()).await?;
+        self.start_all(Some(&gated), txn).await
     }
 
-    /// Starts the write on all shards, under a savepoint and with snapshots that agree.
-    async fn start_all(&mut self, txn: &mut Transaction) -> Result<()> {
+    /// Starts the write on all shards, under a savepoint and with snapshots that agree. `gated` has each one's SQL.
+    async fn start_all(&mut self, gated: Option<&[String]>, txn: &mut Transaction) -> Result<()> {
         let shards: ShardSet = self.shards.iter().map(|write| write.shard).collect();
         if self.chosen.is_none() {
             // A portal that holds a snapshot would hide when the write takes its own.
@@ -150,15 +170,9 @@ impl SpreadRows {
         for attempt in 0.. {
             txn.cancel_handle().check()?;
             let portal = txn.new_portal_name();
-            for write in &mut self.shards {
-                let (connection, statement) = (txn.connection(write.shard)?, self.values.statement(&write.sql)?);
-                write.attempt = Some(connection.notice_count());
-                connection.run("SAVEPOINT shardwire_attempt");
-                if self.order == Order::AtOnce {
-                    connection.run(STOP_WAITING);
-                }
-                connection.open_portal(portal.as_bytes(), &statement.request(&self.reader.formats));
-                write.rows = Some(ShardRows::executed(txn, write.shard, &portal));
+            for (at, write) in self.shards.iter_mut().enumerate() {
+                let sql = gated.and_then(|gated| gated.get(at));
+                write.bind(&portal, sql.map(String::as_str), &self.values, &self.reader.formats, txn)?;
             }
             let start = |_, connection: &mut Connection| {
                 connection.execute(portal.as_bytes(), 0, &self.reader.formats, ReplyAction::Keep);
@@ -178,14 +192,15 @@ impl SpreadRows {
     /// Any other error of a shard comes again in the next attempt, unless a lock held by then makes it go away.
     async fn undo_attempts(&mut self, txn: &mut Transaction) -> Result<()> {
         for write in &mut self.shards {
+            let Some(notices) = write.attempt.take() else { continue };
             let participant = txn.participant(write.shard)?;
-            match self.order {
-                Order::InTurn => participant.interrupt().await,
-                Order::AtOnce => _ = participant.settle().await,
+            match write.gate {
+                Some(_) => participant.interrupt().await,
+                None => _ = participant.settle().await,
             }
             participant.query(UNDO_ATTEMPT, ReplyAction::Swallow);
             participant.settle().await?;
-            participant.drop_notices_beyond(write.attempt.take().unwrap_or(usize::MAX));
+            participant.drop_notices_beyond(notices);
             write.rows = None;
         }
         txn.cancel_handle().check()
@@ -220,12 +235,14 @@ impl SpreadRows {
     }
 
     async fn end_shard(&mut self, txn: &mut Transaction) -> Result<()> {
-        let Some(ShardWrite { shard, rows: Some(rows), attempt, .. }) = self.shards.pop_front() else { return Ok(()) };
+        let Some(ShardWrite { shard, rows: Some(rows), attempt, patience, .. }) = self.shards.pop_front() else {
+            return Ok(());
+        };
         self.reader.tally.count += row_count(&rows.finish(txn).await?);
         let connection = txn.connection(shard)?;
         if attempt.is_some() {
-            if self.order == Order::AtOnce {
-                connection.run(WAIT_AGAIN);
+            if patience.is_some() {
+                lock_wait::restore(connection);
             }
             connection.run("RELEASE shardwire_attempt");
         }
@@ -239,6 +256,32 @@ impl SpreadRows {
     /// What was written on the shards that are done.
     pub fn take_tally(&mut self) -> Tally {
         std::mem::take(&mut self.reader.tally)
+    }
+}
+
+impl ShardWrite {
+    /// Queues an attempt into a portal that has yet to be run.
+    fn bind(
+        &mut self,
+        portal: &str,
+        gated: Option<&str>,
+        values: &WriteParameters,
+        formats: &[Format],
+        txn: &mut Transaction,
+    ) -> Result<()> {
+        let (connection, statement) = (txn.connection(self.shard)?, values.statement(gated.unwrap_or(&self.sql))?);
+        self.attempt = Some(connection.notice_count());
+        connection.run("SAVEPOINT shardwire_attempt");
+        if let Some(patience) = self.patience {
+            if gated.is_some() {
+                // A table's lock is waited for without a limit, since the shards start together.
+                connection.parse_unnamed(&statement.sql, &statement.types, None, ReplyAction::Swallow);
+            }
+            lock_wait::limit(connection, patience);
+        }
+        connection.open_portal(portal.as_bytes(), &statement.request(formats));
+        self.rows = Some(ShardRows::executed(txn, self.shard, portal));
+        Ok(())
     }
 }
 

@@ -14,14 +14,22 @@ use shardwire_base::sqlstate;
 use shardwire_cluster::connection::{Reply, Request};
 
 const HAS_WRITTEN: &str = "SELECT WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL";
+const HAS_READ: &str =
+    "SELECT FROM pg_catalog.pg_locks WHERE pid = pg_catalog.pg_backend_pid() AND mode = 'SIReadLock' LIMIT 1";
 
 pub(crate) async fn use_tickets(participants: &mut Participants, used: &ShardSet) -> Result<()> {
-    let mut used: Vec<&mut Participant> =
-        participants.iter_mut().filter(|one| one.may_have_written || used.contains(one.shard())).collect();
+    let mut known = Vec::new();
+    for one in participants.iter_mut() {
+        // A statement that any shard can answer may have read a reference table there.
+        if one.may_have_written || used.contains(one.shard()) || !one.is_unused() && holds(one, HAS_READ).await? {
+            known.push(one);
+        }
+    }
+    let mut used = known;
     if used.len() < 2 {
         return Ok(());
     }
-    let writers = used.iter_mut().filter(|one| one.may_have_written).map(|one| has_written(one));
+    let writers = used.iter_mut().filter(|one| one.may_have_written).map(|one| holds(one, HAS_WRITTEN));
     if !try_join_all(writers).await?.contains(&true) {
         return run_on(&mut used, "SELECT shardwire.read_ticket()").await;
     }
@@ -34,8 +42,8 @@ pub(crate) async fn use_tickets(participants: &mut Participants, used: &ShardSet
     Ok(())
 }
 
-async fn has_written(participant: &mut Participant) -> Result<bool> {
-    participant.send(&Request::new(HAS_WRITTEN));
+async fn holds(participant: &mut Participant, condition: &str) -> Result<bool> {
+    participant.send(&Request::new(condition));
     Ok(participant.replies().await?.iter().any(|reply| matches!(reply, Reply::Row(_))))
 }
 

@@ -38,6 +38,7 @@ impl Transaction {
             participant.run(&sql);
             participant.unpreparable = true;
         }
+        self.note_shared_snapshots();
         self.participants.settle().await
     }
 
@@ -55,7 +56,15 @@ impl Transaction {
         }
         self.snapshot.taken = all.clone();
         self.snapshot.before = BeforeSnapshot::Ended;
+        self.note_shared_snapshots();
         Ok(())
+    }
+
+    fn note_shared_snapshots(&mut self) {
+        for participant in self.participants.iter_mut() {
+            participant.shares_snapshot = true;
+            participant.set_unused(true);
+        }
     }
 }
 

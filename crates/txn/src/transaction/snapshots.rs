@@ -142,7 +142,8 @@ impl Transaction {
                 }
             }
             if is_whole && window.close(&stamps).await {
-                self.snapshot.taken = shards;
+                self.participants.iter().for_each(|one| one.set_unused(!needed.contains(one.shard())));
+                (self.snapshot.taken, self.seen) = (shards, Default::default());
                 return Ok(stamps);
             }
             attempt += 1;

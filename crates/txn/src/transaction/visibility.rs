@@ -46,7 +46,7 @@ impl Transaction {
     pub async fn turn_to(&mut self, shard: ShardId) -> Result<()> {
         if self.seen.current.only() != Some(shard) {
             self.seen.current = ShardSet::one(shard);
-            if self.seen.mask != 0 || self.snapshots.router_barrier.has_commits() {
+            if self.seen.mask != 0 || self.snapshot.taken.len() > 1 || self.snapshots.router_barrier.has_commits() {
                 Box::pin(self.await_commits(&ShardSet::one(shard))).await?;
             }
             self.seen.mask |= shard_bit(shard);
@@ -68,6 +68,7 @@ impl Transaction {
     async fn await_commits(&mut self, shards: &ShardSet) -> Result<()> {
         // Snapshots that were taken together agree as they are.
         if self.snapshot.taken.len() > 1 {
+            self.participants.iter().filter(|one| shards.contains(one.shard())).for_each(|one| one.set_unused(false));
             return Ok(());
         }
         let (manager, topology) = (Arc::clone(&self.snapshots), Arc::clone(self.topology()));

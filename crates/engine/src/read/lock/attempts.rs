@@ -22,11 +22,10 @@ use shardwire_txn::transaction::Transaction;
 /// Shards, and how many rows each of them may lock.
 pub(super) type Share = (ShardSet, String);
 
-/// One shard's rows: its fan-out, and its place in that.
+/// One shard's rows, and their place in the fan-out.
 #[derive(Clone, Copy)]
 struct Stream {
     shard: ShardId,
-    fan_out: usize,
     place: usize,
 }
 
@@ -82,13 +81,7 @@ impl Locker<'_> {
         let shards: ShardSet = shares.iter().flat_map(|(shards, _)| shards.iter()).collect();
         let (mut round, mut contended) = (0_u64, None);
         loop {
-            // Rounds take turns. One goes in shard order, so that queries for the same rows queue on their first shard.
-            // The next waits out the lock that stopped it, and hopes that the other shards' rows are free by then.
-            let (first, patience) = match round {
-                0 => (None, lock_wait::BRIEF),
-                _ if round % 2 == 1 => (shards.iter().next(), lock_wait::growing(round)),
-                _ => (contended, lock_wait::BRIEF),
-            };
+            let (first, patience) = lock_wait::turn(round, shards.iter().next(), contended);
             let notices: Vec<_> = txn.participants().iter().map(|it| (it.shard(), it.notice_count())).collect();
             match self.attempt(shares, first, patience, taken, txn).await? {
                 Outcome::Done => return Ok(round > 0),
@@ -112,18 +105,16 @@ impl Locker<'_> {
         taken: &mut Taken,
         txn: &mut Transaction,
     ) -> Result<Outcome> {
-        let (mut fan_outs, mut streams) = (Vec::new(), Vec::new());
-        for (fan_out, (shards, count)) in shares.iter().enumerate() {
-            // At this pace a query runs only once its rows are asked for.
-            let query = ShardQuery::Fragment(self.fragment, count);
-            fan_outs.push(FanOut::open(txn, shards, self.run, query, self.formats, Pace::Exchange).await?);
-            streams.extend(shards.iter().enumerate().map(|(place, shard)| Stream { shard, fan_out, place }));
-        }
+        let shards: ShardSet = shares.iter().flat_map(|(shards, _)| shards.iter()).collect();
+        // At this pace a query runs only once its rows are asked for.
+        let query = ShardQuery::Shares(self.fragment, shares);
+        let mut fan_out = FanOut::open(txn, &shards, self.run, query, self.formats, Pace::Exchange).await?;
+        let mut streams: Vec<_> = shards.iter().enumerate().map(|(place, shard)| Stream { shard, place }).collect();
         streams.sort_by_key(|stream| (Some(stream.shard) != first, stream.shard));
         for group in streams.chunks(if first.is_some() { 1 } else { streams.len().max(1) }) {
             let limited = || group.iter().map(|stream| stream.shard).filter(|&shard| Some(shard) != first);
             limited().try_for_each(|shard| txn.connection(shard).map(|it| lock_wait::limit(it, patience)))?;
-            match self.read(&mut fan_outs, group, taken, txn).await {
+            match self.read(&mut fan_out, group, taken, txn).await {
                 Err((shard, error)) if Some(shard) != first && lock_wait::gave_up(&error) => {
                     return Ok(Outcome::TimedOut(shard));
                 }
@@ -131,25 +122,22 @@ impl Locker<'_> {
             }
             limited().try_for_each(|shard| txn.connection(shard).map(lock_wait::restore))?;
         }
-        for fan_out in fan_outs {
-            fan_out.finish(txn).await?;
-        }
-        Ok(Outcome::Done)
+        fan_out.finish(txn).await.map(|()| Outcome::Done)
     }
 
     /// Reads these streams to their ends, side by side.
     async fn read(
         &self,
-        fan_outs: &mut [FanOut],
+        fan_out: &mut FanOut,
         streams: &[Stream],
         taken: &mut Taken,
         txn: &mut Transaction,
     ) -> Result<(), (ShardId, Error)> {
         poll_fn(|cx| {
             let mut outcome = Poll::Ready(Ok(()));
-            for &Stream { shard, fan_out, place } in streams {
+            for &Stream { shard, place } in streams {
                 loop {
-                    match fan_outs[fan_out].poll(place, cx, txn).map_err(|error| (shard, error))? {
+                    match fan_out.poll(place, cx, txn).map_err(|error| (shard, error))? {
                         Poll::Ready(Some(row)) => self.keep(shard, row, taken).map_err(|error| (shard, error))?,
                         Poll::Ready(None) => break,
                         Poll::Pending => {

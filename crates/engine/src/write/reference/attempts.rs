@@ -4,7 +4,8 @@
 //! then waits for the commits that the home shard has seen. So it has the rows that the home shard changed, as they
 //! were, and can differ only by a later commit that adds rows which the statement matches. The comparison of the copies
 //! shows that, or else a wait for such a row's lock, which is cut short. The write then goes back to a savepoint and starts
-//! again. Its last attempt keeps other writers out.
+//! again. If the copies keep differing, its last attempt keeps other writers out. If a lock stays, the write waits for it
+//! on that copy alone, while it holds no row of another.
 
 use futures_util::future::BoxFuture;
 
@@ -34,13 +35,15 @@ pub struct Attempts<'c> {
     may_lock: bool,
     sharing: Sharing,
     retries: u64,
+    /// The copy on which the last attempt gave up a wait.
+    contended: Option<ShardId>,
     notices: usize,
 }
 
 impl<'c> Attempts<'c> {
     pub fn new(tables: &'c [Copies], may_lock: bool, sharing: Sharing) -> Self {
         let sharing = if tables.iter().any(|copies| copies.triggers_read) { Sharing::Alone } else { sharing };
-        Self { tables, may_lock, sharing, retries: 0, notices: 0 }
+        Self { tables, may_lock, sharing, retries: 0, contended: None, notices: 0 }
     }
 
     /// Readies the home shard. Every shard must have joined.
@@ -69,7 +72,7 @@ impl<'c> Attempts<'c> {
     /// Runs a request on every shard but `first`, and has `read` take each one's rows. Returns `None` if one gave up a
     /// wait. Only the holder of a row on the first shard should ask for it on others, so they run at once.
     pub async fn follow<T>(
-        &self,
+        &mut self,
         first: ShardId,
         request: &Request<'_>,
         txn: &mut Transaction,
@@ -83,7 +86,8 @@ impl<'c> Attempts<'c> {
             }
             followers.push((shard, ShardRows::open(txn, shard, request, false).await?));
         }
-        let (mut outcomes, mut all_ran) = (Vec::new(), true);
+        let mut outcomes = Vec::new();
+        self.contended = None;
         for (shard, rows) in followers {
             match read(rows, txn).await {
                 Ok(outcome) => {
@@ -92,13 +96,17 @@ impl<'c> Attempts<'c> {
                         lock_wait::restore(txn.connection(shard)?);
                     }
                 }
-                Err(error) if may_give_up && lock_wait::gave_up(&error) => all_ran = false,
+                Err(error) if may_give_up && lock_wait::gave_up(&error) => self.contended = Some(shard),
                 Err(error) => return Err(error),
             }
             // The client gets the same notices from the first shard.
             txn.connection(shard)?.take_notices();
         }
-        Ok(all_ran.then_some(outcomes))
+        let Some(shard) = self.contended else { return Ok(Some(outcomes)) };
+        self.roll_back("ROLLBACK TO shardwire_copies", txn).await?;
+        read(ShardRows::open(txn, shard, request, false).await?, txn).await?;
+        txn.connection(shard)?.take_notices();
+        Ok(None)
     }
 
     pub fn keep(self, txn: &mut Transaction) -> Result<()> {
@@ -110,18 +118,23 @@ impl<'c> Attempts<'c> {
         if self.sharing != Sharing::Repeated {
             return Ok(false);
         }
-        for shard in txn.topology().map.all_shards().clone().iter() {
-            let connection = txn.connection(shard)?;
-            connection.settle().await?;
-            connection.query("ROLLBACK TO shardwire_copies; RELEASE shardwire_copies", ReplyAction::Swallow);
-            connection.settle().await?;
-        }
-        txn.connection(ShardId::HOME)?.drop_notices_beyond(self.notices);
-        self.retries += 1;
+        self.roll_back("ROLLBACK TO shardwire_copies; RELEASE shardwire_copies", txn).await?;
+        self.retries += u64::from(self.contended.take().is_none());
         if self.retries == RETRIES {
             self.sharing = Sharing::Alone;
         }
         Ok(true)
+    }
+
+    async fn roll_back(&self, sql: &str, txn: &mut Transaction) -> Result<()> {
+        for shard in txn.topology().map.all_shards().clone().iter() {
+            let connection = txn.connection(shard)?;
+            connection.settle().await?;
+            connection.query(sql, ReplyAction::Swallow);
+            connection.settle().await?;
+        }
+        txn.connection(ShardId::HOME)?.drop_notices_beyond(self.notices);
+        Ok(())
     }
 
     fn queue_on_all(&self, sql: &str, txn: &mut Transaction) -> Result<()> {
