@@ -10,7 +10,7 @@ use crate::support::{Config, Postgres};
 /// True after 20 ms, once for each statement.
 const SLOW: &str = "(SELECT pg_sleep(0.02)::text = '')";
 
-fn slow_keyed_read() -> String {
+pub fn slow_keyed_read() -> String {
     format!("SELECT balance FROM accounts WHERE shard_key = :key AND {SLOW};")
 }
 

@@ -11,6 +11,7 @@ mod pgbench;
 mod plot;
 mod proxy;
 mod relay;
+mod replicas;
 mod report;
 mod schema;
 #[allow(dead_code, unused_imports)]
@@ -31,6 +32,7 @@ const BENCHMARKS: [&str; 15] = [
     "copy",
     "scaling",
     "routers",
+    "replicas",
     "idle",
     "statements",
     "memory",
@@ -75,6 +77,7 @@ async fn run(name: &str, server: &Postgres, report: &mut Report) {
         "copy" => bulk::copy(server).await,
         "scaling" => fanout::scaling(server).await,
         "routers" => fanout::two_routers(server).await,
+        "replicas" => replicas::reads().await,
         "idle" => capacity::idle_clients(server).await,
         "statements" => capacity::distinct_statements(server).await,
         "memory" => bulk::memory(server).await,

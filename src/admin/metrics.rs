@@ -132,6 +132,12 @@ fn shards(page: &mut Page<'_>, services: &[Arc<Service>]) -> fmt::Result {
     page.gauges("pool_connections", "Connections to the shard, over all roles.", connections)?;
     let waiting = shards.iter().map(|(labels, shard)| (labels.clone(), shard.pools.counts().waiting as u64));
     page.gauges("pool_waiting_clients", "Clients that wait for a connection to the shard.", waiting)?;
+    let serving = shards.iter().map(|(labels, shard)| (labels.clone(), shard.standbys.count() as u64));
+    page.gauges("standbys_serving", "The shard's standbys that may answer reads.", serving)?;
+    let reads = shards.iter().map(|(labels, shard)| (labels.clone(), &shard.standbys.reads));
+    page.counters("replica_reads", "Reads that a standby of the shard answered.", reads)?;
+    let fallbacks = shards.iter().map(|(labels, shard)| (labels.clone(), &shard.standbys.fallbacks));
+    page.counters("replica_fallbacks", "Reads that were meant for a standby, and left to the primary.", fallbacks)?;
     let waits = shards.iter().map(|(labels, shard)| (labels.clone(), &shard.pools.waits));
     page.histograms("pool_wait_seconds", "Waits for a connection when none was idle, with the time to open one.", waits)
 }

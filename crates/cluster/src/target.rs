@@ -9,7 +9,7 @@ pub struct Target {
     pub role: ServerRole,
 }
 
-/// Which of a shard's servers is meant. Standbys are used only for failover, so no statement goes to one.
+/// Which of a shard's servers is meant. A standby that answers a read is addressed as the primary that it stands in for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ServerRole {
     Primary,

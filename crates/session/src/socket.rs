@@ -169,6 +169,11 @@ impl Socket {
         self.channel.inbox.starts_with(frontend::SYNC)
     }
 
+    /// What the client has sent after the message at hand.
+    pub fn unread(&self) -> &[u8] {
+        &self.channel.inbox
+    }
+
     /// The next whole frame. Nothing is lost if the future is dropped.
     pub async fn frame(&mut self) -> Result<Bytes> {
         poll_fn(|cx| self.poll_frame(cx)).await

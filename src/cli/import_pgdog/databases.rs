@@ -139,7 +139,7 @@ impl ImportedShard {
                     notes.dropped(&rest, "a replica must have its primary's `database_name`");
                 }
                 (Some(whole), _) => {
-                    let why = "it takes no reads; it is used once it is promoted, with the primary's login";
+                    let why = "it takes reads only if you add `replica_reads = true`, and it gets the primary's login";
                     notes.dropped(format!("{rest}: reading from the replica"), why);
                     whole.hosts.extend(shard.hosts);
                 }

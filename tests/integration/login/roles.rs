@@ -77,8 +77,7 @@ async fn roles_log_in_with_their_own_passwords_and_changes_reach_every_router() 
     ada.run(&insert).await;
 
     // A new role of the same name gets none of the old one's connections.
-    admin.run("ALTER ROLE ada RENAME TO former").await;
-    admin.run("CREATE ROLE ada LOGIN PASSWORD 'hunter3'").await;
+    admin.run("ALTER ROLE ada RENAME TO former; CREATE ROLE ada LOGIN PASSWORD 'hunter3'").await;
     assert_eq!(as_ada(&other, "hunter3").await.code("TABLE notes").await, "42501");
     for log in [one.log(), other.log(), servers[0].log(), servers[1].log()] {
         assert!(!log.contains("hunter"), "{log}");

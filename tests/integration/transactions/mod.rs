@@ -9,6 +9,7 @@ mod kills;
 mod locks;
 mod migrations;
 mod pools;
+mod replica_reads;
 #[cfg(feature = "fail-points")]
 mod restore_points;
 mod serializable;

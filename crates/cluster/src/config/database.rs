@@ -35,6 +35,7 @@ pub struct DatabaseConfig {
     pub pool_overflow: usize,
     pub multi_shard: Guard,
     pub multi_colo: Guard,
+    pub replica_reads: bool,
     /// The rules as configured; their colo ids are positions in `colos`. Routing must use the topology's stored rules
     /// instead.
     pub rules: Rules,
@@ -91,6 +92,8 @@ pub(super) struct DatabaseEntry {
     multi_shard: Guard,
     #[serde(default)]
     multi_colo: Guard,
+    #[serde(default)]
+    replica_reads: bool,
 }
 
 fn default_pool_size() -> usize {
@@ -183,6 +186,7 @@ impl DatabaseEntry {
             pool_overflow: self.pool_overflow.into(),
             multi_shard: self.multi_shard,
             multi_colo: self.multi_colo,
+            replica_reads: self.replica_reads,
             rules: Rules { sharded: Vec::new(), reference },
             colos: Vec::new(),
             preset: None,

@@ -37,7 +37,7 @@ use shardwire_catalog::Catalog;
 
 /// The settings that the lexer, the planner and the key hash assume of every connection. The check interval lets a
 /// backend that waits for a lock notice that its router has died.
-pub(crate) const STARTUP: [(&str, &str); 8] = [
+pub(crate) const STARTUP: [(&str, &str); 9] = [
     ("client_encoding", "UTF8"),
     ("standard_conforming_strings", "on"),
     ("transform_null_equals", "off"),
@@ -47,6 +47,7 @@ pub(crate) const STARTUP: [(&str, &str); 8] = [
     ("shardwire.consistent_reads", "on"),
     ("shardwire.multi_shard", "default"),
     ("shardwire.multi_colo", "default"),
+    ("shardwire.replica_reads", "default"),
 ];
 
 pub struct Connection {

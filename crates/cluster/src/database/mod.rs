@@ -10,7 +10,7 @@ pub mod roles;
 mod watch;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
@@ -41,6 +41,8 @@ pub struct Database {
     catalog: ArcSwap<Catalog>,
     /// Incremented after the topology or the catalog is replaced.
     change_count: AtomicU64,
+    /// Whether a shard's URL lists several hosts.
+    has_standbys: AtomicBool,
     basis: ArcSwap<CatalogVersion>,
     /// Locked while the catalog or the topology is replaced.
     replacing: tokio::sync::Mutex<()>,
@@ -89,6 +91,7 @@ impl Database {
             topology: ArcSwap::from_pointee(topology),
             catalog: ArcSwap::from_pointee(catalog),
             change_count: AtomicU64::new(0),
+            has_standbys: AtomicBool::new(false),
             basis: ArcSwap::from_pointee(basis),
             replacing: tokio::sync::Mutex::default(),
             admission: Arc::default(),
@@ -98,6 +101,7 @@ impl Database {
         });
         tokio::spawn(watch::run(Arc::downgrade(&database), registration));
         database.topology().shards.iter().for_each(|shard| database.probe(shard));
+        database.note_standbys();
         Ok(database)
     }
 
@@ -140,6 +144,7 @@ impl Database {
         pairs.iter().for_each(|(shard, new)| shard.readdress(new));
         self.config.store(Arc::new(config.clone()));
         self.server.store(Arc::new(server.clone()));
+        self.note_standbys();
         Ok(())
     }
 
@@ -163,6 +168,19 @@ impl Database {
     #[inline]
     pub fn change_count(&self) -> u64 {
         self.change_count.load(SeqCst)
+    }
+
+    #[inline]
+    pub fn has_standbys(&self) -> bool {
+        self.has_standbys.load(SeqCst)
+    }
+
+    fn note_standbys(&self) {
+        let shards = &self.topology().shards;
+        self.has_standbys.store(shards.iter().any(|shard| shard.endpoint().url.hosts.len() > 1), SeqCst);
+        if self.config().replica_reads {
+            shards.iter().for_each(|shard| shard.standbys.start_watching());
+        }
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -247,6 +265,7 @@ impl Database {
         self.change_count.fetch_add(1, SeqCst);
         old.shards.iter().filter(|shard| !topology.has(shard)).for_each(|shard| shard.sever());
         topology.shards.iter().filter(|shard| !old.has(shard)).for_each(|shard| self.probe(shard));
+        self.note_standbys();
         self.topology_changed.send_replace(());
         let (epoch, shards) = (topology.map.epoch.0, topology.shards.len());
         tracing::info!(database = self.name, epoch, shards, "now following the newly stored map and rules");

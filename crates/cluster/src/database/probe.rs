@@ -10,8 +10,7 @@ use super::live_backends::LiveBackends;
 use super::{Database, failover_monitor, role_settings};
 use crate::config::Host;
 use crate::control::{ControlSession, not_writable};
-use crate::shard::retired;
-use crate::shard::{Health, Shard};
+use crate::shard::{Health, Shard, retired, standbys};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -62,6 +61,7 @@ pub async fn run(database: Weak<Database>, shard: Arc<Shard>) {
     tokio::select! {
         () = probe.run(database) => {}
         never = failover_monitor::run(&shard) => never,
+        never = standbys::monitor::run(&shard) => never,
         never = role_settings::run(&shard) => never,
     }
 }

@@ -1,6 +1,6 @@
 //! The pools of one shard, by role.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -18,6 +18,7 @@ pub struct Pools {
     /// How long clients waited for a connection when none was idle.
     pub waits: Histogram,
     has_seen_currval: AtomicBool,
+    discards: AtomicU64,
 }
 
 #[derive(Default)]
@@ -62,12 +63,18 @@ impl Pools {
 
     /// Closes the idle connections now, and the lent ones when they come back.
     pub fn discard_all(&self) {
-        self.all().iter().for_each(|(_, pool)| pool.discard());
+        self.discard_where(|_| true);
     }
 
     /// The same for the pools of some roles. `None` is the role in the shard's URL.
     pub(crate) fn discard_where(&self, is_meant: impl Fn(Option<&str>) -> bool) {
+        self.discards.fetch_add(1, Ordering::SeqCst);
         self.all().iter().filter(|(role, _)| is_meant(role.as_deref())).for_each(|(_, pool)| pool.discard());
+    }
+
+    /// How often connections were discarded.
+    pub(crate) fn discards(&self) -> u64 {
+        self.discards.load(Ordering::SeqCst)
     }
 
     /// Closes the pools of Postgres's own roles whose clients have all left.
@@ -77,8 +84,8 @@ impl Pools {
 
     /// Like [`Self::discard_all`], and also fails every statement that waits for this shard's replies.
     pub fn sever_all(&self) {
+        self.discard_all();
         for (_, pool) in self.all() {
-            pool.discard();
             pool.state.lock().remotes.iter().filter_map(Weak::upgrade).for_each(|remote| remote.sever());
         }
     }

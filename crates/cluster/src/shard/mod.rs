@@ -3,6 +3,7 @@
 mod control_pool;
 mod gate;
 mod login;
+pub(crate) mod standbys;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::gate::Gate;
 use self::gate::GateSession;
+pub use self::standbys::{Standby, StandbyTurn, Standbys};
 use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::connection::{self, Connection};
 use crate::control::{self, ControlSession};
@@ -48,6 +50,7 @@ pub enum Health {
 pub struct Shard {
     pub id: ShardId,
     pub pools: Pools,
+    pub standbys: Standbys,
     /// The token that the database's `shardwire.identity` must hold. `None` accepts any database, for one that is not a
     /// shard yet.
     token: Option<String>,
@@ -84,6 +87,7 @@ impl Shard {
         Arc::new_cyclic(|shard| Self {
             id,
             pools: Pools::default(),
+            standbys: Standbys::default(),
             token,
             admits_retired,
             endpoint: ArcSwap::new(endpoint),

@@ -7,7 +7,7 @@ use pgwire::api::auth::sasl::scram::SCRAM_ITERATIONS;
 use super::verifiers::{ScramVerifier, is_md5_hash};
 use shardwire_base::error::{Error, Result};
 use shardwire_planner::rewrite;
-use shardwire_sql::lexer::{OwnedStatement, Statement};
+use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
 use shardwire_sql::quote;
 use shardwire_txn::transaction::Transaction;
 
@@ -31,6 +31,20 @@ pub async fn with_verifier(statement: &Statement<'_>, txn: &mut Transaction) -> 
     let verifier = derived.ok().flatten().ok_or_else(|| Error::internal("cannot make a SCRAM verifier"))?;
     let sql = rewrite::replacing(statement, [(at, quote::literal(&verifier.stored_form()))].into_iter());
     OwnedStatement::new(&sql).map(Some)
+}
+
+/// The message with its passwords blanked out, and everything else in its place.
+pub fn without_passwords(lexed: &Lexed<'_>, text: &str) -> String {
+    let (mut blanked, mut copied) = (String::new(), 0);
+    for statement in lexed.statements() {
+        if let Some((at, _)) = plain_password(&statement) {
+            let span = statement.tokens[at].span();
+            let blank = " ".repeat(statement.spelling(at).chars().count().saturating_sub(2));
+            blanked.extend([&text[copied..span.start], "'", &blank, "'"]);
+            copied = span.end;
+        }
+    }
+    blanked + &text[copied..]
 }
 
 /// The position and the value of a password that Postgres would hash.

@@ -1,6 +1,7 @@
 //! A client's portals. As in Postgres, SQL cursors are portals too.
 
 mod cursor;
+mod held;
 mod plan_run;
 mod position;
 

@@ -132,7 +132,11 @@ impl Session {
 
     /// Where the client's settings send a statement that its own keys do not confine. Every connection is given these
     /// settings before it runs a statement, so the shard sees the same values.
-    async fn destination_by_settings(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<Destination> {
+    pub(super) async fn destination_by_settings(
+        &mut self,
+        route: &Route,
+        arguments: &Arguments<'_>,
+    ) -> Result<Destination> {
         let (settings, topology) = (Arc::clone(self.txn.settings()), Arc::clone(self.txn.topology()));
         let by_settings = route.by_settings.as_ref();
         let Some(keys) =
@@ -194,7 +198,7 @@ impl Session {
         Ok(run)
     }
 
-    async fn planned(&mut self, given: &BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+    pub(super) async fn planned(&mut self, given: &BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
         let (mut bound, statement) = (given.clone(), given.prepared.statement());
         if let Some(rewritten) = self.rewrite(&route, &given.arguments(&statement), Running::Planned).await? {
             bound.replace(rewritten.source, rewritten.parameters);

@@ -20,6 +20,7 @@ mod routines;
 mod simple;
 mod snapshots;
 mod sql_prepare;
+mod standbys;
 mod timeouts;
 
 use std::future::poll_fn;
@@ -246,6 +247,9 @@ impl Session {
             Box::pin(self.wait_for_turn(tokens)).await?;
         }
         self.batch.is_simple_query = matches!(message, Message::Query(_));
+        if self.txn.may_use_standbys() && self.try_standbys(&message).boxed().await? {
+            return Ok(());
+        }
         match message {
             Message::Query(text) => self.query(text).await,
             Message::Parse { name, sql, types } => self.parse(name, sql, types).await,

@@ -9,6 +9,7 @@ use super::Session;
 use super::dispatch::{Dispatch, Timing};
 use super::relay::Sent;
 use super::rewriting::Running;
+use crate::login::new_password;
 use crate::portal::{BoundStatement, PortalLife, PortalState};
 use crate::prepared::{Naming, Prepared};
 use crate::session_effects::SessionEffects;
@@ -173,7 +174,8 @@ impl Session {
         let Ok(control) = shard.control().await else { return Ok(()) };
         // Valid text gets as far as the complaint that it holds several statements, which points at no position.
         let is_in_text = |error: &DbError| error.code().code() == sqlstate::SYNTAX_ERROR && error.position().is_some();
-        match control.prepare(&format!("{}\n;SELECT", first.text)).await {
+        // The shard logs the text with that complaint.
+        match control.prepare(&format!("{}\n;SELECT", new_password::without_passwords(lexed, first.text))).await {
             Err(error) if error.as_db_error().is_some_and(is_in_text) => Err(error.into()),
             _ => Ok(()),
         }
@@ -185,7 +187,7 @@ fn offset(statement: &Statement<'_>, sql: &str) -> usize {
     statement.tokens.first().filter(|_| sql.len() < statement.text.len()).map_or(0, |token| token.span().start)
 }
 
-fn without_parameters(statement: &Statement<'_>, sql: &str) -> BoundStatement {
+pub(super) fn without_parameters(statement: &Statement<'_>, sql: &str) -> BoundStatement {
     let source = OwnedStatement::from_statement(statement, sql, offset(statement, sql));
     BoundStatement {
         prepared: Prepared::new(source, Vec::new(), Naming::Unnamed),

@@ -1,6 +1,6 @@
 //! Which values of settings the router accepts.
 
-use super::{CONSISTENT_READS, MULTI_COLO, MULTI_SHARD};
+use super::{CONSISTENT_READS, MULTI_COLO, MULTI_SHARD, REPLICA_READS};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -32,10 +32,13 @@ pub fn check(name: &str, value: &str) -> Result<()> {
             "Call setseed in the transaction that calls random(), on one shard.",
         )),
         CONSISTENT_READS if boolean(value).is_none() => invalid("on, off"),
+        REPLICA_READS if boolean(value).is_none() && !one_of(&["default"]) => invalid("on, off, default"),
         MULTI_SHARD | MULTI_COLO if !one_of(&["allow", "warn", "refuse", "default"]) => {
             invalid("allow, warn, refuse, default")
         }
-        CONSISTENT_READS | MULTI_SHARD | MULTI_COLO | "shardwire.shard" | "shardwire.sharding_key" => Ok(()),
+        CONSISTENT_READS | REPLICA_READS | MULTI_SHARD | MULTI_COLO | "shardwire.shard" | "shardwire.sharding_key" => {
+            Ok(())
+        }
         _ if name.starts_with("shardwire.") => {
             Err(Error::new(sqlstate::UNDEFINED_OBJECT, format!("unrecognized configuration parameter \"{name}\"")))
         }

@@ -23,6 +23,7 @@ pub const AUTHORIZATION: &str = "session_authorization";
 pub const SUPERUSER: &str = "is_superuser";
 const DEFAULT_ISOLATION: &str = "default_transaction_isolation";
 pub const CONSISTENT_READS: &str = "shardwire.consistent_reads";
+const REPLICA_READS: &str = "shardwire.replica_reads";
 pub const MULTI_SHARD: &str = "shardwire.multi_shard";
 pub const MULTI_COLO: &str = "shardwire.multi_colo";
 
@@ -80,6 +81,8 @@ pub struct Settings {
     pub search_path_digest: u128,
     /// The level of a transaction that names none.
     pub isolation: Isolation,
+    /// `None` leaves it to the database's config.
+    pub replica_reads: Option<bool>,
     pub timeouts: Timeouts,
 }
 
@@ -94,6 +97,7 @@ impl Settings {
             search_path: Vec::new(),
             search_path_digest: 0,
             isolation: Isolation::default(),
+            replica_reads: None,
             timeouts,
         };
         let values = this.replayed();
@@ -105,6 +109,7 @@ impl Settings {
         this.search_path_digest = Digest::of(&this.search_path);
         let level = this.get(DEFAULT_ISOLATION).or(this.baseline.default_isolation.as_deref());
         this.isolation = level.map(Isolation::named).unwrap_or_default();
+        this.replica_reads = this.get(REPLICA_READS).and_then(boolean);
         Arc::new(this)
     }
 

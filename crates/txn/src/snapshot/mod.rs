@@ -118,6 +118,8 @@ pub(crate) struct Snapshot {
     /// The present statement needs no snapshots that agree.
     pub is_waived: bool,
     pub before: BeforeSnapshot,
+    /// The participants are standbys, so no other shard may join.
+    pub is_on_standbys: bool,
 }
 
 /// `LOCK` and `SET TRANSACTION SNAPSHOT` come before a transaction's snapshot, so their shards must not be sent a query.

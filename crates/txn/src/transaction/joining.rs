@@ -42,6 +42,9 @@ impl Transaction {
         }
         let at = match self.participants.position(target) {
             Ok(at) => at,
+            Err(_) if self.snapshot.is_on_standbys => {
+                return Err(Error::internal("a read on standbys needs a further shard"));
+            }
             Err(_) => {
                 let mut participant = self.take_connection(target, Lane::Main, SettingsSync::ToBegin).await?;
                 self.client.prepare_sequences(&mut participant, self.cluster.catalog());
@@ -117,10 +120,10 @@ impl Transaction {
         }
     }
 
-    /// A shard that the client already has a connection to, or else a random one, preferring those that are reachable
-    /// and have a free connection.
+    /// A shard that the transaction has used or has a connection to, or else a random one, preferring those that are
+    /// reachable and have a free connection.
     pub fn any_shard(&self) -> ShardId {
-        self.participants.any_shard(&self.cluster)
+        self.snapshot.used.iter().next().unwrap_or_else(|| self.participants.any_shard(&self.cluster))
     }
 
     /// A connection with no transaction open, which has not joined this one.

@@ -19,6 +19,7 @@ mod set;
 mod shared_snapshot;
 mod side_query;
 mod snapshots;
+mod standbys;
 mod statement_snapshot;
 mod visibility;
 

@@ -34,6 +34,15 @@ impl Seen {
         }
     }
 
+    /// Whether it has used no shard, or only the one that `shards` holds.
+    pub fn is_only_on(&self, shards: &ShardSet, shard_count: usize) -> bool {
+        self.mask == 0 || (shard_count <= 64 && shards.only().is_some_and(|shard| self.mask == shard_bit(shard)))
+    }
+
+    pub fn note_standbys(&mut self, shards: &ShardSet) {
+        self.mask |= shards.iter().fold(0, |mask, shard| mask | shard_bit(shard));
+    }
+
     #[inline]
     pub fn is_current(&self, shard: ShardId) -> bool {
         self.current.contains(shard)

@@ -19,7 +19,8 @@ END $$;
 CREATE OR REPLACE FUNCTION shardwire.stamps(OUT commits bigint, OUT schema bigint)
 LANGUAGE plpgsql SECURITY DEFINER AS $$
 BEGIN
-    commits := pg_catalog.pg_sequence_last_value('shardwire.commit_stamp');
+    -- A standby cannot read an unlogged sequence.
+    commits := CASE WHEN NOT pg_catalog.pg_is_in_recovery() THEN pg_catalog.pg_sequence_last_value('shardwire.commit_stamp') END;
     schema := pg_catalog.pg_sequence_last_value('shardwire.schema_stamp');
 END $$;
 
@@ -80,6 +81,9 @@ END $$;
 
 -- The names that "shardwire restore-point" has used, also in attempts that failed.
 CREATE TABLE IF NOT EXISTS shardwire.restore_points (name text PRIMARY KEY, created timestamptz NOT NULL DEFAULT now());
+
+-- A router adds a row, and deletes it once it shows on a standby. Only then does that standby answer reads.
+CREATE TABLE IF NOT EXISTS shardwire.standby_markers (id bigint PRIMARY KEY, created timestamptz NOT NULL DEFAULT now());
 
 GRANT EXECUTE ON FUNCTION shardwire.mark_commit, shardwire.stamps, shardwire.await_commit, shardwire.read_ticket,
     shardwire.take_ticket, shardwire.open_cursor, shardwire.pass_gate, shardwire.literal TO PUBLIC;
