@@ -1,9 +1,11 @@
 //! The unique indexes and foreign keys that no shard can enforce alone, because the rows that they compare may lie on
 //! different shards. The router enforces them, through triggers that it installs on their tables.
 
+use foldhash::HashSet;
+
 use crate::build::Link;
 use crate::rows::{ForeignKeyRow, IndexRow};
-use crate::{Catalog, Relation, RelationKind};
+use crate::{Catalog, Oid, Relation, RelationKind};
 use shardwire_base::placement::Distribution::{Reference, Sharded, Unsharded};
 use shardwire_base::placement::{HashFunction, Key, ShardId};
 
@@ -26,7 +28,11 @@ pub enum KeyKind<'a> {
         parent: &'a Relation,
         /// Positions in the parent's columns.
         parent_columns: Vec<usize>,
+        /// Positions in the table's own columns.
+        columns: Vec<usize>,
         is_validated: bool,
+        /// The shards store it as a trigger, since the router's role may not keep Postgres from enforcing it there.
+        has_stand_in: bool,
     },
 }
 
@@ -40,21 +46,73 @@ impl Catalog {
             let kind = KeyKind::Unique { is_primary: index.is_primary, is_deferrable: index.is_deferrable };
             CrossShardKey::new(table, &index.name, kind)
         });
-        let foreign = rows.foreign_keys.iter().filter(|key| self.spans_shards(key)).filter_map(|key| {
-            let parent = self.relation_by_oid(key.target)?;
-            let parent_columns = key.target_columns.iter().filter_map(|&at| parent.position_of_number(at)).collect();
-            let kind = KeyKind::Foreign { parent, parent_columns, is_validated: key.is_validated };
-            Some(CrossShardKey::new(table, &key.name, kind))
-        });
+        let foreign =
+            rows.foreign_keys.iter().filter(|key| !key.is_derived && self.spans_shards(key)).filter_map(|key| {
+                let parent = self.relation_by_oid(key.target)?;
+                let parent_columns =
+                    key.target_columns.iter().filter_map(|&at| parent.position_of_number(at)).collect();
+                let columns = key.columns.iter().filter_map(|&at| table.position_of_number(at)).collect();
+                let ForeignKeyRow { is_validated, has_stand_in, .. } = *key;
+                let kind = KeyKind::Foreign { parent, parent_columns, columns, is_validated, has_stand_in };
+                Some(CrossShardKey::new(table, &key.name, kind))
+            });
         unique.chain(foreign).collect()
     }
 
-    /// The table's own such keys, and those of other tables that refer to it.
+    /// The table's own such keys, and those of other tables that refer to it. For a partition, also those of the tables
+    /// above it.
     pub fn cross_shard_keys_around<'a>(&'a self, table: &'a Relation) -> Vec<CrossShardKey<'a>> {
-        let children = self.linked(&Link::References(table.oid)).into_iter().filter(|&oid| oid != table.oid);
-        let theirs = children.filter_map(|oid| self.relation_by_oid(oid)).flat_map(|it| self.cross_shard_keys(it));
-        let refers_here = |key: &CrossShardKey| key.parent().is_some_and(|parent| parent.oid == table.oid);
-        self.cross_shard_keys(table).into_iter().chain(theirs.filter(refers_here)).collect()
+        let mut keys = Vec::new();
+        for table in self.lineage(table).into_iter().filter(|it| it.oid == table.oid || self.is_partitioned(it)) {
+            let children = self.linked(&Link::References(table.oid)).into_iter().filter(|&oid| oid != table.oid);
+            let theirs = children.filter_map(|oid| self.relation_by_oid(oid)).flat_map(|it| self.cross_shard_keys(it));
+            let refers_here = |key: &CrossShardKey| key.parent().is_some_and(|parent| parent.oid == table.oid);
+            keys.extend(self.cross_shard_keys(table).into_iter().chain(theirs.filter(refers_here)));
+        }
+        keys
+    }
+
+    /// The table, and then those that it is a partition of or inherits from, at any distance.
+    pub fn lineage<'a>(&'a self, table: &'a Relation) -> Vec<&'a Relation> {
+        self.reachable(table, |it| &it.parents)
+    }
+
+    /// The table and its partitions, at any depth.
+    pub fn partitions<'a>(&'a self, table: &'a Relation) -> Vec<&'a Relation> {
+        if self.is_partitioned(table) { self.reachable(table, |it| &it.children) } else { vec![table] }
+    }
+
+    fn reachable<'a>(&'a self, table: &'a Relation, next: fn(&Relation) -> &Vec<Oid>) -> Vec<&'a Relation> {
+        let (mut found, mut seen, mut pending) = (Vec::new(), HashSet::default(), vec![table]);
+        while let Some(table) = pending.pop() {
+            pending.extend(
+                next(table).iter().filter(|&&oid| seen.insert(oid)).filter_map(|&oid| self.relation_by_oid(oid)),
+            );
+            found.push(table);
+        }
+        found
+    }
+
+    /// The tables that `TRUNCATE .. CASCADE` adds to the `named` ones, each with whether a stand-in leads to it.
+    pub fn truncated_with<'a>(&'a self, named: &[&'a Relation], with_heirs: bool) -> Vec<(&'a Relation, bool)> {
+        let with_its_heirs = |&table| if with_heirs { self.reachable(table, |it| &it.children) } else { vec![table] };
+        let mut pending: Vec<_> = named.iter().flat_map(with_its_heirs).collect();
+        let (mut seen, mut found) = (pending.iter().map(|table| table.oid).collect::<HashSet<_>>(), Vec::new());
+        while let Some(table) = pending.pop() {
+            let above = self.lineage(table).into_iter().filter(|it| self.is_partitioned(it));
+            for parent in above.chain(self.partitions(table)) {
+                for child in self.linked(&Link::References(parent.oid)).into_iter().filter(|&oid| seen.insert(oid)) {
+                    let has_stand_in = self.rows_of(child).foreign_keys.iter().any(|key| key.has_stand_in);
+                    found.extend(self.relation_by_oid(child).map(|child| (child, has_stand_in)));
+                    pending.extend(self.relation_by_oid(child));
+                }
+            }
+        }
+        found
+    }
+
+    pub fn has_stand_ins(&self) -> bool {
+        self.relations().any(|table| self.rows_of(table.oid).foreign_keys.iter().any(|key| key.has_stand_in))
     }
 
     pub fn cross_shard_key(&self, id: &str) -> Option<CrossShardKey<'_>> {
@@ -94,9 +152,9 @@ impl Catalog {
     }
 
     /// The names of the table's foreign keys that are `NOT VALID`.
-    pub fn unvalidated_foreign_keys(&self, table: &Relation) -> impl Iterator<Item = &str> {
-        let keys = self.rows_of(table.oid).foreign_keys.iter();
-        keys.filter(|key| key.is_enforced && !key.is_validated).map(|key| key.name.as_str())
+    pub fn unvalidated_foreign_keys(&self, table: Oid) -> impl Iterator<Item = &str> {
+        let keys = self.rows_of(table).foreign_keys.iter();
+        keys.filter(|key| key.is_enforced && !key.is_derived && !key.is_validated).map(|key| key.name.as_str())
     }
 
     /// Whether a user's trigger sees, and may change, each row before it is inserted.
@@ -111,7 +169,7 @@ impl Catalog {
         self.is_partitioned(table) || parents.any(|parent| self.is_partitioned(parent))
     }
 
-    fn is_partitioned(&self, table: &Relation) -> bool {
+    pub fn is_partitioned(&self, table: &Relation) -> bool {
         self.rows_of(table.oid).relations.iter().any(|row| row.kind == 'p')
     }
 
@@ -126,6 +184,8 @@ impl Catalog {
         let tables = self.relation_by_oid(key.relation).zip(self.relation_by_oid(key.target));
         let Some((table, parent)) = tables.filter(|_| key.is_enforced) else { return false };
         match (table.distribution, parent.distribution) {
+            // Nothing but the router enforces it, even if its tables have come to lie together.
+            _ if key.has_stand_in => true,
             (_, Reference) | (Unsharded, Unsharded) => false,
             (Sharded { colo, .. }, Sharded { colo: parent_colo, .. }) if colo == parent_colo => {
                 let numbers = table.key().zip(parent.key()).map(|(own, parent)| (&own.1.number, &parent.1.number));
@@ -158,6 +218,10 @@ impl<'a> CrossShardKey<'a> {
             }
         };
         (function, [id.clone(), table.schema.clone()].into_iter().chain(rest).collect())
+    }
+
+    pub fn has_stand_in(&self) -> bool {
+        matches!(self.kind, KeyKind::Foreign { has_stand_in: true, .. })
     }
 
     pub fn parent(&self) -> Option<&'a Relation> {

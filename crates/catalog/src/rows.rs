@@ -102,6 +102,9 @@ pub struct ForeignKeyRow {
     pub cleared_columns: Vec<ColumnNumber>,
     pub is_validated: bool,
     pub is_enforced: bool,
+    /// Postgres has made it for a partition, from the key of a partitioned table.
+    pub is_derived: bool,
+    pub has_stand_in: bool,
 }
 
 #[derive(Debug, Deserialize, Clone, Copy, PartialEq, Eq)]

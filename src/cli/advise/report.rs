@@ -138,7 +138,7 @@ fn keys_across_shards(catalog: &Catalog) -> Vec<Fault> {
         };
         Fault { problem: key.to_string(), hint: cost.into() }
     };
-    let mut keys: Vec<_> = keys.filter(|key| catalog.can_enforce(key)).map(describe).collect();
+    let mut keys: Vec<_> = keys.map(describe).collect();
     keys.sort_by(|one, other| one.problem.cmp(&other.problem));
     keys
 }

@@ -1,39 +1,12 @@
 """A project as `startproject` and `makemigrations` write it, with only its database changed. docs/django.md has the recipe."""
 
-import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psycopg
 import pytest
-from conftest import Demo, free_port
-
-CONFIG = """
-[server]
-listen = "127.0.0.1:{port}"
-
-[[users]]
-name = "site"
-password = "secret"
-
-[[databases]]
-name = "site"
-shards = {shards}
-
-[[sharded_tables]]
-database = "site"
-colo = "orgs"
-name = "tenants_org"
-column = "id"
-
-[[sharded_tables]]
-database = "site"
-colo = "orgs"
-column = "org_id"
-"""
+import tenant_site
 
 SETTINGS = """
 INSTALLED_APPS += ["tenants"]
@@ -46,32 +19,8 @@ DATABASES["default"] = {{
 
 @pytest.fixture
 def site(demo, tmp_path):
-    """A router with the project's rules, over new databases beside the demo's."""
-    port, shards = free_port(), []
-    for number, url in enumerate(demo.shard_urls):
-        with psycopg.connect(url, autocommit=True) as server:
-            server.execute(f"CREATE DATABASE site_{number}")
-        shards.append(f"{url.rsplit('/', 1)[0]}/site_{number}")
-    config = tmp_path / "shardwire.toml"
-    config.write_text(CONFIG.format(port=port, shards=shards))
-    with subprocess.Popen([os.environ["SHARDWIRE"], "serve", "--config", config]) as router:
-        try:
-            site = Demo(url=f"postgres://site:secret@127.0.0.1:{port}/site", shard_urls=shards)
-            while not accepts(site.url):
-                assert router.poll() is None, "the router stopped before it was ready"
-                time.sleep(0.1)
-            yield site, port
-            subprocess.run([os.environ["SHARDWIRE"], "verify", "--config", config], check=True)
-        finally:
-            router.terminate()
-
-
-def accepts(url: str) -> bool:
-    try:
-        psycopg.connect(url).close()
-    except psycopg.OperationalError:
-        return False
-    return True
+    with tenant_site.serve(demo, tmp_path, tenants="tenants_org") as site:
+        yield site
 
 
 def test_a_stock_project_migrates_and_passes_its_tests(site, tmp_path):

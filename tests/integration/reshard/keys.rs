@@ -79,6 +79,7 @@ async fn a_single_database_is_taken_in_and_its_values_change_hands_during_later_
             assert_eq!(new.on_each("SELECT count(*) FROM pg_proc WHERE proname ~ '^key_'").await, [["0"]]);
         }
     }
+    assert!(server.log().contains("EXECUTE change_"), "no batch met a conflict");
 }
 
 /// Writes until told to stop, and connects again after each kill. Few values make the writers collide.

@@ -2,6 +2,7 @@
 
 mod changes;
 mod dumps;
+mod foreign_keys;
 mod incremental;
 mod procedures;
 mod refusals;

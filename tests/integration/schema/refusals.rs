@@ -7,8 +7,6 @@ async fn constraints_that_shards_cannot_enforce_are_refused() {
     setup.client.run("CREATE TABLE orgs (org_id bigint PRIMARY KEY); CREATE EXTENSION btree_gist").await;
     let cases = [
         ("CREATE TABLE t (shard_key text, r int4range, EXCLUDE USING gist (r WITH &&))", "exclusion constraint"),
-        ("CREATE TABLE t (shard_key text, org bigint REFERENCES orgs) PARTITION BY LIST (org)", "is partitioned"),
-        ("ALTER TABLE jobs ADD setting int DEFAULT 1 REFERENCES settings", "cannot look for the parent"),
         (
             "CREATE TABLE t (shard_key text, n int, FOREIGN KEY (shard_key, n) REFERENCES jobs ON DELETE SET NULL)",
             "change its shard key",

@@ -43,20 +43,7 @@ pub(super) fn faults(catalog: &Catalog, oid: Oid) -> Vec<WriteFault> {
     unenforced.chain(exclusions).chain(foreign).chain(cycles).map(fault).collect()
 }
 
-impl Catalog {
-    /// Whether the router has a way to enforce the key.
-    pub fn can_enforce(&self, key: &CrossShardKey) -> bool {
-        key.parent().is_none_or(|parent| !self.has_partitioning(parent) && !self.has_partitioning(key.table))
-    }
-}
-
 fn key_fault(catalog: &Catalog, key: &CrossShardKey) -> Option<Error> {
-    if !catalog.can_enforce(key) {
-        return Some(Error::refused(
-            format!("{key} cannot be enforced across shards, because one of the tables is partitioned"),
-            "Refer from shard key to shard key in one colo, or to a reference table.",
-        ));
-    }
     (catalog.needs_key_triggers && !catalog.enforces(key)).then(|| {
         Error::refused(
             format!("{key} compares rows of different shards, but was not made through the router, so is not enforced"),

@@ -49,12 +49,34 @@ WITH saved AS MATERIALIZED (
          (SELECT relname FROM pg_catalog.pg_class WHERE oid = i.indexrelid) AS name, NOT i.indimmediate AS is_deferrable,
          (i.indkey::int2[])[0 : i.indnkeyatts - 1] AS columns, i.indcollation::pg_catalog.oid[]::int8[] AS collations
   FROM pg_catalog.pg_index i WHERE i.indrelid :wanted AND i.indrelid >= 16384 ORDER BY i.indexrelid
+), stand_ins AS MATERIALIZED (
+  SELECT tableoid, oid, tgrelid, tgname, tgattr, tgparentid,
+         pg_catalog.convert_from(pg_catalog.btrim(tgargs, pg_catalog.decode('00', 'hex')), 'UTF8')::pg_catalog.jsonb AS options
+  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND tgfoid = (
+    SELECT p.oid FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace
+    WHERE proname = 'foreign_key' AND nspname = 'shardwire')
 ), foreign_keys AS (
   SELECT conrelid::int8 AS relation, conname AS name, conkey AS columns, confrelid::int8 AS target,
          confkey AS target_columns, confupdtype AS on_update, confdeltype AS on_delete,
          coalesce(confdelsetcols, conkey) AS cleared_columns, convalidated AS is_validated,
-         EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgconstraint = c.oid OFFSET 0) AS is_enforced
-  FROM pg_catalog.pg_constraint c WHERE conrelid :wanted AND contype = 'f' ORDER BY oid
+         EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgconstraint = c.oid OFFSET 0) AS is_enforced,
+         conparentid <> 0 AS is_derived, false AS has_stand_in
+  FROM pg_catalog.pg_constraint c WHERE conrelid :wanted AND contype = 'f'
+  UNION ALL
+  -- `7_stand_ins.sql` describes them. Its functions cannot be used, since this also reads databases that are no shards.
+  SELECT tgrelid::int8, tgname, tgattr::int2[], indrelid::int8,
+         ARRAY(SELECT indkey[n::int4] FROM pg_catalog.jsonb_array_elements(options -> 'referenced') n),
+         (options ->> 'confupdtype')::"char", (options ->> 'confdeltype')::"char",
+         coalesce(nullif(ARRAY(SELECT tgattr[n::int4] FROM pg_catalog.jsonb_array_elements(options -> 'cleared') n), '{}'),
+                  tgattr::int2[]),
+         (options -> 'convalidated')::bool, true, tgparentid <> 0, true
+  FROM stand_ins, LATERAL (
+    SELECT i.* FROM pg_catalog.pg_depend d JOIN pg_catalog.pg_index i ON i.indexrelid = d.refobjid
+    WHERE d.classid = stand_ins.tableoid AND d.objid = stand_ins.oid AND EXISTS (
+      SELECT FROM pg_catalog.pg_depend
+      WHERE classid = d.classid AND objid = d.objid AND refobjid = i.indrelid AND refobjsubid = 0 AND deptype = 'n')
+    OFFSET 0) referenced
+  ORDER BY 1, 2
 ), exclusions AS (
   SELECT conrelid::int8 AS relation, conname AS name,
          ARRAY(SELECT conkey[n] FROM pg_catalog.pg_operator o, pg_catalog.generate_series(1, 32) n
@@ -81,10 +103,10 @@ WITH saved AS MATERIALIZED (
   SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses,
          ARRAY[tgoldtable, tgnewtable] AS transition_tables
   FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND NOT tgisinternal AND tgenabled <> 'D'
-    AND tgname !~ '^~?shardwire_[0-9a-f]{16}' ORDER BY oid
+    AND tgname !~ '^~?shardwire_[0-9a-f]{16}' AND oid NOT IN (SELECT oid FROM stand_ins) ORDER BY oid
 ), key_triggers AS (
   SELECT tgrelid::int8 AS relation, pg_catalog.substr(tgname, 11, 16) AS key, tgtype AS flags, tgenabled <> 'D' AS is_enabled
-  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND tgname ~ '^shardwire_[0-9a-f]{16}(_parent)?$' ORDER BY tgname
+  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND tgname ~ '^shardwire_[0-9a-f]{16}(_parent|_insert)?$' ORDER BY tgname
 ), policies AS (
   SELECT polrelid::int8 AS relation, polname AS name, pg_catalog.concat(polqual, ' ', polwithcheck) AS uses
   FROM pg_catalog.pg_policy WHERE polrelid :wanted ORDER BY oid

@@ -5,8 +5,8 @@
 use foldhash::HashSet;
 
 use super::{
-    DdlOutcome, all_shards, copies, join, notifications, observe, on_each, other_shards, review, sequences,
-    table_locks, value,
+    DdlOutcome, all_shards, copies, foreign_keys, join, notifications, observe, on_each, other_shards, review,
+    sequences, table_locks, value,
 };
 use crate::Execution;
 use crate::keys::{self, install};
@@ -15,7 +15,7 @@ use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_catalog::queries::oid_array;
-use shardwire_catalog::{Catalog, Effects, Oid};
+use shardwire_catalog::{Catalog, Effects, Oid, Relation};
 use shardwire_cluster::connection::{ReplyAction, SequenceOwner};
 use shardwire_cluster::store::change_log::OBJECTS_CHANGED;
 use shardwire_planner::ddl::{Change, LateValidation, Scope};
@@ -65,34 +65,36 @@ pub async fn apply(change: &Change, effects: &Effects, execution: &mut Execution
 /// A shard validates a foreign key against its own rows, so it may miss parents that others have. If it does, the
 /// statement runs again without that, and the router validates the key.
 async fn attempt_validated(change: &Change, before: &Catalog, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
-    let lacks_parent = |error: &Error| error.code() == sqlstate::FOREIGN_KEY_VIOLATION;
-    let outcome = attempt(change, None, before, execution).await;
-    let (Err(error), true) = (&outcome, all_shards(execution.txn).len() > 1) else { return outcome };
-    let is_in_code = error.field(b'W').is_some_and(|context| context.to_uppercase().contains("ALTER TABLE"));
-    let late = match &change.late_validation {
-        _ if !lacks_parent(error) => return outcome,
-        Some(late) => late,
-        None if is_in_code && !execution.txn.topology().rules.sharded.is_empty() => return Err(misjudged(error)),
-        None => return outcome,
-    };
-    for shard in all_shards(execution.txn).iter() {
-        let connection = execution.txn.connection(shard)?;
-        // Other shards may have failed in the same way.
-        _ = connection.settle().await;
-        connection.query("ROLLBACK TO shardwire_change; RELEASE shardwire_change", ReplyAction::Swallow);
-        connection.settle().await?;
-        connection.take_notices();
+    let is_sharded = all_shards(execution.txn).len() > 1;
+    let lacks_parent = |error: &Error| is_sharded && error.code() == sqlstate::FOREIGN_KEY_VIOLATION;
+    let mut late = change.late_validation.as_ref().filter(|late| late.is_required);
+    let mut outcome = attempt(change, late, before, execution).await;
+    if outcome.as_ref().is_err_and(lacks_parent) && late.is_none() && change.late_validation.is_some() {
+        for shard in all_shards(execution.txn).iter() {
+            let connection = execution.txn.connection(shard)?;
+            // Other shards may have failed in the same way.
+            _ = connection.settle().await;
+            connection.query("ROLLBACK TO shardwire_change; RELEASE shardwire_change", ReplyAction::Swallow);
+            connection.settle().await?;
+            connection.take_notices();
+        }
+        late = change.late_validation.as_ref();
+        outcome = attempt(change, late, before, execution).await;
     }
-    let outcome = attempt(change, Some(late), before, execution).await;
-    let outcome =
-        outcome.map_err(|error| if lacks_parent(&error) && late.misses_some { misjudged(&error) } else { error })?;
-    install::validate(late, before, execution.txn).await.map(|()| outcome)
+    let has_sharded_tables = !execution.txn.topology().rules.sharded.is_empty();
+    let outcome = outcome.map_err(|error| {
+        let is_in_code = error.field(b'W').is_some_and(|context| context.to_uppercase().contains("ALTER TABLE"));
+        let was_validated_locally = is_in_code && has_sharded_tables || late.is_some_and(|late| late.misses_some);
+        if lacks_parent(&error) && was_validated_locally { misjudged(&error) } else { error }
+    })?;
+    foreign_keys::validate(change, late, before, execution.txn).await.map(|()| outcome)
 }
 
 fn misjudged(error: &Error) -> Error {
     Error::refused(
         "a shard found a row without its parent, and this statement cannot look for the parent on other shards",
-        "Add the foreign key with an ALTER TABLE .. ADD CONSTRAINT of its own, outside any procedural code.",
+        "Add the foreign key with an ALTER TABLE .. ADD CONSTRAINT of its own, outside any procedural code. \
+         Give a table the key before you attach it as a partition.",
     )
     .with_detail(error.message())
 }
@@ -124,10 +126,7 @@ async fn attempt(
             sequences::unpark(execution.txn, &change.unparks)?;
             let shards = if scope == Scope::EveryServer { one_shard_per_server(execution.txn).await? } else { all };
             let cut_keys = review::cut_keys(change, execution.txn).await?;
-            if let Some(late) = late {
-                install::postpone_validation(late, before, execution.txn).await?;
-            }
-            let text = late.map_or(&change.text, |late| &late.text);
+            let text = foreign_keys::prepare(change, late, before, execution.txn).await?;
             let outcome = if scope == Scope::EveryShard && change.is_repeatable && shards.len() > 1 {
                 table_locks::on_all(execution, text).await?
             } else {
@@ -137,6 +136,12 @@ async fn attempt(
         }
     };
     execution.txn.schema_changed(Some(&counters)).await?;
+    let after = execution.txn.catalog().clone();
+    let is_rewritten = |table: &Relation| before.relation_by_oid(table.oid).is_some_and(|old| old.file != table.file);
+    if after.relations_beyond(before).any(|table| is_rewritten(table) && !after.cross_shard_keys(table).is_empty()) {
+        // A new serial column has the same numbers on every shard until this renumbers them, and a key would see that.
+        sequences::follow(execution.txn, before, &[]).await?;
+    }
     install::follow(execution.txn, before).await?;
     notifications::follow(execution.txn, before).await?;
     review::check(change, before, execution.txn).await.map(|()| outcome)

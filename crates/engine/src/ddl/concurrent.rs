@@ -117,6 +117,13 @@ async fn drop_unenforced(txn: &mut Transaction, before: &Catalog, objects: &[Oid
 
 fn check_detach(txn: &Transaction, partition: Oid) -> Result<()> {
     let Some(table) = txn.catalog().relation_by_oid(partition) else { return Ok(()) };
+    let lineage: Vec<_> = txn.catalog().lineage(table).iter().skip(1).map(|above| above.oid).collect();
+    let refers_above = |key: &CrossShardKey| key.parent().is_some_and(|parent| lineage.contains(&parent.oid));
+    let mut keys = txn.catalog().cross_shard_keys_around(table).into_iter().filter(|key| txn.catalog().enforces(key));
+    if let Some(key) = keys.find(|key| refers_above(key) || key.has_stand_in() && lineage.contains(&key.table.oid)) {
+        let message = format!("{table} cannot be detached outside a transaction, because of the {key}");
+        return Err(Error::refused(message, "Detach it without CONCURRENTLY."));
+    }
     if table.classify(&txn.topology().rules)? == table.distribution {
         return Ok(());
     }

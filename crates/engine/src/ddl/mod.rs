@@ -3,6 +3,7 @@
 mod change;
 mod concurrent;
 mod copies;
+mod foreign_keys;
 mod nested;
 mod notifications;
 mod observe;
@@ -33,11 +34,12 @@ pub struct DdlOutcome {
 
 pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<DdlOutcome> {
     let (home, all) = (ShardSet::one(ShardId::HOME), all_shards(execution.txn));
+    let text = Text::Same(execution.statement.sql().into());
     match &ddl.action {
-        Action::AtHome(access) => as_written(execution, &home, *access, &ddl.effects).await,
-        Action::Lock => as_written(execution, &all, Access::Read, &ddl.effects).await,
-        Action::Truncate(restarted) => {
-            let outcome = as_written(execution, &all, Access::Write, &ddl.effects).await?;
+        Action::AtHome(access) => lock_and_run(execution, &text, &home, *access, &ddl.effects).await,
+        Action::Lock => lock_and_run(execution, &text, &all, Access::Read, &ddl.effects).await,
+        Action::Truncate { text, restarted } => {
+            let outcome = lock_and_run(execution, text, &all, Access::Write, &ddl.effects).await?;
             sequences::park(execution.txn, restarted).await.map(|()| outcome)
         }
         Action::Change(change) => change::apply(change, &ddl.effects, execution).await,
@@ -51,20 +53,21 @@ pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<DdlOutcome>
     }
 }
 
-async fn as_written(
+async fn lock_and_run(
     execution: &mut Execution<'_>,
+    text: &Text,
     shards: &ShardSet,
     access: Access,
     effects: &Effects,
 ) -> Result<DdlOutcome> {
     join(execution.txn, shards, access, effects).await?;
-    let (statement, text) = (execution.statement, Text::Same(execution.statement.sql().into()));
+    let statement = execution.statement;
     let may_wait = !(0..statement.tokens.len()).any(|at| statement.is_word(at, "nowait"));
     // Outside a block, `LOCK` has its own error to give.
     if shards.len() > 1 && may_wait && (access == Access::Write || execution.txn.in_block()) {
-        return table_locks::on_all(execution, &text).await;
+        return table_locks::on_all(execution, text).await;
     }
-    on_each(execution, shards, &text).await
+    on_each(execution, shards, text).await
 }
 
 async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Execution<'_>) -> Result<DdlOutcome> {

@@ -192,8 +192,13 @@ pub async fn dump(query: &DumpQuery, execution: &mut Execution<'_>) -> Result<Dd
             );
         }
     }
-    let sql =
-        format!("WITH spread (oid, last_value, is_called) AS (VALUES {} OFFSET 1) {}", rows.join(", "), query.sql);
+    let sql = match execution.statement.is_word(0, "with") {
+        // No question about sequences starts like that.
+        true => query.sql.clone(),
+        false => {
+            format!("WITH spread (oid, last_value, is_called) AS (VALUES {} OFFSET 1) {}", rows.join(", "), query.sql)
+        }
+    };
     let request = Request {
         sql: &sql,
         types: execution.parameter_types,

@@ -1,28 +1,11 @@
-//! What `ALTER TABLE` does that its result does not show: the values that it computes, and the rows that it checks.
+//! What `ALTER TABLE` does that its result does not show: the values that it computes.
 
-use super::{Text, resolve, splice};
 use crate::Context;
 use shardwire_base::error::Error;
 use shardwire_base::placement::{Distribution, KeyType};
 use shardwire_catalog::{CodeBody, Oid, Relation, Volatility};
 use shardwire_sql::lexer::Statement;
-use shardwire_sql::parse::Span;
 use shardwire_sql::utility::{CastType, TableAction};
-
-/// The form of a statement that leaves it to the router to validate foreign keys across shards.
-#[derive(Debug)]
-pub struct LateValidation {
-    pub table: Oid,
-    pub text: Text,
-    /// `text` adds as `NOT VALID` the foreign keys that the statement adds as valid.
-    pub adds: bool,
-    /// The names in `VALIDATE CONSTRAINT`.
-    pub validated: Vec<String>,
-    /// A new type has Postgres validate the keys of its column again.
-    pub changes_types: bool,
-    /// Even `text` has each shard validate a foreign key by itself that may refer to other shards.
-    pub misses_some: bool,
-}
 
 /// Gives the table, if the statement is sound only while that is empty.
 pub fn check(
@@ -32,40 +15,6 @@ pub fn check(
     context: &Context,
 ) -> Option<(Oid, Error)> {
     Some((table.oid, actions.iter().find_map(|action| conversion(statement, action, table, context))?))
-}
-
-pub fn late_validation(
-    statement: &Statement,
-    table: &Relation,
-    actions: &[TableAction],
-    context: &Context,
-) -> Option<LateValidation> {
-    let may_span_shards = |target| {
-        let distributions = resolve(target, context).map(|parent| (table.distribution, parent.distribution));
-        !matches!(
-            distributions,
-            Some((_, Distribution::Reference) | (Distribution::Unsharded, Distribution::Unsharded))
-        )
-    };
-    // The keys that the client itself adds as `NOT VALID` could not be told from the others afterwards.
-    let can_add = !actions.iter().any(|action| matches!(action, TableAction::AddForeignKey { is_valid: false, .. }));
-    let (mut edits, mut validated, mut changes_types, mut misses_some) = (Vec::new(), Vec::new(), false, false);
-    for action in actions {
-        match action {
-            TableAction::AddForeignKey { target, end, is_valid: true } if may_span_shards(target) => match end {
-                Some(end) if can_add => edits.push((Span::new(*end, *end), "NOT VALID")),
-                _ => misses_some = true,
-            },
-            TableAction::ValidateConstraint(name) => validated.push(name.clone()),
-            TableAction::SetType { .. } => changes_types = true,
-            _ => {}
-        }
-    }
-    let adds = !edits.is_empty();
-    (adds || changes_types || misses_some || !validated.is_empty()).then(|| {
-        let text = Text::Same(splice(statement, &edits));
-        LateValidation { table: table.oid, text, adds, validated, changes_types, misses_some }
-    })
 }
 
 /// Why an `ALTER COLUMN ... TYPE ... USING` could not be applied to existing rows.

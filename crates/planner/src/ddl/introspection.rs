@@ -1,4 +1,4 @@
-//! Keeps the router's triggers, and its changes to functions, out of what psql, pg_dump and ORMs read from the catalog.
+//! Keeps the router's triggers and stand-ins, and its changes to functions, out of what psql, pg_dump and ORMs read from the catalog.
 
 use super::{DumpQuery, splice};
 use crate::Context;
@@ -9,19 +9,26 @@ use shardwire_sql::quote;
 
 const OWN_NAMES: &str = "'^(~?shardwire_[0-9a-f]{16}|outbox_is_drained$|deliver_notification$)'";
 
+const CONSTRAINT_VIEWS: &str =
+    "table_constraints key_column_usage referential_constraints constraint_column_usage constraint_table_usage";
+
 /// The words that can follow a table in `FROM` without being its alias.
 const NOT_AN_ALIAS: &str = "where join inner left right full cross natural on using group having order limit offset \
     fetch union intersect except window for";
 
 /// The query with each list of triggers or functions replaced by one of the user's own, if it reads any.
 pub fn as_users_wrote(statement: &Statement, context: &Context) -> Option<DumpQuery> {
-    if !statement.is_word(0, "select") {
+    if !statement.is_any(0, "select with") {
         return None;
     }
     let tokens = 1..statement.tokens.len();
     let mut edits: Vec<_> = tokens.clone().filter_map(|at| own_bodies(statement, at, context)).collect();
     if !edits.is_empty() && !context.catalog.has_changed_bodies() {
         edits.clear();
+    }
+    let constraints: Vec<_> = tokens.clone().filter_map(|at| declared_constraints(statement, at)).collect();
+    if !constraints.is_empty() && context.catalog.has_stand_ins() {
+        edits.extend(constraints);
     }
     edits.extend(tokens.filter(|_| context.catalog.has_key_triggers()).filter_map(|at| own_triggers(statement, at)));
     let is_plain = || {
@@ -53,12 +60,37 @@ fn system_columns(statement: &Statement) -> String {
 
 fn own_triggers(statement: &Statement, at: usize) -> Option<(Span, String)> {
     if statement.is_word(at, "pg_trigger") {
-        // A foreign key across shards has its own triggers disabled.
-        let own = format!("tgname ~ {OWN_NAMES} OR tgisinternal AND tgenabled = 'D'");
+        // A foreign key across shards has a stand-in, or else its own triggers are disabled.
+        let own = format!(
+            "tgname ~ {OWN_NAMES} OR tgisinternal AND tgenabled = 'D' OR tgfoid = 'shardwire.foreign_key'::pg_catalog.regproc"
+        );
         let rows = format!("{}* FROM pg_catalog.pg_trigger WHERE NOT ({own})", system_columns(statement));
         subquery(statement, with_schema(statement, at, SYSTEM_SCHEMA)?, &rows)
     } else if statement.is_word(at, "triggers") {
-        let rows = format!("* FROM information_schema.triggers WHERE trigger_name !~ {OWN_NAMES}");
+        let rows = format!(
+            "* FROM information_schema.triggers WHERE trigger_name !~ {OWN_NAMES} \
+             AND action_statement NOT LIKE 'EXECUTE FUNCTION shardwire.%'"
+        );
+        subquery(statement, with_schema(statement, at, "information_schema")?, &rows)
+    } else {
+        None
+    }
+}
+
+/// Shows foreign keys in place of their stand-ins, through the functions that `7_stand_ins.sql` makes.
+fn declared_constraints(statement: &Statement, at: usize) -> Option<(Span, String)> {
+    if statement.is_word(at, "pg_get_constraintdef") && statement.is_symbol(at + 1, "(") {
+        Some((with_schema(statement, at, SYSTEM_SCHEMA)?, "shardwire.pg_get_constraintdef".into()))
+    } else if statement.is_word(at, "pg_constraint") {
+        let rows = match system_columns(statement).as_str() {
+            "" => "* FROM shardwire.pg_constraint()".into(),
+            system => format!(
+                "{system}c.* FROM shardwire.pg_constraint() c, pg_catalog.pg_constraint stored WHERE stored.oid = c.oid"
+            ),
+        };
+        subquery(statement, with_schema(statement, at, SYSTEM_SCHEMA)?, &rows)
+    } else if statement.is_any(at, CONSTRAINT_VIEWS) {
+        let rows = format!("* FROM shardwire.{}()", statement.spelling(at));
         subquery(statement, with_schema(statement, at, "information_schema")?, &rows)
     } else {
         None
@@ -92,11 +124,15 @@ fn own_bodies(statement: &Statement, at: usize, context: &Context) -> Option<(Sp
 
 /// Puts `SELECT rows` in place of a name, if that is a table in `FROM`.
 fn subquery(statement: &Statement, name: Span, rows: &str) -> Option<(Span, String)> {
+    if statement.is_symbol(name.end, ".") {
+        // A subquery's columns cannot be qualified by a schema.
+        return (name.end - name.start > 1).then(|| (name, statement.spelling(name.end - 1).into()));
+    }
     let before = name.start.checked_sub(1)?;
     let is_table =
         statement.is_any(before, "from join") || statement.is_symbol(before, ",") || statement.is_symbol(before, "(");
     let has_alias = matches!(statement.kind(name.end), Some(Kind::Word | Kind::QuotedName))
         && !statement.is_any(name.end, NOT_AN_ALIAS);
     let alias = if has_alias { "" } else { statement.spelling(name.end - 1) };
-    (is_table && !statement.is_symbol(name.end, ".")).then(|| (name, format!("(SELECT {rows}) {alias}")))
+    is_table.then(|| (name, format!("(SELECT {rows}) {alias}")))
 }

@@ -7,6 +7,7 @@ mod alter_table;
 mod concurrent;
 mod dump;
 mod fill;
+mod foreign_keys;
 mod introspection;
 mod procedure;
 mod sequence;
@@ -14,10 +15,10 @@ mod sequence_views;
 mod server;
 mod targets;
 
-pub use self::alter_table::LateValidation;
 pub use self::concurrent::Concurrent;
 pub use self::dump::DumpQuery;
 pub use self::fill::Fill;
+pub use self::foreign_keys::{AlteredKeys, LateValidation};
 pub use self::sequence::SetSequence;
 use super::splice::Edits;
 use super::{Arguments, Context, Destination, Outline, Route, shard_list, unreadable};
@@ -55,8 +56,11 @@ pub enum Action {
         in_transaction: Option<Text>,
     },
     Lock,
-    /// With the parked sequences that it restarts.
-    Truncate(Vec<Oid>),
+    Truncate {
+        text: Text,
+        /// The parked sequences that it restarts.
+        restarted: Vec<Oid>,
+    },
     SetSequence(SetSequence),
     /// `SELECT last_value` from a spread sequence, or from all, and pg_dump's other questions.
     Dump(DumpQuery),
@@ -73,6 +77,7 @@ pub struct Change {
     pub key_limit: Option<(Oid, usize)>,
     /// How to run it if a shard cannot validate a foreign key by itself.
     pub late_validation: Option<LateValidation>,
+    pub altered_keys: AlteredKeys,
     /// Parked sequences whose limits it may narrow.
     pub unparks: Vec<Oid>,
     /// Whether it may have to be undone and run again, while the routers are held.
@@ -154,7 +159,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
         Kind::Lock if tables().all(is_at_home) => Action::AtHome(Access::Read),
         Kind::Lock => Action::Lock,
         Kind::Truncate { restarts_identity } => {
-            return truncate(tables().collect(), restarts_identity, is_temporary, context);
+            return truncate(statement, tables().collect(), restarts_identity, is_temporary, context);
         }
         Kind::Maintain if is_temporary => Action::AtHome(Access::Write),
         Kind::Maintain => Action::Maintain { text: Text::of(statement), in_transaction: None },
@@ -216,7 +221,8 @@ fn change(statement: &Statement, utility: &Utility, context: &Context, is_tempor
     if let Some(target) = utility.relations.first().and_then(|name| resolve(name, context)) {
         if let Kind::AlterTable(actions) = &utility.kind {
             change.needs_empty = alter_table::check(statement, target, actions, context);
-            change.late_validation = alter_table::late_validation(statement, target, actions, context);
+            change.late_validation = foreign_keys::late_validation(statement, target, actions, context);
+            change.altered_keys = foreign_keys::altered(statement, target, context);
             change.key_limit = alter_table::key_limit(target, actions);
         }
         change.unparks = sequence::narrowed(target, &utility.kind, context);
@@ -226,7 +232,26 @@ fn change(statement: &Statement, utility: &Utility, context: &Context, is_tempor
     Ok(Action::Change(change))
 }
 
-fn truncate(tables: Vec<Option<&Relation>>, restarts: bool, is_temporary: bool, context: &Context) -> Result<Ddl> {
+fn truncate<'a>(
+    statement: &Statement,
+    mut tables: Vec<Option<&'a Relation>>,
+    restarts: bool,
+    is_temporary: bool,
+    context: &Context<'a>,
+) -> Result<Ddl> {
+    let mut edits = Edits::default();
+    if statement.is_word(statement.tokens.len().saturating_sub(1), "cascade") {
+        let has_only = (0..statement.tokens.len()).any(|at| statement.is_word(at, "only"));
+        let named: Vec<_> = tables.iter().flatten().copied().collect();
+        // Postgres does not follow a stand-in, so the router names the table that has it.
+        for (table, has_stand_in) in context.catalog.truncated_with(&named, !has_only) {
+            let only = if context.catalog.is_partitioned(table) { "" } else { "ONLY " };
+            if has_stand_in {
+                edits.insert(if statement.is_word(1, "table") { 2 } else { 1 }, format!("{only}{},", table.sql()));
+            }
+            tables.push(Some(table));
+        }
+    }
     let mut effects = Effects { temporary: is_temporary, ..Effects::default() };
     for table in tables.iter().flatten() {
         table.write_fault(WriteCommand::Truncate).cloned().map_or(Ok(()), Err)?;
@@ -236,10 +261,11 @@ fn truncate(tables: Vec<Option<&Relation>>, restarts: bool, is_temporary: bool, 
         let writes = table.on_write(WriteCommand::Truncate).reach.writes;
         writes.sharded || writes.reference
     });
-    let action = if tables.iter().all(|table| is_at_home(*table)) && !cascades_away {
+    let action = if tables.iter().all(|table| is_at_home(*table)) && !cascades_away && edits.is_empty() {
         Action::AtHome(Access::Write)
     } else {
-        Action::Truncate(sequence::parked_of(tables.into_iter().flatten().filter(|_| restarts), context))
+        let restarted = sequence::parked_of(tables.into_iter().flatten().filter(|_| restarts), context);
+        Action::Truncate { text: Text::Same(edits.apply(statement)), restarted }
     };
     Ok(Ddl { effects, ..action.into() })
 }
@@ -277,6 +303,7 @@ impl Change {
             needs_empty: None,
             key_limit: None,
             late_validation: None,
+            altered_keys: AlteredKeys::default(),
             unparks: Vec::new(),
             is_repeatable: true,
         }
@@ -311,7 +338,7 @@ impl Ddl {
             Action::Fill(_) => "Create the table empty, then insert the query's rows".into(),
             Action::Concurrent(_) | Action::Maintain { .. } => format!("Run on {all}, one by one"),
             Action::Lock => format!("Lock on {all}"),
-            Action::Truncate(_) => format!("Truncate on {all}, in one transaction"),
+            Action::Truncate { .. } => format!("Truncate on {all}, in one transaction"),
             Action::SetSequence(_) => "Set a sequence on each shard that draws from it".into(),
             Action::Dump(_) => "Read the catalog as one Postgres would have it".into(),
         })

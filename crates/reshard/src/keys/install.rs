@@ -12,6 +12,11 @@ use shardwire_cluster::shard::Shard;
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::quote;
 
+/// A dump has the stand-ins of foreign keys, but not their comments.
+const STAND_IN_COMMENTS: &str =
+    "SELECT format('COMMENT ON CONSTRAINT %I ON %s IS %L', conname, conrelid::regclass, description)
+    FROM pg_constraint c JOIN pg_description ON (classoid, objoid) = (c.tableoid, c.oid) WHERE contype = 't'";
+
 /// Whether a statement of a dump creates or enables one of the router's own triggers.
 pub fn is_for_own_trigger(statement: &Statement) -> bool {
     let is_own = |name: &str| {
@@ -34,11 +39,23 @@ pub async fn try_out(plan: &ReshardPlan, shard: ShardId, session: &Client) -> Re
 
 /// Installs the keys, and claims the values of the rows that were copied.
 pub async fn all(plan: &ReshardPlan) -> Result<()> {
+    let comments = plan.first_source()?.control().await?.query_typed(STAND_IN_COMMENTS, &[]).await?;
     let install = async |shard: &Shard| {
         let session = target::writer(shard).await?;
         for key in plan.keys() {
             let installation = key.installation(shard.id, plan.to.shards.len(), false);
             call(plan, &session, installation).await.map_err(|error| shard.tag_error(error))?;
+        }
+        for row in &comments {
+            session.batch_execute(row.try_get(0)?).await.map_err(|error| shard.tag_error(error))?;
+        }
+        // A single shard enforces every key itself.
+        let tables = plan.catalog.relations().filter(|_| plan.to.shards.len() == 1);
+        for key in tables.flat_map(|table| plan.catalog.cross_shard_keys(table)).filter(|key| key.has_stand_in()) {
+            let values = [&*key.table.schema, &key.table.name, key.name, "true"].map(str::to_owned);
+            call(plan, &session, ("restore_foreign_key", values.into()))
+                .await
+                .map_err(|error| shard.tag_error(error))?;
         }
         for body in plan.catalog.unheld_notifications(None).into_iter().filter(|_| plan.to.shards.len() > 1) {
             let values = [&*body.function.schema, &body.function.name, &body.old, &body.new].map(str::to_owned);

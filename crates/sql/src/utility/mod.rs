@@ -17,7 +17,7 @@ pub use self::copy::{Copy, CopyArgument, CopyDirection, CopySubject};
 pub use self::query::{CreateAs, LoneCall, Select, SelectInto};
 pub use self::schema::{Kind, Level, ServerCommand};
 use self::syntax::Tree;
-pub use self::table::{CastType, CreateIndex, TableAction};
+pub use self::table::{AddForeignKey, CastType, CreateIndex, TableAction};
 use crate::lexer::Statement;
 use crate::parse::{Name, Unreadable};
 

@@ -8,13 +8,8 @@ use crate::parse::{Name, Span};
 /// The parts of an `ALTER TABLE` that do more than its result shows.
 #[derive(Debug)]
 pub enum TableAction {
-    AddForeignKey {
-        target: Name,
-        /// Where `NOT VALID` could go. A new column's `REFERENCES` cannot have it.
-        end: Option<usize>,
-        is_valid: bool,
-    },
-    ValidateConstraint(String),
+    AddForeignKey(AddForeignKey),
+    ValidateConstraint(String, Span),
     SetType {
         column: String,
         to: CastType,
@@ -24,7 +19,20 @@ pub enum TableAction {
     },
     /// It changes the range of an identity column's sequence.
     MoveSequenceLimits,
+    AttachPartition,
     DetachConcurrently(Name),
+}
+
+#[derive(Debug)]
+pub struct AddForeignKey {
+    pub name: Option<String>,
+    pub target: Name,
+    pub is_valid: bool,
+    /// The whole `ADD ..`, and the constraint in it with its name and options.
+    pub action: Span,
+    pub clause: Span,
+    /// The token that names the new column, if the key is one of that column's constraints.
+    pub column: Option<usize>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,15 +54,15 @@ pub struct CreateIndex {
 pub(super) fn actions(alter: Node) -> Option<Vec<TableAction>> {
     let mut actions = Vec::new();
     for action in alter.children() {
-        if let Some(key) = action.child(FOREIGN_KEY_CONSTRAINT) {
-            let (target, end) = (key.child(TABLE_NAME_REF)?.name()?, Some(action.span().end));
-            actions.push(TableAction::AddForeignKey { target, end, is_valid: !action.contains(&[NOT_VALID]) });
-        } else if let Some(key) = action.find(&[REFERENCES_CONSTRAINT]).next() {
-            let target = key.child(TABLE_NAME_REF)?.name()?;
-            actions.push(TableAction::AddForeignKey { target, end: None, is_valid: true });
+        if action.contains(&[FOREIGN_KEY_CONSTRAINT, REFERENCES_CONSTRAINT]) {
+            for key in action.find(&[FOREIGN_KEY_CONSTRAINT, REFERENCES_CONSTRAINT]) {
+                actions.push(TableAction::AddForeignKey(foreign_key(action, key)?));
+            }
+        } else if action.kind() == ATTACH_PARTITION {
+            actions.push(TableAction::AttachPartition);
         } else if action.kind() == VALIDATE_CONSTRAINT {
             let name = action.statement().name(action.span().end.checked_sub(1)?)?;
-            actions.push(TableAction::ValidateConstraint(name.into_owned()));
+            actions.push(TableAction::ValidateConstraint(name.into_owned(), action.span()));
         } else if let Some(set) = action.child(SET_TYPE) {
             let column = action.child(COLUMN_NAME_REF)?.identifier()?;
             let using = set.child(USING_EXPR).and_then(|using| using.after(USING_KW));
@@ -68,6 +76,29 @@ pub(super) fn actions(alter: Node) -> Option<Vec<TableAction>> {
         }
     }
     Some(actions)
+}
+
+fn foreign_key(action: Node, key: Node) -> Option<AddForeignKey> {
+    let (statement, whole, Span { mut start, mut end }) = (action.statement(), action.span(), key.span());
+    if statement.is_word(start.wrapping_sub(2), "constraint") {
+        start -= 2;
+    }
+    let is_option = |at: usize| statement.is_any(at, "deferrable initially deferred immediate enforced");
+    while end < whole.end && (is_option(end) || statement.is_word(end, "not") && is_option(end + 1)) {
+        end += 1;
+    }
+    let mut column = whole.start + 1 + usize::from(statement.is_word(whole.start + 1, "column"));
+    if statement.is_word(column, "if") && statement.is_word(column + 1, "not") {
+        column += 3;
+    }
+    Some(AddForeignKey {
+        name: statement.name(start + 1).filter(|_| statement.is_word(start, "constraint")).map(Into::into),
+        target: key.child(TABLE_NAME_REF)?.name()?,
+        is_valid: !action.contains(&[NOT_VALID]),
+        action: whole,
+        clause: Span::new(start, end),
+        column: (key.kind() == REFERENCES_CONSTRAINT).then_some(column),
+    })
 }
 
 pub(super) fn moves_sequence_limits(node: Node) -> bool {

@@ -1,13 +1,20 @@
 -- Creates what enforces a foreign key across shards.
 
--- A foreign key. It stays in the catalog as the user wrote it, but the triggers by which Postgres enforces it on one
--- shard are disabled. `shard_key` is the column of the referencing table that no action may change.
+CREATE OR REPLACE FUNCTION shardwire.constraint_named(schema_name name, table_name name, constraint_name name)
+RETURNS pg_constraint LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT * FROM pg_constraint WHERE conrelid = format('%I.%I', schema_name, table_name)::regclass AND conname = constraint_name
+$$;
+
+-- A foreign key. Postgres would enforce it within one shard, so either its triggers are disabled, or it is replaced by a
+-- stand-in. `shard_key` is the column of the referencing table that no action may change.
 CREATE OR REPLACE FUNCTION shardwire.install_foreign_key(
     secret text, id text, schema_name name, table_name name, constraint_name name, shard_key name)
 RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
 SET client_min_messages = warning AS $install$
 DECLARE
     prefix text := 'shardwire.key_' || substring(id FROM '^[0-9a-f]+$');
+    guard name := 'shardwire_' || id || '_truncate';
+    stored pg_constraint;
     key record;
     part record;
     deferral text;
@@ -17,20 +24,21 @@ DECLARE
     statement text;
 BEGIN
     PERFORM shardwire.demand_secret(secret);
+    stored := shardwire.constraint_named(schema_name, table_name, constraint_name);
     SELECT k.*, conrelid::regclass AS child, confrelid::regclass AS parent, p.relname AS parent_name,
+           -- A foreign key covers a table's partitions, but not the tables that inherit from it.
+           concat(CASE c.relkind WHEN 'r' THEN 'ONLY ' END, conrelid::regclass) AS child_rows,
+           concat(CASE p.relkind WHEN 'r' THEN 'ONLY ' END, confrelid::regclass) AS parent_rows,
+           p.relkind = 'p' AS parent_is_partitioned, stored.contype = 't' OR NOT shardwire.is_superuser() AS has_stand_in,
+           shardwire.awaiting(c) AS await_child, shardwire.awaiting(p) AS await_parent,
            c.relowner::regrole AS child_owner, p.relowner::regrole AS parent_owner,
            EXISTS (SELECT FROM pg_class t JOIN pg_roles r ON r.oid = relowner WHERE t.oid IN (conrelid, confrelid)
                    AND relrowsecurity AND relforcerowsecurity AND NOT (rolsuper OR rolbypassrls)) AS hides_rows,
            (SELECT indisexclusion FROM pg_index WHERE indexrelid = conindid) AS has_period
     INTO STRICT key
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_constraint k ON conrelid = c.oid
-    JOIN pg_class p ON p.oid = confrelid
-    WHERE nspname = schema_name AND c.relname = table_name AND conname = constraint_name;
+    FROM shardwire.as_declared(stored) k JOIN pg_class c ON c.oid = conrelid JOIN pg_class p ON p.oid = confrelid;
     statement := format('foreign key "%s" of table "%s" cannot be enforced across shards', constraint_name, table_name);
-    IF NOT shardwire.is_superuser() THEN
-        RAISE feature_not_supported USING MESSAGE = statement || ': the owner of the shardwire schema is no superuser',
-            HINT = 'Make the role in the shards'' URLs a superuser, or refer from shard key to shard key in one colo.';
-    ELSIF key.hides_rows THEN
+    IF key.hides_rows THEN
         RAISE feature_not_supported USING MESSAGE = statement || ': forced row security hides rows from a table''s owner',
             HINT = 'Give the owners of both tables BYPASSRLS, and connect the application as another role.';
     ELSIF key.has_period THEN
@@ -89,10 +97,10 @@ BEGIN
             CASE action WHEN 'r' THEN 'restricted' ELSE 'removed' END,
             CASE action WHEN 'a' THEN deferral ELSE 'NULL, false' END) END) ORDER BY step)
     || array_agg(format(
-        CASE WHEN moves THEN 'SELECT FROM ONLY %1$s child, pg_catalog.unnest($1) change (p, after) WHERE %3$s LIMIT 1'
-             WHEN assigned IS NULL THEN 'DELETE FROM ONLY %1$s child USING pg_catalog.unnest($1) change (p, after) WHERE %3$s'
-             ELSE 'UPDATE ONLY %1$s child SET %2$s FROM pg_catalog.unnest($1) change (p, after) WHERE %3$s' END,
-        key.child, assigned, replace(part.is_child, '(p).c', '(change.p).c')) ORDER BY step)
+        CASE WHEN moves THEN 'SELECT FROM %1$s child, pg_catalog.unnest($1) change (p, after) WHERE %3$s LIMIT 1'
+             WHEN assigned IS NULL THEN 'DELETE FROM %1$s child USING pg_catalog.unnest($1) change (p, after) WHERE %3$s'
+             ELSE 'UPDATE %1$s child SET %2$s FROM pg_catalog.unnest($1) change (p, after) WHERE %3$s' END,
+        key.child_rows, assigned, replace(part.is_child, '(p).c', '(change.p).c')) ORDER BY step)
     INTO actions
     FROM (VALUES ('deleted', key.confdeltype, part.clears_key,
                   CASE key.confdeltype WHEN 'n' THEN part.cleared_nulls WHEN 'd' THEN part.cleared_defaults END),
@@ -104,7 +112,7 @@ BEGIN
         CREATE TYPE %1$s AS (%2$s);
         CREATE TYPE %1$s_parent AS (%3$s);
         CREATE TYPE %1$s_change AS (before %1$s_parent, after %1$s_parent);
-        SELECT shardwire.create_function('%1$s_find', '(v %1$s) RETURNS boolean %4$s', %7$L, %6$L);
+        SELECT shardwire.create_function('%1$s_find', '(v %1$s, locks boolean DEFAULT true) RETURNS boolean %4$s', %7$L, %6$L);
         GRANT EXECUTE ON FUNCTION %1$s_find TO %5$s;
         SELECT shardwire.create_function('%1$s_capture', '() RETURNS trigger %4$s', %8$L, %5$L);
         SELECT shardwire.create_function('%1$s_parent_capture', '() RETURNS trigger %4$s', %9$L, %6$L);
@@ -112,18 +120,27 @@ BEGIN
         SELECT shardwire.create_function('%1$s_parent_apply', '%13$s %4$s', %11$L, %6$L);
         -- It fires the user's triggers, which need the client's settings. So it has none, and qualifies every name.
         SELECT shardwire.create_function('%1$s_act', '%13$s', %12$L, %5$L);
-        CREATE TRIGGER shardwire_%14$s AFTER INSERT OR UPDATE ON %15$s FOR EACH ROW EXECUTE FUNCTION %1$s_capture(%17$L);
+        CREATE TRIGGER shardwire_%14$s AFTER INSERT OR UPDATE ON %15$s
+        FOR EACH ROW WHEN (%18$s) EXECUTE FUNCTION %1$s_capture(%17$L);
         CREATE TRIGGER shardwire_%14$s_parent AFTER UPDATE OR DELETE ON %16$s
-        FOR EACH ROW EXECUTE FUNCTION %1$s_parent_capture();
-        $script$,
+        FOR EACH ROW WHEN (%18$s) EXECUTE FUNCTION %1$s_parent_capture();
+        $script$ || CASE WHEN key.parent_is_partitioned THEN $script$
+        -- Triggers fire in the order of their names, and this one must see what the others made of the row.
+        CREATE TRIGGER "~shardwire_%14$s" BEFORE UPDATE OR DELETE ON %16$s
+        FOR EACH ROW WHEN (%18$s) EXECUTE FUNCTION %1$s_parent_capture();
+        $script$ ELSE '' END,
         prefix, part.child_fields, part.parent_fields, 'SET search_path = pg_catalog, pg_temp SET row_security = off',
         key.child_owner, key.parent_owner,
         format($body$
             #variable_conflict use_variable
             BEGIN
-                PERFORM FROM ONLY %s parent WHERE %s FOR KEY SHARE;
+                IF locks THEN
+                    PERFORM FROM %1$s parent WHERE %2$s FOR KEY SHARE;
+                ELSE
+                    PERFORM FROM %1$s parent WHERE %2$s;
+                END IF;
                 RETURN FOUND;
-            END $body$, key.parent, part.is_parent),
+            END $body$, key.parent_rows, part.is_parent),
         format($body$
             DECLARE
                 v %1$s := ROW(%2$s);
@@ -142,25 +159,47 @@ BEGIN
             END $body$, prefix, part.new_child, part.old_child, needs_parent, key.condeferred, id, deferral),
         format($body$
             DECLARE
-                before %1$s_parent := ROW(%2$s);
+                before %1$s_parent;
                 after %1$s_parent;
+                noted text;
             BEGIN
+                IF TG_OP = 'TRUNCATE' THEN
+                    PERFORM shardwire.demand_truncated(%7$L, TG_RELID);
+                    RETURN NULL;
+                END IF;
+                before := ROW(%2$s);
+                IF TG_OP = 'UPDATE' THEN
+                    after := ROW(%3$s);
+                END IF;
+                -- An update that takes a row to another partition fires the triggers of a delete. So it is noted first,
+                -- and a partition's deletes are handled before they happen, while that note is at hand.
+                IF TG_WHEN = 'BEFORE' AND TG_OP = 'UPDATE' THEN
+                    PERFORM set_config('shardwire.updated_%6$s', concat(TG_RELID, OLD.ctid, shardwire.portable_text(after)), true)
+                    WHERE NOT record_image_eq(before, after);
+                    RETURN NEW;
+                ELSIF TG_WHEN = 'BEFORE' THEN
+                    noted := current_setting('shardwire.updated_%6$s', true);
+                    IF starts_with(noted, concat(TG_RELID, OLD.ctid)) THEN
+                        after := substr(noted, strpos(noted, ')') + 1)::%1$s_parent;
+                    END IF;
+                ELSIF TG_OP = 'DELETE' AND %8$L THEN
+                    RETURN NULL;
+                END IF;
                 IF NOT before IS NOT NULL THEN
-                    RETURN NULL;
+                    NULL;
+                ELSIF num_nulls(after) = 0 THEN
+                    IF NOT record_image_eq(before, after) THEN
+                        %5$s
+                    END IF;
                 -- A row that moves to another shard is not acted on, but must turn up there.
-                ELSIF TG_OP = 'DELETE' AND current_setting('shardwire.moving', true) = 'on' THEN
+                ELSIF current_setting('shardwire.moving', true) = 'on' THEN
                     PERFORM shardwire.post(%6$L, 'removed', NULL, shardwire.portable_text(before), NULL, false);
-                    RETURN NULL;
-                ELSIF TG_OP = 'DELETE' THEN
+                ELSE
                     %4$s
-                    RETURN NULL;
                 END IF;
-                after := ROW(%3$s);
-                IF NOT record_image_eq(before, after) THEN
-                    %5$s
-                END IF;
-                RETURN NULL;
-            END $body$, prefix, part.old_parent, part.new_parent, actions[1], actions[2], id),
+                RETURN OLD;
+            END $body$, prefix, part.old_parent, part.new_parent, actions[1], actions[2], id, key.child,
+            key.parent_is_partitioned),
         format($body$
             #variable_conflict use_variable
             DECLARE
@@ -171,51 +210,54 @@ BEGIN
                 PERFORM shardwire.check_secret(secret);
                 IF step = 'fill' THEN
                     PERFORM shardwire.demand_all_rows(%2$L, 'the validation of a foreign key');
-                    FOR v IN SELECT %3$s FROM ONLY %2$s child LOOP
-                        IF %4$s THEN
+                    -- The key is enforced by now, so a parent that is here cannot go without its children being seen.
+                    FOR v IN SELECT DISTINCT %3$s FROM %20$s child LOOP
+                        IF %4$s AND NOT %1$s_find(v, false) THEN
                             PERFORM shardwire.post(%5$L, 'reference', NULL, shardwire.portable_text(v), NULL, false);
                         END IF;
                     END LOOP;
                 ELSIF step = 'values' THEN
-                    FOR v IN SELECT DISTINCT %3$s FROM ONLY %2$s child LOOP
+                    FOR v IN SELECT DISTINCT %3$s FROM %20$s child LOOP
                         IF %4$s THEN
                             RETURN NEXT shardwire.portable_text(v);
                         END IF;
                     END LOOP;
                 -- These values have no parent, which is an error unless their rows are gone too.
                 ELSIF step = 'orphaned' THEN
-                    PERFORM shardwire.await_prepared(%2$L);
+                    %21$s;
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
                         v := entry::%1$s;
-                        IF EXISTS (SELECT FROM ONLY %2$s child WHERE %6$s) THEN
+                        IF EXISTS (SELECT FROM %20$s child WHERE %6$s) THEN
                             PERFORM shardwire.violation('23503', %7$L, CASE WHEN v IS NOT NULL
                                 THEN %8$L || concat_ws(', ', %9$s) || %10$L
                                 ELSE 'MATCH FULL does not allow mixing of null and nonnull key values.' END, %2$L, %2$L, %11$L);
                         END IF;
                     END LOOP;
                 ELSIF step = 'referenced' THEN
-                    PERFORM shardwire.await_prepared(%2$L);
+                    %21$s;
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
                         p := entry::%1$s_parent;
-                        PERFORM FROM ONLY %2$s child WHERE %12$s LIMIT 1 FOR KEY SHARE;
+                        PERFORM FROM %20$s child WHERE %12$s LIMIT 1 FOR KEY SHARE;
                         IF FOUND THEN
                             RETURN NEXT entry;
                         END IF;
                     END LOOP;
                 -- Where the children of these values are stored, and which transactions wrote them.
                 ELSIF step IN ('versions', 'versions_of_changed') THEN
-                    PERFORM shardwire.await_prepared(%2$L);
+                    %21$s;
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
                         IF step = 'versions' THEN
                             p := entry::%1$s_parent;
                         ELSE
                             p := (entry::%1$s_change).before;
                         END IF;
-                        RETURN QUERY SELECT concat_ws(' ', child.ctid, child.xmin, child.xmax) FROM ONLY %2$s child WHERE %12$s;
+                        RETURN QUERY SELECT concat_ws(' ', child.ctid, child.xmin, child.xmax, child.tableoid)
+                        FROM %20$s child WHERE %12$s;
                     END LOOP;
                 ELSIF step = 'unseen' THEN
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
-                        IF NOT EXISTS (SELECT FROM ONLY %2$s child WHERE child.ctid = split_part(entry, ' ', 1)::tid)
+                        IF NOT EXISTS (SELECT FROM %20$s child WHERE child.ctid = split_part(entry, ' ', 1)::tid
+                                                              AND child.tableoid = split_part(entry, ' ', 4)::oid)
                            AND shardwire.may_be_new(split_part(entry, ' ', 2)::xid, split_part(entry, ' ', 3)::xid) THEN
                             RAISE serialization_failure USING MESSAGE = 'could not serialize access due to concurrent update';
                         END IF;
@@ -238,7 +280,7 @@ BEGIN
             format(') is still referenced from table "%s".', table_name), key.parent,
             format('update or delete on table "%s" violates RESTRICT setting of foreign key constraint "%s" on table "%s"',
                    key.parent_name, constraint_name, table_name),
-            format(') is referenced from table "%s".', table_name)),
+            format(') is referenced from table "%s".', table_name), key.child_rows, key.await_child),
         -- Each step returns the values that have no row here.
         format($body$
             #variable_conflict use_variable
@@ -249,15 +291,15 @@ BEGIN
             BEGIN
                 PERFORM shardwire.check_secret(secret);
                 IF step <> 'find' THEN
-                    PERFORM shardwire.await_prepared(%2$L);
+                    %5$s;
                 END IF;
                 FOR entry IN SELECT json_array_elements_text(entries) LOOP
                     IF step = 'find_replacement' THEN
                         p := entry::%1$s_parent;
-                        PERFORM FROM ONLY %2$s parent WHERE %3$s FOR KEY SHARE;
+                        PERFORM FROM %2$s parent WHERE %3$s FOR KEY SHARE;
                     ELSIF step = 'look' THEN
                         v := entry::%1$s;
-                        PERFORM FROM ONLY %2$s parent WHERE %4$s;
+                        PERFORM FROM %2$s parent WHERE %4$s;
                     ELSE
                         PERFORM WHERE %1$s_find(entry::%1$s);
                     END IF;
@@ -265,13 +307,14 @@ BEGIN
                         RETURN NEXT entry;
                     END IF;
                 END LOOP;
-            END $body$, prefix, key.parent, part.is_replacement, part.is_parent),
+            END $body$, prefix, key.parent_rows, part.is_replacement, part.is_parent, key.await_parent),
         format($body$
             DECLARE
                 is_delete pg_catalog.bool := step OPERATOR(pg_catalog.=) 'deleted';
                 changed pg_catalog.int8;
             BEGIN
-                PERFORM shardwire.check_secret(secret), shardwire.await_prepared(%2$L::pg_catalog.regclass);
+                PERFORM shardwire.check_secret(secret);
+                %2$s;
                 EXECUTE CASE WHEN is_delete THEN %3$L ELSE %4$L END
                 USING ARRAY(SELECT entry::%1$s_change FROM pg_catalog.json_array_elements_text(entries) entry);
                 GET DIAGNOSTICS changed = ROW_COUNT;
@@ -279,26 +322,52 @@ BEGIN
                     RAISE feature_not_supported USING MESSAGE = %7$L,
                         HINT = 'Update or delete the referencing rows first, in the same transaction.';
                 END IF;
-            END $body$, prefix, key.child, actions[3], actions[4],
+            END $body$, prefix, key.await_child, actions[3], actions[4],
             coalesce(part.clears_key, false), coalesce(part.updates_key, false),
             format('the action of foreign key "%s" would change the shard key "%s" of table "%s"',
                    constraint_name, shard_key, table_name)),
         '(secret text, step text, source integer, entries json) RETURNS SETOF text',
-        id, key.child, key.parent, constraint_name);
+        id, key.child, key.parent, constraint_name,
+        -- As in Postgres, a replica checks no foreign key. The router poses as one to move rows past the user's triggers.
+        $$current_setting('session_replication_role') <> 'replica' OR current_setting('shardwire.moving', true) = 'on'$$);
 
     PERFORM shardwire.renew_key(secret, id, script, 2 = (
         SELECT count(*) FROM pg_trigger WHERE (tgrelid, tgname) IN ((key.child, ('shardwire_' || id)::name),
                                                                     (key.parent, ('shardwire_' || id || '_parent')::name))));
+    IF key.has_stand_in THEN
+        PERFORM shardwire.keep_stand_in(stored);
+    END IF;
     FOR statement IN
-        SELECT format('ALTER TABLE %s %s TRIGGER %I', tgrelid::regclass,
-                      CASE WHEN tgisinternal THEN 'DISABLE' ELSE 'ENABLE' END, tgname)
-        FROM pg_trigger WHERE tgrelid IN (key.child, key.parent)
-         AND (tgconstraint = key.oid AND tgenabled <> 'D'
-              OR tgname IN ('shardwire_' || id, 'shardwire_' || id || '_parent') AND tgenabled <> 'O')
+        WITH parents (member) AS (SELECT shardwire.with_partitions(key.parent)),
+        triggers AS (
+            SELECT * FROM pg_trigger
+            WHERE tgrelid = ANY (ARRAY(SELECT member::oid FROM parents UNION SELECT shardwire.with_partitions(key.child)::oid)))
+        SELECT format('ALTER TABLE ONLY %s %s TRIGGER %I', tgrelid::regclass,
+                      CASE WHEN tgisinternal THEN 'DISABLE' ELSE 'ENABLE ALWAYS' END, tgname)
+        FROM triggers
+        WHERE tgisinternal AND tgenabled <> 'D' AND tgconstraint IN (SELECT shardwire.with_derived(key.oid))
+           OR tgname ~ ('^~?shardwire_' || id) AND tgenabled <> 'A'
+        UNION ALL
+        -- Partitions do not inherit statement triggers. Like Postgres's own check, this one holds for replicas too.
+        SELECT format('CREATE TRIGGER %1$I AFTER TRUNCATE ON %2$s EXECUTE FUNCTION %3$s_parent_capture();
+                       ALTER TABLE ONLY %2$s ENABLE ALWAYS TRIGGER %1$I', guard, member, prefix)
+        FROM parents WHERE key.has_stand_in AND NOT EXISTS (SELECT FROM triggers WHERE tgrelid = member AND tgname = guard)
+        UNION ALL
+        SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass) FROM pg_depend JOIN pg_trigger t ON t.oid = objid
+        WHERE refclassid = 'pg_proc'::regclass AND refobjid = to_regproc(prefix || '_parent_capture') AND tgname = guard
+          AND tgrelid NOT IN (SELECT member FROM parents)
     LOOP
         EXECUTE statement;
     END LOOP;
 END $install$;
+
+-- PL/pgSQL that waits for the commits in doubt that have written a table. A writer may have locked a partition only.
+CREATE OR REPLACE FUNCTION shardwire.awaiting(written pg_class) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format(CASE written.relkind
+        WHEN 'p' THEN 'PERFORM shardwire.await_prepared(part) FROM shardwire.with_partitions(%L) part'
+        ELSE 'PERFORM shardwire.await_prepared(%L)' END, written.oid::regclass)
+$$;
 
 -- Whether a committed row that this transaction does not see may be newer than its snapshot. If not, the transaction
 -- has deleted or updated the row itself. The ids of subtransactions cannot be told apart, so it errs toward yes.
@@ -312,10 +381,22 @@ $$;
 CREATE OR REPLACE FUNCTION shardwire.mark_validated(
     secret text, schema_name name, table_name name, constraint_name name, is_validated boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    stored pg_constraint;
+    key pg_constraint;
 BEGIN
     PERFORM shardwire.demand_secret(secret);
-    UPDATE pg_constraint SET convalidated = is_validated
-    WHERE conrelid = format('%I.%I', schema_name, table_name)::regclass AND conname = constraint_name AND contype = 'f';
+    stored := shardwire.constraint_named(schema_name, table_name, constraint_name);
+    IF stored.contype = 't' THEN
+        key := shardwire.as_declared(stored);
+        key.convalidated := is_validated;
+        PERFORM shardwire.write_stand_in(key);
+    ELSIF shardwire.is_superuser() THEN
+        UPDATE pg_constraint SET convalidated = is_validated WHERE oid IN (SELECT shardwire.with_derived(stored.oid));
+    ELSE
+        -- Only a key on its way from the partitions to their table has no stand-in yet.
+        PERFORM shardwire.refuse_partitioned(pg_partition_root(stored.conrelid));
+    END IF;
 END $$;
 
 GRANT EXECUTE ON FUNCTION shardwire.install_foreign_key, shardwire.may_be_new, shardwire.mark_validated TO PUBLIC;

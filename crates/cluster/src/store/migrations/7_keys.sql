@@ -91,15 +91,49 @@ BEGIN
     RAISE USING ERRCODE = code, MESSAGE = message, SCHEMA = schema_name, TABLE = table_name, CONSTRAINT = constraint_name;
 END $$;
 
--- A scan under an old snapshot would miss the rows that were committed since.
+-- A table or an index, with its partitions at any depth.
+CREATE OR REPLACE FUNCTION shardwire.with_partitions(root regclass) RETURNS SETOF regclass
+LANGUAGE sql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp
+AS 'SELECT root UNION SELECT relid FROM pg_partition_tree(root)';
+
+-- A constraint, with those that Postgres has derived from it for partitions.
+CREATE OR REPLACE FUNCTION shardwire.with_derived(root oid) RETURNS SETOF oid
+LANGUAGE sql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE derived (id) AS (SELECT root UNION ALL SELECT oid FROM pg_constraint, derived WHERE conparentid = id)
+    TABLE derived
+$$;
+
+-- A scan under an old snapshot would miss the rows that were committed since. Postgres validates a check constraint
+-- under a new one, so a constraint that is added and taken back again can sum up the rows for a comparison.
 CREATE OR REPLACE FUNCTION shardwire.demand_all_rows(scanned regclass, purpose text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    part regclass;
+    checksum text;
+    latest numeric;
+    seen numeric;
 BEGIN
-    IF current_setting('transaction_isolation') NOT LIKE 'read%' AND pg_relation_size(scanned) > 0 THEN
-        RAISE feature_not_supported USING
-            MESSAGE = format('%s must see every row of table %s on all shards, which a snapshot does not', purpose, scanned),
-            HINT = 'Do it in a READ COMMITTED transaction.';
-    END IF;
+    FOR part, checksum IN
+        SELECT oid, format('hashtextextended(ROW(%I.*)::text, 0)', relname) FROM pg_class
+        WHERE current_setting('transaction_isolation') NOT LIKE 'read%' AND oid IN (SELECT shardwire.with_partitions(scanned))
+          AND pg_relation_size(oid) > 0
+    LOOP
+        BEGIN
+            PERFORM set_config('shardwire.checksum', '0', true);
+            EXECUTE format($add$ALTER TABLE ONLY %s ADD CHECK (set_config('shardwire.checksum',
+                               (current_setting('shardwire.checksum')::numeric + %s)::text, true) IS NOT NULL) NO INHERIT$add$,
+                           part, checksum);
+            latest := current_setting('shardwire.checksum');
+            RAISE SQLSTATE 'SW002';
+        EXCEPTION WHEN SQLSTATE 'SW002' THEN
+            EXECUTE format('SELECT coalesce(sum(%s), 0) FROM ONLY %s', checksum, part) INTO seen;
+        END;
+        IF seen <> latest THEN
+            RAISE serialization_failure USING MESSAGE = 'could not serialize access due to concurrent update',
+                DETAIL = format('Table %s has changed since the snapshot, and %s must see all its rows.', part, purpose),
+                HINT = 'Start the transaction with LOCK TABLE, or use READ COMMITTED.';
+        END IF;
+    END LOOP;
 END $$;
 
 CREATE OR REPLACE FUNCTION shardwire.drop_key(secret text, id text) RETURNS void
@@ -116,12 +150,12 @@ BEGIN
     END IF;
     -- Postgres enforces a foreign key again if it stays. The trigger's argument is its name.
     FOR statement IN
-        SELECT format('ALTER TABLE %s ENABLE TRIGGER %I', native.tgrelid::regclass, native.tgname)
+        SELECT format('ALTER TABLE ONLY %s ENABLE TRIGGER %I', native.tgrelid::regclass, native.tgname)
         FROM pg_depend JOIN pg_trigger own ON own.oid = objid
         JOIN pg_constraint c ON conrelid = own.tgrelid
          AND convert_to(conname, getdatabaseencoding()) || '\x00'::bytea = own.tgargs
-        JOIN pg_trigger native ON native.tgconstraint = c.oid AND native.tgenabled = 'D'
-        WHERE refclassid = 'pg_proc'::regclass AND refobjid = to_regproc(prefix || '_capture')
+        JOIN pg_trigger native ON native.tgconstraint IN (SELECT shardwire.with_derived(c.oid)) AND native.tgenabled = 'D'
+        WHERE refclassid = 'pg_proc'::regclass AND refobjid = to_regproc(prefix || '_capture') AND own.tgparentid = 0
     LOOP
         EXECUTE statement;
     END LOOP;
@@ -162,4 +196,4 @@ END $$;
 
 SELECT shardwire.make_private('FUNCTION', 'shardwire.' || name)
 FROM unnest('{post, forget, divert, guard_outbox, make_private, hand_over, create_function, renew_key}'::text[]) name;
-GRANT EXECUTE ON FUNCTION shardwire.violation, shardwire.demand_all_rows, shardwire.drop_key TO PUBLIC;
+GRANT EXECUTE ON FUNCTION shardwire.violation, shardwire.demand_all_rows, shardwire.with_partitions, shardwire.drop_key TO PUBLIC;

@@ -12,7 +12,12 @@ const MIGRATIONS: [&str; 8] = [
     include_str!("4_snapshots.sql"),
     include_str!("5_session.sql"),
     include_str!("6_outbox.sql"),
-    concat!(include_str!("7_keys.sql"), include_str!("7_unique_keys.sql"), include_str!("7_foreign_keys.sql")),
+    concat!(
+        include_str!("7_keys.sql"),
+        include_str!("7_unique_keys.sql"),
+        include_str!("7_foreign_keys.sql"),
+        include_str!("7_stand_ins.sql")
+    ),
     include_str!("8_notifications.sql"),
 ];
 
