@@ -1,6 +1,7 @@
 """What sharding could break, for both DBOS SDKs: four shards, and two workers that race through two routers."""
 
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -123,12 +124,15 @@ def test_an_existing_database_is_resharded_while_workflows_run(sdk, demo, tmp_pa
         cluster.serve([existing])
         cluster.workers[0].call("register", "jobs", {"globalConcurrency": 10})
         targets = cluster.new_databases(4)
-        resharding = background.submit(cluster.command, "reshard", "--yes", *(f"--to={url}" for url in targets))
+        # The Python SDK always has a transaction open, which times out once clients have been held for 5 seconds.
+        options = ["--yes", "--max-pause-ms=20000", *(f"--to={url}" for url in targets)]
+        resharding = background.submit(cluster.command, "reshard", *options)
         remaining = 20
         while remaining := remaining - resharding.done():
             ids += cluster.new_ids(1)
             cluster.workers[len(ids) % 2].call("enqueue", "jobs", ids[-1], {"deduplicationID": ids[-1]})
             cluster.workers[0].call("send", ids[-1], "early")
+            time.sleep(0.1)
         resharding.result()
         cluster.await_success(ids)
 
