@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psycopg
-
 from conftest import free_port
 
 HERE = Path(__file__).parent

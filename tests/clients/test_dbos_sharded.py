@@ -5,7 +5,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
 from dbos_cluster import PROGRAMS, Cluster, query
 
 
