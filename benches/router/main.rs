@@ -7,6 +7,7 @@ mod capacity;
 mod dbos;
 mod fanout;
 mod keyed;
+mod keys;
 mod pgbench;
 mod plot;
 mod proxy;
@@ -30,6 +31,7 @@ const BENCHMARKS: [&str; 15] = [
     "result",
     "page",
     "copy",
+    "keys",
     "scaling",
     "routers",
     "replicas",
@@ -75,6 +77,7 @@ async fn run(name: &str, server: &Postgres, report: &mut Report) {
         "result" => keyed::large_result(server, report).await,
         "page" => fanout::page(server).await,
         "copy" => bulk::copy(server).await,
+        "keys" => keys::costs(server).await,
         "scaling" => fanout::scaling(server).await,
         "routers" => fanout::two_routers(server).await,
         "replicas" => replicas::reads().await,

@@ -104,9 +104,29 @@ BEGIN;
 INSERT INTO handles SELECT 'h' || n, 1 FROM generate_series(1, 6) n ON CONFLICT (handle) DO UPDATE SET uses = 0 WHERE handles.shop_id > 3;
 COMMIT;
 
--- test: but does not guess which of two proposed rows comes first [schema, refused]
-CREATE TABLE handles (handle text PRIMARY KEY, shop_id bigint NOT NULL);
-INSERT INTO handles SELECT 'twin', n FROM generate_series(1, 6) n ON CONFLICT DO NOTHING;
+-- test: upserts as applications write them [fails]
+BEGIN;
+CREATE TABLE handles (handle text PRIMARY KEY, shop_id bigint NOT NULL, code int, note text, UNIQUE (shop_id, code));
+INSERT INTO handles SELECT 'twin', n FROM generate_series(6, 1, -1) n ON CONFLICT (handle) DO NOTHING RETURNING *;
+INSERT INTO handles VALUES ('a', 1), ('b', 2), ('a', 2), ('b', 3), ('a', 3), ('twin', 1), ('b', 1) ON CONFLICT DO NOTHING RETURNING *;
+INSERT INTO handles SELECT 'h' || n, n, n FROM generate_series(1, 6) n;
+INSERT INTO handles SELECT 'h' || n, 10 - n, 20 + n FROM generate_series(9, 3, -1) n
+ON CONFLICT (handle) DO UPDATE SET note = excluded.code RETURNING *;
+INSERT INTO handles VALUES ($1, $2, 30) ON CONFLICT (handle) DO UPDATE SET shop_id = excluded.shop_id, code = excluded.code RETURNING note;
+-- with: h1 | 2
+INSERT INTO handles SELECT 'h' || n, n + 1, 40 FROM generate_series(2, 5) n ON CONFLICT (handle) DO UPDATE SET shop_id = excluded.shop_id;
+INSERT INTO handles SELECT 'h' || n, 6, 6 FROM generate_series(1, 4) n ON CONFLICT (handle) DO UPDATE SET note = 'taken code';
+WITH new AS (INSERT INTO handles VALUES ('a', 2), ('a', 3), ('c', 3) ON CONFLICT (handle) DO NOTHING RETURNING *)
+SELECT * FROM new UNION ALL SELECT * FROM handles WHERE handle = 'a';
+WITH saved AS (INSERT INTO handles VALUES ('a', 2) ON CONFLICT (handle) DO UPDATE SET note = 'two' RETURNING *) SELECT count(*), max(note) FROM saved;
+WITH saved AS (INSERT INTO handles VALUES ('a', 3) ON CONFLICT (handle) DO UPDATE SET note = 'three' RETURNING *) SELECT * FROM saved;
+CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.note := NEW.note || '!'; RETURN NEW; END $$;
+CREATE TRIGGER mark BEFORE INSERT ON handles FOR EACH ROW EXECUTE FUNCTION mark();
+INSERT INTO handles SELECT 'h' || n, 1, NULL, n FROM generate_series(1, 7) n ON CONFLICT (handle) DO UPDATE SET note = excluded.note;
+SELECT * FROM handles;
+SELECT * FROM handles WHERE shop_id = 2;
+INSERT INTO handles VALUES ('new', 6, 6) ON CONFLICT (handle) DO NOTHING;
+ROLLBACK;
 
 -- test: keys follow the schema of tables that have rows [schema, fails, simple]
 CREATE TABLE parts (shop_id bigint NOT NULL, id int, whole int, kind int);
@@ -166,10 +186,32 @@ DELETE FROM files WHERE folder = 3;
 DELETE FROM folders WHERE id = 3;
 INSERT INTO folders VALUES (9, 3);
 
--- test: but not if an insert trigger would fire [schema, refused]
+-- test: and fires no insert or delete trigger [simple]
+BEGIN;
+CREATE TABLE folders (shop_id bigint, id int PRIMARY KEY, parent int REFERENCES folders ON DELETE CASCADE, edits int DEFAULT 0,
+    UNIQUE (shop_id, id));
+CREATE TABLE files (shop_id bigint, folder int, FOREIGN KEY (shop_id, folder) REFERENCES folders (shop_id, id) ON UPDATE CASCADE);
+INSERT INTO folders SELECT n, n, nullif(n - 1, 0) FROM generate_series(1, 6) n;
+INSERT INTO files SELECT n, n FROM generate_series(1, 6) n;
+CREATE FUNCTION forbid() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''fired''; END';
+CREATE FUNCTION count_edit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.edits := OLD.edits + 1; RETURN NEW; END';
+CREATE TRIGGER forbid BEFORE INSERT OR DELETE ON folders FOR EACH ROW EXECUTE FUNCTION forbid();
+CREATE TRIGGER forbid AFTER INSERT OR DELETE ON files EXECUTE FUNCTION forbid();
+CREATE TRIGGER count_edit BEFORE UPDATE ON folders FOR EACH ROW EXECUTE FUNCTION count_edit();
+UPDATE folders SET shop_id = 7 - shop_id;
+UPDATE folders SET shop_id = 2 WHERE id = 3 RETURNING *;
+SELECT *, current_setting('session_replication_role') FROM folders;
+SELECT * FROM files WHERE shop_id = 2;
+ROLLBACK;
+
+-- test: unless it is enabled always [refused, simple]
+BEGIN;
 CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
-CREATE TRIGGER nothing AFTER INSERT ON shops FOR EACH ROW EXECUTE FUNCTION nothing();
-UPDATE shops SET id = id + 100;
+CREATE TABLE folders (shop_id bigint);
+INSERT INTO folders SELECT generate_series(1, 6);
+CREATE TRIGGER nothing AFTER INSERT ON folders FOR EACH ROW EXECUTE FUNCTION nothing();
+ALTER TABLE folders ENABLE ALWAYS TRIGGER nothing;
+UPDATE folders SET shop_id = shop_id + 100;
 
 -- test: NULL keys are stored, and found [schema, simple]
 CREATE TABLE loose (shop_id bigint, n int);

@@ -117,7 +117,7 @@ UPDATE stalls SET shop_id = 13 - shop_id;
 -- test: a row is never stranded by an upsert [refused]
 INSERT INTO shops SELECT n, 'a' FROM generate_series(1, 12) n ON CONFLICT (id) DO UPDATE SET id = shops.id + 100;
 
--- test: a row is never stranded by a query of WITH [refused]
+-- test: a row moves after a query of WITH [writes]
 WITH moved AS (UPDATE shops SET id = id + 100 RETURNING 1) SELECT count(*) FROM moved;
 
 -- test: merge from a source on the same shards [writes]

@@ -25,6 +25,7 @@ pub mod sequences;
 mod shared_map;
 pub mod testing;
 mod types;
+mod unique;
 mod uses;
 
 use std::sync::{Arc, LazyLock, OnceLock};

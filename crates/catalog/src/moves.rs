@@ -6,19 +6,6 @@ use crate::rows::ForeignKeyAction;
 use crate::{Catalog, Relation, WriteCommand};
 
 impl Catalog {
-    /// The columns in which a value has one row among all shards at any time, each with the id of its key.
-    pub fn unique_columns(&self, table: &Relation) -> Vec<(usize, String)> {
-        let rows = self.rows_of(table.oid);
-        let column = |key: crate::CrossShardKey| {
-            let crate::KeyKind::Unique { is_deferrable: false, .. } = key.kind else { return None };
-            let index = rows.indexes.iter().find(|index| index.name == key.name)?;
-            let (&[number], &[collation]) = (&index.columns[..], &index.collations[..]) else { return None };
-            let is_usable = !index.is_partial && self.is_deterministic(Some(collation)) && self.enforces(&key);
-            Some((table.position_of_number(number).filter(|_| is_usable)?, key.id))
-        };
-        self.cross_shard_keys(table).into_iter().filter(|_| table.children.is_empty()).filter_map(column).collect()
-    }
-
     /// The table, and those to which a cascade passes its new keys. Or else why their rows cannot be deleted from one
     /// shard and inserted on another without anyone noticing.
     pub fn moved_with<'a>(&'a self, table: &'a Relation) -> Result<Vec<&'a Relation>, String> {
@@ -55,16 +42,16 @@ impl Catalog {
         }
         let mut triggers = self.family(table).into_iter().flat_map(|oid| &self.rows_of(oid).triggers);
         let obstacle = triggers.find(|trigger| {
-            let uses_rows = || self.graph.total(Node::Call(trigger.function)).behavior.reach.touches().sharded;
-            trigger.fires_on(WriteCommand::Insert)
-                || trigger.fires_on(WriteCommand::Delete)
-                || trigger.fires_on(WriteCommand::Update) && uses_rows()
+            let reach = self.graph.total(Node::Call(trigger.function)).behavior.reach;
+            trigger.fires_on(WriteCommand::Update) && reach.touches().sharded
         });
-        obstacle.map_or(Ok(()), |trigger| {
-            Err(format!(
-                "trigger \"{}\" on {table} fires on an insert or delete, or uses a sharded table",
-                trigger.name
-            ))
-        })
+        obstacle.map_or(Ok(()), |trigger| Err(format!("trigger \"{}\" on {table} uses a sharded table", trigger.name)))
+    }
+
+    /// Whether a trigger or a rule of the table would take a move for a delete or an insert.
+    pub fn reacts_to_move(&self, table: &Relation) -> bool {
+        let (rows, commands) = (self.rows_of(table.oid), [WriteCommand::Insert, WriteCommand::Delete]);
+        rows.triggers.iter().any(|trigger| commands.iter().any(|&command| trigger.fires_on(command)))
+            || rows.rules.iter().any(|rule| commands.contains(&rule.command()))
     }
 }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::Execution;
 use super::read::{self, Binding, ReadRows};
-use super::write::{self, Written};
+use super::write::{self, LockedRows, MoveCounts, Written};
 use shardwire_base::error::{Error, Result};
 use shardwire_planner::Node;
 use shardwire_txn::transaction::Transaction;
@@ -12,12 +12,20 @@ use shardwire_txn::transaction::Transaction;
 pub enum Rows {
     Read(ReadRows),
     Written(Written),
+    Locked(Box<LockedRows>),
     /// Rows that are all at hand, and a command tag.
     Made(std::vec::IntoIter<Bytes>, String),
 }
 
 /// Starts a read or a write. `EXPLAIN` and schema changes run such plans inside their own.
 pub(crate) async fn open_query(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
+    match MoveCounts::of(node, execution) {
+        Some(counts) => Box::pin(counts.open(node, execution)).await,
+        None => open_once(node, execution).await,
+    }
+}
+
+pub(crate) async fn open_once(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
     let rows = match node {
         Node::Read(read) => {
             let binding = Binding::of(execution);
@@ -39,6 +47,7 @@ impl Rows {
         match self {
             Self::Read(rows) => rows.next(txn).await,
             Self::Written(rows) => rows.next(txn).await,
+            Self::Locked(rows) => Box::pin(rows.next(txn)).await,
             Self::Made(rows, _) => Ok(rows.next()),
         }
     }
@@ -48,6 +57,7 @@ impl Rows {
         match self {
             Self::Read(rows) => rows.pause(txn).await,
             Self::Written(rows) => rows.pause(txn).await,
+            Self::Locked(rows) => Box::pin(rows.pause(txn)).await,
             Self::Made(..) => Ok(()),
         }
     }
@@ -57,6 +67,7 @@ impl Rows {
         match self {
             Self::Read(rows) => rows.finish(txn).await.map(|()| None),
             Self::Written(rows) => rows.finish(txn).await,
+            Self::Locked(rows) => Box::pin(rows.finish(txn)).await,
             Self::Made(_, tag) => Ok(Some(tag)),
         }
     }

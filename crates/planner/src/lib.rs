@@ -45,7 +45,7 @@ pub use self::route::Route;
 pub use self::setting_route::{SettingKeys, SettingRoute};
 pub use self::splice::Edits;
 pub use self::transport::Transport;
-pub use self::upsert::CrossShardUpsert;
+pub use self::upsert::{CrossShardUpsert, Forwarding};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardMap};
 use shardwire_base::wire::Parameters;

@@ -12,7 +12,7 @@ const SCHEMA: &str = "CREATE TABLE users (id int PRIMARY KEY);
                         owner int REFERENCES users DEFERRABLE INITIALLY DEFERRED)";
 
 impl Setup {
-    async fn until_one_waits(&self) {
+    pub(super) async fn until_one_waits(&self) {
         let waiting =
             "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
         eventually("a statement waits", async || !self.cluster.on_each(waiting).await.concat().is_empty()).await;

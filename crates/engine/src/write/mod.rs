@@ -4,6 +4,7 @@ mod as_of;
 mod cursor;
 mod identity;
 mod moves;
+mod moving_rows;
 mod reference;
 mod repartition;
 mod replay;
@@ -19,6 +20,8 @@ use bytes::Bytes;
 
 pub use self::cursor::CursorRow;
 use self::cursor::Position;
+pub use self::moves::Moves;
+pub use self::moving_rows::{LockedRows, MoveCounts};
 pub use self::reference::compare_copies;
 use self::returned::{Returned, StoredRows, Tally};
 use self::spread::SpreadRows;
@@ -29,12 +32,13 @@ use crate::row_store::RowStore;
 use crate::shard_rows::Pace;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, Parameter};
 use shardwire_cluster::connection::{Reply, Request};
 use shardwire_planner::read::NodeId;
 use shardwire_planner::write::{Anchored, Stage, Step, Write};
-use shardwire_planner::{Arguments, KeyColumn, clock};
+use shardwire_planner::{Arguments, clock};
 use shardwire_sql::lexer::Statement;
 use shardwire_txn::transaction::Transaction;
 
@@ -73,17 +77,20 @@ struct Surroundings<'a> {
     spared: Option<&'a StoredRows>,
     cursor: Option<Position>,
     locks_rows: bool,
+    /// It may leave rows on the wrong shard, which are moved at the end of the statement.
+    may_move: bool,
 }
 
 pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&Arc<Trace>>) -> Result<Written> {
     let width = execution.columns.map_or(0, <[_]>::len);
     let formats: Vec<Format> = (0..width).map(|at| Format::at(execution.result_formats, at)).collect();
     let mut values = WriteParameters { trace: trace.cloned(), ..WriteParameters::new(write, execution) };
+    let (assigned_key, mut moves) = (moves::movable_key(write, &execution.statement), None);
     let (locks_rows, txn) = (execution.statement.locks_rows(), &mut *execution.txn);
     // A plain `INSERT .. VALUES` joins only its keys' shards, once it knows them. Any other write joins now those that
     // it is known to need, so that they are joined in order.
     if !write.stores_plain_values() {
-        let shards = write.shards(&values.arguments(), &txn.topology().map);
+        let shards = txn.confined(write.shards(&values.arguments(), &txn.topology().map));
         txn.join(&shards, Access::Read).await?;
         if write.stages.len() > 1 && shards.len() > 1 {
             txn.hold_snapshots(&shards).await?;
@@ -94,26 +101,28 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&A
     let cursor = cursor::position(write, execution.cursor_row, txn).await?;
     let (mut carrier, mut stored, mut result) = (Carrier::new(txn), StoredRows::default(), None);
     for (number, stage) in (1..).zip(&write.stages) {
-        let around = Surroundings { sql: &write.sql, spared: stage.spares_rows.then_some(&stored), cursor, locks_rows };
+        let (spared, may_move) = (stage.spares_rows.then_some(&stored), assigned_key.is_some());
+        let around = Surroundings { sql: &write.sql, spared, cursor, locks_rows, may_move };
         let outcome = match stage.name {
             Some(_) => run_stage(stage, around, &mut values, &mut carrier, txn).await,
             None => {
                 async {
                     let mut rows = WrittenRows::open(&stage.step, around, txn, &mut values, formats.clone()).await?;
-                    if let (Step::Spread(spread), 1, Some("UPDATE")) = (&stage.step, write.stages.len(), write.verb)
-                        && let Some(key) = &spread.returning.checked_key
-                    {
-                        rows.move_rows(key, txn).await?;
-                    }
-                    if number < write.stages.len() || cursor.is_some() {
+                    if number < write.stages.len() || cursor.is_some() || may_move && write.verb.is_some() {
                         rows.pause(txn).await?;
                     }
-                    Ok(result.insert(rows).take_stored())
+                    Ok(result.insert(rows).take_tally_for_later())
                 }
                 .await
             }
         };
-        stored.extend(outcome.map_err(|error| unless_mendable(error, stage))?);
+        let tally = outcome.map_err(|error| unless_mendable(error, stage))?;
+        stored.extend(tally.stored);
+        moves = moves.or(tally.moves);
+    }
+    if let (Some(moves), Some(key), Some(rows)) = (moves.filter(|it| !it.is_empty()), assigned_key, &mut result) {
+        rows.pause(txn).await?;
+        Box::pin(moves.run(key, txn)).await?;
     }
     cursor::release(write, execution.cursor_row, txn)?;
     let source = result.ok_or_else(|| Error::internal("a write has no main query"))?;
@@ -140,7 +149,7 @@ async fn run_stage(
     values: &mut WriteParameters,
     carrier: &mut Carrier,
     txn: &mut Transaction,
-) -> Result<StoredRows> {
+) -> Result<Tally> {
     let (mut outputs, is_numbered) = (Vec::new(), stage.kept.len() > 1);
     let mut formats = Vec::from_iter(is_numbered.then_some(Format::Text));
     for transport in &stage.kept {
@@ -173,7 +182,7 @@ async fn run_stage(
         values.types.extend(transport.array_types());
         values.staged.extend(staged);
     }
-    Ok(tally.stored)
+    Ok(tally)
 }
 
 /// Postgres runs all the stages as one statement, so it might not have raised this error.
@@ -212,6 +221,14 @@ impl Written {
         self.source.pause(txn).await
     }
 
+    /// The shard of each row of an `INSERT` that has ended, in order, if the router has dealt out its rows.
+    pub fn take_dealt(&mut self) -> Vec<ShardId> {
+        match &mut self.source {
+            WrittenRows::Done { tally, .. } => std::mem::take(&mut tally.dealt),
+            _ => Vec::new(),
+        }
+    }
+
     pub async fn finish(self, txn: &mut Transaction) -> Result<Option<String>> {
         let count = self.source.finish(txn).await?.count;
         self.traced.iter().for_each(|(trace, step)| trace.note_rows(*step, count));
@@ -232,7 +249,11 @@ impl WrittenRows {
         match step {
             Step::Read(read) => read::open(read, txn, values.binding(&formats, false)).await.map(Self::Read),
             Step::Spread(spread) => {
-                Ok(Self::Spread(Box::new(SpreadRows::open(spread, around, txn, values, formats).await?)))
+                let mut shards = Box::new(SpreadRows::open(spread, around, txn, values, formats).await?);
+                if around.may_move {
+                    shards.allow_moves();
+                }
+                Ok(Self::Spread(shards))
             }
             Step::Split(split) => split::run(split, around, txn, values, formats).await,
             Step::Repartition(repartition) => repartition::run(repartition, around, txn, values, formats).await,
@@ -264,22 +285,10 @@ impl WrittenRows {
         Ok(())
     }
 
-    /// Runs an `UPDATE` that assigns `key` to its end, and moves the rows that now belong on other shards.
-    async fn move_rows(&mut self, key: &KeyColumn, txn: &mut Transaction) -> Result<()> {
-        if let Self::Spread(shards) = self {
-            shards.allow_moves();
-        }
-        self.pause(txn).await?;
-        let Self::Done { tally, .. } = self else { return Ok(()) };
-        Box::pin(tally.moves.take().unwrap_or_default().run(key, txn)).await
-    }
-
-    /// The rows that a step has listed, once it is paused.
-    fn take_stored(&mut self) -> StoredRows {
-        match self {
-            Self::Done { tally, .. } => std::mem::take(&mut tally.stored),
-            _ => StoredRows::default(),
-        }
+    /// The rows that a step has listed and those that must move, once it is paused.
+    fn take_tally_for_later(&mut self) -> Tally {
+        let Self::Done { tally, .. } = self else { return Tally::default() };
+        Tally { stored: std::mem::take(&mut tally.stored), moves: tally.moves.take(), ..Tally::default() }
     }
 
     async fn finish(self, txn: &mut Transaction) -> Result<Tally> {

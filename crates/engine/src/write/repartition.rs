@@ -22,7 +22,7 @@ struct PendingRows<'r> {
     /// With NULLs for the arrays of the inputs, from `first_array` on.
     values: WriteParameters,
     first_array: usize,
-    /// The rows of each input, and their ranks if they are returned.
+    /// The rows of each input, and their ranks if they have an order.
     by_shard: BTreeMap<ShardId, (Vec<RowStore>, Vec<usize>)>,
 }
 
@@ -34,7 +34,6 @@ pub(super) async fn run(
     formats: Vec<Format>,
 ) -> Result<WrittenRows> {
     let timing = if repartition.locks_rows { Timing::InTurn } else { Timing::Together };
-    let ordered_by = repartition.ordered_by.filter(|_| !formats.is_empty());
     let mut shares = Shares::new(&repartition.returning, formats, timing, txn);
     let (inputs, mut extended) = (&repartition.inputs, values.clone());
     for Dealt { rows, .. } in inputs {
@@ -59,7 +58,7 @@ pub(super) async fn run(
                 unplaced = unplaced.or(shard.is_none().then_some(key));
                 let (stores, ranks) = pending.of(shard.unwrap_or_else(|| key.judge(map)), txn);
                 stores[number].push(&row).await?;
-                ranks.extend((ordered_by == Some(number)).then_some(rank));
+                ranks.extend((repartition.ordered_by == Some(number)).then_some(rank));
                 rank += 1;
             }
         }

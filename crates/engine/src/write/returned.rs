@@ -31,6 +31,8 @@ pub struct Tally {
     pub stored: StoredRows,
     /// Set if the step may leave rows on the wrong shard, which are then moved.
     pub moves: Option<Moves>,
+    /// The shard of each row that an `INSERT` was given, in order, as far as that is known.
+    pub dealt: Vec<ShardId>,
 }
 
 /// The rows that a statement has inserted or updated on each shard, as far as it has listed them.

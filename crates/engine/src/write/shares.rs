@@ -15,6 +15,9 @@ use shardwire_base::wire::Format;
 use shardwire_planner::write::Returning;
 use shardwire_txn::transaction::Transaction;
 
+/// The order of any further rows is forgotten.
+const MOST_DEALT: usize = 1 << 20;
+
 pub(super) struct Share {
     pub shard: ShardId,
     pub statement: ShardStatement,
@@ -51,6 +54,10 @@ impl Shares {
     pub(super) async fn run(&mut self, shares: &[Share], txn: &mut Transaction) -> Result<()> {
         txn.join(&shares.iter().map(|share| share.shard).collect::<ShardSet>(), Access::Write).await?;
         let at_once = if self.timing == Timing::Together { shares.len().max(1) } else { 1 };
+        let mut ranks: Vec<_> = shares.iter().flat_map(|it| it.ranks.iter().map(|&rank| (rank, it.shard))).collect();
+        ranks.sort_unstable();
+        let dealt = &mut self.reader.tally.dealt;
+        dealt.extend(ranks.into_iter().map(|(_, shard)| shard).take(MOST_DEALT.saturating_sub(dealt.len())));
         let mut runs = Vec::new();
         for group in shares.chunks(at_once) {
             txn.cancel_handle().check()?;

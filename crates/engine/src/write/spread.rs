@@ -71,6 +71,7 @@ impl SpreadRows {
                 None => spread.statement.footprint().possible_shards(&values.arguments(), &txn.topology().map),
             },
         };
+        shards = txn.confined(shards);
         // Where no row can match, one shard must still check privileges and fire statement triggers.
         if shards.is_empty() {
             shards.insert(txn.any_shard());

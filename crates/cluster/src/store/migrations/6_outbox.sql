@@ -8,13 +8,14 @@ CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.outbox (
     step text NOT NULL,
     -- The shard that keeps the claim.
     owner integer,
-    -- A row of the key's values, as text.
+    -- A row of the key's values, as text. The step 'claims' has a JSON array of them.
     entry text COLLATE "C" NOT NULL,
     -- Set if the check may be deferred.
     constraint_name text,
     is_deferred boolean NOT NULL,
     is_guarded boolean NOT NULL
 );
+ALTER TABLE shardwire.outbox ALTER entry SET STORAGE EXTERNAL;
 CREATE INDEX IF NOT EXISTS outbox_xact ON shardwire.outbox (xact, round);
 
 -- While an INSERT .. ON CONFLICT runs again: the values that other shards hold, and the rows that proposed them.
@@ -91,7 +92,8 @@ END $$;
 -- same value cancel out. `modes` says what SET CONSTRAINTS has deferred: by name, and under "" for all others.
 CREATE OR REPLACE FUNCTION shardwire.drain(secret text, wants_actions boolean, is_whole boolean, modes jsonb)
 RETURNS TABLE (step text, key text, owner integer, entries json)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off
+SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
 DECLARE
     own xid8 := pg_current_xact_id_if_assigned();
@@ -109,11 +111,13 @@ BEGIN
                   CASE step WHEN 'release' THEN -1 ELSE 1 END AS change
     ), netted AS (
         SELECT CASE WHEN sum(change) < 0 THEN 'release' ELSE step END AS step, key, owner, entry
-        FROM taken GROUP BY taken.step, key, owner, entry HAVING sum(change) <> 0
+        FROM taken WHERE step <> 'claims' GROUP BY taken.step, key, owner, entry HAVING sum(change) <> 0
     ), numbered AS (
         SELECT *, row_number() OVER (PARTITION BY step, key, owner ORDER BY entry) / 2000 AS batch FROM netted
     )
-    SELECT step, key, owner, json_agg(entry) FROM numbered GROUP BY step, key, owner, batch
+    SELECT step, key, owner, entries FROM (
+        SELECT step, key, owner, batch, json_agg(entry) AS entries FROM numbered GROUP BY step, key, owner, batch
+        UNION ALL SELECT 'claim', key, owner, 0, entry::json FROM taken WHERE step = 'claims') AS batches
     ORDER BY array_position('{deleted,updated,release,claim,reference,removed,restricted}', step), owner, key, batch;
     IF wants_actions THEN
         PERFORM set_config('shardwire.outbox_actions', '', true);
@@ -140,8 +144,19 @@ BEGIN
     PERFORM set_config('shardwire.conflicts', 'on', true);
 END $$;
 
--- Whether a proposed row has such a value. If so, it is kept for the router, with its position among the proposed rows.
-CREATE OR REPLACE FUNCTION shardwire.divert(id text, value text, proposed anyelement) RETURNS boolean
+-- Has the next INSERT propose exactly these rows, whatever the table's triggers make of them.
+CREATE OR REPLACE FUNCTION shardwire.expect_forwarded(secret text, id text, proposed json) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM shardwire.demand_secret(secret);
+    INSERT INTO shardwire.conflicts SELECT pg_current_xact_id(), id, (number - 1)::text, number - 1, value
+    FROM json_array_elements_text(proposed) WITH ORDINALITY given (value, number);
+    PERFORM set_config('shardwire.conflicts', 'on', true);
+END $$;
+
+-- What becomes of a proposed row: '' if it stays, or the row that takes its place. NULL if it has an expected value, in
+-- which case it is kept for the router, with its position among the proposed rows. The entry '*' expects any value.
+CREATE OR REPLACE FUNCTION shardwire.divert(id text, value text, proposed anyelement) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     own xid8 := pg_current_xact_id();
@@ -149,14 +164,20 @@ DECLARE
     seen integer := coalesce(nullif(current_setting(counter, true), ''), '0');
 BEGIN
     PERFORM set_config(counter, (seen + 1)::text, true);
+    IF current_setting('shardwire.forwarding', true) = 'on' THEN
+        RETURN coalesce((SELECT expected.proposed FROM shardwire.conflicts expected
+                         WHERE xact = own AND hashtext(entry) = hashtext(seen::text COLLATE "C") AND key = id
+                           AND entry = seen::text), '');
+    END IF;
     INSERT INTO shardwire.conflicts
     SELECT own, id, value, seen, shardwire.portable_text(divert.proposed)
     WHERE EXISTS (SELECT FROM shardwire.conflicts
-                  WHERE xact = own AND hashtext(entry) = hashtext(value COLLATE "C") AND key = id AND entry = value);
-    RETURN FOUND;
+                  WHERE xact = own AND hashtext(entry) IN (hashtext(value COLLATE "C"), hashtext('*' COLLATE "C"))
+                    AND key = id AND entry IN (value, '*'));
+    RETURN CASE WHEN NOT FOUND THEN '' END;
 END $$;
 
--- Ends the diversion. Returns the rows that were kept for one key, and how many rows were proposed in all.
+-- Ends the diversion. Returns the rows that were kept for one key, and last how many rows were proposed in all.
 CREATE OR REPLACE FUNCTION shardwire.take_diverted(secret text, id text, ids json)
 RETURNS TABLE (total integer, ordinal integer, entry text, proposed text)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
@@ -169,6 +190,7 @@ BEGIN
     RETURN QUERY
     WITH taken AS (DELETE FROM shardwire.conflicts WHERE xact = own RETURNING *)
     SELECT seen, ordinal, entry COLLATE "default", proposed FROM taken WHERE key = id AND ordinal IS NOT NULL ORDER BY 2;
+    RETURN QUERY SELECT seen, NULL::integer, NULL::text, NULL::text;
     PERFORM set_config('shardwire.conflicts', '', true);
     PERFORM set_config('shardwire.proposed_' || other, '', true) FROM json_array_elements_text(ids) other;
 END $$;
@@ -198,4 +220,4 @@ BEGIN
 END $$;
 
 GRANT EXECUTE ON FUNCTION shardwire.check_secret, shardwire.portable_text, shardwire.drain, shardwire.expect_conflicts,
-    shardwire.take_diverted, shardwire.await_prepared TO PUBLIC;
+    shardwire.expect_forwarded, shardwire.take_diverted, shardwire.await_prepared TO PUBLIC;

@@ -15,12 +15,16 @@ DECLARE
     value_of text;
     is_claimed text;
     deferral text;
+    entry_of text;
+    path text;
+    inserted text;
+    claiming text;
     locating text;
     script text;
     statement text;
 BEGIN
     PERFORM shardwire.demand_secret(secret);
-    SELECT i.*, indrelid::regclass AS tab, t.relname, t.relowner::regrole AS owner, amname,
+    SELECT i.*, indrelid::regclass AS tab, t.relname, t.relispartition, t.relowner::regrole AS owner, amname,
            pg_get_expr(indpred, indrelid) AS predicate,
            coalesce((SELECT condeferred FROM pg_constraint
                      WHERE conrelid = indrelid AND conindid = indexrelid AND contype IN ('p', 'u')), false) AS is_deferred
@@ -31,7 +35,16 @@ BEGIN
     IF index.amname <> 'btree' THEN
         RAISE feature_not_supported USING HINT = 'Add the shard key to it, so that it holds within each key.',
             MESSAGE = format('unique index "%s" is not a B-tree, so it cannot be enforced across shards', index_name);
+    ELSIF EXISTS (SELECT FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+                  WHERE attrelid = index.indexrelid AND typrelid = index.indrelid) THEN
+        RAISE feature_not_supported USING HINT = 'List the columns instead.',
+            MESSAGE = format('unique index "%s" is on the whole row, so it cannot be enforced across shards', index_name);
     END IF;
+    -- A function of the index may call others of its schema by their bare names, unless everyone can add to those.
+    SELECT concat_ws(', ', 'pg_catalog', string_agg(DISTINCT pronamespace::regnamespace::text, ', '), 'pg_temp') INTO path
+    FROM pg_depend JOIN pg_proc p ON refclassid = 'pg_proc'::regclass AND refobjid = p.oid
+    WHERE classid = 'pg_class'::regclass AND objid = index.indexrelid
+      AND NOT has_schema_privilege('public', pronamespace, 'CREATE');
 
     SELECT string_agg(format('c%s %s', n, format_type(type, -1)), ', ' ORDER BY n) AS fields,
            string_agg('c' || n, ', ' ORDER BY n) AS names,
@@ -49,6 +62,8 @@ BEGIN
                       ' AND ' ORDER BY n) AS is_equal,
            string_agg('(v).c' || n, ', ' ORDER BY n) FILTER (WHERE is_hashed) AS hashed,
            count(*) = 1 AND bool_and(is_hashed AND type = ANY ('{int2, int4, int8}'::regtype[])) AS is_number,
+           bool_and(type = ANY ('{bool, int2, int4, int8, numeric, text, varchar, bpchar, name, uuid}'::regtype[]))
+               AS ignores_settings,
            min(CASE WHEN type = ANY ('{int2, int4, int8}'::regtype[]) THEN 'int8'
                     WHEN type = ANY ('{text, varchar}'::regtype[]) THEN 'text'
                     WHEN type = 'uuid'::regtype THEN 'uuid' END) FILTER (WHERE is_hashed) AS looked_up_as
@@ -81,6 +96,21 @@ BEGIN
     is_claimed := CASE WHEN index.indnullsnotdistinct THEN 'num_nulls(v) = 0' ELSE 'v IS NOT NULL' END;
     deferral := format('%L, %L', CASE WHEN NOT index.indimmediate THEN index_name END, index.is_deferred);
 
+    entry_of := CASE WHEN part.ignores_settings THEN 'v::text' ELSE 'shardwire.portable_text(v)' END;
+    inserted := format('FROM inserted %I WHERE %s', index.relname, coalesce(index.predicate, 'true'));
+    claiming := format($body$
+        owner := %2$s;
+        is_done := false;
+        -- Another shard may release the value in this same statement, so a conflict is left to the router.
+        IF owner = %3$s AND %4$L AND current_setting('transaction_isolation') = 'read committed' THEN
+            INSERT INTO %1$s_claims VALUES (%5$s, %3$s) ON CONFLICT DO NOTHING;
+            is_done := FOUND;
+        END IF;
+        IF NOT is_done THEN
+            PERFORM shardwire.post(%6$L, 'claim', owner, %7$s, %8$s);
+        END IF;
+        $body$, prefix, owner_of, here, index.indimmediate, part.values, id, entry_of, deferral);
+
     IF index.indnkeyatts = 1 AND index.indexprs IS NULL AND index.indpred IS NULL AND part.looked_up_as IS NOT NULL THEN
         locating := format($body$
             IF secret <> '' THEN
@@ -111,10 +141,11 @@ BEGIN
         CREATE TABLE %1$s_claims (%3$s, shard integer NOT NULL);
         CREATE UNIQUE INDEX ON %1$s_claims (%4$s) %5$s;
         SELECT shardwire.hand_over('TABLE', '%1$s_claims', %6$L);
-        SELECT shardwire.create_function('%1$s_capture', '() RETURNS trigger SET search_path = pg_catalog, pg_temp', %7$L, %6$L);
+        SELECT shardwire.create_function('%1$s_capture', '() RETURNS trigger SET search_path = ' || %12$L, %7$L, %6$L);
         SELECT shardwire.create_function('%1$s_apply', '(secret text, step text, source integer, entries json)
-            RETURNS SETOF text SET search_path = pg_catalog, pg_temp SET row_security = off', %8$L, %6$L);
-        CREATE TRIGGER shardwire_%9$s AFTER INSERT OR UPDATE OR DELETE ON %10$s FOR EACH ROW EXECUTE FUNCTION %1$s_capture();
+            RETURNS SETOF text SET row_security = off SET search_path = ' || %12$L, %8$L, %6$L);
+        CREATE TRIGGER shardwire_%9$s AFTER UPDATE OR DELETE ON %10$s FOR EACH ROW EXECUTE FUNCTION %1$s_capture();
+        CREATE TRIGGER shardwire_%9$s_insert AFTER INSERT ON %10$s %11$s EXECUTE FUNCTION %1$s_capture();
         CREATE TRIGGER shardwire_%9$s_truncate AFTER TRUNCATE ON %10$s EXECUTE FUNCTION %1$s_capture();
         -- Triggers fire in the order of their names, and this one must see what the others made of the row.
         CREATE TRIGGER "~shardwire_%9$s" BEFORE INSERT ON %10$s FOR EACH ROW
@@ -129,10 +160,30 @@ BEGIN
                 before %1$s;
                 after %1$s;
                 owner integer;
+                is_done boolean;
+                replacement text;
             BEGIN
                 IF TG_OP = 'TRUNCATE' THEN
                     TRUNCATE %1$s_claims;
                     PERFORM shardwire.forget(%2$L);
+                    RETURN NULL;
+                ELSIF TG_LEVEL = 'STATEMENT' THEN
+                    IF upper(left(current_query(), 4)) = 'COPY' AND %8$L THEN
+                        IF shardwire.has_only_key_triggers(TG_RELID) THEN
+                            PERFORM shardwire.post(%2$L, 'claims', home, json_agg(entry)::text, NULL, false)
+                            FROM (SELECT %6$s AS home, %12$s AS entry, row_number() OVER () / 50000 AS batch
+                                  FROM (%13$s OFFSET 0) AS stored (v) WHERE %5$s) AS entries
+                            GROUP BY batch, home;
+                            RETURN NULL;
+                        END IF;
+                    END IF;
+                    FOR v IN %14$s LOOP
+                        IF current_setting('shardwire.forwarding', true) = 'on' AND pg_trigger_depth() = 1 THEN
+                            RAISE SQLSTATE 'SW001' USING MESSAGE = 'the conflicting row is gone';
+                        END IF;
+                        CONTINUE WHEN NOT %15$s;
+                        %11$s
+                    END LOOP;
                     RETURN NULL;
                 END IF;
                 IF TG_OP <> 'INSERT' THEN
@@ -142,10 +193,12 @@ BEGIN
                     after := %4$s;
                 END IF;
                 IF TG_WHEN = 'BEFORE' THEN
-                    IF pg_trigger_depth() > 1 THEN
-                        RETURN NEW;
+                    v := after;
+                    replacement := CASE WHEN pg_trigger_depth() > 1 THEN '' ELSE shardwire.divert(%2$L, %12$s, NEW) END;
+                    IF replacement <> '' THEN
+                        RETURN replacement::%16$s;
                     END IF;
-                    RETURN CASE WHEN NOT shardwire.divert(%2$L, shardwire.portable_text(after), NEW) THEN NEW END;
+                    RETURN CASE WHEN replacement = '' THEN NEW END;
                 ELSIF record_image_eq(before, after) THEN
                     RETURN NULL;
                 ELSIF TG_OP = 'INSERT' AND current_setting('shardwire.forwarding', true) = 'on' AND pg_trigger_depth() = 1 THEN
@@ -158,27 +211,22 @@ BEGIN
                         DELETE FROM %1$s_claims claim WHERE %9$s AND shard = %7$s;
                     END IF;
                     IF NOT FOUND THEN
-                        PERFORM shardwire.post(%2$L, 'release', owner, shardwire.portable_text(v), %10$s);
+                        PERFORM shardwire.post(%2$L, 'release', owner, %12$s, %10$s);
                     END IF;
                 END IF;
                 v := after;
                 IF %5$s THEN
-                    owner := %6$s;
-                    -- Another shard may release the value in this same statement, so a conflict is left to the router.
-                    IF owner = %7$s AND %8$L AND current_setting('transaction_isolation') = 'read committed' THEN
-                        INSERT INTO %1$s_claims VALUES (%11$s, %7$s) ON CONFLICT DO NOTHING;
-                        IF FOUND THEN
-                            RETURN NULL;
-                        END IF;
-                    END IF;
-                    PERFORM shardwire.post(%2$L, 'claim', owner, shardwire.portable_text(v), %10$s);
+                    %11$s
                 END IF;
                 RETURN NULL;
             END $body$,
             prefix, id,
             format(value_of, 'OLD', regexp_replace(part.columns, '(^|, )ROW_\.', '\1OLD.', 'g')),
             format(value_of, 'NEW', regexp_replace(part.columns, '(^|, )ROW_\.', '\1NEW.', 'g')),
-            is_claimed, owner_of, here, index.indimmediate, part.is_equal, deferral, part.values),
+            is_claimed, owner_of, here, index.indimmediate, part.is_equal, deferral, claiming, entry_of,
+            format('SELECT ROW(%s)::%s %s', part.expressions, prefix, inserted),
+            format('SELECT %s %s', part.expressions, inserted),
+            CASE WHEN index.indnullsnotdistinct THEN 'true' ELSE '(v IS NOT NULL)' END, index.tab),
         format($body$
             #variable_conflict use_column
             DECLARE
@@ -199,6 +247,15 @@ BEGIN
                     PERFORM shardwire.post(%3$L, 'claim', %4$s, shardwire.portable_text(v), NULL, false)
                     FROM (SELECT ROW(%5$s)::%1$s FROM ONLY %2$s WHERE %6$s OFFSET 0) AS stored (v) WHERE %7$s;
                 ELSIF step = 'claim' THEN
+                    -- All at once is faster, but does not say which value is the duplicate.
+                    IF json_array_length(entries) > 1 THEN
+                        BEGIN
+                            INSERT INTO %1$s_claims SELECT %8$s, source
+                            FROM (SELECT json_array_elements_text(entries)::%1$s OFFSET 0) AS given (v);
+                            RETURN;
+                        EXCEPTION WHEN unique_violation THEN
+                        END;
+                    END IF;
                     BEGIN
                         FOR entry IN SELECT json_array_elements_text(entries) LOOP
                             v := entry::%1$s;
@@ -247,9 +304,11 @@ BEGIN
             format('duplicate key value violates unique constraint "%s"', index_name),
             format('Key (%s)=(', part.shown_names), part.shown_values, index_name, part.is_equal, here, part.names,
             locating),
-        id, index.tab);
+        id, index.tab,
+        -- A partition's statement triggers do not fire for the rows that it gets through its parent.
+        CASE WHEN index.relispartition THEN 'FOR EACH ROW' ELSE 'REFERENCING NEW TABLE AS inserted' END, path);
 
-    rebuild := shardwire.renew_key(secret, id, script, NOT rebuild AND 3 = (
+    rebuild := shardwire.renew_key(secret, id, script, NOT rebuild AND 4 = (
         SELECT count(*) FROM pg_trigger WHERE tgrelid = index.tab AND tgfoid = to_regproc(prefix || '_capture')));
     -- Like the index itself, they hold under any session_replication_role, and whatever triggers the user disables.
     FOR statement IN
@@ -260,6 +319,12 @@ BEGIN
     END LOOP;
     RETURN rebuild;
 END $install$;
+
+-- If so, nothing can release the value of a row that COPY has stored before the router has claimed it.
+CREATE OR REPLACE FUNCTION shardwire.has_only_key_triggers(stored regclass) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = stored AND NOT tgisinternal AND tgname !~ '^~?shardwire_[0-9a-f]{16}')
+$$;
 
 -- Whether the client's role may read this column in every row, and so learns nothing new from its claims.
 CREATE OR REPLACE FUNCTION shardwire.client_reads_column(shown regclass, number smallint) RETURNS boolean
@@ -294,5 +359,5 @@ BEGIN
     RETURN are_here;
 END $$;
 
-GRANT EXECUTE ON FUNCTION shardwire.install_unique, shardwire.client_reads_column, shardwire.locate, shardwire.expect_rows
-    TO PUBLIC;
+GRANT EXECUTE ON FUNCTION shardwire.install_unique, shardwire.client_reads_column, shardwire.locate, shardwire.expect_rows,
+    shardwire.has_only_key_triggers TO PUBLIC;

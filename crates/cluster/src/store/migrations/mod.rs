@@ -16,7 +16,8 @@ const MIGRATIONS: [&str; 8] = [
         include_str!("7_keys.sql"),
         include_str!("7_unique_keys.sql"),
         include_str!("7_foreign_keys.sql"),
-        include_str!("7_stand_ins.sql")
+        include_str!("7_stand_ins.sql"),
+        include_str!("7_moves.sql")
     ),
     include_str!("8_notifications.sql"),
 ];
