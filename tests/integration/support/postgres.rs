@@ -30,6 +30,14 @@ impl Postgres {
         Self(TEMPLATE.copy(&[&SETTINGS, settings].concat()).unwrap())
     }
 
+    /// A running server whose WAL files have 1 MB, for a test that copies many of them.
+    pub fn with_small_wal_files(settings: &[&str]) -> Self {
+        let server = Self::stopped(settings);
+        server.0.run("pg_resetwal", &["--wal-segsize=1"]).unwrap();
+        server.start();
+        server
+    }
+
     pub fn start(&self) {
         self.0.start().unwrap();
     }

@@ -8,14 +8,14 @@ use super::fail_points::{die_paying_out, pay_out_around};
 use super::{Bank, OPENING_BALANCE, PREPARED};
 use crate::support::{Cluster, Config, Postgres, Router, Sql, eventually, try_connect};
 
-const SETTINGS: [&str; 2] = ["archive_mode = on", "archive_command = 'gzip -1 < %p > ../%f.gz'"];
+const SETTINGS: [&str; 2] = ["archive_mode = on", "archive_command = 'cp %p ..'"];
 const TOTAL: i64 = 6 * OPENING_BALANCE;
 
 /// Follows the runbook. The shards are those of `bank`, which has the first two on the first server.
 async fn restore(bank: &Bank, servers: &[Postgres; 2], backups: &[Postgres; 2], name: &str) -> Router {
     for (server, backup) in servers.iter().zip(backups) {
         let settings = format!(
-            "restore_command = 'gzip -d < {}/%f.gz > %p'\nrecovery_target_name = '{name}'\nrecovery_target_action = promote",
+            "restore_command = 'cp {}/%f %p'\nrecovery_target_name = '{name}'\nrecovery_target_action = promote",
             server.folder().display()
         );
         backup.write_file("postgresql.auto.conf", &settings);
@@ -40,11 +40,11 @@ async fn restore(bank: &Bank, servers: &[Postgres; 2], backups: &[Postgres; 2], 
 
 #[tokio::test]
 async fn restored_shards_have_each_transfer_wholly_or_not_at_all() {
-    let servers = [(); 2].map(|()| Postgres::new(&SETTINGS));
+    let servers = [(); 2].map(|()| Postgres::with_small_wal_files(&SETTINGS));
     let cluster = Cluster::on(&[&servers[0], &servers[0], &servers[1]]).await;
     let config = Config::new(&cluster);
     let mut bank = Bank::open(cluster, config.clone(), 2).await;
-    let back_up = || servers.each_ref().map(|server| server.base_backup(&[], &["--wal-method=none"]));
+    let back_up = || servers.each_ref().map(|server| server.base_backup(&[], &["--wal-method=fetch"]));
     let backups = [back_up(), back_up(), back_up()];
     let make = async |name| config.run(&["restore-point", name]).await.success();
 
