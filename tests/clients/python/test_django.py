@@ -37,7 +37,9 @@ def test_a_stock_project_migrates_and_passes_its_tests(site, tmp_path):
     manage("migrate")
     manage("test", "--keepdb", "tenants")
     manage("shell", "-c", "from tenants.tests import fill; fill()")
-    site.assert_spread("tenants_task", 21)
+    manage("shell", "-c", "from tenants.models import Org; Org.objects.bulk_create(Org(name=n) for n in range(44))")
+    site.assert_spread("tenants_org", 50)
+    assert sum(site.rows_per_shard("tenants_task")) == 21
     site.assert_unsharded("auth_user")
 
     # A later migration changes keys of tables that have rows.

@@ -108,6 +108,10 @@ def test_stock_models_migrate_and_keep_their_keys(site, tmp_path):
         fill(session)
     site.assert_spread("tasks", 60)
     site.assert_unsharded("task_labels")
+    with engine.connect() as connection:
+        # A flush inserts many tenants' rows at once, and must give each object the id of its own row.
+        strays = sa.select(sa.func.count()).select_from(sa.join(Task, Project)).where(Task.org_id != Project.org_id)
+        assert connection.scalar(strays) == 0
 
     with orm.Session(engine) as session, session.begin():
         for org in session.scalars(sa.select(Org).limit(8)).all():

@@ -1,5 +1,5 @@
 //! Writes into the statement the defaults that no shard may fill in by itself: the key, since it picks the shard; the
-//! time, since a statement has only one; and what only the home shard can compute.
+//! time, since a statement has only one; what only the home shard can compute; and ids that must follow the rows' order.
 
 use super::subject::Subject;
 use super::text;
@@ -203,9 +203,12 @@ impl Subject<'_> {
                 Distribution::Reference => false,
                 Distribution::Unsharded => true,
             };
+        // SQLAlchemy matches returned ids to its rows by sorting them, so they must rise in the order of the source.
+        let draws_in_order = self.key.is_some() && self.returns_in_order() && !self.is_local();
         let is_central = |column: &&TableColumn| {
             key.is_some_and(|key| key.name == column.name)
                 || self.key.is_some() && needs_home(column)
+                || draws_in_order && column.default_behavior.effects.advances_sequence
                 || !has_one_clock && reads_clock(column)
         };
         let given = self.target.columns.iter().filter(|column| column.generated != Generated::Expression);
