@@ -48,10 +48,11 @@ async fn verify_database(Inspection { topology, catalog, .. }: &Inspection, repa
         let mut findings = verify::check_table(topology, table, Extent::Whole, &|rows| bar.inc(rows)).await?;
         let mut repaired = Vec::new();
         for key in catalog.cross_shard_keys(table).iter().filter(|key| catalog.enforces(key)) {
-            match verify::check_key(topology, key, repairs).await? {
-                Some(KeyFinding::Wrong(finding)) => findings.push(finding),
-                Some(KeyFinding::Repaired(finding)) => repaired.push(finding),
-                None => {}
+            match verify::check_key(topology, key, repairs).await {
+                Ok(Some(KeyFinding::Wrong(finding))) => findings.push(finding),
+                Ok(Some(KeyFinding::Repaired(finding))) => repaired.push(finding),
+                Ok(None) => {}
+                Err(error) => findings.push(format!("{key} could not be checked: {}", error.message())),
             }
         }
         let subject = match bar.position() {

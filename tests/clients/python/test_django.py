@@ -1,4 +1,4 @@
-"""A project as `startproject` and `makemigrations` write it, with only its database changed. docs/django.md has the recipe."""
+"""A project as `startproject` and `makemigrations` write it. docs/django.md has the recipe."""
 
 import shutil
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 import tenant_site
 
 SETTINGS = """

@@ -2,11 +2,12 @@
 
 import pytest
 import sqlalchemy as sa
-import tenant_site
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import orm
 from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+import tenant_site
 
 
 class Base(orm.DeclarativeBase):

@@ -142,10 +142,26 @@ BEGIN
                 RETURN FOUND;
             END $body$, key.parent_rows, part.is_parent),
         format($body$
+            #variable_conflict use_variable
             DECLARE
                 v %1$s := ROW(%2$s);
+                p %1$s_parent;
+                entry text;
             BEGIN
-                IF TG_OP = 'UPDATE' AND record_image_eq(ROW(%3$s)::%1$s, v) OR NOT %4$s THEN
+                IF TG_OP = 'UPDATE' AND record_image_eq(ROW(%3$s)::%1$s, v) THEN
+                    RETURN NULL;
+                END IF;
+                -- Actions run when the statement ends, so they would find other children than Postgres did.
+                IF pg_trigger_depth() > 1 AND current_setting('shardwire.outbox_actions', true) = 'on' THEN
+                    FOR entry IN SELECT shardwire.pending_actions(%6$L) LOOP
+                        p := (entry::%1$s_change).before;
+                        IF EXISTS (SELECT FROM (SELECT NEW.* UNION ALL SELECT OLD.*) child WHERE %8$s) THEN
+                            RAISE feature_not_supported USING MESSAGE = %9$L,
+                                HINT = 'Write the referencing rows in a later statement, or leave their parent in place.';
+                        END IF;
+                    END LOOP;
+                END IF;
+                IF NOT %4$s THEN
                     RETURN NULL;
                 END IF;
                 -- A deferred check must not lock the parent before its time.
@@ -156,7 +172,9 @@ BEGIN
                 END IF;
                 PERFORM shardwire.post(%6$L, 'reference', NULL, shardwire.portable_text(v), %7$s);
                 RETURN NULL;
-            END $body$, prefix, part.new_child, part.old_child, needs_parent, key.condeferred, id, deferral),
+            END $body$, prefix, part.new_child, part.old_child, needs_parent, key.condeferred, id, deferral, part.is_child,
+            format('a trigger writes a row of table "%s" that foreign key "%s" has yet to act on across shards',
+                   table_name, constraint_name)),
         format($body$
             DECLARE
                 before %1$s_parent;
@@ -360,6 +378,13 @@ BEGIN
         EXECUTE statement;
     END LOOP;
 END $install$;
+
+-- The old and new values of the parents whose children this transaction has yet to delete or update.
+CREATE OR REPLACE FUNCTION shardwire.pending_actions(id text) RETURNS SETOF text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT entry FROM shardwire.outbox WHERE xact = pg_current_xact_id_if_assigned() AND key = id AND step IN ('deleted', 'updated')
+$$;
+SELECT shardwire.make_private('FUNCTION', 'shardwire.pending_actions');
 
 -- PL/pgSQL that waits for the commits in doubt that have written a table. A writer may have locked a partition only.
 CREATE OR REPLACE FUNCTION shardwire.awaiting(written pg_class) RETURNS text

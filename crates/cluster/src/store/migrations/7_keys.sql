@@ -52,7 +52,8 @@ BEGIN
         EXECUTE format('REVOKE CREATE ON SCHEMA shardwire FROM %s', owner);
     END IF;
     IF NOT has_function_privilege(owner, 'shardwire.post'::regproc, 'EXECUTE') THEN
-        EXECUTE format('GRANT EXECUTE ON FUNCTION shardwire.post, shardwire.forget, shardwire.divert TO %s', owner);
+        EXECUTE format('GRANT EXECUTE ON FUNCTION shardwire.post, shardwire.forget, shardwire.divert, shardwire.pending_actions
+                        TO %s', owner);
     END IF;
 END $$;
 
@@ -173,7 +174,8 @@ BEGIN
                                                 AND pg_has_role(proowner, grantee, 'USAGE')
                                                 AND NOT (SELECT rolsuper FROM pg_roles WHERE oid = proowner))
     LOOP
-        EXECUTE format('REVOKE EXECUTE ON FUNCTION shardwire.post, shardwire.forget, shardwire.divert FROM %s', owner);
+        EXECUTE format('REVOKE EXECUTE ON FUNCTION shardwire.post, shardwire.forget, shardwire.divert, shardwire.pending_actions
+                        FROM %s', owner);
     END LOOP;
 END $$;
 
