@@ -27,6 +27,17 @@ END $$;
 CREATE FUNCTION reorder(s bigint) RETURNS int LANGUAGE sql AS $$
   UPDATE regions SET tax = tax WHERE id = 1;
   INSERT INTO orders (shop_id, id) SELECT s, coalesce(max(id), 0) + 1 FROM orders WHERE shop_id = s RETURNING id $$;
+CREATE FUNCTION add_comment(k varchar, note text DEFAULT 'none') RETURNS int LANGUAGE plpgsql AS $$
+DECLARE number int;
+BEGIN
+  SELECT coalesce(max(n), 0) + 1 INTO number FROM comments WHERE shard_key = k;
+  INSERT INTO comments VALUES (0, k, number, note);
+  RETURN number;
+END $$;
+CREATE PROCEDURE vote(OUT total bigint, k varchar) LANGUAGE plpgsql AS $$
+BEGIN UPDATE comments SET votes = 1 WHERE shard_key = k; total := votes_of(k); END $$;
+CREATE FUNCTION elsewhere(k varchar) RETURNS int LANGUAGE plpgsql AS $$
+BEGIN FOREACH k IN ARRAY ARRAY[k || 'x'] LOOP END LOOP; RETURN add_comment(k); END $$;
 CREATE FUNCTION kind(x int) RETURNS text LANGUAGE sql AS $$ SELECT 'int ' || count(*) FROM shops $$;
 CREATE FUNCTION kind(x float8) RETURNS text LANGUAGE sql AS $$ SELECT 'float ' || count(*) FROM shops $$;
 CREATE FUNCTION kind(x text) RETURNS text LANGUAGE sql AS $$ SELECT 'text ' || count(*) FROM shops $$;
@@ -43,12 +54,14 @@ SELECT DISTINCT of_priority(region) FROM shops;
 SELECT spread(1), (spread(2)).high, (spread(3)).*, to_json(spread(4));
 SELECT id, ids(region), spread(region) FROM shops;
 SELECT of_priority(generate_series(1, 3));
+SELECT (sold(2)).*;
 
 -- test: a call in FROM
 SELECT * FROM dearest(4) ORDER BY shop_id, id;
 SELECT d, d.total FROM dearest() d;
 SELECT * FROM ids(1) WITH ORDINALITY AS t (id, n), spread(2);
 SELECT * FROM ROWS FROM (ids(1), dearest(1), pairs() AS (a bigint, b text));
+SELECT * FROM ROWS FROM (generate_series(1, of_priority(1) - 8), dearest(1)) WITH ORDINALITY;
 SELECT * FROM pairs() AS (id bigint, name text) JOIN shops USING (id);
 SELECT s.name, x.total FROM sold(2) x JOIN shops s ON s.id = x.shop;
 SELECT s.id, i, x.* FROM shops s LEFT JOIN ids(s.region) i ON true, LATERAL sold(s.region) x;
@@ -111,3 +124,31 @@ UPDATE orders SET quantity = next_order();
 
 -- test: a function that writes would run for rows beyond the limit [refused]
 SELECT id FROM shops WHERE post(name) > 0 LIMIT 1;
+
+-- test: a function that writes does not run for rows that Postgres leaves out [writes]
+SELECT id FROM (SELECT id, post(name) FROM shops) AS posted WHERE id = 2;
+SELECT EXISTS (SELECT post(name) FROM shops);
+
+-- test: a routine under one key runs on its shard [one-shard, writes]
+SELECT votes_of($1);
+-- with: k2
+SELECT add_comment(note => 'named', k => 'k1'), votes_of('k1');
+SELECT * FROM add_comment($1);
+-- with: k5
+SELECT id, votes_of(shard_key), add_comment(shard_key) FROM tickets WHERE shard_key = 'k4' AND id < 9;
+CALL vote(NULL, 'k8');
+
+-- test: a routine under one key is called for several [writes]
+SELECT add_comment('k1'), add_comment('k2'), add_comment('k3');
+SELECT votes_of(NULL);
+SELECT add_comment(owner_key) FROM shops WHERE id = 2;
+SELECT count(add_comment('k' || n % 7)) FROM generate_series(1, 20) n;
+SELECT elsewhere('k1'), elsewhere('k2'), elsewhere('k3');
+
+-- test: a call in a view, and in CREATE TABLE AS [simple]
+BEGIN;
+CREATE VIEW busy AS SELECT id, of_priority(region) AS n FROM shops;
+SELECT * FROM busy WHERE n > 12;
+CREATE TABLE counted AS SELECT id AS shop_id, of_priority(region) FROM shops;
+SELECT * FROM counted;
+ROLLBACK;

@@ -16,6 +16,7 @@ DECLARE
 BEGIN
   SELECT * INTO STRICT shop FROM shops WHERE id = first;
   SELECT state, count(*) AS rows INTO r FROM tickets GROUP BY 1 ORDER BY 2 DESC;
+  s := (1, '{a}');
   shop.name := shop.name || ', "a\b"';
   r.rows := r.rows / 2.0;
   list[n] := 7;
@@ -119,6 +120,16 @@ BEGIN
 END $$;
 CREATE FUNCTION escalate() RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER AS $$
 BEGIN SET ROLE pg_read_all_data; RETURN (SELECT count(*) FROM shops); END $$;
+CREATE FUNCTION stay_owner() RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER AS $$
+BEGIN EXECUTE format('SET ROLE %I', current_user); RETURN (SELECT count(*) FROM shops); END $$;
+CREATE FUNCTION next_of(c refcursor, OUT found_id bigint) LANGUAGE plpgsql SECURITY DEFINER AS $$
+BEGIN PERFORM FROM shops; FETCH c INTO found_id; END $$;
+CREATE FUNCTION abroad(t regclass, moment timestamptz, OUT seen text, OUT later timestamptz, OUT own regclass)
+LANGUAGE plpgsql SET search_path = pg_catalog SET timezone = 'Asia/Tokyo' AS $$
+BEGIN
+  seen := format('%s %s', t, moment);
+  SELECT moment + count(*) * interval '1 hour', t INTO later, own FROM public.shops;
+END $$;
 
 -- test: variables, records and assignments
 SELECT variables(4), variables(1, 'a', 'b c');
@@ -194,6 +205,15 @@ DO $$ BEGIN PERFORM who(); EXCEPTION WHEN division_by_zero THEN PERFORM FROM sho
 ROLLBACK;
 SELECT escalate();
 SELECT current_user = session_user;
+
+-- test: a definer cannot leave its role to the caller [fails]
+SELECT stay_owner();
+
+-- test: a definer would read ahead in its caller's cursor [refused, simple]
+BEGIN; DECLARE mine CURSOR FOR SELECT id FROM shops; SELECT next_of('mine');
+
+-- test: values keep their meaning across SET clauses
+SELECT seen, later, own::text FROM abroad('shops', '2020-03-04 00:00+00');
 
 -- test: a call needs the right to execute [fails, simple]
 BEGIN;

@@ -33,12 +33,16 @@ impl Explain {
         }
         let explained = OwnedStatement::new(options.explained(statement).sql())?;
         let inner = explained.statement();
-        let (route, footprint) =
-            (crate::router::route(&inner, context)?, Locality::of(inner.sql(), context)?.footprint);
+        let route = crate::router::route(&inner, context)?;
+        let footprint = match Locality::of(inner.sql(), context) {
+            Err(_) if route.calls_routines => route.footprint().cloned().unwrap_or_default(),
+            locality => locality?.footprint,
+        };
         probes.is_explaining = true;
         // A shard's error has ended the transaction, so only the router's own can wait until the plan is needed.
         let node = match node::plan_query(&inner, context, probes) {
             Err(error) if error.is_from_postgres() => return Err(error),
+            Err(_) if route.calls_routines && !options.analyzes => Ok(Box::new(Node::Routine)),
             planned => planned.map(Box::new),
         };
         Ok(Self { options, explained, route, footprint, node })

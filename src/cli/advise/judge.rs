@@ -152,6 +152,9 @@ impl<'s> Judge<'s> {
     }
 
     async fn plan(&self, statement: &Statement<'_>, route: &Route) -> Result<(Cost, Vec<String>)> {
+        if route.calls_routines {
+            return Ok((Cost::Gathered, vec!["the router steps through a routine that needs several shards".into()]));
+        }
         let types = if route.describable { self.parameter_types(statement).await? } else { Vec::new() };
         let cost =
             match plan_by(self.source.planning(statement, types), &[], &self.source.session, MARKER).await?.kind() {

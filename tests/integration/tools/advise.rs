@@ -23,9 +23,10 @@ async fn run_workload(cluster: &Cluster, setup: &str) {
     let recent = "SELECT id, extract(year FROM at) FROM notes WHERE at > now() - interval '1 day' ORDER BY id LIMIT 5";
     let others = [
         (4, recent),
-        (3, "SELECT count(*) FROM notes a JOIN tags b ON a.body = b.name AND a.body <> 'private'"),
+        (2, "SELECT count(*) FROM notes a JOIN tags b ON a.body = b.name AND a.body <> 'private'"),
         (2, "DELETE FROM notes WHERE id = -1"),
         (1, "SELECT note_count()"),
+        (1, REFUSED),
     ];
     for sql in others.into_iter().flat_map(|(calls, sql)| vec![sql; calls]) {
         client.run(sql).await;
@@ -47,6 +48,7 @@ fn calls(report: &Value) -> Vec<u64> {
     report["costs"].as_array().unwrap().iter().map(|cost| cost["calls"].as_u64().unwrap()).collect()
 }
 
+const REFUSED: &str = "SELECT ts_stat(body) FROM notes WHERE id <> id";
 const CALLS: [u64; 7] = [10, 4, 3, 2, 0, 1, 0];
 
 #[tokio::test]
@@ -69,7 +71,7 @@ async fn advise_weighs_pg_stat_statements_and_changes_nothing() {
     let report = json(&advise(&cluster, &["--json"]).await);
     assert_eq!(calls(&report), CALLS, "{text}");
     assert_eq!(report["costs"][0]["share_of_calls"], 0.5);
-    assert_eq!([&report["worst"][0]["cost"], &report["worst"][0]["sql"]], ["refused", "SELECT note_count()"]);
+    assert_eq!([&report["worst"][0]["cost"], &report["worst"][0]["sql"]], ["refused", REFUSED]);
 
     let mut rows = [0; 4];
     (0..50).for_each(|n| rows[shard_of(format!("key{n}").as_bytes(), 4)] += 20);
@@ -89,7 +91,7 @@ async fn advise_reads_the_logs_that_postgres_writes() {
     run_workload(&cluster, "SET log_statement = 'all'; SET log_duration = on").await;
     for name in ["all.log", "all.csv"] {
         let path = server.folder().join("data/log").join(name);
-        let is_whole = async || std::fs::read_to_string(&path).unwrap().matches("SELECT note_count()").count() == 2;
+        let is_whole = async || std::fs::read_to_string(&path).unwrap().matches(REFUSED).count() == 2;
         eventually("the log is written", is_whole).await;
         let text = advise(&cluster, &["--json", "--log", path.to_str().unwrap()]).await;
         assert_eq!(calls(&json(&text)), CALLS.map(|calls| 2 * calls), "{name}: {text}");

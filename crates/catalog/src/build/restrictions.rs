@@ -46,6 +46,7 @@ fn find(catalog: &Catalog) -> Restrictions {
         .user
         .functions
         .iter()
+        .filter(|function| !catalog.needs_steps(function))
         .filter_map(|function| catalog.function_row(function.oid))
         .filter(is_callable)
         .filter_map(|row| {
@@ -53,7 +54,7 @@ fn find(catalog: &Catalog) -> Restrictions {
                 .filter(|_| row.schema != super::objects::ROUTER_SCHEMA)?;
             let message =
                 format!("function \"{}.{}\" {problem}, so statements that call it are refused", row.schema, row.name);
-            Some(Error::refused(message, "Send its statements to the router one by one, or write its query as a view."))
+            Some(Error::refused(message, "Write it in SQL or PL/pgSQL, or send its statements one by one."))
         });
     Restrictions { tables: policies.chain(defaults).collect(), functions: functions.collect() }
 }

@@ -22,8 +22,11 @@ impl Catalog {
         written.any(|table| table.oid < FIRST_USER_OID && !table.name.starts_with("pg_largeobject"))
     }
 
-    pub fn has_key_argument(&self, _: Oid) -> bool {
-        false
+    /// Whether reading the view calls a routine that needs steps.
+    pub fn view_needs_steps(&self, view: Oid) -> bool {
+        let reached = self.graph.reached_from([Node::Read(view)].into_iter());
+        let mut called = reached.iter().filter_map(|node| self.user.functions.by_oid(node.object()));
+        called.any(|function| self.needs_steps(function))
     }
 
     pub fn uses_no_table(&self, function: Oid) -> bool {

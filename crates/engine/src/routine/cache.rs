@@ -21,6 +21,8 @@ pub struct Cache {
     pub texts: Entries<String>,
     /// Which of a statement's names that could be variables are columns.
     pub columns: Entries<Vec<usize>>,
+    /// Whether a routine is proved to stay under the key in one of its arguments.
+    pub keyed: Entries<bool>,
     /// These hold rights, which change without the schema, so they are kept for one statement.
     pub definitions: Entries<Vec<Arc<Definition>>>,
 }

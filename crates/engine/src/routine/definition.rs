@@ -165,7 +165,7 @@ impl Machine<'_> {
         };
         let mut found = read(self.txn());
         if found.len() < rows.len() {
-            self.txn().refresh_catalog(&[name.to_owned()]).await?;
+            Box::pin(self.txn().refresh_catalog(&[name.to_owned()])).await?;
             found = read(self.txn());
         }
         Ok(self.cache().definitions.keep(key, found))

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 
 use super::cache::Cache;
@@ -17,6 +18,9 @@ use shardwire_base::{sqlstate, type_oid};
 use shardwire_catalog::{Catalog, Oid};
 use shardwire_cluster::connection::{Connection, Reply, Request};
 use shardwire_sql::STACK_BYTES;
+use shardwire_sql::command::Command;
+use shardwire_sql::lexer::OwnedStatement;
+use shardwire_txn::settings::ROLE;
 use shardwire_txn::transaction::Transaction;
 
 /// Leaves the rest of the stack to the parser and the planner.
@@ -48,6 +52,8 @@ pub struct Machine<'h> {
     pub subtransactions: usize,
     /// The rows of the `FOR` loops that are running.
     pub loops: Vec<OpenRows>,
+    /// For each cursor that a routine has declared, the role that it had then.
+    cursor_roles: HashMap<String, Option<String>>,
 }
 
 impl RoutineState {
@@ -77,7 +83,7 @@ pub async fn measuring_stack<T>(work: impl Future<Output = T>) -> T {
 
 impl<'h> Machine<'h> {
     pub fn new(host: &'h mut dyn Host, may_commit: bool) -> Self {
-        Self { host, may_commit, subtransactions: 0, loops: Vec::new() }
+        Self { host, may_commit, subtransactions: 0, loops: Vec::new(), cursor_roles: HashMap::default() }
     }
 
     pub fn txn(&mut self) -> &mut Transaction {
@@ -143,6 +149,7 @@ impl<'h> Machine<'h> {
     pub async fn open(&mut self, query: &BoundSql, reading: Reading<'_>) -> Result<Batch> {
         let query = query.trimmed()?;
         check_text_is_exact(&query.arguments.types, self.txn())?;
+        self.check_cursor_role(&query.sql)?;
         let Reading { formats, max_rows, mut notices } = reading;
         let roles = self.txn().roles();
         let batch = self.host.open(&query, Reading { formats, max_rows, notices: notices.as_deref_mut() }).await?;
@@ -151,6 +158,22 @@ impl<'h> Machine<'h> {
             return Err(super::postgres_error(sqlstate::INSUFFICIENT_PRIVILEGE, message));
         }
         Ok(batch)
+    }
+
+    /// A cursor over several shards reads ahead, so its owner would later get rows that were read as the definer.
+    fn check_cursor_role(&mut self, sql: &str) -> Result<()> {
+        let role = self.txn().settings().get(ROLE).map(str::to_owned);
+        match Command::parse(&OwnedStatement::new(sql)?.statement()) {
+            Some(Command::Declare(declare)) => drop(self.cursor_roles.insert(declare.name, role)),
+            Some(Command::Fetch { cursor, .. })
+                if self.host.state().has_definer && self.cursor_roles.get(&cursor) != Some(&role) =>
+            {
+                let message = format!("a SECURITY DEFINER routine would read cursor \"{cursor}\" of another role");
+                return Err(Error::refused(message, "Open the cursor in the routine."));
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     pub fn table_of(&mut self, batch: &Batch) -> Result<Table> {
@@ -165,7 +188,7 @@ impl<'h> Machine<'h> {
             return Ok(known);
         }
         let (txn, client) = self.host.parts();
-        let description = Arc::new(unless_gone(client, txn.describe(sql, types)).await?);
+        let description = Arc::new(unless_gone(client, Box::pin(txn.describe(sql, types))).await?);
         self.cache().descriptions.keep(key, Some(Arc::clone(&description)));
         Ok(description)
     }
@@ -182,7 +205,7 @@ impl<'h> Machine<'h> {
             Some(known) => known,
             None => {
                 let (txn, client) = self.host.parts();
-                let found = unless_gone(client, txn.try_describe(sql, types)).await?;
+                let found = unless_gone(client, Box::pin(txn.try_describe(sql, types))).await?;
                 self.cache().descriptions.keep(key, found.map(Arc::new))
             }
         };
@@ -192,7 +215,7 @@ impl<'h> Machine<'h> {
     /// The rows of requests that use no table, from any shard.
     pub async fn ask(&mut self, queue: impl Fn(&mut Connection) + Send + Sync) -> Result<Vec<super::value::Row>> {
         let (txn, client) = self.host.parts();
-        Reply::text_rows(&unless_gone(client, txn.ask(queue)).await?.1)
+        Reply::text_rows(&unless_gone(client, Box::pin(txn.ask(queue))).await?.1)
     }
 
     /// The one value of a query that uses no table, and whose answer only a schema change can alter.
@@ -229,7 +252,7 @@ impl<'h> Machine<'h> {
     }
 
     pub async fn roll_back_subtransaction(&mut self) -> Result<()> {
-        let serial = self.txn().roll_back_subtransaction().await?;
+        let serial = Box::pin(self.txn().roll_back_subtransaction()).await?;
         self.host.forget_portals_since(serial);
         Ok(())
     }

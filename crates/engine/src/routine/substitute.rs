@@ -3,6 +3,7 @@
 //! A name that may also be a column is left in the statement for Postgres to describe, and its error tells which it is.
 
 use foldhash::{HashMap, HashSet};
+use futures_util::future::BoxFuture;
 
 use super::bound_sql::type_sql;
 use super::cache::Cache;
@@ -46,7 +47,12 @@ struct Reading<'a> {
 }
 
 impl Machine<'_> {
-    pub async fn substitute(&mut self, sql: &str, variables: &Variables) -> Result<BoundSql> {
+    /// The future is boxed because its callers recurse, and each level of theirs would hold room for it on the stack.
+    pub fn substitute<'a>(&'a mut self, sql: &'a str, variables: &'a Variables) -> BoxFuture<'a, Result<BoundSql>> {
+        Box::pin(self.replace_variables(sql, variables))
+    }
+
+    async fn replace_variables(&mut self, sql: &str, variables: &Variables) -> Result<BoundSql> {
         let (text, catalog) = (OwnedStatement::new(sql)?, self.catalog());
         let whole = text.statement();
         let is_variable = |at| {
@@ -111,14 +117,15 @@ impl Reading<'_> {
     fn print(&self, kept: &[usize], variables: &Variables, catalog: &Catalog) -> Result<(BoundSql, Vec<usize>)> {
         let (mut edits, mut arguments) = (Edits::default(), Arguments::default());
         // One variable is one parameter, or `GROUP BY` would not find its expressions in the select list.
-        let mut printed = HashMap::<&[String], String>::default();
+        let mut printed = HashMap::<(usize, &[String]), String>::default();
         for (at, Reference { span, path, usage, .. }) in self.references.iter().enumerate() {
-            let sql = match (printed.get(&path[..]), usage) {
+            let variable = variables.require(path)?;
+            let sql = match (printed.get(&variable), usage) {
                 _ if kept.contains(&at) => format!("{KEPT}{}", self.statement.slice(span.range())),
                 (Some(sql), Usage::Value) => sql.clone(),
                 (None, Usage::Value) => {
                     let sql = arguments.value(&variables.get(path)?, catalog)?;
-                    printed.entry(path).or_insert(sql).clone()
+                    printed.entry(variable).or_insert(sql).clone()
                 }
                 _ => fields(&variables.get(path)?, *usage, &mut arguments, catalog)?,
             };

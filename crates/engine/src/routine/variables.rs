@@ -23,6 +23,7 @@ pub struct Variable {
     /// What it was declared as. A `record` takes the type of its value.
     pub declared: DataType,
     pub value: Value,
+    pub is_constant: bool,
     pub is_not_null: bool,
     /// The query that it was declared with, and how many scopes were open then.
     pub cursor: Option<(Arc<Cursor>, usize)>,
@@ -63,7 +64,14 @@ impl Variables {
     pub fn declare(&mut self, name: &str, value: Value) -> usize {
         let is_record = value.data_type.is_anonymous();
         let declared = if is_record { DataType::of(value.data_type.oid) } else { value.data_type.clone() };
-        self.slots.push(Variable { name: name.to_owned(), declared, value, is_not_null: false, cursor: None });
+        self.slots.push(Variable {
+            name: name.to_owned(),
+            declared,
+            value,
+            is_constant: false,
+            is_not_null: false,
+            cursor: None,
+        });
         self.alias(name, self.slots.len() - 1);
         self.slots.len() - 1
     }

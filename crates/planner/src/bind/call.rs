@@ -1,8 +1,9 @@
 //! What a call may do, and where it must therefore run. A name with overloads may do what any of them does.
 
+use super::graph::Bound;
 use super::spread::Spread;
-use super::{Access, Binder};
-use crate::Context;
+use super::{Access, Binder, Scan};
+use crate::{Context, Purpose};
 use shardwire_base::error::Error;
 use shardwire_catalog::phrases::QualifiedName;
 use shardwire_catalog::{ANY_SEQUENCE, Behavior, Effects, Function, FunctionKind, Relation, Volatility};
@@ -35,8 +36,49 @@ impl<'a> Binder<'a, '_> {
         }
         for function in overloads {
             self.found.findings.calls_routines |= catalog.needs_steps(function);
-            self.run(&function.behavior(), call.span.start, || format!("function {name}"));
+            let mut behavior = function.behavior();
+            if self.found.is_for_route && catalog.needs_steps(function) && self.confine(function, args, call.span.start)
+            {
+                (behavior.reach.reads.sharded, behavior.reach.writes.sharded) = (false, false);
+            }
+            self.run(&behavior, call.span.start, || format!("function {name}"));
         }
+    }
+
+    /// Counts a call as a use of a table under the key in one of its arguments, if the routine is proved to stay there.
+    fn confine(&mut self, function: &Function, args: &[Expr], at: usize) -> bool {
+        let Some(key) = self.context.catalog.key_argument(function.oid) else { return false };
+        let name_of = |arg: &Expr| {
+            let before = arg.span.start.wrapping_sub(1);
+            self.statement
+                .name(before.wrapping_sub(1))
+                .filter(|_| matches!(self.statement.spelling(before), "=>" | ":="))
+        };
+        let by_name = args.iter().find(|arg| key.name.is_some() && name_of(arg).as_deref() == key.name);
+        let argument = by_name.or(args.get(key.position).filter(|arg| name_of(arg).is_none()));
+        let (Some(argument), Some((colo, _)), Some(key_type)) = (argument, key.table.key(), key.table.key_type) else {
+            return false;
+        };
+        let purpose = if function.reach.writes.is_empty() { Purpose::Find } else { Purpose::Store };
+        match self.bound(argument, key_type) {
+            Some(bound @ Bound::Keys(_)) => {
+                let var = self.keyed(Some(key_type));
+                self.found.graph.bound(var, bound);
+                self.found.scans.push(Scan { at: self.site(at), relation: key.table, key: var, purpose });
+            }
+            // The call may be made for rows that a condition then drops, so only a row's own key is surely this shard's.
+            Some(Bound::Var(var))
+                if self
+                    .found
+                    .scans
+                    .iter()
+                    .any(|scan| scan.key == var && scan.relation.key().is_some_and(|it| it.0 == colo)) => {}
+            _ => return false,
+        }
+        if purpose == Purpose::Store {
+            self.found.access = Access::Write;
+        }
+        true
     }
 
     pub fn call_by_name(&mut self, name: &str, at: usize) {
@@ -159,9 +201,9 @@ impl<'a> Binder<'a, '_> {
 pub fn reach_refusal(behavior: &Behavior, what: impl Fn() -> String) -> Option<Error> {
     let reach = behavior.reach;
     let (problem, hint) = if reach.changes_schema {
-        ("may change the schema", "Call it by itself, as SELECT f(..), so that it runs on every shard.")
+        ("may change the schema", "Call it in a statement's own text, where the router can step through it.")
     } else if reach.touches().sharded {
-        ("may use a sharded table", "Write its query in the statement itself or as a view, where the router sees it.")
+        ("may use a sharded table", "Write it in SQL or PL/pgSQL, and call it in a query or a data change.")
     } else if reach.writes.reference {
         ("may write a reference table", "Send the write as a statement of its own, so that it reaches every copy.")
     } else {

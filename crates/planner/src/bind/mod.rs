@@ -79,6 +79,8 @@ pub struct Analysis<'a> {
     names_read: Vec<Option<String>>,
     /// The sequences of its calls of `currval` and `lastval`.
     recalled: Vec<Oid>,
+    /// Only one shard will run the statement, so a routine may be left to it if a key says so.
+    is_for_route: bool,
     columns: usize,
     secured_tables: usize,
     /// The heights of the syntax trees of the views that are being bound, added up.
@@ -159,6 +161,7 @@ fn analyze_into<'a>(
     context: &Context<'a>,
     literals: Literals,
 ) -> Result<Analysis<'a>> {
+    found.is_for_route = matches!(literals, Literals::ByPosition(_));
     let mut binder = Binder::new(*context, statement, literals, &mut found);
     binder.query_in(query, Order::Seen);
     found.notes = binder.notes;

@@ -5,7 +5,7 @@ mod views;
 pub mod words;
 
 pub use self::new_columns::fix_new_values;
-pub use self::views::{Expansion, cannot_expand, expand_views, view_reads_clock};
+pub use self::views::{Expansion, cannot_expand, expand_chosen_views, expand_views, view_reads_clock};
 use super::splice::Edits;
 use crate::Context;
 use crate::write::Write;

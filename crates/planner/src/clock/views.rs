@@ -53,8 +53,18 @@ pub fn view_reads_clock(relation: &Relation, catalog: &Catalog) -> bool {
 
 /// `None` if the statement reads no such view.
 pub fn expand_views(statement: &Statement, context: &Context) -> Result<Option<Expansion>> {
+    expand_chosen_views(statement, context, &|view| view_reads_clock(view, context.catalog))
+}
+
+/// Writes out the views for which `is_chosen` holds, also inside each other.
+pub fn expand_chosen_views(
+    statement: &Statement,
+    context: &Context,
+    is_chosen: &dyn Fn(&Relation) -> bool,
+) -> Result<Option<Expansion>> {
     let (mut expanded, mut views) = (None::<OwnedStatement>, Vec::new());
-    while let Some(sql) = expand_once(&expanded.as_ref().map_or(*statement, |it| it.statement()), context, &mut views)?
+    while let Some(sql) =
+        expand_once(&expanded.as_ref().map_or(*statement, |it| it.statement()), context, is_chosen, &mut views)?
     {
         if sql.len() > statement.text.len() + LONGEST_EXPANSION {
             return Err(bind::too_complex());
@@ -69,19 +79,29 @@ pub fn expand_views(statement: &Statement, context: &Context) -> Result<Option<E
     Ok(expanded.map(|owned| Expansion { sql: owned.statement().sql().to_owned(), obstacle }))
 }
 
-fn expand_once(statement: &Statement, context: &Context, views: &mut Vec<String>) -> Result<Option<String>> {
+fn expand_once(
+    statement: &Statement,
+    context: &Context,
+    is_chosen: &dyn Fn(&Relation) -> bool,
+    views: &mut Vec<String>,
+) -> Result<Option<String>> {
     let Ok(query) = parse::parse(statement) else {
         let hint = "Write the view's query in the statement itself.";
-        let refusal = || Error::refused("a view that reads the clock cannot be written out in this statement", hint);
+        let refusal = || {
+            Error::refused(
+                "a view that reads the clock or calls a routine cannot be written out in this statement",
+                hint,
+            )
+        };
         return if views.is_empty() { Ok(None) } else { Err(refusal()) };
     };
     let (analysis, mut edits) = (bind::analyze(statement, &query, context, Literals::ByValue)?, Edits::default());
-    for (&at, note) in analysis.notes.tables.iter().filter(|(_, note)| view_reads_clock(note.relation, context.catalog))
-    {
+    for (&at, note) in analysis.notes.tables.iter().filter(|(_, note)| is_chosen(note.relation)) {
         let view = note.relation;
         let RelationKind::View { definition, security_invoker, security_barrier } = &view.kind else { continue };
         match change_of_target(&query, at) {
             Some(parse::Action::Insert { .. }) => continue,
+            Some(_) if !view_reads_clock(view, context.catalog) => continue,
             Some(_) => return Err(cannot_change(view)),
             None => {}
         }

@@ -1,7 +1,8 @@
 //! `DO`, `CALL`, and a lone call of a function that changes the schema.
 //!
-//! Such code runs inside one Postgres, out of the router's sight. It is exact on the home shard if it needs no other
-//! shard's rows, and on every shard if it changes the schema and touches no rows that differ between them.
+//! This plans the code that the router does not step through: code that the home shard can run alone, code in another
+//! language, and code that writes a system catalog. It runs inside one Postgres, out of the router's sight. It is exact
+//! on every shard if it changes the schema and touches no rows that differ between them.
 
 use super::{Action, Change, Ddl, Scope, Text};
 use crate::Context;
@@ -34,11 +35,6 @@ pub fn plan(statement: &Statement, kind: &Kind, context: &Context) -> Result<Ddl
     };
     let summary = context.catalog.summary(&body);
     let (reach, mut effects) = (summary.behavior.reach, summary.behavior.effects);
-    if body.is_opaque && body.quotes_setval && context.catalog.has_spread_sequences() {
-        let message =
-            format!("this {what} calls setval from dynamic SQL, which would move a sequence on one shard only");
-        return Err(Error::refused(message, "Send SELECT setval('sequence', value) by itself, for each sequence."));
-    }
     if reach.touches().sharded || reach.writes.reference {
         let problem = match summary.is_opaque {
             true => "runs dynamic SQL or code in another language, which may use rows of any shard",
@@ -59,9 +55,8 @@ pub fn plan(statement: &Statement, kind: &Kind, context: &Context) -> Result<Ddl
     effects.unknown_settings |= is_opaque;
     effects.session_lock |= is_opaque;
     let action = if reach.changes_schema || is_opaque {
-        let is_unread = is_opaque || !is_block;
-        let (converts_columns, may_diverge) = (body.converts_columns || is_unread, body.catches_errors || is_unread);
-        let scope = Scope::Observed { is_opaque, converts_columns, may_diverge };
+        let may_diverge = body.catches_errors || is_opaque || !is_block;
+        let scope = Scope::Observed { is_opaque, converts_columns: true, may_diverge };
         Action::Change(Change::new(scope, Text::of(statement)))
     } else {
         Action::AtHome(Access::Write)

@@ -28,8 +28,7 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
 
 fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
     if ddl::claims(statement, context) {
-        let calls_routines = context.map.shard_count() > 1 && routines::needs_steps(statement, context);
-        return ddl::route(statement, context).map(|route| Route { calls_routines, ..route });
+        return routines::route_utility(statement, context);
     }
     let Some(options) = ExplainOptions::read(statement) else { return route_query(statement, 0, context) };
     if options.analyzes && ddl::claims(&options.explained(statement), context) && context.map.shard_count() > 1 {

@@ -1,14 +1,32 @@
 //! Which `DO` blocks and calls the router steps through, among the statements that are planned as utility statements.
 
-use crate::Context;
+use crate::{Context, Route, ddl};
+use shardwire_base::error::Result;
 use shardwire_catalog::CodeBody;
 use shardwire_catalog::phrases::Phrases;
-use shardwire_sql::lexer::Statement;
+use shardwire_sql::lexer::{OwnedStatement, Statement};
 use shardwire_sql::utility::{self, Kind};
 
-pub fn needs_steps(statement: &Statement, context: &Context) -> bool {
+pub fn route_utility(statement: &Statement, context: &Context) -> Result<Route> {
+    let calls_routines = context.map.shard_count() > 1 && needs_steps(statement, context);
+    if calls_routines && statement.is_word(0, "call") {
+        // As a query, the call has its arguments at the same tokens, and a key among them may pick its shard.
+        let query = OwnedStatement::new(&format!("SELECT {}", statement.slice(1..statement.tokens.len())))?;
+        let route = super::route_query(&query.statement(), 0, context)?;
+        if route.footprint().is_some() {
+            return Ok(Route { by_settings: None, look_up: None, ..route });
+        }
+    }
+    ddl::route(statement, context).map(|route| Route { calls_routines, ..route })
+}
+
+fn needs_steps(statement: &Statement, context: &Context) -> bool {
     let Context { catalog, search_path, .. } = context;
-    if statement.is_any(0, "call select") {
+    let fills_table = || {
+        utility::parse(statement)
+            .is_ok_and(|it| matches!(it.kind, Kind::CreateAs(create) if create.with_data && !create.is_view))
+    };
+    if statement.is_any(0, "call select") || (statement.is_word(0, "create") && fills_table()) {
         let names = (0..statement.tokens.len()).filter(|&at| !statement.is_symbol(at.wrapping_sub(1), "."));
         let mut called =
             names.filter_map(|at| statement.qualified_name(at)).filter(|(_, next)| statement.is_symbol(*next, "("));

@@ -121,7 +121,7 @@ impl Steering<'_> {
 
     fn stores_rows_where_it_finds_them(&self) -> bool {
         let locality = Locality::of(self.arguments.statement.sql(), &self.context);
-        locality.is_ok_and(|locality| locality.is_local && !locality.moves_key)
+        !self.route.calls_routines && locality.is_ok_and(|locality| locality.is_local && !locality.moves_key)
     }
 
     /// Whether the statement only reads things that any shard can answer for itself, such as the statistics views or a

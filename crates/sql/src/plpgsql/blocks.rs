@@ -76,11 +76,17 @@ impl Reader<'_> {
             self.expect("for is")?;
             Declared::Cursor(Cursor { scroll, parameters, query: self.sql(";")? })
         } else {
-            self.eat("constant");
+            let is_constant = self.eat("constant");
             let of = self.type_name("collate not = := default")?;
             let collation = self.after("collate", |reader| reader.sql("not = := default"))?;
             let is_not_null = self.eat("not") && self.eat("null");
-            Declared::Variable { of, collation, is_not_null, default: self.after("= := default", |it| it.sql(";"))? }
+            Declared::Variable {
+                of,
+                collation,
+                is_constant,
+                is_not_null,
+                default: self.after("= := default", |it| it.sql(";"))?,
+            }
         };
         self.expect(";")?;
         Ok(Declaration { line, name, kind })

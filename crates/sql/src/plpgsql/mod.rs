@@ -3,11 +3,13 @@
 //! Postgres has already accepted the text, or is asked to, so this does not look for every mistake.
 
 mod blocks;
+mod code;
 mod steps;
 #[cfg(test)]
 mod tests;
 mod tree;
 
+pub use self::code::Code;
 pub use self::tree::*;
 use crate::lexer::{Kind, Lexed, Statement, Token};
 

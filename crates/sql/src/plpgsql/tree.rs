@@ -36,7 +36,7 @@ pub struct Declaration {
 
 #[derive(Debug)]
 pub enum Declared {
-    Variable { of: TypeName, collation: Option<String>, is_not_null: bool, default: Option<String> },
+    Variable { of: TypeName, collation: Option<String>, is_constant: bool, is_not_null: bool, default: Option<String> },
     Alias(Path),
     Cursor(Cursor),
 }

@@ -72,9 +72,10 @@ impl Transaction {
         Ok(())
     }
 
-    /// The settings that say as whom statements run.
-    pub fn roles(&self) -> [Option<String>; 2] {
-        [ROLE, AUTHORIZATION].map(|name| self.settings().get(name).map(str::to_owned))
+    /// The settings that say as whom statements run, now and after the transaction.
+    pub fn roles(&self) -> [[Option<String>; 2]; 2] {
+        let roles = |settings: &Settings| [ROLE, AUTHORIZATION].map(|name| settings.get(name).map(str::to_owned));
+        [roles(self.settings()), roles(self.client.lasting_settings())]
     }
 
     /// Applies a routine's settings until [`Self::leave_settings`]. A connection is given them when it is next used.

@@ -4,6 +4,7 @@
 //! trigger, directly or through joins, variables and arguments. What cannot be read or proved is not tied.
 
 mod changes;
+mod keyed;
 mod queries;
 mod routine;
 mod scope;

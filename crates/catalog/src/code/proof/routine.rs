@@ -3,20 +3,16 @@
 //! Control flow is dropped, so a proof holds for every order of the steps. An expression becomes a `SELECT`, as it
 //! does in Postgres, and a statement that is not understood is kept as it is, for the parser to reject.
 
-use std::ops::Range;
-
 use foldhash::{HashMap, HashSet};
 
-use crate::phrases::Phrases;
-use shardwire_sql::lexer::{Kind, Lexed, Statement};
+use shardwire_sql::lexer::{Lexed, OwnedStatement, Statement};
+pub use shardwire_sql::plpgsql::Path;
+use shardwire_sql::plpgsql::{self, Code, Declaration, Loop, Program, TypeName, VariableConflict};
 
 /// The variable that stands for what `RETURN` gives.
 pub const RESULT: &str = "return value";
 /// Bounds the aliases of one routine. Named parameters count as aliases of `$n`, and Postgres allows 100 of those.
 const MOST_ALIASES: usize = 200;
-
-/// A variable, or a field of one, as it is written: `total`, `new.id` or `label.total`.
-pub type Path = Vec<String>;
 
 #[derive(Default)]
 pub struct Routine {
@@ -28,6 +24,8 @@ pub struct Routine {
     pub conflict_rule: Option<String>,
     /// Whether it asks how many rows a statement found.
     pub counts_rows: bool,
+    /// Whether it opens a cursor that may outlast it.
+    pub opens_cursor: bool,
     /// For each name, the other names of the same variable.
     aliases: HashMap<String, Vec<String>>,
     alias_count: usize,
@@ -66,139 +64,106 @@ pub enum Declared {
 impl Routine {
     /// `parameters` has the names of `$1`, `$2` and so on; the name of an unnamed one is empty.
     pub fn read(text: &str, is_plpgsql: bool, parameters: &[String]) -> Option<Self> {
-        let mut routine = Self::default();
+        let (mut routine, lexed) = (Self::default(), Lexed::new(text).ok()?);
         for (name, number) in parameters.iter().zip(1..).filter(|(name, _)| !name.is_empty()) {
             routine.add_alias(name.clone(), format!("${number}"));
         }
-        let mut is_declaring = false;
-        for code in Lexed::new(text).ok()?.statements() {
-            if !is_plpgsql {
-                let start = code.skip(0, "call");
-                let sql = if start > 0 { select(&code, start..code.tokens.len()) } else { code.sql().into() };
-                routine.push(sql, Vec::new());
-                continue;
-            }
-            routine.counts_rows |= (0..code.tokens.len()).any(|at| code.is_any(at, "found row_count"));
-            let mut at = 0;
-            while let Some(next) = routine.read_opener(&code, at, &mut is_declaring) {
-                at = next;
-            }
-            match is_declaring {
-                _ if at >= code.tokens.len() => {}
-                true => routine.read_declaration(&code, at),
-                false => routine.read_statement(&code, at),
-            }
+        if is_plpgsql {
+            routine.read_program(&plpgsql::parse(text).ok()?);
+            routine.counts_rows =
+                lexed.statements().any(|code| (0..code.tokens.len()).any(|at| code.is_any(at, "found row_count")));
+        } else {
+            lexed.statements().for_each(|code| routine.add(StepKind::Query, as_query(code.sql()), Vec::new()));
         }
         (routine.alias_count <= MOST_ALIASES).then_some(routine)
     }
 
-    /// Reads what may come before a statement without a semicolon, such as `IF .. THEN`, and gives the position after.
-    fn read_opener(&mut self, code: &Statement, at: usize, is_declaring: &mut bool) -> Option<usize> {
-        if code.is_symbol(at, "#") {
-            if code.is_word(at + 1, "variable_conflict") {
-                self.conflict_rule = code.name(at + 2).map(Into::into);
-            }
-            return Some(at + 3);
+    fn read_program(&mut self, program: &Program) {
+        self.conflict_rule = program.conflict.map(|rule| match rule {
+            VariableConflict::Error => "error".into(),
+            VariableConflict::UseColumn => "use_column".into(),
+            VariableConflict::UseVariable => "use_variable".into(),
+        });
+        for block in program.block.all_blocks() {
+            self.labels.extend(block.label.clone());
+            block.declarations.iter().for_each(|declaration| self.read_declaration(declaration));
         }
-        if code.is_symbol(at, "<<") {
-            self.labels.extend(code.name(at + 1).map(String::from));
-            return Some(at + 3);
-        }
-        if code.is_any(at, "declare begin") {
-            *is_declaring = code.is_word(at, "declare");
-            return Some(at + 1);
-        }
-        if *is_declaring || assignment(code, at).is_some() {
-            return None;
-        }
-        if code.is_any(at, "else loop exception") {
-            return Some(at + 1);
-        }
-        if code.is_any(at, "for foreach") {
-            let (targets, next) = paths(code, at + 1);
-            let (start, end) = (find(code, next, "in") + 1, find(code, next, "loop"));
-            if code.is_word(at, "for") && (code.is_symbol(start, "(") || is_query(code, start)) {
-                self.push(code.slice(start..end).into(), targets);
-            } else {
-                self.push(select(code, code.skip(code.skip(start, "reverse"), "array")..end), Vec::new());
-                self.push(String::new(), targets);
-            }
-            return Some(end + 1);
-        }
-        let end = match code.name(at).filter(|_| code.kind(at) == Some(Kind::Word))?.as_ref() {
-            "if" | "elsif" | "elseif" | "when" => find(code, at, "then"),
-            "while" => find(code, at, "loop"),
-            "case" => find(code, at, "when"),
-            _ => return None,
-        };
-        self.push(select(code, at + 1..end), Vec::new());
-        Some(if code.is_word(at, "case") { end } else { end + 1 })
+        program.block.all_steps().for_each(|step| self.read_step(&step.kind));
     }
 
-    fn read_declaration(&mut self, code: &Statement, at: usize) {
-        let (name, end) = (code.name(at).unwrap_or_default().into_owned(), code.tokens.len());
-        if let Some(original) = code.after(at + 1, "alias for") {
-            self.variables.push((name.clone(), Declared::Any));
-            let (sql, targets) = (select(code, original..end), vec![vec![name.clone()]]);
-            self.steps.push(RoutineStep { sql, targets, kind: StepKind::Assignment });
-            self.add_alias(name, path(code, original).0.pop().unwrap_or_default());
-        } else if let Some(next) = code.after(code.skip(code.skip(at + 1, "no"), "scroll"), "cursor") {
-            let parameters = code.inside(next).map(|list| code.leading_names(list)).unwrap_or_default();
-            self.variables.extend(parameters.into_iter().chain([name]).map(|name| (name, Declared::Unknown)));
-            self.push(code.slice(find(code, next, "for is") + 1..end).into(), Vec::new());
-        } else {
-            let start = code.skip(at + 1, "constant");
-            let value = code.find_outer(start..end, |at| is_assignment(code, at) || code.is_word(at, "default"));
-            self.variables.push((name.clone(), declared(code, start..find(code, start, "not").min(value))));
-            if value < end && code.after(value + 1, "null") != Some(end) {
-                self.add(StepKind::Assignment, select(code, value + 1..end), vec![vec![name]]);
+    fn read_declaration(&mut self, declaration: &Declaration) {
+        let name = declaration.name.clone();
+        match &declaration.kind {
+            plpgsql::Declared::Alias(original) => {
+                self.variables.push((name.clone(), Declared::Any));
+                let quoted = original
+                    .iter()
+                    .map(|part| if part.starts_with('$') { part.clone() } else { shardwire_sql::quote::name(part) });
+                let (sql, targets) =
+                    (format!("SELECT {}", quoted.collect::<Vec<_>>().join(".")), vec![vec![name.clone()]]);
+                self.steps.push(RoutineStep { sql, targets, kind: StepKind::Assignment });
+                self.add_alias(name, original.last().cloned().unwrap_or_default());
+            }
+            plpgsql::Declared::Cursor(cursor) => {
+                let names = cursor.parameters.iter().map(|(name, _)| name.clone()).chain([name]);
+                self.variables.extend(names.map(|name| (name, Declared::Unknown)));
+                self.add(StepKind::Query, cursor.query.clone(), Vec::new());
+            }
+            plpgsql::Declared::Variable { of, collation, default, .. } => {
+                self.variables
+                    .push((name.clone(), declared(of).filter(|_| collation.is_none()).unwrap_or(Declared::Unknown)));
+                if let Some(value) = default.as_ref().filter(|value| !value.eq_ignore_ascii_case("null")) {
+                    self.add(StepKind::Assignment, format!("SELECT {value}"), vec![vec![name]]);
+                }
             }
         }
     }
 
-    fn read_statement(&mut self, code: &Statement, at: usize) {
-        let end = code.tokens.len();
-        if let Some((target, next)) = assignment(code, at) {
-            if code.is_symbol(next, "[") {
-                self.push(select(code, at..end), Vec::new());
-                return self.push(String::new(), vec![target]);
+    fn read_step(&mut self, step: &plpgsql::StepKind) {
+        use plpgsql::StepKind as Step;
+        // What the step's first piece of code assigns to, and the variables that get values which are not known.
+        let (mut kind, mut targets, mut unknown) = (StepKind::Query, Vec::new(), Vec::new());
+        match step {
+            Step::Assign { target, selectors, .. } if selectors.is_empty() => {
+                (kind, targets) = (StepKind::Assignment, vec![target.clone()])
             }
-            return self.add(StepKind::Assignment, select(code, next + 1..end), vec![target]);
+            Step::Assign { target, .. } => unknown.push(target.clone()),
+            Step::Return(Some(value)) if is_trigger_row(value) => return,
+            Step::Return(_) | Step::ReturnNext(_) => {
+                (kind, targets) = (StepKind::Assignment, vec![vec![RESULT.into()]])
+            }
+            Step::Run { targets: into, .. } if !into.is_empty() => targets.clone_from(into),
+            Step::Run { .. } | Step::Perform(_) => kind = StepKind::Command,
+            Step::Call(sql) => {
+                (kind, targets) =
+                    (StepKind::Call, OwnedStatement::new(sql).map(|it| named(&it.statement())).unwrap_or_default())
+            }
+            Step::Diagnostics { items, .. } => unknown.extend(items.iter().map(|(target, _)| target.clone())),
+            Step::Fetch { targets: into, .. } => unknown.clone_from(into),
+            Step::Open { .. } => self.opens_cursor = true,
+            Step::Loop { label, kind, .. } => {
+                self.labels.extend(label.clone());
+                match kind {
+                    Loop::Rows { targets: into, .. } => targets.clone_from(into),
+                    Loop::Array { targets: into, .. } => unknown.clone_from(into),
+                    Loop::Range { name, .. } | Loop::Cursor { name, .. } => unknown.push(vec![name.clone()]),
+                    Loop::Forever | Loop::While(_) => {}
+                }
+            }
+            _ => {}
         }
-        let rest = match code.name(at).as_deref().unwrap_or_default() {
-            "end" => return,
-            "perform" => return self.add(StepKind::Command, format!("SELECT {}", code.slice(at + 1..end)), Vec::new()),
-            "get" => return self.push(String::new(), named(code, at + 2..end)),
-            "call" => return self.add(StepKind::Call, select(code, at + 1..end), named(code, at + 2..end)),
-            "return" if code.is_word(at + 1, "query") => return self.push(code.slice(at + 2..end).into(), Vec::new()),
-            "return" if !is_trigger_row(code, at + 1) => {
-                let value = select(code, code.skip(at + 1, "next")..end);
-                return self.add(StepKind::Assignment, value, vec![vec![RESULT.into()]]);
-            }
-            "return" => return,
-            "open" if find(code, at, "for") < end => {
-                return self.push(code.slice(find(code, at, "for") + 1..end).into(), Vec::new());
-            }
-            "raise" if code.is_any(at + 1, "debug log info notice warning exception") => at + 2,
-            "raise" | "assert" | "open" => at + 1,
-            "exit" | "continue" => find(code, at, "when") + 1,
-            _ => return self.read_query(code, at),
-        };
-        self.push(select(code, code.skip(rest, "using")..end), Vec::new());
-    }
-
-    fn read_query(&mut self, code: &Statement, start: usize) {
-        let end = code.tokens.len();
-        let is_into = |&at: &usize| code.is_word(at, "into") && !code.is_any(at.wrapping_sub(1), "insert merge");
-        let Some(into) = (start..end).find(is_into) else {
-            return self.add(StepKind::Command, code.slice(start..end).into(), Vec::new());
-        };
-        let (targets, next) = paths(code, code.skip(into + 1, "strict"));
-        self.push(format!("{} {}", code.slice(start..into), code.slice(next..end)), targets);
-    }
-
-    fn push(&mut self, sql: String, targets: Vec<Path>) {
-        self.add(StepKind::Query, sql, targets);
+        for code in step.code() {
+            let sql = match code {
+                Code::Expression(sql) => format!("SELECT {sql}"),
+                Code::Statement(sql) => as_query(sql),
+                // No query can be made of it, but what it uses can be listed.
+                Code::Dynamic(sql) => format!("BEGIN EXECUTE {sql}; END"),
+            };
+            self.add(std::mem::replace(&mut kind, StepKind::Query), sql, std::mem::take(&mut targets));
+        }
+        if !unknown.is_empty() {
+            self.add(StepKind::Query, String::new(), unknown);
+        }
     }
 
     /// An assignment also changes the variable under its other names.
@@ -231,58 +196,33 @@ impl Routine {
     }
 }
 
-/// Every variable that these tokens could name.
-fn named(code: &Statement, range: Range<usize>) -> Vec<Path> {
-    let starts = range.filter(|&at| !code.is_symbol(at.wrapping_sub(1), "."));
+/// A `CALL` as the `SELECT` of its procedure, and any other statement as it is.
+fn as_query(sql: &str) -> String {
+    let call = OwnedStatement::new(sql).ok().filter(|text| text.statement().is_word(0, "call"));
+    call.map_or(sql.into(), |text| format!("SELECT {}", text.statement().slice(1..text.statement().tokens.len())))
+}
+
+/// Every variable that the arguments of a `CALL` could name.
+fn named(code: &Statement) -> Vec<Path> {
+    let starts = (2..code.tokens.len()).filter(|&at| !code.is_symbol(at - 1, "."));
     starts.map(|at| path(code, at).0).filter(|path| !path.is_empty()).collect()
 }
 
-/// A query for the expressions in this range, which the syntax of `RAISE` or of a loop may separate.
-fn select(code: &Statement, range: Range<usize>) -> String {
-    let has_join = range.clone().any(|at| code.is_word(at, "join"));
-    let is_separator = |at| code.is_symbol(at, "..") || !has_join && code.is_word(at, "using");
-    let (mut parts, mut start) = (Vec::new(), range.start);
-    while start < range.end {
-        let end = code.find_outer(start..range.end, is_separator);
-        parts.push(code.slice(start..end));
-        start = end + 1;
-    }
-    format!("SELECT {}", parts.join(", "))
-}
-
-fn declared(code: &Statement, range: Range<usize>) -> Declared {
-    let (name, mut next) = path(code, range.start);
-    if code.is_word(next, "varying") {
-        next += 1;
-    }
+fn declared(of: &TypeName) -> Option<Declared> {
+    use crate::phrases::Phrases;
+    let text = match of {
+        TypeName::Like { path, is_array } => return (!is_array).then(|| Declared::Like(path.clone())),
+        TypeName::Sql(sql) => OwnedStatement::new(sql).ok()?,
+    };
+    let code = text.statement();
+    let (name, next) = path(&code, 0);
+    let end = code.skip(next, "varying");
     // A value that is too long for `varchar(n)` is an error, and is not cut short.
-    next = code.inside(next).map_or(next, |modifier| modifier.end + 1);
-    match range.end.checked_sub(next) {
-        Some(0) if code.is_word(range.start, "record") => Declared::Any,
-        Some(0) if code.is_word(range.start + 1, "varying") => Declared::Type(vec!["varchar".into()]),
-        Some(0) => Declared::Type(name),
-        Some(2) if code.is_word(next + 1, "rowtype") => Declared::Type(name),
-        Some(2) if code.is_word(next + 1, "type") => Declared::Like(name),
-        _ => Declared::Unknown,
-    }
-}
-
-fn find(code: &Statement, start: usize, words: &str) -> usize {
-    code.find_outer(start..usize::MAX, |at| code.is_any(at, words) && !code.is_symbol(at.wrapping_sub(1), "."))
-}
-
-fn is_query(code: &Statement, at: usize) -> bool {
-    code.is_any(at, "select with values table insert update delete merge")
-}
-
-fn is_assignment(code: &Statement, at: usize) -> bool {
-    code.is_symbol(at, ":=") || code.is_symbol(at, "=")
-}
-
-/// The target of an assignment that starts here, and the position after it.
-fn assignment(code: &Statement, at: usize) -> Option<(Path, usize)> {
-    let (target, next) = path(code, at);
-    (!target.is_empty() && (is_assignment(code, next) || code.is_symbol(next, "["))).then_some((target, next))
+    (code.inside(end).map_or(end, |modifier| modifier.end + 1) == code.tokens.len()).then(|| match end > next {
+        true if !code.is_word(0, "bit") => Declared::Type(vec!["varchar".into()]),
+        _ if code.is_word(0, "record") => Declared::Any,
+        _ => Declared::Type(name),
+    })
 }
 
 fn path(code: &Statement, mut at: usize) -> (Path, usize) {
@@ -297,20 +237,10 @@ fn path(code: &Statement, mut at: usize) -> (Path, usize) {
     (parts, at)
 }
 
-fn paths(code: &Statement, mut at: usize) -> (Vec<Path>, usize) {
-    let mut list = Vec::new();
-    loop {
-        let (target, next) = path(code, at);
-        list.push(target);
-        if !code.is_symbol(next, ",") {
-            return (list, next);
-        }
-        at = next + 1;
-    }
-}
-
-/// Whether the rest of the statement gives nothing but a trigger's own `NEW`, `OLD` or NULL.
-fn is_trigger_row(code: &Statement, start: usize) -> bool {
+/// Whether the expression gives nothing but a trigger's own `NEW`, `OLD` or NULL.
+fn is_trigger_row(sql: &str) -> bool {
     let allowed = "new old null coalesce case when then else end tg_op in";
-    (start..code.tokens.len()).all(|at| code.name(at).is_none() || code.is_any(at, allowed))
+    let is_plain =
+        |code: Statement| (0..code.tokens.len()).all(|at| code.name(at).is_none() || code.is_any(at, allowed));
+    OwnedStatement::new(sql).is_ok_and(|text| is_plain(text.statement()))
 }

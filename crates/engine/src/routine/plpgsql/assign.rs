@@ -6,12 +6,13 @@ use super::{Frame, NULL_NOT_ALLOWED};
 use crate::routine::bound_sql::type_sql;
 use crate::routine::convert::{literal, snippet};
 use crate::routine::machine::Machine;
-use crate::routine::postgres_error;
 use crate::routine::value::{DataType, Field, Row, Value, record_literal};
 use crate::routine::variables::Variables;
+use crate::routine::{BoundSql, postgres_error};
 use shardwire_base::error::Result;
 use shardwire_base::{sqlstate, type_oid};
 use shardwire_sql::lexer::OwnedStatement;
+use shardwire_sql::parse::{self, ExprKind, Span};
 use shardwire_sql::plpgsql::{Declaration, Declared, Path, Selector, TypeName};
 use shardwire_sql::quote;
 
@@ -55,14 +56,26 @@ impl Machine<'_> {
         }
         let mut value = table.value();
         if value.data_type.is_anonymous() && value.data_type.fields.is_none() {
-            let expanded = format!("SELECT ({}).*", query.sql.strip_prefix("SELECT").unwrap_or_default());
-            let mut fields = self.try_columns_of(&expanded, &query.arguments.types).await?;
-            // Postgres resolves no literal in a row, until the row is assigned.
-            let untyped = fields.iter_mut().flatten().filter(|field| field.data_type.oid == type_oid::UNKNOWN);
-            untyped.for_each(|field| field.data_type = DataType::TEXT);
-            value.data_type.fields = fields.map(Into::into);
+            value.data_type.fields = self.fields_of_record(&query).await?.map(Into::into);
         }
         Ok(value)
+    }
+
+    /// The fields of the one record that a query returns, if Postgres can tell them.
+    async fn fields_of_record(&mut self, query: &BoundSql) -> Result<Option<Vec<Field>>> {
+        let text = OwnedStatement::new(&query.sql)?;
+        let Ok(tree) = parse::parse(&text.statement()) else { return Ok(None) };
+        let (Some(item), sql) = (tree.items().first(), |span: Span| text.statement().slice(span.range())) else {
+            return Ok(None);
+        };
+        let ExprKind::Row = item.expr.kind else {
+            return self.try_columns_of(&format!("SELECT ({}).*", sql(item.expr.span)), &query.arguments.types).await;
+        };
+        // Postgres cannot select from a row that has an untyped literal.
+        let list: Vec<_> = item.expr.args.iter().map(|field| sql(field.span)).collect();
+        let mut fields = self.try_columns_of(&format!("SELECT {}", list.join(", ")), &query.arguments.types).await?;
+        fields.iter_mut().flatten().zip(1..).for_each(|(field, number)| field.name = format!("f{number}"));
+        Ok(fields)
     }
 
     pub(super) async fn evaluate_as(&mut self, frame: &Frame<'_>, expression: &str, oid: u32) -> Result<Value> {
@@ -88,7 +101,7 @@ impl Machine<'_> {
                 let (slot, depth) = (frame.variables.declare(name, value), frame.variables.scopes.len());
                 frame.variables.slots[slot].cursor = Some((Arc::new(cursor.clone()), depth));
             }
-            Declared::Variable { of, collation, is_not_null, default } => {
+            Declared::Variable { of, collation, is_constant, is_not_null, default } => {
                 let data_type =
                     DataType { collation: collation.clone(), ..self.type_named(of, &frame.variables).await? };
                 let value = match default {
@@ -96,7 +109,8 @@ impl Machine<'_> {
                     None => Value::null(DataType::TEXT),
                 };
                 let slot = frame.variables.declare(name, Value::null(data_type));
-                frame.variables.slots[slot].is_not_null = *is_not_null;
+                let variable = &mut frame.variables.slots[slot];
+                (variable.is_constant, variable.is_not_null) = (*is_constant, *is_not_null);
                 self.assign_slot(frame, slot, value).await?;
             }
         }
@@ -229,9 +243,24 @@ impl Machine<'_> {
             && let (slot, []) = frame.variables.require(only)?
             && frame.variables.slots[slot].declared.is_composite(&self.catalog())
         {
+            self.check_count(&row, frame.variables.slots[slot].declared.field_list().len())?;
             return self.assign_slot(frame, slot, Value::record(columns, &row)).await;
         }
+        self.check_count(&row, targets.len())?;
         self.assign_each(frame, targets, Value::all_of(columns, row)).await
+    }
+
+    /// Whether `plpgsql.extra_errors` asks for this check.
+    pub(super) fn has_extra_check(&mut self, check: &str) -> bool {
+        let asked = self.txn().settings().get("plpgsql.extra_errors").unwrap_or_default();
+        asked.split(',').any(|name| [check, "all"].iter().any(|known| name.trim().eq_ignore_ascii_case(known)))
+    }
+
+    fn check_count(&mut self, row: &Row, targets: usize) -> Result<()> {
+        if row.is_empty() || targets == 0 || row.len() == targets || !self.has_extra_check("strict_multi_assignment") {
+            return Ok(());
+        }
+        Err(postgres_error(super::DATATYPE_MISMATCH, "number of source and target fields in assignment does not match"))
     }
 
     pub(super) async fn assign_each(

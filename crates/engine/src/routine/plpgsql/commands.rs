@@ -93,7 +93,8 @@ impl Machine<'_> {
     ) -> Result<()> {
         let Script { statements, mut using } = self.script(frame, command).await?;
         let is_static = using.is_none();
-        let max_rows = if is_static && !targets.is_empty() { 1 + u32::from(is_strict) } else { 0 };
+        let wants_one = is_strict || (is_static && self.has_extra_check("too_many_rows"));
+        let max_rows = if is_static && !targets.is_empty() { 1 + u32::from(wants_one) } else { 0 };
         let mut last = None;
         for sql in &statements {
             let prepared = self.prepare(frame, sql, using.as_mut()).await?;
@@ -115,7 +116,7 @@ impl Machine<'_> {
                 Err(postgres_error(sqlstate::SYNTAX_ERROR, "INTO used with a command that cannot return data"))
             }
             (_, 0) if is_strict => Err(postgres_error("P0002", "query returned no rows")),
-            (_, 2..) if is_strict || (is_static && is_change) => {
+            (_, 2..) if wants_one || (is_static && is_change) => {
                 Err(postgres_error("P0003", "query returned more than one row")
                     .with_hint("Make sure the query returns a single row, or use LIMIT 1."))
             }
@@ -171,7 +172,7 @@ impl Machine<'_> {
         let outcome = self.host.end_transaction(commits).await;
         self.txn().begin_next_in_procedure(modes);
         outcome?;
-        self.txn().enter().await
+        Box::pin(self.txn().enter()).await
     }
 
     pub(super) async fn diagnostics(

@@ -42,6 +42,9 @@ impl Machine<'_> {
             return Err(Error::refused(message, "Read its rows with FOR .. IN."));
         }
         if frame.variables.slots[slot].value.text.is_none() {
+            if frame.variables.slots[slot].is_constant {
+                return Err(postgres_error("22005", format!("variable \"{}\" is declared CONSTANT", cursor.join("."))));
+            }
             self.host.state().unnamed_cursors += 1;
             // A shard numbers the cursors of the functions that it runs in the same way.
             let name = format!("<unnamed portal {} of the router>", self.host.state().unnamed_cursors);

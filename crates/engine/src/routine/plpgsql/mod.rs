@@ -7,6 +7,8 @@ mod errors;
 mod loops;
 mod results;
 
+use std::sync::Arc;
+
 use futures_util::future::BoxFuture;
 
 pub use self::loops::OpenRows;
@@ -15,6 +17,7 @@ use super::machine::Machine;
 use super::postgres_error;
 use super::value::{DataType, Table, Value};
 use super::variables::Variables;
+use crate::budget::Budget;
 use shardwire_base::error::{Error, Result};
 use shardwire_sql::plpgsql::{Arm, Block, Step, StepKind};
 
@@ -32,6 +35,9 @@ struct Frame<'d> {
     row_count: usize,
     /// The error that a handler is running for, and the line of the context at which it was raised.
     handled: Option<(Error, String)>,
+    budget: Budget,
+    /// The most bytes that the variables have held.
+    charged: usize,
 }
 
 /// Where control goes after a statement.
@@ -43,6 +49,16 @@ enum Flow<'p> {
 }
 
 impl Frame<'_> {
+    fn charge_variables(&mut self) -> Result<()> {
+        let bytes: usize =
+            self.variables.slots.iter().filter_map(|slot| slot.value.text.as_ref()).map(String::len).sum();
+        if bytes > self.charged {
+            self.budget.charge(bytes - self.charged)?;
+            self.charged = bytes;
+        }
+        Ok(())
+    }
+
     fn set_found(&mut self, is_found: bool) {
         self.variables.slots[self.found].value = Value::boolean(is_found);
     }
@@ -59,7 +75,18 @@ impl Machine<'_> {
         variables.conflict = program.conflict.unwrap_or(definition.conflict);
         let (found, result) =
             (variables.declare("found", Value::boolean(false)), self.result_of(definition, result_type));
-        let mut frame = Frame { definition, variables, result_type, result, found, row_count: 0, handled: None };
+        let budget = Budget::new(self.txn());
+        let mut frame = Frame {
+            definition,
+            variables,
+            result_type,
+            result,
+            found,
+            row_count: 0,
+            handled: None,
+            budget,
+            charged: 0,
+        };
         if !matches!(self.block(&mut frame, &program.block).await?, Flow::Return) {
             self.set_context(format!("PL/pgSQL function {}", definition.title));
             self.fall_off_end(&mut frame).await?;
@@ -82,6 +109,7 @@ impl Machine<'_> {
                 "PL/pgSQL function {title} line {line} during statement block local variable initialization"
             ));
             self.declare(frame, declaration).await?;
+            frame.charge_variables()?;
         }
         let flow = match block.handlers.is_empty() {
             true => self.steps(frame, &block.steps).await?,
@@ -103,8 +131,10 @@ impl Machine<'_> {
                     frame.definition.title,
                     kind.title()
                 ));
+                frame.charge_variables()?;
+                let settings = Arc::clone(self.txn().settings());
                 match self.one_step(frame, kind).await? {
-                    Flow::Next => {}
+                    Flow::Next => self.check_still_readable(&frame.variables, &settings)?,
                     other => return Ok(other),
                 }
             }

@@ -29,17 +29,29 @@ pub struct Draft<'c> {
     /// The functions that have run, and the tables that the statement itself has written.
     pub writers: Vec<Oid>,
     writes_before: u64,
-    results: HashMap<(usize, Row), Value>,
+    /// By the text of the call, and its arguments.
+    results: HashMap<(&'c str, Row), Value>,
+    /// The sets of the present row, by the text of the call. Postgres computes equal ones in a select list once.
+    pub sets: HashMap<&'c str, Vec<Value>>,
 }
 
 impl<'c> Draft<'c> {
     pub fn new(calls: &'c Calls, state: &RoutineState) -> Self {
         let (arguments, edits) = (calls.arguments.clone(), Edits::default());
-        Self { calls, arguments, edits, writers: Vec::new(), writes_before: state.writes, results: HashMap::default() }
+        Self {
+            calls,
+            arguments,
+            edits,
+            writers: Vec::new(),
+            writes_before: state.writes,
+            results: HashMap::default(),
+            sets: HashMap::default(),
+        }
     }
 
     /// Undoes the replacements, for the next row.
     pub fn clear(&mut self) {
+        self.sets.clear();
         (self.arguments, self.edits) = (self.calls.arguments.clone(), Edits::default());
     }
 
@@ -151,6 +163,13 @@ impl Machine<'_> {
         if calls.has_any(query.span) {
             let readers = calls.readers(self.txn(), |span| query.span.contains(span));
             self.check_unseen(draft, &readers)?;
+            if let Some(select) = query.select().filter(|it| *sublink == Sublink::Exists && it.group.is_none()) {
+                // Postgres drops the select list, unless that decides how many rows there are.
+                let txn = &*self.txn();
+                if !select.items.iter().any(|item| item.expr.any(&|part| super::calls::returns_set(part, txn))) {
+                    select.items.iter().try_for_each(|item| draft.skip(&item.expr, &catalog))?;
+                }
+            }
             let table =
                 self.run(&draft.arguments.with(draft.sql(query.span)), (*sublink == Sublink::Exists).into()).await?;
             draft.writers.extend(calls.within(query.span).iter().map(|site| site.definition().oid));
@@ -220,6 +239,12 @@ impl Machine<'_> {
 
     /// Computes a call's arguments, and makes it.
     pub(super) async fn call_site(&mut self, draft: &mut Draft<'_>, expr: &Expr, site: &Site) -> Result<Table> {
+        let text = draft.calls.statement().slice(site.span.range());
+        if let Some(values) = draft.sets.get(text) {
+            let mut table =
+                self.result_of(site.definition(), values.first().map_or(&site.binding.result, |it| &it.data_type));
+            return values.iter().try_for_each(|value| table.push(vec![value.text.clone()])).map(|()| table);
+        }
         for argument in &expr.args {
             self.reduce(draft, argument).await?;
         }
@@ -229,7 +254,7 @@ impl Machine<'_> {
         }
         let is_small =
             |texts: &[Option<String>]| texts.iter().flatten().map(String::len).sum::<usize>() <= MOST_KEPT_BYTES;
-        let key = (site.span.start, values.iter().map(|value| value.text.clone()).collect::<Row>());
+        let key = (text, values.iter().map(|value| value.text.clone()).collect::<Row>());
         let is_kept = !definition.is_volatile && !definition.returns_set && is_small(&key.1);
         if let Some(value) = draft.results.get(&key) {
             let mut table = self.result_of(definition, &value.data_type);
@@ -241,6 +266,9 @@ impl Machine<'_> {
         }
         if is_kept && draft.results.len() < MOST_KEPT_RESULTS && table.rows.iter().all(|row| is_small(row)) {
             draft.results.insert(key, table.value());
+        }
+        if definition.returns_set {
+            draft.sets.insert(text, table.values().collect());
         }
         Ok(table)
     }

@@ -15,6 +15,7 @@ mod insert;
 mod items;
 mod sources;
 mod trial;
+mod utility;
 
 use futures_util::future::BoxFuture;
 
@@ -22,16 +23,12 @@ use self::calls::Calls;
 use self::expression::Draft;
 use self::items::ItemPlan;
 use super::BoundSql;
-use super::definition::Definition;
 use super::machine::Machine;
-use super::value::{DataType, Table};
-use super::variables::Variables;
+use super::value::Table;
 use shardwire_base::error::{Error, Result};
-use shardwire_base::type_oid;
 use shardwire_catalog::Volatility;
-use shardwire_sql::lexer::{Kind, OwnedStatement, Statement};
+use shardwire_sql::lexer::OwnedStatement;
 use shardwire_sql::parse::{self, ExprKind, Part};
-use shardwire_sql::quote;
 
 impl Machine<'_> {
     /// `max_rows` says that no more rows are needed, and 0 is all.
@@ -42,8 +39,14 @@ impl Machine<'_> {
             if text.statement().is_word(0, "do") {
                 return Box::pin(self.run_block(&text.statement(), query)).await;
             }
+            if let Some(table) = Box::pin(self.create_table_as(&text.statement(), query)).await? {
+                return Ok(table);
+            }
+            if let Some(expanded) = Box::pin(self.expand_views(&text.statement(), query)).await? {
+                return self.run(&expanded, max_rows).await;
+            }
             let Some(calls) = Box::pin(self.read_calls(query)).await?.filter(|calls| !calls.sites.is_empty()) else {
-                // The call is in a view, a default or other stored code. The planner says which, and refuses it.
+                // The call is in a default, a policy or other stored code. The planner says which, and refuses it.
                 return Box::pin(self.run_as_it_is(query, max_rows)).await;
             };
             if calls.is_procedure {
@@ -126,39 +129,4 @@ impl Machine<'_> {
         }
         Ok(table)
     }
-
-    async fn run_block(&mut self, statement: &Statement<'_>, query: &BoundSql) -> Result<Table> {
-        let is_language = |at: usize| statement.is_word(at.wrapping_sub(1), "language");
-        let text = |at| statement.string(at).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let mut tokens = 1..statement.tokens.len();
-        let language =
-            tokens.clone().find(|&at| is_language(at)).and_then(|at| text(at).or(statement.name(at).map(String::from)));
-        let code = tokens.find(|&at| statement.kind(at) == Some(Kind::String) && !is_language(at)).and_then(text);
-        let Some(code) = code.filter(|_| language.is_none_or(|language| language == "plpgsql")) else {
-            return self.run_as_it_is(query, 0).await;
-        };
-        let compile = format!("DO {}", quote::literal(&never_run(&code)));
-        let conflict = "SELECT pg_catalog.current_setting('plpgsql.variable_conflict')";
-        let conflict = self.ask_value(Some(&compile), conflict).await?;
-        let mut definition = Definition::of_block(code);
-        definition.conflict = shardwire_sql::plpgsql::VariableConflict::named(&conflict).unwrap_or_default();
-        let void = DataType::of(type_oid::VOID);
-        self.enter(&definition, None, Variables::new(&definition.name), &void).await?;
-        let mut table = Table::new(Vec::new(), self.txn());
-        (table.tag, table.returns_rows) = ("DO".into(), false);
-        Ok(table)
-    }
-}
-
-/// Code in which Postgres finds the same mistakes as in this block, on the same lines, but which does nothing. A block
-/// that closes the added one early only has more of its text after the `RETURN`.
-fn never_run(code: &str) -> String {
-    let Ok(lexed) = shardwire_sql::lexer::Lexed::new(code) else { return format!("BEGIN RETURN; {code}") };
-    let (Some(first), Some(last)) = (lexed.statements().next(), lexed.statements().last()) else {
-        return code.to_owned();
-    };
-    let options = (0..).step_by(3).find(|&at| !first.is_symbol(at, "#")).and_then(|at| first.tokens.get(at));
-    let end = last.tokens.last().map_or(0, |token| token.span().end);
-    let start = options.map_or(0, |token| token.span().start).min(end);
-    format!("{} BEGIN RETURN; {}; END", &code[..start], &code[start..end])
 }

@@ -1,7 +1,7 @@
 //! Replaces the parts of a statement that have calls and depend on no outer row by their results: functions in `FROM`,
 //! `VALUES`, subqueries, CTEs, and repeatable calls with constant arguments.
 
-use super::calls::{Calls, apply_alias, ordinality, returns_set, varies};
+use super::calls::{Calls, Site, apply_alias, ordinality, returns_set, varies};
 use super::expression::Draft;
 use super::items::{refers_to_rows, sees_own_rows};
 use crate::routine::BoundSql;
@@ -10,6 +10,7 @@ use crate::routine::machine::Machine;
 use crate::routine::value::{Table, Value};
 use shardwire_base::error::Result;
 use shardwire_catalog::Catalog;
+use shardwire_catalog::phrases::Phrases;
 use shardwire_sql::parse::{Alias, Body, Cte, Expr, ExprKind, From, Part, Query, Span};
 use shardwire_sql::quote;
 
@@ -42,12 +43,15 @@ impl Machine<'_> {
                 Part::From(From::Functions { calls: list, alias, span }) => {
                     let is_constant = |call: &Expr| is_first || !refers_to_rows(call, self.host.txn());
                     if list.iter().all(is_constant)
-                        && list.iter().all(|call| is_reducible(calls, call) && calls.site(call).is_some())
+                        && list.iter().all(|call| is_reducible(calls, call))
+                        && list.iter().any(|call| calls.site(call).is_some())
                     {
                         self.replace_functions(&mut it, list, alias.as_ref(), *span).await?;
                     }
                 }
-                Part::From(From::Subquery { query, lateral: false, .. }) if is_worth_replacing(calls, query) => {
+                Part::From(From::Subquery { query, lateral: false, .. })
+                    if is_worth_replacing(calls, query) && !may_be_filtered(calls, query) =>
+                {
                     self.replace_query(&mut it, query).await?;
                 }
                 Part::Query(query) if is_cte(query) => continue,
@@ -141,20 +145,39 @@ impl Machine<'_> {
         span: Span,
     ) -> Result<()> {
         let (calls, catalog, draft) = (it.draft.calls, self.catalog(), &mut it.draft);
-        let (mut columns, mut results) = (Vec::new(), Vec::new());
-        for (expr, site) in list.iter().filter_map(|expr| Some((expr, calls.site(expr)?))).collect::<Vec<_>>() {
-            results.push((site, self.call_site(draft, expr, site).await?));
-            columns.extend(site.columns(alias.filter(|_| list.len() == 1)));
+        let Some(first) = list.iter().find_map(|expr| calls.site(expr)) else { return Ok(()) };
+        // The rows of each function, as whole values and by columns.
+        let (mut columns, mut whole, mut results) = (Vec::new(), Vec::new(), Vec::new());
+        for expr in list {
+            let Some(site) = calls.site(expr) else {
+                self.reduce(draft, expr).await?;
+                let definitions =
+                    calls.statement().after(expr.span.end, "as").and_then(|at| calls.statement().inside(at));
+                let call =
+                    draft.sql(Span::new(expr.span.start, definitions.map_or(expr.span.end, |list| list.end + 1)));
+                let table = self.run(&draft.arguments.with(format!("SELECT * FROM ROWS FROM ({call})")), 0).await?;
+                results.push((table.columns.len(), table.rows));
+                columns.extend(table.columns);
+                continue;
+            };
+            draft.sets.clear();
+            let (table, own) =
+                (self.call_site(draft, expr, site).await?, site.columns(alias.filter(|_| list.len() == 1)));
+            let split = |value: Value| if site.binding.result.fields.is_some() { value.fields() } else { vec![value] };
+            results.push((
+                own.len(),
+                table.values().map(|value| split(value).into_iter().map(|it| it.text).collect()).collect(),
+            ));
+            columns.extend(own);
+            whole = table.rows;
         }
-        let (numbers, Some((first, result))) = (ordinality(&calls.statement(), span), results.first()) else {
-            return Ok(());
-        };
+        let numbers = ordinality(&calls.statement(), span);
         columns.extend(numbers.clone());
         let name = apply_alias(&mut columns, alias, first);
         it.replaced.push(span);
         if list.len() == 1 && first.binding.result.fields.is_some() && !first.binding.result.is_anonymous() {
             // A reference to the whole row keeps its type this way.
-            let rows = draft.arguments.array(result.rows.iter().map(|row| row.first()?.as_deref()));
+            let rows = draft.arguments.array(whole.iter().map(|row| row.first()?.as_deref()));
             let row_type = type_sql(catalog.base_type(first.binding.result.oid), &catalog)?;
             let names: Vec<_> = columns.iter().map(|column| quote::name(&column.name)).collect();
             let numbers = if numbers.is_some() { "WITH ORDINALITY" } else { "" };
@@ -165,15 +188,11 @@ impl Machine<'_> {
             return Ok(());
         }
         let mut table = Table::new(columns, self.txn());
-        for at in 0..results.iter().map(|(_, result)| result.rows.len()).max().unwrap_or(0) {
-            let parts = results.iter().flat_map(|(site, result)| {
-                let text = result.rows.get(at).and_then(|row| row.first().cloned().flatten());
-                let value = Value { data_type: site.binding.result.clone(), text };
-                if value.data_type.fields.is_some() { value.fields() } else { vec![value] }
-            });
-            table.push(
-                parts.map(|value| value.text).chain(numbers.iter().map(|_| Some((at + 1).to_string()))).collect(),
-            )?;
+        for at in 0..results.iter().map(|(_, rows)| rows.len()).max().unwrap_or(0) {
+            let parts = results
+                .iter()
+                .flat_map(|(width, rows)| (0..*width).map(move |column| rows.get(at)?.get(column)?.clone()));
+            table.push(parts.chain(numbers.iter().map(|_| Some((at + 1).to_string()))).collect())?;
         }
         let sql = draft.arguments.table(&table, &catalog)?;
         draft.edits.replace(span, format!("({sql}) AS {name}"));
@@ -221,8 +240,18 @@ fn is_recursive(calls: &Calls) -> bool {
 /// Replacing a query cuts it off from the conditions around it, so it is done only where nothing else is exact.
 fn is_worth_replacing(calls: &Calls, query: &Query) -> bool {
     let is_one_row = query.select().is_some_and(|select| select.from.is_empty());
-    !is_recursive(calls)
-        && calls.within(query.span).iter().any(|site| !site.is_repeatable || is_one_row || query.change().is_some())
+    let may_be_cut_short = calls.tree.limit.is_set() && !(is_one_row && calls.tree.select().is_some());
+    let needs_every_call = |site: &Site| (!site.is_repeatable || is_one_row) && !may_be_cut_short;
+    !is_recursive(calls) && calls.within(query.span).iter().any(|it| query.change().is_some() || needs_every_call(it))
+}
+
+/// Whether Postgres may apply the statement's conditions inside this subquery, and so make fewer calls.
+fn may_be_filtered(calls: &Calls, query: &Query) -> bool {
+    let has_no_conditions = calls
+        .tree
+        .select()
+        .is_some_and(|select| select.filter.is_none() && !select.from.iter().any(|from| matches!(from, From::Join(_))));
+    !has_no_conditions && !query.limit.is_set() && query.select().is_none_or(|select| !select.from.is_empty())
 }
 
 /// Whether the expression can be computed apart from the statement's `WITH`.

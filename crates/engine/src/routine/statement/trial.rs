@@ -8,7 +8,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value as Json, json};
 
-use super::calls::{Calls, Site, apply_alias, ordinality, varies};
+use super::calls::{Calls, Site, apply_alias, functions, ordinality, varies};
 use super::expression::{Draft, cast_argument};
 use super::items::sees_own_rows;
 use crate::budget::Budget;
@@ -100,6 +100,15 @@ impl Machine<'_> {
             });
         if has_effects && may_stop_early {
             return Err(unsupported(calls, "under a LIMIT or an EXISTS, where it would run for too many rows"));
+        }
+        let mut sets = calls.sites.iter().filter(|site| site.definition().returns_set && !site.is_repeatable);
+        let mut seen = HashSet::default();
+        if !sets.all(|site| seen.insert(calls.statement().slice(site.span.range()))) {
+            return Err(unsupported(calls, "twice for the same set"));
+        }
+        let lasts = |expr| functions(expr, txn).iter().any(|it| it.effects.session_lock || it.effects.hidden_state);
+        if calls.root().exprs().any(|expr| calls.site(expr).is_none() && lasts(expr)) {
+            return Err(unsupported(calls, "beside a function whose effect no rollback undoes"));
         }
         let mut arguments = calls.root().exprs().filter(|expr| calls.site(expr).is_some()).flat_map(|call| &call.args);
         if arguments.any(|argument| argument.any(&|part| calls.site(part).is_none() && varies(part, txn))) {

@@ -1,14 +1,16 @@
 //! One call of a routine: its parameters, its `SET` clauses, and the role that it runs as.
 
+mod printing;
+
 use futures_util::future::BoxFuture;
 
-use super::binding::{Binding, is_pseudo};
-use super::bound_sql::type_sql;
-use super::definition::{Definition, RoutineKind};
-use super::machine::Machine;
-use super::value::{DataType, Field, Table, Value};
-use super::variables::Variables;
-use super::{Arguments, BoundSql};
+use crate::routine::binding::{Binding, is_pseudo};
+use crate::routine::bound_sql::type_sql;
+use crate::routine::definition::{Definition, RoutineKind};
+use crate::routine::machine::Machine;
+use crate::routine::value::{DataType, Field, Table, Value};
+use crate::routine::variables::Variables;
+use crate::routine::{Arguments, BoundSql};
 use shardwire_base::error::{Error, Result};
 use shardwire_cluster::connection::Request;
 use shardwire_txn::settings::ROLE;
@@ -85,9 +87,7 @@ impl Machine<'_> {
         let is_readable = matches!(definition.language.as_str(), "sql" | "plpgsql");
         let has_record = inputs.iter().any(|value| value.data_type.is_anonymous())
             || (binding.result.is_anonymous() && definition.outputs().count() < 2);
-        if is_readable
-            && (definition.kind != RoutineKind::Function || has_record || !catalog.has_key_argument(definition.oid))
-        {
+        if is_readable && (definition.kind != RoutineKind::Function || has_record || !self.is_keyed(definition)) {
             return Ok(None);
         }
         let (mut arguments, mut list) = (Arguments::default(), Vec::new());
@@ -119,12 +119,18 @@ impl Machine<'_> {
         rows.into_iter().try_for_each(|row| result.push(row)).map(|()| Some(result))
     }
 
+    fn is_keyed(&mut self, definition: &Definition) -> bool {
+        let (catalog, key) = (self.catalog(), definition.oid.into());
+        let known = self.cache().keyed.get(key);
+        known.unwrap_or_else(|| self.cache().keyed.keep(key, catalog.key_argument(definition.oid).is_some()))
+    }
+
     /// Runs a routine's body under its own settings, and as `role` unless it has a definer.
     pub async fn enter(
         &mut self,
         definition: &Definition,
         role: Option<&str>,
-        variables: Variables,
+        mut variables: Variables,
         result: &DataType,
     ) -> Result<Table> {
         self.check_depth()?;
@@ -139,6 +145,9 @@ impl Machine<'_> {
         let mut settings: Vec<_> =
             definition.settings.iter().filter(|(name, _)| name != "statement_timeout").cloned().collect();
         settings.extend(definition.definer.as_deref().or(role).map(|role| (ROLE.to_owned(), role.to_owned())));
+        if !settings.is_empty() {
+            Box::pin(self.reprint_arguments(&mut variables, &settings)).await?;
+        }
         let saved = self.txn().enter_settings(&settings)?;
         let had_definer = self.host.state().has_definer;
         self.host.state().has_definer |= definition.definer.is_some();
@@ -154,6 +163,10 @@ impl Machine<'_> {
         self.loops.truncate(loops);
         (self.may_commit, self.host.state().has_definer) = (may_commit, had_definer);
         self.txn().leave_settings(saved, outcome.is_ok());
-        outcome
+        let mut table = outcome?;
+        if !settings.is_empty() {
+            Box::pin(self.reprint_result(&mut table, &settings)).await?;
+        }
+        Ok(table)
     }
 }
