@@ -19,9 +19,13 @@ BEGIN
             'conparentid', coalesce((SELECT tgconstraint FROM pg_trigger WHERE oid = t.tgparentid), 0),
             'conislocal', tgparentid = 0))
         FROM pg_trigger t
-        JOIN pg_depend own ON (own.classid, own.objid, own.refclassid) = (t.tableoid, t.oid, 'pg_class'::regclass)
+        -- A partition's copy of a trigger has no dependencies of its own.
+        CROSS JOIN LATERAL (SELECT coalesce((
+            SELECT r.oid FROM pg_partition_ancestors(t.tgrelid)
+            JOIN pg_trigger r ON r.tgrelid = relid AND r.tgname = t.tgname AND r.tgparentid = 0), t.oid)) AS copied (original)
+        JOIN pg_depend own ON (own.classid, own.objid, own.refclassid) = (t.tableoid, original, 'pg_class'::regclass)
         JOIN pg_index ON indexrelid = own.refobjid
-        JOIN pg_depend parent ON (parent.classid, parent.objid, parent.refobjid) = (t.tableoid, t.oid, indrelid)
+        JOIN pg_depend parent ON (parent.classid, parent.objid, parent.refobjid) = (t.tableoid, original, indrelid)
          AND parent.refobjsubid = 0 AND parent.deptype = 'n',
         LATERAL (SELECT convert_from(btrim(tgargs, '\x00'), 'UTF8')::jsonb) AS argument (options),
         LATERAL (SELECT jsonb_object_agg(key, ARRAY(SELECT to_regoperator(name)::oid FROM jsonb_array_elements_text(value) name))
