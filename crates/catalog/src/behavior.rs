@@ -50,6 +50,12 @@ pub struct Effects {
     pub notifies: bool,
     /// It may write a table with a key that the router enforces across shards.
     pub changes_keys: bool,
+    /// It may fire a trigger that the router runs.
+    pub fires_in_router: bool,
+    /// It may fire a trigger of a reference table that reads the time, which the router then gives to every shard.
+    pub shares_clock: bool,
+    /// It may meet a policy whose look-ups the router runs.
+    pub stages_policies: bool,
     pub exports_snapshot: bool,
     /// It may call `nextval` or `setval`.
     pub advances_sequence: bool,
@@ -124,22 +130,48 @@ impl Effects {
         self.temporary |= other.temporary;
         self.notifies |= other.notifies;
         self.changes_keys |= other.changes_keys;
+        self.fires_in_router |= other.fires_in_router;
+        self.shares_clock |= other.shares_clock;
+        self.stages_policies |= other.stages_policies;
         self.exports_snapshot |= other.exports_snapshot;
         self.advances_sequence |= other.advances_sequence;
         self.reads_currval |= other.reads_currval;
         self.hidden_state |= other.hidden_state;
     }
 
+    pub fn changes_settings(&self) -> bool {
+        self.unknown_settings || !self.settings.is_empty()
+    }
+
+    /// Whether the router has work to do around the statement, for a trigger.
+    pub fn needs_router(&self) -> bool {
+        self.fires_in_router || self.shares_clock
+    }
+
     /// Drops the effects that matter only for where a statement runs, or for how its transaction commits.
     pub fn left_on_connection(self) -> Self {
-        Self { transaction_lock: false, temporary: false, notifies: false, changes_keys: false, ..self }
+        Self {
+            transaction_lock: false,
+            temporary: false,
+            notifies: false,
+            changes_keys: false,
+            fires_in_router: false,
+            shares_clock: false,
+            ..self
+        }
     }
 
     /// Ignores `nextval`, `currval` and reads of settings, since any pooled connection can be made ready for those.
     pub fn is_empty(&self) -> bool {
         let (sequences, settings_read) = (Vec::new(), Vec::new());
-        Self { advances_sequence: false, sequences, reads_currval: false, settings_read, ..self.clone() }
-            == Self::default()
+        Self {
+            advances_sequence: false,
+            sequences,
+            reads_currval: false,
+            settings_read,
+            stages_policies: false,
+            ..self.clone()
+        } == Self::default()
     }
 }
 

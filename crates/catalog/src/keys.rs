@@ -164,7 +164,7 @@ impl Catalog {
     }
 
     /// Whether it is a partitioned table or a partition.
-    pub(crate) fn has_partitioning(&self, table: &Relation) -> bool {
+    pub fn has_partitioning(&self, table: &Relation) -> bool {
         let mut parents = table.parents.iter().filter_map(|&oid| self.relation_by_oid(oid));
         self.is_partitioned(table) || parents.any(|parent| self.is_partitioned(parent))
     }

@@ -5,15 +5,16 @@
 //!
 //! A copy shares its objects with the original, so the next catalog is a copy to which only the changes are applied.
 
+mod adapt;
 mod behavior;
 mod build;
 mod changes;
 mod code;
 mod function;
 mod keys;
+mod materialized;
 mod moves;
 mod names;
-mod notifications;
 mod oids;
 pub mod phrases;
 mod policy;
@@ -24,6 +25,7 @@ mod rows;
 pub mod sequences;
 mod shared_map;
 pub mod testing;
+mod triggers;
 mod types;
 mod unique;
 mod uses;
@@ -32,15 +34,17 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use foldhash::HashMap;
 
+pub use adapt::{Adaptation, Lookup, PolicyPlan, StagedPolicy};
 pub use behavior::{ANY_SEQUENCE, Behavior, Effects, Reach, Tables};
 pub use changes::Changes;
 pub use code::{CodeBody, EffectSummary, depends_on_server, names_in};
 pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use keys::{CrossShardKey, KeyKind};
-pub use notifications::NewBody;
 pub use oids::OidMap;
 pub use policy::{Policy, PolicyCommand, PolicyCondition, PolicySetting};
 pub use relation::{Generated, Relation, RelationKind, Sequence, TableColumn, WriteCommand};
+pub use rows::TriggerRow as Trigger;
+pub use triggers::Timing;
 pub use types::{Collation, Type, TypeKind};
 
 use names::Names;

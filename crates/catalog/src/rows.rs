@@ -158,6 +158,12 @@ pub struct TriggerRow {
     pub flags: i16,
     /// The names in its `REFERENCING` clause.
     pub transition_tables: [Option<String>; 2],
+    pub arguments: Vec<String>,
+    /// Those of `UPDATE OF`.
+    pub columns: Vec<ColumnNumber>,
+    pub enabled: char,
+    pub has_condition: bool,
+    pub is_deferrable: bool,
     pub function: Oid,
     pub uses: Uses,
 }
@@ -176,6 +182,9 @@ pub struct KeyTriggerRow {
 pub struct PolicyRow {
     pub relation: Oid,
     pub name: String,
+    pub command: char,
+    /// `USING` and `WITH CHECK` as SQL, if they may use a table.
+    pub expressions: [Option<String>; 2],
     pub uses: Uses,
 }
 
@@ -231,7 +240,11 @@ pub struct FunctionRow {
     pub argument_names: Option<Vec<String>>,
     pub argument_modes: Option<Vec<char>>,
     pub language: String,
+    /// As its user wrote it.
     pub source: Option<String>,
+    /// What the shards have instead, if the router has changed it.
+    #[serde(skip)]
+    pub stored_source: Option<String>,
     pub library: Option<String>,
     pub uses: Uses,
     /// An aggregate's transition and final functions.
@@ -310,6 +323,9 @@ impl CatalogRows {
             }
         }
         for function in self.functions.iter_mut().filter(|row| matches!(row.language.as_str(), "sql" | "plpgsql")) {
+            if let Some(written) = function.source.as_deref().and_then(crate::adapt::as_written) {
+                function.stored_source = function.source.replace(written);
+            }
             function.body = Some(Box::new(CodeBody::of_text(function.source.as_deref().unwrap_or_default())));
         }
         self

@@ -11,12 +11,14 @@ pub mod look_up;
 pub mod plan_cache;
 pub mod planner_thread;
 pub mod planning;
+pub mod policies;
 pub mod read;
 pub mod routine;
 pub mod row_store;
 pub mod rows;
 mod shard_rows;
 mod start;
+pub mod triggers;
 mod write;
 
 pub use self::start::start;

@@ -27,6 +27,7 @@ mod splice;
 #[cfg(test)]
 mod tests;
 mod transport;
+pub mod triggers;
 mod unreadable;
 mod upsert;
 mod value;

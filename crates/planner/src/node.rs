@@ -6,6 +6,7 @@ use super::copy::{self, CopyIn, CopyOut};
 use super::ddl::{self, Ddl};
 use super::explain::Explain;
 use super::read::Observations;
+use super::triggers::Proposal;
 use super::write::{self, Write};
 use super::{Arguments, Context, ExplainOptions, Outline, Probes, Read};
 use shardwire_base::error::Result;
@@ -51,6 +52,12 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
             copy::Planned::Out(unload) => Node::CopyOut(unload),
         },
         None if ddl::claims(statement, context) => Node::Ddl(ddl::plan(statement, context)?),
+        // The session runs the view's triggers, and the shards nothing.
+        None if statement.is_any(0, "insert update delete with")
+            && Proposal::of(statement, context).is_some_and(|proposal| proposal.is_instead()) =>
+        {
+            Node::Read(Arc::new(Read::plan("SELECT", context, probes)?))
+        }
         None => plan_query(statement, context, probes)?,
     };
     Ok(Plan { root, is_perishable: probes.is_perishable })

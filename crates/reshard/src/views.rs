@@ -1,4 +1,8 @@
-//! Materialized views, whose rows can be neither copied nor followed, only computed again on the new home shard.
+//! Materialized views, whose changes cannot be followed. The new home shard computes their rows again, or is given them
+//! if they come from sharded tables.
+
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
 use super::ReshardPlan;
 use super::feed::Feeds;
@@ -48,10 +52,17 @@ async fn version(plan: &ReshardPlan) -> Result<String> {
 }
 
 async fn refresh(plan: &ReshardPlan) -> Result<()> {
-    let populated = "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND relispopulated ORDER BY oid";
+    let populated =
+        "SELECT oid::regclass::text AS name, oid FROM pg_class WHERE relkind = 'm' AND relispopulated ORDER BY oid";
     let rows = plan.from.home()?.control().await?.query_typed(populated, &[]).await?;
-    let mut views = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
-    let (home, mut failure) = (writer(plan.to.home()?).await?, None);
+    let (home, mut views, mut failure) = (writer(plan.to.home()?).await?, Vec::<&str>::new(), None);
+    for row in &rows {
+        let view = plan.catalog.relation_by_oid(row.try_get(1)?);
+        match view.filter(|view| plan.to.shards.len() > 1 && plan.catalog.is_filled_by_router(view)) {
+            Some(view) => copy(plan, &view.sql(), &home).await?,
+            None => views.push(row.try_get(0)?),
+        }
+    }
     home.batch_execute(SETTINGS).await?;
     // A view that reads another fails until that one is populated, so failures are retried while any view succeeds.
     while !views.is_empty() {
@@ -68,4 +79,24 @@ async fn refresh(plan: &ReshardPlan) -> Result<()> {
         views = waiting;
     }
     Ok(())
+}
+
+async fn copy(plan: &ReshardPlan, view: &str, home: &Client) -> Result<()> {
+    let (source, secret) = (plan.from.home()?.session().await?, plan.to.secret.expose());
+    source
+        .batch_execute(&format!("BEGIN; DECLARE rows CURSOR FOR SELECT shardwire.portable_text(v.*) FROM {view} v"))
+        .await?;
+    home.batch_execute("BEGIN").await?;
+    for number in 0_i32.. {
+        let rows = source.query_typed("FETCH 2000 FROM rows", &[]).await?;
+        let rows = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
+        if rows.is_empty() {
+            break;
+        }
+        let stage = "SELECT shardwire.stage_view_rows($1, $2, array_to_json($3))";
+        home.query_typed(stage, &[(&secret, Type::TEXT), (&number, Type::INT4), (&rows, Type::TEXT_ARRAY)]).await?;
+    }
+    home.query_typed("SELECT shardwire.refresh_view($1, $2, false)", &[(&secret, Type::TEXT), (&view, Type::TEXT)])
+        .await?;
+    Ok(home.batch_execute("COMMIT").await?)
 }

@@ -85,7 +85,7 @@ async fn commit_with_listens(txn: &mut Transaction, subscriber: &mut Subscriber)
             Deferred::Listen(channel) => _ = after.insert(channel.clone()),
             Deferred::Unlisten(Some(channel)) => _ = after.remove(channel),
             Deferred::Unlisten(None) => after.clear(),
-            Deferred::Notify(_) | Deferred::Reconnect | Deferred::CheckKeys(_) => {}
+            Deferred::Notify(_) | Deferred::Reconnect | Deferred::CheckKeys(_) | Deferred::FireTriggers => {}
         }
     }
     let mut listening = Ok(());

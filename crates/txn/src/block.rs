@@ -29,6 +29,8 @@ pub enum Deferred {
     Reconnect,
     /// This shard's outbox may hold checks of keys across shards, which must pass before the commit.
     CheckKeys(ShardId),
+    /// The shards may have deferred triggers that the router runs.
+    FireTriggers,
 }
 
 #[derive(Default)]

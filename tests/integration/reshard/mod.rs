@@ -11,6 +11,7 @@ mod keys;
 mod refusals;
 #[cfg(feature = "fail-points")]
 mod settings;
+mod triggers;
 mod under_load;
 
 use crate::support::{Cluster, Config, Finished, Postgres, Sql, program};

@@ -23,9 +23,10 @@ async fn all_obstacles_are_named_with_their_fixes() {
     let schema = "CREATE UNLOGGED TABLE cache (n int); SELECT lo_create(0);
                   CREATE TABLE users (shard_key varchar, email text UNIQUE);
                   CREATE FUNCTION headcount() RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM users';
-                  CREATE FUNCTION cap() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN ASSERT headcount() < 9; RETURN NEW; END';
+                  CREATE FUNCTION cap() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN ASSERT headcount() < pg_trigger_depth(); RETURN NEW; END';
                   CREATE TRIGGER capped AFTER INSERT ON users FOR EACH ROW EXECUTE FUNCTION cap();
-                  ALTER TABLE users ENABLE ROW LEVEL SECURITY; CREATE POLICY few ON users USING (headcount() < 9)";
+                  CREATE FUNCTION above(text) RETURNS bool LANGUAGE sql AS 'SELECT max(email) > $1 FROM users';
+                  ALTER TABLE users ENABLE ROW LEVEL SECURITY; CREATE POLICY few ON users USING (above(email))";
     old.on_each(schema).await;
     new.connect(1).await.run("CREATE TABLE precious AS SELECT 1").await;
     let config = Config::new(&old);

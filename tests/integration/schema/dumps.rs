@@ -16,12 +16,18 @@ const SCHEMA: &str = "
     CREATE FUNCTION log_job() RETURNS trigger LANGUAGE plpgsql AS $$
         BEGIN INSERT INTO events VALUES (1, NEW.shard_key); NOTIFY jobs, 'new'; PERFORM pg_notify('a', 'b'); RETURN NEW; END $$;
     CREATE TRIGGER log_job AFTER INSERT ON jobs FOR EACH ROW EXECUTE FUNCTION log_job();
+    CREATE FUNCTION count_notes() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN INSERT INTO settings (value) SELECT count(*) FROM notes; RETURN NULL; END $$;
+    CREATE TRIGGER count_notes AFTER DELETE ON notes EXECUTE FUNCTION count_notes();
+    ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
+    CREATE POLICY known ON notes USING (setting IN (SELECT id FROM settings WHERE value <> ''));
     COMMENT ON TABLE jobs IS 'work to do';
     INSERT INTO plans (label) VALUES ('free');
     INSERT INTO settings (value) VALUES (E'tab\\tand\\nline'), (NULL);
     INSERT INTO notes SELECT 'key' || n, n, 1, nullif(n - 1, 0) FROM generate_series(1, 9) n;
     CREATE MATERIALIZED VIEW setting_count AS SELECT count(*) FROM settings;
-    INSERT INTO jobs (shard_key, plan, mood) SELECT 'key' || n % 7, 1, 'busy' FROM generate_series(1, 40) n";
+    INSERT INTO jobs (shard_key, plan, mood) SELECT 'key' || n % 7, 1, 'busy' FROM generate_series(1, 40) n;
+    CREATE MATERIALIZED VIEW job_count AS SELECT count(*) FROM jobs";
 
 async fn run(name: &str, arguments: &[&str], input: &str) -> String {
     let piped = std::process::Stdio::piped;

@@ -6,6 +6,7 @@ mod foreign_keys;
 mod incremental;
 mod procedures;
 mod refusals;
+mod routed_triggers;
 mod sequences;
 mod triggers;
 

@@ -55,7 +55,6 @@ async fn changes_that_would_strand_rows_are_refused() {
         ("ALTER TABLE plans DROP CONSTRAINT plans_pkey, ADD COLUMN made timestamptz DEFAULT now()", "would differ"),
         ("ALTER TABLE plans DROP CONSTRAINT plans_pkey, ADD COLUMN number serial PRIMARY KEY", "would differ"),
         ("ALTER TABLE plans ALTER label TYPE text USING random()::text", "other values"),
-        ("CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM jobs", "one shard's part"),
         ("DROP SCHEMA shardwire CASCADE", "router's own tables"),
         ("CREATE DATABASE another", "CREATE DATABASE"),
         ("ALTER DATABASE template1 SET work_mem = '1MB'", "another database"),

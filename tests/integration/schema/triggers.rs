@@ -8,57 +8,55 @@ fn trigger(table: &str, body: &str) -> String {
     )
 }
 
+const IS_ROUTED: &str = "SELECT prosrc ~ 'shardwire.(note_firing|trigger_result)' FROM pg_proc WHERE proname = 'react'";
+
+async fn assert_routed(setup: &Setup, triggers: impl IntoIterator<Item = String>) {
+    let shard = setup.cluster.connect(1).await;
+    for sql in triggers {
+        setup.client.run(&format!("DROP FUNCTION IF EXISTS react CASCADE; {sql}")).await;
+        assert_eq!(shard.value(IS_ROUTED).await, "t", "{sql}");
+    }
+}
+
 const LOG: &str = "CREATE TABLE log (id int, shard_key varchar); CREATE TABLE seats (org_id bigint, n int);
     CREATE FUNCTION note(number int, key varchar) RETURNS void LANGUAGE sql AS 'INSERT INTO log VALUES (number, key)'";
 
 #[tokio::test]
-async fn triggers_that_would_misplace_rows_are_refused() {
+async fn triggers_that_would_misplace_rows_run_in_the_router() {
     let setup = Setup::new().await;
     setup.client.run(LOG).await;
     let doubling: String = (0..40).map(|n| format!(", a{} AS (SELECT * FROM a{n} p, a{n} q)", n + 1)).collect();
     let cases = [
-        (trigger("jobs", "NEW.shard_key := lower(NEW.shard_key)"), "may change the shard key"),
-        (trigger("jobs", "SELECT 'other' INTO NEW.shard_key"), "may change the shard key"),
-        (trigger("jobs", "NEW := jsonb_populate_record(NEW, '{}')"), "may change the shard key"),
-        (trigger("jobs", "INSERT INTO log VALUES (1, NEW.note)"), "another shard"),
-        (trigger("jobs", "PERFORM note(1, NEW.note)"), "another shard"),
-        (trigger("jobs", "UPDATE log SET shard_key = 'other'"), "another shard"),
-        (trigger("jobs", "UPDATE log SET id = id + 1 WHERE shard_key = 'total'"), "another shard"),
-        (trigger("jobs", "DELETE FROM log l WHERE id = 1 AND l.shard_key = NEW.note"), "another shard"),
-        (trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM (SELECT 'z' AS shard_key) s"), "another shard"),
-        (trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM plans"), "another shard"),
-        (
+        trigger("jobs", "NEW.shard_key := lower(NEW.shard_key)"),
+        trigger("jobs", "SELECT 'other' INTO NEW.shard_key"),
+        trigger("jobs", "NEW := jsonb_populate_record(NEW, '{}')"),
+        trigger("jobs", "INSERT INTO log VALUES (1, NEW.note)"),
+        trigger("jobs", "PERFORM note(1, NEW.note)"),
+        trigger("jobs", "UPDATE log SET shard_key = 'other'"),
+        trigger("jobs", "UPDATE log SET id = id + 1 WHERE shard_key = 'total'"),
+        trigger("jobs", "DELETE FROM log l WHERE id = 1 AND l.shard_key = NEW.note"),
+        trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM (SELECT 'z' AS shard_key) s"),
+        trigger("jobs", "INSERT INTO log SELECT 1, shard_key FROM plans"),
             trigger("jobs", "INSERT INTO log VALUES (1, CASE WHEN true THEN NEW.shard_key ELSE 'z' END)"),
-            "another shard",
-        ),
-        (
             trigger("jobs", "NEW := NULL; INSERT INTO log VALUES (1, NEW.shard_key)").replace("BEFORE", "AFTER"),
-            "another shard",
-        ),
-        (
             trigger("jobs", "DECLARE r record; BEGIN FOR r IN EXECUTE 'SELECT 1 FROM jobs' LOOP RAISE 'taken'; END LOOP; END"),
-            "cannot follow",
-        ),
-        (
             trigger(
                 "jobs",
                 "DECLARE k varchar; BEGIN UPDATE jobs SET note = 'z' WHERE shard_key = NEW.shard_key AND note = NEW.shard_key
                  RETURNING note INTO k; INSERT INTO log VALUES (1, k); END",
             ),
-            "another shard",
-        ),
-        (trigger("jobs", "INSERT INTO log VALUES (1, NEW.shard_key)").replace("BEFORE INSERT", "AFTER DELETE"), "NULL key"),
-        (trigger("jobs", &format!("PERFORM FROM (WITH a0 AS (TABLE log){doubling} TABLE a40) s")), "another shard"),
-        (trigger("jobs", "UPDATE seats SET n = n + 1 WHERE org_id = NEW.id + 1"), "another colo"),
-        (trigger("jobs", "UPDATE plans SET label = 'used'"), "reference table"),
-        (trigger("jobs", "INSERT INTO settings VALUES (NEW.id)"), "unsharded table"),
-        (trigger("jobs", "PERFORM FROM plans, settings"), "unsharded table"),
-        (trigger("jobs", "EXECUTE NEW.note"), "dynamic SQL"),
-        (trigger("settings", "INSERT INTO log VALUES (1, NEW.value)"), "uses a sharded table"),
-        (trigger("plans", "INSERT INTO log VALUES (1, NEW.label)"), "another shard"),
-        (trigger("plans", "NEW.label := now()"), "would differ"),
+        trigger("jobs", "INSERT INTO log VALUES (1, NEW.shard_key)").replace("BEFORE INSERT", "AFTER DELETE"),
+        trigger("jobs", &format!("PERFORM FROM (WITH a0 AS (TABLE log){doubling} TABLE a40) s")),
+        trigger("jobs", "UPDATE seats SET n = n + 1 WHERE org_id = NEW.id + 1"),
+        trigger("jobs", "UPDATE plans SET label = 'used'"),
+        trigger("jobs", "INSERT INTO settings VALUES (NEW.id)"),
+        trigger("jobs", "PERFORM FROM plans, settings"),
+        trigger("jobs", "EXECUTE NEW.note"),
+        trigger("settings", "INSERT INTO log VALUES (1, NEW.value)"),
+        trigger("plans", "INSERT INTO log VALUES (1, NEW.label)"),
+        trigger("plans", "NEW.label := clock_timestamp()"),
     ];
-    setup.refuses(&cases.iter().map(|(sql, words)| (sql.as_str(), *words)).collect::<Vec<_>>()).await;
+    assert_routed(&setup, cases).await;
 }
 
 #[tokio::test]
@@ -75,6 +73,7 @@ async fn triggers_that_keep_to_their_key_work() {
     for (body, id) in bodies.iter().zip(2..) {
         setup.client.run(&trigger("jobs", &format!("NEW.note := now(); {body}"))).await;
         setup.for_each_key(&format!("INSERT INTO jobs VALUES ('KEY', {id})")).await;
+        assert_eq!(setup.cluster.connect(1).await.value(IS_ROUTED).await, "f", "{body}");
     }
     assert_eq!(setup.for_each_key("SELECT count(*) FROM log WHERE shard_key = 'KEY'").await, ["4", "4", "4"]);
 }
@@ -97,7 +96,7 @@ fn statement_trigger(body: &str) -> String {
 }
 
 #[tokio::test]
-async fn triggers_that_would_miss_rows_of_other_shards_are_refused() {
+async fn triggers_that_would_miss_rows_of_other_shards_run_in_the_router() {
     let setup = Setup::new().await;
     setup.client.run(&format!("{LOG}; {HELPERS}")).await;
     let by_k = "DELETE FROM log WHERE shard_key = k";
@@ -153,16 +152,21 @@ async fn triggers_that_would_miss_rows_of_other_shards_are_refused() {
         "INSERT INTO log SELECT id, shard_key FROM added; IF NOT FOUND THEN RAISE 'none'; END IF",
     ];
     let untied = rows.iter().map(|body| trigger("jobs", body)).chain(statements.map(statement_trigger));
-    let mut cases: Vec<_> = untied.map(|sql| (sql, "another shard")).collect();
-    cases.extend([
-        (trigger("jobs", "PERFORM compiled()"), "function \"compiled\""),
-        (trigger("jobs", "TRUNCATE log"), "cannot follow"),
-        (trigger("jobs", "EXECUTE 'DELETE FROM log'"), "cannot follow"),
-        (trigger("jobs", "DECLARE r ALIAS FOR NEW; BEGIN r.shard_key := 'z'; END"), "may change the shard key"),
-        (trigger("jobs", "CALL swap(NEW.shard_key)"), "may change the shard key"),
-        (trigger("jobs", "RETURN ROW('z', 1, '')::jobs"), "may change the shard key"),
+    let others = [
+        trigger("jobs", "PERFORM compiled()"),
+        trigger("jobs", "TRUNCATE log"),
+        trigger("jobs", "EXECUTE 'DELETE FROM log'"),
+        trigger("jobs", "DECLARE r ALIAS FOR NEW; BEGIN r.shard_key := 'z'; END"),
+        trigger("jobs", "CALL swap(NEW.shard_key)"),
+        trigger("jobs", "RETURN ROW('z', 1, '')::jobs"),
+        trigger("plans", "DELETE FROM log; IF FOUND THEN NEW.label := 'used'; END IF"),
+        statement_trigger("RAISE NOTICE 'once'"),
+    ];
+    assert_routed(&setup, untied.chain(others)).await;
+    let cases = [
         (trigger("jobs", "NULL").replace("EXECUTE", "WHEN (logged('z') > 0) EXECUTE"), "only one shard's rows"),
-        (trigger("plans", "DELETE FROM log; IF FOUND THEN NEW.label := 'used'; END IF"), "another shard"),
+        (trigger("jobs", "DELETE FROM log;\n ASSERT pg_trigger_depth() = 1"), "(function \"react\", line 2)"),
+        (trigger("jobs", "CREATE TABLE more ()"), "changes the schema"),
         (
             "CREATE FUNCTION seen() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM note(1, 'ddl'); END $$;
              CREATE EVENT TRIGGER seen ON sql_drop EXECUTE FUNCTION seen()"
@@ -170,7 +174,7 @@ async fn triggers_that_would_miss_rows_of_other_shards_are_refused() {
             "event trigger",
         ),
         ("ALTER TABLE jobs ADD CHECK (logged(note) < 9)".into(), "only one shard's rows"),
-    ]);
+    ];
     setup.refuses(&cases.iter().map(|(sql, words)| (sql.as_str(), *words)).collect::<Vec<_>>()).await;
 }
 
@@ -209,11 +213,14 @@ async fn a_key_is_followed_through_joins_variables_and_calls() {
          UPDATE log SET id = n FROM (SELECT shard_key AS k, count(*) AS n FROM added GROUP BY 1) a WHERE shard_key = k",
     ];
     let triggers = rows.iter().map(|body| trigger("jobs", body)).chain(statements.map(statement_trigger));
+    let shard = setup.cluster.connect(1).await;
     for (sql, count) in triggers.zip(1..) {
         setup.client.run(&format!("DROP TRIGGER IF EXISTS react ON jobs; {sql}")).await;
         setup.for_each_key(&format!("INSERT INTO jobs VALUES ('KEY', {count} + 1)")).await;
         let logged = setup.for_each_key("SELECT count(*) FROM log WHERE shard_key = 'KEY'").await;
         assert_eq!(logged, vec![count.to_string(); 3], "{sql}");
+        // What a statement's trigger groups may have come in several batches.
+        assert_eq!(shard.value(IS_ROUTED).await == "t", sql.contains("GROUP BY"), "{sql}");
     }
     setup.client.run(&trigger("plans", "DELETE FROM log WHERE id <> NEW.id").replace("react", "purge")).await;
     setup.client.run("INSERT INTO plans VALUES (-1)").await;
@@ -240,9 +247,14 @@ async fn check_names_all_unsound_code_and_writes_that_reach_it_are_refused() {
     setup.cluster.on_each(unsound).await;
     setup.cluster.on_each(&trigger("log", "PERFORM every_job()").replace("BEFORE INSERT", "AFTER DELETE")).await;
     let output = setup.router.config().run(&["check"]).await.failure();
-    for name in
-        ["trigger \"react\"", "policy \"busy\"", "column \"n\"", "public.every_job", "turns_n_seq", "4 problems"]
-    {
+    for name in [
+        "trigger \"react\"",
+        "policy of table \"seats\"",
+        "column \"n\"",
+        "public.every_job",
+        "turns_n_seq",
+        "4 problems",
+    ] {
         assert!(output.contains(name), "{name} is not in {output}");
     }
     setup.router.restart().await;

@@ -92,7 +92,8 @@ async fn an_advisory_lock_excludes_and_is_released_whichever_statement_takes_it(
     let trigger = "CREATE FUNCTION guard() RETURNS trigger LANGUAGE plpgsql AS \
         'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NEW; END'; \
         CREATE TRIGGER guard BEFORE INSERT ON ledger FOR EACH ROW EXECUTE FUNCTION guard()";
-    assert_eq!(holder.code(trigger).await, "0A000");
+    holder.run(&format!("{trigger}; BEGIN; INSERT INTO ledger (shard_key) VALUES ('{}')", bank.accounts[2])).await;
+    assert!(!is_free("pg_try_advisory_xact_lock(1)").await);
 }
 
 #[tokio::test]
@@ -187,8 +188,12 @@ async fn a_locked_reference_row_excludes_every_key_and_can_be_updated() {
              CREATE OR REPLACE TRIGGER guard BEFORE INSERT ON ledger FOR EACH ROW EXECUTE FUNCTION guard()"
         )
     };
-    assert_eq!(holder.code(&trigger("FOR UPDATE OF p")).await, "0A000");
-    holder.run(&trigger("FOR UPDATE OF a")).await;
+    for (clause, is_locked) in [("FOR UPDATE OF p", true), ("FOR UPDATE OF a", false)] {
+        holder.run(&trigger(clause)).await;
+        holder.run(&format!("BEGIN; INSERT INTO ledger (shard_key) VALUES ('{}')", bank.accounts[2])).await;
+        assert_eq!(other.simple_query("SELECT FROM plans FOR UPDATE NOWAIT").await.is_err(), is_locked);
+        holder.run("ROLLBACK").await;
+    }
 
     let increment = "UPDATE plans SET price = price + 1 WHERE plan = 2";
     let mut writers: Vec<_> = (0..3)

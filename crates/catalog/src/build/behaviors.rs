@@ -4,12 +4,13 @@
 use foldhash::HashMap;
 
 use super::Link;
+use crate::adapt;
 use crate::changes::in_order;
 use crate::code::{DirectEffects, Node, Resolver};
 use crate::rows::{self, ForeignKeyAction};
+use crate::triggers::TriggerSite;
 use crate::uses::Uses;
 use crate::{Behavior, Catalog, Effects, Oid, RelationKind, Volatility, WriteCommand};
-use shardwire_base::error::Error;
 use shardwire_base::placement::Distribution;
 
 const NEXTVAL: Oid = 1574;
@@ -112,6 +113,8 @@ impl GraphBuilder<'_> {
         let catalog = self.resolver.0;
         for row in &rows.views {
             if catalog.relation_by_oid(row.relation).is_some_and(|own| own.kind == RelationKind::MaterializedView) {
+                // Only `REFRESH` writes it, and runs its query.
+                self.add_uses(Node::Write(row.relation, WriteCommand::Insert), &row.uses);
                 continue;
             }
             self.add_uses(Node::Open(row.relation), &row.uses);
@@ -125,7 +128,8 @@ impl GraphBuilder<'_> {
         }
         for policy in &rows.policies {
             if catalog.relation_by_oid(policy.relation).is_some_and(|table| table.has_row_security) {
-                self.add_uses(Node::Open(policy.relation), &policy.uses);
+                let needs = self.add_uses(Node::Open(policy.relation), &adapt::own_uses(catalog, policy));
+                needs.own.behavior.effects.stages_policies |= policy.is_adapted();
             }
         }
         for column in &rows.columns {
@@ -144,6 +148,11 @@ impl GraphBuilder<'_> {
                 let needs = self.add_uses(Node::Fire(trigger.relation, command), &trigger.uses);
                 resolver.call(trigger.function, needs);
                 needs.own.fires_triggers = true;
+                let (effects, site) = (&mut needs.own.behavior.effects, adapt::installed_site(resolver.0, trigger));
+                effects.fires_in_router |= site == Some(TriggerSite::Router);
+                effects.shares_clock |= site == Some(TriggerSite::EachCopy);
+                // Code that writes such a table cannot run on a shard by itself either.
+                effects.changes_keys |= site.is_some();
             }
         }
         for trigger in &rows.key_triggers {
@@ -239,12 +248,4 @@ fn describe_relation(catalog: &mut Catalog, oid: Oid) {
         let summary = catalog.graph.total(Node::Fire(oid, command));
         (on_write.behavior, on_write.has_triggers) = (summary.behavior, summary.fires_triggers);
     }
-}
-
-/// A materialized view runs its query on the home shard, where the router cannot route it.
-pub fn home_view_fault(catalog: &Catalog, oid: Oid) -> Option<Error> {
-    let relation = catalog.user.relations.by_oid(oid).filter(|view| view.kind == RelationKind::MaterializedView)?;
-    let hint = "Use a plain view, or fill a table with CREATE TABLE AS or INSERT ... SELECT.";
-    let is_partial = catalog.graph.total(Node::Implicit(oid)).behavior.reach.touches().sharded;
-    is_partial.then(|| Error::refused(format!("{relation} would hold only one shard's part of a sharded table"), hint))
 }

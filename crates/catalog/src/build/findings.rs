@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::{behaviors, constraints, distribution, triggers};
+use super::trigger_sites::{self, Displaced, TriggerSites};
+use super::{constraints, distribution, triggers};
+use crate::adapt::{self, PolicyPlan};
 use crate::changes::in_order;
 use crate::code::{Node, Proofs};
 use crate::{Catalog, Effects, Oid, WriteCommand};
@@ -19,6 +21,8 @@ pub struct Findings {
     /// The faults of code that belongs to no relation.
     code: Vec<(Oid, Error)>,
     writes: Vec<WriteFault>,
+    triggers: Vec<Displaced>,
+    pub policies: Option<PolicyPlan>,
     conversion_effects: Effects,
     event_trigger_effects: Effects,
 }
@@ -34,6 +38,7 @@ pub struct WriteFault {
 #[derive(Debug, Default)]
 pub struct Faults {
     pub all: Vec<(Oid, Error)>,
+    pub trigger_sites: TriggerSites,
     /// The relations that have been given one of them.
     marked: HashSet<Oid>,
 }
@@ -55,9 +60,11 @@ fn find<'a>(catalog: &'a Catalog, oid: Oid, rules: &Rules, proofs: &mut Proofs<'
         false => Effects::default(),
     };
     Findings {
-        unusable: misplaced.into_iter().chain(behaviors::home_view_fault(catalog, oid)).collect(),
+        unusable: misplaced.into_iter().collect(),
         code: [triggers::conversion_faults(catalog, rows), triggers::event_faults(catalog, rows)].concat(),
-        writes: constraints::faults(catalog, oid).into_iter().chain(triggers::faults(catalog, rows, proofs)).collect(),
+        writes: constraints::faults(catalog, oid).into_iter().chain(triggers::faults(catalog, rows)).collect(),
+        triggers: trigger_sites::displaced(catalog, rows, proofs),
+        policies: adapt::plan_policies(catalog, oid, proofs),
         conversion_effects: effects(!rows.conversions.is_empty()),
         event_trigger_effects: effects(!rows.event_triggers.is_empty()),
     }
@@ -82,7 +89,10 @@ fn sum_up(catalog: &mut Catalog) {
         faults.all.extend(findings.code.iter().cloned());
         findings.writes.iter().for_each(|fault| faults.mark_writes(catalog, fault));
     }
-    catalog.faults = Arc::new(faults);
+    let displaced: Vec<_> = all.keys().filter_map(|oid| all.get(oid)).flat_map(|findings| &findings.triggers).collect();
+    let (sites, writes) = trigger_sites::assign(catalog, &displaced);
+    writes.iter().for_each(|fault| faults.mark_writes(catalog, fault));
+    catalog.faults = Arc::new(Faults { trigger_sites: sites, ..faults });
 }
 
 impl Faults {

@@ -12,6 +12,7 @@ mod links;
 mod objects;
 mod restrictions;
 mod shard_oids;
+mod trigger_sites;
 mod triggers;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub use findings::{Faults, Findings};
 pub use links::Link;
 pub use objects::Tally;
 pub use restrictions::Restrictions;
+pub use triggers::misplaced_use;
 
 use crate::changes::in_order;
 use crate::queries::parse;

@@ -2,8 +2,6 @@
 //!
 //! Nothing goes wrong until a statement needs one, so these are listed for people to see before they shard a database.
 
-use crate::code::Resolver;
-use crate::uses::Uses;
 use crate::{Catalog, Reach, rows};
 use shardwire_base::error::Error;
 
@@ -22,15 +20,12 @@ impl Catalog {
 }
 
 fn find(catalog: &Catalog) -> Restrictions {
-    let reach = |uses: &Uses| catalog.graph.total(Resolver(catalog).uses(uses)).behavior.reach;
-    let policies = catalog.relations().flat_map(|table| &catalog.rows_of(table.oid).policies).filter_map(|policy| {
-        let table = catalog.relation_by_oid(policy.relation).filter(|table| table.has_row_security)?;
-        let reach = reach(&policy.uses);
-        let needs_home = table.key().is_some() && reach.touches().unsharded;
-        let problem = problem(reach).or(needs_home.then_some("uses an unsharded table"))?;
-        let message =
-            format!("policy \"{}\" on {table} {problem}, so statements on the table are refused", policy.name);
-        Some(Error::refused(message, "Have it use only the row's own columns, settings and reference tables."))
+    let policies = catalog.relations().flat_map(|table| {
+        let plan = catalog.policy_plan(table.oid);
+        let is_missing = catalog.needs_key_triggers && plan.is_some_and(|plan| !plan.is_installed());
+        plan.into_iter()
+            .flat_map(|plan| plan.refusals.iter().cloned())
+            .chain(is_missing.then(|| table.policies_not_ready()))
     });
     let defaults = catalog.relations().flat_map(|table| {
         table.columns.iter().filter_map(move |column| {

@@ -1,9 +1,9 @@
-//! Finds the triggers, rules and checks that would put a row on the wrong shard, or use rows that their shard lacks.
+//! Finds the rules, checks and other implicit code that would put a row on the wrong shard, or use rows that their shard lacks.
 //!
 //! Such code runs on the shard of the row that fired it. That is correct if it uses only rows that have the same key.
 
 use super::findings::WriteFault;
-use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved};
+use crate::code::{EffectSummary, Node, Resolver, Unproved};
 use crate::uses::Uses;
 use crate::{Behavior, Catalog, Oid, Relation, Volatility, WriteCommand, rows};
 use shardwire_base::error::Error;
@@ -13,13 +13,9 @@ const TIE_THE_KEY: &str = "In each query of the trigger, require the table's sha
     that key's rows are meant. Otherwise do that work in the application, in the same transaction.";
 
 /// What is wrong, and what to do instead.
-type TriggerProblem = (String, &'static str);
+pub(super) type TriggerProblem = (String, &'static str);
 
-pub(super) fn faults<'a>(
-    catalog: &'a Catalog,
-    rows: &'a rows::CatalogRows,
-    proofs: &mut Proofs<'a>,
-) -> Vec<WriteFault> {
+pub(super) fn faults(catalog: &Catalog, rows: &rows::CatalogRows) -> Vec<WriteFault> {
     let resolver = Resolver(catalog);
     let fault = |table: &Relation, what: &str, name: &str, commands, (problem, hint): TriggerProblem| WriteFault {
         relation: table.oid,
@@ -28,17 +24,8 @@ pub(super) fn faults<'a>(
     };
     let triggers = rows.triggers.iter().filter_map(|trigger| {
         let table = catalog.relation_by_oid(trigger.relation)?;
-        let mut needs = resolver.uses(&trigger.uses);
-        resolver.call(trigger.function, &mut needs);
-        let problem = misplaced_use(table, &catalog.graph.total(needs))
-            .or_else(|| misplaced_expression(catalog, table, &trigger.uses))
-            .or_else(|| {
-                (table.distribution != Distribution::Unsharded)
-                    .then(|| proofs.prove(trigger, table).err())?
-                    .map(explain)
-            })?;
-        let commands = WriteCommand::ALL.into_iter().filter(|&command| trigger.fires_on(command)).collect();
-        Some(fault(table, "trigger", &trigger.name, commands, problem))
+        let problem = misplaced_expression(catalog, table, &trigger.uses)?;
+        Some(fault(table, "trigger", &trigger.name, trigger.commands().collect(), problem))
     });
     let rules = rows.rules.iter().filter_map(|rule| {
         let table = catalog.relation_by_oid(rule.relation)?;
@@ -66,7 +53,7 @@ pub(super) fn causes(catalog: &Catalog, fault: &WriteFault) -> Vec<(Oid, WriteCo
     catalog.graph.dependents(faulty).into_iter().filter_map(write).collect()
 }
 
-fn explain(unproved: Unproved) -> TriggerProblem {
+pub(super) fn explain(unproved: Unproved) -> TriggerProblem {
     let hint = match unproved {
         Unproved::ChangesKey(_) => "Compute the key in the statement or in the column's default, and RETURN NEW.",
         Unproved::Untied(_) => TIE_THE_KEY,
@@ -132,7 +119,7 @@ pub(super) fn event_faults(catalog: &Catalog, rows: &rows::CatalogRows) -> Vec<(
 }
 
 /// Why code that runs on the shards of `table` would use rows that are not there, or write only one copy of them.
-fn misplaced_use(table: &Relation, summary: &EffectSummary) -> Option<TriggerProblem> {
+pub fn misplaced_use(table: &Relation, summary: &EffectSummary) -> Option<TriggerProblem> {
     const IN_THE_APPLICATION: &str = "Do that work in the application, in the same transaction.";
     let reach = summary.behavior.reach;
     let (problem, hint) = match table.distribution {

@@ -103,7 +103,9 @@ pub fn describe_built_in(function: &mut Function, everything: Tables, has_spread
 /// How far a built-in function's result may differ between shards that have the same settings.
 pub fn variability(function: &Function) -> Volatility {
     let name = function.name.as_str();
-    let gives_nothing_new = !function.effects.is_empty() || name.starts_with("pg_sleep");
+    let gives_nothing_new = !function.effects.is_empty()
+        || name.starts_with("pg_sleep")
+        || name.contains("_trigger") && name != "pg_trigger_depth";
     match function.volatility {
         Volatility::Volatile if !gives_nothing_new || function.effects.exports_snapshot => Volatility::Volatile,
         Volatility::Stable if depends_on_server(name) => Volatility::Stable,

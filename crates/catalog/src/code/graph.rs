@@ -59,6 +59,7 @@ pub struct EffectSummary {
     /// It may lock rows of a reference table without writing them.
     pub locks_reference: bool,
     pub fires_triggers: bool,
+    pub reads_trigger_depth: bool,
     /// It runs code that could not be read.
     pub is_opaque: bool,
     /// The colos of the sharded tables that it uses, in order.
@@ -92,6 +93,7 @@ impl EffectSummary {
         self.prefers_home |= other.prefers_home;
         self.locks_reference |= other.locks_reference;
         self.fires_triggers |= other.fires_triggers;
+        self.reads_trigger_depth |= other.reads_trigger_depth;
         self.is_opaque |= other.is_opaque;
         for colo in &other.colos {
             if let Err(at) = self.colos.binary_search(colo) {
@@ -301,6 +303,7 @@ impl<'a> Resolver<'a> {
             return;
         };
         if function.is_built_in() {
+            needs.own.reads_trigger_depth |= function.name == "pg_trigger_depth";
             needs.own.behavior.merge(&Behavior { volatility: built_in::variability(function), ..function.behavior() });
         } else {
             needs.nodes.push(Node::Call(oid));

@@ -1,7 +1,7 @@
 -- The wanted objects of the home shard, as one JSON text. $1 is JSON too: the known versions of views.
 --
 -- It runs inside clients' transactions, so it sets what its output depends on and puts it back. It locks no user's
--- table, except to print a view that changed: that is why expressions are read as node trees.
+-- table, except to print a view that changed or a policy that may use a table: that is why expressions are read as node trees.
 WITH saved AS MATERIALIZED (
   SELECT name, wanted, pg_catalog.current_setting(name) AS value
   FROM (VALUES ('search_path', ''), ('DateStyle', 'ISO'), ('IntervalStyle', 'iso_8601'), ('extra_float_digits', '3'),
@@ -51,8 +51,11 @@ WITH saved AS MATERIALIZED (
   FROM pg_catalog.pg_index i WHERE i.indrelid :wanted AND i.indrelid >= 16384 ORDER BY i.indexrelid
 ), stand_ins AS MATERIALIZED (
   SELECT tableoid, oid, tgrelid, tgname, tgattr, tgparentid,
+         -- A partition's copy of a trigger has no dependencies of its own.
+         coalesce((SELECT r.oid FROM pg_catalog.pg_partition_ancestors(t.tgrelid) JOIN pg_catalog.pg_trigger r
+                   ON r.tgrelid = relid AND r.tgname = t.tgname AND r.tgparentid = 0), oid) AS original,
          pg_catalog.convert_from(pg_catalog.btrim(tgargs, pg_catalog.decode('00', 'hex')), 'UTF8')::pg_catalog.jsonb AS options
-  FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND tgfoid = (
+  FROM pg_catalog.pg_trigger t WHERE tgrelid :wanted AND tgfoid = (
     SELECT p.oid FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace
     WHERE proname = 'foreign_key' AND nspname = 'shardwire')
 ), foreign_keys AS (
@@ -72,7 +75,7 @@ WITH saved AS MATERIALIZED (
          (options -> 'convalidated')::bool, true, tgparentid <> 0, true
   FROM stand_ins, LATERAL (
     SELECT i.* FROM pg_catalog.pg_depend d JOIN pg_catalog.pg_index i ON i.indexrelid = d.refobjid
-    WHERE d.classid = stand_ins.tableoid AND d.objid = stand_ins.oid AND EXISTS (
+    WHERE d.classid = stand_ins.tableoid AND d.objid = stand_ins.original AND EXISTS (
       SELECT FROM pg_catalog.pg_depend
       WHERE classid = d.classid AND objid = d.objid AND refobjid = i.indrelid AND refobjsubid = 0 AND deptype = 'n')
     OFFSET 0) referenced
@@ -101,14 +104,20 @@ WITH saved AS MATERIALIZED (
   WHERE partrelid :wanted AND partexprs IS NOT NULL
 ), triggers AS (
   SELECT tgrelid::int8 AS relation, tgname AS name, tgtype AS flags, tgfoid::int8 AS function, tgqual AS uses,
-         ARRAY[tgoldtable, tgnewtable] AS transition_tables
+         ARRAY[tgoldtable, tgnewtable] AS transition_tables, tgattr::int2[] AS columns, tgenabled AS enabled,
+         tgqual IS NOT NULL AS has_condition, tgdeferrable AS is_deferrable,
+         ARRAY(SELECT pg_catalog.convert_from(pg_catalog.decode(argument[1], 'hex'), pg_catalog.getdatabaseencoding())
+               FROM pg_catalog.regexp_matches(pg_catalog.encode(tgargs, 'hex'), '((?:.[^0]|[^0]0)*)00', 'g') argument) AS arguments
   FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND NOT tgisinternal AND tgenabled <> 'D'
     AND tgname !~ '^~?shardwire_[0-9a-f]{16}' AND oid NOT IN (SELECT oid FROM stand_ins) ORDER BY oid
 ), key_triggers AS (
   SELECT tgrelid::int8 AS relation, pg_catalog.substr(tgname, 11, 16) AS key, tgtype AS flags, tgenabled <> 'D' AS is_enabled
   FROM pg_catalog.pg_trigger WHERE tgrelid :wanted AND tgname ~ '^shardwire_[0-9a-f]{16}(_parent|_insert)?$' ORDER BY tgname
 ), policies AS (
-  SELECT polrelid::int8 AS relation, polname AS name, pg_catalog.concat(polqual, ' ', polwithcheck) AS uses
+  SELECT polrelid::int8 AS relation, polname AS name, pg_catalog.concat(polqual, ' ', polwithcheck) AS uses,
+         polcmd AS command,
+         ARRAY(SELECT CASE WHEN tree::pg_catalog.text ~ 'SUBLINK|funcid [0-9]{5}' THEN pg_catalog.pg_get_expr(tree, polrelid) END
+               FROM (VALUES (polqual), (polwithcheck)) AS clauses (tree)) AS expressions
   FROM pg_catalog.pg_policy WHERE polrelid :wanted ORDER BY oid
 ), rules AS (
   SELECT ev_class::int8 AS relation, rulename AS name, ev_type AS event,

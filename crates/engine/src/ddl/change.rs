@@ -5,8 +5,8 @@
 use foldhash::HashSet;
 
 use super::{
-    DdlOutcome, all_shards, copies, foreign_keys, join, notifications, observe, on_each, other_shards, review,
-    sequences, table_locks, value,
+    DdlOutcome, adapt, all_shards, copies, foreign_keys, join, observe, on_each, other_shards, review, sequences,
+    table_locks, value,
 };
 use crate::Execution;
 use crate::keys::{self, install};
@@ -143,7 +143,7 @@ async fn attempt(
         sequences::follow(execution.txn, before, &[]).await?;
     }
     install::follow(execution.txn, before).await?;
-    notifications::follow(execution.txn, before).await?;
+    adapt::follow(execution.txn, before).await?;
     review::check(change, before, execution.txn).await.map(|()| outcome)
 }
 

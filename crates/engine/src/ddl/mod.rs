@@ -1,11 +1,12 @@
 //! Runs schema changes and other utility statements.
 
+mod adapt;
 mod change;
 mod concurrent;
 mod copies;
 mod foreign_keys;
+mod materialized;
 mod nested;
-mod notifications;
 mod observe;
 mod review;
 mod sequences;
@@ -18,7 +19,7 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Effects, TEMPORARY_SCHEMA};
+use shardwire_catalog::{Effects, RelationKind, TEMPORARY_SCHEMA};
 use shardwire_cluster::connection::{Reply, Request};
 use shardwire_planner::ddl::{Action, Ddl, Fill, Scope, Text};
 use shardwire_sql::quote;
@@ -44,6 +45,10 @@ pub async fn run(ddl: &Ddl, execution: &mut Execution<'_>) -> Result<DdlOutcome>
         }
         Action::Change(change) => change::apply(change, &ddl.effects, execution).await,
         Action::Fill(fill) => create_and_fill(fill, &ddl.effects, execution).await,
+        Action::Refresh { view, is_concurrent } => {
+            materialized::refresh(*view, *is_concurrent, execution).await?;
+            Ok(DdlOutcome { rows: Vec::new(), tag: "REFRESH MATERIALIZED VIEW".into() })
+        }
         Action::Concurrent(change) => concurrent::apply(change, execution).await,
         Action::Maintain { text, in_transaction } => {
             concurrent::maintain(text, in_transaction.as_ref(), execution).await
@@ -84,6 +89,10 @@ async fn create_and_fill(fill: &Fill, effects: &Effects, execution: &mut Executi
     let Some(table) = created.find(|table| is_temporary == (table.schema == TEMPORARY_SCHEMA)) else {
         return Ok(outcome);
     };
+    if table.kind == RelationKind::MaterializedView {
+        let count = materialized::refresh(table.oid, false, execution).await?;
+        return Ok(DdlOutcome { rows: Vec::new(), tag: format!("SELECT {count}") });
+    }
     // Default privileges may deny the owner INSERT, which Postgres does not ask for here.
     let may_insert = "SELECT pg_catalog.has_table_privilege($1::pg_catalog.oid, 'INSERT')";
     let is_denied = value(execution.txn, ShardId::HOME, may_insert, &[&table.oid.to_string()]).await? != "t";

@@ -4,6 +4,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::DdlOutcome;
+use crate::row_store::RowStore;
 use crate::{Execution, planning, rows};
 use shardwire_base::error::Result;
 use shardwire_sql::lexer::OwnedStatement;
@@ -11,6 +12,15 @@ use shardwire_sql::lexer::OwnedStatement;
 /// Runs `sql` with the client's parameters, and returns its rows as text. The future is boxed because the call is
 /// recursive.
 pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Result<DdlOutcome>> {
+    run_into(sql, outer, None)
+}
+
+/// The same, but with a `store` the rows go there.
+pub fn run_into<'a>(
+    sql: &'a str,
+    outer: &'a mut Execution<'_>,
+    mut store: Option<&'a mut RowStore>,
+) -> BoxFuture<'a, Result<DdlOutcome>> {
     let (txn, parameters, parameter_types) = (&mut *outer.txn, outer.parameters, outer.parameter_types);
     async move {
         let owned = OwnedStatement::new(sql)?;
@@ -30,7 +40,10 @@ pub fn run<'a>(sql: &'a str, outer: &'a mut Execution<'_>) -> BoxFuture<'a, Resu
         let mut stream = rows::open_query(&plan.root, &mut execution).await?;
         let mut outcome = DdlOutcome::default();
         while let Some(row) = stream.next(execution.txn).await? {
-            outcome.rows.push(row);
+            match &mut store {
+                Some(store) => store.push(&row).await?,
+                None => outcome.rows.push(row),
+            }
         }
         outcome.tag = stream.finish(execution.txn).await?.unwrap_or_default();
         Ok(outcome)

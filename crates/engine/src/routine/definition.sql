@@ -3,7 +3,7 @@
 SELECT json_build_object(
   'schema', CASE WHEN n.oid = pg_my_temp_schema() THEN 'pg_temp' ELSE n.nspname END,
   'kind', p.prokind, 'language', l.lanname, 'volatility', p.provolatile,
-  'source', coalesce(pg_get_function_sqlbody(p.oid), p.prosrc), 'is_parsed', p.prosqlbody IS NOT NULL,
+  'source', coalesce(pg_get_function_sqlbody(p.oid), shardwire.as_written(p.prosrc)), 'is_parsed', p.prosqlbody IS NOT NULL,
   'signature', replace(oidvectortypes(p.proargtypes), ', ', ','),
   'is_strict', p.proisstrict, 'returns_set', p.proretset, 'settings', p.proconfig,
   'definer', CASE WHEN p.prosecdef THEN pg_get_userbyid(p.proowner) END,

@@ -113,7 +113,14 @@ impl<'a> Binder<'a, '_> {
             }
         }
         let demands = self.level.demands.len();
-        self.run(&relation.on_read, at, || format!("a row security policy or the definition of \"{name}\""));
+        match self.context.catalog.policy_plan(relation.oid) {
+            // Each shard has the rows that the policies need, or is given them.
+            Some(plan) if plan.is_installed() => self.found.effects.merge(&relation.on_read.effects),
+            Some(_) => self.refuse(relation.policies_not_ready()),
+            None => {
+                self.run(&relation.on_read, at, || format!("a row security policy or the definition of \"{name}\""))
+            }
+        }
         let needs_home = self.level.demands.drain(demands..).count() > 0 || relation.is_temporary();
         match relation.distribution {
             Distribution::Sharded { colo, column } => {

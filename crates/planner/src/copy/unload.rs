@@ -45,7 +45,7 @@ pub(super) fn table(
     let producer = match table.map(|table| (table, &table.distribution)) {
         Some((table, &Distribution::Sharded { colo, .. })) => {
             check_is_on_client(copy)?;
-            check_policies(table)?;
+            check_policies(table, context)?;
             let types = data_columns(table, listed)?.iter().map(|column| column.type_oid).collect();
             Producer::Shards(context.map.shards_of(colo).clone(), types)
         }
@@ -60,15 +60,9 @@ pub(super) fn table(
     })
 }
 
-fn check_policies(table: &Relation) -> Result<()> {
-    let tables = table.on_read.reach.touches();
-    if tables.sharded || tables.unsharded {
-        return Err(Error::refused(
-            format!("a row security policy of \"{}\" reads a table that not every shard has", table.name),
-            "List that table in reference_tables, so that every shard has its rows.",
-        ));
-    }
-    Ok(())
+fn check_policies(table: &Relation, context: &Context) -> Result<()> {
+    let is_ready = context.catalog.policy_plan(table.oid).is_none_or(|plan| plan.is_installed());
+    if is_ready { Ok(()) } else { Err(table.policies_not_ready()) }
 }
 
 pub(super) fn query(

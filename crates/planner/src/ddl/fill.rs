@@ -2,14 +2,15 @@
 
 use super::{Action, Change, Ddl, Scope, Text, splice, targets};
 use crate::Context;
+use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::phrases::QualifiedName;
+use shardwire_catalog::phrases::{Phrases, QualifiedName};
 use shardwire_catalog::{CodeBody, Effects};
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{Name, Span};
 use shardwire_sql::utility::{CreateAs, Created, SelectInto};
 
-/// `CREATE TABLE AS`: the table is created, then filled as by `INSERT ... SELECT`.
+/// `CREATE TABLE AS`: the table is created, then filled as by `INSERT ... SELECT`. A materialized view is refreshed.
 #[derive(Debug)]
 pub struct Fill {
     pub create: Change,
@@ -32,15 +33,24 @@ pub fn create_as(
     let empty = splice(statement, &[(Span::new(create.query.end, statement.tokens.len()), "WITH NO DATA")]);
     Ok(if !create.with_data {
         Action::Change(Change::new(scope, Text::of(statement)))
-    } else if create.is_view {
-        // If it reads a sharded table it is refused once it exists, so there is no use in filling it.
-        let is_refused = context.catalog.summary(&body).behavior.reach.touches().sharded;
-        let home = if is_refused { empty.clone() } else { statement.sql().into() };
-        Action::Change(Change::new(scope, Text::Differs { home, others: empty }))
+    } else if create.is_view && !context.catalog.summary(&body).behavior.reach.touches().sharded {
+        Action::Change(Change::new(scope, Text::Differs { home: statement.sql().into(), others: empty }))
     } else {
         let query = statement.slice(create.query.range()).into();
         Action::Fill(Fill { create: Change::new(scope, Text::Same(empty)), table: table.clone(), query })
     })
+}
+
+/// `REFRESH MATERIALIZED VIEW`.
+pub fn refresh(statement: &Statement, context: &Context) -> Ddl {
+    let (at, end) = (statement.skip(3, "concurrently"), statement.tokens.len());
+    let name = statement.qualified_name(at).map(|(name, _)| name);
+    let view = name.and_then(|name| context.catalog.relation(name.schema.as_deref(), &name.name, context.search_path));
+    let empties = statement.after(end.saturating_sub(3), "with no data").is_some();
+    match view.filter(|view| !empties && context.catalog.is_filled_by_router(view)) {
+        Some(view) => Action::Refresh { view: view.oid, is_concurrent: at > 3 }.into(),
+        None => Ddl { unknown_names: view.is_none(), ..Action::AtHome(Access::Write).into() },
+    }
 }
 
 /// Whether it is a query with an `INTO` that may not be that of an `INSERT` or a `MERGE`.

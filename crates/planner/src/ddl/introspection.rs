@@ -1,4 +1,5 @@
-//! Keeps the router's triggers and stand-ins, and its changes to functions, out of what psql, pg_dump and ORMs read from the catalog.
+//! Keeps the router's triggers and stand-ins, and its changes to functions and policies, out of what psql, pg_dump and
+//! ORMs read from the catalog.
 
 use super::{DumpQuery, splice};
 use crate::Context;
@@ -7,7 +8,7 @@ use shardwire_sql::lexer::{Kind, Statement};
 use shardwire_sql::parse::Span;
 use shardwire_sql::quote;
 
-const OWN_NAMES: &str = "'^(~?shardwire_[0-9a-f]{16}|outbox_is_drained$|deliver_notification$)'";
+const OWN_NAMES: &str = "'^(~?shardwire_[0-9a-f]{16}|outbox_is_drained$|deliver_notification$|firing_is_taken$)'";
 
 const CONSTRAINT_VIEWS: &str =
     "table_constraints key_column_usage referential_constraints constraint_column_usage constraint_table_usage";
@@ -23,12 +24,16 @@ pub fn as_users_wrote(statement: &Statement, context: &Context) -> Option<DumpQu
     }
     let tokens = 1..statement.tokens.len();
     let mut edits: Vec<_> = tokens.clone().filter_map(|at| own_bodies(statement, at, context)).collect();
-    if !edits.is_empty() && !context.catalog.has_changed_bodies() {
+    if !edits.is_empty() && !context.catalog.has_adapted_bodies() {
         edits.clear();
     }
     let constraints: Vec<_> = tokens.clone().filter_map(|at| declared_constraints(statement, at)).collect();
     if !constraints.is_empty() && context.catalog.has_stand_ins() {
         edits.extend(constraints);
+    }
+    let policies: Vec<_> = tokens.clone().filter_map(|at| own_policies(statement, at)).collect();
+    if !policies.is_empty() && context.catalog.has_adapted_policies() {
+        edits.extend(policies);
     }
     edits.extend(tokens.filter(|_| context.catalog.has_key_triggers()).filter_map(|at| own_triggers(statement, at)));
     let is_plain = || {
@@ -120,6 +125,19 @@ fn own_bodies(statement: &Statement, at: usize, context: &Context) -> Option<(Sp
     let system = if schema == SYSTEM_SCHEMA { system_columns(statement) } else { String::new() };
     let rows = format!("{system}{} FROM {}", columns.join(", "), table.sql());
     subquery(statement, with_schema(statement, at, schema)?, &rows)
+}
+
+fn own_policies(statement: &Statement, at: usize) -> Option<(Span, String)> {
+    if statement.is_word(at, "pg_get_expr") && statement.is_symbol(at + 1, "(") && mentions(statement, "pg_policy") {
+        return Some((with_schema(statement, at, SYSTEM_SCHEMA)?, "shardwire.pg_get_expr".into()));
+    }
+    let rows = "schemaname, tablename, policyname, permissive, roles, cmd, shardwire.policy_as_written(qual) AS qual, \
+        shardwire.policy_as_written(with_check) AS with_check FROM pg_catalog.pg_policies";
+    subquery(
+        statement,
+        with_schema(statement, at, SYSTEM_SCHEMA).filter(|_| statement.is_word(at, "pg_policies"))?,
+        rows,
+    )
 }
 
 /// Puts `SELECT rows` in place of a name, if that is a table in `FROM`.

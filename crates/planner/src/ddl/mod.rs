@@ -49,6 +49,11 @@ pub enum Action {
     AtHome(Access),
     Change(Change),
     Fill(Fill),
+    /// Of a materialized view that reads a sharded table.
+    Refresh {
+        view: Oid,
+        is_concurrent: bool,
+    },
     Concurrent(Concurrent),
     /// `VACUUM` and its kin: each shard by itself, outside a transaction if the client is.
     Maintain {
@@ -125,7 +130,7 @@ pub fn route(statement: &Statement, context: &Context) -> Result<Route> {
     let mut route = Route::fixed(Destination::Distributed, Access::Write);
     if let Ok(ddl) = plan(statement, context) {
         route = match ddl.action {
-            Action::AtHome(access) => Route::home(access),
+            Action::AtHome(access) if !ddl.effects.needs_router() => Route::home(access),
             Action::Lock | Action::Maintain { .. } | Action::Dump(_) => {
                 Route::fixed(Destination::Distributed, Access::Read)
             }
@@ -155,7 +160,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Ddl> {
     let tables = || utility.relations.iter().map(|name| resolve(name, context));
     let action = match utility.kind {
         _ if utility.level == Level::LargeObject => Action::AtHome(Access::Write),
-        Kind::Refresh => Action::AtHome(Access::Write),
+        Kind::Refresh => return Ok(fill::refresh(statement, context)),
         Kind::Lock if tables().all(is_at_home) => Action::AtHome(Access::Read),
         Kind::Lock => Action::Lock,
         Kind::Truncate { restarts_identity } => {
@@ -336,6 +341,7 @@ impl Ddl {
                 Scope::Observed { .. } => format!("Run on the home shard, and on {all} if it changes the schema"),
             },
             Action::Fill(_) => "Create the table empty, then insert the query's rows".into(),
+            Action::Refresh { .. } => "Run the view's query, and store its rows on the home shard".into(),
             Action::Concurrent(_) | Action::Maintain { .. } => format!("Run on {all}, one by one"),
             Action::Lock => format!("Lock on {all}"),
             Action::Truncate { .. } => format!("Truncate on {all}, in one transaction"),

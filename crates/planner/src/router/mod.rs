@@ -74,13 +74,13 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
     let unique_values = look_up.iter().flat_map(|look_up| &look_up.unique).map(|unique| &unique.values);
     let mut assumed = assumed_types(statement, footprint.scans.iter().chain(unique_values), context);
     let mut by_settings = None;
-    if may_follow_settings && !needs_plan && context.map.shard_count() > 1 {
+    if may_follow_settings && !needs_plan && !effects.needs_router() && context.map.shard_count() > 1 {
         let analysis = bind::analyze_with_settings(statement, &query, context, Literals::ByPosition(offset))?;
         let footprint = analysis.footprint(Span::new(0, statement.tokens.len()));
         assumed.extend(assumed_types(statement, footprint.scans.iter(), context));
         by_settings = analysis.settings.and_then(|settings| SettingRoute::new(footprint, &settings.checks));
     }
-    let choice = if needs_plan && context.map.shard_count() > 1 {
+    let choice = if needs_plan && context.map.shard_count() > 1 || effects.needs_router() {
         Choice::Fixed(Destination::Distributed)
     } else {
         Choice::ByKeys(footprint)

@@ -57,9 +57,8 @@ pub async fn all(plan: &ReshardPlan) -> Result<()> {
                 .await
                 .map_err(|error| shard.tag_error(error))?;
         }
-        for body in plan.catalog.unheld_notifications(None).into_iter().filter(|_| plan.to.shards.len() > 1) {
-            let values = [&*body.function.schema, &body.function.name, &body.old, &body.new].map(str::to_owned);
-            call(plan, &session, ("replace_body", values.into())).await.map_err(|error| shard.tag_error(error))?;
+        for it in plan.catalog.adaptations(None).into_iter().filter(|it| it.is_update || plan.to.shards.len() > 1) {
+            call(plan, &session, (it.function, it.arguments)).await.map_err(|error| shard.tag_error(error))?;
         }
         super::waiting::create_tables(plan, &session).await.map_err(|error| shard.tag_error(error))
     };

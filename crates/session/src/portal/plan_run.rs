@@ -36,6 +36,8 @@ pub struct PlanRun {
     pub(super) positioning: Positioning,
     /// For a write with `WHERE CURRENT OF`.
     pub cursor_row: Option<CursorRow>,
+    /// What the command tag of a query starts with.
+    pub verb: &'static str,
     /// Where the rows of its unique values are.
     pub located: Option<Located>,
 }
@@ -81,6 +83,7 @@ impl PlanRun {
             stores_rows: false,
             positioning: Positioning::default(),
             cursor_row: None,
+            verb: "SELECT",
             located: None,
         })
     }
@@ -99,7 +102,16 @@ impl PlanRun {
         self.described.description.as_ref()?.columns.as_deref()
     }
 
-    fn parameter_types(&self) -> &[u32] {
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
+    /// Ends a run that has not started.
+    pub fn skip(&mut self) {
+        self.state = RunState::Done;
+    }
+
+    pub fn parameter_types(&self) -> &[u32] {
         self.described.description.as_ref().map_or(self.bound.prepared.types(), |told| &told.parameter_types)
     }
 
@@ -111,7 +123,7 @@ impl PlanRun {
         )
     }
 
-    pub(super) fn is_pending(&self) -> bool {
+    pub fn is_pending(&self) -> bool {
         matches!(self.state, RunState::Pending)
     }
 
@@ -163,7 +175,7 @@ impl PlanRun {
             return Ok(None);
         }
         Ok(Some(match self.finish(cx).await? {
-            None => format!("SELECT {sent}"),
+            None => format!("{} {sent}", self.verb),
             // When a write's rows are fetched in batches, Postgres's command tag counts only the last batch.
             Some(tag) if self.position > sent => {
                 format!("{}{sent}", tag.trim_end_matches(|c: char| c.is_ascii_digit()))
@@ -173,7 +185,7 @@ impl PlanRun {
     }
 
     /// `paced` says that the client fetches the rows in batches, and may run other statements in between.
-    pub(super) async fn start(&mut self, paced: bool, cx: &mut RunContext<'_>) -> Result<()> {
+    pub async fn start(&mut self, paced: bool, cx: &mut RunContext<'_>) -> Result<()> {
         if matches!(self.plan().root, Node::Routine) {
             return Ok(());
         }
@@ -234,7 +246,7 @@ impl PlanRun {
     }
 
     /// Frees the connections for other statements of the transaction.
-    pub(super) async fn pause(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
+    pub async fn pause(&mut self, cx: &mut RunContext<'_>) -> Result<()> {
         if let RunState::Open(rows) = &mut self.state {
             cx.socket.unless_gone(rows.pause(cx.txn)).await.map_err(|error| self.without_position(error))?;
         }

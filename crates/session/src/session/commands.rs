@@ -79,7 +79,11 @@ impl Session {
                 if keys::has_deferred(&self.txn) {
                     self.socket.unless_gone(keys::check_deferred(Some(sql), &mut self.txn)).await?;
                 }
-                self.txn.set_constraints(sql).await.map(|()| "SET CONSTRAINTS")?
+                self.txn.set_constraints(sql).await?;
+                if self.has_deferred_triggers() {
+                    Box::pin(self.fire_deferred(false)).await?;
+                }
+                "SET CONSTRAINTS"
             }
             Command::Set { names, local } if hints::is_setting(names) => {
                 let scope = self.scope(*local);

@@ -68,6 +68,15 @@ impl Session {
         let destination = self.destination(route, arguments)?;
         let mut destination = self.hints.follow(route, destination, arguments, &self.txn)?;
         let mut chosen_by = None;
+        if route.effects.stages_policies {
+            let catalog = Arc::clone(self.txn.catalog());
+            if !Box::pin(self.lookups(arguments.statement, &catalog)).await?.is_empty() {
+                // The look-ups and the statement are one transaction.
+                self.txn.begin_implicit();
+                self.suspend_idle_timers().await?;
+                return Ok(Dispatch::Distribute);
+            }
+        }
         if destination == Destination::Distributed && route.by_settings.is_some() && timing == Timing::Next {
             destination = Box::pin(self.destination_by_settings(route, arguments)).await?;
             chosen_by = Some(self.txn.settings().fingerprint);

@@ -114,7 +114,7 @@ impl Session {
                     Box::pin(self.run_routines(&mut run, is_alone)).await?;
                 }
                 run.cursor_row = run.cursor_use().map(|cursor| self.cursor_row(cursor)).transpose()?;
-                let tag = run.execute(max_rows, &mut self.run_context()).await?;
+                let tag = self.execute_plan(&mut run, max_rows).await?;
                 self.portals.put(name, Portal { state: PortalState::Distributed(run), ..portal });
                 Ok(tag)
             }

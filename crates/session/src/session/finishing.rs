@@ -66,6 +66,12 @@ impl Session {
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.batch.relaying = None;
         self.stop_statement_timer().await;
+        if self.has_deferred_triggers()
+            && let Err(error) = Box::pin(self.fire_deferred(true)).await
+        {
+            let error = self.txn.explain(error);
+            return Box::pin(self.roll_back()).await.and(Err(error));
+        }
         if keys::has_deferred(&self.txn)
             && let Err(error) = Box::pin(keys::check_deferred(None, &mut self.txn)).await
         {
@@ -125,6 +131,7 @@ impl Session {
         let error = self.txn.explain(error);
         self.stop_statement_timer().await;
         self.batch.relaying = None;
+        self.applying_policies = None;
         self.txn.fail().await?;
         if self.txn.participants().is_empty() && !self.txn.has_savepoint() {
             match self.txn.block() {

@@ -14,6 +14,7 @@ mod finishing;
 mod listings;
 mod look_up;
 mod parse;
+mod policies;
 mod relay;
 mod rewriting;
 mod routines;
@@ -22,6 +23,7 @@ mod snapshots;
 mod sql_prepare;
 mod standbys;
 mod timeouts;
+mod triggers;
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
@@ -65,6 +67,7 @@ pub struct Session {
     listener: Listener,
     routines: routines::Routines,
     /// The settings as last reported to the client in `ParameterStatus` messages.
+    applying_policies: Option<policies::ApplyingPolicies>,
     reported_settings: Arc<Settings>,
     idle_timer: Timer,
     meter: Meter,
@@ -122,6 +125,7 @@ impl Session {
             socket,
             meter: Meter::new(Arc::clone(&service.stats)),
             service,
+            applying_policies: None,
             reported_settings: Arc::clone(txn.settings()),
             txn,
             databases,

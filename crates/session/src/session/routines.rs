@@ -64,13 +64,11 @@ impl Session {
     }
 
     /// Runs a trigger's function, and returns the row that it returns. No shard may owe the client a reply.
-    #[expect(dead_code)]
     pub(super) fn run_trigger<'a>(&'a mut self, call: &'a TriggerCall) -> BoxFuture<'a, Result<Option<String>>> {
         Box::pin(routine::run_trigger(self, call))
     }
 
     /// Runs a statement with text parameters as if the client had sent it, and returns its rows.
-    #[expect(dead_code)]
     pub(super) fn run_nested(
         &mut self,
         sql: &str,
@@ -84,7 +82,6 @@ impl Session {
     }
 
     /// The same, for a statement with a client's parameters.
-    #[expect(dead_code)]
     pub(super) fn run_bound(&mut self, bound: BoundStatement) -> BoxFuture<'_, Result<Table>> {
         let query = BoundSql::new(bound.prepared.statement().sql(), bound.prepared.types(), bound.parameters);
         Box::pin(async move { routine::run_nested(self, &query).await })

@@ -27,7 +27,7 @@ impl Catalog {
             summary.prefers_home || reach.touches().unsharded || effects.temporary || effects.uses_advisory_locks();
         // A conflict with a row of another shard would be found only after the routine has returned.
         let is_beyond = needs_home || reach.changes_schema || reach.writes.reference || effects.changes_keys;
-        if is_beyond || summary.is_opaque || summary.colos.len() != 1 {
+        if is_beyond || effects.stages_policies || summary.is_opaque || summary.colos.len() != 1 {
             return None;
         }
         let reached = self.graph.reached_from([Node::Call(function)].into_iter());

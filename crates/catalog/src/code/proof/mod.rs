@@ -93,17 +93,51 @@ impl<'a> Proofs<'a> {
     pub fn prove(&mut self, trigger: &'a rows::TriggerRow, table: &'a Relation) -> Result<(), Unproved> {
         (self.passes, self.nullable_target) = (0, None);
         let first = Invocation { function: trigger.function, arguments: Vec::new() };
-        let mut pending = self.function(&first, Some(Firing { trigger, table }))?;
+        let calls = self.function(&first, Some(Firing { trigger, table }))?;
+        self.calls(calls)?;
+        match self.nullable_target.take() {
+            Some(target) if self.lacks_row(trigger) => Err(Unproved::NullKey(target)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a policy's expression uses only rows that have the key of the row that it judges.
+    pub fn prove_policy(&mut self, table: &'a Relation, expression: &str) -> bool {
+        const ROW: &str = "#row";
+        let sql = format!(
+            "SELECT FROM (SELECT \"{ROW}\".*) AS {} WHERE {expression}",
+            shardwire_sql::quote::name(&table.name)
+        );
+        let Ok(owned) = OwnedStatement::new(&sql) else { return false };
+        let (Ok(query), catalog) = (parse::parse(&owned.statement()), self.catalog) else { return false };
+        let operators = CodeBody::of_text(&sql).operators;
+        if operators
+            .iter()
+            .flat_map(|it| catalog.user.operators.named(it))
+            .any(|it| it.behavior.reach.touches().sharded)
+        {
+            return false;
+        }
+        let (mut fields, key) = (FromColumn::all_of(catalog, table), table.key().map(|(_, key)| &key.name));
+        fields.iter_mut().filter(|field| field.name.as_ref() == key).for_each(|key| key.tie = Some(Tie::Row));
+        let mut variables = Variables::default();
+        variables.declare(ROW, Shape::Row(table));
+        variables.assign(catalog, &[ROW.to_owned()], Value::Row(fields));
+        let mut prover =
+            Prover::new(Scope { catalog, variables: &variables, code: owned.statement(), levels: Vec::new() }, None);
+        self.passes = 0;
+        prover.statement(&query, false).is_ok() && self.calls(prover.calls).is_ok()
+    }
+
+    /// Proves these calls, and all that they make.
+    fn calls(&mut self, mut pending: Vec<Invocation>) -> Result<(), Unproved> {
         let mut seen = HashSet::default();
         while let Some(call) = pending.pop() {
             if seen.insert(call.clone()) {
                 pending.extend(self.function(&call, None)?);
             }
         }
-        match self.nullable_target.take() {
-            Some(target) if self.lacks_row(trigger) => Err(Unproved::NullKey(target)),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     /// Whether the trigger fires on an event that has no `NEW`, or no `OLD`, and its function cannot tell.

@@ -10,7 +10,7 @@ use super::{Argument, Firing, Invocation, Unproved};
 use crate::FunctionKind;
 use crate::code::Resolver;
 use crate::phrases::QualifiedName;
-use shardwire_sql::parse::{Body, Call, Distinct, Expr, ExprKind, Item, Query, Select, SetKind, With};
+use shardwire_sql::parse::{Body, Call, Distinct, Expr, ExprKind, Item, Query, Select, SetKind, Sublink, With};
 
 /// Postgres's own limit. Without it, CTEs that each select `*` from the last one twice would double without end.
 const MOST_COLUMNS: usize = 1664;
@@ -234,6 +234,23 @@ impl<'s, 'a> Prover<'s, 'a> {
             source: sources.into_iter().reduce(FromItem::union).unwrap_or_default(),
             first: Value::Unknown,
         })
+    }
+
+    /// Proves a condition, whose NULL acts like false. So `key IN (SELECT key ..)` needs only this shard's rows.
+    pub fn condition(&mut self, condition: &Expr) -> Proof<()> {
+        match (&condition.kind, &condition.args[..]) {
+            (ExprKind::And | ExprKind::Or, parts) => parts.iter().try_for_each(|part| self.condition(part)),
+            (ExprKind::Subquery(Sublink::In, query), [tested]) => {
+                self.expr(tested)?;
+                let rows = self.query(query)?.source;
+                let listed = rows.fields.first().and_then(|field| field.key_type);
+                let is_tied = matches!(self.scope.value(tested), Value::Key(key_type, _) if Some(key_type) == listed);
+                rows.part
+                    .filter(|part| !(is_tied && part.keys.contains(&0)))
+                    .map_or(Ok(()), |part| Err(part.unproved()))
+            }
+            _ => self.expr(condition),
+        }
     }
 
     /// Proves the subqueries of an expression, and notes its calls.

@@ -228,7 +228,7 @@ impl<'a> Prover<'_, 'a> {
         }
         for (condition, visible, _) in &constraints.conditions {
             self.level().visible = Some(visible.clone());
-            self.expr(condition)?;
+            self.condition(condition)?;
         }
         for (lateral, position) in &constraints.laterals {
             self.level().visible = Some(0..*position);
