@@ -1,6 +1,7 @@
 //! The cluster as one client sees it: a shard map that is fixed during a transaction, and the shared catalog.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::cancel::CancelHandle;
 use super::pinning;
@@ -11,6 +12,8 @@ use shardwire_cluster::admission::Permit;
 use shardwire_cluster::database::Database;
 use shardwire_cluster::hold::Hold;
 use shardwire_cluster::topology::Topology;
+
+const MOVED: &str = "the database has moved to other shards";
 
 pub struct ClusterView {
     database: Arc<Database>,
@@ -23,6 +26,18 @@ pub struct ClusterView {
     /// Present during a transaction. A pause or a cutover waits until all permits are returned.
     permit: Option<Permit>,
     hold: Option<Box<Hold>>,
+    lock_holder: LockHolder,
+}
+
+/// Whether the transaction is open only to hold an advisory lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LockHolder {
+    Unknown,
+    /// It was first idle at this time.
+    Perhaps(Instant),
+    /// It has no permit between its statements.
+    Yes,
+    No,
 }
 
 impl ClusterView {
@@ -35,6 +50,7 @@ impl ClusterView {
             database,
             permit: None,
             hold: None,
+            lock_holder: LockHolder::Unknown,
         }
     }
 
@@ -74,11 +90,12 @@ impl ClusterView {
     /// The catalog can change before any statement, but the map only between transactions.
     #[cold]
     fn refresh(&mut self, begins: bool, has_pinned: bool) -> Result<()> {
-        if begins {
+        self.check_lock_holder()?;
+        if begins && self.lock_holder != LockHolder::Yes {
             let (change_count, topology) = (self.database.change_count(), self.database.topology());
             if topology.map.epoch != self.topology.map.epoch {
                 if has_pinned {
-                    return Err(pinning::lost("the database has moved to other shards"));
+                    return Err(pinning::lost(MOVED));
                 }
                 self.former_catalogs.push(Arc::clone(&self.catalog));
             }
@@ -113,7 +130,30 @@ impl ClusterView {
 
     #[inline]
     pub fn end_transaction(&mut self) {
-        (self.hold, self.permit) = (None, None);
+        (self.hold, self.permit, self.lock_holder) = (None, None, LockHolder::Unknown);
+    }
+
+    /// How long ago the transaction was first idle, unless it is known to have used a table.
+    #[inline]
+    pub fn may_only_hold_locks_for(&mut self) -> Option<Duration> {
+        match self.lock_holder {
+            LockHolder::Unknown => self.lock_holder = LockHolder::Perhaps(Instant::now()),
+            LockHolder::Perhaps(since) => return Some(since.elapsed()),
+            LockHolder::Yes if self.permit.is_some() => return Some(Duration::MAX),
+            LockHolder::Yes | LockHolder::No => {}
+        }
+        None
+    }
+
+    #[inline]
+    pub fn check_lock_holder(&self) -> Result<()> {
+        let is_lost = self.lock_holder == LockHolder::Yes && self.database.topology().map.epoch != self.topology.map.epoch;
+        if is_lost { Err(pinning::lost(MOVED)) } else { Ok(()) }
+    }
+
+    pub fn note_only_holds_locks(&mut self, it_does: bool) {
+        self.lock_holder = if it_does { LockHolder::Yes } else { LockHolder::No };
+        self.permit.take_if(|_| it_does);
     }
 
     /// The OID in `present` of the type that a client means by `oid`.

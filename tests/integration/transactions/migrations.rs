@@ -50,6 +50,25 @@ async fn a_change_waits_for_a_long_transaction_without_blocking_its_other_shards
 }
 
 #[tokio::test]
+async fn a_transaction_that_only_holds_an_advisory_lock_holds_up_no_change_of_routing() {
+    let bank = Bank::new().await;
+    let (leader, migrator) = (bank.connect().await, bank.connect().await);
+    leader.run("BEGIN; SELECT pg_advisory_xact_lock(7)").await;
+    let heartbeats = async {
+        loop {
+            leader.run("SET LOCAL application_name = 'leader'").await;
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
+    };
+    tokio::select! {
+        () = migrator.run("ALTER TABLE ledger ALTER shard_key SET DEFAULT 'a'") => {}
+        () = heartbeats => {}
+    }
+    assert_eq!(migrator.value("SELECT pg_try_advisory_xact_lock(7)").await, "f");
+    assert_eq!(leader.value("INSERT INTO ledger DEFAULT VALUES RETURNING shard_key").await, "a");
+}
+
+#[tokio::test]
 async fn a_statement_that_waited_for_a_change_goes_to_the_shards_of_the_new_schema() {
     let bank = Bank::new().await;
     let (migrator, client) = (bank.connect().await, bank.connect().await);

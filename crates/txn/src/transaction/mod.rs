@@ -10,6 +10,7 @@ mod control;
 mod ending;
 mod joining;
 mod look_ups;
+mod lock_holder;
 mod pinned_state;
 mod private_catalog;
 mod routines;
