@@ -23,7 +23,7 @@ mod workflows;
 use self::report::Report;
 use self::support::Postgres;
 
-const BENCHMARKS: [&str; 15] = [
+const BENCHMARKS: [&str; 17] = [
     "select",
     "tls",
     "latency",

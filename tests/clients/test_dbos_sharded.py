@@ -124,7 +124,7 @@ def test_an_existing_database_is_resharded_while_workflows_run(sdk, demo, tmp_pa
         cluster.workers[0].call("register", "jobs", {"globalConcurrency": 10})
         targets = cluster.new_databases(4)
         # The Python SDK always has a transaction open, which times out once clients have been held for 5 seconds.
-        options = ["--yes", "--max-pause-ms=20000", *(f"--to={url}" for url in targets)]
+        options = ["--yes", *(f"--to={url}" for url in targets)]
         resharding = background.submit(cluster.command, "reshard", *options)
         remaining = 20
         while remaining := remaining - resharding.done():

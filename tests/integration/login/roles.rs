@@ -7,7 +7,7 @@ use crate::support::{Cluster, Config, Postgres, Router, Sql, connect, eventually
 
 /// The SQLSTATE and the message of a login that must fail.
 async fn refusal(router: &Router, user: &str, password: &str, database: &str) -> String {
-    let error = try_connect(&router.url_as(user, password, database)).await.err().expect("the login should fail");
+    let error = try_connect(&router.url_as(user, password, database)).await.expect_err("the login should fail");
     let told = error.as_db_error().unwrap();
     format!("{} {}", told.code().code(), told.message())
 }

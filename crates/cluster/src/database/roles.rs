@@ -30,11 +30,13 @@ const LOOK_UP_LIMIT: Duration = Duration::from_secs(3);
 /// A role's keys and pools outlast its last client by one or two of these, for clients that connect for each request.
 const LINGER: Duration = Duration::from_secs(10);
 
+type RoleId = (String, u32);
+
 /// The roles of one database that have clients on this router.
 pub struct Roles {
     look_ups: Semaphore,
     /// By name and OID, so that a role which takes over another's name never gets that one's connections.
-    keys: Mutex<HashMap<(String, u32), Weak<Mutex<ScramKeys>>>>,
+    keys: Mutex<HashMap<RoleId, Weak<Mutex<ScramKeys>>>>,
 }
 
 pub struct Role {

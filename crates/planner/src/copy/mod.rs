@@ -18,6 +18,7 @@ use shardwire_sql::parse::{Name, Unreadable};
 use shardwire_sql::utility::{self, Copy, CopyDirection, CopySubject, Kind};
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is taken apart at once")]
 pub enum Planned {
     In(CopyIn),
     Out(CopyOut),

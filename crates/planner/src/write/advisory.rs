@@ -22,7 +22,7 @@ pub fn with_locks_in_subquery(subject: &Subject) -> Option<String> {
     let is_nested =
         |at: usize| notes.queries.iter().any(|(span, note)| note.level > level && span.range().contains(&at));
     let (locking, others): (Vec<&Expr>, Vec<&Expr>) =
-        filter.conjuncts().into_iter().partition(|condition| calls(condition).iter().any(|&at| !is_nested(at)));
+        filter.conjuncts().iter().partition(|condition| calls(condition).iter().any(|&at| !is_nested(at)));
     let varies_otherwise = within(&notes.unrepeatable, filter.span, |&at| at)
         .iter()
         .any(|at| !locking.iter().any(|condition| calls(condition).contains(at)));

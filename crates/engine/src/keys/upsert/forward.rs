@@ -125,7 +125,7 @@ fn note_moves(
         }
         if !values.is_empty() {
             let mut frame = BytesMut::new();
-            backend::data_row(&mut frame, values.into_iter());
+            backend::data_row(&mut frame, values);
             shown.push(frame.freeze());
         }
     }

@@ -27,10 +27,10 @@ impl Planner<'_, '_> {
         let ([leaf], [lock], Site::Split { .. }) = (&leaves[..], &rows.locks[..], &rows.site) else { return Ok(None) };
         let table = &leaf.name;
         // Only this strength conflicts with every other, so that any running locker makes it skip a row.
-        if !lock.eq_ignore_ascii_case(&format!("FOR UPDATE OF {table} SKIP LOCKED"))
-            || !matches!(leaf.source, Source::Table { has_unique_ctids: true, .. })
-            || !(rows.from.len() == 1 && select.input.is_repeatable && query.ctes.is_empty())
-            || (rows.is_moved || select.returns_set)
+        let is_plain = rows.from.len() == 1 && select.input.is_repeatable && query.ctes.is_empty();
+        let is_apt = lock.eq_ignore_ascii_case(&format!("FOR UPDATE OF {table} SKIP LOCKED"))
+            && matches!(leaf.source, Source::Table { has_unique_ctids: true, .. });
+        if !is_apt || !is_plain || rows.is_moved || select.returns_set
         {
             return Ok(None);
         }

@@ -99,7 +99,7 @@ impl Planner<'_, '_> {
             Some((it.other, SearchValue::Beside(it.other, name)))
         };
         let through = |it: &Comparison| equal_to(it.other).find_map(outer);
-        let ways: [&dyn Fn(&Comparison) -> Option<(Var, SearchValue)>; 3] = [&outer, &through, &beside];
+        let ways: [&dyn Fn(&Comparison) -> _; 3] = [&outer, &through, &beside];
         ways.into_iter().find_map(|way| {
             leaf.columns.iter().flat_map(|column| equal_to(column.0)).find_map(|comparison| {
                 let ((other, value), column) = (way(comparison)?, comparison.column);
