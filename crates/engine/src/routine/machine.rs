@@ -150,9 +150,8 @@ impl<'h> Machine<'h> {
         let query = query.trimmed()?;
         check_text_is_exact(&query.arguments.types, self.txn())?;
         self.check_cursor_role(&query.sql)?;
-        let Reading { formats, max_rows, mut notices } = reading;
         let roles = self.txn().roles();
-        let batch = self.host.open(&query, Reading { formats, max_rows, notices: notices.as_deref_mut() }).await?;
+        let batch = self.host.open(&query, reading).await?;
         if self.host.state().has_definer && self.txn().roles() != roles {
             let message = "cannot set parameter \"role\" within security-definer function";
             return Err(super::postgres_error(sqlstate::INSUFFICIENT_PRIVILEGE, message));

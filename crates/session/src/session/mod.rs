@@ -302,6 +302,9 @@ impl Session {
         self.socket.shrink_buffers();
         let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };
         self.socket.client_handle().set_activity(activity);
+        if activity == Activity::IdleInTransaction {
+            self.txn.let_holds_pass().await?;
+        }
         poll_fn(|cx| {
             if self.listener.is_active() && self.is_idle() {
                 self.poll_notifications(cx)?;
