@@ -186,3 +186,10 @@ SELECT count(n) FROM temp;
 
 -- test: a conversion behind a rare form is not missed [refused, schema]
 ALTER TABLE shops ADD COLUMN packed text COMPRESSION pglz, ALTER id TYPE bigint USING id + 100;
+
+-- test: the lists of tables have the user's own only
+SELECT DISTINCT schemaname FROM pg_tables WHERE schemaname !~ '^(pg_|information)' ORDER BY 1;
+SELECT count(DISTINCT t.table_schema) FROM information_schema.tables t WHERE table_schema LIKE 's%wire';
+
+-- test: the router's tables cannot be emptied [refused]
+TRUNCATE shardwire.identity;

@@ -147,7 +147,8 @@ impl ClusterView {
 
     #[inline]
     pub fn check_lock_holder(&self) -> Result<()> {
-        let is_lost = self.lock_holder == LockHolder::Yes && self.database.topology().map.epoch != self.topology.map.epoch;
+        let is_lost =
+            self.lock_holder == LockHolder::Yes && self.database.topology().map.epoch != self.topology.map.epoch;
         if is_lost { Err(pinning::lost(MOVED)) } else { Ok(()) }
     }
 

@@ -36,6 +36,7 @@ pub fn as_users_wrote(statement: &Statement, context: &Context) -> Option<DumpQu
         edits.extend(policies);
     }
     edits.extend(tokens.filter(|_| context.catalog.has_key_triggers()).filter_map(|at| own_triggers(statement, at)));
+    edits.extend((1..statement.tokens.len()).filter_map(|at| own_tables(statement, at)));
     let is_plain = || {
         let behavior = context.catalog.summary(&CodeBody::of_tokens(statement, 0..statement.tokens.len())).behavior;
         !behavior.reach.reads.sharded && behavior.reach.writes.is_empty() && behavior.effects.is_empty()
@@ -61,6 +62,14 @@ fn mentions(statement: &Statement, word: &str) -> bool {
 /// The start of a select list, with the system columns that the statement may use. A subquery has none by itself.
 fn system_columns(statement: &Statement) -> String {
     ["tableoid", "xmin"].into_iter().filter(|column| mentions(statement, column)).map(|it| format!("{it}, ")).collect()
+}
+
+/// Test tools empty or drop every table that these views list.
+fn own_tables(statement: &Statement, at: usize) -> Option<(Span, String)> {
+    let views = [(SYSTEM_SCHEMA, "pg_tables", "schemaname"), ("information_schema", "tables", "table_schema")];
+    let (schema, view, column) = views.into_iter().find(|view| statement.is_word(at, view.1))?;
+    let rows = format!("* FROM {schema}.{view} WHERE {column} <> 'shardwire'");
+    subquery(statement, with_schema(statement, at, schema)?, &rows)
 }
 
 fn own_triggers(statement: &Statement, at: usize) -> Option<(Span, String)> {

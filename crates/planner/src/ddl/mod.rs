@@ -22,6 +22,7 @@ pub use self::foreign_keys::{AlteredKeys, LateValidation};
 pub use self::sequence::SetSequence;
 use super::splice::Edits;
 use super::{Arguments, Context, Destination, Outline, Route, shard_list, unreadable};
+use crate::write_target::catalog_write_refusal;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, ShardId, ShardMap, ShardSet};
@@ -259,6 +260,7 @@ fn truncate<'a>(
     }
     let mut effects = Effects { temporary: is_temporary, ..Effects::default() };
     for table in tables.iter().flatten() {
+        catalog_write_refusal(table).map_or(Ok(()), Err)?;
         table.write_fault(WriteCommand::Truncate).cloned().map_or(Ok(()), Err)?;
         effects.merge(&table.on_write(WriteCommand::Truncate).effects);
     }

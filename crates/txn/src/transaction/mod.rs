@@ -9,8 +9,8 @@
 mod control;
 mod ending;
 mod joining;
-mod look_ups;
 mod lock_holder;
+mod look_ups;
 mod pinned_state;
 mod private_catalog;
 mod routines;

@@ -30,8 +30,7 @@ impl Planner<'_, '_> {
         let is_plain = rows.from.len() == 1 && select.input.is_repeatable && query.ctes.is_empty();
         let is_apt = lock.eq_ignore_ascii_case(&format!("FOR UPDATE OF {table} SKIP LOCKED"))
             && matches!(leaf.source, Source::Table { has_unique_ctids: true, .. });
-        if !is_apt || !is_plain || rows.is_moved || select.returns_set
-        {
+        if !is_apt || !is_plain || rows.is_moved || select.returns_set {
             return Ok(None);
         }
         let mut sorts = Vec::new();
