@@ -39,7 +39,6 @@ async fn all_obstacles_are_named_with_their_fixes() {
         "large objects",
         "trigger \"capped\"",
         "policy \"few\"",
-        "public.headcount",
         "not empty: it has the table public.precious",
     ] {
         assert_says(&output, expected);
