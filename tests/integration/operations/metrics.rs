@@ -24,7 +24,8 @@ async fn requests_are_counted_by_kind_and_shard() {
     assert!(relayed("sum", r#"shard="0""#) >= 0.3);
     assert_eq!(series[r#"plan_cache_misses_total{database="app"}"#], 2.0);
     assert_eq!(series[r#"plan_cache_hits_total{database="app"}"#], 2.0);
-    assert_eq!(series[r#"clients{database="app",state="idle"}"#], 1.0);
+    let idle = r#"clients{database="app",state="idle"}"#;
+    eventually("the client counts as idle", async || http.scrape().await[idle] == 1.0).await;
 
     assert_eq!(client.code("SELECT body FROM notes").await, "0A000");
     assert_eq!(client.code("DO $$ BEGIN RAISE feature_not_supported; END $$").await, "0A000");

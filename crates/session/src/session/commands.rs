@@ -55,9 +55,8 @@ impl Session {
                 self.use_shards(&ShardSet::default(), statement, None).await?;
             }
         }
-        // From version 18 on, the later statements of a pipeline are in a block, like those of one message.
         let needs_block = matches!(command, Command::Declare(_) | Command::Set { local: true, .. });
-        if needs_block && self.batch.is_pipeline && self.txn.settings().server_version() >= Some(18) {
+        if needs_block && self.pipeline_is_block() {
             self.txn.begin_implicit();
         }
         let tag = match command {
@@ -148,8 +147,24 @@ impl Session {
         SettingScope::Local
     }
 
+    /// Whether Postgres would be in a block. The router also opens one for its own steps, which lasts until the Sync.
+    pub(super) fn is_in_clients_block(&self) -> bool {
+        match self.txn.block() {
+            BlockState::None => false,
+            BlockState::Implicit => {
+                self.batch.is_simple_query || self.pipeline_is_block() || self.routines.state.is_running()
+            }
+            BlockState::Explicit | BlockState::Failed => true,
+        }
+    }
+
+    /// From version 18 on, the later statements of a pipeline are in a block, like those of one message.
+    fn pipeline_is_block(&self) -> bool {
+        self.batch.is_pipeline && self.txn.settings().server_version() >= Some(18)
+    }
+
     fn warn_outside_block(&mut self, statement: &str) {
-        if !self.txn.in_block()
+        if !self.is_in_clients_block()
             && let Err(warning) = self.txn.require_block(statement)
         {
             self.socket.warn(warning, self.txn.settings());

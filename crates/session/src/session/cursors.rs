@@ -30,7 +30,7 @@ impl Session {
         bound: Option<&BoundStatement>,
     ) -> Result<()> {
         let (types, parameters) = bound.map_or((&[][..], &[][..]), |bound| (bound.prepared.types(), &bound.parameters));
-        if !declare.hold && !self.txn.in_block() {
+        if !declare.hold && !self.is_in_clients_block() {
             // Postgres finds what is wrong with the query before it looks for a transaction block.
             self.txn.describe(statement.sql(), types).await?;
             self.txn.require_block("DECLARE CURSOR")?;
