@@ -44,12 +44,6 @@ pub struct RoutineState {
     pub(super) unnamed_cursors: u64,
 }
 
-impl RoutineState {
-    pub fn is_running(&self) -> bool {
-        !self.context.is_empty()
-    }
-}
-
 pub struct Machine<'h> {
     pub host: &'h mut dyn Host,
     /// Only procedures and `DO` blocks, called outside a transaction block, lie between the client and the present step.
