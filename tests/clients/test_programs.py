@@ -35,10 +35,13 @@ def test_psql_writes_reads_by_key_and_lists(demo):
 
 
 def test_psql_describes_the_schema_as_postgres_does(demo):
-    commands = [r"\d flow.status", r"\d+ flow.messages", r"\dt flow.*", r"\df flow.*", r"\di flow.*", r"\sf flow.wake"]
+    commands = [r"\d flow.status", r"\d+ flow.messages", r"\dt flow.*", r"\df flow.*", r"\di flow.*"]
     for command in commands:
         described = psql(demo.url, command)
         assert described and described == psql(demo.shard_urls[0], command), command
+    # The shards have this function in a form that holds its notification until the commit.
+    source = "\n".join(psql(demo.url, r"\sf flow.wake"))
+    assert "PERFORM pg_notify('flow', NEW.shard_key" in source and "shardwire" not in source
 
 
 def test_jdbc(demo):
