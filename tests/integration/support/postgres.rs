@@ -31,6 +31,7 @@ impl Postgres {
     }
 
     /// A running server whose WAL files have 1 MB, for a test that copies many of them.
+    #[cfg(feature = "fail-points")]
     pub fn with_small_wal_files(settings: &[&str]) -> Self {
         let server = Self::stopped(settings);
         server.0.run("pg_resetwal", &["--wal-segsize=1"]).unwrap();
