@@ -193,3 +193,11 @@ SELECT count(DISTINCT t.table_schema) FROM information_schema.tables t WHERE tab
 
 -- test: the router's tables cannot be emptied [refused]
 TRUNCATE shardwire.identity;
+
+-- test: a user's operator on arrays does not disturb the router's reading of the catalog [simple]
+BEGIN;
+CREATE DOMAIN numbers AS int[];
+CREATE FUNCTION are_same(numbers, numbers) RETURNS boolean LANGUAGE sql AS 'SELECT array_eq($1, $2)';
+CREATE OPERATOR = (function = are_same, leftarg = numbers, rightarg = numbers);
+CREATE TABLE later (shard_key varchar);
+ROLLBACK;

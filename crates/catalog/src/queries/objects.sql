@@ -70,7 +70,8 @@ WITH saved AS MATERIALIZED (
   SELECT tgrelid::int8, tgname, tgattr::int2[], indrelid::int8,
          ARRAY(SELECT indkey[n::int4] FROM pg_catalog.jsonb_array_elements(options -> 'referenced') n),
          (options ->> 'confupdtype')::"char", (options ->> 'confdeltype')::"char",
-         coalesce(nullif(ARRAY(SELECT tgattr[n::int4] FROM pg_catalog.jsonb_array_elements(options -> 'cleared') n), '{}'),
+         coalesce((SELECT pg_catalog.array_agg(tgattr[n::int4])
+                   FROM pg_catalog.jsonb_array_elements(options -> 'cleared') n),
                   tgattr::int2[]),
          (options -> 'convalidated')::bool, true, tgparentid <> 0, true
   FROM stand_ins, LATERAL (
