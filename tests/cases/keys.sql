@@ -228,3 +228,11 @@ SELECT n, shop_id IN (SELECT id FROM shops WHERE id = 1) FROM loose;
 SELECT n FROM loose WHERE shop_id IS NOT DISTINCT FROM NULL;
 SELECT shop_id FROM loose INTERSECT SELECT region FROM shops;
 UPDATE loose SET shop_id = nullif(n, 4) WHERE n < 6;
+
+-- test: a partitioned table's key that stays within each shard is checked against its rows [simple, fails]
+BEGIN;
+CREATE TABLE parted (shard_key varchar, ticket int) PARTITION BY RANGE (ticket);
+CREATE TABLE parted_rest PARTITION OF parted DEFAULT;
+INSERT INTO parted VALUES ('k1', -5);
+ALTER TABLE parted ADD FOREIGN KEY (shard_key, ticket) REFERENCES tickets;
+ROLLBACK;

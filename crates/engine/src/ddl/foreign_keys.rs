@@ -42,7 +42,11 @@ pub async fn prepare<'a>(
     let after = txn.catalog().clone();
     for partition in on_partitions.iter().filter_map(|&(oid, _)| after.relation_by_oid(oid)) {
         for name in newly_unvalidated(partition, late, before, &after) {
-            on_all(txn, "mark_validated", partition, name, true).await?;
+            // A key across shards is checked once the table has adopted it.
+            match after.cross_shard_keys(partition).iter().any(|key| key.name == name) {
+                true => on_all(txn, "mark_validated", partition, name, true).await?,
+                false => validate_on_each(txn, partition, name).await?,
+            }
         }
     }
     Ok(&change.text)
@@ -70,10 +74,7 @@ pub async fn validate(
         }
         // These have turned out to stay within each shard.
         for name in unvalidated {
-            let sql = format!("ALTER TABLE {} VALIDATE CONSTRAINT {}", table.sql(), quote::name(name));
-            for shard in all_shards(txn).iter() {
-                txn.query(shard, &sql, &[]).await?;
-            }
+            validate_on_each(txn, table, name).await?;
             has_changed = true;
         }
     }
@@ -96,6 +97,14 @@ fn newly_unvalidated<'a>(
         None => before.unvalidated_foreign_keys(table.oid).all(|former| former != *name),
     };
     after.unvalidated_foreign_keys(table.oid).filter(is_ours).collect()
+}
+
+async fn validate_on_each(txn: &mut Transaction, table: &Relation, name: &str) -> Result<()> {
+    let sql = format!("ALTER TABLE {} VALIDATE CONSTRAINT {}", table.sql(), quote::name(name));
+    for shard in all_shards(txn).iter() {
+        txn.query(shard, &sql, &[]).await?;
+    }
+    Ok(())
 }
 
 async fn on_all(txn: &mut Transaction, function: &str, table: &Relation, name: &str, flag: bool) -> Result<()> {
