@@ -173,3 +173,14 @@ UPDATE notices SET body = NULL;
 BEGIN;
 CREATE FUNCTION once() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN UPDATE orders SET total = 0; RETURN NULL; END $$;
 CREATE TRIGGER once AFTER UPDATE ON orders FOR EACH ROW WHEN (pg_trigger_depth() = 0) EXECUTE FUNCTION once();
+
+-- test: a trigger before TRUNCATE counts the rows of every shard [simple]
+BEGIN;
+CREATE TABLE emptied AS SELECT shard_key FROM tickets;
+CREATE TABLE last_counts (n bigint);
+CREATE FUNCTION count_emptied() RETURNS trigger LANGUAGE plpgsql AS
+  $$ BEGIN INSERT INTO last_counts SELECT count(*) FROM emptied; RETURN NULL; END $$;
+CREATE TRIGGER count_emptied BEFORE TRUNCATE ON emptied EXECUTE FUNCTION count_emptied();
+TRUNCATE emptied;
+SELECT n, (SELECT count(*) FROM emptied) FROM last_counts;
+ROLLBACK;

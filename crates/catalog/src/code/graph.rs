@@ -313,6 +313,8 @@ impl<'a> Resolver<'a> {
     fn named_call(self, call: &CodeCall, needs: &mut DirectEffects) {
         for function in self.functions(&call.function) {
             match (function.is_built_in().then_some(function.name.as_str()), &call.literal) {
+                // Each shard counts the firings of triggers there, so this is no setting of the client's.
+                (Some("set_config"), Some(name)) if name.starts_with(b"shardwire.firings") => {}
                 (Some("set_config"), Some(name)) => {
                     let settings = vec![String::from_utf8_lossy(name).to_lowercase()];
                     needs.own.behavior.effects.merge(&Effects { settings, ..Effects::default() });
