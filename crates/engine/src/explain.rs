@@ -5,10 +5,9 @@ use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::read::Binding;
 use crate::read::trace::{Trace, lines, milliseconds, under_heading};
-use crate::shard_rows::Pace;
-use crate::{Execution, planning, read, rows, write};
+use crate::rows::{Query, Rows, open_query};
+use crate::{Execution, planning};
 use serde_json::json;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardSet;
@@ -60,19 +59,19 @@ async fn distributed(
     execution: &mut Execution<'_>,
 ) -> Result<Vec<Bytes>> {
     let (trace, started) = (Arc::new(Trace::new(options)), Instant::now());
-    let mut rows = match node {
-        Node::Read(read) => {
-            let binding = Binding { formats: &[], pace: Pace::AtOnce, trace: Some(&trace), ..Binding::of(execution) };
-            rows::Rows::Read(read::open(read, execution.txn, binding).await?)
+    let (statement, txn) = (*arguments.statement, &mut *execution.txn);
+    let (query, description) = match node {
+        Node::Read(read) => (Some(Query::Read(read)), None),
+        Node::Write(write) if options.analyzes => {
+            (Some(Query::Write(write)), Some(txn.describe(statement.sql(), arguments.types).await?))
         }
-        Node::Write(change) if options.analyzes => {
-            let (statement, txn) = (*arguments.statement, &mut *execution.txn);
-            let description = txn.describe(statement.sql(), arguments.types).await?;
-            let columns = description.columns.as_deref();
-            let mut inner = Execution { txn, statement, columns, result_formats: &[], paced: false, ..*execution };
-            rows::Rows::Written(Box::pin(write::open(change, &mut inner, Some(&trace))).await?)
-        }
-        _ => rows::Rows::Made(Default::default(), String::new()),
+        _ => (None, None),
+    };
+    let columns = description.as_ref().and_then(|description| description.columns.as_deref());
+    let mut inner = Execution { txn, statement, columns, result_formats: &[], paced: false, ..*execution };
+    let mut rows = match query {
+        Some(query) => Box::pin(open_query(query, &mut inner, Some(&trace))).await?,
+        None => Rows::Made(Default::default(), String::new()),
     };
     let mut count = 0_u64;
     while rows.next(execution.txn).await?.is_some() {

@@ -1,12 +1,17 @@
 //! The rows of a running plan, whatever its root. They are pulled, and borrow nothing between calls.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::Execution;
+use super::keys::upsert;
+use super::read::trace::Trace;
 use super::read::{self, Binding, ReadRows};
-use super::write::{self, LockedRows, MoveCounts, Written};
+use super::write::{self, LockedRows, Written, moving_rows};
 use shardwire_base::error::{Error, Result};
-use shardwire_planner::Node;
+use shardwire_planner::write::Write;
+use shardwire_planner::{Node, Read};
 use shardwire_txn::transaction::Transaction;
 
 pub enum Rows {
@@ -17,28 +22,51 @@ pub enum Rows {
     Made(std::vec::IntoIter<Bytes>, String),
 }
 
-/// Starts a read or a write. `EXPLAIN` and schema changes run such plans inside their own.
-pub(crate) async fn open_query(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
-    match MoveCounts::of(node, execution) {
-        Some(counts) => Box::pin(counts.open(node, execution)).await,
-        None => open_once(node, execution).await,
+/// The plan of a read or a write. `COPY`, `EXPLAIN` and schema changes run such plans inside their own.
+#[derive(Clone, Copy)]
+pub(crate) enum Query<'a> {
+    Read(&'a Read),
+    Write(&'a Write),
+}
+
+/// Starts a query, and runs it again as often as conflicts and moved rows on other shards call for.
+pub(crate) async fn open_query(
+    query: Query<'_>,
+    execution: &mut Execution<'_>,
+    trace: Option<&Arc<Trace>>,
+) -> Result<Rows> {
+    match query {
+        Query::Write(write @ Write { upsert: Some(upsert), .. }) => {
+            Box::pin(upsert::run(upsert, write, execution, trace)).await
+        }
+        _ => moving_rows::open(query, execution, trace).await,
     }
 }
 
-pub(crate) async fn open_once(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
-    let rows = match node {
-        Node::Read(read) => {
-            let binding = Binding::of(execution);
-            read::open_available(read, execution.txn, binding).await.map(Rows::Read)
+impl<'a> Query<'a> {
+    pub fn of(node: &'a Node) -> Result<Self> {
+        match node {
+            Node::Read(read) => Ok(Self::Read(read)),
+            Node::Write(write) => Ok(Self::Write(write)),
+            _ => Err(Error::refused(
+                "a query inside a schema change cannot itself change the schema",
+                "Run the two as separate statements.",
+            )),
         }
-        Node::Write(change) => Box::pin(write::open(change, execution, None)).await.map(Rows::Written),
-        _ => Err(Error::refused(
-            "a query inside a schema change cannot itself change the schema",
-            "Run the two as separate statements.",
-        )),
-    };
-    // Every query has been opened by now, and has its own reference to the statement's snapshot.
-    rows.inspect(|_| execution.txn.release_snapshots())
+    }
+
+    /// Starts one run of it.
+    pub async fn open(self, execution: &mut Execution<'_>, trace: Option<&Arc<Trace>>) -> Result<Rows> {
+        let rows = match self {
+            Self::Read(read) => {
+                let binding = Binding { trace, ..Binding::of(execution) };
+                read::open_available(read, execution.txn, binding).await.map(Rows::Read)
+            }
+            Self::Write(change) => Box::pin(write::open(change, execution, trace)).await.map(Rows::Written),
+        };
+        // Every query has been opened by now, and has its own reference to the statement's snapshot.
+        rows.inspect(|_| execution.txn.release_snapshots())
+    }
 }
 
 impl Rows {

@@ -1,12 +1,12 @@
 //! Starts the plan of a statement that needs several shards. This is a session's entry point for running a plan.
 
 use super::copy::{self, CopyStream, unless_gone};
-use super::rows::{self, Rows};
-use super::{Execution, ddl, explain, keys, planning};
+use super::rows::{self, Query, Rows};
+use super::{Execution, ddl, explain, keys};
 use shardwire_base::error::Result;
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
-use shardwire_planner::{CrossShardUpsert, Node, Plan, Route};
+use shardwire_planner::{Node, Plan, Route};
 use shardwire_txn::transaction::Transaction;
 
 /// A `COPY` talks to `client` itself, and has ended when this returns. Any other plan stops if the client leaves.
@@ -17,24 +17,18 @@ pub async fn start(
     client: &mut dyn CopyStream,
 ) -> Result<Rows> {
     execution.txn.expect_sequence_use(&route.effects, route.needs.currval, false);
-    execution.txn.start_plan(only_claims_rows(route, execution));
+    execution.txn.start_plan(route.only_claims_rows);
     let only_tag = |tag| Rows::Made(Default::default(), tag);
     let opened = match &plan.root {
         Node::CopyIn(node) => Box::pin(copy::load(node, execution, client)).await.map(only_tag),
         Node::CopyOut(node) => Box::pin(copy::unload(node, execution, client)).await.map(only_tag),
-        node => match route.effects.changes_keys.then(|| cross_shard_upsert(execution)).flatten() {
-            Some(upsert) => {
-                let run = Box::pin(keys::upsert::run(&upsert, node, &route.effects, execution));
-                let rows = unless_gone(client, run).await;
-                note_effects(route, execution.txn);
-                return rows;
-            }
-            None => unless_gone(client, open(node, execution)).await,
-        },
+        node => unless_gone(client, open(node, execution)).await,
     };
     execution.txn.confine(None);
+    // An upsert across shards has checked its keys already.
+    let is_checked = matches!(&plan.root, Node::Write(write) if write.upsert.is_some());
     let opened = match opened {
-        Ok(rows) if route.effects.changes_keys => {
+        Ok(rows) if route.effects.changes_keys && !is_checked => {
             unless_gone(client, Box::pin(check_keys(rows, route, execution.txn))).await
         }
         other => other,
@@ -42,26 +36,6 @@ pub async fn start(
     note_effects(route, execution.txn);
     note_clock(route, execution.txn);
     opened
-}
-
-/// Whether all that the statement reads is one table, with `SKIP LOCKED`. It may also write the rows that it finds.
-fn only_claims_rows(route: &Route, execution: &Execution<'_>) -> bool {
-    let statement = &execution.statement;
-    if !statement.skips_locked() {
-        return false;
-    }
-    let context = planning::context(execution.txn, execution.parameter_types);
-    let relation = |at: usize| {
-        let is_name = !statement.is_symbol(at + 1, ".") && !statement.is_word(at.wrapping_sub(1), "of");
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
-        context.catalog.relation(schema.as_deref(), &statement.name(at).filter(|_| is_name)?, context.search_path)
-    };
-    let named = (0..statement.tokens.len()).filter_map(relation).count();
-    !route.uses_view && named <= 1 + usize::from(!statement.is_word(0, "select"))
-}
-
-fn cross_shard_upsert(execution: &Execution<'_>) -> Option<CrossShardUpsert> {
-    CrossShardUpsert::of(&execution.statement, &planning::context(execution.txn, execution.parameter_types))
 }
 
 /// Runs a write to its end and enforces its keys across shards, before the client gets any of its rows.
@@ -79,7 +53,7 @@ async fn open(node: &Node, execution: &mut Execution<'_>) -> Result<Rows> {
             let ddl::DdlOutcome { rows, tag } = Box::pin(ddl::run(change, execution)).await?;
             Rows::Made(rows.into_iter(), tag)
         }
-        query => rows::open_query(query, execution).await?,
+        query => rows::open_query(Query::of(query)?, execution, None).await?,
     };
     fail_point::reach("plan.opened").await;
     Ok(rows)

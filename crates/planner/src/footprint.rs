@@ -104,6 +104,11 @@ impl Shards for ShardSet {
 }
 
 impl Footprint {
+    /// The names of the tables in which rows are looked for.
+    pub(crate) fn searched_tables(&self) -> Vec<String> {
+        self.scans.iter().filter(|scan| scan.purpose == Purpose::Find).map(|scan| scan.table.clone()).collect()
+    }
+
     /// One shard only if every table is confined to it.
     pub fn destination(&self, arguments: &Arguments, map: &ShardMap) -> Destination {
         self.evaluate(arguments, map)

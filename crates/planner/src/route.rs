@@ -32,6 +32,8 @@ pub struct Route {
     pub alters_defaults: bool,
     /// It calls routines that the router steps through, unless its values confine it to one shard.
     pub calls_routines: bool,
+    /// All that it reads is one table, with `SKIP LOCKED`.
+    pub only_claims_rows: bool,
     pub colos: usize,
     /// To be tried where the statement's own values give [`Destination::Distributed`].
     pub by_settings: Option<Box<SettingRoute>>,
@@ -72,6 +74,7 @@ impl Route {
             uses_view: false,
             alters_defaults: false,
             calls_routines: false,
+            only_claims_rows: false,
             colos: 0,
             by_settings: None,
             look_up: None,

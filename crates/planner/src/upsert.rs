@@ -9,6 +9,7 @@ use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{self, Action, Body, Change, Query};
 use shardwire_sql::quote;
 
+#[derive(Debug)]
 pub struct CrossShardUpsert {
     pub table_name: String,
     /// The ids of the unique keys that may be its arbiters.
@@ -25,6 +26,7 @@ pub struct CrossShardUpsert {
 }
 
 /// The statement that proposes whole rows on the shard of their conflict.
+#[derive(Debug)]
 pub struct Forwarding {
     /// The text before and after its parameter.
     text: (String, String),

@@ -5,6 +5,8 @@ use super::participant::Participant;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
+use shardwire_base::wire::Parameter;
+use shardwire_cluster::connection::ReplyAction;
 use shardwire_sql::quote;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +51,8 @@ pub(crate) enum BlockStep {
     /// `SET CONSTRAINTS`.
     Constraints(String),
     Savepoint(Box<Savepoint>),
+    /// Has a shard count the moves of these tables' rows. It ends with the savepoint before it.
+    WatchMoves(Parameter),
 }
 
 pub(crate) struct Savepoint {
@@ -60,11 +64,15 @@ pub(crate) struct Savepoint {
 }
 
 impl BlockStep {
-    fn replay(&self, participant: &mut Participant) {
+    pub fn replay(&self, participant: &mut Participant) {
         match self {
             Self::Begin(sql) => participant.begin(sql),
             Self::Mode(sql) | Self::Constraints(sql) => participant.run(sql),
             Self::Savepoint(savepoint) => participant.run(&format!("SAVEPOINT {}", quote::name(&savepoint.name))),
+            Self::WatchMoves(tables) => {
+                let tables = std::slice::from_ref(tables);
+                participant.send_prepared("SELECT shardwire.watch_moves($1)", tables, ReplyAction::Swallow);
+            }
         }
     }
 }
@@ -140,6 +148,18 @@ impl Block {
 
     pub fn has_savepoint(&self) -> bool {
         self.first_savepoint() < self.prologue.len()
+    }
+
+    /// The names of the savepoints, from the latest on.
+    pub fn savepoints(&self) -> impl Iterator<Item = &str> {
+        self.prologue.iter().rev().filter_map(|step| match step {
+            BlockStep::Savepoint(savepoint) => Some(&*savepoint.name),
+            _ => None,
+        })
+    }
+
+    pub fn watches_moves(&self) -> bool {
+        matches!(self.prologue.last(), Some(BlockStep::WatchMoves(_)))
     }
 
     #[inline]

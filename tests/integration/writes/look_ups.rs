@@ -1,5 +1,6 @@
 //! Look-ups by a unique value: which shards they use, and that they follow rows which other routers move.
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 
 use super::Setup;
@@ -139,4 +140,34 @@ async fn a_move_holds_up_only_those_who_want_its_row() {
     let (mut changed, ()) = tokio::join!(other.rows("UPDATE boards SET n = n + 10 RETURNING id, n"), commit);
     changed.sort();
     assert_eq!(changed, ["1|10", "2|11"]);
+}
+
+#[tokio::test]
+async fn a_write_inside_another_statement_follows_a_row_that_moves() {
+    let setup = Setup::new(SCHEMA).await;
+    let (mover, other) = (&setup.client, setup.router.connect().await);
+    let keys = [0, 1, 2].map(|shard| setup.cluster.key_on(shard));
+    mover.run(&format!("INSERT INTO boards VALUES ('{}', 1, 'moving')", keys[2])).await;
+    let update = "UPDATE boards SET n = n + 1 WHERE slug LIKE 'mov%'";
+    let card = format!("INSERT INTO cards (shard_key) VALUES ('{}') RETURNING id", keys[0]);
+    let statements = [
+        format!("COPY ({update} RETURNING n) TO STDOUT"),
+        format!("EXPLAIN ANALYZE {update}"),
+        format!("WITH card AS ({card}) {update} AND n > -(SELECT id FROM card)"),
+    ];
+    for (done, (sql, key)) in (1..).zip(statements.iter().zip(&keys)) {
+        mover.run(&format!("BEGIN; UPDATE boards SET shard_key = '{key}' WHERE id = 1")).await;
+        let write = async {
+            match sql.starts_with("COPY") {
+                true => assert_eq!(other.copy_out(sql).await.unwrap().count().await, 1),
+                false => other.run(sql).await,
+            }
+        };
+        let commit = async {
+            setup.until_one_waits().await;
+            mover.run("COMMIT").await;
+        };
+        tokio::join!(write, commit);
+        assert_eq!(other.value("SELECT n FROM boards").await, done.to_string(), "{sql}");
+    }
 }

@@ -7,8 +7,8 @@ use super::encode::Encoder;
 use super::sinks::unexpected;
 use super::stream::{CopyStream, unless_gone};
 use crate::Execution;
-use crate::read::{self, Binding};
-use crate::write::{self, Written};
+use crate::rows::{self, Query};
+use crate::write;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
@@ -43,11 +43,8 @@ pub async fn unload(plan: &CopyOut, execution: &mut Execution<'_>, client: &mut 
         Output { plan, client, pending: if is_binary { binary::HEADER } else { &[] }, state: UnloadState::Unopened };
     let count = match &plan.producer {
         Producer::Shards(shards, types) => output.relay(execution.txn, shards, types).await?,
-        Producer::Read(_, names) | Producer::Write(_, names) => {
-            unless_gone(output.client, execution.txn.join(&shards, Access::Read)).await?;
-            output.relay(execution.txn, &ShardSet::one(execution.txn.any_shard()), &[]).await?;
-            output.encode(execution, names).await?
-        }
+        Producer::Read(read, names) => output.encode(Query::Read(read), names, &shards, execution).await?,
+        Producer::Write(write, names) => output.encode(Query::Write(write), names, &shards, execution).await?,
     };
     execution.txn.participants_mut().for_each(|participant| participant.expect(&plan.effects));
     output.pass_notices(execution.txn);
@@ -117,7 +114,15 @@ impl Output<'_> {
         }
     }
 
-    async fn encode(&mut self, execution: &mut Execution<'_>, names: &[String]) -> Result<u64> {
+    async fn encode(
+        &mut self,
+        query: Query<'_>,
+        names: &[String],
+        shards: &ShardSet,
+        execution: &mut Execution<'_>,
+    ) -> Result<u64> {
+        unless_gone(self.client, execution.txn.join(shards, Access::Read)).await?;
+        self.relay(execution.txn, &ShardSet::one(execution.txn.any_shard()), &[]).await?;
         let options = &self.plan.options;
         let format = if options.format == Format::Binary { wire::Format::Binary } else { wire::Format::Text };
         let columns: Vec<Column> = names.iter().map(|name| Column::text(name)).collect();
@@ -128,8 +133,7 @@ impl Output<'_> {
             paced: false,
             ..*execution
         };
-        let mut rows = unless_gone(self.client, open(&self.plan.producer, &mut inner)).await?;
-        inner.txn.release_snapshots();
+        let mut rows = unless_gone(self.client, rows::open_query(query, &mut inner, None)).await?;
         let (encoder, txn) = (Encoder::new(options, names.iter().map(String::as_str)), inner.txn);
         let (mut count, mut line) = (0, Vec::new());
         while let Some(row) = unless_gone(self.client, rows.next(txn)).await? {
@@ -158,16 +162,5 @@ impl Output<'_> {
 
     fn pass_notices(&mut self, txn: &mut Transaction) {
         txn.take_notices().for_each(|notice| self.client.out().put_slice(&notice));
-    }
-}
-
-async fn open(producer: &Producer, execution: &mut Execution<'_>) -> Result<Written> {
-    match producer {
-        Producer::Read(plan, _) => {
-            let binding = Binding::of(execution);
-            read::open(plan, execution.txn, binding).await.map(Written::from)
-        }
-        Producer::Write(plan, _) => write::open(plan, execution, None).await,
-        Producer::Shards(..) => Err(shardwire_base::error::Error::internal("a relayed COPY has no rows to write out")),
     }
 }

@@ -37,7 +37,7 @@ pub fn run_into<'a>(
             paced: false,
             cursor_row: None,
         };
-        let mut stream = rows::open_query(&plan.root, &mut execution).await?;
+        let mut stream = rows::open_query(rows::Query::of(&plan.root)?, &mut execution, None).await?;
         let mut outcome = DdlOutcome::default();
         while let Some(row) = stream.next(execution.txn).await? {
             match &mut store {

@@ -30,7 +30,7 @@ impl Run<'_> {
         let error = match self.exchange(exchange, txn).await {
             Ok(input) => {
                 for shard in shards.iter() {
-                    txn.connection(shard)?.run("RELEASE shardwire_on_demand");
+                    txn.release_own_savepoint(shard, "shardwire_on_demand")?;
                 }
                 return Ok(input);
             }

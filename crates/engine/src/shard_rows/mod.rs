@@ -12,6 +12,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 
 use crate::budget::Budget;
+use crate::write::moving_rows;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::wire::Format;
@@ -50,6 +51,10 @@ pub struct ShardRows {
     asked: u32,
     widest_row: usize,
     state: FetchState,
+    /// Each request for rows is followed by a question about [moved rows](moving_rows).
+    watches_moves: bool,
+    /// The state that follows, while the answer to that question is read.
+    fetched: Option<FetchState>,
 }
 
 struct Portal {
@@ -83,8 +88,8 @@ impl ShardRows {
     ) -> Result<Self> {
         if pace == Pace::AtOnce && role.is_none() {
             txn.connection(shard)?.send(request);
-            txn.connection(shard)?.flush().await?;
-            return Ok(Self::new(txn, shard, None, pace));
+            let rows = Self::new(txn, shard, None, pace);
+            return txn.connection(shard)?.flush().await.map(|()| rows);
         }
         let name = txn.new_portal_name();
         as_role(role, txn.connection(shard)?, |connection| connection.open_portal(name.as_bytes(), request));
@@ -92,8 +97,19 @@ impl ShardRows {
             .await
     }
 
-    /// The rows of a portal that has been told to run to its end.
-    pub fn executed(txn: &Transaction, shard: ShardId, name: &str) -> Self {
+    /// What tells a portal to run to its end.
+    pub fn executor<'a>(txn: &Transaction, name: &'a str, formats: &'a [Format]) -> impl Fn(&mut Connection) + use<'a> {
+        let watches_moves = txn.watches_moves();
+        move |connection| {
+            connection.execute(name.as_bytes(), 0, formats, ReplyAction::Keep);
+            if watches_moves {
+                moving_rows::ask_about_moves(connection);
+            }
+        }
+    }
+
+    /// The rows of a portal that an [`Self::executor`] runs.
+    pub fn executed(txn: &mut Transaction, shard: ShardId, name: &str) -> Self {
         let portal = Portal { name: name.to_owned(), formats: Vec::new(), is_cursor: false };
         Self::new(txn, shard, Some(portal), Pace::AtOnce)
     }
@@ -107,7 +123,15 @@ impl ShardRows {
         Ok(rows)
     }
 
-    fn new(txn: &Transaction, shard: ShardId, portal: Option<Portal>, pace: Pace) -> Self {
+    /// Without a portal, the statement must be the last thing that was queued.
+    fn new(txn: &mut Transaction, shard: ShardId, portal: Option<Portal>, pace: Pace) -> Self {
+        let watches_moves = txn.watches_moves();
+        if watches_moves
+            && portal.is_none()
+            && let Ok(connection) = txn.connection(shard)
+        {
+            moving_rows::ask_about_moves(connection);
+        }
         Self {
             shard,
             portal,
@@ -118,6 +142,8 @@ impl ShardRows {
             asked: 0,
             widest_row: 0,
             state: FetchState::Fetching,
+            watches_moves,
+            fetched: None,
         }
     }
 
@@ -198,21 +224,31 @@ impl ShardRows {
             }
             None => {}
         }
+        if self.watches_moves {
+            moving_rows::ask_about_moves(connection);
+        }
         self.state = FetchState::Fetching;
     }
 
     fn note(&mut self, reply: Reply) -> Result<Option<Bytes>> {
-        match reply {
+        if let Some(state) = self.fetched.take() {
+            self.state = state;
+            return if let Reply::Row(_) = reply { Err(moving_rows::moved()) } else { Ok(None) };
+        }
+        let state = match reply {
             Reply::Row(row) => {
                 self.widest_row = self.widest_row.max(row.len());
                 return Ok(Some(row));
             }
-            Reply::Suspended => self.state = FetchState::Suspended,
-            Reply::Complete(tag) if self.asked > 0 && tag == format!("FETCH {}", self.asked) => {
-                self.state = FetchState::Suspended;
-            }
-            Reply::Complete(tag) => self.state = FetchState::Complete(tag),
+            Reply::Suspended => FetchState::Suspended,
+            Reply::Complete(tag) if self.asked > 0 && tag == format!("FETCH {}", self.asked) => FetchState::Suspended,
+            Reply::Complete(tag) => FetchState::Complete(tag),
             _ => return Err(Error::protocol(format!("shard {} sent something other than rows", self.shard))),
+        };
+        if self.watches_moves {
+            self.fetched = Some(state);
+        } else {
+            self.state = state;
         }
         Ok(None)
     }

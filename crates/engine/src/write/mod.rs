@@ -4,7 +4,7 @@ mod as_of;
 mod cursor;
 mod identity;
 mod moves;
-mod moving_rows;
+pub(crate) mod moving_rows;
 mod reference;
 mod repartition;
 mod replay;
@@ -21,7 +21,7 @@ use bytes::Bytes;
 pub use self::cursor::CursorRow;
 use self::cursor::Position;
 pub use self::moves::Moves;
-pub use self::moving_rows::{LockedRows, MoveCounts};
+pub use self::moving_rows::LockedRows;
 pub use self::reference::compare_copies;
 use self::returned::{Returned, StoredRows, Tally};
 use self::spread::SpreadRows;
@@ -46,7 +46,7 @@ pub struct Written {
     source: WrittenRows,
     verb: Option<&'static str>,
     /// Holds the rows that earlier stages returned while the last step uses them.
-    carrier: Option<Carrier>,
+    carrier: Carrier,
     /// Under `EXPLAIN ANALYZE`, the step whose rows are counted.
     traced: Option<(Arc<Trace>, NodeId)>,
 }
@@ -128,7 +128,7 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&A
     let source = result.ok_or_else(|| Error::internal("a write has no main query"))?;
     let main = write.stages.iter().find(|stage| stage.name.is_none() && write.verb.is_some());
     let traced = values.trace.zip(main.map(|stage| NodeId::of(&stage.step)));
-    Ok(Written { source, verb: write.verb, carrier: Some(carrier), traced })
+    Ok(Written { source, verb: write.verb, carrier, traced })
 }
 
 async fn check_preconditions(write: &Write, values: &WriteParameters, txn: &mut Transaction) -> Result<()> {
@@ -204,12 +204,6 @@ fn unless_mendable(error: Error, stage: &Stage) -> Error {
     .with_detail(error.message())
 }
 
-impl From<ReadRows> for Written {
-    fn from(rows: ReadRows) -> Self {
-        Self { source: WrittenRows::Read(rows), verb: None, carrier: None, traced: None }
-    }
-}
-
 impl Written {
     /// The next whole `DataRow` frame of `RETURNING`.
     pub async fn next(&mut self, txn: &mut Transaction) -> Result<Option<Bytes>> {
@@ -232,7 +226,7 @@ impl Written {
     pub async fn finish(self, txn: &mut Transaction) -> Result<Option<String>> {
         let count = self.source.finish(txn).await?.count;
         self.traced.iter().for_each(|(trace, step)| trace.note_rows(*step, count));
-        self.carrier.map_or(Ok(()), |carrier| carrier.finish(txn))?;
+        self.carrier.finish(txn)?;
         Ok(self.verb.map(|verb| format!("{verb} {count}")))
     }
 }

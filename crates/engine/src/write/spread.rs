@@ -132,7 +132,8 @@ impl SpreadRows {
                 txn.turn_to(write.shard).await?;
                 let portal = txn.new_portal_name();
                 write.bind(&portal, None, &self.values, &self.reader.formats, txn)?;
-                txn.connection(write.shard)?.execute(portal.as_bytes(), 0, &self.reader.formats, ReplyAction::Keep);
+                let execute = ShardRows::executor(txn, &portal, &self.reader.formats);
+                execute(txn.connection(write.shard)?);
             }
             let Some(rows) = &mut write.rows else { continue };
             match rows.await_first(txn).await {
@@ -175,8 +176,9 @@ impl SpreadRows {
                 let sql = gated.and_then(|gated| gated.get(at));
                 write.bind(&portal, sql.map(String::as_str), &self.values, &self.reader.formats, txn)?;
             }
-            let start = |_, connection: &mut Connection| {
-                connection.execute(portal.as_bytes(), 0, &self.reader.formats, ReplyAction::Keep);
+            let execute = ShardRows::executor(txn, &portal, &self.reader.formats);
+            let start = move |_, connection: &mut Connection| {
+                execute(connection);
                 Ok(())
             };
             if self.chosen.is_some() {
@@ -240,12 +242,11 @@ impl SpreadRows {
             return Ok(());
         };
         self.reader.tally.count += row_count(&rows.finish(txn).await?);
-        let connection = txn.connection(shard)?;
         if attempt.is_some() {
             if patience.is_some() {
-                lock_wait::restore(connection);
+                lock_wait::restore(txn.connection(shard)?);
             }
-            connection.run("RELEASE shardwire_attempt");
+            txn.release_own_savepoint(shard, "shardwire_attempt")?;
         }
         Ok(())
     }

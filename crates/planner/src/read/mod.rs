@@ -31,6 +31,8 @@ pub struct Read {
     /// It calls `currval` or `lastval`, which only the connection that drew the value can answer.
     pub recalls_sequence: bool,
     pub shards_needed: ShardsNeeded,
+    /// Its sharded tables, if it locks rows.
+    pub locked_tables: Vec<String>,
     pub steps: Steps,
 }
 
@@ -130,9 +132,11 @@ impl Read {
     pub fn plan(sql: &str, context: &Context, probes: &mut Probes) -> Result<Self> {
         let bound = Bound::new(sql, context)?;
         let steps = bound.steps_by_any_means(context, probes)?;
+        let footprint = bound.footprint();
         Ok(Self {
             sql: sql.to_owned(),
-            footprint: bound.footprint(),
+            locked_tables: if bound.text.statement().locks_rows() { footprint.searched_tables() } else { Vec::new() },
+            footprint,
             recalls_sequence: bound.analysis.findings.recalls_sequence,
             shards_needed: bound.shards_needed(&steps),
             steps,

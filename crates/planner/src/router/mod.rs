@@ -2,6 +2,7 @@
 
 mod routines;
 mod session_effects;
+mod skip_locked;
 mod unreadable;
 
 use foldhash::HashMap;
@@ -96,6 +97,7 @@ fn route_query(statement: &Statement, offset: usize, context: &Context) -> Resul
         uses_view: findings.uses_view && context.map.shard_count() > 1,
         alters_defaults: false,
         calls_routines: findings.calls_routines,
+        only_claims_rows: false,
         colos,
         by_settings,
         look_up,
@@ -149,6 +151,7 @@ pub fn with_session_effects(mut route: Route, statement: &Statement, context: &C
         route.effects.merge(&Effects { settings: context.catalog.settings_read(), ..Effects::default() });
     }
     route.needs = SessionNeeds::of(statement, context);
+    route.only_claims_rows = !route.uses_view && skip_locked::only_claims_rows(statement, context);
     // A look-up may run twice, so it must leave nothing that a second run would repeat.
     let is_repeatable = Effects { changes_keys: false, notifies: false, ..route.effects.clone() }.is_empty();
     route.look_up.take_if(|_| !is_repeatable || statement.is_any(0, "copy explain"));

@@ -50,7 +50,9 @@ pub use self::split::{RoutedRows, Split, Text};
 use self::stages::MOST_STAGES;
 use self::text::Parsed;
 use super::read::{NodeId, Observations, with_observations};
-use super::{Arguments, Context, Finish, Footprint, Keys, Outline, Probes, Purpose, Read, Transport, clock};
+use super::{
+    Arguments, Context, CrossShardUpsert, Finish, Footprint, Keys, Outline, Probes, Purpose, Read, Transport, clock,
+};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardMap, ShardSet};
 use shardwire_catalog::Effects;
@@ -68,6 +70,10 @@ pub struct Write {
     pub uses_clock: bool,
     pub cursor: Option<CursorUse>,
     pub preconditions: Vec<Precondition>,
+    /// The sharded tables that it searches, if it locks or changes rows that it finds.
+    pub locked_tables: Vec<String>,
+    pub upsert: Option<Box<CrossShardUpsert>>,
+    pub effects: Effects,
     /// What is known to be needed before it runs. `None` for every shard.
     footprint: Option<Footprint>,
 }
@@ -139,6 +145,8 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
         _ if planner.moves_styled_text => Some(analysis.footprint(parsed.query.span)),
         _ => Some(certain_footprint(&parts)),
     };
+    let mut actions = parts.list.iter().flat_map(|part| &part.write).map(|write| &write.change.action);
+    let locks_rows = statement.locks_rows() || actions.any(|action| !matches!(action, Action::Insert { .. }));
     Ok(Write {
         sql: statement.sql().to_owned(),
         stages,
@@ -146,6 +154,9 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
         uses_clock: planner.uses_clock,
         cursor,
         preconditions: planner.preconditions,
+        locked_tables: if locks_rows { analysis.footprint(parsed.query.span).searched_tables() } else { Vec::new() },
+        upsert: planner.effects.changes_keys.then(|| CrossShardUpsert::of(statement, context)).flatten().map(Box::new),
+        effects: planner.effects,
         footprint,
     })
 }
@@ -242,7 +253,9 @@ impl Write {
 
     pub fn weight(&self) -> usize {
         let steps: usize = self.stages.iter().map(|stage| stage.step.weight()).sum();
-        self.sql.len() + steps + self.footprint.as_ref().map_or(0, Footprint::weight)
+        self.sql.len() * (1 + usize::from(self.upsert.is_some()))
+            + steps
+            + self.footprint.as_ref().map_or(0, Footprint::weight)
     }
 }
 

@@ -5,9 +5,12 @@ use crate::block::{BlockState, BlockStep};
 use crate::participant::Participant;
 use crate::snapshot::Isolation;
 use shardwire_base::error::Result;
+use shardwire_base::placement::ShardId;
+use shardwire_base::wire::Parameter;
 use shardwire_sql::quote;
 
-const ATTEMPT: &str = "shardwire_statement";
+/// How the savepoints of attempts are named, before a number for their depth.
+const ATTEMPT: &str = "shardwire_statement_";
 
 /// What a transaction that follows by `AND CHAIN` inherits.
 pub struct Modes(Vec<BlockStep>, Option<Isolation>);
@@ -104,29 +107,62 @@ impl Transaction {
     /// again. One of the three functions below must follow.
     pub fn begin_attempt(&mut self) {
         self.begin_implicit();
-        self.participants.iter_mut().for_each(|participant| participant.run(&format!("SAVEPOINT {ATTEMPT}")));
-        self.block.add_savepoint(ATTEMPT, self.client.save());
+        let name = format!("{ATTEMPT}{}", self.attempts() + 1);
+        self.participants.iter_mut().for_each(|participant| participant.run(&format!("SAVEPOINT {name}")));
+        self.block.add_savepoint(&name, self.client.save());
     }
 
     pub fn keep_attempt(&mut self) -> Result<()> {
-        self.participants.iter_mut().for_each(|participant| participant.run(&format!("RELEASE {ATTEMPT}")));
-        self.forget_attempt()
+        let name = self.attempt_name();
+        self.forget_attempt()?;
+        self.held().iter().try_for_each(|shard| self.release_own_savepoint(shard, &name))
     }
 
     /// For an attempt whose error fails the transaction.
     pub fn forget_attempt(&mut self) -> Result<()> {
-        self.block.release_savepoint(ATTEMPT)
+        self.block.release_savepoint(&self.attempt_name())
     }
 
     pub async fn undo_attempt(&mut self) -> Result<()> {
-        let state = self.block.state;
-        let (_, saved) = self.block.roll_back_to(ATTEMPT)?;
+        let (state, name) = (self.block.state, self.attempt_name());
+        let (_, saved) = self.block.roll_back_to(&name)?;
         self.block.state = state;
         self.client.restore(saved);
         self.forget_attempt()?;
         self.participants.settle().await?;
         self.take_notices().for_each(drop);
-        self.participants.broadcast(&format!("ROLLBACK TO {ATTEMPT}; RELEASE {ATTEMPT}")).await
+        self.participants.broadcast(&format!("ROLLBACK TO {name}; RELEASE {name}")).await
+    }
+
+    /// Ends a savepoint that the router has set on a shard. Inside an attempt it stays, and ends with that.
+    ///
+    /// Whoever waits for a row of a released savepoint waits for the whole transaction, even if the row is then freed by a
+    /// rollback. It also keeps its place in the row's queue, so the next attempt could deadlock with it.
+    pub fn release_own_savepoint(&mut self, shard: ShardId, name: &str) -> Result<()> {
+        if !self.block.savepoints().next().is_some_and(|latest| latest.starts_with(ATTEMPT)) {
+            self.connection(shard)?.run(&format!("RELEASE {name}"));
+        }
+        Ok(())
+    }
+
+    /// Has each shard of the present attempt note how many rows have moved from it, before it runs anything else.
+    /// `tables` is a JSON array of names.
+    pub fn watch_moves(&mut self, tables: Parameter) {
+        let step = BlockStep::WatchMoves(tables);
+        self.participants.iter_mut().for_each(|participant| step.replay(participant));
+        self.block.record(step);
+    }
+
+    pub fn watches_moves(&self) -> bool {
+        self.block.watches_moves()
+    }
+
+    fn attempts(&self) -> usize {
+        self.block.savepoints().filter(|name| name.starts_with(ATTEMPT)).count()
+    }
+
+    fn attempt_name(&self) -> String {
+        format!("{ATTEMPT}{}", self.attempts())
     }
 
     pub fn has_savepoint(&self) -> bool {

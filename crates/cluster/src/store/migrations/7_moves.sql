@@ -2,7 +2,8 @@
 
 -- How many moves have taken rows of each table from this shard. A statement over several shards that sees the sum
 -- change while it runs may have missed a row on both of its shards.
-CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.moves (relation text NOT NULL, mover xid8, number bigint NOT NULL);
+CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.moves (relation text NOT NULL, mover xid8, number bigint NOT NULL)
+WITH (vacuum_truncate = off);
 
 CREATE OR REPLACE FUNCTION shardwire.note_move(secret text, relations json) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -21,13 +22,22 @@ BEGIN
     INSERT INTO shardwire.moves SELECT json_array_elements_text(relations), own, 1;
 END $$;
 
--- The moves of other transactions, in these tables or else in all.
+-- The moves of other transactions in these tables.
 CREATE OR REPLACE FUNCTION shardwire.count_moves(relations json) RETURNS bigint
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN coalesce(sum(number), 0) FROM shardwire.moves
-    WHERE (mover = pg_current_xact_id_if_assigned()) IS NOT TRUE AND (relations IS NULL OR relations::jsonb ? relation);
+    WHERE (mover = pg_current_xact_id_if_assigned()) IS NOT TRUE AND relations::jsonb ? relation;
 END $$;
+
+-- Every UPDATE over several shards calls these two. Their names are resolved here, so that Postgres can inline them.
+CREATE OR REPLACE FUNCTION shardwire.watch_moves(relations json) RETURNS boolean LANGUAGE sql
+RETURN set_config('shardwire.watched_tables', relations::text, true) IS NOT NULL
+   AND set_config('shardwire.watched_moves', shardwire.count_moves(relations)::text, true) IS NOT NULL;
+
+CREATE OR REPLACE FUNCTION shardwire.has_new_moves() RETURNS boolean LANGUAGE sql
+RETURN shardwire.count_moves(current_setting('shardwire.watched_tables')::json)::text
+    <> current_setting('shardwire.watched_moves');
 
 -- Keeps the triggers and rules of these tables from firing, and returns the mode to restore afterwards. That also
 -- silences Postgres's own foreign keys, but not the router's triggers.
@@ -89,4 +99,4 @@ BEGIN
 END $$;
 
 GRANT EXECUTE ON FUNCTION shardwire.note_move, shardwire.count_moves, shardwire.silence_triggers, shardwire.restore_triggers,
-    shardwire.lock_parents, shardwire.comparison, shardwire.base_type TO PUBLIC;
+    shardwire.watch_moves, shardwire.has_new_moves, shardwire.lock_parents, shardwire.comparison, shardwire.base_type TO PUBLIC;

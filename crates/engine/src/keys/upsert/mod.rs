@@ -8,6 +8,7 @@ mod diversion;
 mod forward;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde_json::Value;
@@ -19,14 +20,16 @@ use super::unique::Conflicts;
 use super::{Pending, written_shards};
 use crate::Execution;
 use crate::budget::Budget;
-use crate::rows::{self, Rows};
+use crate::read::trace::Trace;
+use crate::rows::{Query, Rows};
+use crate::write::moving_rows;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
 use shardwire_base::sqlstate;
 use shardwire_catalog::Effects;
 use shardwire_cluster::connection::{Reply, Request};
-use shardwire_planner::write::Step;
-use shardwire_planner::{CrossShardUpsert, Node};
+use shardwire_planner::CrossShardUpsert;
+use shardwire_planner::write::{Step, Write};
 
 /// Each attempt after the second answers a writer that got in between.
 const MOST_ATTEMPTS: usize = 20;
@@ -46,7 +49,8 @@ struct Outcome {
 
 struct Run<'a> {
     upsert: &'a CrossShardUpsert,
-    node: &'a Node,
+    write: &'a Write,
+    trace: Option<&'a Arc<Trace>>,
     effects: &'a Effects,
     diversion: Diversion,
     /// The keys whose duplicates are collected, and not raised.
@@ -57,12 +61,12 @@ struct Run<'a> {
 
 pub async fn run(
     upsert: &CrossShardUpsert,
-    node: &Node,
-    effects: &Effects,
+    write: &Write,
     execution: &mut Execution<'_>,
+    trace: Option<&Arc<Trace>>,
 ) -> Result<Rows> {
-    let (diversion, tolerated) = (Diversion::default(), upsert.keys.clone());
-    let mut run = Run { upsert, node, effects, diversion, tolerated, unheld: 0, has_surveyed_all: false };
+    let (diversion, tolerated, effects) = (Diversion::default(), upsert.keys.clone(), &write.effects);
+    let mut run = Run { upsert, write, trace, effects, diversion, tolerated, unheld: 0, has_surveyed_all: false };
     let mut gone = 0;
     for _ in 0..MOST_ATTEMPTS {
         execution.txn.begin_attempt();
@@ -123,8 +127,8 @@ impl Run<'_> {
         execution: &mut Execution<'_>,
     ) -> Result<(Outcome, Proposals)> {
         let is_diverting = self.diversion.begin(survey, execution.txn).await?;
-        let (mut stream, budget) = (rows::open_query(self.node, execution).await?, Budget::new(execution.txn));
-        let mut rows = Vec::new();
+        let mut stream = moving_rows::open(Query::Write(self.write), execution, self.trace).await?;
+        let (mut rows, budget) = (Vec::new(), Budget::new(execution.txn));
         while let Some(row) = stream.next(execution.txn).await? {
             budget.charge(row.len())?;
             rows.push(row);
@@ -137,8 +141,7 @@ impl Run<'_> {
         }
         let mut proposals = self.diversion.end(wanted, &self.upsert.keys, &dealt, execution.txn).await?;
         // The rows that shards select for themselves have no order among shards, unless the statement sorts them.
-        let is_spread =
-            matches!(self.node, Node::Write(write) if write.stages.iter().all(|it| matches!(it.step, Step::Spread(_))));
+        let is_spread = self.write.stages.iter().all(|it| matches!(it.step, Step::Spread(_)));
         let statement = &execution.statement;
         proposals.has_any_order = is_spread && !(0..statement.tokens.len()).any(|at| statement.is_word(at, "order"));
         Ok((outcome, proposals))
@@ -209,7 +212,7 @@ impl Run<'_> {
 
     /// The ids of the keys that the conflict target stands for, as Postgres infers them, and whether it is only one index.
     async fn arbiters(&self, execution: &mut Execution<'_>) -> Result<(BTreeSet<String>, bool)> {
-        let sql = format!("EXPLAIN (FORMAT JSON, COSTS off) {}", execution.statement.sql());
+        let sql = format!("EXPLAIN (FORMAT JSON, COSTS off) {}", self.write.sql);
         let request =
             Request { types: execution.parameter_types, parameters: execution.parameters, ..Request::new(&sql) };
         let (_, replies) = execution.txn.ask(|connection| connection.send(&request)).await?;

@@ -48,7 +48,7 @@ pub(super) async fn begin(shards: &ShardSet, txn: &mut Transaction) -> Result<()
 }
 
 pub(super) fn end(shards: &ShardSet, txn: &mut Transaction) -> Result<()> {
-    shards.iter().try_for_each(|shard| txn.connection(shard).map(|it| it.run("RELEASE shardwire_locks")))
+    shards.iter().try_for_each(|shard| txn.release_own_savepoint(shard, "shardwire_locks"))
 }
 
 /// Releases the rows that these shards have locked since [`begin`].

@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use crate::lock_wait;
 use crate::shard_rows::ShardRows;
 use shardwire_base::error::Result;
-use shardwire_base::placement::ShardId;
+use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_cluster::connection::{ReplyAction, Request};
 use shardwire_planner::write::Copies;
 use shardwire_txn::transaction::Transaction;
@@ -49,7 +49,9 @@ impl<'c> Attempts<'c> {
     /// Readies the home shard. Every shard must have joined.
     pub async fn begin(&mut self, txn: &mut Transaction) -> Result<()> {
         txn.cancel_handle().check()?;
-        self.queue_on_all("SAVEPOINT shardwire_copies", txn)?;
+        for shard in self.with_savepoint(txn).iter() {
+            txn.connection(shard)?.run("SAVEPOINT shardwire_copies");
+        }
         self.turn_to(ShardId::HOME, txn).await?;
         let home = txn.connection(ShardId::HOME)?;
         self.notices = home.notice_count();
@@ -110,7 +112,7 @@ impl<'c> Attempts<'c> {
     }
 
     pub fn keep(self, txn: &mut Transaction) -> Result<()> {
-        self.queue_on_all("RELEASE shardwire_copies", txn)
+        self.with_savepoint(txn).iter().try_for_each(|shard| txn.release_own_savepoint(shard, "shardwire_copies"))
     }
 
     /// Undoes an attempt whose copies differ, and returns whether another may succeed.
@@ -137,10 +139,7 @@ impl<'c> Attempts<'c> {
         Ok(())
     }
 
-    fn queue_on_all(&self, sql: &str, txn: &mut Transaction) -> Result<()> {
-        for shard in txn.topology().map.all_shards().clone().iter().filter(|_| self.sharing == Sharing::Repeated) {
-            txn.connection(shard)?.run(sql);
-        }
-        Ok(())
+    fn with_savepoint(&self, txn: &Transaction) -> ShardSet {
+        if self.sharing == Sharing::Repeated { txn.topology().map.all_shards().clone() } else { ShardSet::default() }
     }
 }
