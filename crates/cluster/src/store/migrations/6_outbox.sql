@@ -28,10 +28,16 @@ CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.conflicts (
 );
 CREATE INDEX IF NOT EXISTS conflicts_xact ON shardwire.conflicts (xact, hashtext(entry));
 
+-- It runs for each claim on another shard, so it qualifies its names instead of setting search_path.
 CREATE OR REPLACE FUNCTION shardwire.check_secret(secret text) RETURNS void
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER AS $$
 BEGIN
-    PERFORM shardwire.demand_secret(secret);
+    PERFORM FROM shardwire.identity own
+    WHERE pg_catalog.byteaeq(pg_catalog.sha256(pg_catalog.convert_to(own.secret, 'UTF8')),
+                             pg_catalog.sha256(pg_catalog.convert_to(check_secret.secret, 'UTF8')));
+    IF NOT FOUND THEN
+        RAISE insufficient_privilege USING MESSAGE = 'permission denied for schema shardwire';
+    END IF;
 END $$;
 
 -- Equal values give equal text, which every session reads back exactly.
@@ -67,10 +73,12 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION shardwire.guard_outbox() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    ignored text := set_config('shardwire.outbox_guarded', '', true);
 BEGIN
-    PERFORM set_config('shardwire.outbox_guarded', '', true);
-    IF EXISTS (SELECT FROM shardwire.outbox WHERE xact = NEW.xact) THEN
+    PERFORM FROM shardwire.outbox WHERE xact = NEW.xact LIMIT 1;
+    IF FOUND THEN
         RAISE feature_not_supported USING
             MESSAGE = 'a write changed a key that holds across shards, and the router did not check it on the others',
             HINT = 'Write through a current router, and not from a deferred trigger or a cursor. If the key was added '
@@ -99,31 +107,46 @@ DECLARE
     own xid8 := pg_current_xact_id_if_assigned();
     latest integer := coalesce(nullif(current_setting('shardwire.outbox_round', true), ''), '0');
     earliest integer := CASE WHEN is_whole THEN 0 ELSE latest END;
+    posted shardwire.outbox;
+    ignored text;
 BEGIN
-    PERFORM shardwire.demand_secret(secret);
-    RETURN QUERY
-    WITH taken AS (
-        DELETE FROM shardwire.outbox
-        WHERE xact = own AND round >= earliest AND (step IN ('deleted', 'updated')) = wants_actions
-          AND NOT (constraint_name IS NOT NULL
-                   AND coalesce((modes -> constraint_name)::boolean, (modes -> '')::boolean, is_deferred))
-        RETURNING CASE step WHEN 'release' THEN 'claim' ELSE step END AS step, key, owner, entry,
-                  CASE step WHEN 'release' THEN -1 ELSE 1 END AS change
-    ), netted AS (
-        SELECT CASE WHEN sum(change) < 0 THEN 'release' ELSE step END AS step, key, owner, entry
-        FROM taken WHERE step <> 'claims' GROUP BY taken.step, key, owner, entry HAVING sum(change) <> 0
-    ), numbered AS (
-        SELECT *, row_number() OVER (PARTITION BY step, key, owner ORDER BY entry) / 2000 AS batch FROM netted
-    )
-    SELECT step, key, owner, entries FROM (
-        SELECT step, key, owner, batch, json_agg(entry) AS entries FROM numbered GROUP BY step, key, owner, batch
-        UNION ALL SELECT 'claim', key, owner, 0, entry::json FROM taken WHERE step = 'claims') AS batches
-    ORDER BY array_position('{deleted,updated,release,claim,reference,removed,restricted}', step), owner, key, batch;
-    IF wants_actions THEN
-        PERFORM set_config('shardwire.outbox_actions', '', true);
+    ignored := shardwire.check_secret(secret);
+    -- Most statements post one check, and it takes longer to start the general query than to do all the rest.
+    DELETE FROM shardwire.outbox
+    WHERE xact = own AND round >= earliest AND NOT wants_actions AND step IN ('claim', 'release', 'reference')
+      AND constraint_name IS NULL
+      AND NOT EXISTS (SELECT FROM shardwire.outbox WHERE xact = own AND round >= earliest OFFSET 1)
+    RETURNING * INTO posted;
+    IF FOUND THEN
+        step := posted.step;
+        key := posted.key;
+        owner := posted.owner;
+        entries := json_build_array(posted.entry);
+        RETURN NEXT;
     ELSE
-        PERFORM set_config('shardwire.outbox_checks', '', true),
-                set_config('shardwire.outbox_round', (latest + 1)::text, true);
+        RETURN QUERY
+        WITH taken AS (
+            DELETE FROM shardwire.outbox
+            WHERE xact = own AND round >= earliest AND (step IN ('deleted', 'updated')) = wants_actions
+              AND NOT (constraint_name IS NOT NULL
+                       AND coalesce((modes -> constraint_name)::boolean, (modes -> '')::boolean, is_deferred))
+            RETURNING CASE step WHEN 'release' THEN 'claim' ELSE step END AS step, key, owner, entry,
+                      CASE step WHEN 'release' THEN -1 ELSE 1 END AS change
+        ), netted AS (
+            SELECT CASE WHEN sum(change) < 0 THEN 'release' ELSE step END AS step, key, owner, entry
+            FROM taken WHERE step <> 'claims' GROUP BY taken.step, key, owner, entry HAVING sum(change) <> 0
+        ), numbered AS (
+            SELECT *, row_number() OVER (PARTITION BY step, key, owner ORDER BY entry) / 2000 AS batch FROM netted
+        )
+        SELECT step, key, owner, entries FROM (
+            SELECT step, key, owner, batch, json_agg(entry) AS entries FROM numbered GROUP BY step, key, owner, batch
+            UNION ALL SELECT 'claim', key, owner, 0, entry::json FROM taken WHERE step = 'claims') AS batches
+        ORDER BY array_position('{deleted,updated,release,claim,reference,removed,restricted}', step), owner, key, batch;
+    END IF;
+    IF wants_actions THEN
+        ignored := set_config('shardwire.outbox_actions', '', true);
+    ELSE
+        ignored := set_config('shardwire.outbox_checks', '', true) || set_config('shardwire.outbox_round', (latest + 1)::text, true);
     END IF;
 END $$;
 

@@ -166,7 +166,8 @@ BEGIN
                 END IF;
                 -- A deferred check must not lock the parent before its time.
                 IF NOT %5$L::boolean THEN
-                    IF %1$s_find(v) THEN
+                    %10$s;
+                    IF FOUND THEN
                         RETURN NULL;
                     END IF;
                 END IF;
@@ -174,7 +175,11 @@ BEGIN
                 RETURN NULL;
             END $body$, prefix, part.new_child, part.old_child, needs_parent, key.condeferred, id, deferral, part.is_child,
             format('a trigger writes a row of table "%s" that foreign key "%s" has yet to act on across shards',
-                   table_name, constraint_name)),
+                   table_name, constraint_name),
+            -- The call is needed only for the rights of the parent's owner.
+            CASE key.child_owner WHEN key.parent_owner
+                THEN format('PERFORM FROM %s parent WHERE %s FOR KEY SHARE', key.parent_rows, part.is_parent)
+                ELSE format('PERFORM WHERE %s_find(v)', prefix) END),
         format($body$
             DECLARE
                 before %1$s_parent;
