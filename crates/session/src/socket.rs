@@ -164,6 +164,14 @@ impl Socket {
         false
     }
 
+    /// Like [`Self::sync_follows`], if the portal does get run.
+    pub fn run_and_sync_follow(&self) -> bool {
+        const DESCRIBE: &[u8] = b"D\0\0\0\x06P\0";
+        const EXECUTE: &[u8] = b"E\0\0\0\x09\0\0\0\0\0";
+        let rest = self.unread().strip_prefix(DESCRIBE).unwrap_or(self.unread());
+        rest.strip_prefix(EXECUTE).is_some_and(|rest| rest.starts_with(frontend::SYNC))
+    }
+
     /// Whether the next message has arrived, and is a Sync.
     pub fn is_sync_next(&self) -> bool {
         self.channel.inbox.starts_with(frontend::SYNC)

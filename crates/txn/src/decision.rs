@@ -27,10 +27,11 @@ impl PreparedName {
         Self { cluster: topology.cluster_id.to_string(), coordinator, shard, id: id.to_owned() }
     }
 
-    /// Starts with the router's id, so that it can tell its own commits, and ends with a mask of the shards.
-    pub fn new_id(router_id: u64, shards: &ShardSet) -> String {
+    /// Starts with the router's id, so that it can tell its own commits, and ends with a mask of the shards. Between them
+    /// is `owner_key`, whose lock an insert into `shardwire.decisions` waits for.
+    pub fn new_id(router_id: u64, owner_key: u128, shards: &ShardSet) -> String {
         let mask = shards.iter().fold(0, |mask, shard| mask | shard_bit(shard));
-        format!("{router_id:016x}{:032x}-{mask:016x}", rand::random::<u128>())
+        format!("{router_id:016x}{owner_key:032x}-{mask:016x}")
     }
 
     /// A `LIKE` pattern for the names on this shard.

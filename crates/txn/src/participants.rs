@@ -189,7 +189,7 @@ impl Participants {
     pub fn replay_block(&mut self, participant: &mut Participant, block: &Block, begin: Option<&str>) {
         block.replay_opening(participant, begin);
         // The tag comes before the savepoints, so that no `ROLLBACK TO` releases it.
-        self.tag(participant);
+        participant.marks.holds_owner_lock = self.tag(participant);
         block.replay_savepoints(participant);
     }
 
@@ -201,13 +201,20 @@ impl Participants {
         }
     }
 
+    /// Returns false for the transaction's first connection, which needs no tag.
     #[inline]
-    fn tag(&mut self, participant: &mut Participant) {
+    fn tag(&mut self, participant: &mut Participant) -> bool {
         // A pinned connection may hold locks between transactions, so it counts as the transaction's first connection.
-        if let Some(first) = self.parked.first().or(self.joined.first()) {
-            let watch = || self.deadlocks.watch(first.shard(), first.pid(), self.cancel.clone());
-            self.watch.get_or_insert_with(watch).tag(participant);
-        }
+        let Some(first) = self.parked.first().or(self.joined.first()) else { return false };
+        let watch = || self.deadlocks.watch(first.shard(), first.pid(), self.cancel.clone());
+        self.watch.get_or_insert_with(watch).tag(participant);
+        true
+    }
+
+    /// The key of the owner lock, if this shard's connection holds it.
+    pub fn owner_key(&self, shard: ShardId) -> Option<u128> {
+        let holder = &self.joined[self.position(shard.into()).ok()?];
+        self.watch.as_ref().filter(|_| holder.marks.holds_owner_lock).map(|watch| watch.owner_key)
     }
 
     pub fn pinned_shards(&self) -> ShardSet {

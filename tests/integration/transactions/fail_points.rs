@@ -109,7 +109,7 @@ async fn recovery_that_dies_at_any_step_is_taken_up_again() {
 async fn recovery_leaves_a_slow_commit_alone() {
     let bank = Bank::new().await;
     let coordinator = bank.cluster.connect(2).await;
-    let asking = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'";
+    let asking = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
     let outcome = pay_out_around(&bank, "commit.prepared", async || {
         // Recovery waits for only 50 ms in each round, which `eventually` looks too seldom to see.
         let asked = async {

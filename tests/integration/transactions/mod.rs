@@ -5,6 +5,7 @@ mod deadlocks;
 mod endings;
 #[cfg(feature = "fail-points")]
 mod fail_points;
+mod gate;
 mod kills;
 mod locks;
 mod migrations;
@@ -12,6 +13,7 @@ mod pools;
 mod replica_reads;
 #[cfg(feature = "fail-points")]
 mod restore_points;
+mod round_trips;
 mod serializable;
 mod snapshots;
 mod standbys;

@@ -10,10 +10,10 @@ mod prepared;
 mod remote;
 mod replies;
 mod requests;
+mod unread;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::task::{Context, Waker};
 
 use bytes::Bytes;
 
@@ -58,7 +58,12 @@ pub struct Connection {
     pid: i32,
     reported: Vec<String>,
     awaited: VecDeque<Awaited>,
+    /// How many batches before those in `awaited` have replies that nobody waits for.
+    unread_batches: usize,
     status: Status,
+    pub marks: TransactionMarks,
+    /// A catalog's generation, and whether a transaction under it can be prepared here without a vote.
+    pub may_skip_vote: Option<(u64, bool)>,
     batch: BatchState,
     copy: CopyState,
     fitness: Fitness,
@@ -76,6 +81,15 @@ pub struct Connection {
     pub custom_settings: BTreeSet<String>,
 }
 
+/// What is known of the open transaction. It is forgotten when that ends.
+#[derive(Clone, Copy, Default)]
+pub struct TransactionMarks {
+    /// A command tag has counted rows. A transaction may have written without one.
+    pub has_changed_rows: bool,
+    /// It holds the lock that keeps recovery from taking its commit for abandoned.
+    pub holds_owner_lock: bool,
+}
+
 /// A request that the shard has yet to answer in full.
 #[derive(Clone, Copy, Debug)]
 struct Awaited {
@@ -85,8 +99,9 @@ struct Awaited {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Sent {
-    /// Parse, Bind or Close: one frame answers it.
+    /// Parse or Bind: one frame answers it.
     Step,
+    Close,
     /// A Bind of a statement that clients share, which a schema change may have made stale.
     SharedBind,
     Describe,
@@ -150,7 +165,10 @@ impl Connection {
             pid: dialed.pid,
             reported: dialed.parameters.into_iter().map(|(name, _)| name).collect(),
             awaited: VecDeque::new(),
+            unread_batches: 0,
             status: Status::Idle,
+            marks: TransactionMarks::default(),
+            may_skip_vote: None,
             batch: BatchState::Synced,
             copy: CopyState::Off,
             fitness: Fitness::Reusable,
@@ -197,6 +215,11 @@ impl Connection {
         !self.awaited.is_empty()
     }
 
+    /// Whether a statement may still be running, as opposed to a Close that only waits for the next write.
+    pub fn is_running(&self) -> bool {
+        self.awaited.iter().any(|awaited| awaited.sent != Sent::Close || awaited.action == ReplyAction::Keep)
+    }
+
     /// Whether frames were queued since the last Sync. Outside a block, that means an implicit transaction is open.
     pub fn is_unsynced(&self) -> bool {
         self.batch != BatchState::Synced
@@ -223,12 +246,6 @@ impl Connection {
 
     pub fn is_reusable(&self) -> bool {
         self.is_idle() && matches!(self.fitness, Fitness::Reusable) && self.remote.is_undisturbed()
-    }
-
-    /// Whether nothing has arrived. A server writes to an idle connection only when it is closing it. This costs no
-    /// system call.
-    pub fn is_silent(&mut self) -> bool {
-        self.channel.inbox.is_empty() && self.channel.poll_read(&mut Context::from_waker(Waker::noop())).is_pending()
     }
 
     pub fn worker_id(&self) -> WorkerId {
@@ -260,6 +277,7 @@ impl Connection {
         let error =
             Error::new(sqlstate::CONNECTION_FAILURE, format!("lost the connection to {}: {cause}", self.shard_name));
         self.awaited.clear();
+        self.unread_batches = 0;
         self.fitness = Fitness::Lost(error.clone());
         error
     }

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{Awaited, BatchState, Connection, CopyState, ReplyAction, Sent, SequenceOwner};
+use super::{Awaited, BatchState, Connection, CopyState, ReplyAction, Sent, SequenceOwner, TransactionMarks};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::{self, Status};
@@ -61,6 +61,13 @@ enum Next {
     MadeUp(&'static [u8]),
     /// This many bytes at the front of the inbox are a frame to keep.
     Frame(usize),
+}
+
+/// Whether this is the tag of an `INSERT`, `UPDATE`, `DELETE` or `MERGE` that found a row.
+fn counts_changed_rows(tag: &[u8]) -> bool {
+    matches!(tag, [b'I' | b'U' | b'D' | b'M', .., b'0'..=b'9', 0])
+        && !tag.starts_with(b"MOVE")
+        && !tag.ends_with(b" 0\0")
 }
 
 impl Connection {
@@ -154,7 +161,10 @@ impl Connection {
 
     /// Waits until the shard has sent something, and leaves that unread.
     pub async fn has_answered(&mut self) -> Result<()> {
-        poll_fn(|cx| if self.channel.inbox.is_empty() { self.poll_exchange(cx) } else { Poll::Ready(Ok(())) }).await
+        while !self.drop_unread()? || self.channel.inbox.is_empty() {
+            poll_fn(|cx| self.poll_exchange(cx)).await?;
+        }
+        Ok(())
     }
 
     /// Moves kept frames to `out` as they are, until none is awaited or `out` holds `enough` bytes.
@@ -229,6 +239,9 @@ impl Connection {
                 self.awaited.pop_front();
                 return Ok(Next::MadeUp(reply));
             }
+            if !self.drop_unread()? {
+                return Ok(Next::Incomplete);
+            }
             let length = match frame_length(&self.channel.inbox) {
                 Ok(Some(length)) if length <= self.channel.inbox.len() => length,
                 Ok(_) => return Ok(Next::Incomplete),
@@ -254,7 +267,11 @@ impl Connection {
             b'E' if awaited.sent == Sent::Preface && !Error::from_body(&frame[HEADER_BYTES..]).is_fatal() => {}
             b'D' if !self.translation.rewrites_rows() => {}
             b'D' | b'T' | b't' => _ = self.translation.rewrite(frame),
-            b'C' | b's' | b'n' | b'2' => self.translation.forget_columns(),
+            b'C' => {
+                self.marks.has_changed_rows |= counts_changed_rows(&frame[HEADER_BYTES..]);
+                self.translation.forget_columns();
+            }
+            b's' | b'n' | b'2' => self.translation.forget_columns(),
             b'G' => self.copy = CopyState::In,
             b'E' => {
                 let error = Error::from_body(&frame[HEADER_BYTES..]);
@@ -283,7 +300,7 @@ impl Connection {
             }
             _ => {}
         }
-        if let (Sent::Step | Sent::SharedBind, b'1' | b'2' | b'3')
+        if let (Sent::Step | Sent::Close | Sent::SharedBind, b'1' | b'2' | b'3')
         | (Sent::Describe, b'T' | b'n')
         | (Sent::Execute, b'C' | b'I' | b's') = (awaited.sent, tag)
         {
@@ -299,8 +316,9 @@ impl Connection {
             return Err(self.lose("it was ready before it had answered"));
         }
         self.awaited.pop_front();
-        if self.status == Status::Idle && self.awaited.is_empty() {
-            self.own_portal_open = false;
+        if self.status == Status::Idle {
+            self.own_portal_open &= !self.awaited.is_empty();
+            self.marks = TransactionMarks::default();
         }
         Ok(())
     }

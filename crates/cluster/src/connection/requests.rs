@@ -140,6 +140,12 @@ impl Connection {
         }
     }
 
+    /// Has the shard answer what is queued so far before it goes on with the rest.
+    pub fn ask_for_replies(&mut self) {
+        self.channel.outbox.put_slice(frontend::FLUSH);
+        self.batch = BatchState::Flushed;
+    }
+
     pub fn sync(&mut self) {
         self.channel.outbox.put_slice(frontend::SYNC);
         self.awaited.push_back(Awaited { sent: Sent::Sync, action: ReplyAction::Keep });
@@ -239,7 +245,7 @@ impl Connection {
 
     pub fn close(&mut self, subject: Subject, name: &[u8], action: ReplyAction) {
         frontend::close(&mut self.channel.outbox, subject, name);
-        self.expect(Sent::Step, action);
+        self.expect(Sent::Close, action);
     }
 
     /// Has the client's unnamed portal closed before the next statement, unless that replaces it anyway.

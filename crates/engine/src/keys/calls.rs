@@ -30,7 +30,7 @@ pub async fn prepare(txn: &mut Transaction, shard: ShardId, values: &[&str]) -> 
 pub async fn call(txn: &mut Transaction, shard: ShardId, function: &str, values: &[&str]) -> Result<Vec<TextRow>> {
     let parameters = prepare(txn, shard, values).await?;
     let (sql, connection) = (sql(function, values.len()), txn.connection(shard)?);
-    connection.send(&Request { parameters: &parameters, ..Request::new(&sql) });
+    connection.send_repeated(&Request { parameters: &parameters, ..Request::new(&sql) }, 0, ReplyAction::Keep);
     Ok(connection.answer().await.map_err(without_origin)?.rows)
 }
 
@@ -88,7 +88,7 @@ impl KeyFunction<'_> {
 }
 
 pub fn json(entries: &[String]) -> String {
-    serde_json::Value::from(entries).to_string()
+    serde_json::to_string(entries).unwrap_or_default()
 }
 
 /// Removes the fields that point into the router's own functions.

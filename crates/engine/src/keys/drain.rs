@@ -157,7 +157,7 @@ impl<'a> Drain<'a> {
             let values = [wants_actions.to_string(), self.whole.contains(shard).to_string(), self.modes.json()];
             let parameters = calls::prepare(txn, shard, &values.each_ref().map(String::as_str)).await?;
             let request = Request { parameters: &parameters, ..Request::new(&sql) };
-            let mut outbox = Outbox { rows: ShardRows::open(txn, shard, &request, true).await?, next: None };
+            let mut outbox = Outbox { rows: ShardRows::open_own(txn, shard, &request)?, next: None };
             outbox.advance(shard, txn).await?;
             outboxes.push(outbox);
         }

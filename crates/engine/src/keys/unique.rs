@@ -18,7 +18,10 @@ pub async fn apply(batch: &Batch, conflicts: &mut Conflicts, budget: &Budget, tx
     let owner = batch.owner.ok_or_else(|| Error::protocol("a claim has no owner"))?;
     let (function, shards) = (KeyFunction::Apply(&batch.key), (batch.source, owner));
     let Some(found) = conflicts.get_mut(&batch.key).filter(|_| batch.step == Step::Claim) else {
-        return function.run(txn, shards, batch.step.name(), &batch.entries).await.map(drop);
+        function.run(txn, shards, batch.step.name(), &batch.entries).await?;
+        // No command tag says so, and it spares the commit a vote.
+        txn.connection(owner)?.marks.has_changed_rows = true;
+        return Ok(());
     };
     for entry in function.run(txn, shards, "try_claim", &batch.entries).await?.into_iter().flatten() {
         budget.charge(entry.len())?;

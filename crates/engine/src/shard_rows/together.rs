@@ -1,6 +1,6 @@
 //! Opens the queries of one step on its shards, with the snapshots that the statement must see.
 
-use super::{Pace, Portal, ShardRows, as_role};
+use super::{FetchState, Pace, Portal, ShardRows, as_role};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Parameter;
@@ -18,6 +18,28 @@ const LONGEST_KEPT_TEXT: usize = 8 << 10;
 const LONGEST_VALUE: usize = 256;
 
 impl ShardRows {
+    /// Queues one of the router's own queries, which stays prepared. It is sent when its first batch is asked for.
+    pub fn open_own(txn: &mut Transaction, shard: ShardId, request: &Request<'_>) -> Result<Self> {
+        let portal = Portal { name: txn.new_portal_name(), formats: Vec::new(), is_cursor: false };
+        txn.connection(shard)?.open_repeated(portal.name.as_bytes(), request, 0);
+        Ok(Self { state: FetchState::Suspended, ..Self::new(txn, shard, Some(portal), Pace::Client) })
+    }
+
+    /// Queues what opens a cursor for `query` with the snapshot of the portal `holder`.
+    pub fn borrow_snapshot(
+        holder: &str,
+        cursor: &str,
+        role: Option<&str>,
+        query: &Statement<'_>,
+        request: &Request<'_>,
+        connection: &mut Connection,
+    ) {
+        let sql = format!("SELECT {}, {}", quote::literal(cursor), with_values(query));
+        connection.open_portal(QUERY, &Request { sql: &sql, result_formats: &[], ..*request });
+        as_role(role, connection, |connection| connection.execute(holder.as_bytes(), 1, &[], ReplyAction::Swallow));
+        connection.close(Subject::Portal, QUERY, ReplyAction::Swallow);
+    }
+
     /// Like [`Self::open_as`], for requests in shard order.
     pub async fn open_together(
         role: Option<&str>,
@@ -39,13 +61,7 @@ impl ShardRows {
                 if query.statement().locks_rows() {
                     break;
                 }
-                let sql = format!("SELECT {}, {}", quote::literal(&name), with_values(&query.statement()));
-                let connection = txn.connection(*shard)?;
-                connection.open_portal(QUERY, &Request { sql: &sql, result_formats: &[], ..*request });
-                as_role(role, connection, |connection| {
-                    connection.execute(holder.as_bytes(), 1, &[], ReplyAction::Swallow)
-                });
-                connection.close(Subject::Portal, QUERY, ReplyAction::Swallow);
+                Self::borrow_snapshot(&holder, &name, role, &query.statement(), request, txn.connection(*shard)?);
                 opened.push(Self::of_portal(txn, *shard, portal(request, true), pace).await?);
             }
             if !opened.is_empty() {
@@ -66,6 +82,10 @@ impl ShardRows {
                 }
                 Ok(())
             };
+            let formats = requests.first().map_or(&[][..], |(_, request)| request.result_formats);
+            if pace == Pace::AtOnce && txn.run_together(&shards, &name, formats, bind).await? {
+                return Ok(shards.iter().map(|shard| Self::new(txn, shard, None, pace)).collect());
+            }
             txn.bind_together(&shards, &name, bind).await?;
             for (shard, request) in requests {
                 opened.push(Self::of_portal(txn, *shard, portal(request, false), pace).await?);

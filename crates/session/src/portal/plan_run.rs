@@ -19,6 +19,7 @@ use shardwire_engine::row_store::RowStore;
 use shardwire_engine::rows::Rows;
 use shardwire_engine::{self as engine, CursorRow, Execution};
 use shardwire_planner::{Arguments, Node, Plan, Route};
+use shardwire_txn::snapshot::EarlyRun;
 use shardwire_txn::transaction::Transaction;
 
 pub struct PlanRun {
@@ -164,7 +165,9 @@ impl PlanRun {
 
     /// Returns the command tag, or suspends the portal after `max_rows`.
     pub async fn execute(&mut self, max_rows: u32, cx: &mut RunContext<'_>) -> Result<Option<String>> {
-        if self.is_pending() {
+        if self.is_pending() && max_rows == 0 && self.can_run_twice() {
+            self.start_early(EarlyRun::InTransaction, cx).await?;
+        } else if self.is_pending() {
             self.start(max_rows > 0, cx).await?;
         }
         let wanted = if max_rows == 0 { i64::MAX } else { max_rows.into() };
@@ -182,6 +185,24 @@ impl PlanRun {
             }
             Some(tag) => tag,
         }))
+    }
+
+    /// Whether it is one query on each shard, which leaves nothing behind there.
+    pub fn can_run_twice(&self) -> bool {
+        let (Node::Read(read), effects) = (&self.plan().root, &self.route.effects) else { return false };
+        let steps = &read.steps;
+        let is_one_query = steps.exchanges.is_empty() && steps.checks.is_empty() && !steps.reads_clock;
+        let has_effects =
+            !effects.is_empty() || effects.advances_sequence || effects.reads_currval || effects.stages_policies;
+        is_one_query && !has_effects && self.is_read() && !self.bound.prepared.statement().locks_rows()
+    }
+
+    /// Returns whether the engine made use of `early_run`.
+    pub async fn start_early(&mut self, early_run: EarlyRun, cx: &mut RunContext<'_>) -> Result<bool> {
+        cx.txn.allow_early_run(early_run);
+        let started = self.start(false, cx).await;
+        let unused = cx.txn.allow_early_run(EarlyRun::Never);
+        started.map(|()| unused == EarlyRun::Never)
     }
 
     /// `paced` says that the client fetches the rows in batches, and may run other statements in between.

@@ -119,6 +119,11 @@ impl Session {
             if let Some(run) = self.look_up_run(route, &arguments).filter(|_| timing == Timing::Next) {
                 return Box::pin(self.bind_look_up(run, PortalSource { bound, key: routed.key }, action)).await;
             }
+            if timing == Timing::Next
+                && let Some(run) = Box::pin(self.start_lone_read(&bound, route)).await?
+            {
+                return Ok(PortalState::Distributed(run));
+            }
             return Ok(PortalState::Distributed(Box::pin(self.plan_run(bound, routed.route)).await?));
         };
         let (session_effects, mut key) = (SessionEffects::of(route, &arguments), routed.key);

@@ -12,6 +12,7 @@ mod dispatch;
 mod execute;
 mod finishing;
 mod listings;
+mod lone_read;
 mod look_up;
 mod parse;
 mod policies;

@@ -120,7 +120,12 @@ impl Session {
         route: Arc<Route>,
         located: Option<Located>,
     ) -> Result<Option<String>> {
-        let run = self.plan_located(without_parameters(statement, sql), route, located).await?;
+        let bound = without_parameters(statement, sql);
+        let started = if located.is_none() { self.start_lone_read(&bound, &route).await? } else { None };
+        let run = match started {
+            Some(run) => run,
+            None => self.plan_located(bound, route, located).await?,
+        };
         self.add_portal(b"", PortalLife::Transaction, PortalState::Distributed(run));
         self.run_unnamed_portal().await
     }

@@ -3,6 +3,7 @@
 //! This file picks the cheapest way that is atomic. A shard whose commit can neither fail nor change anything is left
 //! open for the caller to end afterwards, so that its locks last until the writes are visible.
 
+mod steps;
 mod tickets;
 mod two_phase;
 mod vote;
@@ -10,19 +11,20 @@ mod vote;
 use futures_util::future::try_join_all;
 
 pub(crate) use self::tickets::use_tickets;
-use self::two_phase::TwoPhase;
+use self::two_phase::{Interference, TwoPhase};
 use self::vote::Vote;
 use super::client_state::ClientState;
 use super::cluster_view::ClusterView;
 use super::participant::Participant;
 use super::participants::Participants;
 use super::settings::{AUTHORIZATION, ROLE, SettingsSync};
-use super::snapshot::SnapshotManager;
+use super::snapshot::{Isolation, SnapshotManager};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::connection::{Reply, ReplyAction};
 use shardwire_cluster::pool::Lane;
+use shardwire_sql::quote;
 
 /// A client's settings that would stand in the way of `COMMIT PREPARED`, which runs outside the transaction.
 const INTERFERING_SETTINGS: [&str; 4] = [ROLE, AUTHORIZATION, "statement_timeout", "synchronous_commit"];
@@ -37,8 +39,16 @@ pub(crate) fn has_vote(participant: &Participant) -> bool {
     participant.may_have_written || participant.unpreparable
 }
 
-async fn collect_votes(participants: &mut Participants) -> Result<Vec<Vote>> {
-    try_join_all(participants.iter_mut().filter(|participant| has_vote(participant)).map(Vote::collect)).await
+/// `None` unless all are known. A statement that changed settings may have turned the transaction read-only.
+fn presume_votes(participants: &Participants, generation: u64) -> Option<Vec<Vote>> {
+    let voters = participants.iter().filter(|participant| has_vote(participant));
+    let has_kept_settings = participants.iter().all(|participant| participant.settings.is_some());
+    has_kept_settings.then(|| voters.map(|voter| Vote::presume(voter, generation)).collect())?
+}
+
+async fn collect_votes(participants: &mut Participants, generation: Option<u64>) -> Result<Vec<Vote>> {
+    let voters = participants.iter_mut().filter(|participant| has_vote(participant));
+    try_join_all(voters.map(|voter| Vote::collect(voter, generation))).await
 }
 
 /// Returns the statements that send the notifications which the shards held.
@@ -47,9 +57,14 @@ pub(crate) async fn commit_several(
     cluster: &ClusterView,
     client: &ClientState,
     snapshots: &SnapshotManager,
+    must_vote: bool,
 ) -> Result<Vec<String>> {
-    let mut votes = collect_votes(participants).await?;
-    let notifications = votes.iter_mut().filter_map(|vote| vote.notify.take()).collect();
+    let generation = (!client.changed_schema()).then(|| cluster.catalog().generation);
+    let mut votes = match generation.filter(|_| !must_vote).and_then(|it| presume_votes(participants, it)) {
+        Some(votes) => votes,
+        None => collect_votes(participants, generation).await?,
+    };
+    let held: Vec<_> = votes.iter_mut().map(|vote| std::mem::take(&mut vote.notifications)).collect();
     participants.stop_cancels().await;
 
     let (mut writers, mut readers): (Vec<_>, Vec<_>) = votes.into_iter().partition(|vote| vote.wrote);
@@ -72,20 +87,28 @@ pub(crate) async fn commit_several(
     if outcome.is_err() {
         close_committed_cursors(participants, &readers).await;
     }
-    outcome.map(|()| notifications)
+    Ok(held.iter().chain(&outcome?).filter(|json| !json.is_empty()).map(|json| notify_all(json)).collect())
 }
 
+fn notify_all(json: &str) -> String {
+    format!(
+        "SELECT pg_catalog.count(pg_catalog.pg_notify(held ->> 0, held ->> 1)) FROM pg_catalog.json_array_elements({}) held",
+        quote::literal(json)
+    )
+}
+
+/// Returns the notifications of the shards that were not asked for a vote.
 async fn commit_writers(
     participants: &mut Participants,
     cluster: &ClusterView,
     client: &ClientState,
     snapshots: &SnapshotManager,
     mut votes: Vec<Vote>,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     votes.sort_by_key(Vote::rank_as_coordinator);
-    let Some(deciding) = votes.pop() else { return Ok(()) };
+    let Some(deciding) = votes.pop() else { return Ok(Vec::new()) };
     if votes.is_empty() {
-        return commit_one(participants.get(deciding.shard)?).await;
+        return commit_one(participants.get(deciding.shard)?).await.map(|()| Vec::new());
     }
     // A transaction that has turned read-only cannot store the decision, so another connection to its shard does.
     if deciding.is_read_only {
@@ -98,10 +121,15 @@ async fn commit_writers(
     if deciding.is_read_only {
         let taken =
             participants.take(cluster, client, deciding.shard.into(), Lane::Spare, SettingsSync::Current).await?;
-        spare.insert(taken).begin("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
+        spare.insert(taken).begin(steps::BEGIN_OWN);
     }
 
-    let settings_interfere = INTERFERING_SETTINGS.iter().any(|name| client.settings().get(name).is_some());
+    let settings = client.settings();
+    let interference = Interference {
+        with_finish: INTERFERING_SETTINGS.iter().any(|name| settings.get(name).is_some()),
+        with_release: settings.timeouts.statement.is_some() || settings.isolation == Isolation::Serializable,
+    };
+    let owner_key = participants.owner_key(deciding.shard).filter(|_| spare.is_none());
     let (mut coordinator, mut others) = (spare.as_mut(), Vec::new());
     for participant in participants.iter_mut() {
         match votes.iter().position(|vote| vote.shard == participant.shard()) {
@@ -113,8 +141,8 @@ async fn commit_writers(
     let participant = coordinator.ok_or_else(|| Error::internal("the coordinator has left the transaction"))?;
     let coordinator = Writer { participant, vote: deciding };
     let config = cluster.database().config();
-    let two_phase = TwoPhase::new(cluster.topology(), &config.logins, snapshots, coordinator, others);
-    two_phase.run(settings_interfere, client.changed_schema()).await
+    let two_phase = TwoPhase::new(cluster.topology(), &config.logins, snapshots, owner_key, coordinator, others);
+    two_phase.run(interference, client.changed_schema()).await
 }
 
 /// Closes the held cursors of readers that committed before the transaction failed. In Postgres, a failed transaction
@@ -149,6 +177,10 @@ pub(crate) async fn commit_one(participant: &mut Participant) -> Result<()> {
 /// may still report a cancel that came too late, or close the connection.
 async fn end_with(participant: &mut Participant, sql: &str, tag: &str) -> Result<()> {
     participant.query(sql, ReplyAction::Keep);
+    await_end(participant, tag).await
+}
+
+async fn await_end(participant: &mut Participant, tag: &str) -> Result<()> {
     let outcome = loop {
         match participant.reply().await {
             Ok(Reply::Complete(given)) if given == tag => break Ok(()),

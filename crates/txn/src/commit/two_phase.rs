@@ -1,7 +1,8 @@
 //! Two-phase commit with the decision kept on one of the writers. The order of the steps is what makes it safe.
 //!
-//! 1. The coordinator inserts the transaction's id, uncommitted. From here recovery can tell that the owner is alive.
-//! 2. The others prepare.
+//! 1. The coordinator inserts the transaction's id, uncommitted. That takes the *owner lock*, by which recovery can tell
+//!    that the commit is still in progress.
+//! 2. The others prepare. If the coordinator has held the owner lock since it joined, they do not wait for step 1.
 //! 3. The coordinator takes its shared lock of the commit barrier and commits. This is the commit point.
 //! 4. The others commit, and the coordinator releases that lock.
 //!
@@ -12,7 +13,7 @@ use std::pin::pin;
 
 use futures_util::future::join_all;
 
-use super::{Writer, commit_one, end_with, unknown_outcome};
+use super::{Writer, await_end, commit_one, steps, unknown_outcome};
 use crate::decision::{Decision, PreparedName};
 use crate::participant::Participant;
 use crate::recovery;
@@ -26,7 +27,7 @@ use shardwire_base::sqlstate;
 use shardwire_base::wire::Parameter;
 use shardwire_base::wire::backend::Status;
 use shardwire_cluster::config::Login;
-use shardwire_cluster::connection::{ReplyAction, Request};
+use shardwire_cluster::connection::{Answer, ReplyAction};
 use shardwire_cluster::topology::Topology;
 use shardwire_sql::quote;
 
@@ -37,10 +38,20 @@ pub struct TwoPhase<'a> {
     router_id: u64,
     shards: ShardSet,
     id: String,
+    holds_owner_lock: bool,
     coordinator: Writer<'a>,
     others: Vec<Voter<'a>>,
     /// The coordinator was told to commit, but only recovery can find out whether it did.
     is_in_doubt: bool,
+}
+
+/// What the client's settings would do to the statements that run outside its transaction.
+#[derive(Clone, Copy)]
+pub struct Interference {
+    /// `COMMIT PREPARED` could fail, or be less than durable.
+    pub with_finish: bool,
+    /// The release of the barrier could time out, or wait for other transactions.
+    pub with_release: bool,
 }
 
 struct Voter<'a> {
@@ -55,34 +66,43 @@ impl<'a> TwoPhase<'a> {
         topology: &'a Topology,
         logins: &'a [Login],
         snapshots: &'a SnapshotManager,
+        owner_key: Option<u128>,
         coordinator: Writer<'a>,
         others: Vec<Writer<'a>>,
     ) -> Self {
         let shards = others.iter().chain([&coordinator]).map(|writer| writer.participant.shard()).collect();
         let router_id = snapshots.router_id();
-        let id = PreparedName::new_id(router_id, &shards);
+        let id = PreparedName::new_id(router_id, owner_key.unwrap_or_else(rand::random), &shards);
         let voter = |writer: Writer<'a>| {
             let name = PreparedName::new(topology, coordinator.participant.shard(), writer.participant.shard(), &id);
             Voter { writer, name, prepared: false, finished: false }
         };
         let others = others.into_iter().map(voter).collect();
-        Self { topology, logins, snapshots, router_id, shards, id, coordinator, others, is_in_doubt: false }
+        let holds_owner_lock = owner_key.is_some();
+        Self {
+            topology,
+            logins,
+            snapshots,
+            router_id,
+            shards,
+            id,
+            holds_owner_lock,
+            coordinator,
+            others,
+            is_in_doubt: false,
+        }
     }
 
-    pub async fn run(mut self, settings_interfere: bool, changed_schema: bool) -> Result<()> {
+    /// Returns the notifications that each shard still held.
+    pub async fn run(mut self, interference: Interference, changed_schema: bool) -> Result<Vec<String>> {
         fail_point::reach("commit.checked").await;
-        self.insert_decision().await?;
-        fail_point::reach("commit.announced").await;
-
-        let is_wide = self.shards.len() > 2;
-        let prepares = self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere, is_wide));
-        let prepares = join_all(prepares);
-        if let Err(error) =
-            with_heartbeat(self.coordinator.participant, prepares).await.into_iter().collect::<Result<()>>()
-        {
-            self.finish(Decision::Rollback, |_| true).await;
-            return Err(error);
-        }
+        let notifications = match self.prepare(interference.with_finish).await {
+            Ok(notifications) => notifications,
+            Err(error) => {
+                self.finish(Decision::Rollback, |_| true).await;
+                return Err(error);
+            }
+        };
         fail_point::reach("commit.prepared").await;
 
         let mut finishing =
@@ -103,36 +123,37 @@ impl<'a> TwoPhase<'a> {
         }
         finishing.is_complete = self.others.iter().all(|other| other.finished);
         drop(finishing);
-        self.release_barrier().await;
-        decided
+        self.release_barrier(interference.with_release).await;
+        decided.map(|()| notifications)
     }
 
-    /// Inserts the transaction's id on the coordinator, uncommitted. The connection keeps the client's role, because
-    /// its commit may run the query of a cursor `WITH HOLD`.
-    async fn insert_decision(&mut self) -> Result<()> {
-        let (overrides, limit) = (overrides(&self.coordinator, "LOCAL"), SILENCE_LIMIT.as_millis());
-        let participant = &mut *self.coordinator.participant;
-        // A client can have plans and parameters sent to it as notices, and those would reveal the cluster's secret.
-        let sql = format!(
-            "{overrides} SET LOCAL client_min_messages = error; SET LOCAL lock_timeout = 0; \
-             SET LOCAL idle_in_transaction_session_timeout = {limit}"
-        );
-        participant.query(&sql, ReplyAction::Swallow);
-        let parameters = [Parameter::text(self.topology.secret.expose()), Parameter::text(&self.id)];
-        participant.send(&Request { parameters: &parameters, ..Request::new("SELECT shardwire.decide($1, $2)") });
-        participant.sync();
-        participant.settle().await.map_err(|error| error.without_field(b'W'))
+    /// Steps 1 and 2. The coordinator keeps the client's role, because its commit may run the query of a cursor
+    /// `WITH HOLD`.
+    async fn prepare(&mut self, settings_interfere: bool) -> Result<Vec<String>> {
+        self.coordinator.queue_deferred();
+        let coordinator = &mut *self.coordinator.participant;
+        coordinator.send_prepared(steps::BECOME_COORDINATOR, &[silence_limit()], ReplyAction::Keep);
+        let decision = [Parameter::text(self.topology.secret.expose()), Parameter::text(&self.id)];
+        coordinator.send_prepared(steps::INSERT_DECISION, &decision, ReplyAction::Swallow);
+        coordinator.sync();
+        coordinator.flush().await?;
+        let inserted = if self.holds_owner_lock { None } else { Some(await_decision(coordinator).await?) };
+        fail_point::reach("commit.announced").await;
+
+        let is_wide = self.shards.len() > 2;
+        let prepares = self.others.iter_mut().map(|other| other.prepare(self.topology, settings_interfere, is_wide));
+        let mut outcomes = with_heartbeat(coordinator, join_all(prepares)).await;
+        outcomes.push(match inserted {
+            Some(notifications) => Ok(notifications),
+            None => await_decision(coordinator).await,
+        });
+        outcomes.into_iter().collect()
     }
 
     async fn decide(&mut self) -> Result<()> {
-        let limit = SILENCE_LIMIT.as_millis();
         let participant = &mut *self.coordinator.participant;
-        let sql = format!(
-            "SET idle_session_timeout = {limit}; SET LOCAL client_min_messages = warning; \
-             SELECT pg_catalog.pg_advisory_lock_shared({BARRIER_LOCK}), shardwire.mark_commit({})",
-            self.router_id
-        );
-        participant.query(&sql, ReplyAction::Swallow);
+        let values = [silence_limit(), number(BARRIER_LOCK), number(self.router_id)];
+        participant.send_prepared(steps::TAKE_BARRIER, &values, ReplyAction::Swallow);
         let notices = participant.notice_count();
         commit_one(participant).await.inspect_err(|_| self.is_in_doubt = participant.loss().is_some())?;
         if !participant.has_notices_beyond(notices) {
@@ -156,13 +177,19 @@ impl<'a> TwoPhase<'a> {
         with_heartbeat(self.coordinator.participant, finishes).await;
     }
 
-    async fn release_barrier(&mut self) {
+    /// The client need not wait for this, since only the routers' own readers can tell.
+    async fn release_barrier(&mut self, settings_interfere: bool) {
         let participant = &mut *self.coordinator.participant;
         if participant.status() == Status::Idle && participant.loss().is_none() {
-            let sql =
-                format!("SELECT pg_catalog.pg_advisory_unlock_shared({BARRIER_LOCK}); RESET idle_session_timeout");
-            participant.query_between_transactions(&sql, ReplyAction::Swallow);
-            if participant.settle().await.is_ok() {
+            let released = if settings_interfere || participant.settings.is_none() {
+                queue_own_transaction(participant, steps::RELEASE_BARRIER, number(BARRIER_LOCK));
+                participant.sync();
+                participant.settle().await
+            } else {
+                participant.send_prepared(steps::RELEASE_BARRIER, &[number(BARRIER_LOCK)], ReplyAction::Swallow);
+                participant.send_and_forget().await
+            };
+            if released.is_ok() {
                 return;
             }
         }
@@ -170,42 +197,47 @@ impl<'a> TwoPhase<'a> {
     }
 }
 
+impl Writer<'_> {
+    fn queue_deferred(&mut self) {
+        for sql in steps::RUN_OWN_DEFERRED.into_iter().filter(|_| !self.vote.was_asked) {
+            self.participant.send_prepared(sql, &[], ReplyAction::Swallow);
+        }
+    }
+}
+
 impl Voter<'_> {
-    async fn prepare(&mut self, topology: &Topology, settings_interfere: bool, is_wide: bool) -> Result<()> {
-        let vote = &self.writer.vote;
-        let outlast_transaction = settings_interfere || vote.has_set_role || !vote.is_durable;
-        let scope = if outlast_transaction { "SESSION" } else { "LOCAL" };
-        let overrides = overrides(&self.writer, scope);
+    /// Returns the notifications that the shard still held.
+    async fn prepare(&mut self, topology: &Topology, settings_interfere: bool, is_wide: bool) -> Result<String> {
+        self.writer.queue_deferred();
         let participant = &mut *self.writer.participant;
-        if outlast_transaction {
+        let may_be_fit = Parameter::text(if settings_interfere || participant.settings.is_none() { "f" } else { "t" });
+        participant.send_prepared(steps::BECOME_PARTICIPANT, &[may_be_fit], ReplyAction::Keep);
+        if is_wide {
+            let key = wide_commit_lock(self.name.coordinator).map(number);
+            participant.send_prepared(steps::TAKE_WIDE_LOCK, &key, ReplyAction::Swallow);
+        }
+        let name = self.name.to_string();
+        participant.query(&format!("PREPARE TRANSACTION {}", quote::literal(&name)), ReplyAction::Keep);
+        let answer = participant.answer().await?;
+        if answer.rows.first().and_then(|row| row.get(1)?.as_deref()) != Some("t") {
             participant.forget_settings();
         }
-        // Only a superuser or the role that prepared a transaction may finish it. So it is prepared as the login role,
-        // which recovery can connect as.
-        let as_login = format!("SET {scope} SESSION AUTHORIZATION DEFAULT; SET {scope} ROLE NONE; {overrides}");
-        let mut sql = format!("{as_login} SET LOCAL client_min_messages = warning");
-        if is_wide {
-            let key = wide_commit_lock(self.name.coordinator);
-            sql += &format!("; SET LOCAL lock_timeout = 0; SELECT pg_catalog.pg_advisory_xact_lock_shared({key})");
-        }
-        participant.query(&sql, ReplyAction::Swallow);
-        let (name, notices) = (self.name.to_string(), participant.notice_count());
-        let prepare = format!("PREPARE TRANSACTION {}", quote::literal(&name));
-        end_with(participant, &prepare, "PREPARE TRANSACTION").await.map_err(explain_refusal)?;
+        let notices = participant.notice_count();
+        await_end(participant, "PREPARE TRANSACTION").await.map_err(explain_refusal)?;
         self.prepared = true;
-        if !participant.has_notices_beyond(notices) {
-            return Ok(());
+        if participant.has_notices_beyond(notices) {
+            let shard = topology.shard(participant.shard())?;
+            if !replicated::prepared_names(shard, &*shard.control().await?).await?.contains(&name) {
+                return Err(not_replicated(participant.shard_name()));
+            }
         }
-        let shard = topology.shard(participant.shard())?;
-        let names = replicated::prepared_names(shard, &*shard.control().await?).await?;
-        if names.contains(&name) { Ok(()) } else { Err(not_replicated(participant.shard_name())) }
+        Ok(notifications_in(&answer))
     }
 
     async fn finish(&mut self, outcome: Decision, router_id: u64, topology: &Topology, logins: &[Login]) {
         let participant = &mut *self.writer.participant;
         if outcome == Decision::Commit {
-            let mark = format!("SET TRANSACTION READ WRITE; SELECT shardwire.mark_commit({router_id})");
-            participant.query_between_transactions(&mark, ReplyAction::Swallow);
+            queue_own_transaction(participant, steps::MARK_COMMIT, number(router_id));
         }
         participant.query(&outcome.statement(&self.name), ReplyAction::Swallow);
         // If this connection fails, another is tried at once, so that the client still reads its own writes.
@@ -218,9 +250,29 @@ impl Voter<'_> {
     }
 }
 
-/// Keeps the client's settings from cutting a step short, or from making it less than durable.
-fn overrides(writer: &Writer<'_>, scope: &str) -> String {
-    format!("SET {scope} statement_timeout = 0; SET {scope} synchronous_commit = {};", writer.vote.durable_level)
+/// Reads the coordinator's replies to step 1, and returns the notifications that it still held.
+async fn await_decision(coordinator: &mut Participant) -> Result<String> {
+    let (answer, settled) = (coordinator.answer().await, coordinator.settle().await);
+    // An error's context could show the secret.
+    answer.and_then(|answer| settled.map(|()| notifications_in(&answer))).map_err(|error| error.without_field(b'W'))
+}
+
+fn notifications_in(answer: &Answer) -> String {
+    answer.value().unwrap_or_default().to_owned()
+}
+
+fn queue_own_transaction(participant: &mut Participant, sql: &'static str, value: Parameter) {
+    for (sql, values) in [(steps::BEGIN_OWN, &[][..]), (sql, &[value]), ("COMMIT", &[])] {
+        participant.send_prepared(sql, values, ReplyAction::Swallow);
+    }
+}
+
+fn number(value: impl ToString) -> Parameter {
+    Parameter::text(value.to_string())
+}
+
+fn silence_limit() -> Parameter {
+    number(SILENCE_LIMIT.as_millis())
 }
 
 fn not_replicated(shard_name: &str) -> Error {

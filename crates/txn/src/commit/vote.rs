@@ -1,87 +1,83 @@
-//! Asks a shard before the commit whether it wrote and can be prepared, which the router can only guess from the SQL.
+//! Asks a shard before the commit whether it wrote and can be prepared, unless that is already known.
 
+use super::steps::{FOREIGN_WRITE, HAS_DEFERRED_WORK, RUN_DEFERRED, STATE};
 use crate::participant::Participant;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
-use shardwire_base::wire::backend::Status;
 use shardwire_cluster::connection::{Reply, ReplyAction};
-use shardwire_sql::quote;
-
-/// Deferred triggers may notify, so a second round collects what the first has held.
-const RUN_DEFERRED: [&str; 4] = [
-    "SET LOCAL shardwire.notifications = 0",
-    "SET CONSTRAINTS ALL IMMEDIATE",
-    "SET CONSTRAINTS ALL IMMEDIATE",
-    "SET LOCAL jit = off",
-];
-
-/// The last columns are the statements that close the cursors `WITH HOLD` which this transaction declared, and the
-/// notifications that it held.
-const STATE: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, \
-    pg_catalog.current_setting('max_prepared_transactions'), pg_catalog.current_setting('synchronous_commit'), \
-    pg_catalog.current_setting('transaction_read_only'), CURRENT_USER, SESSION_USER, \
-    EXISTS (SELECT FROM pg_catalog.pg_foreign_table), \
-    pg_catalog.array_to_string(ARRAY(SELECT pg_catalog.format('CLOSE %I', name) FROM pg_catalog.pg_cursors \
-        WHERE is_holdable AND creation_time >= pg_catalog.now()), '; '), \
-    CASE pg_catalog.current_setting('shardwire.notifications') WHEN '0' THEN '' ELSE shardwire.take_notifications() END";
-
-/// NULL if the transaction used no foreign table, or else whether it wrote one. Such a write takes no transaction id.
-const FOREIGN_WRITE: &str = "SELECT pg_catalog.bool_or(mode <> 'AccessShareLock') \
-    FROM pg_catalog.pg_locks JOIN pg_catalog.pg_foreign_table ON ftrelid = relation \
-    WHERE pid = pg_catalog.pg_backend_pid()";
 
 #[derive(Clone)]
 pub struct Vote {
     pub shard: ShardId,
+    /// If not, its deferred triggers have yet to run.
+    pub was_asked: bool,
     pub wrote: bool,
     pub allows_prepared: bool,
     pub is_read_only: bool,
-    /// Whether its commits wait for the disk and for a synchronous standby, as a decision must.
-    pub is_durable: bool,
-    /// The value of `synchronous_commit` that is durable, and no weaker than the client's.
-    pub durable_level: &'static str,
-    pub has_set_role: bool,
     /// The statements that close its cursors `WITH HOLD`, if it declared any. The commit runs their queries, and so can
     /// fail.
     pub close_cursors: Option<String>,
-    /// The statement that sends the notifications which it held, if there were any.
-    pub notify: Option<String>,
+    /// The notifications that it held, as JSON. Empty if there were none.
+    pub notifications: String,
     /// It holds a cursor or has used a foreign table.
     is_unpreparable: bool,
     /// It may have notified, touched a temporary object or exported a snapshot.
     may_be_unpreparable: bool,
     is_pinned: bool,
+    holds_owner_lock: bool,
 }
 
 impl Vote {
-    /// Asks a shard for its vote. Deferred constraints and triggers run first, since they may write too.
-    pub async fn collect(participant: &mut Participant) -> Result<Self> {
-        if participant.status() == Status::Idle {
-            participant.begin("BEGIN");
+    /// The vote of a shard that has changed rows, and can have nothing else to tell under this generation of the catalog.
+    pub fn presume(participant: &Participant, generation: u64) -> Option<Self> {
+        let is_plain = participant.may_skip_vote == Some((generation, true))
+            && participant.marks.has_changed_rows
+            && !participant.unpreparable
+            && !participant.is_pinned();
+        is_plain.then(|| Self::of_plain_writer(participant))
+    }
+
+    fn of_plain_writer(participant: &Participant) -> Self {
+        Self {
+            shard: participant.shard(),
+            was_asked: false,
+            wrote: true,
+            allows_prepared: true,
+            is_read_only: false,
+            close_cursors: None,
+            notifications: String::new(),
+            is_unpreparable: false,
+            may_be_unpreparable: participant.unpreparable,
+            is_pinned: participant.is_pinned(),
+            holds_owner_lock: participant.marks.holds_owner_lock,
         }
-        RUN_DEFERRED.into_iter().for_each(|sql| participant.run(sql));
-        let row = ask(participant, STATE).await?;
-        let values: Vec<&str> = row.iter().flatten().map(String::as_str).collect();
-        let [has_id, max_prepared, level, read_only, current_user, session_user, has_foreign, cursors, held] =
-            values[..]
-        else {
+    }
+
+    /// Asks a shard for its vote. Deferred constraints and triggers run first, since they may write too. With the
+    /// generation of the schema that it sees, the connection learns whether later transactions need be asked.
+    pub async fn collect(participant: &mut Participant, generation: Option<u64>) -> Result<Self> {
+        RUN_DEFERRED.into_iter().for_each(|sql| participant.send_prepared(sql, &[], ReplyAction::Swallow));
+        let unknown = generation.filter(|&it| participant.may_skip_vote.is_none_or(|(known, _)| known != it));
+        let row = ask(participant, [Some(STATE), unknown.map(|_| HAS_DEFERRED_WORK)]).await?;
+        let values: Vec<&str> = row.iter().map(String::as_str).collect();
+        let [has_id, max_prepared, read_only, has_foreign, cursors, held, ref has_deferred @ ..] = values[..] else {
             return Err(Error::internal(format!("{} did not say whether it wrote", participant.shard_name())));
         };
+        if let Some(generation) = unknown {
+            participant.may_skip_vote =
+                Some((generation, max_prepared != "0" && has_foreign == "f" && has_deferred == ["f"]));
+        }
         let foreign_write =
-            if has_foreign == "t" { ask(participant, FOREIGN_WRITE).await?.pop().flatten() } else { None };
+            if has_foreign == "t" { ask(participant, [Some(FOREIGN_WRITE)]).await?.pop() } else { None };
         Ok(Self {
-            shard: participant.shard(),
+            was_asked: true,
             wrote: has_id == "t" || foreign_write.as_deref() == Some("t"),
             allows_prepared: max_prepared != "0",
             is_read_only: read_only == "on",
-            is_durable: matches!(level, "on" | "remote_apply"),
-            durable_level: if level == "remote_apply" { "remote_apply" } else { "on" },
-            has_set_role: current_user != session_user,
             close_cursors: (!cursors.is_empty()).then(|| cursors.to_owned()),
-            notify: (!held.is_empty()).then(|| notify_all(held)),
+            notifications: held.to_owned(),
             is_unpreparable: foreign_write.is_some() || !cursors.is_empty(),
-            may_be_unpreparable: participant.unpreparable,
-            is_pinned: participant.is_pinned(),
+            ..Self::of_plain_writer(participant)
         })
     }
 
@@ -92,22 +88,25 @@ impl Vote {
     /// The writer with the highest rank becomes the coordinator. Only the coordinator is never prepared, so the rank
     /// favors a shard that cannot be. If another cannot be either, its `PREPARE` fails and nothing is committed.
     pub fn rank_as_coordinator(&self) -> impl Ord + use<> {
-        let Self { allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, shard, .. } = *self;
+        let Self { allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, holds_owner_lock, shard, .. } =
+            *self;
         // A statement over several shards marks them all as pinned, but temporary tables exist only on the home shard.
         let may_have_temporary_tables = is_pinned && shard == ShardId::HOME;
-        (!allows_prepared, is_unpreparable, may_be_unpreparable, is_pinned, may_have_temporary_tables, shard)
+        (
+            !allows_prepared,
+            is_unpreparable,
+            may_be_unpreparable,
+            is_pinned,
+            may_have_temporary_tables,
+            holds_owner_lock,
+            shard,
+        )
     }
 }
 
-fn notify_all(json: &str) -> String {
-    format!(
-        "SELECT pg_catalog.count(pg_catalog.pg_notify(held ->> 0, held ->> 1)) FROM pg_catalog.json_array_elements({}) held",
-        quote::literal(json)
-    )
-}
-
-async fn ask(participant: &mut Participant, sql: &'static str) -> Result<Vec<Option<String>>> {
-    participant.send_prepared(sql, &[], ReplyAction::Keep);
+/// The values of these queries that are not NULL.
+async fn ask<const N: usize>(participant: &mut Participant, queries: [Option<&'static str>; N]) -> Result<Vec<String>> {
+    queries.into_iter().flatten().for_each(|sql| participant.send_prepared(sql, &[], ReplyAction::Keep));
     participant.sync();
-    Ok(Reply::text_rows(&participant.replies().await?)?.pop().unwrap_or_default())
+    Ok(Reply::text_rows(&participant.replies().await?)?.into_iter().flatten().flatten().collect())
 }

@@ -49,14 +49,19 @@ pub struct Watch {
     deadlocks: Arc<Deadlocks>,
     first: Backend,
     since: Instant,
+    /// The random part of the id that a two-phase commit will have.
+    pub owner_key: u128,
 }
 
 impl Watch {
-    /// Marks a further connection as part of the transaction.
+    /// Marks a further connection as part of the transaction. It also takes the owner lock, which saves a round trip if it
+    /// comes to coordinate the commit.
     pub fn tag(&self, connection: &mut Connection) {
-        let keys = [TAG_MARK << 16 | i32::from(self.first.shard.0), self.first.pid];
-        let sql = "SELECT pg_catalog.pg_advisory_xact_lock_shared($1, $2)";
-        connection.send_prepared(sql, &keys.map(|key| Parameter::text(key.to_string())), ReplyAction::Swallow);
+        let class = TAG_MARK << 16 | i32::from(self.first.shard.0);
+        let keys = [class.to_string(), self.first.pid.to_string(), format!("{:032x}", self.owner_key)];
+        let sql = "SELECT pg_catalog.pg_advisory_xact_lock_shared($1, $2), \
+            pg_catalog.pg_advisory_xact_lock_shared(pg_catalog.hashtextextended($3, 0))";
+        connection.send_prepared(sql, &keys.map(Parameter::text), ReplyAction::Swallow);
     }
 }
 
@@ -70,7 +75,7 @@ impl Deadlocks {
     pub fn watch(self: &Arc<Self>, first_shard: ShardId, first_pid: i32, cancel: CancelHandle) -> Watch {
         let (first, since) = (Backend { shard: first_shard, pid: first_pid }, Instant::now());
         self.watched.lock().insert(first, Watched { since, cancel });
-        Watch { deadlocks: Arc::clone(self), first, since }
+        Watch { deadlocks: Arc::clone(self), first, since, owner_key: rand::random() }
     }
 
     async fn run(self: Arc<Self>, database: Weak<Database>) {

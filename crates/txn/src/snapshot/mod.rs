@@ -115,11 +115,24 @@ pub(crate) struct Snapshot {
     pub begin: Option<&'static str>,
     /// The name of the portals that keep the present statement's snapshots under `READ COMMITTED`, and their shards.
     pub held: Option<(String, ShardSet)>,
+    /// The same for a statement whose routines read with its snapshots. It outlasts their plans.
+    pub of_caller: Option<(String, ShardSet)>,
     /// The present statement needs no snapshots that agree.
     pub is_waived: bool,
+    pub early_run: EarlyRun,
     pub before: BeforeSnapshot,
     /// The participants are standbys, so no other shard may join.
     pub is_on_standbys: bool,
+}
+
+/// Whether a read's one query may run before its snapshots are known to agree, since running it twice does no harm.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum EarlyRun {
+    #[default]
+    Never,
+    InTransaction,
+    /// It is a transaction by itself, which each shard commits at once. Its schema has not been checked either.
+    Alone,
 }
 
 /// `LOCK` and `SET TRANSACTION SNAPSHOT` come before a transaction's snapshot, so their shards must not be sent a query.

@@ -34,8 +34,8 @@ const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
 /// The key that a commit over three or more shards locks on each prepared shard. A reader who cannot reach the
 /// coordinator, and so cannot hold the commit up there, locks this instead.
-pub fn wide_commit_lock(coordinator: ShardId) -> String {
-    format!("{}, {}", AdvisoryLock::CLASS, -1 - i32::from(coordinator.0))
+pub fn wide_commit_lock(coordinator: ShardId) -> [i32; 2] {
+    [AdvisoryLock::CLASS, -1 - i32::from(coordinator.0)]
 }
 
 #[derive(Default)]
@@ -161,8 +161,8 @@ impl ClosedBarrier {
     /// Returns the commit stamps of the shards on which no commit is half done.
     async fn settle(&self, topology: &Topology, logins: &[Login], router_id: u64) -> Vec<(ShardId, i64)> {
         let unlocked = topology.shards.iter().filter(|shard| self.connection(shard.id).is_none());
-        let stand_ins: String =
-            unlocked.map(|shard| format!("SELECT pg_advisory_lock({});", wide_commit_lock(shard.id))).collect();
+        let keys = unlocked.map(|shard| wide_commit_lock(shard.id));
+        let stand_ins: String = keys.map(|[class, key]| format!("SELECT pg_advisory_lock({class}, {key});")).collect();
         // A stamp changes only for a new committer, so another router must not stay the last one.
         let sql = format!(
             "SET LOCAL lock_timeout = 50; {stand_ins} \

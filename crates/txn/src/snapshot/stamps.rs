@@ -60,7 +60,15 @@ impl Stamps {
     }
 
     pub fn in_replies(shard: ShardId, replies: &[Reply]) -> Result<Self> {
-        let row = Reply::text_rows(replies)?.pop();
+        Self::in_row(shard, Reply::text_rows(replies)?.pop())
+    }
+
+    /// Like [`Self::read`], but leaves later replies unread.
+    pub async fn read_next(participant: &mut Participant) -> Result<Self> {
+        Self::in_row(participant.shard(), participant.answer().await?.rows.pop())
+    }
+
+    fn in_row(shard: ShardId, row: Option<Vec<Option<String>>>) -> Result<Self> {
         let row = row.ok_or_else(|| Error::protocol("a shard did not send its stamps"))?;
         let stamp = |at: usize| row.get(at)?.as_ref()?.parse().ok();
         Ok(Self { shard, commits: stamp(0), schema: stamp(1) })

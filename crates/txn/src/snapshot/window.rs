@@ -71,6 +71,11 @@ impl<'a> Window<'a> {
         timeout(WAIT_LIMIT, opening).await.map_err(|_| timed_out())?
     }
 
+    /// Whether a first attempt would leave other routers free to commit.
+    pub(crate) fn is_uncontested(manager: &SnapshotManager, cluster: &ClusterView, shards: &ShardSet) -> bool {
+        manager.stamps.expected((cluster.topology().map.epoch, manager.router_id()), shards).is_some()
+    }
+
     pub(crate) fn needs_stamps(&self) -> bool {
         matches!(self.0, Barrier::Router(..))
     }

@@ -5,7 +5,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use super::Transaction;
 use super::visibility::Seen;
-use crate::block::{BlockState, Deferred};
+use crate::block::{BlockState, BlockStep, Deferred};
 use crate::commit::{commit_one, commit_several, has_vote, use_tickets};
 use crate::participant::Participant;
 use crate::pinning;
@@ -94,10 +94,14 @@ impl Transaction {
     }
 
     async fn commit_writers(&mut self) -> Result<()> {
+        let running = self.participants.iter_mut().filter(|participant| participant.is_running());
+        try_join_all(running.map(|participant| participant.settle())).await?;
         self.participants.open_blocks();
         self.participants.iter_mut().for_each(|participant| participant.catch_up(self.client.settings()));
-        self.participants.settle().await?;
-        let held = commit_several(&mut self.participants, &self.cluster, &self.client, &self.snapshots).await?;
+        // Only a vote can tell that the transaction has turned read-only.
+        let has_set_modes = self.block.modes().iter().any(|step| matches!(step, BlockStep::Mode(_)));
+        let Self { participants, cluster, client, snapshots, .. } = self;
+        let held = commit_several(participants, cluster, client, snapshots, has_set_modes).await?;
         self.block.deferred.extend(held.into_iter().map(Deferred::Notify));
         // Notifications are sent after the commit, so that a listener that wakes up sees the rows on every shard.
         if let Err(error) = self.queue_notifications().await {

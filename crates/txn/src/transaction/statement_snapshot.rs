@@ -7,16 +7,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Transaction;
+use crate::deadlock::SHORTEST_DEADLOCK;
 use crate::participant::Participant;
-use crate::snapshot::{Isolation, Stamps, Window};
+use crate::snapshot::{EarlyRun, Isolation, Stamps, Window};
 use crate::timeouts::in_time;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
+use shardwire_base::wire::Format;
+use shardwire_base::wire::backend::Status;
 use shardwire_base::wire::frontend::Subject;
 use shardwire_cluster::connection::{Connection, ReplyAction, Request};
 
@@ -38,6 +41,50 @@ impl Transaction {
     /// Starts a plan. One that skips locked rows reads an inconsistent state on one Postgres too.
     pub fn start_plan(&mut self, skips_locked: bool) {
         (self.snapshot.is_waived, self.snapshot.held) = (skips_locked, None);
+    }
+
+    /// Holds for the next call of [`Self::run_together`]. Returns what no such call has used.
+    pub fn allow_early_run(&mut self, early_run: EarlyRun) -> EarlyRun {
+        std::mem::replace(&mut self.snapshot.early_run, early_run)
+    }
+
+    /// Like [`Self::bind_together`] on shards that have joined, but also runs the portals to their ends, all in one round
+    /// trip. Returns false if nothing is running. A statement that is alone fails instead, and must start over.
+    pub async fn run_together(
+        &mut self,
+        shards: &ShardSet,
+        portal: &str,
+        formats: &[Format],
+        bind: impl Fn(ShardId, &mut Connection) -> Result<()>,
+    ) -> Result<bool> {
+        let manager = Arc::clone(&self.snapshots);
+        let is_alone = match self.allow_early_run(EarlyRun::Never) {
+            EarlyRun::Alone => true,
+            // The shards may first wait for other routers' commits, which the shard barrier would hold up.
+            EarlyRun::InTransaction if Window::is_uncontested(&manager, &self.cluster, shards) => false,
+            _ => return Ok(false),
+        };
+        let window = self.cancel_handle().unless_cancelled(Window::open(&manager, &self.cluster, shards, 0)).await??;
+        for participant in self.participants_on(shards) {
+            bind(participant.shard(), participant)?;
+            Stamps::ask(participant);
+            participant.ask_for_replies();
+            participant.execute(portal.as_bytes(), 0, formats, ReplyAction::Keep);
+            participant.close(Subject::Portal, portal.as_bytes(), ReplyAction::Swallow);
+            if is_alone || participant.status() == Status::InBlock {
+                participant.sync();
+            }
+        }
+        let reading = try_join_all(self.participants_on(shards).map(Stamps::read_next));
+        if !is_alone {
+            let stamps = reading.await?;
+            return if window.close(&stamps).await { Ok(true) } else { self.settle_on(shards).await.map(|()| false) };
+        }
+        // It locks its tables on all shards at once, and so must give way before a wait can count as a deadlock.
+        let stamps = timeout(SHORTEST_DEADLOCK / 2, reading).await.map_err(|_| disagree())??;
+        // No migration committed within the window, so one shard's stamp speaks for all.
+        let is_sound = window.close(&stamps).await && self.is_schema_current(stamps.first()).await?;
+        if is_sound { Ok(true) } else { Err(disagree()) }
     }
 
     /// Has `bind` open a portal of this name on each shard, until their snapshots agree.
@@ -148,7 +195,7 @@ impl Transaction {
 
     /// The portal that has the statement's snapshot on each of these shards, if one does.
     pub fn snapshot_holder(&self, shards: &ShardSet) -> Option<&str> {
-        let (name, held) = self.snapshot.held.as_ref()?;
+        let (name, held) = self.snapshot.of_caller.as_ref().or(self.snapshot.held.as_ref())?;
         shards.iter().all(|shard| held.contains(shard)).then_some(name)
     }
 

@@ -5,15 +5,34 @@ CREATE UNLOGGED SEQUENCE IF NOT EXISTS shardwire.last_committer MINVALUE 0;
 -- Changes just before a schema change commits.
 CREATE SEQUENCE IF NOT EXISTS shardwire.schema_stamp MINVALUE 0;
 
--- Runs before a commit over several shards becomes visible here. A router of 0 is not known.
+-- Every commit over several shards calls the next two functions, so they qualify their names instead of setting
+-- search_path. This one runs before the commit becomes visible here. A router of 0 is not known.
 CREATE OR REPLACE FUNCTION shardwire.mark_commit(router bigint) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER AS $$
 BEGIN
-    IF router = 0 OR pg_sequence_last_value('shardwire.last_committer') IS DISTINCT FROM router THEN
-        PERFORM setval('shardwire.commit_stamp', abs(uuid_hash_extended(gen_random_uuid(), 0) / 2));
-        PERFORM setval('shardwire.last_committer', router);
+    IF pg_catalog.int8eq(router, 0)
+       OR pg_catalog.int8eq(pg_catalog.pg_sequence_last_value('shardwire.last_committer'), router) IS NOT TRUE THEN
+        PERFORM pg_catalog.setval('shardwire.commit_stamp', pg_catalog.int8abs(
+            pg_catalog.int8div(pg_catalog.uuid_hash_extended(pg_catalog.gen_random_uuid(), 0), 2)));
+        PERFORM pg_catalog.setval('shardwire.last_committer', router);
     END IF;
 END $$;
+
+CREATE OR REPLACE FUNCTION shardwire.decide(secret text, transaction_id text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER AS $$
+BEGIN
+    INSERT INTO shardwire.decisions SELECT transaction_id FROM shardwire.identity own
+    WHERE pg_catalog.byteaeq(pg_catalog.sha256(pg_catalog.convert_to(own.secret, 'UTF8')),
+                             pg_catalog.sha256(pg_catalog.convert_to(decide.secret, 'UTF8')));
+    IF NOT FOUND THEN
+        RAISE insufficient_privilege USING MESSAGE = 'permission denied for schema shardwire';
+    END IF;
+END $$;
+
+-- An insert first takes the owner lock, which a coordinator may have held since it joined the transaction. So the trial
+-- insert of any router's recovery waits for a commit in progress, even if that has yet to insert its id.
+ALTER TABLE shardwire.decisions DROP CONSTRAINT IF EXISTS takes_owner_lock, ADD CONSTRAINT takes_owner_lock
+    CHECK (pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtextextended(pg_catalog.substr(id, 17, 32), 0)) IS NOT NULL) NOT VALID;
 
 -- Every read of several shards calls this, so it qualifies its names instead of setting search_path.
 CREATE OR REPLACE FUNCTION shardwire.stamps(OUT commits bigint, OUT schema bigint)
