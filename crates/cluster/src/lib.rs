@@ -11,6 +11,7 @@ pub mod dial;
 pub mod hold;
 pub mod listen;
 pub mod load_catalog;
+pub mod moves;
 pub mod pool;
 pub mod refresh_catalog;
 pub mod restricted_roles;

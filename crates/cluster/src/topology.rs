@@ -10,6 +10,8 @@ use shardwire_base::placement::{Rules, ShardId, ShardMap};
 
 pub struct Topology {
     pub map: ShardMap,
+    /// While a batch of rows is announced to move: the map in which no shard owns them.
+    pub without_batch: Option<ShardMap>,
     pub rules: Rules,
     /// Indexed by `ShardId`.
     pub shards: Vec<Arc<Shard>>,
@@ -24,8 +26,10 @@ pub struct Topology {
 impl Topology {
     pub fn new(stored: Stored, shards: Vec<Arc<Shard>>) -> Self {
         let document = &stored.document;
+        let map = document.map();
         Self {
-            map: document.map(),
+            without_batch: document.batch.as_ref().map(|batch| map.without(batch.colo, &batch.units)),
+            map,
             rules: document.rules.clone(),
             shards,
             cluster_id: document.cluster.clone(),
@@ -46,9 +50,10 @@ impl Topology {
     pub fn succeeded_by(&self, stored: Stored, server: &ServerConfig) -> Result<Self> {
         let home = self.home()?.url();
         let shards = (stored.document.identities().zip(&stored.document.members))
-            .map(|(identity, member)| match self.shards.get(identity.shard.index()) {
-                Some(shard) if shard.token() == Some(&member.token) => Ok(Arc::clone(shard)),
-                _ => Shard::new(identity.shard, member.url(&home)?, Some(identity.token), server),
+            .map(|(identity, member)| match self.shards.iter().find(|shard| shard.token() == Some(&member.token)) {
+                Some(shard) if shard.id == identity.shard => Ok(Arc::clone(shard)),
+                Some(renumbered) => Shard::new(identity.shard, renumbered.url(), Some(identity.token), server),
+                None => Shard::new(identity.shard, member.url(&home)?, Some(identity.token), server),
             })
             .collect::<Result<_>>()?;
         Ok(Self::new(stored, shards))

@@ -1,16 +1,20 @@
-//! The cluster as one client sees it: a shard map that is fixed during a transaction, and the shared catalog.
+//! The cluster as one client sees it: the shared catalog, and a shard map that is fixed for the rows that a transaction
+//! has used.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::cancel::CancelHandle;
+use super::participants::Participants;
 use super::pinning;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::sqlstate;
 use shardwire_catalog::{Catalog, Oid};
 use shardwire_cluster::admission::Permit;
 use shardwire_cluster::database::Database;
 use shardwire_cluster::hold::Hold;
+use shardwire_cluster::moves::Users;
 use shardwire_cluster::topology::Topology;
 
 const MOVED: &str = "the database has moved to other shards";
@@ -25,6 +29,8 @@ pub struct ClusterView {
     former_catalogs: Vec<Arc<Catalog>>,
     /// Present during a transaction. A pause or a cutover waits until all permits are returned.
     permit: Option<Permit>,
+    /// Present once the transaction may use rows that are about to move. They stay in place until it is returned.
+    batch_permit: Option<(Users, Permit)>,
     hold: Option<Box<Hold>>,
     lock_holder: LockHolder,
 }
@@ -49,6 +55,7 @@ impl ClusterView {
             former_catalogs: Vec::new(),
             database,
             permit: None,
+            batch_permit: None,
             hold: None,
             lock_holder: LockHolder::Unknown,
         }
@@ -73,36 +80,60 @@ impl ClusterView {
     /// Starts a statement. The first statement of a transaction waits while the database is paused, or while a cutover
     /// or a schema change holds new transactions back.
     #[inline]
-    pub async fn enter(&mut self, cancel: &CancelHandle, has_pinned: bool) -> Result<()> {
+    pub async fn enter(&mut self, participants: &Participants, has_snapshots: bool) -> Result<()> {
         let begins = self.permit.is_none();
         if begins {
             self.permit = Some(match self.database.try_admit() {
                 Some(permit) => permit,
-                None => Box::pin(cancel.unless_cancelled(self.database.admit())).await?,
+                None => Box::pin(participants.cancel_handle().unless_cancelled(self.database.admit())).await?,
             });
         }
         if self.change_count != self.database.change_count() {
-            self.refresh(begins, has_pinned)?;
+            self.refresh(begins, participants, has_snapshots)?;
         }
         Ok(())
     }
 
     /// The catalog can change before any statement, but the map only between transactions.
     #[cold]
-    fn refresh(&mut self, begins: bool, has_pinned: bool) -> Result<()> {
+    fn refresh(&mut self, begins: bool, participants: &Participants, has_snapshots: bool) -> Result<()> {
         self.check_lock_holder()?;
-        if begins && self.lock_holder != LockHolder::Yes {
+        if begins {
             let (change_count, topology) = (self.database.change_count(), self.database.topology());
+            // Only a transaction that was let off as a lock holder has a snapshot here, and it shows the old places.
+            if !self.keeps(&topology, &participants.pinned_shards())
+                || has_snapshots && topology.map != self.topology.map
+            {
+                return Err(pinning::lost(MOVED));
+            }
             if topology.map.epoch != self.topology.map.epoch {
-                if has_pinned {
-                    return Err(pinning::lost(MOVED));
-                }
                 self.former_catalogs.push(Arc::clone(&self.catalog));
             }
             (self.change_count, self.topology) = (change_count, topology);
         }
         self.catalog = self.database.catalog();
         Ok(())
+    }
+
+    /// Whether these shards are the same in a later topology.
+    fn keeps(&self, later: &Topology, shards: &ShardSet) -> bool {
+        shards.iter().all(|id| self.topology.shard(id).is_ok_and(|shard| later.has(shard)))
+    }
+
+    #[inline]
+    pub fn is_admitted(&self) -> bool {
+        self.permit.is_some()
+    }
+
+    #[inline]
+    pub fn batch_users(&self) -> Option<Users> {
+        self.batch_permit.as_ref().map(|(users, _)| *users)
+    }
+
+    /// `topology` must have been read after the permit was given. It differs only by rows that the transaction has not
+    /// used.
+    pub fn enter_batch(&mut self, users: Users, permit: Permit, topology: Arc<Topology>) {
+        (self.batch_permit, self.topology) = (Some((users, permit)), topology);
     }
 
     pub async fn refresh_catalog(&mut self, names: &[String]) -> Result<()> {
@@ -130,6 +161,7 @@ impl ClusterView {
 
     #[inline]
     pub fn end_transaction(&mut self) {
+        self.batch_permit = None;
         (self.hold, self.permit, self.lock_holder) = (None, None, LockHolder::Unknown);
     }
 
@@ -147,14 +179,15 @@ impl ClusterView {
 
     #[inline]
     pub fn check_lock_holder(&self) -> Result<()> {
-        let is_lost =
-            self.lock_holder == LockHolder::Yes && self.database.topology().map.epoch != self.topology.map.epoch;
+        let is_lost = self.lock_holder == LockHolder::Yes
+            && !self.keeps(&self.database.topology(), &ShardSet::one(ShardId::HOME));
         if is_lost { Err(pinning::lost(MOVED)) } else { Ok(()) }
     }
 
     pub fn note_only_holds_locks(&mut self, it_does: bool) {
         self.lock_holder = if it_does { LockHolder::Yes } else { LockHolder::No };
         self.permit.take_if(|_| it_does);
+        self.batch_permit.take_if(|_| it_does);
     }
 
     /// The OID in `present` of the type that a client means by `oid`.

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HashFunction, HashPart, Key, ShardId, ShardSet};
+use super::{HashFunction, HashPart, Key, PlacedKey, ShardId, ShardSet, Unit};
 
 /// A colo's position in the map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -15,7 +15,7 @@ pub struct ColoId(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Partition(pub u32);
 
-/// The version of the shard map. Each reshard raises it by one.
+/// The version of the list of shards. Each change of that list raises it by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch(pub i64);
 
@@ -41,8 +41,9 @@ pub struct Layout {
     pub hash: HashFunction,
     pub hash_part: Option<HashPart>,
     /// One entry per partition; never empty.
-    owners: Vec<ShardId>,
-    shards: ShardSet,
+    pub(super) owners: Vec<ShardId>,
+    pub(super) placed: Vec<PlacedKey>,
+    pub(super) shards: ShardSet,
 }
 
 impl Layout {
@@ -63,7 +64,7 @@ impl Layout {
 
     fn from_owners(name: String, hash: HashFunction, owners: Vec<ShardId>) -> Option<Self> {
         let shards = owners.iter().copied().collect();
-        (!owners.is_empty()).then_some(Self { name, hash, hash_part: None, owners, shards })
+        (!owners.is_empty()).then_some(Self { name, hash, hash_part: None, owners, placed: Vec::new(), shards })
     }
 
     pub fn with_hash_part(self, hash_part: Option<HashPart>) -> Self {
@@ -75,7 +76,14 @@ impl Layout {
         let mut owners = self.owners.clone();
         let moving: Vec<_> = owners.iter_mut().filter(|owner| from.contains(**owner)).collect();
         contiguous(moving.len(), to).zip(moving).for_each(|(new, owner)| *owner = new);
-        Self { shards: owners.iter().copied().collect(), owners, ..self.clone() }
+        let mut moved = Self { owners, ..self.clone() };
+        for key in self.placed.iter().filter(|key| from.contains(key.shard)) {
+            let owner = moved.partition_owner(key.hash);
+            let shard = to.iter().find(|&&shard| shard == owner).or(to.first());
+            moved.assign(&[Unit::Key(key.hash)], shard.copied().unwrap_or(owner));
+        }
+        moved.rejoin_keys();
+        Self { shards: moved.units().map(|(_, shard)| shard).collect(), ..moved }
     }
 
     pub fn partitions(&self) -> u32 {
@@ -87,7 +95,7 @@ impl Layout {
         &self.owners
     }
 
-    /// The shards that own at least one partition.
+    /// The shards that own at least one partition or placed key.
     pub fn shards(&self) -> &ShardSet {
         &self.shards
     }
@@ -96,12 +104,16 @@ impl Layout {
         self.owners.iter().filter(|&&owner| owner == shard).count()
     }
 
-    pub fn partition_of(&self, key: &Key) -> Partition {
-        let hash = match &self.hash_part {
+    #[inline]
+    pub(super) fn hash_of(&self, key: &Key) -> u64 {
+        match &self.hash_part {
             None => self.hash.hash(key),
             Some(part) => part.hash(self.hash, key),
-        };
-        Partition((hash % self.owners.len() as u64) as u32)
+        }
+    }
+
+    pub fn partition_of(&self, key: &Key) -> Partition {
+        Partition((self.hash_of(key) % self.owners.len() as u64) as u32)
     }
 
     /// The hash function, and the part of the key that it gets.
@@ -113,7 +125,8 @@ impl Layout {
     }
 
     pub fn shard_of(&self, key: &Key) -> ShardId {
-        self.owners[self.partition_of(key).0 as usize]
+        let hash = self.hash_of(key);
+        self.placed_key(hash).map_or_else(|| self.partition_owner(hash), |placed| placed.shard)
     }
 
     /// Runs of partitions that have one owner.
@@ -145,6 +158,8 @@ struct StoredLayout {
     hash: StoredHash,
     /// First partition, last partition, owner.
     ranges: Vec<(u32, u32, ShardId)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    keys: Vec<PlacedKey>,
 }
 
 /// The part is stored inside `hash`, because a release that lacks it would ignore a field of its own.
@@ -162,7 +177,7 @@ impl From<Layout> for StoredLayout {
             None => StoredHash::Whole(layout.hash),
             Some(part) => StoredHash::Part { function: layout.hash, part },
         };
-        Self { name: layout.name, hash, ranges }
+        Self { name: layout.name, hash, ranges, keys: layout.placed }
     }
 }
 
@@ -181,7 +196,11 @@ impl TryFrom<StoredLayout> for Layout {
             StoredHash::Whole(function) => (function, None),
             StoredHash::Part { function, part } => (function, Some(part)),
         };
-        Ok(Self::from_owners(stored.name, hash, owners).ok_or("a colo has no partitions")?.with_hash_part(part))
+        let mut layout = Self::from_owners(stored.name, hash, owners).ok_or("a colo has no partitions")?;
+        layout.shards.extend(stored.keys.iter().map(|key| key.shard));
+        layout.placed = stored.keys;
+        layout.placed.sort_by_key(|key| key.hash);
+        Ok(layout.with_hash_part(part))
     }
 }
 
@@ -190,14 +209,23 @@ pub struct ShardMap {
     pub epoch: Epoch,
     shards: ShardSet,
     colos: Vec<Layout>,
+    /// The claims of unique values are spread over this many shards, from the first on.
+    pub claim_shards: usize,
 }
 
 impl ShardMap {
     /// Returned as the owner of a key whose colo is not in the map. No such shard exists, so the statement fails.
-    const NOWHERE: ShardId = ShardId(u16::MAX);
+    pub const NOWHERE: ShardId = ShardId(u16::MAX);
 
     pub fn new(epoch: Epoch, shard_count: usize, colos: Vec<Layout>) -> Self {
-        Self { epoch, shards: ShardSet::all(shard_count), colos }
+        Self { epoch, shards: ShardSet::all(shard_count), colos, claim_shards: shard_count }
+    }
+
+    /// The same map, in which these units are [`Self::NOWHERE`].
+    pub fn without(&self, colo: ColoId, units: &[Unit]) -> Self {
+        let mut map = self.clone();
+        map.colos.get_mut(usize::from(colo.0)).into_iter().for_each(|layout| layout.assign(units, Self::NOWHERE));
+        map
     }
 
     /// A new cluster whose colos all have the default layout.

@@ -7,6 +7,7 @@ mod key;
 mod map;
 mod rules;
 mod shard_set;
+mod unit;
 
 pub use hash::HashFunction;
 pub use hash_part::HashPart;
@@ -14,3 +15,4 @@ pub use key::{Key, KeyType};
 pub use map::{ColoId, Epoch, Layout, ShardMap};
 pub use rules::{Distribution, Rule, Rules, TableName};
 pub use shard_set::{ShardId, ShardSet};
+pub use unit::{PlacedKey, Unit};

@@ -1,5 +1,6 @@
 //! A sharded database as this router sees it. The topology and the catalog change only together with the stored ones.
 
+mod batches;
 mod catalogs;
 pub mod failover_monitor;
 mod live_backends;
@@ -25,6 +26,7 @@ use super::store::mismatch;
 use crate::admission::{Admission, Permit, Reason};
 use crate::config::{DatabaseConfig, ServerConfig};
 use crate::hold::Hold;
+use crate::moves::{BatchAdmission, Users};
 use crate::setup;
 use crate::setup::Found;
 use crate::shard::Shard;
@@ -47,6 +49,7 @@ pub struct Database {
     /// Locked while the catalog or the topology is replaced.
     replacing: tokio::sync::Mutex<()>,
     admission: Arc<Admission>,
+    pub batch_admission: BatchAdmission,
     upcoming: ArcSwap<Vec<Arc<Shard>>>,
     saw_retirement: Notify,
     topology_changed: tokio::sync::watch::Sender<()>,
@@ -95,6 +98,7 @@ impl Database {
             basis: ArcSwap::from_pointee(basis),
             replacing: tokio::sync::Mutex::default(),
             admission: Arc::default(),
+            batch_admission: BatchAdmission::default(),
             upcoming: ArcSwap::default(),
             saw_retirement: Notify::new(),
             topology_changed: tokio::sync::watch::Sender::new(()),
@@ -212,6 +216,14 @@ impl Database {
 
     pub async fn admit(&self) -> Permit {
         self.admission.admit().await
+    }
+
+    /// Resolves once a pause, a hold or a move of rows waits for open transactions to end.
+    pub async fn admission_closed(&self) {
+        tokio::select! {
+            () = self.admission.closed() => {}
+            () = self.batch_admission.of(Users::Writers).closed() => {}
+        }
     }
 
     /// Makes new transactions wait, and returns when the open ones have ended, or on `resume`.

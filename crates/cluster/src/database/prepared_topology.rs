@@ -59,7 +59,9 @@ async fn prepare(request: TopologyRequest, database: &Database) -> Result<Prepar
     let stored =
         Stored { state: ShardState::Ready, revision, document: request.document, secret: current.secret.clone() };
     let topology = current.succeeded_by(stored, &database.server())?;
-    database.expect(topology.shards.clone());
+    // A shard that only changes its position is listened to already.
+    let is_new = |shard: &&Arc<Shard>| current.shards.iter().all(|known| known.token() != shard.token());
+    database.expect(topology.shards.iter().filter(is_new).cloned().collect());
     let reach = |shard: &Arc<Shard>| {
         let (shard, config) = (Arc::clone(shard), Arc::clone(&config));
         async move {

@@ -4,6 +4,7 @@
 //! admission stays open so that the other shards keep serving. A router that misses a cutover meanwhile cannot use the
 //! old shards, because each is marked as retired.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::error::SqlState;
 
 use super::Database;
+use super::batches::BatchLocks;
 use super::probe::within;
 use crate::admission::Reason;
 use crate::config::ServerConfig;
@@ -152,13 +154,16 @@ impl RouterRegistration {
 
 /// Runs for as long as the database is in use.
 pub async fn run(database: Weak<Database>, registration: RouterRegistration) {
-    let mut watcher = Watcher { registration: Some(registration), prepared_topology: None };
+    let mut watcher =
+        Watcher { registration: Some(registration), prepared_topology: None, batch_locks: BatchLocks::default() };
     while let Some(database) = database.upgrade() {
         if let Err(error) = watcher.round(&database).await {
             tracing::debug!(database = database.name(), %error, "lost sight of the home shard");
+            database.batch_admission.close();
             // A hold may still be in force after one lost connection, so admission reopens only if rejoining fails too.
             if watcher.registration.take().is_none() {
                 database.admission.open(Reason::Held);
+                database.batch_admission.is_cut_off.store(true, SeqCst);
                 sleep(RETRY).await;
             }
         }
@@ -168,6 +173,7 @@ pub async fn run(database: Weak<Database>, registration: RouterRegistration) {
 struct Watcher {
     registration: Option<RouterRegistration>,
     prepared_topology: Option<super::prepared_topology::PreparedTopology>,
+    batch_locks: BatchLocks,
 }
 
 impl Watcher {
@@ -179,15 +185,19 @@ impl Watcher {
             return self.wait_out_hold(database).await;
         }
         if state.revision != topology.stored.revision {
-            return self.rejoin(database).await;
+            let stored = registration.in_time(Stored::read(&registration.session)).await??;
+            if !database.follow_batches(stored).await {
+                return self.rejoin(database).await;
+            }
         }
+        registration.in_time(self.batch_locks.follow(&registration.session, database)).await??;
         if database.basis.load().is_behind(&state.version) {
             registration.keep_alive_during(database.refresh_catalog(&[])).await?;
         }
         if state.schema_changes > KEPT_SCHEMA_CHANGES {
             registration.in_time(registration.session.batch_execute(change_log::PRUNE)).await??;
         }
-        if state.is_resharding {
+        if state.is_resharding && topology.without_batch.is_none() {
             registration
                 .keep_alive_during(super::prepared_topology::prepare_topology(
                     &mut self.prepared_topology,
@@ -201,6 +211,7 @@ impl Watcher {
         }
         tokio::select! {
             () = sleep(POLL) => {}
+            () = self.batch_locks.changed(database) => {}
             () = registration.session.notified() => {}
             () = database.saw_retirement.notified() => registration.lift_abandoned_retirement(&topology).await?,
         }
@@ -233,7 +244,8 @@ impl Watcher {
     async fn rejoin(&mut self, database: &Arc<Database>) -> Result<()> {
         // Close the old session first. Otherwise a hold would wait for the old session while the new one waited for the
         // hold.
-        self.registration = None;
+        database.batch_admission.close();
+        (self.registration, self.batch_locks) = (None, BatchLocks::default());
         let prepared_topology = self.prepared_topology.take();
         let (registration, newer) = RouterRegistration::join(&database.topology(), &database.server()).await?;
         match newer {

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::subscriptions::Subscriptions;
 use crate::channel::Channel;
 use crate::config::ShardUrl;
+use crate::control::APPLICATION_NAME;
 use crate::dial::Stream;
 use crate::shard::Shard;
 use shardwire_base::error::{Error, Result};
@@ -91,7 +92,8 @@ struct Worker {
 
 impl Worker {
     async fn run(mut self) {
-        let startup = [("client_encoding", "UTF8"), ("idle_session_timeout", "0")]
+        let name = format!("{} listener", *APPLICATION_NAME);
+        let startup = [("client_encoding", "UTF8"), ("idle_session_timeout", "0"), ("application_name", &name)]
             .map(|(name, value)| (name.to_owned(), value.to_owned()));
         loop {
             let (address, failover) = (self.shard.url(), self.shard.failover());

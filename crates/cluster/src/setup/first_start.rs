@@ -24,6 +24,9 @@ pub fn preview(config: &DatabaseConfig, server: &ServerConfig) -> Result<Topolog
         former_members: Vec::new(),
         colos: config.colos.iter().map(|colo| initial_layout(colo, config.shards.len())).collect::<Result<_>>()?,
         rules: config.rules.clone(),
+        is_rebalanced: false,
+        batch: None,
+        claim_shards: None,
     };
     let stored = Stored { state: ShardState::Pending, revision: 1, document, secret: Secret::new(random_token()) };
     Ok(Topology::new(stored, Shard::unclaimed(&config.shards, server)?))

@@ -8,4 +8,4 @@ mod rule_change;
 pub use self::first_start::{check_servers, first_start, preview};
 pub use self::repair::repair_sequences;
 pub use self::resolve::{Found, follow, resolve};
-pub use self::rule_change::{adopt_rules, proposed_rules};
+pub use self::rule_change::{adopt_rules, proposed_rules, refuse_older_routers};

@@ -27,17 +27,17 @@ pub(super) fn initial_layout(colo: &ColoConfig, shard_count: usize) -> Result<La
     Ok(layout)
 }
 
-/// Whether a stored layout is what the config asks for. After a reshard the match is loose, since a reshard leaves
+/// Whether a stored layout is what the config asks for. Once rows have moved the match is loose, since that leaves
 /// layouts that no config would produce.
 fn satisfies(layout: &Layout, colo: &ColoConfig, document: &ClusterDocument, config_is_outdated: bool) -> bool {
-    if document.epoch == Epoch::FIRST {
+    if document.epoch == Epoch::FIRST && !document.is_rebalanced {
         return colo.initial_layout(document.members.len()).as_ref() == Some(layout);
     }
     layout.hash == colo.hash
         && layout.hash_part == colo.hash_part
         && colo.partitions.is_none_or(|partitions| partitions == layout.partitions())
         && (config_is_outdated
-            || colo.shards.as_ref().is_none_or(|shards| layout.shards().iter().all(|shard| shards.contains(&shard))))
+            || colo.shards.as_ref().is_none_or(|shards| layout.owners().iter().all(|shard| shards.contains(shard))))
 }
 
 /// The topology under the config's rules, if they are not the stored ones. Fails if any row would then be on the wrong
@@ -104,7 +104,7 @@ pub async fn adopt_rules(current: &Topology, config: &DatabaseConfig, config_is_
 }
 
 /// A router of 0.1.0 does not start with a map that it cannot read, but one that is running would keep its old map.
-async fn refuse_older_routers(home: &ControlSession) -> Result<()> {
+pub async fn refuse_older_routers(home: &ControlSession) -> Result<()> {
     let holders = |lock: AdvisoryLock| {
         format!(
             "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = ({lock})
@@ -118,7 +118,7 @@ async fn refuse_older_routers(home: &ControlSession) -> Result<()> {
     );
     let Some(row) = home.query_typed_opt(&sql, &[]).await? else { return Ok(()) };
     let message = format!("a router of an earlier release is connected from {}", row.try_get::<_, &str>(0)?);
-    Err(mismatch(message, "Upgrade every router before you add a `hash_part` or a `preset`."))
+    Err(mismatch(message, "Upgrade every router before you add a `hash_part` or a `preset`, or move rows."))
 }
 
 /// Returns the catalog under the proposed rules.

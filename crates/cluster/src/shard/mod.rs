@@ -7,7 +7,7 @@ pub(crate) mod standbys;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -20,7 +20,7 @@ pub use self::standbys::{Standby, StandbyTurn, Standbys};
 use crate::config::{Login, ServerConfig, ShardUrl};
 use crate::connection::{self, Connection};
 use crate::control::{self, ControlSession};
-use crate::dial::{Dialed, Endpoint};
+use crate::dial::{Dialed, Endpoint, Opened};
 use crate::pool::{Lane, Pool, Pools};
 use crate::store::ShardIdentity;
 use crate::target::{ServerRole, Target};
@@ -35,6 +35,8 @@ const IDENTIFY: &str = "SELECT pg_catalog.pg_is_in_recovery(),
             SELECT setting FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'
                 AND source NOT IN ('database', 'user', 'database user', 'global', 'client')) END,
         token, retired_by FROM shardwire.identify()";
+
+const FENCE: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT shardwire.oldest_revision()";
 
 /// What the router's probes last saw.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -71,6 +73,7 @@ pub struct Shard {
     pub(crate) suspect: Notify,
     migrated: OnceCell<()>,
     gates: GateSession,
+    oldest_revision: AtomicI64,
 }
 
 impl Shard {
@@ -100,6 +103,7 @@ impl Shard {
             suspect: Notify::new(),
             migrated: OnceCell::new(),
             gates: GateSession::default(),
+            oldest_revision: AtomicI64::new(0),
         })
     }
 
@@ -142,15 +146,25 @@ impl Shard {
         self.token.as_deref()
     }
 
+    /// The oldest revision of the map by which the shard may be used, as far as new connections have told.
+    #[inline]
+    pub fn oldest_revision(&self) -> i64 {
+        self.oldest_revision.load(Ordering::SeqCst)
+    }
+
     /// A new connection for clients' statements. `None` logs in as the URL says.
     pub async fn connect(&self, role: ServerRole, login: Option<&Login>) -> Result<Connection> {
         let startup = connection::STARTUP.map(|(name, value)| (name.to_owned(), value.to_owned()));
         if self.token.is_some() {
             self.migrate().await?;
         }
-        let dialed = match role {
+        let mut dialed = match role {
             ServerRole::Primary => self.dial(login, &startup).await?,
         };
+        if self.token.is_some() {
+            let revision = dialed.text(FENCE).await.map_err(|error| self.unreachable(&error))?;
+            self.oldest_revision.fetch_max(revision.parse().unwrap_or(i64::MAX), Ordering::SeqCst);
+        }
         Ok(Connection::new(Target { shard: self.id, role }, self.to_string(), dialed))
     }
 

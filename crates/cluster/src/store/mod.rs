@@ -12,13 +12,14 @@ use tokio_postgres::{Client, GenericClient};
 
 pub use self::migrations::migrate;
 use crate::config::{Secret, ShardUrl};
+use crate::moves::Batch;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Epoch, Layout, Rules, ShardId, ShardMap};
 use shardwire_base::sqlstate;
 
 /// The version of everything stored: the tables, the document and the hashes.
 const FORMAT: i32 = 1;
-/// The version once something is in use that 0.1.0 would get wrong: a key across shards, or a `hash_part`.
+/// The version once something is in use that 0.1.0 would get wrong: a key across shards, a `hash_part`, or moved rows.
 const LATEST_FORMAT: i32 = 2;
 
 /// Routers listen here on the home shard, so as not to wait for their next poll.
@@ -44,6 +45,13 @@ pub enum AdvisoryLock {
     SchemaCommit,
     /// Shared by those connections with `Present` whose routers read the latest format.
     ReadsLatestFormat = 100,
+    /// Like `Hold` and `Running`, for the rows that are about to move; see [`crate::moves`].
+    HoldBatchReaders,
+    RunningBatchReaders,
+    HoldBatchWriters,
+    RunningBatchWriters,
+    /// Held by the session that announces and commits batches.
+    Mover,
 }
 
 impl AdvisoryLock {
@@ -139,16 +147,26 @@ pub struct ClusterDocument {
     /// Only ever appended to, so a colo's id stays what it was.
     pub colos: Vec<Layout>,
     pub rules: Rules,
+    /// Whether rows have been moved between shards that stayed in service, which leaves the epoch as it is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_rebalanced: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<Batch>,
+    /// Set if shards were added that keep no claims, so that the claims could stay where they were.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim_shards: Option<usize>,
 }
 
 impl ClusterDocument {
     pub fn map(&self) -> ShardMap {
-        ShardMap::new(self.epoch, self.members.len(), self.colos.clone())
+        let mut map = ShardMap::new(self.epoch, self.members.len(), self.colos.clone());
+        map.claim_shards = self.claim_shards.unwrap_or(map.claim_shards);
+        map
     }
 
     /// Whether routers of 0.1.0 cannot follow it.
     pub fn needs_latest_format(&self) -> bool {
-        self.colos.iter().any(|colo| colo.hash_part.is_some())
+        self.is_rebalanced || self.colos.iter().any(|colo| colo.hash_part.is_some())
     }
 
     pub fn identities(&self) -> impl Iterator<Item = ShardIdentity> {

@@ -38,7 +38,7 @@ SELECT 'constraint ' || conname || ' on ' || name, pg_get_constraintdef(c.oid)
 FROM relations r JOIN pg_constraint c ON conrelid = r.oid WHERE contype IN ('c', 'f', 'p', 'u', 'x') AND conparentid = 0
 UNION ALL
 SELECT 'trigger ' || tgname || ' on ' || name, pg_get_triggerdef(t.oid) || CASE tgenabled WHEN 'D' THEN ' (disabled)' ELSE '' END
-FROM relations r JOIN pg_trigger t ON tgrelid = r.oid WHERE NOT tgisinternal
+FROM relations r JOIN pg_trigger t ON tgrelid = r.oid WHERE NOT tgisinternal AND tgname <> 'shardwire_0000000000000000_moves'
 UNION ALL
 SELECT 'policy ' || polname || ' on ' || name,
        concat_ws(' ', polcmd, pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))

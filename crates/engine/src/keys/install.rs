@@ -64,7 +64,7 @@ async fn install(key: &CrossShardKey<'_>, was_rewritten: bool, shards: &ShardSet
     for rebuilds in [was_rewritten, true] {
         let mut rebuilt = 0;
         for shard in shards.iter() {
-            let (function, values) = key.installation(shard, shards.len(), rebuilds);
+            let (function, values) = key.installation(shard, txn.topology().map.claim_shards, rebuilds);
             let values: Vec<&str> = values.iter().map(String::as_str).collect();
             rebuilt += usize::from(call(txn, shard, function, &values).await?.concat() == [Some("t".to_owned())]);
         }

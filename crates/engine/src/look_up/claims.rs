@@ -30,7 +30,7 @@ pub enum Reader {
 }
 
 pub fn owners(values: &[Key], txn: &Transaction) -> ShardSet {
-    values.iter().map(|value| owner(value, txn.topology().map.shard_count())).collect()
+    values.iter().map(|value| owner(value, txn.topology().map.claim_shards)).collect()
 }
 
 /// The claim of each value that has a row. `None` if the shards cannot tell.
@@ -43,7 +43,7 @@ pub async fn read(
     let mut by_owner = BTreeMap::<ShardId, (Vec<usize>, Vec<String>)>::new();
     for (at, value) in values.iter().enumerate() {
         let Some(text) = text(value) else { return Ok(None) };
-        let (positions, texts) = by_owner.entry(owner(value, txn.topology().map.shard_count())).or_default();
+        let (positions, texts) = by_owner.entry(owner(value, txn.topology().map.claim_shards)).or_default();
         positions.push(at);
         texts.push(text);
     }

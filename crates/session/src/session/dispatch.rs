@@ -11,7 +11,7 @@ use crate::guards;
 use crate::portal::{BoundStatement, PlanRun};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
-use shardwire_base::placement::ShardId;
+use shardwire_base::placement::{ShardId, ShardMap};
 use shardwire_base::wire::backend;
 use shardwire_engine::plan_cache::PlanScope;
 use shardwire_engine::planning;
@@ -65,6 +65,9 @@ impl Session {
         arguments: &Arguments<'_>,
         timing: Timing,
     ) -> Result<Dispatch> {
+        if self.txn.map_without_batch().is_some() {
+            Box::pin(self.await_moving_rows(route, arguments)).await?;
+        }
         let destination = self.destination(route, arguments)?;
         let mut destination = self.hints.follow(route, destination, arguments, &self.txn)?;
         let mut chosen_by = None;
@@ -116,6 +119,22 @@ impl Session {
             participant.expect(&route.effects);
         }
         Ok(Dispatch::Relay(participant.shard(), chosen_by))
+    }
+
+    /// Waits while rows are being moved between shards, unless the statement's keys prove that it uses none of them.
+    pub(super) async fn await_moving_rows(&mut self, route: &Route, arguments: &Arguments<'_>) -> Result<()> {
+        let Some(map) = self.txn.map_without_batch() else { return Ok(()) };
+        let spares_them = match route.destination(arguments, map) {
+            Destination::Anywhere => true,
+            Destination::Shard(shard) => shard != ShardMap::NOWHERE && route.footprint().is_some(),
+            Destination::Distributed => false,
+        };
+        // Keys across shards and policies reach rows of other keys.
+        if spares_them && !route.effects.changes_keys && !route.effects.stages_policies {
+            return Ok(());
+        }
+        self.drain().await?;
+        self.socket.unless_gone(self.txn.use_batch(route.access)).await
     }
 
     /// Where the statement's own keys send it.

@@ -52,6 +52,7 @@ impl Transaction {
                 self.participants.insert(participant)
             }
         };
+        self.check_fence(target.shard)?;
         let participant = &mut self.participants[at];
         participant.translate_by(self.client.catalog(self.cluster.catalog()));
         participant.catch_up(self.client.settings());

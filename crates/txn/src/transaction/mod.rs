@@ -11,6 +11,7 @@ mod ending;
 mod joining;
 mod lock_holder;
 mod look_ups;
+mod moves;
 mod pinned_state;
 mod private_catalog;
 mod routines;
@@ -42,6 +43,7 @@ use super::participants::Participants;
 use super::row_usage::RowUsage;
 use super::settings::{Baseline, Settings};
 use super::snapshot::{BeforeSnapshot, Snapshot, SnapshotManager};
+use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::wire::Parameter;
@@ -98,12 +100,16 @@ impl Transaction {
         if self.snapshot.before == BeforeSnapshot::Running {
             self.snapshot.before = BeforeSnapshot::Ended;
         }
-        self.refresh_view().await
+        self.refresh_view().await?;
+        if self.must_use_batch() {
+            Box::pin(self.use_batch(Access::Write)).await?;
+        }
+        Ok(())
     }
 
     #[inline]
     async fn refresh_view(&mut self) -> Result<()> {
-        self.cluster.enter(self.participants.cancel_handle(), self.participants.has_parked()).await?;
+        self.cluster.enter(&self.participants, self.has_snapshots()).await?;
         if self.client.has_outdated_catalog(self.cluster.catalog()) {
             Box::pin(self.refresh_private_catalog(&[], None)).await?;
         }

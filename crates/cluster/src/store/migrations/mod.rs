@@ -5,7 +5,7 @@ use tokio_postgres::{Error, GenericClient};
 use super::AdvisoryLock;
 
 /// In order. Each can be applied twice, since two routers may find it missing at once.
-const MIGRATIONS: [&str; 9] = [
+const MIGRATIONS: [&str; 10] = [
     include_str!("1_changed_objects.sql"),
     include_str!("2_batch.sql"),
     include_str!("3_fail.sql"),
@@ -21,6 +21,7 @@ const MIGRATIONS: [&str; 9] = [
     ),
     include_str!("8_notifications.sql"),
     concat!(include_str!("9_triggers.sql"), include_str!("9_policies.sql"), include_str!("9_materialized_views.sql")),
+    include_str!("10_rebalance.sql"),
 ];
 
 /// Applies those that a shard lacks, in one transaction, as the role that owns the rest of the schema.

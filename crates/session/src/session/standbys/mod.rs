@@ -138,6 +138,7 @@ impl Session {
         if !suits_standby(&route, &arguments, self.txn.catalog(), &self.txn.settings().search_path) {
             return Ok(None);
         }
+        self.await_moving_rows(&route, &arguments).boxed().await?;
         let destination = route.destination(&arguments, &self.txn.topology().map);
         let mut destination = self.hints.follow(&route, destination, &arguments, &self.txn)?;
         if destination == Destination::Distributed && route.by_settings.is_some() {
