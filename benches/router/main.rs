@@ -2,9 +2,12 @@
 //!
 //! Arguments name the benchmarks to run; none means all.
 
+mod baseline;
 mod bulk;
 mod capacity;
+mod crossing;
 mod dbos;
+mod delay;
 mod fanout;
 mod keyed;
 mod keys;
@@ -19,16 +22,21 @@ mod schema;
 #[path = "../../tests/integration/support/mod.rs"]
 mod support;
 mod workflows;
+mod workloads;
 
 use self::report::Report;
 use self::support::Postgres;
 
-const BENCHMARKS: [&str; 17] = [
+const BENCHMARKS: [&str; 21] = [
     "select",
     "tls",
     "latency",
     "transaction",
     "result",
+    "baseline",
+    "crossing",
+    "beside",
+    "delay",
     "page",
     "copy",
     "keys",
@@ -75,6 +83,10 @@ async fn run(name: &str, server: &Postgres, report: &mut Report) {
         "latency" => keyed::latency(server, report).await,
         "transaction" => keyed::transaction(server, report).await,
         "result" => keyed::large_result(server, report).await,
+        "baseline" => baseline::compare(server).await,
+        "crossing" => crossing::beside_one_postgres(server).await,
+        "beside" => crossing::reads_beside_commits(server).await,
+        "delay" => crossing::with_delay(server).await,
         "page" => fanout::page(server).await,
         "copy" => bulk::copy(server).await,
         "keys" => keys::costs(server).await,

@@ -5,6 +5,7 @@ use std::fs;
 use tokio::process::Command;
 
 use crate::proxy::KEYS;
+use crate::report::number_in;
 use crate::support::program;
 
 pub const SELECT: &str = "SELECT balance FROM accounts WHERE shard_key = :key;";
@@ -16,11 +17,18 @@ pub struct Load<'a> {
     pub mode: &'a str,
     pub clients: usize,
     pub seconds: u32,
+    /// The most transactions a second.
+    pub rate: Option<u32>,
+}
+
+/// The length of one run, where a benchmark needs no particular one.
+pub fn seconds() -> u32 {
+    number_in("RUN_SECONDS", 3)
 }
 
 impl<'a> Load<'a> {
     pub fn new(script: &'a str) -> Self {
-        Self { script, mode: "simple", clients: 16, seconds: 3 }
+        Self { script, mode: "simple", clients: 16, seconds: seconds(), rate: None }
     }
 
     pub async fn transactions(self, url: &str) -> f64 {
@@ -51,6 +59,7 @@ impl<'a> Load<'a> {
             "-T",
             &self.seconds.to_string(),
         ]);
+        command.args(self.rate.map(|rate| format!("--rate={rate}")));
         let output = command.args(log.then_some("--log")).arg(url).current_dir(&folder).output().await.unwrap();
         assert!(output.status.success(), "pgbench failed: {}", String::from_utf8_lossy(&output.stderr));
         let report = String::from_utf8(output.stdout).unwrap();

@@ -27,6 +27,13 @@ impl Proxy {
         Self { url: router.url(), pid: router.pid(), _process: Process::Router { _router: router } }
     }
 
+    pub async fn other_router(binary: &str, server: &Postgres, config: &Config) -> Self {
+        let port = free_port().unwrap();
+        let mut command = Command::new(binary);
+        command.args(["serve", "--config"]).arg(server.write_file("other-router.toml", &config.text(port)));
+        Self::spawn(command, port, "app").await
+    }
+
     /// In transaction mode, and otherwise as it comes. Its pool is as large as the router's.
     pub async fn pgbouncer(server: &Postgres, database: &str, more_settings: &str) -> Self {
         let port = free_port().unwrap();
@@ -56,7 +63,7 @@ impl Proxy {
 
     async fn spawn(mut command: Command, port: u16, database: &str) -> Self {
         let child = command.stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
-        let url = format!("postgres://postgres@127.0.0.1:{port}/{database}");
+        let url = format!("postgres://postgres:secret@127.0.0.1:{port}/{database}");
         eventually("the proxy listens", async || try_connect(&url).await.is_ok()).await;
         Self { url, pid: child.id().unwrap(), _process: Process::Other { _child: child } }
     }

@@ -3,7 +3,12 @@
 use std::fmt;
 
 pub fn rounds() -> usize {
-    std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().expect("ROUNDS is a number"))
+    number_in("ROUNDS", 5) as usize
+}
+
+pub fn number_in(variable: &str, by_default: u32) -> u32 {
+    std::env::var(variable)
+        .map_or(by_default, |text| text.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
 }
 
 /// One figure for each round.
