@@ -147,3 +147,12 @@ ROLLBACK;
 -- test: the whole row of a temporary view
 CREATE TEMP VIEW some_shops AS SELECT id FROM shops;
 SELECT s, (SELECT s.*::text) FROM some_shops s;
+
+-- test: a write for which rows are moved is also given the rows that it joins on the key [writes]
+UPDATE tickets t SET priority = c.votes FROM comments c, notices n
+WHERE t.shard_key IN ('k1', $1) AND c.shard_key = t.shard_key AND c.ticket_id = t.id AND c.n = 1 AND c.votes >= 0 AND n.id = t.id;
+-- with: k2
+UPDATE shops s SET name = (SELECT count(*) FROM orders WHERE shop_id = s.id) || (SELECT name FROM regions WHERE id = s.id % 3 + 1)
+WHERE s.id = ANY ($1) AND owner_key IN (SELECT shard_key FROM tickets);
+-- with: {1,2,3,4,5}
+DELETE FROM orders o USING shops s WHERE s.id = o.shop_id AND o.shop_id = 3 AND s.owner_key IN (SELECT shard_key FROM tickets);

@@ -189,3 +189,24 @@ SELECT DISTINCT current_setting('app.written') FROM tickets;
 -- test: a cursor on one shard does not change settings behind the router's back [refused]
 BEGIN;
 DECLARE setter CURSOR FOR SELECT set_config('app.fetched', 'x', false) FROM tickets WHERE shard_key = 'k1';
+
+-- test: a volatile item is evaluated only up to the limit
+BEGIN;
+CREATE FUNCTION checked(n bigint) RETURNS bigint LANGUAGE plpgsql AS $$ BEGIN ASSERT n <= 3; RETURN n; END $$;
+SELECT checked(id) FROM shops ORDER BY id LIMIT 2 OFFSET 1;
+SELECT checked(shop_id), count(*) FROM orders GROUP BY shop_id ORDER BY shop_id LIMIT 2;
+ROLLBACK;
+
+-- test: a lock in a condition is taken only up to the limit
+BEGIN;
+SELECT id FROM (SELECT * FROM shops ORDER BY id OFFSET 0) sorted WHERE pg_try_advisory_xact_lock(7, id::int) ORDER BY id LIMIT 2;
+SET LOCAL enable_sort = off;
+SELECT id FROM shops WHERE pg_try_advisory_xact_lock(8, id::int) ORDER BY id DESC LIMIT 2;
+SELECT classid, objid FROM pg_locks WHERE locktype = 'advisory' AND classid IN (7, 8) AND pid = pg_backend_pid();
+ROLLBACK;
+
+-- test: a read of several shards shows the client's isolation level, and one time
+SELECT DISTINCT current_setting('transaction_isolation') FROM tickets;
+BEGIN;
+SELECT DISTINCT timestamptz('now') = now() FROM tickets;
+COMMIT;

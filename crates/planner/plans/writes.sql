@@ -34,3 +34,8 @@ UPDATE products p SET weight = (SELECT sum(price) FROM items i JOIN orders o ON 
 UPDATE orders o SET placed = (SELECT max(placed) FROM orders WHERE placed < o.placed AND state = 'paid')
 -- Postgres makes a join of this one
 DELETE FROM customers c WHERE NOT EXISTS (SELECT FROM orders WHERE customer = c.id)
+
+-- Once rows are moved for a write, so are the other tables that it reads, to give them all one snapshot
+UPDATE orders o SET total = i.price FROM items i, notes n WHERE i.order_id = o.id AND n.id = i.product AND o.id IN (1, 2)
+UPDATE customers c SET name = (SELECT label FROM countries WHERE id = c.country) WHERE id IN (SELECT customer FROM orders)
+UPDATE notes SET body = (SELECT count(*) FROM orders) + (SELECT count(*) FROM notes)

@@ -123,6 +123,32 @@ async fn a_write_chooses_its_rows_with_the_snapshot_of_the_rows_that_it_moves() 
 }
 
 #[tokio::test]
+async fn a_write_reads_the_tables_beside_its_target_with_the_snapshot_of_the_rows_that_it_moves() {
+    let bank = Bank::new().await;
+    let (saver, auditor) = (bank.connect().await, bank.connect().await);
+    saver.run("CREATE TABLE vault AS SELECT 0 AS saved; CREATE TABLE report AS SELECT 0 AS total").await;
+    saver.run(&format!("INSERT INTO ledger VALUES ('{}', 0, 0)", bank.accounts[1])).await;
+    let audits = [
+        "UPDATE ledger l SET amount = balance + saved FROM accounts a, vault WHERE a.shard_key = l.shard_key RETURNING amount",
+        "UPDATE ledger l SET amount = (SELECT balance FROM accounts WHERE shard_key = l.shard_key) + (TABLE vault) RETURNING amount",
+        "UPDATE report SET total = (SELECT sum(balance) FROM accounts) + (TABLE vault) - 500 RETURNING total",
+        "INSERT INTO report SELECT sum(balance) + (TABLE vault) - 500 FROM accounts RETURNING total",
+    ];
+    let is_done = Cell::new(false);
+    let savings = async {
+        while !is_done.get() {
+            saver.run(&format!("UPDATE vault SET saved = saved + 1; {}", bank.credit(1, -1))).await;
+        }
+    };
+    tokio::join!(savings, async {
+        for audit in audits.iter().flat_map(|audit| [audit; 15]) {
+            assert_eq!(auditor.value(audit).await, "100", "{audit}");
+        }
+        is_done.set(true);
+    });
+}
+
+#[tokio::test]
 async fn a_keyless_write_that_waits_for_a_row_leaves_later_rows_alone_on_every_shard() {
     let bank = Bank::new().await;
     let (holder, writer) = (bank.connect().await, bank.connect().await);

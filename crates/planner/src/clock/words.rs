@@ -33,7 +33,8 @@ pub fn find(statement: &Statement, parameters: &[Parameter]) -> Vec<TimeWord> {
         let is_prefixed = statement.is_any(before, TYPE_WORDS)
             || statement.is_word(before, "zone") && statement.is_any(at.wrapping_sub(3), "with without");
         let is_cast = statement.is_symbol(at + 1, "::") && statement.is_any(at + 2, TYPE_WORDS);
-        if is_prefixed || is_cast { TimeWord::Typed(at) } else { TimeWord::Untyped(at) }
+        let is_called = statement.is_symbol(before, "(") && statement.is_any(at.wrapping_sub(2), TYPE_WORDS);
+        if is_prefixed || is_cast || is_called { TimeWord::Typed(at) } else { TimeWord::Untyped(at) }
     });
     let is_word = |it: &Parameter| it.format == Format::Text && it.value.as_deref().is_some_and(has_word);
     literals.chain((0..parameters.len()).filter(|&at| is_word(&parameters[at])).map(TimeWord::Parameter)).collect()

@@ -26,6 +26,8 @@ pub enum Part {
     RowIds,
     /// Prints nothing, and says that the text names this CTE. Only SQL that is still being planned has it.
     Uses(usize),
+    /// The same for a table, which the text that follows reads where it runs.
+    Scan,
 }
 
 /// The rows of an exchange whose key is at or next to a value. Others may come with them.
@@ -93,6 +95,15 @@ impl Sql {
         })
     }
 
+    pub(super) fn has_scan(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Scan))
+    }
+
+    /// Drops the parts that only the planner reads.
+    pub(super) fn finished(self) -> Self {
+        Self::list(self.0.into_iter().filter(|part| !matches!(part, Part::Uses(_) | Part::Scan)), "")
+    }
+
     /// The length of its text.
     pub(super) fn bytes(&self) -> usize {
         self.0.iter().map(|part| if let Part::Text(text) = part { text.len() } else { size_of::<Part>() }).sum()
@@ -111,7 +122,7 @@ impl Sql {
                 Part::Input(at) => sql += &input(*at, None),
                 Part::Search(search) => sql += &input(search.input, Some(search)),
                 Part::RowCount => sql += row_count,
-                Part::RowIds | Part::Uses(_) => {}
+                Part::RowIds | Part::Uses(_) | Part::Scan => {}
             }
         }
         sql

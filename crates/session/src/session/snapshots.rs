@@ -70,6 +70,8 @@ impl Session {
             && self.is_alone()
             && self.txn.settings().wants_consistent_reads()
             && !statement.locks_rows()
+            // It would see the level that the router chose.
+            && !statement.sql().contains("transaction_isolation")
         {
             return self.socket.unless_gone(self.txn.read_alone(statement.sql(), types, &shards)).await;
         }

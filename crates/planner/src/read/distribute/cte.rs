@@ -66,9 +66,10 @@ impl<'t> Planner<'_, 't> {
             self.cte_depth -= 1;
         }
         let planned = &self.ctes[&id];
+        let scan = planned.definition.iter().filter(|sql| sql.has_scan()).map(|_| Part::Scan);
         Ok(Subplan {
             is_sorted: planned.is_sorted,
-            ..Subplan::new(sql![&cte.name, Part::Uses(id)], planned.site.clone())
+            ..Subplan::new(sql![Sql::list(scan, ""), &cte.name, Part::Uses(id)], planned.site.clone())
         })
     }
 

@@ -74,7 +74,7 @@ impl Received {
 impl Planner<'_, '_> {
     pub(super) fn fragment(&mut self, plan: Subplan) -> Result<Fragment> {
         Ok(Fragment {
-            sql: self.with_ctes(&plan.sql)?,
+            sql: self.with_ctes(&plan.sql)?.finished(),
             extent: if let Site::Split { extent, .. } = plan.site { Some(extent) } else { None },
             merge: plan.merge,
             role: self.role.clone(),

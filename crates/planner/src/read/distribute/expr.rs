@@ -87,7 +87,7 @@ impl Planner<'_, '_> {
     /// The mode for what is evaluated for each row at `site`.
     pub(super) fn mode_beside(&self, site: &Site, spread: &crate::bind::Spread) -> Mode {
         match self.mode {
-            _ if self.meets(site, spread) => Mode::Colocated,
+            _ if self.meets(site, spread) && !self.is_late => Mode::Colocated,
             Mode::Distribute => Mode::Collect(if site.is_split() { Reader::EachShard } else { Reader::OneShard }),
             mode => mode,
         }

@@ -110,7 +110,8 @@ impl Planner<'_, '_> {
     /// Joins the parts that need not move for it, and applies the conditions that each can evaluate.
     fn join_in_place(&mut self, region: &mut Region, all: &Vars) -> Result<()> {
         loop {
-            let Region { parts, pending, .. } = region;
+            let Region { parts, pending, dependent } = region;
+            let is_alone = parts.len() == 1 && dependent.is_empty();
             let placed = parts.iter().filter(|part| !part.site.is_any()).count();
             let is_free = |conjunct: &Conjunct, a: &Rows, b: &Rows| match (&a.site, &b.site) {
                 (Site::One, Site::One) => true,
@@ -128,7 +129,7 @@ impl Planner<'_, '_> {
                 let first = parts.remove(a);
                 parts.insert(a, product(first, second));
             }
-            // A subquery waits until the keys that it may need are known.
+            // A subquery waits until the keys that it may need are known, and a call until the rows are in order.
             for part in parts
                 .iter_mut()
                 .enumerate()
@@ -136,7 +137,8 @@ impl Planner<'_, '_> {
                 .map(|found| found.1)
             {
                 let is_ready = |conjunct: &mut &Conjunct| {
-                    let waits = pair.is_some() && conjunct.expr.sublinks().next().is_some();
+                    let waits = (pair.is_some() && conjunct.expr.sublinks().next().is_some())
+                        || (is_alone && conjunct.expr.needs_home);
                     !waits && self.uses_only(conjunct, &part.columns, all) && self.is_local(&conjunct.expr, &part.site)
                 };
                 let ready: Vec<&Conjunct> = pending.extract_if(.., is_ready).collect();

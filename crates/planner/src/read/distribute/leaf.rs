@@ -6,7 +6,7 @@ use super::search::LeafSearch;
 use super::{Mode, Planner, Reader, Site, Subplan, lock};
 use crate::bind::Var;
 use crate::read::logical::{Body, Conjunct, Distinct, Expr, Grouping, Leaf, Piece, Query, Source, Vars};
-use crate::read::sql::{Sql, sql};
+use crate::read::sql::{Part, Sql, sql};
 use shardwire_base::error::{Error, Result};
 use shardwire_catalog::TEMPORARY_SCHEMA;
 
@@ -31,7 +31,7 @@ impl Planner<'_, '_> {
             let condition = self.print(filter, &rows.site)?;
             rows.filter(condition);
         }
-        if !self.must_collect(&rows.site) {
+        if !self.must_collect(&rows.site, &rows.from) {
             return self.filter(rows, conjuncts, demand);
         }
         let is_early = |conjunct: &&Conjunct| {
@@ -67,7 +67,8 @@ impl Planner<'_, '_> {
         let is_keyed = |leaf: &Leaf| matches!(&leaf.source, Source::Table { footprint, .. } if footprint.is_keyed());
         leaves.sort_by_key(|(_, leaf, _)| (!leaf.lateral().is_empty(), !is_keyed(leaf), leaf.filters.is_empty()));
         for (at, leaf, is_colocated) in leaves {
-            let mode = if is_colocated { Mode::Colocated } else { self.mode_beside(site, &leaf.spread) };
+            let mode =
+                if is_colocated && !self.is_late { Mode::Colocated } else { self.mode_beside(site, &leaf.spread) };
             printed[at] = self.in_mode(mode, |planner| planner.leaf_in_place(leaf))?;
         }
         printed.reverse();
@@ -77,9 +78,9 @@ impl Planner<'_, '_> {
     fn leaf_in_place(&mut self, leaf: &Leaf) -> Result<Sql> {
         let mut rows = self.scan(leaf, &[], &Demand::default())?;
         let is_table = matches!(leaf.source, Source::Table { .. });
-        let is_replaced = !is_table || self.must_collect(&rows.site);
+        let is_replaced = !is_table || self.must_collect(&rows.site, &rows.from);
         self.names.extend(leaf.row.iter().filter(|_| is_replaced).map(|(var, of)| (*var, row_value(leaf, of, false))));
-        if !self.must_collect(&rows.site) {
+        if !self.must_collect(&rows.site, &rows.from) {
             return Ok(rows.joinable());
         }
         self.check_can_collect(leaf)?;
@@ -105,12 +106,12 @@ impl Planner<'_, '_> {
         Ok(sql![keyword, "(", received.select(&[]), ") AS ", &leaf.name])
     }
 
-    /// Whether rows at this site must be moved to be read in the present mode.
-    pub(super) fn must_collect(&self, site: &Site) -> bool {
-        matches!(
-            (self.mode, site),
-            (Mode::Collect(_), Site::Split { .. }) | (Mode::Collect(Reader::EachShard), Site::One)
-        )
+    /// Whether the rows of this SQL, at this site, must be moved to be read in the present mode.
+    pub(super) fn must_collect<'s>(&self, site: &Site, sql: impl IntoIterator<Item = &'s Sql>) -> bool {
+        match (self.mode, site) {
+            (Mode::Collect(_), Site::Split { .. }) | (Mode::Collect(Reader::EachShard), Site::One) => true,
+            _ => self.is_late && sql.into_iter().any(Sql::has_scan),
+        }
     }
 
     fn check_can_collect(&self, leaf: &Leaf) -> Result<()> {
@@ -137,7 +138,7 @@ impl Planner<'_, '_> {
         let plan = match &leaf.source {
             Source::Table { name, sample, footprint, .. } => {
                 let site = Site::of(&leaf.spread, footprint).unwrap_or(Site::One);
-                let mut table = aliased(name.into());
+                let mut table = aliased(sql![Part::Scan, name]);
                 table.push_word(self.print(sample, &site)?);
                 Subplan::new(table, self.site_after(sample, site))
             }

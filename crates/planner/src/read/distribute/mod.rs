@@ -100,6 +100,9 @@ struct Planner<'a, 't> {
     /// The statement can be run twice without a different result or a second effect.
     is_repeatable: bool,
     changes_rows: bool,
+    /// What is being planned runs inside a data change, which takes a later snapshot than the exchanges before it. So it
+    /// must read no table where it runs.
+    is_late: bool,
     /// The item of `FROM` with the values that the subquery being planned is looked up for.
     look_up_values: Option<Sql>,
     /// By [`Select::id`](super::logical::Select::id): rows that were looked up for it, and what its reader passes down.
@@ -121,6 +124,27 @@ pub fn plan(
     trust: Trust,
     finishes_at_home: bool,
 ) -> Result<Steps> {
+    let mut plan = |is_late| plan_once(tree, context, probes, footprint.clone(), trust, is_late);
+    let (mut steps, reads_late) = plan(false)?;
+    if reads_late && !steps.exchanges.is_empty() {
+        match plan(true) {
+            // Rows that it locks, or knows by their `ctid`, cannot be moved.
+            Err(refusal) if refusal.is_refusal() => {}
+            planned => steps = planned?.0,
+        }
+    }
+    Ok(Steps { finishes_at_home, ..steps })
+}
+
+/// Also returns whether the root is a data change that reads other tables than its target.
+fn plan_once(
+    tree: &Tree,
+    context: &Context,
+    probes: &mut Probes,
+    footprint: Footprint,
+    trust: Trust,
+    is_late: bool,
+) -> Result<(Steps, bool)> {
     let clock = if tree.reads_clock { &clock::TYPES[..] } else { &[] };
     let mut planner = Planner {
         context: *context,
@@ -143,6 +167,7 @@ pub fn plan(
         finished_ctes: 0,
         is_repeatable: tree.is_repeatable,
         changes_rows: matches!(tree.root.body, Body::Modify(_)),
+        is_late,
         look_up_values: None,
         nests: HashMap::default(),
         pushed_filters: HashMap::default(),
@@ -152,12 +177,14 @@ pub fn plan(
         locked: HashMap::default(),
     };
     let root = planner.unmerged_query(&tree.root)?;
+    let reads_late = planner.changes_rows && root.sql.has_scan();
     let root = planner.fragment(root)?;
     if planner.probes.is_explaining {
         planner.estimate_exchanges(planner.exchanges.len())?;
     }
     let exchanges = Steps::connect(planner.exchanges, &root);
-    Ok(Steps { checks: planner.checks, reads_clock: tree.reads_clock, exchanges, root, finishes_at_home })
+    let (checks, reads_clock) = (planner.checks, tree.reads_clock);
+    Ok((Steps { checks, reads_clock, exchanges, root, finishes_at_home: false }, reads_late))
 }
 
 impl Site {
@@ -208,9 +235,10 @@ impl Subplan {
 
 impl Planner<'_, '_> {
     fn in_mode<T>(&mut self, mode: Mode, plan: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let before = std::mem::replace(&mut self.mode, mode);
+        let before = (self.mode, self.is_late);
+        (self.mode, self.is_late) = (mode, self.is_late && mode != Mode::Distribute);
         let planned = plan(self);
-        self.mode = before;
+        (self.mode, self.is_late) = before;
         planned
     }
 

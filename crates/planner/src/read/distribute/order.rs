@@ -271,18 +271,27 @@ impl Planner<'_, '_> {
         }
     }
 
+    /// Puts all rows in the page's order. Postgres passes no later condition down through the `OFFSET`.
+    pub(super) fn sorted(&mut self, rows: Rows, page: &Page, demand: &Demand) -> Result<Rows> {
+        let mut clauses = self.order_of(page, &rows.site)?;
+        clauses.push_word("OFFSET 0");
+        let outputs = self.outputs(&rows, &self.needed(&rows, demand))?;
+        self.wrap(rows, outputs, clauses)
+    }
+
+    fn order_of(&mut self, page: &Page, site: &Site) -> Result<Sql> {
+        let sorts = page.order.iter().map(|&(expr, options)| Ok((self.print(expr, site)?, options)));
+        Ok(order_by(sorts.collect::<Result<Vec<_>>>()?.into_iter()))
+    }
+
     pub(super) fn page(&mut self, rows: Rows, page: &Page, demand: &Demand) -> Result<Rows> {
-        let mut order = Vec::new();
-        for &(expr, options) in &page.order {
-            order.push((self.print(expr, &rows.site)?, options));
-        }
+        let mut clauses = self.order_of(page, &rows.site)?;
         let mut bound = |count: &Count| {
             Ok::<_, shardwire_base::error::Error>(Bound {
                 sql: self.print(&count.expr, &Site::Any)?,
                 number: count.number,
             })
         };
-        let mut clauses = order_by(order.into_iter());
         clauses.push_word(pushed_limit(Some(&bound(page.count)?), page.offset.map(bound).transpose()?.as_ref(), false));
         let outputs = self.outputs(&rows, &self.needed(&rows, demand))?;
         self.wrap(rows, outputs, clauses)

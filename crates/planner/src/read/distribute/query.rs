@@ -6,7 +6,7 @@ use super::{Mode, Planner, Reader, Site, Subplan};
 use crate::bind::SplitKey;
 use crate::read::logical::{Body, Query, Trust};
 use crate::read::plan::Extent;
-use crate::read::sql::{Sql, sql};
+use crate::read::sql::{Part, Sql, sql};
 use shardwire_base::error::Result;
 use shardwire_sql::parse::SetKind;
 
@@ -20,9 +20,10 @@ impl Planner<'_, '_> {
         }
         let with = self.define_ctes(&query.ctes)?;
         let mut plan = match &query.body {
-            Body::Local { text, spread, footprint } => {
+            Body::Local { text, spread, footprint, has_tables } => {
                 let site = Site::of(spread, footprint).filter(|_| self.mode != Mode::Colocated).unwrap_or(Site::Any);
-                Subplan::new(self.in_mode(Mode::Colocated, |planner| planner.print(text, &Site::Any))?, site)
+                let text = self.in_mode(Mode::Colocated, |planner| planner.print(text, &Site::Any))?;
+                Subplan::new(if *has_tables { sql![Part::Scan, text] } else { text }, site)
             }
             Body::Select(select) => self.select(select, query)?,
             Body::Modify(modify) => self.modify(modify)?,
@@ -59,7 +60,7 @@ impl Planner<'_, '_> {
     /// SQL for a subquery, which the shards that the present mode names can evaluate.
     pub(super) fn collected(&mut self, query: &Query, reduction: Reduction) -> Result<Sql> {
         let plan = self.independent(query)?;
-        if query.is_correlated || !self.must_collect(&plan.site) {
+        if query.is_correlated || !self.must_collect(&plan.site, [&plan.sql]) {
             return Ok(plan.sql);
         }
         Ok(self.delivered(plan, query, reduction, Site::Any)?.sql)
@@ -97,7 +98,7 @@ impl Planner<'_, '_> {
             let site = if plans.iter().all(|plan| plan.site.is_any()) { Site::Any } else { Site::One };
             let reduction = if kind == SetKind::Distinct { Reduction::Distinct } else { Reduction::None };
             let collect = |(plan, arm): (Subplan, &Query)| match plan.site.is_split()
-                || (!arm.is_correlated && self.must_collect(&plan.site))
+                || (!arm.is_correlated && self.must_collect(&plan.site, [&plan.sql]))
             {
                 true => self.delivered(plan, arm, reduction, Site::Any),
                 false => Ok(plan),

@@ -135,13 +135,18 @@ impl<'d> Demand<'d> {
 impl Planner<'_, '_> {
     /// Applies conditions, wherever the rows must go for that.
     pub(super) fn filter(&mut self, mut rows: Rows, conjuncts: &[&Conjunct], demand: &Demand) -> Result<Rows> {
-        let (local, others): (Vec<&Conjunct>, Vec<_>) =
-            conjuncts.iter().partition(|conjunct| self.is_local(&conjunct.expr, &rows.site));
+        let is_early = |expr: &Expr| self.is_local(expr, &rows.site) && !(expr.needs_home && demand.page.is_some());
+        let (local, others): (Vec<&Conjunct>, Vec<_>) = conjuncts.iter().partition(|conjunct| is_early(&conjunct.expr));
         local.into_iter().try_for_each(|conjunct| self.apply(&mut rows, conjunct))?;
         let exprs: Vec<&Expr> = others.iter().map(|conjunct| &conjunct.expr).collect();
-        let demand = demand.before(&others);
+        let (page, demand) = (demand.page, demand.before(&others));
         let rows = self.sent_to_subqueries(rows, &exprs, &[], &demand)?;
         let mut rows = self.prepare(rows, &exprs, &demand)?;
+        // A condition such as `pg_try_advisory_lock(id)` then stops at the limit, as it does after a scan of an index.
+        let is_moved = !rows.site.is_split() && rows.from.iter().any(|from| from.inputs().next().is_some());
+        if let Some(page) = page.filter(|_| is_moved && exprs.iter().any(|expr| expr.needs_home)) {
+            rows = self.sorted(rows, page, &demand)?;
+        }
         others.into_iter().try_for_each(|conjunct| self.apply(&mut rows, conjunct))?;
         Ok(rows)
     }

@@ -37,6 +37,9 @@ impl Planner<'_, '_> {
             // Rows that are looked up would have to join the groups.
             rows = self.gather(rows, &clauses)?;
         }
+        if self.mode == Mode::Distribute && rows.site.is_split() && calls_after_limit(select, query, limit) {
+            rows = self.gather(rows, &clauses)?;
+        }
         rows.site = exprs.iter().fold(rows.site, |site, expr| self.site_after(expr, site));
         let ordering = self.project(&rows, select, query)?;
         self.order(ordering, query, limit)
@@ -150,6 +153,17 @@ impl Planner<'_, '_> {
             .is_some_and(|column| column.ends_with(&format!("\".{name}")));
         Ok(if has_name { value } else { sql![value, " AS ", name] })
     }
+}
+
+/// Whether it has a volatile item, such as `pg_notify(..)`, that Postgres evaluates only until the limit is reached. Each
+/// shard would evaluate it for a limit of its own.
+fn calls_after_limit(select: &Select, query: &Query, limit: &Limit) -> bool {
+    let is_sorted_by = |at| query.order.iter().any(|sort| matches!(sort.target, Target::Output(own) if own == at));
+    limit.count.is_some()
+        && select.locks.is_none()
+        && !select.is_opaque
+        && matches!(select.distinct, Distinct::No)
+        && select.items.iter().enumerate().any(|(at, item)| item.expr.is_volatile && !is_sorted_by(at))
 }
 
 /// The expression that an item of `ORDER BY` stands for, if it is known.

@@ -34,6 +34,7 @@ pub(super) struct Builder<'a, 'b> {
     pub trust: Trust,
     pub clock: Vec<(Span, String)>,
     pub reads_clock: bool,
+    pub changes_rows: bool,
     /// The column that stands for a table's whole row, by each use of that row.
     pub row_values: HashMap<Span, Var>,
     /// The aggregates and grouped expressions, which the clauses after them read as columns.
@@ -61,6 +62,7 @@ pub fn build<'a>(
 ) -> Result<Tree> {
     let (mut graph, mut shared) = (analysis.graph.clone(), Shared::default());
     let mut builder = Builder::new(*context, *statement, &analysis.notes, &mut graph, &mut shared, trust);
+    builder.changes_rows = matches!(query.body, ast::Body::Change(_));
     let root = builder.query(query, false)?;
     let reads_clock = builder.reads_clock;
     Ok(Tree { root, shared, graph, reads_clock, is_repeatable: analysis.notes.unrepeatable.is_empty() })
@@ -99,6 +101,7 @@ impl<'a, 'b> Builder<'a, 'b> {
             shared,
             trust,
             reads_clock: !clock.is_empty(),
+            changes_rows: false,
             clock,
             row_values,
             extracted: HashMap::default(),
@@ -148,6 +151,8 @@ impl<'a, 'b> Builder<'a, 'b> {
         let outer = self.outer_columns(query.span, note.level);
         let is_correlated = note.is_correlated || self.reads_bound_cte(query.span);
         let is_local = match self.trusted(Some(&note.spread)) {
+            // A data change may have to be given the tables of such a subquery.
+            _ if self.changes_rows && is_correlated && self.has_tables(query.span) => false,
             Spread::Whole(needs) => needs.is_empty(),
             Spread::Split(_) => !is_correlated && (is_order_unseen || query.order.is_empty()),
             Spread::Apart => false,
@@ -229,7 +234,12 @@ impl<'a, 'b> Builder<'a, 'b> {
             }
         }
         let text = Expr { has_unknown_names: false, ..self.template(query.span, holes) };
-        Body::Local { text, spread: note.spread.clone(), footprint: self.footprint(query.span) }
+        let (footprint, has_tables) = (self.footprint(query.span), self.has_tables(query.span));
+        Body::Local { text, spread: note.spread.clone(), footprint, has_tables }
+    }
+
+    fn has_tables(&self, span: Span) -> bool {
+        !within(&self.tables, span, |&at| at).is_empty()
     }
 
     fn with(&mut self, query: &ast::Query) -> Result<Vec<usize>> {

@@ -9,6 +9,7 @@ mod build;
 mod comparison;
 mod expr;
 mod grouping;
+mod key_filter;
 mod modify;
 mod relation;
 mod select;
@@ -79,6 +80,7 @@ pub enum Body {
         text: Expr,
         spread: Spread,
         footprint: Footprint,
+        has_tables: bool,
     },
     Select(Box<Select>),
     Values(Expr),

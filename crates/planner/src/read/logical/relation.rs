@@ -310,7 +310,7 @@ impl<'a> Builder<'a, '_> {
     /// The planner places the conjuncts of a resolved query by itself, and needs only what an `OR` implies.
     fn filters(&mut self, note: &TableNote, is_opaque: bool) -> Vec<Expr> {
         let own = note.filters.iter().filter(|_| is_opaque).map(|&span| vec![vec![span]]);
-        let mut filters = Vec::new();
+        let mut filters = Vec::from_iter(self.changes_rows.then(|| self.key_filter(note)).flatten());
         for alternatives in own.chain(note.implied_filters.iter().cloned()) {
             let mut filter = Expr::default();
             for (at, parts) in alternatives.iter().enumerate() {
