@@ -19,7 +19,7 @@ use toml::Spanned;
 pub use database::{ColoConfig, DatabaseConfig, Guard};
 pub use file::ConfigError;
 use file::{Located, Problem};
-pub use password::{Login, PassThrough, Password};
+pub use password::{Login, PassThrough, Password, RoleKeys};
 pub use preset::PresetRules;
 pub use secret::Secret;
 pub use server::{ClientCert, LogFormat, ServerConfig};

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::process::Command;
 
 use super::{Host, Secret};
-use crate::dial::{Credential, ScramKeys};
+use crate::dial::Credential;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -46,9 +46,15 @@ pub struct PasswordCommand {
 /// Locked while the command runs, so that connections which open together share one run.
 type LastOutput = Arc<tokio::sync::Mutex<Option<(Instant, Result<Secret>)>>>;
 
-/// The SCRAM keys that a role's clients last proved. They are gone once all those clients are.
+/// The keys that a role's clients last proved. They are gone once all those clients are.
 #[derive(Clone, Debug)]
-pub struct PassThrough(pub Weak<Mutex<ScramKeys>>);
+pub struct PassThrough(pub Weak<Mutex<RoleKeys>>);
+
+pub struct RoleKeys {
+    pub credential: Credential,
+    /// When the role's stored password was read.
+    pub as_of: Instant,
+}
 
 impl Login {
     pub fn is_pass_through(&self) -> bool {
@@ -69,7 +75,7 @@ impl Login {
                 Credential::Password(command.output(host, &self.role, not_before).await?)
             }
             Some(Password::PassThrough(keys)) => {
-                keys.0.upgrade().map_or(Credential::None, |keys| Credential::Keys(keys.lock().clone()))
+                keys.0.upgrade().map_or(Credential::None, |keys| keys.lock().credential.clone())
             }
         })
     }

@@ -11,8 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
-use crate::config::Secret;
-use crate::dial::ScramKeys;
+use crate::config::{RoleKeys, Secret};
 use crate::shard::Shard;
 use crate::topology::Topology;
 use shardwire_base::error::{Error, Result};
@@ -36,7 +35,7 @@ type RoleId = (String, u32);
 pub struct Roles {
     look_ups: Semaphore,
     /// By name and OID, so that a role which takes over another's name never gets that one's connections.
-    keys: Mutex<HashMap<RoleId, Weak<Mutex<ScramKeys>>>>,
+    keys: Mutex<HashMap<RoleId, Weak<Mutex<RoleKeys>>>>,
 }
 
 pub struct Role {
@@ -70,7 +69,7 @@ impl Roles {
     }
 
     /// All of a role's clients use the newest keys, so those who logged in before a change of password can go on.
-    pub fn share(&self, name: &str, oid: u32, proved: ScramKeys) -> Arc<Mutex<ScramKeys>> {
+    pub fn share(&self, name: &str, oid: u32, proved: RoleKeys) -> Arc<Mutex<RoleKeys>> {
         let (mut all, id) = (self.keys.lock(), (name.to_owned(), oid));
         if let Some(shared) = all.get(&id).and_then(Weak::upgrade) {
             if shared.lock().as_of < proved.as_of {
@@ -86,7 +85,7 @@ impl Roles {
     }
 }
 
-async fn linger(keys: Arc<Mutex<ScramKeys>>) {
+async fn linger(keys: Arc<Mutex<RoleKeys>>) {
     while Arc::strong_count(&keys) > 1 || keys.lock().as_of.elapsed() < LINGER {
         sleep(LINGER).await;
     }
@@ -138,12 +137,9 @@ pub async fn find_unusable(topology: &Topology, auth_query: &str) -> Result<Vec<
         let at_home = passwords.first()?.as_ref()?;
         let differing: BTreeSet<_> =
             (0..passwords.len()).filter(|&at| passwords[at].as_ref() != Some(at_home)).collect();
-        let fault = match (at_home.expose().starts_with("md5"), differing.is_empty()) {
-            (true, _) => "is an MD5 hash".to_owned(),
-            (_, false) => format!("is stored differently on shards {differing:?}"),
-            (false, true) => return None,
-        };
-        Some(format!("the password of role {name:?} {fault}; set it again through the router"))
+        let fault = format!("is stored differently on shards {differing:?}");
+        (!differing.is_empty())
+            .then(|| format!("the password of role {name:?} {fault}; set it again through the router"))
     };
     Ok(stored.into_iter().filter_map(finding).collect())
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::{BufMut, BytesMut};
+use md5::{Digest, Md5};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -119,6 +120,9 @@ async fn authenticate(stream: &mut Stream, role: &str, credential: &Credential, 
         Credential::Keys(_) => Err(failed(format!(
             "the server wants the password of role {role:?} itself; give it scram-sha-256 in pg_hba.conf"
         ))),
+        Credential::Md5Hash(_) => Err(failed(format!(
+            "the password of role {role:?} is an MD5 hash; give it md5 in pg_hba.conf, or set the password again"
+        ))),
         Credential::None => Err(missing()),
     };
     let unbound =
@@ -134,7 +138,11 @@ async fn authenticate(stream: &mut Stream, role: &str, credential: &Credential, 
             (0, None) => return Ok(()),
             (3, None) => frontend::password_message(password()?, &mut out).map_err(failed)?,
             (5, None) => {
-                let hash = md5_hash(role.as_bytes(), password()?, body.u32()?.to_be_bytes());
+                let salt = body.u32()?.to_be_bytes();
+                let hash = match credential {
+                    Credential::Md5Hash(stored) => md5_response(stored.expose(), salt),
+                    _ => md5_hash(role.as_bytes(), password()?, salt),
+                };
                 frontend::password_message(hash.as_bytes(), &mut out).map_err(failed)?;
             }
             (10, None) => {
@@ -147,7 +155,8 @@ async fn authenticate(stream: &mut Stream, role: &str, credential: &Credential, 
                     None => Binding::Unsupported,
                 };
                 let mechanism = binding.mechanism();
-                let exchange = scram.insert(Exchange::start(credential, binding).ok_or_else(missing)?);
+                let exchange = Exchange::start(credential, binding);
+                let exchange = scram.insert(exchange.ok_or_else(|| password().err().unwrap_or_else(missing))?);
                 frontend::sasl_initial_response(mechanism, exchange.message(), &mut out).map_err(failed)?;
             }
             (11, Some(exchange)) => {
@@ -162,6 +171,12 @@ async fn authenticate(stream: &mut Stream, role: &str, credential: &Credential, 
         }
         send(stream, &out).await?;
     }
+}
+
+/// The answer to a request for an MD5 login, from the password as Postgres stores it.
+pub fn md5_response(stored: &str, salt: [u8; 4]) -> String {
+    let hash = stored.strip_prefix("md5").unwrap_or(stored);
+    format!("md5{}", hex::encode(Md5::new().chain_update(hash).chain_update(salt).finalize()))
 }
 
 async fn send(stream: &mut Stream, bytes: &[u8]) -> Result<()> {

@@ -22,7 +22,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 pub use self::channel_binding::certificate_hash;
 pub use self::failover::Opened;
 use self::failover::{Current, Primary};
-pub use self::login::{Canceller, Dialed, log_in};
+pub use self::login::{Canceller, Dialed, log_in, md5_response};
 pub use self::scram::{Credential, ScramKeys};
 pub use self::stream::{Negotiated, Stream};
 use crate::config::{Host, Login, ShardUrl, SslMode};

@@ -1,7 +1,5 @@
 //! The client's side of SCRAM-SHA-256 (RFC 5802), from a password or from the keys that a client has proved. No I/O.
 
-use std::time::Instant;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use postgres_protocol::authentication::sasl;
@@ -18,6 +16,8 @@ pub enum Credential {
     None,
     Password(Secret),
     Keys(ScramKeys),
+    /// A password as Postgres stores it for MD5, which is all that such a login needs.
+    Md5Hash(Secret),
 }
 
 /// What a SCRAM login reveals to a server that has the verifier. It logs in to any server with that same verifier, and
@@ -27,8 +27,6 @@ pub struct ScramKeys {
     pub salt: Vec<u8>,
     pub client_key: Vec<u8>,
     pub server_key: Vec<u8>,
-    /// When the verifier was read.
-    pub as_of: Instant,
 }
 
 pub enum Binding {
@@ -64,7 +62,7 @@ impl Exchange {
     /// `None` if there is nothing to log in with.
     pub fn start(credential: &Credential, binding: Binding) -> Option<Self> {
         match credential {
-            Credential::None => None,
+            Credential::None | Credential::Md5Hash(_) => None,
             Credential::Password(password) => {
                 let binding = match binding {
                     Binding::Unsupported => sasl::ChannelBinding::unsupported(),

@@ -115,7 +115,7 @@ impl Handshake {
         self.receive().await.map(Opening::Startup)
     }
 
-    /// Sends what is queued and reads the client's next step of the SASL exchange.
+    /// Sends what is queued and reads the client's next step of the login.
     pub async fn response(&mut self) -> Result<PasswordMessageFamily, LoginFailure> {
         self.flush().await?;
         while self.unread.is_empty() {
@@ -125,7 +125,7 @@ impl Handshake {
             Some(b'p') => self.receive().await,
             // psql disconnects like this before it prompts for a password.
             Some(b'X') => Err(LoginFailure::HungUp),
-            _ => Err(LoginFailure::Rejected(Error::protocol("expected SASL response"))),
+            _ => Err(LoginFailure::Rejected(Error::protocol("expected password response"))),
         }
     }
 

@@ -1,4 +1,4 @@
-//! From a new socket to a known user: TLS, the startup message, and SCRAM-SHA-256 or a client certificate.
+//! From a new socket to a known user: TLS, the startup message, and a password or a client certificate.
 //!
 //! A wrong password and an unknown user look the same. Nothing here has a time limit: the caller sets one.
 
@@ -15,6 +15,7 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, Startup};
 use pgwire::tokio::server::MaybeTls;
+use ring::digest::{SHA256, digest};
 use tokio::net::TcpStream;
 
 use self::handshake::{Handshake, LoginFailure, Opening};
@@ -26,7 +27,8 @@ use super::service::Service;
 use super::tls::{self, Tls};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_cluster::config::{ClientCert, Config};
+use shardwire_cluster::config::{ClientCert, Config, Secret};
+use shardwire_cluster::dial::{Credential, ScramKeys, md5_response};
 
 const NEWEST_MINOR_VERSION: u16 = 2;
 const PROTOCOL_OPTION_PREFIX: &str = "_pq_.";
@@ -197,20 +199,38 @@ async fn check_role(
     auth_query: &str,
 ) -> Result<RoleLogin, LoginFailure> {
     let candidate = Candidate::look_up(&service.database, auth_query, user).await.map_err(LoginFailure::Rejected)?;
-    let proved = check_password(handshake, user, tls, candidate.verifier.clone()).await;
+    let proved = match candidate.md5_hash() {
+        Some(hash) => check_md5(handshake, user, hash).await,
+        None => check_password(handshake, user, tls, candidate.verifier.clone()).await,
+    };
     if let (Err(LoginFailure::Rejected(_)), Some(obstacle)) = (&proved, candidate.obstacle()) {
         tracing::warn!(?user, "{obstacle}");
     }
     candidate.admit(&service.database, user, proved?).map_err(LoginFailure::Rejected)
 }
 
-/// Returns the key that the client's proof reveals.
+fn wrong_password(user: &str) -> LoginFailure {
+    let message = format!("password authentication failed for user \"{user}\"");
+    LoginFailure::Rejected(Error::new(sqlstate::INVALID_PASSWORD, message))
+}
+
+async fn check_md5(handshake: &mut Handshake, user: &str, hash: &Secret) -> Result<Credential, LoginFailure> {
+    let salt: [u8; 4] = rand::random();
+    handshake.queue(&Authentication::MD5Password(salt.to_vec()))?;
+    let given = handshake.response().await?.into_password()?.password;
+    // Digests are compared, so that the time taken tells nothing of the expected answer.
+    let [given, expected] = [given, md5_response(hash.expose(), salt)].map(|text| digest(&SHA256, text.as_bytes()));
+    if given.as_ref() == expected.as_ref() { Ok(Credential::Md5Hash(hash.clone())) } else { Err(wrong_password(user)) }
+}
+
+/// Returns the keys that the client's proof reveals.
 async fn check_password(
     handshake: &mut Handshake,
     user: &str,
     tls: Option<&Tls>,
     verifier: ScramVerifier,
-) -> Result<Vec<u8>, LoginFailure> {
+) -> Result<Credential, LoginFailure> {
+    let (salt, server_key) = (verifier.salt.clone(), verifier.server_key.to_vec());
     let certificate_hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
     handshake.queue(&Authentication::SASL(scram::mechanisms(certificate_hash)))?;
 
@@ -221,12 +241,9 @@ async fn check_password(
     handshake.queue(&Authentication::SASLContinue(exchange.challenge.clone().into()))?;
 
     let proof = handshake.response().await?.into_sasl_response()?;
-    let Some(proved) = exchange.finish(&proof.data).map_err(LoginFailure::Rejected)? else {
-        let message = format!("password authentication failed for user \"{user}\"");
-        return Err(LoginFailure::Rejected(Error::new(sqlstate::INVALID_PASSWORD, message)));
-    };
+    let proved = exchange.finish(&proof.data).map_err(LoginFailure::Rejected)?.ok_or_else(|| wrong_password(user))?;
     handshake.queue(&Authentication::SASLFinal(proved.signature.into()))?;
-    Ok(proved.client_key)
+    Ok(Credential::Keys(ScramKeys { salt, client_key: proved.client_key, server_key }))
 }
 
 /// Removes the protocol options, none of which is known here, and says so if the client asked for too much.

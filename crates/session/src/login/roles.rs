@@ -1,18 +1,18 @@
 //! Logins as Postgres's own roles. The client's SCRAM proof reveals a key, with which the router then logs in to the
-//! shards as that role.
+//! shards as that role. For a role with an MD5 password, the stored hash is that key.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::verifiers::ScramVerifier;
+use super::verifiers::{ScramVerifier, is_md5_hash};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
-use shardwire_cluster::config::{Login, PassThrough, Password};
+use shardwire_cluster::config::{Login, PassThrough, Password, RoleKeys, Secret};
 use shardwire_cluster::database::Database;
 use shardwire_cluster::database::roles::Role;
-use shardwire_cluster::dial::ScramKeys;
+use shardwire_cluster::dial::Credential;
 
 /// A name that a client claims, with what its proof is checked against.
 pub(super) struct Candidate {
@@ -27,7 +27,7 @@ pub struct RoleLogin {
     /// The database whose shards have the role.
     pub database: String,
     pub login: Login,
-    _keys: Arc<Mutex<ScramKeys>>,
+    _keys: Arc<Mutex<RoleKeys>>,
 }
 
 impl Candidate {
@@ -41,9 +41,15 @@ impl Candidate {
         Ok(Self { verifier, role, as_of })
     }
 
+    /// Set if the client must answer with MD5, because the role has no SCRAM verifier.
+    pub fn md5_hash(&self) -> Option<&Secret> {
+        let stored = self.role.as_ref().filter(|role| !role.is_expired)?.stored_password.as_ref();
+        stored.filter(|stored| is_md5_hash(stored.expose()))
+    }
+
     /// Makes Postgres's remaining checks of a client whose proof was right.
-    pub fn admit(self, database: &Database, name: &str, client_key: Vec<u8>) -> Result<RoleLogin> {
-        let Self { verifier, role, as_of } = self;
+    pub fn admit(self, database: &Database, name: &str, credential: Credential) -> Result<RoleLogin> {
+        let Self { role, as_of, .. } = self;
         let Some(role) = role.filter(|role| role.can_log_in) else {
             let message = format!("role \"{name}\" is not permitted to log in");
             return Err(Error::new(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, message));
@@ -52,8 +58,7 @@ impl Candidate {
             let message = format!("permission denied for database \"{}\"", database.name());
             return Err(Error::new(sqlstate::INSUFFICIENT_PRIVILEGE, message));
         }
-        let proved = ScramKeys { salt: verifier.salt, client_key, server_key: verifier.server_key.to_vec(), as_of };
-        let keys = database.roles.share(name, role.oid, proved);
+        let keys = database.roles.share(name, role.oid, RoleKeys { credential, as_of });
         let password = Some(Password::PassThrough(PassThrough(Arc::downgrade(&keys))));
         Ok(RoleLogin {
             database: database.name().to_owned(),
@@ -68,8 +73,9 @@ impl Candidate {
         match &role.stored_password {
             None => Some("auth_query gave no password for the role"),
             Some(_) if role.is_expired => Some("the role's password has expired"),
+            Some(stored) if is_md5_hash(stored.expose()) => None,
             Some(stored) => {
-                ScramVerifier::parse(stored.expose()).is_none().then_some("the role's password is not stored for SCRAM")
+                ScramVerifier::parse(stored.expose()).is_none().then_some("the role's stored password is malformed")
             }
         }
     }
