@@ -33,7 +33,7 @@ pub struct Router {
     config: ArcSwap<Config>,
     authenticator: ArcSwap<Authenticator>,
     services: ArcSwap<Services>,
-    pub clients: Clients,
+    pub clients: Arc<Clients>,
     pub common: Common,
     pub started: SystemTime,
     /// Cancelled to start the drain.
@@ -60,7 +60,7 @@ impl Router {
             config: ArcSwap::from_pointee(config),
             authenticator: ArcSwap::from_pointee(authenticator),
             services: ArcSwap::from_pointee(services),
-            clients: Clients::default(),
+            clients: Arc::clone(&common.clients),
             common,
             started: SystemTime::now(),
             stopping: CancellationToken::new(),

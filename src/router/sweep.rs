@@ -10,9 +10,8 @@ use parking_lot::Mutex;
 
 use crate::router::Router;
 use shardwire_base::sqlstate;
-use shardwire_session::client_handle::{Activity, ClientHandle, ClientStatus};
+use shardwire_session::client_handle::{Activity, ClientHandle, ClientStatus, TICK};
 
-pub const TICK: Duration = Duration::from_millis(500);
 /// The period of the averages in `SHOW STATS`, and of the hottest keys.
 const STATS_PERIOD: Duration = Duration::from_secs(60);
 /// How long a client may leave its replies unread while others wait for a connection.

@@ -24,6 +24,7 @@ mod route;
 mod router;
 mod setting_route;
 mod splice;
+pub mod system_views;
 #[cfg(test)]
 mod tests;
 mod transport;

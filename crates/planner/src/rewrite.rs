@@ -3,7 +3,7 @@
 use crate::bind::{self, Literals, Notes};
 use crate::splice::Edits;
 use crate::write_target::{Storage, reads_clock};
-use crate::{Context, clock};
+use crate::{Context, clock, system_views};
 use shardwire_base::error::Result;
 use shardwire_catalog::RelationKind;
 use shardwire_sql::lexer::{Kind, Statement};
@@ -26,6 +26,8 @@ pub struct SessionNeeds {
     pub notify: bool,
     /// It reads one of the [`Listings`].
     pub listings: bool,
+    /// It uses a system view or function that has a [stand-in](system_views).
+    pub system_views: bool,
 }
 
 impl SessionNeeds {
@@ -62,6 +64,7 @@ impl SessionNeeds {
                 && is_built_in(NOTIFY),
             listings: calls(statement, &[CHANNELS]).next().is_some() && is_built_in(CHANNELS)
                 || relations.iter().any(|it| it.kind == RelationKind::System && LISTED.contains(&&*it.name)),
+            system_views: system_views::are_used_by(statement, context),
         }
     }
 }

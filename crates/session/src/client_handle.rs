@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::Context;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 use futures_util::task::AtomicWaker;
@@ -12,9 +12,15 @@ use parking_lot::Mutex;
 use pgwire::tokio::server::MaybeTls;
 
 use super::login::AuthenticatedClient;
+use super::progress::Progress;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_txn::cancel::CancelHandle;
+
+/// How often [`ClientHandle::tick`] is called.
+pub const TICK: Duration = Duration::from_millis(500);
+/// Clients' process IDs start here, above those under which the shards' processes are listed.
+pub(crate) const FIRST_PID: i32 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
@@ -48,6 +54,8 @@ impl ClientStatus {
 
 pub struct ClientIdentity {
     pub user: String,
+    /// The role that its statements run as on the shards.
+    pub role: String,
     pub database: String,
     pub application: String,
     pub address: SocketAddr,
@@ -58,6 +66,7 @@ impl ClientIdentity {
     pub fn of(arrival: &AuthenticatedClient, database: &str, application: Option<&String>) -> Self {
         Self {
             user: arrival.user.clone(),
+            role: arrival.user.clone(),
             database: database.to_owned(),
             application: application.cloned().unwrap_or_default(),
             address: arrival.address,
@@ -72,6 +81,7 @@ pub struct ClientHandle {
     pub identity: ClientIdentity,
     pub connected: SystemTime,
     pub cancel: CancelHandle,
+    pub(crate) progress: Mutex<Progress>,
     /// The activity in the low two bits and its age in ticks above, so that one store sets both.
     activity: AtomicU32,
     leaves_when_idle: AtomicBool,
@@ -84,6 +94,10 @@ impl ClientHandle {
     #[inline]
     pub fn set_activity(&self, activity: Activity) {
         self.activity.store(activity as u32, Ordering::Relaxed);
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress.lock().clone()
     }
 
     pub fn state(&self) -> ClientStatus {
@@ -159,14 +173,14 @@ impl Clients {
             let error = Error::new(sqlstate::TOO_MANY_CONNECTIONS, "sorry, too many clients already");
             return Err(error.with_hint(format!("The router's max_clients is {limit}.")));
         }
-        // Above any real process ID, so that `pg_cancel_backend` of it can never hit another client's connection.
-        let mut pid = rand::random_range(1 << 23..i32::MAX);
+        let mut pid = rand::random_range(FIRST_PID..i32::MAX);
         while clients.contains_key(&pid) {
-            pid = rand::random_range(1 << 23..i32::MAX);
+            pid = rand::random_range(FIRST_PID..i32::MAX);
         }
         let client_handle = Arc::new(ClientHandle {
             pid,
             secret: rand::random(),
+            progress: Mutex::new(Progress::new(identity.application.clone())),
             identity,
             connected: SystemTime::now(),
             cancel,
@@ -182,6 +196,11 @@ impl Clients {
 
     pub fn all(&self) -> Vec<Arc<ClientHandle>> {
         self.0.lock().values().cloned().collect()
+    }
+
+    /// The clients of one database.
+    pub fn of(&self, database: &str) -> Vec<Arc<ClientHandle>> {
+        self.0.lock().values().filter(|client| client.identity.database == database).cloned().collect()
     }
 
     pub async fn cancel(&self, pid: i32, secret: &[u8]) {

@@ -1,8 +1,9 @@
 //! Login, per-client state and the protocol state machine.
 
+mod activity;
 mod capture;
 pub mod client_handle;
-mod database_list;
+mod encoding;
 mod guards;
 mod hints;
 mod listener;
@@ -11,6 +12,7 @@ mod long_statements;
 pub mod meter;
 mod portal;
 mod prepared;
+pub mod progress;
 pub mod reservation;
 pub mod service;
 mod session;

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use super::activity::Activity;
+use super::client_handle::Clients;
 use super::long_statements::LongStatements;
 use super::statement_cache::StatementCache;
 use crate::meter::stats::{Stats, Totals};
@@ -16,6 +18,7 @@ use shardwire_engine::plan_cache::PlanCache;
 use shardwire_txn::deadlock::Deadlocks;
 use shardwire_txn::recovery;
 use shardwire_txn::row_usage::RowUsage;
+use shardwire_txn::settings::encoding::Encodings;
 use shardwire_txn::snapshot::SnapshotManager;
 
 /// What the services of one router share.
@@ -29,6 +32,8 @@ pub struct Common {
     pub message_bytes: Arc<AtomicUsize>,
     pub(crate) long_statements: LongStatements,
     pub workers: Arc<Workers>,
+    pub clients: Arc<Clients>,
+    pub(crate) encodings: Arc<Encodings>,
 }
 
 impl Common {
@@ -41,6 +46,8 @@ impl Common {
             message_bytes: Arc::default(),
             long_statements: LongStatements::default(),
             workers,
+            clients: Arc::default(),
+            encodings: Arc::default(),
         }
     }
 }
@@ -50,6 +57,7 @@ pub struct Service {
     pub deadlocks: Arc<Deadlocks>,
     pub snapshots: Arc<SnapshotManager>,
     pub listeners: Listeners,
+    pub(crate) activity: Arc<Activity>,
     pub(crate) row_locations: RowLocations,
     pub(crate) local_writes: LocalWrites,
     pub common: Common,
@@ -64,6 +72,7 @@ impl Service {
         let (in_doubt, stats) = (recovery::spawn(&database), Arc::new(Stats::new(database.server().slow_statement)));
         let (deadlocks, listeners) = (Deadlocks::spawn(&database), Listeners::new(Arc::clone(&database)));
         Arc::new(Self {
+            activity: Activity::start(&database, &common.clients),
             database,
             deadlocks,
             snapshots: SnapshotManager::new(),

@@ -12,16 +12,19 @@ use tokio_util::either::Either;
 
 use super::capture::Captures;
 use super::client_handle::{Activity, ClientHandle};
+use super::encoding::Converter;
 use super::reservation::MemoryReservation;
 use super::timer::Timer;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::{backend, frame_length, frontend};
+use shardwire_catalog::Catalog;
 use shardwire_cluster::channel::Channel;
 use shardwire_cluster::workers::{BatchedTcp, Migrate};
 use shardwire_engine::budget::Budget;
 use shardwire_engine::copy::{self, CopyStream};
 use shardwire_txn::settings::Settings;
+use shardwire_txn::settings::encoding::Encoding;
 
 /// Replies are gathered up to this size before the client must take them.
 pub const FULL_BYTES: usize = 64 << 10;
@@ -39,6 +42,8 @@ pub struct Socket {
     /// It is polled with the socket, whenever the router waits for shards.
     pub statement_timer: Timer,
     captures: Captures,
+    /// Set if the client's encoding is not UTF-8.
+    converter: Option<Box<Converter>>,
     stalled_at: Option<usize>,
     received: u64,
     written: u64,
@@ -78,14 +83,38 @@ impl Socket {
             client_handle,
             statement_timer: Timer::default(),
             captures: Captures::default(),
+            converter: None,
             stalled_at: None,
             received: 0,
             written: 0,
         }
     }
 
-    pub fn client_handle(&self) -> &ClientHandle {
+    pub fn client_handle(&self) -> &Arc<ClientHandle> {
         &self.client_handle
+    }
+
+    #[inline]
+    pub(crate) fn converts(&self) -> bool {
+        self.converter.is_some()
+    }
+
+    pub(crate) fn converter(&mut self) -> Option<&mut Converter> {
+        self.converter.as_deref_mut()
+    }
+
+    /// Converts the queued replies to the client's encoding. Fails if their statement must.
+    pub(crate) fn convert_replies(&mut self) -> Result<()> {
+        self.converter.as_mut().map_or(Ok(()), |converter| converter.replies(&mut self.channel.outbox))
+    }
+
+    /// Applies to what is queued from now on. `None` is UTF-8.
+    pub(crate) fn set_encoding(&mut self, encoding: Option<Arc<Encoding>>, catalog: &Arc<Catalog>) {
+        if self.converter.as_ref().map(|it| it.encoding.name()) != encoding.as_ref().map(|it| it.name()) {
+            _ = self.convert_replies();
+            let queued = self.channel.outbox.len();
+            self.converter = encoding.map(|encoding| Box::new(Converter::new(encoding, Arc::clone(catalog), queued)));
+        }
     }
 
     /// The bytes of all frames taken so far, and of all replies queued.
@@ -172,9 +201,9 @@ impl Socket {
         rest.strip_prefix(EXECUTE).is_some_and(|rest| rest.starts_with(frontend::SYNC))
     }
 
-    /// Whether the next message has arrived, and is a Sync.
+    /// Whether the next message is a Sync that may be sent ahead. Rows that are converted may yet fail the statement.
     pub fn is_sync_next(&self) -> bool {
-        self.channel.inbox.starts_with(frontend::SYNC)
+        self.channel.inbox.starts_with(frontend::SYNC) && !self.converts()
     }
 
     /// What the client has sent after the message at hand.
@@ -231,8 +260,13 @@ impl Socket {
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         self.captures.sort(&mut self.channel.outbox)?;
+        // The session asks for the error at the end of the statement.
+        _ = self.convert_replies();
         let queued = self.channel.outbox.len();
         let written = self.channel.poll_write(cx).map_err(gone);
+        if let Some(converter) = &mut self.converter {
+            converter.converted = self.channel.outbox.len();
+        }
         self.written += (queued - self.channel.outbox.len()) as u64;
         let left = written.is_pending().then_some(self.channel.outbox.len());
         // Any progress restarts the timer for a stalled client.
@@ -294,7 +328,10 @@ impl CopyStream for Socket {
         loop {
             if let Some(frame) = self.buffered_frame()? {
                 self.client_handle.set_activity(Activity::Active);
-                return Poll::Ready(Ok(frame));
+                return Poll::Ready(match &mut self.converter {
+                    Some(converter) => converter.copy_request(frame),
+                    None => Ok(frame),
+                });
             }
             self.client_handle.set_activity(Activity::IdleInTransaction);
             ready!(self.poll_read(cx))?;

@@ -1,6 +1,6 @@
 //! Takes an authenticated client to its first statement: picks its database and applies its startup settings.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::BytesMut;
 use tokio::io::AsyncWriteExt;
@@ -9,17 +9,17 @@ use super::client_handle::{ClientIdentity, Clients, Registration};
 use super::login::AuthenticatedClient;
 use super::reservation::MemoryReservation;
 use super::service::Service;
-use super::session::{DatabaseChoice, Purpose, Session};
+use super::session::{DatabaseChoice, ListedDatabase, Purpose, Session};
 use super::socket::Socket;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 use shardwire_base::wire::backend;
 use shardwire_cluster::config::Config;
-use shardwire_txn::settings::{self, SettingValues};
+use shardwire_txn::settings::{self, SettingValues, encoding};
 use shardwire_txn::transaction::Transaction;
 
 /// Tools connect here to ask whether their own database exists.
-const MAINTENANCE_DATABASE: &str = "postgres";
+pub(crate) const MAINTENANCE_DATABASE: &str = "postgres";
 
 /// Serves the client until it leaves. `service` finds a database by its name.
 pub async fn serve(
@@ -84,6 +84,17 @@ async fn admit<'a>(
             return Err(Error::new(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, "the user has just been removed"));
         }
     };
+    let may_use = |listed: &str| match &arrival.role {
+        Some(role) => listed == role.database,
+        None => config.user(&arrival.user).is_some_and(|user| user.may_use(listed)),
+    };
+    let list = |name: &str, may_use| ListedDatabase {
+        name: name.to_owned(),
+        may_use,
+        database: service(name).map_or_else(Weak::new, |service| Arc::downgrade(&service.database)),
+    };
+    let mut listed: Vec<_> = config.databases.iter().map(|it| list(&it.name, may_use(&it.name))).collect();
+    listed.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| list(MAINTENANCE_DATABASE, true)));
     let service = service(name)
         .ok_or_else(|| Error::new(sqlstate::CANNOT_CONNECT_NOW, format!("database \"{name}\" is starting up")))?;
     let startup = startup_settings(&arrival.parameters)?;
@@ -95,11 +106,10 @@ async fn admit<'a>(
         Arc::clone(&service.common.row_usage),
         login,
     );
-    let identity = ClientIdentity::of(arrival, name, startup.get("application_name"));
+    let role = txn.login().cloned().unwrap_or(txn.topology().home()?.url().login).role;
+    let identity = ClientIdentity { role, ..ClientIdentity::of(arrival, name, startup.get("application_name")) };
     let registration = clients.register(identity, txn.cancel_handle().clone(), config.server.max_clients)?;
-    txn.log_in(&arrival.user, startup).await?;
-    let mut listed: Vec<_> = config.databases.iter().map(|database| database.name.clone()).collect();
-    listed.extend(config.database(MAINTENANCE_DATABASE).is_none().then(|| MAINTENANCE_DATABASE.to_owned()));
+    txn.log_in(&arrival.user, startup, Arc::clone(&service.common.encodings)).await?;
     Ok((Box::new(Admitted { service, txn, databases: DatabaseChoice { purpose, listed } }), registration))
 }
 
@@ -132,11 +142,12 @@ fn startup_settings(parameters: &[(String, String)]) -> Result<SettingValues> {
             _ => _ = settings.insert(name.to_ascii_lowercase(), value.clone()),
         }
     }
-    // UTF-8 is dropped, since every connection has it already. asyncpg sends the name in quotes.
-    settings.retain(|name, value| {
-        let letters = value.chars().filter(char::is_ascii_alphanumeric).collect::<String>();
-        name != "client_encoding" || !letters.eq_ignore_ascii_case("utf8")
-    });
+    // Under this spelling, no shard has to be asked what it means. asyncpg sends the name in quotes.
+    if let Some(name) = settings.get_mut(encoding::SETTING)
+        && name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().eq_ignore_ascii_case("utf8")
+    {
+        *name = "UTF8".into();
+    }
     Ok(settings)
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 
 use super::table::ResultTable;
-use super::{connections, settings, traffic};
+use super::{PGBOUNCER, connections, lists, settings, traffic};
 use crate::router::Router;
 use crate::router::reload::reload;
 use shardwire_base::error::{Error, Result};
@@ -16,11 +16,13 @@ use shardwire_sql::lexer::Statement;
 
 type ConsoleView = fn(&Router) -> ResultTable;
 
-const VIEWS: [(&str, &str, ConsoleView); 14] = [
-    ("POOLS", "connections and waiting clients, by shard and role", connections::pools),
-    ("CLIENTS", "every client", connections::clients),
+const VIEWS: [(&str, &str, ConsoleView); 16] = [
+    ("SHARD_POOLS", "connections and waiting clients, by shard and role", connections::shard_pools),
+    ("CLIENTS", "every client, and what it is running", connections::clients),
     ("SERVERS", "every pooled connection to a shard", connections::servers),
     ("STATS", "totals and recent averages, by database", traffic::stats),
+    ("STATS_TOTALS", "the totals alone", traffic::totals),
+    ("LISTS", "how many clients, connections and pools there are", lists::lists),
     ("HOT_KEYS", "the shard keys used most in the last minute or two", traffic::hot_keys),
     ("FANOUT", "the statements that reach the most shards", traffic::fan_outs),
     ("SHARDS", "each shard's address and health", settings::shards),
@@ -33,11 +35,13 @@ const VIEWS: [(&str, &str, ConsoleView); 14] = [
     ("HELP", "this list", help),
 ];
 
-const ACTIONS: [(&str, &str); 6] = [
+const ACTIONS: [(&str, &str); 8] = [
+    ("SHOW POOLS", "SHOW SHARD_POOLS, but added up over the shards in the database pgbouncer"),
     ("PAUSE [database]", "hold new transactions, and wait for the open ones to end"),
     ("RESUME [database]", "let them go on"),
     ("RELOAD", "read the config file again"),
     ("RECONNECT [database]", "close each shard connection as soon as it is not in use"),
+    ("KILL [database]", "close all its clients and pooled connections, and pause it"),
     ("KILL_CLIENT id", "close one client, rolling back its transaction"),
     ("SHUTDOWN", "drain and exit, as on SIGTERM"),
 ];
@@ -45,10 +49,12 @@ const ACTIONS: [(&str, &str); 6] = [
 #[derive(Clone)]
 pub enum ConsoleCommand {
     Show(ConsoleView),
+    ShowPools,
     Pause(Option<String>),
     Resume(Option<String>),
     Reload,
     Reconnect(Option<String>),
+    Kill(Option<String>),
     KillClient(i32),
     Shutdown,
     /// A statement that drivers send by themselves, such as `SET`. It does nothing, and is answered with this tag.
@@ -71,6 +77,7 @@ impl ConsoleCommand {
             _ => None,
         };
         match (&*statement.name(0)?, length) {
+            ("show", 2) if statement.is_word(1, "pools") => Some(Self::ShowPools),
             ("show", 2 | 3) => {
                 // `SHOW HOT KEYS` is `SHOW HOT_KEYS`.
                 let asked: String = (1..length).map(|at| statement.spelling(at).replace('_', "")).collect();
@@ -81,6 +88,7 @@ impl ConsoleCommand {
             ("resume", _) => database().map(Self::Resume),
             ("reconnect", _) => database().map(Self::Reconnect),
             ("reload", 1) => Some(Self::Reload),
+            ("kill", _) => database().map(Self::Kill),
             ("kill_client", 2) => statement.spelling(1).parse().ok().map(Self::KillClient),
             ("shutdown", 1) => Some(Self::Shutdown),
             // In PgBouncer this changes a setting, so it must not seem to work.
@@ -94,14 +102,20 @@ impl ConsoleCommand {
     }
 
     /// The rows, if it returns any. This changes nothing.
-    pub fn table(&self, router: &Router) -> Option<ResultTable> {
-        if let Self::Show(view) = self { Some(view(router)) } else { None }
+    pub fn table(&self, router: &Router, admin: &ClientHandle) -> Option<ResultTable> {
+        match self {
+            Self::Show(view) => Some(view(router)),
+            // PgBouncer's exporters fail if two rows have the same database and user.
+            Self::ShowPools if admin.identity.database == PGBOUNCER => Some(connections::summed_pools(router)),
+            Self::ShowPools => Some(connections::shard_pools(router)),
+            _ => None,
+        }
     }
 
     /// Returns the command tag, and perhaps a warning.
     pub async fn run(&self, router: &Arc<Router>, admin: &ClientHandle) -> Result<(&'static str, Option<Error>)> {
         let tag = match self {
-            Self::Show(_) => return Ok(("SHOW", None)),
+            Self::Show(_) | Self::ShowPools => return Ok(("SHOW", None)),
             Self::Ignored(tag) => return Ok((tag, None)),
             Self::Pause(name) => pause(chosen(router, name)?, admin).await.map(|()| "PAUSE")?,
             Self::Resume(name) => {
@@ -115,10 +129,17 @@ impl ConsoleCommand {
                 return Ok(("RELOAD", (!fixed.is_empty()).then(warning)));
             }
             Self::Reconnect(name) => {
-                for service in chosen(router, name)? {
-                    service.database.topology().shards.iter().for_each(|shard| shard.pools.discard_all());
-                }
+                discard_connections(&chosen(router, name)?);
                 "RECONNECT"
+            }
+            Self::Kill(name) => {
+                let services = chosen(router, name)?;
+                let clients = services.iter().flat_map(|service| router.clients.of(service.database.name()));
+                // The pause begins first, so that no client can connect again and start a transaction in between.
+                let closing = async { clients.for_each(|client| client.terminate()) };
+                join(pause(services.clone(), admin), closing).await.0?;
+                discard_connections(&services);
+                "KILL"
             }
             Self::KillClient(id) => {
                 let client = router.clients.all().into_iter().find(|client| client.pid == *id);
@@ -138,7 +159,7 @@ impl ConsoleCommand {
 
     fn target(&self) -> Option<String> {
         match self {
-            Self::Pause(name) | Self::Resume(name) | Self::Reconnect(name) => name.clone(),
+            Self::Pause(name) | Self::Resume(name) | Self::Reconnect(name) | Self::Kill(name) => name.clone(),
             Self::KillClient(id) => Some(id.to_string()),
             _ => None,
         }
@@ -149,6 +170,12 @@ fn chosen(router: &Router, name: &Option<String>) -> Result<Vec<Arc<Service>>> {
     let Some(name) = name else { return Ok(router.services()) };
     let missing = || Error::new(sqlstate::INVALID_CATALOG_NAME, format!("database \"{name}\" does not exist"));
     Ok(vec![router.service(name).ok_or_else(missing)?])
+}
+
+fn discard_connections(services: &[Arc<Service>]) {
+    for service in services {
+        service.database.topology().shards.iter().for_each(|shard| shard.pools.discard_all());
+    }
 }
 
 /// Resumes its databases when it is dropped, so that a `PAUSE` that is cancelled or abandoned leaves nothing held.

@@ -11,7 +11,7 @@ use crate::router::Router;
 use shardwire_cluster::connection::Remote;
 use shardwire_cluster::pool::{Pool, PoolCounts};
 use shardwire_cluster::shard::Shard;
-use shardwire_session::client_handle::{ClientHandle, ClientStatus};
+use shardwire_session::client_handle::{ClientHandle, ClientStatus, TICK};
 use shardwire_session::service::Service;
 
 /// The connections to one shard as one role.
@@ -41,7 +41,26 @@ fn role_pools(router: &Router) -> Vec<RolePool> {
     pools
 }
 
-pub fn pools(router: &Router) -> ResultTable {
+pub fn pool_count(router: &Router) -> usize {
+    role_pools(router).len()
+}
+
+pub fn shard_pools(router: &Router) -> ResultTable {
+    pool_table(counted_pools(router), true)
+}
+
+/// One row for each database and role, as in PgBouncer.
+pub fn summed_pools(router: &Router) -> ResultTable {
+    let mut sums = BTreeMap::new();
+    for (pool, counts) in counted_pools(router) {
+        let key = (pool.service.database.name().to_owned(), pool.role.clone());
+        let (_, sum) = sums.entry(key).or_insert((pool, PoolCounts::default()));
+        *sum = [std::mem::take(sum), counts].into_iter().sum();
+    }
+    pool_table(sums.into_values().collect(), false)
+}
+
+fn counted_pools(router: &Router) -> Vec<(RolePool, PoolCounts)> {
     // A pause holds clients before they pick a shard, so they count on their database's first row.
     let mut held = HashMap::<_, usize>::default();
     for client in router.clients.all().iter().filter(|client| client.state() == ClientStatus::Waiting) {
@@ -53,7 +72,11 @@ pub fn pools(router: &Router) -> ResultTable {
         counts.waiting += held.remove(database.name()).filter(|_| database.is_paused()).unwrap_or(0);
         (pool, counts)
     });
-    ResultTable::of(counted)
+    counted.collect()
+}
+
+fn pool_table(pools: Vec<(RolePool, PoolCounts)>, is_by_shard: bool) -> ResultTable {
+    ResultTable::of(pools)
         .text("database", |(pool, _)| pool.service.database.name().to_owned())
         .text("user", |(pool, _)| pool.role.clone())
         .number("cl_active", |(_, counts)| counts.lent)
@@ -63,7 +86,7 @@ pub fn pools(router: &Router) -> ResultTable {
         .number("maxwait", |(_, counts)| counts.longest_wait.as_secs())
         .number("maxwait_us", |(_, counts)| counts.longest_wait.subsec_micros())
         .text("pool_mode", |_| "transaction".to_owned())
-        .number("shard", |(pool, _)| pool.shard.id.0)
+        .number_or_null("shard", |(pool, _)| is_by_shard.then_some(pool.shard.id.0))
         .number("pool_size", |(pool, _)| pool.service.database.config().pool_size)
         .done()
 }
@@ -91,9 +114,12 @@ pub fn clients(router: &Router) -> ResultTable {
         .text("connect_time", |client| timestamp(client.connected))
         .text_or_null("link", |client| links(client.cancel.targets()))
         .text("tls", |client| if client.identity.encrypted { "yes" } else { "no" }.to_owned())
-        .text("application_name", |client| client.identity.application.clone())
+        .text("application_name", |client| client.progress().application)
         .number("id", |client| client.pid)
-        .number("state_seconds", |client| (crate::router::sweep::TICK * client.ticks()).as_secs())
+        .number("state_seconds", |client| (TICK * client.ticks()).as_secs())
+        .text_or_null("query", |client| {
+            (client.state() != ClientStatus::Idle).then(|| client.progress().without_values())
+        })
         .done()
 }
 

@@ -2,6 +2,7 @@
 
 mod command;
 mod connections;
+mod lists;
 mod settings;
 mod table;
 mod traffic;
@@ -28,7 +29,8 @@ use shardwire_session::startup::reject;
 use shardwire_sql::lexer::{Lexed, OwnedStatement};
 use shardwire_txn::cancel::CancelHandle;
 
-const NAMES: [&str; 2] = ["shardwire", "pgbouncer"];
+const PGBOUNCER: &str = "pgbouncer";
+const NAMES: [&str; 2] = ["shardwire", PGBOUNCER];
 /// Admins get in even when `max_clients` is reached, which is when they are needed.
 const RESERVED_CLIENTS: usize = 16;
 const LONGEST_MESSAGE: usize = 64 << 10;
@@ -219,7 +221,7 @@ impl Console<'_> {
     }
 
     fn open(&self, command: Option<ConsoleCommand>, formats: Formats) -> ConsolePortal {
-        ConsolePortal { table: command.as_ref().and_then(|command| command.table(self.router)), command, formats }
+        ConsolePortal { table: command.as_ref().and_then(|it| it.table(self.router, self.admin)), command, formats }
     }
 
     /// Describes the rows, or returns what the extended protocol says if there are none.

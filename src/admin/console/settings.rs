@@ -76,6 +76,7 @@ pub fn databases(router: &Router) -> ResultTable {
         .number("paused", |database| database.is_paused())
         .number("shards", |database| database.topology().shards.len())
         .number("epoch", |database| database.topology().map.epoch.0)
+        .number("reserve_pool", |database| database.config().pool_overflow)
         .done()
 }
 

@@ -56,6 +56,21 @@ pub fn stats(router: &Router) -> ResultTable {
         .number("avg_xact_time", |report| report.mean(|all| all.transaction_micros, |all| all.transactions))
         .number("avg_query_time", |report| report.mean(|all| all.request_micros, |all| all.statements))
         .number("avg_wait_time", |report| report.mean(|all| all.wait_micros, |all| all.transactions))
+        // The name of `total_query_count` before PgBouncer 1.8, which Debian's exporter reads.
+        .number("total_requests", |report| report.total.statements)
+        .done()
+}
+
+pub fn totals(router: &Router) -> ResultTable {
+    ResultTable::of(router.services().into_iter().map(|service| (service.totals(), service)))
+        .text("database", |(_, service)| service.database.name().to_owned())
+        .number("xact_count", |(total, _)| total.transactions)
+        .number("query_count", |(total, _)| total.statements)
+        .number("bytes_received", |(total, _)| total.received_bytes)
+        .number("bytes_sent", |(total, _)| total.sent_bytes)
+        .number("xact_time", |(total, _)| total.transaction_micros)
+        .number("query_time", |(total, _)| total.request_micros)
+        .number("wait_time", |(total, _)| total.wait_micros)
         .done()
 }
 

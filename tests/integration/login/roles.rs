@@ -20,7 +20,10 @@ async fn as_ada(router: &Router, password: &str) -> Client {
 async fn roles_log_in_with_their_own_passwords_and_changes_reach_every_router() {
     let servers = [(); 2].map(|()| {
         let server = Postgres::stopped(&["log_statement = ddl"]);
-        server.write_file("pg_hba.conf", "host all postgres all trust\nhost all all all scram-sha-256\n");
+        server.write_file(
+            "pg_hba.conf",
+            "host all postgres all trust\nhost all old all md5\nhost all all all scram-sha-256\n",
+        );
         server.start();
         server
     });
@@ -67,6 +70,9 @@ async fn roles_log_in_with_their_own_passwords_and_changes_reach_every_router() 
         admin.run(undo).await;
     }
 
+    admin.run("ALTER ROLE ada SET shardwire.multi_shard = refuse").await;
+    assert_eq!(as_ada(&other, "hunter2").await.code("TABLE notes").await, "0A000");
+    admin.run("ALTER ROLE ada RESET shardwire.multi_shard").await;
     admin.run("ALTER ROLE ada SET work_mem = '7MB'").await;
     let work_mem = "SELECT DISTINCT current_setting('work_mem') FROM notes";
     eventually("the other router has the new default", async || {
@@ -82,6 +88,13 @@ async fn roles_log_in_with_their_own_passwords_and_changes_reach_every_router() 
     for log in [one.log(), other.log(), servers[0].log(), servers[1].log()] {
         assert!(!log.contains("hunter"), "{log}");
     }
+
+    // A password from before SCRAM, which only the servers' `md5` method accepts.
+    cluster.on_each("SET password_encryption = md5; CREATE ROLE old LOGIN PASSWORD 'x' IN ROLE former").await;
+    assert_eq!(connect(&one.url_as("old", "x", "app")).await.value("SELECT count(*) FROM notes").await, "6");
+    assert_eq!(refusal(&one, "old", "wrong", "app").await, wrong("old"));
+    cluster.on_each("SET password_encryption = md5; CREATE ROLE older LOGIN PASSWORD 'x'").await;
+    assert!(refusal(&one, "older", "x", "app").await.contains("give it md5 in pg_hba.conf"));
 
     // Each server picks its own salt.
     cluster.on_each("CREATE ROLE bob LOGIN PASSWORD 'x'; GRANT SELECT ON notes TO bob").await;

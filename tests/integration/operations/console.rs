@@ -76,14 +76,21 @@ async fn pools_clients_and_servers_show_who_holds_what_and_who_waits() {
     let holder = connect(&format!("{}?application_name=holder", router.url())).await;
     let waiter = connect(&format!("{}?application_name=waiter", router.url())).await;
     holder.run(&format!("BEGIN; {}", read_note(&key))).await;
-    let pid = holder.value("SELECT pg_backend_pid()").await;
+    let id = holder.value("SELECT pg_backend_pid(), 'pin'").await.replace("|pin", "");
     let waiting = tokio::spawn(async move { waiter.run(&read_note(&key)).await });
 
     until_shown(&admin, "POOLS", &["database", "shard", "sv_active", "cl_waiting"], "app|1|1|1").await;
     until_shown(&admin, "CLIENTS", &["application_name", "state", "link"], "waiter|waiting|NULL").await;
-    let clients = show(&admin, "CLIENTS", &["application_name", "state", "link", "id"]).await;
-    let id = clients.iter().find_map(|row| row.strip_prefix(&format!("holder|idle in transaction|1:{pid}|"))).unwrap();
+    let clients = show(&admin, "CLIENTS", &["id", "state", "query", "link"]).await;
+    let holding = format!("{id}|idle in transaction|SELECT pg_backend_pid(), ?|1:");
+    let pid = clients.iter().find_map(|row| row.strip_prefix(&holding)).unwrap_or_else(|| panic!("{clients:?}"));
     until_shown(&admin, "SERVERS", &["shard", "state", "remote_pid", "link"], &format!("1|active|{pid}|{id}")).await;
+    let as_pgbouncer = connect(&router.url_as("postgres", "secret", "pgbouncer")).await;
+    assert_eq!(
+        show(&as_pgbouncer, "POOLS", &["database", "user", "sv_active", "cl_waiting"]).await,
+        ["app|postgres|1|1"]
+    );
+    until_shown(&admin, "LISTS", &["list", "items"], "used_clients|4").await;
 
     admin.run(&format!("KILL_CLIENT {id}")).await;
     waiting.await.unwrap();
@@ -91,6 +98,14 @@ async fn pools_clients_and_servers_show_who_holds_what_and_who_waits() {
     assert_eq!(admin.code("KILL_CLIENT 1").await, "42704");
     admin.run("RECONNECT app").await;
     assert_eq!(show(&admin, "SERVERS", &["shard"]).await, [""; 0]);
+
+    let writer = router.connect().await;
+    writer.run("BEGIN; INSERT INTO notes VALUES ('a', 'lost')").await;
+    admin.run("KILL app").await;
+    eventually("the writer is closed", async || writer.is_closed()).await;
+    assert_eq!(show(&admin, "DATABASES", &["paused"]).await, ["1"]);
+    admin.run("RESUME app").await;
+    assert_eq!(router.connect().await.rows(&read_note("a")).await, [""; 0]);
 }
 
 #[tokio::test]
@@ -103,6 +118,7 @@ async fn stats_count_statements_and_transactions_in_both_protocols() {
     }
     client.query("SELECT body FROM notes WHERE shard_key = $1", &[&"a"]).await.unwrap();
     assert_eq!(show(&admin, "STATS", &["database", "total_xact_count", "total_query_count"]).await, ["app|3|6"]);
+    assert_eq!(show(&admin, "STATS_TOTALS", &["database", "xact_count", "query_count"]).await, ["app|3|6"]);
 
     let bytes = async |column| show(&admin, "STATS", &[column]).await[0].parse::<u64>().unwrap();
     client.run(&format!("SELECT repeat('x', 300000) /* {} */", "y".repeat(20_000))).await;

@@ -1,10 +1,12 @@
 //! Seeing a running router, changing it and replacing it.
 
+mod activity;
 mod console;
 mod metrics;
 mod reload;
 mod shutdown;
 mod soak;
+mod statistics;
 
 use std::collections::HashMap;
 

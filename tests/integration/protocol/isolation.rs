@@ -31,18 +31,6 @@ async fn reset_goes_back_to_the_startup_value() {
 }
 
 #[tokio::test]
-async fn an_encoding_other_than_utf8_is_refused_with_the_cause() {
-    let (_cluster, router) = start(1).await;
-    let at_login = Wire::login(&router.url(), 3 << 16, &[("client_encoding", "LATIN1")]).await;
-    assert_eq!(frame::error_code(&at_login.greeting).unwrap(), "0A000");
-    let mut wire = router.wire().await;
-    for sql in ["SET client_encoding = 'LATIN1'", "SELECT set_config('client_encoding', 'WIN1252', false)"] {
-        assert_eq!(frame::error_code(&wire.query(sql).await).unwrap(), "0A000");
-        assert_eq!(frame::rows(&wire.query("SELECT DISTINCT length('ö') FROM items").await), ["1"]);
-    }
-}
-
-#[tokio::test]
 async fn a_temporary_table_hides_a_sharded_one_from_its_client_alone() {
     let (_cluster, router) = start(1).await;
     let (owner, other) = (router.connect().await, router.connect().await);

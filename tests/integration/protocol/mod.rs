@@ -2,6 +2,7 @@
 
 mod clock;
 mod conversations;
+mod encodings;
 mod faults;
 mod framing;
 mod isolation;

@@ -73,7 +73,8 @@ async fn a_held_cursor_that_fails_on_a_shard_that_only_read_undoes_the_writes() 
 async fn a_shard_that_only_read_and_has_lost_its_locks_fails_the_commit() {
     let bank = Bank::new().await;
     let (client, home) = (bank.connect().await, bank.cluster.connect(0).await);
-    let pid = client.value("BEGIN; SELECT pg_backend_pid() FROM pg_advisory_xact_lock(1)").await;
+    let pid =
+        client.value("BEGIN; /* shardwire_shard: 0 */ SELECT pg_backend_pid() FROM pg_advisory_xact_lock(1)").await;
     client.run(&bank.credit(1, 1)).await;
     assert_eq!(home.value(&format!("SELECT pg_terminate_backend({pid}, 60000)")).await, "t");
     assert_eq!(client.code("COMMIT").await, "57P01");

@@ -55,12 +55,12 @@ fn with_schema(statement: &Statement, at: usize, schema: &str) -> Option<Span> {
     }
 }
 
-fn mentions(statement: &Statement, word: &str) -> bool {
+pub fn mentions(statement: &Statement, word: &str) -> bool {
     (0..statement.tokens.len()).any(|at| statement.is_word(at, word))
 }
 
 /// The start of a select list, with the system columns that the statement may use. A subquery has none by itself.
-fn system_columns(statement: &Statement) -> String {
+pub fn system_columns(statement: &Statement) -> String {
     ["tableoid", "xmin"].into_iter().filter(|column| mentions(statement, column)).map(|it| format!("{it}, ")).collect()
 }
 
@@ -150,7 +150,7 @@ fn own_policies(statement: &Statement, at: usize) -> Option<(Span, String)> {
 }
 
 /// Puts `SELECT rows` in place of a name, if that is a table in `FROM`.
-fn subquery(statement: &Statement, name: Span, rows: &str) -> Option<(Span, String)> {
+pub fn subquery(statement: &Statement, name: Span, rows: &str) -> Option<(Span, String)> {
     if statement.is_symbol(name.end, ".") {
         // A subquery's columns cannot be qualified by a schema.
         return (name.end - name.start > 1).then(|| (name, statement.spelling(name.end - 1).into()));

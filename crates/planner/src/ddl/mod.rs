@@ -8,7 +8,7 @@ mod concurrent;
 mod dump;
 mod fill;
 mod foreign_keys;
-mod introspection;
+pub(crate) mod introspection;
 mod procedure;
 mod sequence;
 mod sequence_views;

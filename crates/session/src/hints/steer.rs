@@ -1,7 +1,7 @@
 //! Applies a routing hint to a statement. A hint narrows which shard's rows the statement sees. It never decides where
 //! a row is stored, and never sends to one shard what must reach all.
 
-use super::Hint;
+use super::{Hint, Hints};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, ShardId};
@@ -25,6 +25,13 @@ pub struct Steering<'a> {
 fn refusal(shard: ShardId, because: &str) -> Error {
     let hint = "Remove the comment or RESET the setting: the router finds the shards by itself.";
     Error::refused(format!("a routing hint cannot confine this statement to shard {shard}: {because}"), hint)
+}
+
+impl Hints {
+    /// Whether the statement that was last routed is meant for one shard, as that shard is.
+    pub fn names_shard(&self) -> bool {
+        matches!(self.commented.as_ref().or(self.set.as_ref()), Some(Hint::Shard(_)))
+    }
 }
 
 impl Steering<'_> {

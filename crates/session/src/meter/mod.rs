@@ -1,7 +1,7 @@
 //! Measures one client's requests. A request is a simple query, or a batch of the extended protocol up to its Sync.
 //!
-//! A relayed request costs two clock reads and a few relaxed additions: no lock, no allocation, no label to look up.
-//! No value that a client sent leaves here, except sampled shard keys for the admin console.
+//! A relayed request costs two clock reads, a few relaxed additions and a copy of its text under the client's own lock.
+//! No other value that a client sent leaves here, except sampled shard keys for the admin console.
 
 mod frequent;
 pub mod hot_keys;
@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::stats::Stats;
+use crate::client_handle::ClientHandle;
 use crate::socket::Socket;
 use shardwire_base::counters::micros;
 use shardwire_base::error::Error;
@@ -88,6 +89,7 @@ impl fmt::Display for ShardsUsed {
 }
 
 pub struct Meter {
+    client: Arc<ClientHandle>,
     stats: Arc<Stats>,
     request: MeteredRequest,
     transaction_started: Option<Instant>,
@@ -109,8 +111,9 @@ struct MeteredRequest {
 }
 
 impl Meter {
-    pub fn new(stats: Arc<Stats>) -> Self {
+    pub fn new(stats: Arc<Stats>, client: Arc<ClientHandle>) -> Self {
         Self {
+            client,
             stats,
             request: MeteredRequest::default(),
             transaction_started: None,
@@ -130,6 +133,7 @@ impl Meter {
     #[inline]
     pub fn statement(&mut self, statement: &Statement<'_>) {
         self.request.statements += 1;
+        self.client.progress.lock().start(statement.text, self.request.started, self.transaction_started);
         if self.stats.slow_micros().is_some() && self.text.len() < redact::LONGEST_TEXT {
             self.text.extend([redact::head(statement, redact::LONGEST_TEXT - self.text.len()), ";"]);
         }
@@ -215,6 +219,9 @@ impl Meter {
         if let Some(since) = self.transaction_started.take_if(|_| status == Status::Idle) {
             counters.transactions.add(1);
             counters.transaction_micros.add(micros(now - since));
+        }
+        if status == Status::Failed {
+            self.client.progress.lock().has_failed = true;
         }
         if self.stats.slow_micros().is_some_and(|slow| micros(now - started) >= slow) {
             self.log_slow(&request, now - started, socket);

@@ -131,6 +131,7 @@ impl Session {
                 return Err(self.socket.unless_gone(error.map(Ok)).await?);
             }
         };
+        self.follow_encoding();
         Ok(tag.to_owned())
     }
 

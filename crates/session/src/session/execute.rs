@@ -36,7 +36,20 @@ impl Session {
         }
         self.batch.is_pipeline = true;
         self.hand_over_statement_timer().await;
-        Ok(())
+        if self.has_unfinished_statement() { Box::pin(self.finish_statement()).await } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(super) fn has_unfinished_statement(&self) -> bool {
+        self.socket.converts() || self.batch.signal_targets.is_some()
+    }
+
+    /// Does the router's own part of a statement that a shard has run, before the next one starts.
+    pub(super) async fn finish_statement(&mut self) -> Result<()> {
+        self.drain().await?;
+        self.socket.convert_replies()?;
+        self.batch.signal_targets.take_if(|_| !self.txn.in_block());
+        if self.batch.signal_targets.is_some() { self.send_signals().await } else { Ok(()) }
     }
 
     /// Returns the command tag, unless a shard sends its own or the portal is suspended.

@@ -45,6 +45,9 @@ impl Session {
     #[inline]
     pub(super) fn announce_ready(&mut self) -> Result<()> {
         if !Arc::ptr_eq(&self.reported_settings, self.txn.settings()) {
+            self.follow_encoding();
+            let application = self.txn.settings().get("application_name").unwrap_or_default();
+            application.clone_into(&mut self.socket.client_handle().progress.lock().application);
             let before = std::mem::replace(&mut self.reported_settings, Arc::clone(self.txn.settings()));
             for ((name, value), _) in
                 self.reported_settings.reported().zip(before.reported()).filter(|(now, then)| now != then)
@@ -54,6 +57,7 @@ impl Session {
         }
         (self.batch.phase, self.batch.turn, self.batch.is_pipeline) = (Phase::Ready, None, false);
         if self.is_idle() {
+            self.batch.signal_targets = None;
             self.listener.queue_notifications(&mut Context::from_waker(Waker::noop()), &mut self.socket)?;
         }
         backend::ready(self.socket.out(), self.txn.status());

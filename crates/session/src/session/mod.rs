@@ -9,6 +9,7 @@ mod commands;
 mod cursors;
 mod describe;
 mod dispatch;
+mod encoding;
 mod execute;
 mod finishing;
 mod listings;
@@ -19,10 +20,12 @@ mod policies;
 mod relay;
 mod rewriting;
 mod routines;
+mod signals;
 mod simple;
 mod snapshots;
 mod sql_prepare;
 mod standbys;
+mod system_views;
 mod timeouts;
 mod triggers;
 
@@ -36,6 +39,8 @@ use futures_util::FutureExt;
 
 use self::look_up::BoundLookUp;
 use self::relay::PortalSource;
+use self::signals::SignalTargets;
+pub use self::system_views::ListedDatabase;
 use super::client_handle::Activity;
 use super::hints::Hints;
 use super::listener::Listener;
@@ -92,6 +97,8 @@ struct Batch {
     look_up: Option<Box<BoundLookUp>>,
     /// The same for a write that may change keys across shards.
     checked_write: Option<Box<PortalSource>>,
+    /// Set for the rest of a transaction that has called `pg_cancel_backend` or `pg_terminate_backend`.
+    signal_targets: Option<Box<SignalTargets>>,
     /// The permits for a very long statement, held until the next `ReadyForQuery` or wait for the client.
     turn: Turn,
 }
@@ -100,7 +107,7 @@ struct Batch {
 pub struct DatabaseChoice {
     pub purpose: Purpose,
     /// What `pg_database` lists.
-    pub listed: Vec<String>,
+    pub listed: Vec<ListedDatabase>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -123,8 +130,8 @@ enum Phase {
 impl Session {
     pub fn new(socket: Socket, service: Arc<Service>, txn: Transaction, databases: DatabaseChoice) -> Self {
         Self {
+            meter: Meter::new(Arc::clone(&service.stats), Arc::clone(socket.client_handle())),
             socket,
-            meter: Meter::new(Arc::clone(&service.stats)),
             service,
             applying_policies: None,
             reported_settings: Arc::clone(txn.settings()),
@@ -169,6 +176,7 @@ impl Session {
     }
 
     fn finish_startup(&mut self) {
+        self.follow_encoding();
         let (pid, secret) = (self.socket.client_handle().pid, self.socket.client_handle().secret);
         let out = self.socket.out();
         self.reported_settings.reported().for_each(|(name, value)| backend::parameter_status(out, name, value));
@@ -212,7 +220,10 @@ impl Session {
                 (b'S', _) | (_, Phase::Ready | Phase::InBatch) => {}
                 (_, Phase::Skipping) => continue,
             }
-            let handled = AssertUnwindSafe(self.handle(&frame)).catch_unwind().await;
+            let handled = match self.socket.converts() {
+                false => AssertUnwindSafe(self.handle(&frame)).catch_unwind().await,
+                true => AssertUnwindSafe(self.handle_converted(&frame).boxed()).catch_unwind().await,
+            };
             if let Err(error) = handled.unwrap_or_else(|_| Err(self.recover_from_panic())) {
                 Box::pin(self.fail(error)).await?;
                 match frame[0] {
@@ -252,7 +263,7 @@ impl Session {
             Box::pin(self.wait_for_turn(tokens)).await?;
         }
         self.batch.is_simple_query = matches!(message, Message::Query(_));
-        if self.txn.may_use_standbys() && self.try_standbys(&message).boxed().await? {
+        if self.txn.may_use_standbys() && !self.socket.converts() && self.try_standbys(&message).boxed().await? {
             return Ok(());
         }
         match message {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::Session;
-use crate::database_list;
 use crate::prepared::{Naming, Prepared};
 use shardwire_base::error::Result;
 use shardwire_base::wire::backend;
@@ -43,9 +42,6 @@ impl Session {
     fn read_statement(&self, name: &[u8], sql: &str, types: Vec<u32>) -> Result<Arc<Prepared>> {
         let lexed = Lexed::new(sql)?;
         let naming = if name.is_empty() { Naming::Unnamed } else { Naming::Named };
-        if let Some(substitute) = database_list::rewrite(&lexed, &self.databases.listed) {
-            return Ok(Prepared::new(OwnedStatement::new(&substitute)?, types, naming));
-        }
         let prepared = Prepared::new(OwnedStatement::from_lexed(lexed)?, types, naming);
         if naming == Naming::Unnamed {
             self.service.common.statements.keep(&prepared);

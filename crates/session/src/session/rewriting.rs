@@ -1,6 +1,8 @@
 //! Gives a statement the client's state that its shard connection lacks: the transaction's time, the values of
 //! `currval` and `lastval`, and the lists of its statements and cursors. On its first shard, a transaction needs no time.
 
+use futures_util::FutureExt;
+
 use super::Session;
 use crate::login::new_password;
 use shardwire_base::error::Result;
@@ -10,7 +12,7 @@ use shardwire_cluster::connection::{Reply, Request};
 use shardwire_engine::planning;
 use shardwire_planner::clock::{self, words::TimeWord};
 use shardwire_planner::rewrite::{self, Listings};
-use shardwire_planner::{Arguments, Route};
+use shardwire_planner::{Arguments, Route, system_views};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
 use shardwire_sql::quote;
 
@@ -93,6 +95,7 @@ impl Session {
         };
         let mut rewritten = None;
         let has_stand_ins = needs.currval || needs.setting_names || needs.listings || self.holds(route, running);
+        let has_stand_ins = has_stand_ins || needs.system_views || needs.evaluates && self.socket.converts();
         if has_stand_ins || is_off_clock && needs.clock || !words.is_empty() {
             self.drain().await?;
             rewritten = Box::pin(self.rewrite_text(route, arguments, running, is_off_clock, &words)).await?;
@@ -169,6 +172,16 @@ impl Session {
                 &listings,
                 &planning::context(&self.txn, arguments.types),
             )?)?;
+        }
+        if let Some(converter) = self.socket.converter().filter(|_| route.needs.evaluates) {
+            system_views::with_encoding(&it.statement(), converter.encoding.name())
+                .map_or(Ok(()), |sql| it.set(&sql))?;
+        }
+        if route.needs.system_views && !self.hints.names_shard() {
+            let (stand_ins, facts) =
+                self.system_views(&it.statement(), &it.parameters, arguments.types).boxed().await?;
+            let texts: Vec<_> = facts.iter().map(|fact| it.text(fact)).collect();
+            stand_ins.apply(&it.statement(), &texts).map_or(Ok(()), |sql| it.set(&sql))?;
         }
         Ok(it.is_changed.then_some(it))
     }

@@ -9,11 +9,11 @@ use super::Session;
 use super::dispatch::{Dispatch, Timing};
 use super::relay::Sent;
 use super::rewriting::Running;
+use crate::hints;
 use crate::login::new_password;
 use crate::portal::{BoundStatement, PortalLife, PortalState};
 use crate::prepared::{Naming, Prepared};
 use crate::session_effects::SessionEffects;
-use crate::{database_list, hints};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
@@ -33,17 +33,13 @@ impl Session {
     #[inline]
     pub(super) async fn query(&mut self, text: &str) -> Result<()> {
         self.statements.unnamed = None;
-        let mut lexed = Lexed::new(text)?;
-        let substitute = database_list::rewrite(&lexed, &self.databases.listed);
-        if let Some(substitute) = &substitute {
-            lexed = Lexed::new(substitute)?;
-        }
+        let lexed = Lexed::new(text)?;
         let count = lexed.statements().len();
         if count > 1 || self.txn.block() == BlockState::Failed {
             Box::pin(self.check_syntax(&lexed)).await?;
         }
         let mut last_tag = None;
-        let mut hints = hints::in_comments(substitute.as_deref().unwrap_or(text))?.into_iter();
+        let mut hints = hints::in_comments(text)?.into_iter();
         for statement in lexed.statements() {
             self.hints.commented = hints.next().flatten();
             last_tag.take().iter().for_each(|tag: &String| backend::complete(self.socket.out(), tag));
@@ -51,9 +47,15 @@ impl Session {
             if count > 1 || !self.txn.participants().is_empty() {
                 self.txn.begin_implicit();
             }
+            if self.socket.converts() {
+                self.expect_converted_query(&statement)?;
+            }
             let sql = if count == 1 { statement.text } else { statement.sql() };
             last_tag =
                 self.run_statement(&statement, sql).await.map_err(|error| shift_position(error, &statement, sql))?;
+            if self.has_unfinished_statement() {
+                Box::pin(self.finish_statement()).await?;
+            }
         }
         if count == 0 {
             self.socket.out().put_slice(backend::EMPTY_QUERY);

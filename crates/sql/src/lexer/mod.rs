@@ -64,7 +64,6 @@ pub struct Lexed<'a> {
     tokens: Vec<Token>,
     statements: SmallVec<[(Range<usize>, u128); 1]>,
     comments: Vec<Range<usize>>,
-    pub mentions_pg_database: bool,
 }
 
 impl<'a> Lexed<'a> {
@@ -73,8 +72,7 @@ impl<'a> Lexed<'a> {
             return Err(too_long());
         }
         let tokens = Vec::with_capacity((text.len() / 3).min(1024) + 4);
-        let mut lexed =
-            Self { text, tokens, statements: SmallVec::new(), comments: Vec::new(), mentions_pg_database: false };
+        let mut lexed = Self { text, tokens, statements: SmallVec::new(), comments: Vec::new() };
         let mut at = 0;
         while at < text.len() {
             at = lexed.read_statement(at)?;
@@ -129,9 +127,6 @@ impl<'a> Lexed<'a> {
                                 tokens: &self.tokens[first..],
                                 shape: 0,
                             });
-                        }
-                        (Kind::Word, 11, b'p' | b'P') => {
-                            self.mentions_pg_database |= bytes[at..end].eq_ignore_ascii_case(b"pg_database");
                         }
                         _ => {}
                     }

@@ -15,10 +15,6 @@ pub fn check(name: &str, value: &str) -> Result<()> {
         Err(error.with_hint(format!("Available values: {allowed}.")))
     };
     match name {
-        "client_encoding" if !one_of(&["UTF8", "UTF-8", "UNICODE", "SQL_ASCII"]) => Err(Error::refused(
-            format!("client_encoding \"{value}\" is not supported: shard keys are hashed as UTF-8"),
-            "Set client_encoding to UTF8.",
-        )),
         "standard_conforming_strings" | "array_nulls" if boolean(value) != Some(true) => Err(Error::refused(
             format!("{name} = off is not supported: it changes how shard keys are spelled"),
             format!("Leave {name} on."),

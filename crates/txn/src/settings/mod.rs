@@ -2,6 +2,7 @@
 
 mod check;
 mod custom;
+pub mod encoding;
 mod replay;
 mod timeouts;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 pub use self::check::{boolean, check};
 pub(crate) use self::custom::{is_custom, note_defined};
+use self::encoding::{Encoding, Encodings};
 pub(crate) use self::replay::SettingsSync;
 pub(crate) use self::timeouts::NAMES as TIMEOUT_NAMES;
 pub use self::timeouts::Timeouts;
@@ -55,6 +57,7 @@ pub struct Baseline {
     pub timeouts: SettingValues,
     /// Custom settings that the client has ever set. Postgres knows them from then on, if only as `''`.
     pub defined: BTreeSet<String>,
+    pub encodings: Arc<Encodings>,
 }
 
 impl Baseline {
@@ -116,6 +119,15 @@ impl Settings {
     /// The value that the client gave this setting, if it gave one.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.changed.get(name).or_else(|| self.baseline.startup.get(name)).map(String::as_str)
+    }
+
+    /// `None` if the client's text needs no conversion.
+    pub fn encoding(&self) -> Option<Arc<Encoding>> {
+        self.encodings().get(self.get(encoding::SETTING)?)
+    }
+
+    pub(crate) fn encodings(&self) -> &Encodings {
+        &self.baseline.encodings
     }
 
     pub fn wants_consistent_reads(&self) -> bool {

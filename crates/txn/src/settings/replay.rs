@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{AUTHORIZATION, DEFAULT_ISOLATION, ROLE, SUPERUSER, Settings, note_defined};
+use super::{AUTHORIZATION, DEFAULT_ISOLATION, ROLE, SUPERUSER, Settings, encoding, note_defined};
 use crate::participant::Participant;
 use shardwire_base::error::Result;
 use shardwire_cluster::connection::ReplyAction;
@@ -13,6 +13,9 @@ use shardwire_sql::quote;
 /// These are always replayed, with their values at login unless the client changed them. A connection opened later, or
 /// to another shard, may have other defaults.
 const HELD_FROM_LOGIN: [&str; 4] = ["datestyle", "intervalstyle", "timezone", DEFAULT_ISOLATION];
+
+/// The first cannot be set, and the router converts to and from the client's encoding by itself.
+const NEVER_REPLAYED: [&str; 2] = [SUPERUSER, encoding::SETTING];
 
 /// Which settings a connection is given when it is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,7 +83,7 @@ impl Settings {
         all.extend(baseline.startup.iter().map(|(name, value)| (name.as_str(), Some(value.as_str()))));
         all.extend(held.filter_map(|name| Some((name, Some(baseline.value_at_login(name)?)))));
         all.extend(self.changed.iter().map(|(name, value)| (name.as_str(), Some(value.as_str()))));
-        let mut values: Vec<_> = all.into_iter().filter(|(name, _)| *name != SUPERUSER).collect();
+        let mut values: Vec<_> = all.into_iter().filter(|(name, _)| !NEVER_REPLAYED.contains(name)).collect();
         values.sort_by_key(|&(name, _)| (name == ROLE, name == AUTHORIZATION, name));
         values
     }

@@ -1,19 +1,34 @@
 //! `SET`, `RESET` and `set_config`. Postgres makes each change and is then asked for the value, so the router never
 //! interprets one.
 
+use std::sync::Arc;
+
 use super::Transaction;
 use crate::client_state::ClientState;
 use crate::participant::Participant;
+use crate::settings::encoding::{self, Encodings};
 use crate::settings::{
     self, AUTHORIZATION, Baseline, MODES, ROLE, SUPERUSER, SettingScope, SettingValues, TIMEOUT_NAMES, is_custom,
     note_defined,
 };
 use crate::snapshot::Isolation;
-use shardwire_base::error::Result;
+use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_cluster::connection::{Connection, Reply, Request};
 use shardwire_cluster::restricted_roles;
 use shardwire_sql::quote;
+
+/// Puts a connection back to UTF-8.
+const RESET_ENCODING: &str = "RESET client_encoding";
+
+/// The defaults of the role and the database for the settings that the router follows by itself, weakest first. A
+/// connection does not show them, since it is opened with values of its own.
+const OWN_DEFAULTS: &str = "SELECT 'default', pg_catalog.lower(option_name), option_value \
+    FROM pg_catalog.pg_db_role_setting, pg_catalog.pg_options_to_table(setconfig) \
+    WHERE setdatabase IN (0, (SELECT oid FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database())) \
+    AND (setrole = 0 OR pg_catalog.pg_get_userbyid(setrole) = SESSION_USER) \
+    AND option_name ~* '^(client_encoding|shardwire[.](consistent_reads|replica_reads|multi_shard|multi_colo))$' \
+    ORDER BY setrole <> 0, setdatabase <> 0";
 
 /// Adds the settings that Postgres changes along with those in `names`.
 fn with_companions(names: &[String]) -> Vec<&str> {
@@ -34,9 +49,13 @@ fn show(connection: &mut Connection, names: &[&str]) {
 
 impl Transaction {
     /// Tries a new client's startup settings on a shard, and learns what the server reports under them.
-    pub async fn log_in(&mut self, user: &str, startup: SettingValues) -> Result<()> {
+    pub async fn log_in(&mut self, user: &str, mut startup: SettingValues, encodings: Arc<Encodings>) -> Result<()> {
         startup.iter().try_for_each(|(name, value)| settings::check(name, value))?;
-        self.client = ClientState::new(Baseline { startup: startup.clone(), ..Baseline::default() });
+        self.client = ClientState::new(Baseline {
+            startup: startup.clone(),
+            encodings: Arc::clone(&encodings),
+            ..Baseline::default()
+        });
         let replay = self.settings().replay();
         let is_url_role = self.topology().shards.iter().all(|shard| shard.url().login.role == user);
         let role_check =
@@ -57,17 +76,30 @@ impl Transaction {
             connection.send(&Request::new("SELECT pg_catalog.current_setting('search_path'), SESSION_USER"));
             connection.send(&Request::new("SELECT '', pg_catalog.current_setting('default_transaction_isolation')"));
             connection.send(&Request::new(&reported));
+            connection.send(&Request::new(OWN_DEFAULTS));
         });
         let rows = Reply::text_rows(&replies.await?)?;
         // Only the check of the role gives rows with one column.
         if rows.first().is_some_and(|row| row.len() == 1) {
             return Err(restricted_roles::refusal(user));
         }
+        for row in rows.iter().rev() {
+            if let [_, Some(name), Some(value)] = &row[..]
+                && settings::check(name, value).is_ok()
+            {
+                startup.entry(name.clone()).or_insert_with(|| value.clone());
+            }
+        }
         let rows = rows.into_iter().filter_map(|row| <[_; 2]>::try_from(row).ok());
         let mut pairs = rows.filter_map(|[first, second]| first.zip(second));
         let (search_path, login_role) = pairs.next().unwrap_or_default();
         let default_isolation = pairs.next().map(|(_, level)| level);
-        let (timeouts, reported): (Vec<_>, _) = pairs.partition(|(name, _)| TIMEOUT_NAMES.contains(&name.as_str()));
+        let (timeouts, mut reported): (Vec<_>, Vec<_>) =
+            pairs.partition(|(name, _)| TIMEOUT_NAMES.contains(&name.as_str()));
+        if let Some(given) = startup.get_mut(encoding::SETTING).filter(|given| *given != "UTF8") {
+            *given = self.name_encoding(given).await?;
+            reported.iter_mut().filter(|(name, _)| name == encoding::SETTING).for_each(|(_, to)| to.clone_from(given));
+        }
         self.client = ClientState::new(Baseline {
             startup,
             default_isolation,
@@ -75,16 +107,31 @@ impl Transaction {
             timeouts: timeouts.into_iter().collect(),
             search_path,
             login_role,
+            encodings,
             ..Baseline::default()
         });
         Ok(())
+    }
+
+    /// Postgres's own name for an encoding, whose tables are then at hand.
+    async fn name_encoding(&mut self, given: &str) -> Result<String> {
+        let replies = self.try_on_any_settings(|connection| {
+            connection.run(&format!("SET LOCAL client_encoding = {}", quote::literal(given)));
+            show(connection, &[encoding::SETTING]);
+        });
+        let name = Reply::text_rows(&replies.await?)?.into_iter().flatten().flatten().next().unwrap_or_default();
+        self.load_encoding(&name).await.map(|()| name)
+    }
+
+    async fn load_encoding(&mut self, name: &str) -> Result<()> {
+        self.settings().encodings().load(name, self.topology().shard(self.any_shard())?).await
     }
 
     /// Runs the client's `SET` of these names.
     pub async fn set(&mut self, sql: &str, names: &[String], scope: SettingScope) -> Result<()> {
         let names = with_companions(names);
         let values = self.try_setting(sql, &names, true).await?;
-        self.record(names.into_iter().zip(values), scope)?;
+        self.record(names.into_iter().zip(values).collect(), scope).await?;
         if let Some(participant) = self.participants.first_mut() {
             participant.applied = Some(self.client.settings().fingerprint);
         }
@@ -128,6 +175,9 @@ impl Transaction {
             connection.run(sql);
             note_defined(connection, names.iter().copied());
             show(connection, if shows { names } else { &[] });
+            if names.contains(&encoding::SETTING) {
+                connection.run(RESET_ENCODING);
+            }
         });
         Ok(Reply::text_rows(&replies.await?)?.into_iter().flatten().collect())
     }
@@ -141,11 +191,14 @@ impl Transaction {
         let names = with_companions(names);
         let calls: Vec<_> = names.iter().map(|name| current_setting(name)).collect();
         let answer = self.query(shard, &format!("SELECT {}", calls.join(", ")), &[]).await?;
+        if names.contains(&encoding::SETTING) {
+            self.query(shard, RESET_ENCODING, &[]).await?;
+        }
         let (modes, values): (Vec<_>, Vec<_>) =
             names.into_iter().zip(answer.rows.into_iter().flatten()).partition(|(name, _)| MODES.contains(name));
         let made = values.iter().filter(|(_, value)| value.is_some()).map(|(name, _)| *name);
         self.participants.get(shard)?.confirm_settings(made);
-        self.record(values.into_iter(), scope)?;
+        self.record(values, scope).await?;
         self.participants.get(shard)?.applied = Some(self.client.settings().fingerprint);
         for (name, value) in modes.into_iter().filter_map(|(name, value)| Some((name, value?))) {
             let isolation = (name == "transaction_isolation").then(|| Isolation::named(&value));
@@ -174,13 +227,17 @@ impl Transaction {
         let (mut merged, mut found_by_shard) = (before.clone(), Vec::new());
         for shard in shards.iter() {
             let rows = self.query(shard, &sql, &[]).await?.rows;
+            rows.iter().try_for_each(|row| check_encoding_kept(row))?;
             let existing =
                 rows.iter().filter_map(|row| row.first()?.as_deref().filter(|_| row.iter().all(Option::is_some)));
             self.participants.get(shard)?.confirm_settings(existing.clone());
             self.define(
                 existing.filter(|name| is_custom(name) && custom.iter().any(|own| own.eq_ignore_ascii_case(name))),
             );
-            let found = self.changed_among(rows);
+            let mut found = self.changed_among(rows);
+            if let Some(name) = before.get(encoding::SETTING) {
+                found.entry(encoding::SETTING.into()).or_insert_with(|| name.clone());
+            }
             found.iter().try_for_each(|(name, value)| settings::check(name, value))?;
             for name in found.keys().chain(before.keys()) {
                 if found.get(name) != before.get(name) && merged.get(name) == before.get(name) {
@@ -271,13 +328,12 @@ impl Transaction {
             .collect()
     }
 
-    fn record<'a>(
-        &mut self,
-        values: impl Iterator<Item = (&'a str, Option<String>)>,
-        scope: SettingScope,
-    ) -> Result<()> {
-        let values: Vec<_> = values.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
+    async fn record(&mut self, values: Vec<(&str, Option<String>)>, scope: SettingScope) -> Result<()> {
+        let values: Vec<_> = values.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
         values.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        if let Some((_, name)) = values.iter().find(|(name, _)| name == encoding::SETTING) {
+            self.load_encoding(name).await?;
+        }
         self.define(values.iter().map(|(name, _)| name.as_str()));
         self.client.edit_settings(scope, |changed| changed.extend(values.iter().cloned()));
         Ok(())
@@ -285,6 +341,16 @@ impl Transaction {
 
     fn define<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
         self.client.define_settings(names, self.block.saved_states());
+    }
+}
+
+/// A statement that changes its connection's encoding while it runs may already have sent rows in that.
+fn check_encoding_kept(setting: &[Option<String>]) -> Result<()> {
+    match setting {
+        [Some(name), Some(value)] if name == encoding::SETTING && !encoding::needs_no_conversion(value) => Err(
+            Error::refused("a statement that also does other work cannot change client_encoding", "Use SET for it."),
+        ),
+        _ => Ok(()),
     }
 }
 

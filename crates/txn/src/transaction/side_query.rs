@@ -84,6 +84,14 @@ impl Transaction {
         participant.replies().await
     }
 
+    /// Like [`Self::ask`], for a question that only this shard can answer.
+    pub async fn ask_shard(&mut self, shard: ShardId, ask: impl Fn(&mut Connection)) -> Result<Vec<Reply>> {
+        if self.held().contains(shard) {
+            return self.ask_near(shard, ask).await;
+        }
+        Ok(self.borrow(shard, SideQuery::ReadOnly, &ask).await?.1)
+    }
+
     async fn side_query(&mut self, kind: SideQuery, ask: impl Fn(&mut Connection)) -> Result<(ShardId, Vec<Reply>)> {
         // Only the home shard knows the client's temporary tables.
         if !self.participants.is_empty() && self.client.has_private_catalog() {

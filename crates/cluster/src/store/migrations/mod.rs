@@ -10,7 +10,7 @@ const MIGRATIONS: [&str; 10] = [
     include_str!("2_batch.sql"),
     include_str!("3_fail.sql"),
     include_str!("4_snapshots.sql"),
-    include_str!("5_session.sql"),
+    concat!(include_str!("5_session.sql"), include_str!("5_system_views.sql"), include_str!("5_map_copy.sql")),
     include_str!("6_outbox.sql"),
     concat!(
         include_str!("7_keys.sql"),

@@ -23,7 +23,12 @@ pub fn suits_standby(route: &Route, arguments: &Arguments<'_>, catalog: &Catalog
     let (statement, effects) = (arguments.statement, &route.effects);
     let only_reads = route.describable && route.access == Access::Read && !route.unknown_names && !route.calls_routines;
     let has_effects = !effects.is_empty() || effects.advances_sequence || effects.reads_currval;
-    if !only_reads || has_effects || statement.is_word(0, "explain") || statement.locks_rows() {
+    if !only_reads
+        || has_effects
+        || route.needs.system_views
+        || statement.is_word(0, "explain")
+        || statement.locks_rows()
+    {
         return false;
     }
     // A standby's clock may be behind the one that stamped the rows.
