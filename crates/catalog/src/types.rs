@@ -1,6 +1,6 @@
 //! Types and collations. Their `sql` names mean the same on every shard and under any `search_path`.
 
-use super::{FIRST_USER_OID, Oid};
+use super::{Catalog, FIRST_USER_OID, Oid};
 
 #[derive(Debug, Clone)]
 pub struct Type {
@@ -56,6 +56,18 @@ pub struct Collation {
 impl Type {
     pub fn is_built_in(&self) -> bool {
         self.oid < FIRST_USER_OID
+    }
+}
+
+impl Catalog {
+    /// Whether the type of each column has the same OID in the other catalog.
+    pub fn has_column_types_of(&self, other: &Self) -> bool {
+        let mut columns = self.relations().flat_map(|relation| &relation.columns);
+        columns.all(|column| {
+            let [own, others] =
+                [self, other].map(|catalog| catalog.type_by_oid(column.type_oid).map(|found| &found.sql));
+            own == others
+        })
     }
 }
 

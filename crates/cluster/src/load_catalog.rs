@@ -1,4 +1,4 @@
-//! Reads the catalog from the shards over the router's own connections. Only the home shard has to be up.
+//! Reads the catalog from the shards over the router's own connections. Only the one that is read has to be up.
 
 use std::time::Duration;
 
@@ -23,16 +23,15 @@ const ATTEMPTS: usize = 3;
 /// Reads the catalog over the router's own connections.
 pub(crate) struct ControlSource<'a> {
     topology: &'a Topology,
+    /// The shard whose objects are read.
+    home: ShardId,
     silent: ShardSet,
 }
 
 /// Loads the catalog. Whatever has not changed is taken from `previous`, if it is given.
 pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<Catalog> {
+    let Some(previous) = previous else { return load_from(ShardId::HOME, topology).await };
     let mut source = ControlSource::new(topology);
-    let Some(previous) = previous else {
-        let system = Catalog::of_system(&source.ask_home(&Query::built_in_objects()).await?)?;
-        return refresh(&system, Suspects::default(), &mut source, topology).await;
-    };
     let mut catalog = refresh(previous, Suspects::default(), &mut source, topology).await?;
     catalog.apply_rules(&topology.rules, &topology.map);
     for (shard, oids) in source.ask_others(&Query::oids(&catalog, None)).await? {
@@ -41,9 +40,16 @@ pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<Cat
     Ok(catalog)
 }
 
+/// Loads the whole catalog as this shard has it, with its OIDs.
+pub(crate) async fn load_from(home: ShardId, topology: &Topology) -> Result<Catalog> {
+    let mut source = ControlSource { home, ..ControlSource::new(topology) };
+    let system = Catalog::of_system(&source.ask_home(&Query::built_in_objects()).await?)?;
+    refresh(&system, Suspects::default(), &mut source, topology).await
+}
+
 impl<'a> ControlSource<'a> {
     pub fn new(topology: &'a Topology) -> Self {
-        Self { topology, silent: ShardSet::default() }
+        Self { topology, home: ShardId::HOME, silent: ShardSet::default() }
     }
 
     /// The shards that were asked, and did not answer.
@@ -54,7 +60,7 @@ impl<'a> ControlSource<'a> {
 
 impl CatalogSource for ControlSource<'_> {
     async fn ask_home(&mut self, query: &Query) -> Result<String> {
-        let home = self.topology.home()?;
+        let home = self.topology.shard(self.home)?;
         let mut client = home.control().await?;
         let mut attempt = 1;
         loop {

@@ -198,7 +198,7 @@ impl ReshardLock {
                    INSERT INTO shardwire.reshard (job) SELECT $2::text::jsonb FROM begun";
         match self.session.execute(sql, &[&topology.stored.revision, &to_json(job)?]).await? {
             0 => Err(mismatch("the sharding rules changed just now", "Run the command again.")),
-            _ => Ok(()),
+            _ => shardwire_cluster::store::map_copy::withdraw(&topology.shards).await,
         }
     }
 

@@ -27,6 +27,8 @@ pub struct ClusterView {
     catalog: Arc<Catalog>,
     /// The last catalog before each reshard that happened while the client was connected.
     former_catalogs: Vec<Arc<Catalog>>,
+    /// The catalog at login, for as long as that stands in for the home shard's.
+    provisional_catalog: Option<Arc<Catalog>>,
     /// Present during a transaction. A pause or a cutover waits until all permits are returned.
     permit: Option<Permit>,
     /// Present once the transaction may use rows that are about to move. They stay in place until it is returned.
@@ -49,6 +51,7 @@ enum LockHolder {
 impl ClusterView {
     pub fn new(database: Arc<Database>) -> Self {
         Self {
+            provisional_catalog: database.has_provisional_catalog().then(|| database.catalog()),
             change_count: database.change_count(),
             topology: database.topology(),
             catalog: database.catalog(),
@@ -111,7 +114,15 @@ impl ClusterView {
             }
             (self.change_count, self.topology) = (change_count, topology);
         }
+        let is_provisional = self.database.has_provisional_catalog();
         self.catalog = self.database.catalog();
+        if self.provisional_catalog.as_ref().is_some_and(|former| !former.has_column_types_of(&self.catalog)) {
+            let message = "terminating connection because shard 0 is back, and has other OIDs for user-defined types";
+            return Err(Error::new(sqlstate::ADMIN_SHUTDOWN, message)
+                .with_hint("Connect again.")
+                .with_severity("FATAL"));
+        }
+        self.provisional_catalog.take_if(|_| !is_provisional);
         Ok(())
     }
 

@@ -33,6 +33,43 @@ async fn a_shard_that_is_down_fails_only_what_needs_it() {
     answers_again(&client, &note_on(&cluster, 1)).await;
 }
 
+#[tokio::test]
+async fn a_router_starts_while_the_home_shard_is_down() {
+    let servers = [Postgres::new(&[]), Postgres::new(&[])];
+    let cluster = with_notes(Cluster::on(&[&servers[0], &servers[1], &servers[1]]).await).await;
+    cluster.on_each("CREATE TYPE mood AS ENUM ('calm'); ALTER TABLE notes ADD mood mood DEFAULT 'calm'").await;
+    let mut router = Router::start(Config::new(&cluster)).await;
+    let copies = async || cluster.on_each("SELECT count(*) FROM shardwire.map_copy").await;
+    eventually("the map is copied", async || copies().await == [["0"], ["1"], ["1"]]).await;
+    let wrong_name = router.config().shards(&[servers[0].url("missing"), cluster.url(1), cluster.url(2)]);
+    assert_says(&wrong_name.run(&["serve"]).await.failure(), "\"missing\" does not exist");
+
+    servers[0].crash();
+    let new_rules = router.config().database("reference_tables = ['plans']");
+    assert_says(&new_rules.run(&["serve"]).await.failure(), "only shard 0 can store them");
+    router.restart().await;
+    let client = router.connect().await;
+    let both = format!("WHERE shard_key IN ('{}', '{}')", cluster.key_on(1), cluster.key_on(2));
+    client.run(&format!("UPDATE notes SET body = body || '!' {both}")).await;
+    assert_eq!(client.rows(&format!("SELECT body, mood FROM notes {both} ORDER BY 1")).await, ["1!|calm", "2!|calm"]);
+    assert_says(client.error(&note_on(&cluster, 0)).await.message(), "shard 0 (127.0.0.1:");
+    assert_says(client.error("CREATE TABLE later ()").await.message(), "shard 0 (127.0.0.1:");
+
+    servers[0].start();
+    // The client may have learnt another shard's OID for the type.
+    eventually("the client is told to connect again", async || {
+        client.try_rows(&note_on(&cluster, 1)).await.is_err() && client.is_closed()
+    })
+    .await;
+    let client = router.connect().await;
+    answers_again(&client, &note_on(&cluster, 0)).await;
+    client.run("CREATE TABLE later (shard_key varchar); INSERT INTO later SELECT shard_key FROM notes").await;
+    assert_eq!(cluster.on_each("SELECT count(*) FROM later").await, [["1"], ["1"], ["1"]]);
+    let described = client.prepare("SELECT mood FROM notes").await.unwrap();
+    let at_home = cluster.connect(0).await.value("SELECT 'mood'::regtype::oid").await;
+    assert_eq!(described.columns()[0].type_().oid().to_string(), at_home);
+}
+
 /// A server whose processes are stopped for as long as this lives.
 pub struct Frozen(Vec<i32>);
 

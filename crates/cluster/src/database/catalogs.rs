@@ -24,7 +24,7 @@ use shardwire_catalog::{Catalog, Oid};
 const FINGERPRINT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What was read just before the catalog. A later difference means that the catalog may be stale.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct CatalogVersion {
     position: LogPosition,
     /// The objects last taken from the log. The home shard may have committed them before the others did, so their OIDs
@@ -33,6 +33,8 @@ pub struct CatalogVersion {
     /// Indexed by shard: its fingerprint when it was last compared as a whole. `None` if it has since failed to answer.
     fingerprints: Vec<Option<String>>,
     fingerprint_cost: Duration,
+    /// The catalog is another shard's, because the home shard has not been up since the router started.
+    is_provisional: bool,
 }
 
 /// What to look at besides the log.
@@ -48,8 +50,15 @@ pub async fn load(topology: &Topology, previous: Option<&Catalog>) -> Result<(Ca
     let position = LogPosition::read(&**home.control().await?).await.map_err(|error| home.tag_error(error))?;
     let started = Instant::now();
     let fingerprints = join_all(topology.shards.iter().map(|shard| fingerprint_if_up(shard))).await;
-    let basis = CatalogVersion { position, unsettled: Vec::new(), fingerprints, fingerprint_cost: started.elapsed() };
+    let basis = CatalogVersion { position, fingerprints, fingerprint_cost: started.elapsed(), ..Default::default() };
     Ok((load_catalog::load(topology, previous).await?, basis))
+}
+
+/// The catalog of another shard, to serve with until the home shard is back. No schema change can commit meanwhile.
+pub async fn load_provisional(source: ShardId, topology: &Topology) -> Result<(Catalog, CatalogVersion)> {
+    let basis =
+        CatalogVersion { fingerprints: vec![None; topology.shards.len()], is_provisional: true, ..Default::default() };
+    Ok((load_catalog::load_from(source, topology).await?, basis))
 }
 
 async fn fingerprint_if_up(shard: &Shard) -> Option<String> {
@@ -74,6 +83,11 @@ impl CatalogVersion {
 }
 
 impl Database {
+    /// Whether the catalog has another shard's OIDs, and will be replaced when the home shard is back.
+    pub fn has_provisional_catalog(&self) -> bool {
+        self.basis.load().is_provisional
+    }
+
     /// Returns a catalog with every change that routers have committed, and with the present state of the objects that
     /// have these names.
     pub async fn refresh_catalog(&self, names: &[String]) -> Result<Arc<Catalog>> {
@@ -100,6 +114,9 @@ impl Database {
     /// The shared catalog, and the objects that routers have changed since; `None` if any may have. A transaction may call
     /// this whatever it has locked.
     pub async fn catalog_with_backlog(&self) -> Result<(Arc<Catalog>, Option<Vec<Oid>>)> {
+        if self.has_provisional_catalog() {
+            self.reload_catalog().await?;
+        }
         // The catalog is stored before its basis, so in this order it is never the older of the two.
         let (basis, catalog) = (self.basis.load_full(), self.catalog());
         let topology = self.topology();
@@ -119,6 +136,10 @@ impl Database {
     async fn follow_log(&self, reason: Reason<'_>) -> Result<Arc<Catalog>> {
         let _alone = self.replacing.lock().await;
         let (topology, known) = (self.topology(), self.basis.load_full());
+        if known.is_provisional {
+            let (catalog, basis) = load(&topology, None).await?;
+            return Ok(self.replace_catalog(catalog, basis));
+        }
         let home = topology.home()?;
         let advanced = known.position.advance(&**home.control().await?).await;
         let (position, objects) = advanced.map_err(|error| home.tag_error(error))?;
@@ -152,7 +173,7 @@ impl Database {
         }
         let _alone = self.replacing.lock().await;
         let (topology, mut catalog) = (self.topology(), Catalog::clone(&self.catalog()));
-        if !topology.has(shard) {
+        if !topology.has(shard) || shard.id == ShardId::HOME && self.has_provisional_catalog() {
             return Ok(());
         }
         let mut basis = CatalogVersion { fingerprint_cost, ..CatalogVersion::clone(&self.basis.load()) };

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use arc_swap::ArcSwap;
+use futures_util::future::join;
 use tokio::sync::Notify;
 
 use self::catalogs::CatalogVersion;
@@ -22,14 +23,14 @@ use self::prepared_topology::PreparedTopology;
 use self::roles::Roles;
 use self::watch::RouterRegistration;
 use super::load_catalog;
-use super::store::mismatch;
+use super::store::{map_copy, mismatch};
 use crate::admission::{Admission, Permit, Reason};
 use crate::config::{DatabaseConfig, ServerConfig};
 use crate::hold::Hold;
 use crate::moves::{BatchAdmission, Users};
 use crate::setup;
 use crate::setup::Found;
-use crate::shard::Shard;
+use crate::shard::{Health, Shard};
 use crate::topology::Topology;
 use shardwire_base::error::Result;
 use shardwire_catalog::Catalog;
@@ -74,15 +75,26 @@ pub enum ConfigMatch {
 }
 
 impl Database {
-    /// Opens the database and starts its background tasks. The home shard has to be up; at the first start, every shard
-    /// does.
+    /// Opens the database and starts its background tasks. One shard has to be up; at the first start, every shard does.
     pub async fn open(config: &DatabaseConfig, server: &ServerConfig) -> Result<Arc<Self>> {
-        let (agreed, checked) = establish(config, server).await?;
-        let (registration, newer) = RouterRegistration::join(&agreed, server).await?;
-        // New servers may have other built-in objects.
-        let previous = checked.filter(|_| newer.is_none());
-        let topology = newer.unwrap_or(agreed);
-        let (catalog, basis) = registration.keep_alive_during(catalogs::load(&topology, previous.as_ref())).await?;
+        let (registration, topology, (catalog, basis)) = match establish(config, server).await {
+            Ok((agreed, checked)) => {
+                let (registration, newer) = RouterRegistration::join(&agreed, server).await?;
+                // New servers may have other built-in objects.
+                let previous = checked.filter(|_| newer.is_none());
+                let topology = newer.unwrap_or(agreed);
+                let loading = join(catalogs::load(&topology, previous.as_ref()), map_copy::renew_all(&topology));
+                let loaded = registration.keep_alive_during(loading).await.0?;
+                (Some(registration), topology, loaded)
+            }
+            Err(cause) => {
+                let (topology, source) = setup::without_home(config, server, cause.clone()).await?;
+                tracing::warn!(database = config.name, "starting from the copy of the map on shard {source}: {cause}");
+                topology.home()?.set_health(Health::Down(cause));
+                let loaded = catalogs::load_provisional(source, &topology).await?;
+                (None, topology, loaded)
+            }
+        };
         for fault in catalog.faults() {
             tracing::warn!(database = config.name, "{fault}");
         }
@@ -266,6 +278,7 @@ impl Database {
             _ => {
                 // New servers may have other built-in objects.
                 let previous = (topology.map.epoch == old.map.epoch).then(|| self.catalog());
+                let previous = previous.filter(|_| !self.has_provisional_catalog());
                 let loaded = catalogs::load(&topology, previous.as_deref()).await?;
                 (topology, loaded)
             }

@@ -11,6 +11,7 @@ use super::{Database, failover_monitor, role_settings};
 use crate::config::Host;
 use crate::control::{ControlSession, not_writable};
 use crate::shard::{Health, Shard, retired, standbys};
+use crate::store::map_copy;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
@@ -59,7 +60,8 @@ pub async fn run(database: Weak<Database>, shard: Arc<Shard>) {
     let (now, host) = (Instant::now(), shard.endpoint().current_host().cloned());
     let probe = Probe { shard: Arc::clone(&shard), session: None, host, last_answer: now, next_schema_check: now };
     tokio::select! {
-        () = probe.run(database) => {}
+        () = probe.run(database.clone()) => {}
+        never = map_copy::keep(database, &shard) => never,
         never = failover_monitor::run(&shard) => never,
         never = standbys::monitor::run(&shard) => never,
         never = role_settings::run(&shard) => never,

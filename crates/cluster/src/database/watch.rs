@@ -153,9 +153,8 @@ impl RouterRegistration {
 }
 
 /// Runs for as long as the database is in use.
-pub async fn run(database: Weak<Database>, registration: RouterRegistration) {
-    let mut watcher =
-        Watcher { registration: Some(registration), prepared_topology: None, batch_locks: BatchLocks::default() };
+pub async fn run(database: Weak<Database>, registration: Option<RouterRegistration>) {
+    let mut watcher = Watcher { registration, prepared_topology: None, batch_locks: BatchLocks::default() };
     while let Some(database) = database.upgrade() {
         if let Err(error) = watcher.round(&database).await {
             tracing::debug!(database = database.name(), %error, "lost sight of the home shard");

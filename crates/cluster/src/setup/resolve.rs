@@ -56,9 +56,19 @@ pub async fn resolve(config: &DatabaseConfig, server: &ServerConfig) -> Result<F
         ShardState::Ready | ShardState::Resharding => {}
     }
     Stored::await_standbys(&session).await?;
-    let home_url = home.url();
-    let stored = follow(stored, &identity.token, &home_url, server).await?;
-    let members = listed_members(&stored.document, &listed, &answers)?;
+    addressed(follow(stored, &identity.token, &home.url(), server).await?, &listed, &answers, config, server)
+}
+
+/// The stored topology, with the config's URL for each shard that the config lists. `answers` are their identities.
+pub(super) fn addressed(
+    stored: Stored,
+    listed: &[Arc<Shard>],
+    answers: &[Result<Option<ShardIdentity>>],
+    config: &DatabaseConfig,
+    server: &ServerConfig,
+) -> Result<Found> {
+    let home_url = listed.first().ok_or_else(|| Error::internal("a database has no shards"))?.url();
+    let members = listed_members(&stored.document, listed, answers)?;
     let urls = stored.document.members.iter().enumerate().map(|(position, member)| {
         let in_config = config.shards.get(position).filter(|_| members.get(position) == Some(member));
         in_config.cloned().map_or_else(|| member.url(&home_url), Ok)

@@ -3,7 +3,7 @@
 use crate::config::{ColoConfig, DatabaseConfig};
 use crate::control::ControlSession;
 use crate::hold::Hold;
-use crate::store::{AdvisoryLock, ClusterDocument, ShardState, Stored, mismatch};
+use crate::store::{AdvisoryLock, ClusterDocument, ShardState, Stored, map_copy, mismatch};
 use crate::topology::Topology;
 use crate::{load_catalog, verify};
 use shardwire_base::error::Result;
@@ -97,6 +97,7 @@ pub async fn adopt_rules(current: &Topology, config: &DatabaseConfig, config_is_
         }
         let catalog = check_rows(current, &proposed).await?;
         load_catalog::spread_sequences(&proposed, &catalog).await?;
+        map_copy::withdraw(&current.shards).await?;
         proposed.stored.write(&**hold.session()).await?;
         tracing::info!(database = config.name, "stored the config's new sharding rules");
     }

@@ -21,7 +21,7 @@ pub const PRUNE: &str =
     DELETE FROM shardwire.changed_objects WHERE change NOT IN (SELECT id FROM shardwire.schema_changes)";
 
 /// Which rows the log had at some time.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct LogPosition {
     /// The value of [`VERSION`].
     pub version: String,

@@ -1,6 +1,7 @@
 //! The `shardwire` schema on the shards. What is stored there is the truth, and the config is checked against it.
 
 pub mod change_log;
+pub mod map_copy;
 mod migrations;
 
 use std::path::Path;
@@ -8,7 +9,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, GenericClient};
+use tokio_postgres::{Client, GenericClient, Row};
 
 pub use self::migrations::migrate;
 use crate::config::{Secret, ShardUrl};
@@ -73,6 +74,10 @@ pub fn random_token() -> String {
 /// A mismatch between the config and the shards, which only the operator can settle.
 pub fn mismatch(message: impl Into<String>, hint: impl Into<String>) -> Error {
     Error::new(sqlstate::CONFIG_FILE_ERROR, message).with_hint(hint)
+}
+
+fn damaged(cause: String) -> Error {
+    mismatch(format!("the stored shard map is damaged: {cause}"), "Restore the shardwire schema from a backup.")
 }
 
 /// Which shard of which cluster a database is.
@@ -213,10 +218,10 @@ pub struct Stored {
 impl Stored {
     pub async fn read(home: &Client) -> Result<Self> {
         let sql = "SELECT state, revision, document::text, secret FROM shardwire.cluster, shardwire.identity";
-        let damaged = |cause: String| {
-            mismatch(format!("the stored shard map is damaged: {cause}"), "Restore the shardwire schema from a backup.")
-        };
-        let row = home.query_typed_opt(sql, &[]).await?.ok_or_else(|| damaged("it is missing".into()))?;
+        Self::from_row(&home.query_typed_opt(sql, &[]).await?.ok_or_else(|| damaged("it is missing".into()))?)
+    }
+
+    fn from_row(row: &Row) -> Result<Self> {
         let name: &str = row.try_get(0)?;
         let states = [ShardState::Pending, ShardState::Incoming, ShardState::Ready, ShardState::Resharding];
         let state = states.into_iter().find(|state| state.name() == name);
