@@ -4,7 +4,7 @@
 use foldhash::HashSet;
 
 use crate::build::Link;
-use crate::rows::{ForeignKeyRow, IndexRow};
+use crate::rows::{ForeignKeyAction, ForeignKeyRow, IndexRow};
 use crate::{Catalog, Oid, Relation, RelationKind};
 use shardwire_base::placement::Distribution::{Reference, Sharded, Unsharded};
 use shardwire_base::placement::{HashFunction, Key, ShardId};
@@ -173,13 +173,42 @@ impl Catalog {
         self.rows_of(table.oid).relations.iter().any(|row| row.kind == 'p')
     }
 
+    pub(crate) fn foreign_keys_to(&self, parent: Oid) -> impl Iterator<Item = &ForeignKeyRow> {
+        let children = self.linked(&Link::References(parent)).into_iter();
+        children.flat_map(|oid| &self.rows_of(oid).foreign_keys).filter(move |key| key.target == parent)
+    }
+
+    /// The table and the columns that a foreign key refers to, if Postgres enforces it from shard key to shard key.
+    pub fn parent_under_same_key(&self, table: &Relation, name: &str) -> Option<(&Relation, Vec<&str>)> {
+        let key =
+            self.rows_of(table.oid).foreign_keys.iter().find(|key| key.name == name && !self.spans_shards(key))?;
+        let parent = self.relation_by_oid(key.target).filter(|parent| parent.key().is_some())?;
+        let column = |&number: &i16| Some(parent.columns.get(parent.position_of_number(number)?)?.name.as_str());
+        Some((parent, key.target_columns.iter().map(column).collect::<Option<_>>()?))
+    }
+
+    /// The tables in which Postgres itself looks for children as soon as rows of this one are deleted.
+    pub fn tables_checked_on_delete(&self, table: &Relation) -> HashSet<Oid> {
+        let (mut checked, mut seen, mut pending) = (HashSet::default(), HashSet::default(), vec![table.oid]);
+        while let Some(parent) = pending.pop() {
+            for key in self.foreign_keys_to(parent).filter(|key| !self.spans_shards(key)) {
+                match key.on_delete {
+                    ForeignKeyAction::Nothing => _ = checked.insert(key.relation),
+                    ForeignKeyAction::Cascade if seen.insert(key.relation) => pending.push(key.relation),
+                    _ => {}
+                }
+            }
+        }
+        checked
+    }
+
     fn lacks_key(&self, table: &Relation, index: &IndexRow) -> bool {
         let Some((_, key)) = table.key().filter(|_| index.is_unique) else { return false };
         let mut columns = index.columns.iter().zip(&index.collations);
         !columns.any(|(&number, &collation)| number == key.number && self.is_deterministic(Some(collation)))
     }
 
-    /// Whether a row's parent may be on another shard than the row.
+    /// Whether a row's parent may be on another shard than the row, or an action may take the row there.
     pub(crate) fn spans_shards(&self, key: &ForeignKeyRow) -> bool {
         let tables = self.relation_by_oid(key.relation).zip(self.relation_by_oid(key.target));
         let Some((table, parent)) = tables.filter(|_| key.is_enforced) else { return false };
@@ -189,10 +218,23 @@ impl Catalog {
             (_, Reference) | (Unsharded, Unsharded) => false,
             (Sharded { colo, .. }, Sharded { colo: parent_colo, .. }) if colo == parent_colo => {
                 let numbers = table.key().zip(parent.key()).map(|(own, parent)| (&own.1.number, &parent.1.number));
-                !key.columns.iter().zip(&key.target_columns).any(|pair| Some(pair) == numbers)
+                !key.columns.iter().zip(&key.target_columns).any(|pair| Some(pair) == numbers) || key.resets_key(table)
             }
             _ => true,
         }
+    }
+}
+
+impl ForeignKeyRow {
+    /// Whether `SET NULL` or `SET DEFAULT` may change the shard key of its table.
+    pub(crate) fn resets_key(&self, table: &Relation) -> bool {
+        let resets = |action, columns: &[i16]| {
+            table.key().is_some_and(|(_, key)| {
+                columns.contains(&key.number)
+                    && (action == ForeignKeyAction::SetDefault || action == ForeignKeyAction::SetNull && !key.not_null)
+            })
+        };
+        resets(self.on_update, &self.columns) || resets(self.on_delete, &self.cleared_columns)
     }
 }
 

@@ -8,7 +8,7 @@ use super::Execution;
 use super::keys::upsert;
 use super::read::trace::Trace;
 use super::read::{self, Binding, ReadRows};
-use super::write::{self, LockedRows, Written, moving_rows};
+use super::write::{self, LockedRows, Written, key_update, moving_rows};
 use shardwire_base::error::{Error, Result};
 use shardwire_planner::write::Write;
 use shardwire_planner::{Node, Read};
@@ -29,7 +29,7 @@ pub(crate) enum Query<'a> {
     Write(&'a Write),
 }
 
-/// Starts a query, and runs it again as often as conflicts and moved rows on other shards call for.
+/// Starts a query, and runs it again as often as the rows of other shards call for.
 pub(crate) async fn open_query(
     query: Query<'_>,
     execution: &mut Execution<'_>,
@@ -39,7 +39,11 @@ pub(crate) async fn open_query(
         Query::Write(write @ Write { upsert: Some(upsert), .. }) => {
             Box::pin(upsert::run(upsert, write, execution, trace)).await
         }
-        _ => moving_rows::open(query, execution, trace).await,
+        Query::Write(write) => match write::movable_key(write, &execution.statement) {
+            Some(key) => Box::pin(key_update::open(write, key, execution, trace)).await,
+            None => moving_rows::open(query, execution, trace).await,
+        },
+        Query::Read(_) => moving_rows::open(query, execution, trace).await,
     }
 }
 

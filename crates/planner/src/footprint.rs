@@ -166,7 +166,7 @@ impl Footprint {
 }
 
 impl Confinement {
-    pub(super) fn each_key(&self, arguments: &Arguments, visit: &mut dyn FnMut(ColoId, &Key)) {
+    pub fn each_key(&self, arguments: &Arguments, visit: &mut dyn FnMut(ColoId, &Key)) {
         self.keys.each_value(&mut |value| {
             value.each(self.key_type, arguments, |found| {
                 if let Found::Key(key) = found {

@@ -72,7 +72,7 @@ impl CrossShardUpsert {
         let (catalog, name) = (context.catalog, &change.target.name);
         let target = catalog.relation(name.schema.as_deref(), &name.name, context.search_path)?;
         let table = Storage::of(target, catalog)?.table;
-        if target.oid == table.oid && names_column(statement, change.clauses.source.end + 2, &table.key()?.1.name) {
+        if target.oid == table.oid && !catalog.may_conflict_elsewhere(table, statement, change) {
             return None;
         }
         let family = catalog.family(table).into_iter().filter_map(|oid| catalog.relation_by_oid(oid));
@@ -105,22 +105,6 @@ impl Forwarding {
 
 fn change_of(query: &Query) -> Option<&Change> {
     if let Body::Change(change) = &query.body { Some(change) } else { None }
-}
-
-/// Whether the conflict target that starts here has this column by itself, so that its index holds the shard key.
-fn names_column(statement: &Statement, start: usize, column: &str) -> bool {
-    let mut depth = 0;
-    for at in start..statement.tokens.len() {
-        depth += i32::from(statement.is_symbol(at, "(")) - i32::from(statement.is_symbol(at, ")"));
-        let is_item = |before, after| statement.is_symbol(at - 1, before) && statement.is_symbol(at + 1, after);
-        let stands_alone = is_item("(", ")") || is_item("(", ",") || is_item(",", ",") || is_item(",", ")");
-        match depth {
-            ..=0 => return false,
-            1 if stands_alone && statement.name(at).is_some_and(|name| name == column) => return true,
-            _ => {}
-        }
-    }
-    false
 }
 
 fn forwarding(

@@ -159,7 +159,11 @@ impl Block {
     }
 
     pub fn watches_moves(&self) -> bool {
-        matches!(self.prologue.last(), Some(BlockStep::WatchMoves(_)))
+        self.move_watch().is_some()
+    }
+
+    pub fn move_watch(&self) -> Option<&BlockStep> {
+        self.prologue.last().filter(|step| matches!(step, BlockStep::WatchMoves(_)))
     }
 
     #[inline]

@@ -7,10 +7,7 @@ async fn constraints_that_shards_cannot_enforce_are_refused() {
     setup.client.run("CREATE TABLE orgs (org_id bigint PRIMARY KEY); CREATE EXTENSION btree_gist").await;
     let cases = [
         ("CREATE TABLE t (shard_key text, r int4range, EXCLUDE USING gist (r WITH &&))", "exclusion constraint"),
-        (
-            "CREATE TABLE t (shard_key text, n int, FOREIGN KEY (shard_key, n) REFERENCES jobs ON DELETE SET NULL)",
-            "change its shard key",
-        ),
+        ("CREATE TABLE t (org_id bigint REFERENCES plans ON DELETE SET NULL)", "change its shard key"),
     ];
     setup.refuses(&cases).await;
     let enforceable = "CREATE TABLE t (shard_key text, job int, plan int REFERENCES plans, r int4range,

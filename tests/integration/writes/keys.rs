@@ -140,6 +140,23 @@ async fn keys_hold_for_a_role_that_cannot_see_the_other_rows() {
     let error = client.error(&format!("INSERT INTO boards VALUES ('{b}', 2, 'a')")).await;
     assert_eq!((error.code().code(), error.detail()), ("23505", None));
     assert_eq!(client.code(&format!("INSERT INTO cards VALUES ('{b}', 2)")).await, "23503");
+    client
+        .run("SET ROLE pg_monitor; GRANT SELECT (slug) ON boards TO pg_signal_backend; SET ROLE pg_signal_backend")
+        .await;
+    let error = client.error(&format!("INSERT INTO boards VALUES ('{b}', 2, 'a')")).await;
+    assert_eq!(error.detail(), Some("Key (slug)=(a) already exists."));
     client.run("SET ROLE pg_monitor; DELETE FROM boards").await;
     assert_eq!(client.value("SELECT count(*) FROM cards").await, "0");
+
+    // The owner of one table cannot post work for the key of another, and no setting switches the outbox's guard off.
+    client.run("RESET ROLE; CREATE TABLE others (shard_key varchar, id int UNIQUE)").await;
+    let direct = setup.cluster.connect(1).await;
+    let key =
+        "SELECT substr(tgname, 11, 16) FROM pg_trigger WHERE tgrelid = 'others'::regclass AND tgname ~ 'truncate'";
+    direct.run("SET ROLE pg_monitor").await;
+    for call in [format!("post(({key}), 'release', 0, '(1)', NULL, false)"), format!("forget(({key}))")] {
+        assert!(direct.error(&format!("SELECT shardwire.{call}")).await.message().contains("denied for key"), "{call}");
+    }
+    direct.run("SET shardwire.outbox_guard = '(0,1)'").await;
+    assert_eq!(direct.code(&format!("INSERT INTO boards VALUES ('{a}', 3)")).await, "0A000");
 }

@@ -102,6 +102,11 @@ async fn no_statement_misses_a_row_that_another_router_keeps_moving() {
     ];
     tokio::join!(mover, join_all(statements.map(user)));
     assert_eq!(setup.client.value("SELECT sum(n) FROM boards").await, "50");
+
+    // Nor does it miss a duplicate that the other router has just allowed.
+    let twin = format!("INSERT INTO boards VALUES ('{}', 3, 'still')", keys[1]);
+    other.connect().await.run(&format!("ALTER TABLE boards DROP CONSTRAINT boards_slug_key; {twin}")).await;
+    assert_eq!(setup.client.rows("SELECT id FROM boards WHERE slug = 'still' ORDER BY id").await, ["2", "3"]);
 }
 
 #[tokio::test]

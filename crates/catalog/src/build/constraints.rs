@@ -52,19 +52,13 @@ fn key_fault(catalog: &Catalog, key: &CrossShardKey) -> Option<Error> {
     })
 }
 
-/// An action that changes a row's key would leave the row on the old key's shard.
+/// Each copy of a reference table runs its own actions, so one that changes a row's key would leave the row on the old key's shard.
 fn action_fault(what: &str, table: &Relation, target: &Relation, foreign_key: &rows::ForeignKeyRow) -> Option<Error> {
     let (_, key) = table.key()?;
-    let changes = |action, columns: &[i16]| {
-        columns.contains(&key.number)
-            && (action == ForeignKeyAction::SetDefault || action == ForeignKeyAction::SetNull && !key.not_null)
-    };
     let follows_reference = foreign_key.on_update == ForeignKeyAction::Cascade
         && target.distribution == Reference
         && foreign_key.columns.contains(&key.number);
-    let strands = follows_reference
-        || changes(foreign_key.on_update, &foreign_key.columns)
-        || changes(foreign_key.on_delete, &foreign_key.cleared_columns);
+    let strands = follows_reference || foreign_key.resets_key(table);
     strands.then(|| {
         Error::refused(
             format!("{what} of {table} has an action that would change its shard key \"{}\"", key.name),

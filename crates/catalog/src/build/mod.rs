@@ -8,6 +8,7 @@ mod behaviors;
 mod constraints;
 mod distribution;
 mod findings;
+mod late_checks;
 mod links;
 mod objects;
 mod restrictions;

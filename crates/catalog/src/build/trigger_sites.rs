@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use foldhash::HashSet;
 
-use super::Link;
 use super::findings::WriteFault;
 use super::triggers::{TriggerProblem, explain, misplaced_use};
+use super::{Link, late_checks};
 use crate::adapt::{assigns_new_row, installed_site, line_of, without_clock};
 use crate::code::{EffectSummary, Node, Proofs, Resolver};
 use crate::rows::{CatalogRows, TriggerRow};
@@ -39,7 +39,8 @@ pub(super) fn displaced<'a>(catalog: &'a Catalog, rows: &'a CatalogRows, proofs:
         let may_stay = misplaced.is_none() || only_reads_clock(catalog, trigger, table);
         let unproved = (may_stay && table.distribution != Distribution::Unsharded)
             .then(|| proofs.prove(trigger, table).err().map(explain))
-            .flatten();
+            .flatten()
+            .or_else(|| late_checks::problem(catalog, trigger, table).filter(|_| may_stay));
         let reads = table.on_read.reach.touches();
         let is_spread_view = matches!(table.kind, RelationKind::View { .. }) && (reads.sharded || reads.reference);
         match (unproved, misplaced) {

@@ -5,7 +5,7 @@
 
 use tokio_postgres::types::Type;
 
-use super::{DdlOutcome, all_shards, on_each, other_shards, texts_by_shard};
+use super::{DdlOutcome, all_shards, on_each, other_shards, review, texts_by_shard};
 use crate::Execution;
 use crate::keys::install;
 use shardwire_base::access::Access;
@@ -88,6 +88,14 @@ async fn follow_keys(txn: &mut Transaction, before: &Catalog, objects: &[Oid]) -
     let mut tables = objects.iter().filter_map(|&oid| after.relation_by_oid(oid));
     if !tables.any(|table| after.key_triggers(table).next().is_some() || !after.cross_shard_keys(table).is_empty()) {
         return Ok(());
+    }
+    // The claims keep duplicates out until every router knows that the index is gone. If transactions keep the routers
+    // from pausing, they have had many seconds to read that.
+    if review::allows_duplicates(before, &after)
+        && let Err(error) = txn.hold_routers().await
+        && error.code() != sqlstate::LOCK_NOT_AVAILABLE
+    {
+        return Err(error);
     }
     txn.join(&all_shards(txn), Access::Write).await?;
     txn.schema_changed(None).await?;

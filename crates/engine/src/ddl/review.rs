@@ -53,7 +53,7 @@ pub async fn cut_keys(change: &Change, txn: &mut Transaction) -> Result<Option<E
     }))
 }
 
-/// Whether a router that still has the `known` catalog would send rows of some table to the wrong shard.
+/// Whether a router that still has the `known` catalog would send rows of some table to the wrong shard, or miss some.
 pub fn reroutes(known: &Catalog, after: &Catalog) -> bool {
     let routing = |table: &Relation| {
         let key = table.key().map(|(_, key)| (key.name.clone(), key.default.clone(), key.generated));
@@ -62,7 +62,17 @@ pub fn reroutes(known: &Catalog, after: &Catalog) -> bool {
     let is_rerouted = |table: &Relation| {
         known.relation(Some(&table.schema), &table.name, &[]).is_some_and(|old| routing(old) != routing(table))
     };
-    after.relations_beyond(known).any(is_rerouted)
+    after.relations_beyond(known).any(is_rerouted) || allows_duplicates(known, after)
+}
+
+/// Whether a column is no longer unique, so that a look-up by it must not stop at the first row.
+pub fn allows_duplicates(known: &Catalog, after: &Catalog) -> bool {
+    after.relations_beyond(known).any(|table| {
+        let Some(old) = known.relation(Some(&table.schema), &table.name, &[]) else { return false };
+        let kept = after.unique_columns(table);
+        let mut former = known.unique_columns(old).into_iter().filter_map(|(at, _)| old.columns.get(at));
+        former.any(|column| table.column_position(&column.name).is_some_and(|at| kept.iter().all(|it| it.0 != at)))
+    })
 }
 
 /// What decides where a table's rows lie. Renaming the key, or dropping another column, leaves it the same.

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use super::calls::{self, without_origin};
 use super::modes::ConstraintModes;
+use super::swaps::Swaps;
 use super::unique::{self, Conflicts};
 use super::{Pending, foreign};
 use crate::budget::Budget;
@@ -33,9 +34,11 @@ pub enum Step {
     Removed,
     /// The same, but no other parent may take its place.
     Restricted,
+    /// A row has changed its value of a unique index, while other shards changed theirs.
+    Changed,
 }
 
-const STEPS: [(Step, &str); 7] = [
+const STEPS: [(Step, &str); 8] = [
     (Step::Deleted, "deleted"),
     (Step::Updated, "updated"),
     (Step::Release, "release"),
@@ -43,6 +46,7 @@ const STEPS: [(Step, &str); 7] = [
     (Step::Reference, "reference"),
     (Step::Removed, "removed"),
     (Step::Restricted, "restricted"),
+    (Step::Changed, "changed"),
 ];
 
 impl Step {
@@ -111,10 +115,12 @@ impl<'a> Drain<'a> {
         };
         let checking = pending.values().filter(is_due).map(|it| it.shard).collect();
         let (mut outboxes, budget) = (self.open(&checking, false, txn).await?, Budget::new(txn));
+        let mut swaps = Swaps::default();
         while let Some(batch) = next_batch(&mut outboxes, txn).await? {
             match batch.step {
                 Step::Release | Step::Claim => unique::apply(&batch, &mut self.conflicts, &budget, txn).await?,
                 Step::Reference => foreign::find_parents(batch, txn).await?,
+                Step::Changed => swaps.check(&batch, &budget, txn).await?,
                 _ => foreign::forbid_children(&batch, has_fixed_snapshot, txn).await?,
             }
             // The statement will be undone, and a row that it should have skipped may fail the later checks.
@@ -131,20 +137,24 @@ impl<'a> Drain<'a> {
     /// Runs the actions that these shards have posted, and returns the shards whose outboxes have changed.
     async fn act(&self, mut shards: ShardSet, has_fixed_snapshot: bool, txn: &mut Transaction) -> Result<ShardSet> {
         let mut outboxes = self.open(&shards, true, txn).await?;
-        // One parent may get the old value of another, so all updates of a key must be made at once.
-        let (mut updates, budget) = (BTreeMap::<String, Batch>::new(), Budget::new(txn));
+        let (mut deletes, mut updates, budget) = (Vec::new(), BTreeMap::<String, Batch>::new(), Budget::new(txn));
         while let Some(mut batch) = next_batch(&mut outboxes, txn).await? {
-            if batch.step == Step::Deleted {
+            if batch.step == Step::Deleted && !foreign::may_wait_for_others(&batch.key, txn.catalog()) {
                 foreign::act(&batch, self.effects, has_fixed_snapshot, &mut shards, txn).await?;
                 continue;
             }
             budget.charge(batch.entries.iter().map(String::len).sum())?;
+            // One parent may get the old value of another, so all updates of a key must be made at once.
             match updates.get_mut(&batch.key) {
+                _ if batch.step == Step::Deleted => deletes.push(batch),
                 Some(all) => all.entries.append(&mut batch.entries),
                 None => _ = updates.insert(batch.key.clone(), batch),
             }
         }
         close(outboxes, txn).await?;
+        while let Some(batch) = foreign::next_delete(&mut deletes, txn.catalog()) {
+            foreign::act(&batch, self.effects, has_fixed_snapshot, &mut shards, txn).await?;
+        }
         for batch in updates.values() {
             foreign::act(batch, self.effects, has_fixed_snapshot, &mut shards, txn).await?;
         }

@@ -11,10 +11,15 @@ use tokio_postgres::types::Type;
 use super::calls::{self, KeyFunction};
 use super::drain::{Batch, Step};
 use super::parents;
+use crate::budget::Budget;
+use crate::write::Moves;
+use crate::write::key_update::violated_key;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Distribution, Key, KeyType, ShardId, ShardMap, ShardSet};
 use shardwire_base::sqlstate;
+use shardwire_base::wire::Format;
 use shardwire_catalog::{Catalog, Effects, KeyKind, Relation};
+use shardwire_planner::KeyColumn;
 use shardwire_txn::transaction::Transaction;
 
 /// Where the two tables of a foreign key have their rows.
@@ -23,6 +28,8 @@ struct Ends {
     parents: ShardSet,
     /// Set if the key is one column, whose value tells the shard on which the parent most likely is.
     guess: Option<Guess>,
+    /// The children's shard key is one of its columns.
+    has_shard_key: bool,
 }
 
 enum Guess {
@@ -45,7 +52,7 @@ impl Ends {
 
     fn known(id: &str, catalog: &Catalog, map: &ShardMap) -> Option<Self> {
         let key = catalog.cross_shard_key(id)?;
-        let KeyKind::Foreign { parent, parent_columns, .. } = &key.kind else { return None };
+        let KeyKind::Foreign { parent, parent_columns, columns, .. } = &key.kind else { return None };
         let guess = match (parent.distribution, &parent_columns[..]) {
             (Distribution::Sharded { colo, column }, &[only]) if only == column => {
                 parent.key_type.map(|key_type| Guess::ByShardKey(colo, key_type))
@@ -53,7 +60,9 @@ impl Ends {
             (Distribution::Sharded { .. }, [_]) => Some(Guess::BySequence),
             _ => None,
         };
-        Some(Self { children: shards_of(key.table, map), parents: shards_of(parent, map), guess })
+        let has_shard_key =
+            matches!(key.table.distribution, Distribution::Sharded { column, .. } if columns.contains(&column));
+        Some(Self { children: shards_of(key.table, map), parents: shards_of(parent, map), guess, has_shard_key })
     }
 
     /// An entry is a row in Postgres's text format. A wrong guess costs only time.
@@ -121,7 +130,8 @@ pub async fn forbid_children(batch: &Batch, has_fixed_snapshot: bool, txn: &mut 
     Ok(())
 }
 
-/// Deletes or updates the children of the batch's parents, and adds their shards to `reached`.
+/// Deletes or updates the children of the batch's parents, and adds their shards to `reached`. Children that get the
+/// shard keys of other shards move there.
 pub async fn act(
     batch: &Batch,
     effects: &Effects,
@@ -129,15 +139,52 @@ pub async fn act(
     reached: &mut ShardSet,
     txn: &mut Transaction,
 ) -> Result<()> {
-    for shard in Ends::of(&batch.key, txn).await?.children.iter() {
+    let (ends, catalog) = (Ends::of(&batch.key, txn).await?, txn.catalog().clone());
+    let key = catalog.cross_shard_key(&batch.key).and_then(|key| KeyColumn::of(key.table, &catalog));
+    let (mut moves, budget) = (Moves::default(), Budget::new(txn));
+    for shard in ends.children.iter() {
         if has_fixed_snapshot {
             forbid_unseen_children(batch, shard, txn).await?;
         }
-        KeyFunction::Act(&batch.key).filter(txn, shard, batch.step.name(), &batch.entries).await?;
+        let acted = KeyFunction::Act(&batch.key).run(txn, (shard, shard), batch.step.name(), &batch.entries).await;
+        let new_keys = acted.map_err(|error| match (&key, batch.step) {
+            // Another foreign key has looked for a row's new parent on its old shard.
+            (Some(key), Step::Updated) if ends.has_shard_key && violated_key(&error, &catalog).is_some() => {
+                key.moved().with_detail(error.message())
+            }
+            _ => error,
+        })?;
+        for (key, value) in key.iter().cycle().zip(&new_keys) {
+            let value = value.as_deref().map(str::as_bytes);
+            let owner = key.shard_of_field(value, Format::Text, &txn.topology().map).ok_or_else(|| key.moved())?;
+            if owner != shard {
+                moves.add(shard, owner, value.and_then(|value| key.key_type.read_text(value)), &budget)?;
+            }
+        }
         txn.participant(shard)?.expect(effects);
         reached.insert(shard);
     }
-    Ok(())
+    let Some(key) = key.filter(|_| !moves.is_empty()) else { return Ok(()) };
+    reached.extend(moves.destinations().iter());
+    Box::pin(moves.run(&key, txn)).await
+}
+
+/// Whether the deletes of a foreign key make Postgres look for rows that those of another may delete.
+pub fn may_wait_for_others(id: &str, catalog: &Catalog) -> bool {
+    catalog.cross_shard_key(id).is_some_and(|key| !catalog.tables_checked_on_delete(key.table).is_empty())
+}
+
+/// Takes out a batch of deletes that need not wait for any of the others. Postgres runs all the cascades of a row before
+/// it looks for the children of what they have deleted.
+pub fn next_delete(batches: &mut Vec<Batch>, catalog: &Catalog) -> Option<Batch> {
+    let table = |batch: &Batch| catalog.cross_shard_key(&batch.key).map(|key| key.table);
+    let tables: BTreeMap<_, _> = batches.iter().filter_map(table).map(|table| (table.oid, table)).collect();
+    let is_free = |table: &&&Relation| {
+        catalog.tables_checked_on_delete(table).iter().all(|oid| *oid == table.oid || !tables.contains_key(oid))
+    };
+    let free = tables.values().find(is_free).map(|table| table.oid);
+    let at = batches.iter().position(|batch| table(batch).map(|table| table.oid) == free).unwrap_or(0);
+    (at < batches.len()).then(|| batches.swap_remove(at))
 }
 
 /// Fails with `40001` if a child was committed after the transaction's snapshot. Only another session can see one.

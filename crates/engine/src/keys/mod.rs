@@ -10,6 +10,7 @@ mod foreign;
 pub(crate) mod install;
 mod modes;
 mod parents;
+mod swaps;
 mod unique;
 pub(crate) mod upsert;
 
@@ -105,6 +106,6 @@ pub async fn check_deferred(set_constraints: Option<&str>, txn: &mut Transaction
     Drain::new(modes, &Effects::default()).whole(shards).run(pending, txn).await.map(drop)
 }
 
-fn written_shards(txn: &Transaction) -> ShardSet {
+pub(crate) fn written_shards(txn: &Transaction) -> ShardSet {
     txn.participants().iter().filter(|it| it.may_have_written).map(|it| it.shard()).collect()
 }

@@ -3,6 +3,7 @@
 mod as_of;
 mod cursor;
 mod identity;
+pub(crate) mod key_update;
 mod moves;
 pub(crate) mod moving_rows;
 mod reference;
@@ -20,7 +21,7 @@ use bytes::Bytes;
 
 pub use self::cursor::CursorRow;
 use self::cursor::Position;
-pub use self::moves::Moves;
+pub use self::moves::{Moves, movable_key};
 pub use self::moving_rows::LockedRows;
 pub use self::reference::compare_copies;
 use self::returned::{Returned, StoredRows, Tally};
@@ -79,6 +80,8 @@ struct Surroundings<'a> {
     locks_rows: bool,
     /// It may leave rows on the wrong shard, which are moved at the end of the statement.
     may_move: bool,
+    /// It may change values of a unique index across shards.
+    may_swap: bool,
 }
 
 pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&Arc<Trace>>) -> Result<Written> {
@@ -102,7 +105,8 @@ pub async fn open(write: &Write, execution: &mut Execution<'_>, trace: Option<&A
     let (mut carrier, mut stored, mut result) = (Carrier::new(txn), StoredRows::default(), None);
     for (number, stage) in (1..).zip(&write.stages) {
         let (spared, may_move) = (stage.spares_rows.then_some(&stored), assigned_key.is_some());
-        let around = Surroundings { sql: &write.sql, spared, cursor, locks_rows, may_move };
+        let may_swap = write.effects.changes_keys && !matches!(write.verb, Some("DELETE" | "INSERT 0"));
+        let around = Surroundings { sql: &write.sql, spared, cursor, locks_rows, may_move, may_swap };
         let outcome = match stage.name {
             Some(_) => run_stage(stage, around, &mut values, &mut carrier, txn).await,
             None => {
@@ -243,11 +247,7 @@ impl WrittenRows {
         match step {
             Step::Read(read) => read::open(read, txn, values.binding(&formats, false)).await.map(Self::Read),
             Step::Spread(spread) => {
-                let mut shards = Box::new(SpreadRows::open(spread, around, txn, values, formats).await?);
-                if around.may_move {
-                    shards.allow_moves();
-                }
-                Ok(Self::Spread(shards))
+                Ok(Self::Spread(Box::new(SpreadRows::open(spread, around, txn, values, formats).await?)))
             }
             Step::Split(split) => split::run(split, around, txn, values, formats).await,
             Step::Repartition(repartition) => repartition::run(repartition, around, txn, values, formats).await,

@@ -12,7 +12,7 @@ use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{Key, ShardId, ShardSet};
 use shardwire_base::sqlstate;
-use shardwire_catalog::{Generated, Relation};
+use shardwire_catalog::{Catalog, Generated, Relation};
 use shardwire_planner::KeyColumn;
 use shardwire_planner::write::{Step, Write};
 use shardwire_sql::lexer::Statement;
@@ -48,6 +48,11 @@ impl Moves {
         self.0.is_empty()
     }
 
+    /// The shards that rows arrive on.
+    pub fn destinations(&self) -> ShardSet {
+        self.0.keys().map(|&(_, to)| to).collect()
+    }
+
     pub fn add(&mut self, from: ShardId, to: ShardId, key: Option<Key>, budget: &Budget) -> Result<()> {
         let text = key.map(|key| match key {
             Key::Text(text) => String::from_utf8_lossy(&text).into_owned(),
@@ -67,26 +72,14 @@ impl Moves {
         let catalog = txn.catalog().clone();
         let table = catalog.relation_by_oid(key.table_oid).ok_or_else(|| key.moved())?;
         let tables = catalog.moved_with(table).map_err(|why| key.moved().with_detail(format!("The {why}.")))?;
-        self.relocate(key, &tables, txn).await.map_err(|error| match &*error.code() {
-            sqlstate::INSUFFICIENT_PRIVILEGE => {
-                key.moved().with_detail(format!("A move takes SELECT, INSERT and DELETE: {}.", error.message()))
-            }
-            CANNOT_MOVE => key.moved().with_detail(error.message()),
-            _ => error,
-        })
+        self.relocate(key, &tables, txn).await.map_err(|error| explain(error, key))
     }
 
     async fn relocate(&self, key: &KeyColumn, tables: &[&Relation], txn: &mut Transaction) -> Result<()> {
         let catalog = txn.catalog().clone();
-        let family: Vec<&Relation> = tables
-            .iter()
-            .flat_map(|table| catalog.family(table))
-            .filter_map(|oid| catalog.relation_by_oid(oid))
-            .collect();
-        let names = calls::json(&family.iter().map(|it| format!("{}.{}", it.schema, it.name)).collect::<Vec<_>>());
-        let silenced = family.iter().any(|table| catalog.reacts_to_move(table));
-        let silenced = silenced.then(|| calls::json(&family.iter().map(|table| table.sql()).collect::<Vec<_>>()));
-        txn.join(&self.0.keys().map(|&(_, to)| to).collect::<ShardSet>(), Access::Write).await?;
+        let names: Vec<_> = families(tables, &catalog).map(|it| format!("{}.{}", it.schema, it.name)).collect();
+        let (names, silenced) = (calls::json(&names), silenced(tables, &catalog));
+        txn.join(&self.destinations(), Access::Write).await?;
         let (delete, budget) = (delete(key, tables), Budget::new(txn));
         let mut arriving = BTreeMap::<ShardId, Vec<Vec<String>>>::new();
         for (&(from, to), misplaced) in &self.0 {
@@ -125,8 +118,29 @@ impl Moves {
     }
 }
 
-/// Runs one half of a move. `silenced` lists the tables whose triggers must not fire.
-async fn run_unnoticed(
+/// Turns the errors that only a move can have into refusals.
+pub(super) fn explain(error: Error, key: &KeyColumn) -> Error {
+    match &*error.code() {
+        sqlstate::INSUFFICIENT_PRIVILEGE => {
+            key.moved().with_detail(format!("A move takes SELECT, INSERT and DELETE: {}.", error.message()))
+        }
+        CANNOT_MOVE => key.moved().with_detail(error.message()),
+        _ => error,
+    }
+}
+
+fn families<'a>(tables: &'a [&Relation], catalog: &'a Catalog) -> impl Iterator<Item = &'a Relation> {
+    tables.iter().flat_map(|table| catalog.family(table)).filter_map(|oid| catalog.relation_by_oid(oid))
+}
+
+/// A JSON array of these tables and their partitions, if any has a trigger or a rule that a move must not fire.
+pub(super) fn silenced(tables: &[&Relation], catalog: &Catalog) -> Option<String> {
+    let reacts = families(tables, catalog).any(|table| catalog.reacts_to_move(table));
+    reacts.then(|| calls::json(&families(tables, catalog).map(Relation::sql).collect::<Vec<_>>()))
+}
+
+/// Runs one half of a move.
+pub(super) async fn run_unnoticed(
     shard: ShardId,
     sql: &str,
     values: &[&str],
@@ -153,19 +167,24 @@ fn delete(key: &KeyColumn, tables: &[&Relation]) -> String {
     let (mut deletes, mut selects) = (Vec::new(), Vec::new());
     for (at, table) in tables.iter().enumerate() {
         let column = quote::name(table.key().map_or("", |(_, column)| &column.name));
-        let columns = table.columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ");
         deletes.push(format!(
             "t{at} AS (DELETE FROM {} WHERE {column} = ANY ({keys}) OR $2::pg_catalog.bool AND {column} IS NULL \
-             RETURNING shardwire.portable_text(ROW({columns})))",
-            table.sql()
+             RETURNING {})",
+            table.sql(),
+            row_as_text(table)
         ));
         selects.push(format!("SELECT {at}, * FROM t{at}"));
     }
     format!("WITH {} {}", deletes.join(", "), selects.join(" UNION ALL "))
 }
 
+pub(super) fn row_as_text(table: &Relation) -> String {
+    let columns: Vec<_> = table.columns.iter().map(|column| quote::name(&column.name)).collect();
+    format!("shardwire.portable_text(ROW({}))", columns.join(", "))
+}
+
 /// Takes a JSON array with an array of rows for each table.
-fn insert(tables: &[&Relation]) -> String {
+pub(super) fn insert(tables: &[&Relation]) -> String {
     let insert = |(at, table): (usize, &&Relation)| {
         let stored = table.columns.iter().filter(|column| column.generated != Generated::Expression);
         let (columns, name) =

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 
 use crate::Execution;
 use crate::budget::Budget;
@@ -25,6 +26,10 @@ use shardwire_txn::transaction::Transaction;
 
 const MOVED: &str = "a row to be locked may have been moved to another shard";
 const MOST_ATTEMPTS: usize = 30;
+/// From this attempt on, new moves wait for the statement, which could otherwise chase a row for ever.
+const FIRST_SHIELDED_ATTEMPT: usize = 2;
+/// The advisory lock that says so.
+const RERUN_GATE: i64 = i64::from_be_bytes(*b"swctmove");
 /// A locking read that returns more cannot run again.
 const MOST_HELD_BYTES: usize = 16 << 20;
 
@@ -54,24 +59,45 @@ pub async fn open(query: Query<'_>, execution: &mut Execution<'_>, trace: Option
         let rest = Box::pin(query.open(execution, trace)).await?;
         return Ok(LockedRows { counts: Some(counts), ..LockedRows::new(rest, execution.txn) }.into());
     }
-    for _ in 0..MOST_ATTEMPTS {
+    let mut gates = Vec::new();
+    for number in 0..MOST_ATTEMPTS {
+        if number == FIRST_SHIELDED_ATTEMPT {
+            let topology = execution.txn.topology().clone();
+            for shard in execution.txn.held().iter() {
+                gates.push(topology.shard(shard)?.close_shared_gate(RERUN_GATE).boxed().await?);
+            }
+        }
         execution.txn.begin_attempt();
         execution.txn.watch_moves(tables.clone());
         let (outcome, txn) = (Box::pin(attempt(query, execution, trace)).await, &mut *execution.txn);
         match outcome {
             Ok(rows) => return txn.keep_attempt().map(|()| rows),
-            Err(error) if !error.is_from_postgres() && error.message() == MOVED => {
-                for participant in txn.participants_mut() {
-                    participant.interrupt().await;
-                }
-                txn.undo_attempt().await?;
-                txn.release_snapshots();
-                txn.cancel_handle().check()?;
-            }
+            Err(error) if !error.is_from_postgres() && error.message() == MOVED => abandon_attempt(txn).await?,
             Err(error) => return txn.forget_attempt().and(Err(error)),
         }
     }
     Err(moved())
+}
+
+/// Undoes an attempt that has failed on one shard, and may still be running on others.
+pub(super) async fn abandon_attempt(txn: &mut Transaction) -> Result<()> {
+    for participant in txn.participants_mut() {
+        participant.interrupt().await;
+    }
+    txn.undo_attempt().await?;
+    txn.release_snapshots();
+    txn.cancel_handle().check()
+}
+
+/// Has a statement that may move rows from these shards wait for those that keep running again. It must not have
+/// locked its rows yet.
+pub(super) async fn yield_to_reruns(shards: &ShardSet, txn: &mut Transaction) -> Result<()> {
+    txn.join(shards, Access::Read).await?;
+    let key = [Parameter::text(RERUN_GATE.to_string())];
+    for shard in shards.iter() {
+        txn.connection(shard)?.send_prepared("SELECT shardwire.yield_to_reruns($1)", &key, ReplyAction::Swallow);
+    }
+    Ok(())
 }
 
 /// The shards that the query is known to use, and the tables whose moves matter. `None` if it cannot miss a row.

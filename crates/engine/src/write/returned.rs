@@ -74,8 +74,10 @@ impl ReturningReader {
 
     /// A row whose new key belongs on another shard does not find its parent here, although that may exist.
     pub fn explain(&self, error: Error) -> Error {
+        // A statement that can move rows looks for the parent itself.
+        let may_lack_parent = self.returning.has_parents && self.tally.moves.is_none();
         match &self.returning.checked_key {
-            Some(key) if self.returning.has_parents && error.code() == sqlstate::FOREIGN_KEY_VIOLATION => {
+            Some(key) if may_lack_parent && error.code() == sqlstate::FOREIGN_KEY_VIOLATION => {
                 key.moved().with_detail(error.message())
             }
             // Nor does it find the rows that a view's condition joins it to.

@@ -77,6 +77,10 @@ impl SpreadRows {
             shards.insert(txn.any_shard());
         }
         txn.join(&shards, Access::Write).await?;
+        for shard in shards.iter().filter(|_| around.may_swap && shards.len() > 1) {
+            // The shards then post each row's old and new value together.
+            txn.connection(shard)?.run("SET LOCAL shardwire.may_swap = on");
+        }
         let each = |shard| {
             Ok(ShardWrite {
                 shard,
@@ -94,7 +98,8 @@ impl SpreadRows {
             let mut writes: Vec<_> = shards.iter_mut().map(|write| (write.shard, &mut write.sql)).collect();
             chosen = Box::pin(ChosenRows::open(as_of, &mut writes, &values, txn)).await?;
         }
-        let reader = ReturningReader::new(&spread.returning, formats, txn);
+        let mut reader = ReturningReader::new(&spread.returning, formats, txn);
+        reader.tally.moves = around.may_move.then(Moves::default);
         let mut this = Self { values, reader, shards, gathered, chosen };
         if this.shards.len() > 1 && spread.is_repeatable {
             this.run_without_deadlock(txn).await?;
@@ -249,10 +254,6 @@ impl SpreadRows {
             txn.release_own_savepoint(shard, "shardwire_attempt")?;
         }
         Ok(())
-    }
-
-    pub fn allow_moves(&mut self) {
-        self.reader.tally.moves = Some(Moves::default());
     }
 
     /// What was written on the shards that are done.

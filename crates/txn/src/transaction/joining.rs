@@ -55,7 +55,11 @@ impl Transaction {
         self.check_fence(target.shard)?;
         let participant = &mut self.participants[at];
         participant.translate_by(self.client.catalog(self.cluster.catalog()));
-        participant.catch_up(self.client.settings());
+        if participant.applied != Some(self.client.settings().fingerprint) {
+            participant.catch_up(self.client.settings());
+            // That has reset the settings in which the shard keeps its count.
+            self.block.move_watch().into_iter().for_each(|watch| watch.replay(participant));
+        }
         self.client.prepare_sequences(participant, self.cluster.catalog());
         participant.may_have_written |= access == Access::Write;
         Ok(participant)

@@ -27,7 +27,11 @@ impl Prover<'_, '_> {
                 if (0..self.scope.code.tokens.len()).any(overrides) {
                     self.check_stored(&tables, columns, &FromItem::default())?;
                 }
-                // A conflicting row has the same shard key as the new row, since every unique index includes the key.
+                let (catalog, code) = (self.scope.catalog, &self.scope.code);
+                if let Some(table) = tables.iter().find(|table| catalog.may_conflict_elsewhere(table, code, change)) {
+                    return Err(Unproved::Untied(table.name.clone()));
+                }
+                // A conflicting row has the same shard key as the new row.
                 let tie = given.part.as_ref().map_or(super::Tie::Row, |_| self.driver());
                 for key in target.part.take().into_iter().flat_map(|part| part.keys) {
                     target.fields.get_mut(key).into_iter().for_each(|key| key.tie = Some(tie));

@@ -46,22 +46,52 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET DateStyle = ISO SE
 SET TimeZone = UTC SET extra_float_digits = 3 SET bytea_output = hex
 AS $$ SELECT format('%s', value) $$;
 
+-- A parameter of this type tells a SECURITY DEFINER function who called it, since the caller has had to pass the check.
+-- No other role may use it in a table or a function, where it could keep another's value.
+DO $$
+BEGIN
+    IF to_regtype('shardwire.caller') IS NULL THEN
+        CREATE DOMAIN shardwire.caller AS pg_catalog.name CHECK (VALUE OPERATOR(pg_catalog.=) CURRENT_USER);
+        REVOKE USAGE ON DOMAIN shardwire.caller FROM PUBLIC;
+    END IF;
+END $$;
+
+-- Every owner of a table with a key may call the functions below, but only for its own keys. `suffix` ends the name
+-- of a key's function that only the owner may run. Its callers set search_path.
+CREATE OR REPLACE FUNCTION shardwire.demand_key(caller name, id text, suffix text) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF has_function_privilege(caller, to_regproc(format('shardwire.%I', 'key_' || id || suffix)), 'EXECUTE') IS NOT TRUE THEN
+        RAISE insufficient_privilege USING MESSAGE = format('permission denied for key %s', id);
+    END IF;
+END $$;
+
 -- The settings that it changes only spare the router a look at the table. Whatever is missed fails the commit.
 CREATE OR REPLACE FUNCTION shardwire.post(
-    key text, step text, owner integer, entry text, constraint_name text, is_deferred boolean) RETURNS void
+    key text, step text, owner integer, entry text, constraint_name text, is_deferred boolean,
+    caller shardwire.caller DEFAULT CURRENT_USER) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    is_first boolean := current_setting('shardwire.outbox_guarded', true) IS DISTINCT FROM 'on';
-    ignored text;
+    latest integer := coalesce(nullif(current_setting('shardwire.outbox_round', true), ''), '0');
+    is_first boolean := true;
+    guard tid := nullif(current_setting('shardwire.outbox_guard', true), '');
+    ignored text := shardwire.demand_key(caller, key, CASE WHEN step IN ('deleted', 'updated', 'removed', 'restricted')
+                                                           THEN '_parent_capture' ELSE '_capture' END);
 BEGIN
+    -- Any client can change a setting, so it only says where to look for the row whose trigger guards this round.
+    IF guard IS NOT NULL THEN
+        PERFORM FROM shardwire.outbox WHERE ctid = guard AND is_guarded AND round = latest;
+        is_first := NOT FOUND;
+    END IF;
     IF is_first THEN
         -- The client may have made all constraints immediate.
         SET CONSTRAINTS shardwire.outbox_is_drained DEFERRED;
-        ignored := set_config('shardwire.outbox_guarded', 'on', true);
     END IF;
     INSERT INTO shardwire.outbox
-    VALUES (pg_current_xact_id(), coalesce(nullif(current_setting('shardwire.outbox_round', true), ''), '0')::integer,
-            key, step, owner, entry, constraint_name, is_deferred, is_first);
+    VALUES (pg_current_xact_id(), latest, key, step, owner, entry, constraint_name, is_deferred, is_first)
+    RETURNING ctid INTO guard;
+    IF is_first THEN
+        ignored := set_config('shardwire.outbox_guard', guard::text, true);
+    END IF;
     IF constraint_name IS NOT NULL THEN
         ignored := set_config('shardwire.outbox_deferrable', 'on', true);
     END IF;
@@ -74,10 +104,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION shardwire.guard_outbox() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
-DECLARE
-    ignored text := set_config('shardwire.outbox_guarded', '', true);
 BEGIN
-    PERFORM FROM shardwire.outbox WHERE xact = NEW.xact LIMIT 1;
+    PERFORM FROM shardwire.outbox WHERE xact = NEW.xact AND round = NEW.round LIMIT 1;
     IF FOUND THEN
         RAISE feature_not_supported USING
             MESSAGE = 'a write changed a key that holds across shards, and the router did not check it on the others',
@@ -141,7 +169,7 @@ BEGIN
         SELECT step, key, owner, entries FROM (
             SELECT step, key, owner, batch, json_agg(entry) AS entries FROM numbered GROUP BY step, key, owner, batch
             UNION ALL SELECT 'claim', key, owner, 0, entry::json FROM taken WHERE step = 'claims') AS batches
-        ORDER BY array_position('{deleted,updated,release,claim,reference,removed,restricted}', step), owner, key, batch;
+        ORDER BY array_position('{deleted,updated,release,claim,reference,removed,restricted,changed}', step), owner, key, batch;
     END IF;
     IF wants_actions THEN
         ignored := set_config('shardwire.outbox_actions', '', true);
@@ -150,12 +178,13 @@ BEGIN
     END IF;
 END $$;
 
--- Drops what was posted for a key, and returns whether there was any.
-CREATE OR REPLACE FUNCTION shardwire.forget(id text) RETURNS boolean
+-- Drops what was posted for a unique index.
+CREATE OR REPLACE FUNCTION shardwire.forget(id text, caller shardwire.caller DEFAULT CURRENT_USER) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    DELETE FROM shardwire.outbox WHERE xact = pg_current_xact_id_if_assigned() AND key = id;
-    RETURN FOUND;
+    PERFORM shardwire.demand_key(caller, id, '_capture');
+    DELETE FROM shardwire.outbox WHERE xact = pg_current_xact_id_if_assigned() AND key = id
+      AND step IN ('claim', 'claims', 'release', 'changed');
 END $$;
 
 -- Has the next INSERT pass over the rows that propose these values.
@@ -179,13 +208,15 @@ END $$;
 
 -- What becomes of a proposed row: '' if it stays, or the row that takes its place. NULL if it has an expected value, in
 -- which case it is kept for the router, with its position among the proposed rows. The entry '*' expects any value.
-CREATE OR REPLACE FUNCTION shardwire.divert(id text, value text, proposed anyelement) RETURNS text
+CREATE OR REPLACE FUNCTION shardwire.divert(
+    id text, value text, proposed anyelement, caller shardwire.caller DEFAULT CURRENT_USER) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     own xid8 := pg_current_xact_id();
     counter text := 'shardwire.proposed_' || id;
     seen integer := coalesce(nullif(current_setting(counter, true), ''), '0');
 BEGIN
+    PERFORM shardwire.demand_key(caller, id, '_capture');
     PERFORM set_config(counter, (seen + 1)::text, true);
     IF current_setting('shardwire.forwarding', true) = 'on' THEN
         RETURN coalesce((SELECT expected.proposed FROM shardwire.conflicts expected

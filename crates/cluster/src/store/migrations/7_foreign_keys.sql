@@ -6,7 +6,7 @@ RETURNS pg_constraint LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp 
 $$;
 
 -- A foreign key. Postgres would enforce it within one shard, so either its triggers are disabled, or it is replaced by a
--- stand-in. `shard_key` is the column of the referencing table that no action may change.
+-- stand-in. `shard_key` is that of the referencing table. An action that changes it returns the new keys.
 CREATE OR REPLACE FUNCTION shardwire.install_foreign_key(
     secret text, id text, schema_name name, table_name name, constraint_name name, shard_key name)
 RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
@@ -20,12 +20,13 @@ DECLARE
     deferral text;
     needs_parent text;
     actions text[];
+    acting text;
     script text;
     statement text;
 BEGIN
     PERFORM shardwire.demand_secret(secret);
     stored := shardwire.constraint_named(schema_name, table_name, constraint_name);
-    SELECT k.*, conrelid::regclass AS child, confrelid::regclass AS parent, p.relname AS parent_name,
+    SELECT k.*, conrelid::regclass AS child, confrelid::regclass AS parent,
            -- A foreign key covers a table's partitions, but not the tables that inherit from it.
            concat(CASE c.relkind WHEN 'r' THEN 'ONLY ' END, conrelid::regclass) AS child_rows,
            concat(CASE p.relkind WHEN 'r' THEN 'ONLY ' END, confrelid::regclass) AS parent_rows,
@@ -53,8 +54,8 @@ BEGIN
            string_agg(format('child.%I', c.attname), ', ' ORDER BY n) AS stored_child,
            string_agg(format('OLD.%I', p.attname), ', ' ORDER BY n) AS old_parent,
            string_agg(format('NEW.%I', p.attname), ', ' ORDER BY n) AS new_parent,
-           string_agg(c.attname, ', ' ORDER BY n) AS child_names,
-           string_agg(p.attname, ', ' ORDER BY n) AS parent_names,
+           array_agg(c.attname ORDER BY n) AS child_columns,
+           array_agg(p.attname ORDER BY n) AS parent_columns,
            string_agg('(v).c' || n, ', ' ORDER BY n) AS values,
            string_agg('(p).c' || n, ', ' ORDER BY n) AS parent_values,
            -- `v` is a value of the child, and `p` one of the parent.
@@ -97,16 +98,27 @@ BEGIN
             CASE action WHEN 'r' THEN 'restricted' ELSE 'removed' END,
             CASE action WHEN 'a' THEN deferral ELSE 'NULL, false' END) END) ORDER BY step)
     || array_agg(format(
-        CASE WHEN moves THEN 'SELECT FROM %1$s child, pg_catalog.unnest($1) change (p, after) WHERE %3$s LIMIT 1'
-             WHEN assigned IS NULL THEN 'DELETE FROM %1$s child USING pg_catalog.unnest($1) change (p, after) WHERE %3$s'
-             ELSE 'UPDATE %1$s child SET %2$s FROM pg_catalog.unnest($1) change (p, after) WHERE %3$s' END,
-        key.child_rows, assigned, replace(part.is_child, '(p).c', '(change.p).c')) ORDER BY step)
+        CASE WHEN assigned IS NULL THEN 'DELETE FROM %1$s child USING pg_catalog.unnest($1) change (p, after) WHERE %3$s'
+             ELSE 'UPDATE %1$s child SET %2$s FROM pg_catalog.unnest($1) change (p, after) WHERE %3$s' END
+        || CASE WHEN moves THEN ' RETURNING child.%4$I::pg_catalog.text' ELSE '' END,
+        key.child_rows, assigned, replace(part.is_child, '(p).c', '(change.p).c'), shard_key) ORDER BY step)
     INTO actions
     FROM (VALUES ('deleted', key.confdeltype, part.clears_key,
                   CASE key.confdeltype WHEN 'n' THEN part.cleared_nulls WHEN 'd' THEN part.cleared_defaults END),
                  ('updated', key.confupdtype, part.updates_key,
                   CASE key.confupdtype WHEN 'n' THEN part.nulls WHEN 'd' THEN part.defaults ELSE part.cascade END))
         AS events (step, action, moves, assigned);
+
+    acting := format($body$
+        PERFORM shardwire.check_secret(secret);
+        %2$s;
+        changes := ARRAY(SELECT entry::%1$s_change FROM pg_catalog.json_array_elements_text(entries) entry);
+        IF is_delete AND %5$L OR NOT is_delete AND %6$L THEN
+            RETURN QUERY EXECUTE CASE WHEN is_delete THEN %3$L ELSE %4$L END USING changes;
+        ELSE
+            EXECUTE CASE WHEN is_delete THEN %3$L ELSE %4$L END USING changes;
+        END IF;
+        $body$, prefix, key.await_child, actions[3], actions[4], coalesce(part.clears_key, false), coalesce(part.updates_key, false));
 
     script := format($script$
         CREATE TYPE %1$s AS (%2$s);
@@ -118,8 +130,10 @@ BEGIN
         SELECT shardwire.create_function('%1$s_parent_capture', '() RETURNS trigger %4$s', %9$L, %6$L);
         SELECT shardwire.create_function('%1$s_apply', '%13$s %4$s', %10$L, %5$L);
         SELECT shardwire.create_function('%1$s_parent_apply', '%13$s %4$s', %11$L, %6$L);
-        -- It fires the user's triggers, which need the client's settings. So it has none, and qualifies every name.
+        -- These fire the user's triggers, which need the client's settings. So they have none, and qualify every name.
+        SELECT shardwire.create_function('%1$s_owner_act', '%13$s', %19$L, %5$L);
         SELECT shardwire.create_function('%1$s_act', '%13$s', %12$L, %5$L);
+        ALTER FUNCTION %1$s_act SECURITY INVOKER;
         CREATE TRIGGER shardwire_%14$s AFTER INSERT OR UPDATE ON %15$s
         FOR EACH ROW WHEN (%18$s) EXECUTE FUNCTION %1$s_capture(%17$L);
         CREATE TRIGGER shardwire_%14$s_parent AFTER UPDATE OR DELETE ON %16$s
@@ -229,45 +243,46 @@ BEGIN
                 v %1$s;
                 p %1$s_parent;
                 entry text;
+                stored regclass;
             BEGIN
                 PERFORM shardwire.check_secret(secret);
                 IF step = 'fill' THEN
                     PERFORM shardwire.demand_all_rows(%2$L, 'the validation of a foreign key');
                     -- The key is enforced by now, so a parent that is here cannot go without its children being seen.
-                    FOR v IN SELECT DISTINCT %3$s FROM %20$s child LOOP
+                    FOR v IN SELECT DISTINCT %3$s FROM %10$s child LOOP
                         IF %4$s AND NOT %1$s_find(v, false) THEN
                             PERFORM shardwire.post(%5$L, 'reference', NULL, shardwire.portable_text(v), NULL, false);
                         END IF;
                     END LOOP;
                 ELSIF step = 'values' THEN
-                    FOR v IN SELECT DISTINCT %3$s FROM %20$s child LOOP
+                    FOR v IN SELECT DISTINCT %3$s FROM %10$s child LOOP
                         IF %4$s THEN
                             RETURN NEXT shardwire.portable_text(v);
                         END IF;
                     END LOOP;
                 -- These values have no parent, which is an error unless their rows are gone too.
                 ELSIF step = 'orphaned' THEN
-                    %21$s;
+                    %13$s;
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
                         v := entry::%1$s;
-                        IF EXISTS (SELECT FROM %20$s child WHERE %6$s) THEN
-                            PERFORM shardwire.violation('23503', %7$L, CASE WHEN v IS NOT NULL
-                                THEN %8$L || concat_ws(', ', %9$s) || %10$L
-                                ELSE 'MATCH FULL does not allow mixing of null and nonnull key values.' END, %2$L, %2$L, %11$L);
+                        SELECT child.tableoid INTO stored FROM %10$s child WHERE %6$s LIMIT 1;
+                        IF FOUND THEN
+                            PERFORM shardwire.orphan_violation(stored, %7$L, %15$L, %11$L,
+                                                               CASE WHEN v IS NOT NULL THEN concat_ws(', ', %9$s) END);
                         END IF;
                     END LOOP;
                 ELSIF step = 'referenced' THEN
-                    %21$s;
+                    %13$s;
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
                         p := entry::%1$s_parent;
-                        PERFORM FROM %20$s child WHERE %12$s LIMIT 1 FOR KEY SHARE;
+                        PERFORM FROM %10$s child WHERE %12$s LIMIT 1 FOR KEY SHARE;
                         IF FOUND THEN
                             RETURN NEXT entry;
                         END IF;
                     END LOOP;
                 -- Where the children of these values are stored, and which transactions wrote them.
                 ELSIF step IN ('versions', 'versions_of_changed') THEN
-                    %21$s;
+                    %13$s;
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
                         IF step = 'versions' THEN
                             p := entry::%1$s_parent;
@@ -275,35 +290,24 @@ BEGIN
                             p := (entry::%1$s_change).before;
                         END IF;
                         RETURN QUERY SELECT concat_ws(' ', child.ctid, child.xmin, child.xmax, child.tableoid)
-                        FROM %20$s child WHERE %12$s;
+                        FROM %10$s child WHERE %12$s;
                     END LOOP;
                 ELSIF step = 'unseen' THEN
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
-                        IF NOT EXISTS (SELECT FROM %20$s child WHERE child.ctid = split_part(entry, ' ', 1)::tid
+                        IF NOT EXISTS (SELECT FROM %10$s child WHERE child.ctid = split_part(entry, ' ', 1)::tid
                                                               AND child.tableoid = split_part(entry, ' ', 4)::oid)
                            AND shardwire.may_be_new(split_part(entry, ' ', 2)::xid, split_part(entry, ' ', 3)::xid) THEN
                             RAISE serialization_failure USING MESSAGE = 'could not serialize access due to concurrent update';
                         END IF;
                     END LOOP;
-                ELSIF step = 'restricted' AND current_setting('server_version_num')::integer >= 180000 THEN
-                    p := (entries ->> 0)::%1$s_parent;
-                    PERFORM shardwire.violation('23001', %18$L, %14$L || concat_ws(', ', %15$s) || %19$L, %17$L, %2$L, %11$L);
                 ELSIF step IN ('removed', 'restricted') THEN
                     p := (entries ->> 0)::%1$s_parent;
-                    PERFORM shardwire.violation('23503', %13$L, %14$L || concat_ws(', ', %15$s) || %16$L, %17$L, %2$L, %11$L);
+                    PERFORM shardwire.referenced_violation(
+                        %2$L, shardwire.partition_with(%15$L, %8$L, p), %8$L, %11$L, concat_ws(', ', %14$s), step = 'restricted');
                 END IF;
             END $body$,
-            prefix, key.child, part.stored_child, needs_parent, id, part.has_value,
-            format('insert or update on table "%s" violates foreign key constraint "%s"', table_name, constraint_name),
-            format('Key (%s)=(', part.child_names), part.values, format(') is not present in table "%s".', key.parent_name),
-            constraint_name, part.is_child,
-            format('update or delete on table "%s" violates foreign key constraint "%s" on table "%s"',
-                   key.parent_name, constraint_name, table_name),
-            format('Key (%s)=(', part.parent_names), part.parent_values,
-            format(') is still referenced from table "%s".', table_name), key.parent,
-            format('update or delete on table "%s" violates RESTRICT setting of foreign key constraint "%s" on table "%s"',
-                   key.parent_name, constraint_name, table_name),
-            format(') is referenced from table "%s".', table_name), key.child_rows, key.await_child),
+            prefix, key.child, part.stored_child, needs_parent, id, part.has_value, part.child_columns, part.parent_columns,
+            part.values, key.child_rows, constraint_name, part.is_child, key.await_child, part.parent_values, key.parent),
         -- Each step returns the values that have no row here.
         format($body$
             #variable_conflict use_variable
@@ -334,25 +338,28 @@ BEGIN
         format($body$
             DECLARE
                 is_delete pg_catalog.bool := step OPERATOR(pg_catalog.=) 'deleted';
-                changed pg_catalog.int8;
+                changes %1$s_change[];
             BEGIN
-                PERFORM shardwire.check_secret(secret);
-                %2$s;
-                EXECUTE CASE WHEN is_delete THEN %3$L ELSE %4$L END
-                USING ARRAY(SELECT entry::%1$s_change FROM pg_catalog.json_array_elements_text(entries) entry);
-                GET DIAGNOSTICS changed = ROW_COUNT;
-                IF changed OPERATOR(pg_catalog.>) 0 AND (is_delete AND %5$L OR NOT is_delete AND %6$L) THEN
-                    RAISE feature_not_supported USING MESSAGE = %7$L,
-                        HINT = 'Update or delete the referencing rows first, in the same transaction.';
+                IF NOT shardwire.acts_as_client(%3$L, %4$L, CASE WHEN is_delete THEN %5$L ELSE %6$L END, is_delete) THEN
+                    RETURN QUERY SELECT %1$s_owner_act(secret, step, source, entries);
+                    RETURN;
                 END IF;
-            END $body$, prefix, key.await_child, actions[3], actions[4],
-            coalesce(part.clears_key, false), coalesce(part.updates_key, false),
-            format('the action of foreign key "%s" would change the shard key "%s" of table "%s"',
-                   constraint_name, shard_key, table_name)),
+                %2$s
+            END $body$, prefix, acting, schema_name, table_name, key.confdeltype, key.confupdtype),
         '(secret text, step text, source integer, entries json) RETURNS SETOF text',
         id, key.child, key.parent, constraint_name,
         -- As in Postgres, a replica checks no foreign key. The router poses as one to move rows past the user's triggers.
-        $$current_setting('session_replication_role') <> 'replica' OR current_setting('shardwire.moving', true) = 'on'$$);
+        $$current_setting('session_replication_role') <> 'replica' OR current_setting('shardwire.moving', true) = 'on'$$,
+        format($body$
+            DECLARE
+                is_delete pg_catalog.bool := step OPERATOR(pg_catalog.=) 'deleted';
+                changes %1$s_change[];
+                changed pg_catalog.int8;
+            BEGIN
+                %2$s
+                GET DIAGNOSTICS changed = ROW_COUNT;
+                PERFORM shardwire.demand_same_role(%3$L, is_delete AND %4$L) WHERE changed OPERATOR(pg_catalog.>) 0;
+            END $body$, prefix, acting, key.child, key.confdeltype = 'c'));
 
     PERFORM shardwire.renew_key(secret, id, script, 2 = (
         SELECT count(*) FROM pg_trigger WHERE (tgrelid, tgname) IN ((key.child, ('shardwire_' || id)::name),
@@ -385,8 +392,9 @@ BEGIN
 END $install$;
 
 -- The old and new values of the parents whose children this transaction has yet to delete or update.
-CREATE OR REPLACE FUNCTION shardwire.pending_actions(id text) RETURNS SETOF text
+CREATE OR REPLACE FUNCTION shardwire.pending_actions(id text, caller shardwire.caller DEFAULT CURRENT_USER) RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT shardwire.demand_key(caller, id, '_capture');
     SELECT entry FROM shardwire.outbox WHERE xact = pg_current_xact_id_if_assigned() AND key = id AND step IN ('deleted', 'updated')
 $$;
 SELECT shardwire.make_private('FUNCTION', 'shardwire.pending_actions');

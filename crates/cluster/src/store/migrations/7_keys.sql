@@ -72,20 +72,23 @@ BEGIN
     END IF;
 END $$;
 
--- Raises Postgres's error for a key. The values are shown only to a role that may read those of `shown`.
+-- Raises Postgres's error for a key. Only a role that may read these columns of `shown` gets the detail with their
+-- values. An expression has no name.
 CREATE OR REPLACE FUNCTION shardwire.violation(
-    code text, message text, detail text, shown regclass, constrained regclass, constraint_name text) RETURNS void
+    code text, message text, detail text, detail_without_values text, shown regclass, columns name[], constrained regclass,
+    constraint_name text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    client name := coalesce(nullif(current_setting('role'), 'none'), session_user);
     schema_name name;
     table_name name;
 BEGIN
     SELECT nspname, relname INTO schema_name, table_name
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = constrained;
-    IF (SELECT has_table_privilege(client, oid, 'SELECT')
-               AND NOT (relrowsecurity AND (relforcerowsecurity OR NOT pg_has_role(client, relowner, 'USAGE')))
-        FROM pg_class WHERE oid = shown) THEN
+    IF EXISTS (SELECT FROM unnest(columns) listed LEFT JOIN pg_attribute ON attrelid = shown AND attname = listed
+               WHERE NOT shardwire.client_reads_column(shown, attnum)) THEN
+        detail := detail_without_values;
+    END IF;
+    IF detail IS NOT NULL THEN
         RAISE USING ERRCODE = code, MESSAGE = message, DETAIL = detail, SCHEMA = schema_name, TABLE = table_name,
             CONSTRAINT = constraint_name;
     END IF;
@@ -146,7 +149,8 @@ DECLARE
     owner regrole;
 BEGIN
     PERFORM shardwire.demand_secret(secret);
-    IF shardwire.forget(id) AND to_regproc(prefix || '_find') IS NOT NULL THEN
+    DELETE FROM shardwire.outbox WHERE xact = pg_current_xact_id_if_assigned() AND key = id;
+    IF FOUND AND to_regproc(prefix || '_find') IS NOT NULL THEN
         RAISE object_in_use USING MESSAGE = 'cannot change a foreign key because it has pending trigger events';
     END IF;
     -- Postgres enforces a foreign key again if it stays. The trigger's argument is its name.
@@ -162,7 +166,7 @@ BEGIN
     END LOOP;
     SELECT 'DROP FUNCTION ' || string_agg(prefix || suffix, ', ') || ' CASCADE', array_agg(DISTINCT proowner)
     INTO statement, owners
-    FROM unnest('{_capture, _apply, _act, _find, _parent_capture, _parent_apply}'::text[]) suffix
+    FROM unnest('{_capture, _apply, _act, _owner_act, _find, _parent_capture, _parent_apply}'::text[]) suffix
     JOIN pg_proc ON oid = to_regproc(prefix || suffix);
     EXECUTE concat(statement,
         format('; DROP TABLE IF EXISTS %1$s_claims; DROP TYPE IF EXISTS %1$s_change, %1$s_parent, %1$s', prefix));
@@ -199,3 +203,110 @@ END $$;
 SELECT shardwire.make_private('FUNCTION', 'shardwire.' || name)
 FROM unnest('{post, forget, divert, guard_outbox, make_private, hand_over, create_function, renew_key}'::text[]) name;
 GRANT EXECUTE ON FUNCTION shardwire.violation, shardwire.demand_all_rows, shardwire.with_partitions, shardwire.drop_key TO PUBLIC;
+
+-- `missing` has the values of the child's columns, unless some of those are NULL.
+CREATE OR REPLACE FUNCTION shardwire.orphan_violation(
+    child regclass, columns name[], parent regclass, constraint_name text, missing text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    mixed text := 'MATCH FULL does not allow mixing of null and nonnull key values.';
+    absent text := format('is not present in table "%s".', (SELECT relname FROM pg_class WHERE oid = parent));
+BEGIN
+    PERFORM shardwire.violation('23503',
+        format('insert or update on table "%s" violates foreign key constraint "%s"', relname, constraint_name),
+        coalesce('Key (' || array_to_string(columns, ', ') || ')=(' || missing || ') ' || absent, mixed),
+        CASE WHEN missing IS NULL THEN mixed ELSE 'Key ' || absent END, child, columns, child, constraint_name)
+    FROM pg_class WHERE oid = child;
+END $$;
+
+CREATE OR REPLACE FUNCTION shardwire.referenced_violation(
+    child regclass, parent regclass, columns name[], constraint_name text, removed text, is_restricted boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    has_own_code boolean := is_restricted AND current_setting('server_version_num')::integer >= 180000;
+    child_name name := relname FROM pg_class WHERE oid = child;
+    referenced text := format('is %sreferenced from table "%s".', CASE WHEN NOT has_own_code THEN 'still ' END, child_name);
+BEGIN
+    -- Postgres has a constraint of its own for each partition of the parent.
+    constraint_name := coalesce((
+        SELECT derived.conname FROM pg_constraint own, pg_constraint derived
+        WHERE own.conrelid = child AND own.conname = constraint_name AND derived.conrelid = child AND derived.confrelid = parent
+          AND derived.oid IN (SELECT shardwire.with_derived(own.oid))), constraint_name);
+    PERFORM shardwire.violation(CASE WHEN has_own_code THEN '23001' ELSE '23503' END,
+        format('update or delete on table "%s" violates %sforeign key constraint "%s" on table "%s"',
+               relname, CASE WHEN has_own_code THEN 'RESTRICT setting of ' END, constraint_name, child_name),
+        format('Key (%s)=(%s) %s', array_to_string(columns, ', '), removed, referenced), 'Key ' || referenced,
+        parent, columns, child, constraint_name)
+    FROM pg_class WHERE oid = parent;
+END $$;
+
+-- The partition in which these columns may have these values, or else the table. They include the partition key.
+CREATE OR REPLACE FUNCTION shardwire.partition_with(root regclass, columns name[], value anyelement) RETURNS regclass
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    part regclass;
+    fits boolean;
+BEGIN
+    FOR part IN SELECT relid FROM pg_partition_tree(root) WHERE isleaf AND relid <> root LOOP
+        EXECUTE format('SELECT %s FROM (SELECT ($1).*) parent (%s)', coalesce(pg_get_partition_constraintdef(part), 'true'),
+                       (SELECT string_agg(quote_ident(name), ', ') FROM unnest(columns) name))
+        INTO fits USING value;
+        IF fits THEN
+            RETURN part;
+        END IF;
+    END LOOP;
+    RETURN root;
+-- The values have lost their domains, which a hash partition insists on.
+EXCEPTION WHEN invalid_parameter_value OR undefined_column THEN
+    RETURN root;
+END $$;
+
+-- The user's triggers that an action fires on a table, and that run with the rights of whoever fires them.
+CREATE OR REPLACE FUNCTION shardwire.invoker_triggers(child oid, deletes boolean)
+RETURNS TABLE (name name, is_before boolean, source text) LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT tgname, tgtype & 2 <> 0, prosrc FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+    WHERE tgrelid IN (SELECT shardwire.with_partitions(child)) AND NOT tgisinternal AND NOT prosecdef AND tgenabled <> 'D'
+      AND tgtype & CASE WHEN deletes THEN 8 ELSE 16 END <> 0
+$$;
+
+-- An action runs as the table's owner, but before Postgres 18 its AFTER triggers run as the client. So the client runs
+-- the action itself, if it may and nothing else would tell. `action` is as in pg_constraint.
+CREATE OR REPLACE FUNCTION shardwire.acts_as_client(schema_name name, table_name name, action text, is_delete boolean)
+RETURNS boolean LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deletes boolean := is_delete AND action = 'c';
+    child oid;
+BEGIN
+    SELECT c.oid INTO child FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE current_setting('server_version_num')::integer < 180000 AND action <> 'd'
+      AND nspname = schema_name AND relname = table_name AND pg_get_userbyid(relowner) <> current_user
+      AND NOT row_security_active(c.oid) AND has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+      AND has_table_privilege(c.oid, CASE WHEN deletes THEN 'DELETE' ELSE 'UPDATE' END);
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM shardwire.invoker_triggers(child, deletes) WHERE is_before);
+END $$;
+
+-- Fails if the owner has run an AFTER trigger that asks for its role, where Postgres would have named the client.
+CREATE OR REPLACE FUNCTION shardwire.demand_same_role(child regclass, deletes boolean) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    asking name;
+BEGIN
+    IF current_setting('server_version_num')::integer >= 180000
+       OR current_user = coalesce(nullif(current_setting('role'), 'none'), session_user) THEN
+        RETURN;
+    END IF;
+    -- The router chooses the role of the triggers that it runs.
+    SELECT name INTO asking FROM shardwire.invoker_triggers(child, deletes)
+    WHERE NOT is_before AND source ~* '\m(current_user|current_role)\M' AND source !~ 'shardwire\.note_firing';
+    IF FOUND THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('an action of a foreign key across shards would run trigger "%s" on %s as the table''s owner', asking, child),
+            HINT = 'Have the trigger use session_user, or change the referencing rows first.';
+    END IF;
+END $$;
+
+GRANT EXECUTE ON FUNCTION shardwire.orphan_violation, shardwire.referenced_violation, shardwire.partition_with,
+    shardwire.invoker_triggers, shardwire.acts_as_client, shardwire.demand_same_role, shardwire.with_derived TO PUBLIC;

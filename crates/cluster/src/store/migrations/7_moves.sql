@@ -39,6 +39,21 @@ CREATE OR REPLACE FUNCTION shardwire.has_new_moves() RETURNS boolean LANGUAGE sq
 RETURN shardwire.count_moves(current_setting('shardwire.watched_tables')::json)::text
     <> current_setting('shardwire.watched_moves');
 
+-- Waits for a while if a statement has had to run again and again because of moves, and so holds this advisory lock.
+-- That statement may be waiting for the caller's transaction.
+CREATE OR REPLACE FUNCTION shardwire.yield_to_reruns(key bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deadline timestamptz := clock_timestamp() + interval '2 s';
+BEGIN
+    WHILE NOT pg_try_advisory_xact_lock(key) AND clock_timestamp() < deadline LOOP
+        PERFORM pg_sleep(0.002);
+    END LOOP;
+    RAISE SQLSTATE 'SW002';
+EXCEPTION WHEN SQLSTATE 'SW002' THEN
+    -- The error has released the lock.
+END $$;
+
 -- Keeps the triggers and rules of these tables from firing, and returns the mode to restore afterwards. That also
 -- silences Postgres's own foreign keys, but not the router's triggers.
 CREATE OR REPLACE FUNCTION shardwire.silence_triggers(secret text, relations json) RETURNS text
@@ -99,4 +114,5 @@ BEGIN
 END $$;
 
 GRANT EXECUTE ON FUNCTION shardwire.note_move, shardwire.count_moves, shardwire.silence_triggers, shardwire.restore_triggers,
-    shardwire.watch_moves, shardwire.has_new_moves, shardwire.lock_parents, shardwire.comparison, shardwire.base_type TO PUBLIC;
+    shardwire.watch_moves, shardwire.has_new_moves, shardwire.yield_to_reruns,
+    shardwire.lock_parents, shardwire.comparison, shardwire.base_type TO PUBLIC;

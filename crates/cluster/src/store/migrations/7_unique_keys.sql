@@ -52,6 +52,8 @@ BEGIN
            string_agg(format('coalesce(concat((v).c%1$s) || CASE WHEN num_nulls((v).c%1$s) = 0 THEN '''' END, ''null'')', n),
                       ' || '', '' || ' ORDER BY n) AS shown_values,
            string_agg(pg_get_indexdef(index.indexrelid, n, true), ', ' ORDER BY n) AS shown_names,
+           array_agg((SELECT attname FROM pg_attribute WHERE attrelid = index.tab AND attnum = index.indkey[n - 1])
+                     ORDER BY n) AS column_names,
            string_agg(expression, ', ' ORDER BY n) AS expressions,
            string_agg('ROW_.' || expression, ', ' ORDER BY n) AS columns,
            string_agg(format('c%s %s %s', n, format_type(type, -1), collation_sql), ', ' ORDER BY n) AS stored,
@@ -206,11 +208,20 @@ BEGIN
                 END IF;
                 v := before;
                 IF %5$s THEN
+                    IF TG_OP = 'UPDATE' AND current_setting('shardwire.may_swap', true) = 'on' AND %8$L AND pg_trigger_depth() = 1 THEN
+                        replacement := %12$s;
+                        v := after;
+                        PERFORM shardwire.post(%2$L, 'changed', %6$s, json_build_array(replacement, %12$s)::text, NULL, false)
+                        WHERE %5$s;
+                        v := before;
+                    END IF;
                     owner := %6$s;
+                    is_done := false;
                     IF owner = %7$s AND %8$L THEN
                         DELETE FROM %1$s_claims claim WHERE %9$s AND shard = %7$s;
+                        is_done := FOUND;
                     END IF;
-                    IF NOT FOUND THEN
+                    IF NOT is_done THEN
                         PERFORM shardwire.post(%2$L, 'release', owner, %12$s, %10$s);
                     END IF;
                 END IF;
@@ -262,7 +273,8 @@ BEGIN
                             INSERT INTO %1$s_claims VALUES (%8$s, source);
                         END LOOP;
                     EXCEPTION WHEN unique_violation THEN
-                        PERFORM shardwire.violation('23505', %9$L, %10$L || %11$s || ') already exists.', %2$L, %2$L, %12$L);
+                        PERFORM shardwire.violation('23505', %9$L, %10$L || %11$s || ') already exists.', NULL,
+                                                    %2$L, %17$L, %2$L, %12$L);
                     END;
                 ELSIF step = 'try_claim' THEN
                     FOR entry IN SELECT json_array_elements_text(entries) LOOP
@@ -303,7 +315,7 @@ BEGIN
             prefix, index.tab, id, owner_of, part.expressions, coalesce(index.predicate, 'true'), is_claimed, part.values,
             format('duplicate key value violates unique constraint "%s"', index_name),
             format('Key (%s)=(', part.shown_names), part.shown_values, index_name, part.is_equal, here, part.names,
-            locating),
+            locating, part.column_names),
         id, index.tab,
         -- A partition's statement triggers do not fire for the rows that it gets through its parent.
         CASE WHEN index.relispartition THEN 'FOR EACH ROW' ELSE 'REFERENCING NEW TABLE AS inserted' END, path);
@@ -326,13 +338,13 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = stored AND NOT tgisinternal AND tgname !~ '^~?shardwire_[0-9a-f]{16}')
 $$;
 
--- Whether the client's role may read this column in every row, and so learns nothing new from its claims.
+-- Whether the client's role may read this column, or else all, in every row, and so learns nothing new from claims.
 CREATE OR REPLACE FUNCTION shardwire.client_reads_column(shown regclass, number smallint) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     client name := coalesce(nullif(current_setting('role'), 'none'), session_user);
 BEGIN
-    RETURN has_column_privilege(client, shown, number, 'SELECT') AND (
+    RETURN coalesce(has_column_privilege(client, shown, number, 'SELECT'), has_table_privilege(client, shown, 'SELECT')) AND (
         SELECT NOT relrowsecurity OR NOT relforcerowsecurity AND pg_has_role(client, relowner, 'USAGE')
                OR (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = client)
         FROM pg_class WHERE oid = shown);

@@ -6,17 +6,18 @@ use bytes::{Bytes, BytesMut};
 
 use super::diversion::{Proposal, Proposals, take_diverted};
 use super::{Outcome, Run};
-use crate::Execution;
 use crate::budget::Budget;
 use crate::keys::calls;
 use crate::write::{Moves, row_count};
+use crate::{Execution, planning};
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardId, ShardSet};
 use shardwire_base::type_oid;
 use shardwire_base::wire::{Format, Parameter, backend};
 use shardwire_cluster::connection::{Reply, Request};
-use shardwire_planner::{Forwarding, KeyColumn};
+use shardwire_planner::{Forwarding, KeyColumn, clock};
+use shardwire_sql::lexer::OwnedStatement;
 
 /// Adds what these rows change and return to `outcome`, which has that of the other rows.
 pub async fn run(
@@ -82,11 +83,19 @@ async fn propose(
     if let Some(id) = restoring {
         calls::call(txn, holder, "expect_forwarded", &[id, &json]).await?;
     }
-    let parameters = [execution.parameters, &[Parameter::text(json)]].concat();
-    let types = [execution.parameter_types, &[type_oid::TEXT]].concat();
+    let mut parameters = [execution.parameters, &[Parameter::text(json)]].concat();
+    let mut types = [execution.parameter_types, &[type_oid::TEXT]].concat();
+    let mut sql = forwarding.sql(parameters.len());
+    sql = clock::spell_out_defaults(&OwnedStatement::new(&sql)?.statement(), &planning::context(txn, &types))?
+        .unwrap_or(sql);
+    if let Some(pinned) = clock::pin(&OwnedStatement::new(&sql)?.statement(), parameters.len() + 1) {
+        sql = pinned;
+        parameters.extend(txn.clock_parameters().await?);
+        types.extend(clock::TYPES);
+    }
     let shown = (0..execution.columns.map_or(0, <[_]>::len)).map(|at| Format::at(execution.result_formats, at));
     let formats: Vec<Format> = shown.chain(forwarding.assigned_key.as_ref().map(|_| Format::Binary)).collect();
-    let (sql, connection) = (forwarding.sql(parameters.len()), txn.connection(holder)?);
+    let connection = txn.connection(holder)?;
     connection.run("SET LOCAL shardwire.forwarding = on");
     connection.send(&Request { sql: &sql, types: &types, parameters: &parameters, result_formats: &formats });
     connection.run("SET LOCAL shardwire.forwarding = off");
