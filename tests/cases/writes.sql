@@ -354,3 +354,7 @@ CREATE TABLE bills (shop_id serial, n int);
 CREATE FUNCTION numbered() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n := lastval(); RETURN NEW; END';
 CREATE TRIGGER numbered BEFORE INSERT ON bills FOR EACH ROW EXECUTE FUNCTION numbered();
 INSERT INTO bills DEFAULT VALUES;
+
+-- test: the VALUES of an insert hold subqueries over all shards [writes]
+INSERT INTO notices VALUES ((SELECT count(*) + 900 FROM orders), (SELECT max(shard_key) FROM tickets), (SELECT sum(1) FROM shops));
+INSERT INTO regions VALUES ((SELECT count(id) FROM orders), (SELECT min(name) FROM shops s WHERE EXISTS (SELECT FROM orders WHERE id = s.id)));

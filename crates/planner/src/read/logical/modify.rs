@@ -24,7 +24,10 @@ impl Builder<'_, '_> {
                     Some(ast::Query { body: ast::Body::Values(rows), with: None, order, limit, .. })
                         if order.is_empty() && !limit.is_set() =>
                     {
-                        exprs.extend(rows.iter().flatten());
+                        // It stays as written, but is still a query of its own when levels are counted.
+                        self.opaque.push(true);
+                        rows.iter().flatten().try_for_each(|expr| self.holes(expr, false, &mut holes))?;
+                        self.opaque.pop();
                     }
                     Some(source) => {
                         let query = self.query(source, false)?;
