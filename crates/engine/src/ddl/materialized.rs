@@ -33,9 +33,8 @@ pub async fn refresh(view: Oid, is_concurrent: bool, execution: &mut Execution<'
         set_role(&role, txn).await?;
     }
     stage(&mut rows, txn).await?;
-    // A concurrent refresh works with temporary tables.
-    txn.participant(home)?.unpreparable |= is_concurrent;
-    call(txn, home, "refresh_view", &[&view.sql(), &is_concurrent.to_string()]).await?;
+    let used_temporary = call(txn, home, "refresh_view", &[&view.sql(), &is_concurrent.to_string()]).await?.concat();
+    txn.participant(home)?.unpreparable |= used_temporary.into_iter().flatten().any(|value| value == "t");
     Ok(rows.row_count())
 }
 

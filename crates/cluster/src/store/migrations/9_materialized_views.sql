@@ -6,12 +6,12 @@ CREATE OR REPLACE FUNCTION shardwire.lock_view(secret text, view text) RETURNS v
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM shardwire.demand_secret(secret);
-    IF NOT shardwire.is_superuser() THEN
+    IF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = view::regclass), 'USAGE') THEN
         RAISE feature_not_supported USING
-            MESSAGE = format('materialized view %s reads a sharded table, and the owner of the shardwire schema is no superuser', view),
-            HINT = 'Make the role in the shards'' URLs a superuser, or fill a table with INSERT ... SELECT.';
+            MESSAGE = format('materialized view %s reads a sharded table, and the router lacks the rights of its owner', view),
+            HINT = 'Grant the view''s owner to the role in the shards'' URLs.';
     END IF;
-    PERFORM FROM pg_rewrite WHERE ev_class = view::regclass FOR UPDATE;
+    PERFORM pg_advisory_xact_lock('pg_rewrite'::regclass::integer, view::regclass::integer);
 END $$;
 
 CREATE OR REPLACE FUNCTION shardwire.stage_view_rows(secret text, batch integer, rows json) RETURNS void
@@ -28,16 +28,14 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Only REFRESH can write a materialized view, and it runs the view's own query. So that query changes places with one
--- that reads the staged rows, for the time of the REFRESH. No other transaction sees this.
-CREATE OR REPLACE FUNCTION shardwire.refresh_view(secret text, view text, is_concurrent boolean) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+-- that reads the staged rows, for the time of the REFRESH. No other transaction sees this. It takes a superuser.
+CREATE OR REPLACE FUNCTION shardwire.refresh_from_stand_in(target regclass, is_concurrent boolean) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
-    target regclass := view;
     stand_in text := 'shardwire.key_refresh_' || pg_backend_pid();
     both_views oid[];
     mode text := current_setting('session_replication_role');
 BEGIN
-    PERFORM shardwire.lock_view(secret, view);
     -- Users' event triggers are not to see the stand-in.
     PERFORM set_config('session_replication_role', 'replica', true);
     EXECUTE format('CREATE VIEW %s AS SELECT (staged).* FROM (SELECT shardwire.staged_view_rows()::%s OFFSET 0) rows (staged)',
@@ -53,8 +51,60 @@ BEGIN
     END LOOP;
     EXECUTE 'DROP VIEW ' || stand_in;
     PERFORM set_config('session_replication_role', mode, true);
-    DELETE FROM shardwire.view_rows WHERE xact = pg_current_xact_id();
 END $$;
 
+CREATE OR REPLACE FUNCTION shardwire.store_view_rows(target regclass) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('DELETE FROM %1$s;
+        INSERT INTO %1$s SELECT (staged).* FROM (SELECT shardwire.staged_view_rows()::%1$s OFFSET 0) rows (staged)', target);
+    RETURN true;
+END $$;
+
+-- The way of any other role. While REFRESH CONCURRENTLY stores rows, Postgres lets an owner write materialized views
+-- like tables. So a helper view is given one row, whose index entry is computed by storing the staged rows.
+CREATE OR REPLACE FUNCTION shardwire.refresh_in_place(target regclass, is_concurrent boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    helper text := 'shardwire.key_refresh_' || pg_backend_pid();
+    stored pg_class := (SELECT c FROM pg_class c WHERE oid = target);
+BEGIN
+    -- Postgres's own REFRESH stores this shard's part. It marks the view as populated, raises the errors of
+    -- CONCURRENTLY, and removes the rows that an older snapshot would not see.
+    IF NOT stored.relispopulated OR current_setting('transaction_isolation') !~ '^read ' OR is_concurrent AND NOT EXISTS (
+        SELECT FROM pg_index WHERE indrelid = target AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL)
+    THEN
+        EXECUTE format('REFRESH MATERIALIZED VIEW %s %s', CASE WHEN is_concurrent THEN 'CONCURRENTLY' END, target);
+    END IF;
+    -- The view's indexes and domains may run its owner's code, which must not get this role's rights.
+    CREATE FUNCTION pg_temp.shardwire_store(target regclass) RETURNS boolean LANGUAGE sql IMMUTABLE SECURITY DEFINER
+    AS 'SELECT shardwire.store_view_rows(target)';
+    EXECUTE format($steps$
+        ALTER FUNCTION pg_temp.shardwire_store(regclass) OWNER TO %3$s;
+        SET LOCAL shardwire.refreshing = off;
+        CREATE MATERIALIZED VIEW %1$s AS SELECT %2$s::regclass AS target WHERE current_setting('shardwire.refreshing') = 'on';
+        CREATE UNIQUE INDEX ON %1$s (target);
+        CREATE INDEX ON %1$s (pg_temp.shardwire_store(target));
+        SET LOCAL shardwire.refreshing = on;
+        REFRESH MATERIALIZED VIEW CONCURRENTLY %1$s;
+        DROP MATERIALIZED VIEW %1$s;
+        DROP FUNCTION pg_temp.shardwire_store(regclass)$steps$, helper, target::oid, stored.relowner::regrole);
+END $$;
+
+-- Returns whether it has used temporary objects.
+CREATE OR REPLACE FUNCTION shardwire.refresh_view(secret text, view text, is_concurrent boolean) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    PERFORM shardwire.lock_view(secret, view);
+    IF shardwire.is_superuser() THEN
+        PERFORM shardwire.refresh_from_stand_in(view::regclass, is_concurrent);
+    ELSE
+        PERFORM shardwire.refresh_in_place(view::regclass, is_concurrent);
+    END IF;
+    DELETE FROM shardwire.view_rows WHERE xact = pg_current_xact_id();
+    RETURN is_concurrent OR NOT shardwire.is_superuser();
+END $$;
+
+SELECT shardwire.make_private('FUNCTION', 'shardwire.' || name) FROM unnest('{refresh_from_stand_in, refresh_in_place}'::text[]) name;
 GRANT EXECUTE ON FUNCTION shardwire.lock_view, shardwire.stage_view_rows, shardwire.staged_view_rows,
-    shardwire.refresh_view TO PUBLIC;
+    shardwire.store_view_rows, shardwire.refresh_view TO PUBLIC;
