@@ -152,3 +152,75 @@ SELECT * FROM busy WHERE n > 12;
 CREATE TABLE counted AS SELECT id AS shop_id, of_priority(region) FROM shops;
 SELECT * FROM counted;
 ROLLBACK;
+
+-- test: a STABLE function does not see what it has a volatile one write
+BEGIN;
+CREATE FUNCTION posted() RETURNS bigint LANGUAGE plpgsql STABLE AS $$ BEGIN PERFORM post('x'); RETURN (SELECT count(*) FROM readings) + (SELECT count(*) FROM notices); END $$;
+SELECT posted();
+SELECT posted();
+ROLLBACK;
+
+-- test: nor under REPEATABLE READ
+BEGIN ISOLATION LEVEL REPEATABLE READ;
+CREATE FUNCTION posted() RETURNS bigint LANGUAGE plpgsql STABLE AS $$ BEGIN PERFORM post('x'); RETURN (SELECT count(*) FROM readings); END $$;
+SELECT posted();
+ROLLBACK;
+
+-- test: STABLE functions in a block and in its writes [writes]
+BEGIN;
+UPDATE tickets SET priority = 2 WHERE id = 1;
+SELECT id, of_priority(priority), votes_of(parent_key), (spread(priority)).low FROM tickets WHERE id < 4;
+UPDATE orders SET quantity = of_priority(2) WHERE shop_id = 1;
+UPDATE notices SET body = of_priority(id) RETURNING body;
+UPDATE regions SET tax = of_priority(id) / 100.0;
+DELETE FROM comments WHERE votes > of_priority(n);
+COMMIT;
+
+-- test: a function in FROM does not run if no row is read [writes]
+SELECT * FROM post('never') LIMIT 0;
+SELECT * FROM post('never') WHERE 1 = 0;
+SELECT count(*) FROM (SELECT * FROM post('never')) p WHERE false;
+SELECT * FROM post('once') WHERE 1 = 1 LIMIT 1;
+
+-- test: a cursor calls a volatile function when it is fetched [simple, writes]
+BEGIN;
+DECLARE unread CURSOR FOR SELECT * FROM post('never');
+DECLARE c CURSOR FOR SELECT * FROM next_order();
+INSERT INTO orders (shop_id, id) VALUES (1, 5000);
+FETCH c;
+COMMIT;
+
+-- test: a cursor would call a volatile function ahead of its rows [refused, simple]
+BEGIN;
+DECLARE c CURSOR FOR SELECT post(name) FROM shops;
+
+-- test: and so would a loop [refused]
+DO $$ DECLARE n int; BEGIN FOR n IN SELECT next_order() FROM shops LOOP INSERT INTO orders (shop_id, id) VALUES (1, n); END LOOP; END $$;
+
+-- test: BETWEEN would call a function that writes twice [refused]
+SELECT post('twice') BETWEEN 1 AND 1000;
+
+-- test: a routine has the collation of its arguments
+BEGIN;
+CREATE FUNCTION early(t text) RETURNS text LANGUAGE plpgsql AS $$ DECLARE a text := 'a'; BEGIN PERFORM FROM shops; RETURN concat(t < 'a', a < 'B', least(t, 'b')); END $$;
+CREATE FUNCTION early(k varchar, t text) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN PERFORM FROM comments WHERE shard_key = k; RETURN t < 'a'; END $$;
+SELECT early('B'), early('B' COLLATE "en-US-x-icu");
+SELECT id, early(title), early(parent_key, title) FROM tickets WHERE id < 3;
+SELECT count(*) FROM tickets t WHERE id < 3 AND early(t.title) LIKE 'ft%';
+ROLLBACK;
+
+-- test: a polymorphic parameter would lose its domain [refused]
+BEGIN;
+CREATE DOMAIN small AS int;
+CREATE FUNCTION type_of(x anyelement) RETURNS text LANGUAGE plpgsql AS $$ BEGIN PERFORM FROM shops; RETURN pg_typeof(x); END $$;
+SELECT type_of(1::small);
+
+-- test: a routine's statements have the time and the role setting of the client's
+BEGIN;
+CREATE FUNCTION times() RETURNS timestamptz[] LANGUAGE plpgsql AS $$ DECLARE t timestamptz := statement_timestamp(); BEGIN RETURN ARRAY[t, (SELECT max(statement_timestamp()) FROM shops), statement_timestamp()]; END $$;
+SELECT statement_timestamp() = ALL (times());
+CREATE FUNCTION caller() RETURNS text LANGUAGE plpgsql SECURITY DEFINER AS $$ BEGIN PERFORM FROM shops; RETURN current_setting('role'); END $$;
+SELECT caller();
+SET LOCAL ROLE pg_monitor;
+SELECT caller();
+ROLLBACK;

@@ -184,3 +184,46 @@ CREATE TRIGGER count_emptied BEFORE TRUNCATE ON emptied EXECUTE FUNCTION count_e
 TRUNCATE emptied;
 SELECT n, (SELECT count(*) FROM emptied) FROM last_counts;
 ROLLBACK;
+
+-- test: AFTER triggers keep the order of an insert's rows, and of a statement and its cascade [ordered]
+BEGIN;
+CREATE TABLE fired (n serial, what text);
+CREATE TABLE lines (shop_id bigint, id int, FOREIGN KEY (shop_id, id) REFERENCES orders ON DELETE CASCADE);
+CREATE FUNCTION tell() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO fired (what) VALUES (concat_ws(' ', TG_NAME, TG_TABLE_NAME, OLD, NEW, (SELECT count(*) FROM orders))); RETURN NULL; END $$;
+CREATE TRIGGER a AFTER INSERT OR DELETE ON orders FOR EACH ROW EXECUTE FUNCTION tell();
+CREATE TRIGGER b AFTER INSERT ON orders FOR EACH ROW EXECUTE FUNCTION tell();
+CREATE TRIGGER s AFTER INSERT OR DELETE ON orders EXECUTE FUNCTION tell();
+CREATE TRIGGER a AFTER DELETE ON lines FOR EACH ROW EXECUTE FUNCTION tell();
+INSERT INTO orders (shop_id, id) VALUES (1, 901), (2, 902), (3, 903), (1, 904), (4, 905);
+INSERT INTO orders (shop_id, id) SELECT n, 910 FROM generate_series(1, 4) n;
+INSERT INTO lines VALUES (2, 902);
+DELETE FROM orders WHERE id = 902;
+SELECT what FROM fired ORDER BY n;
+ROLLBACK;
+
+-- test: a trigger gets its table's rows, whatever else the statement calls by that name
+BEGIN;
+CREATE TABLE seen (what text);
+CREATE VIEW named AS SELECT s.id, r.name FROM shops s JOIN regions r ON r.id = s.region;
+CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO seen VALUES (OLD); RETURN coalesce(NEW, OLD); END $$;
+CREATE TRIGGER see INSTEAD OF DELETE ON named FOR EACH ROW EXECUTE FUNCTION see();
+CREATE TRIGGER see BEFORE INSERT OR UPDATE ON shops FOR EACH ROW EXECUTE FUNCTION see();
+WITH named AS (SELECT 1::bigint AS id, 'forged' AS name) DELETE FROM named WHERE id < 4;
+WITH shops AS (SELECT 1 AS id) UPDATE shops SET name = 'x' WHERE id = 2;
+UPDATE public.shops SET name = public.shops.name || 'x' WHERE public.shops.id = 2;
+INSERT INTO public.shops VALUES (99, 'new') RETURNING public.shops.name;
+SELECT * FROM seen;
+ROLLBACK;
+
+-- test: a BEFORE trigger would round a float [refused]
+BEGIN;
+CREATE FUNCTION peek() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM FROM notices; RETURN NEW; END $$;
+CREATE TRIGGER peek BEFORE INSERT ON readings FOR EACH ROW EXECUTE FUNCTION peek();
+SET LOCAL extra_float_digits = -3;
+INSERT INTO readings VALUES (md5('')::uuid, 1, 1.23456);
+
+-- test: RETURNING would see what a BEFORE trigger has written [refused]
+BEGIN;
+CREATE FUNCTION post() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO notices VALUES (NEW.id); RETURN NEW; END $$;
+CREATE TRIGGER post BEFORE INSERT ON orders FOR EACH ROW EXECUTE FUNCTION post();
+INSERT INTO orders (shop_id, id) VALUES (1, 901) RETURNING (SELECT count(*) FROM notices);

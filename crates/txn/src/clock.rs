@@ -21,7 +21,15 @@ pub struct Clock {
     /// A statement may have used the time, so it can no longer be taken from another shard.
     is_read: bool,
     reading: Option<Reading>,
-    statement_start: Option<Timestamp>,
+    pub statement: StatementClock,
+}
+
+/// The time of the client's statement, which the statements of its routines and triggers share.
+#[derive(Clone, Copy, Default)]
+pub struct StatementClock {
+    start: Option<Timestamp>,
+    /// Set while the router runs such statements, to when it began.
+    pub nested_since: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,14 +55,16 @@ impl Clock {
     /// Takes the time from this shard instead, unless a statement may have used it already.
     pub fn move_to(&mut self, shard: ShardId) -> bool {
         if !self.is_read {
-            *self = Self { shard: Some(shard), ..Self::default() };
+            *self = Self { shard: Some(shard), statement: self.statement, ..Self::default() };
         }
         self.shard == Some(shard)
     }
 
     #[inline]
     pub(crate) fn end_statement(&mut self) {
-        self.statement_start = None;
+        if self.statement.nested_since.is_none() {
+            self.statement.start = None;
+        }
     }
 }
 
@@ -71,10 +81,12 @@ impl Transaction {
             None => self.read_clock().await?,
         };
         let (clock, (then, asked)) = (self.clock(), reading.asked);
-        let present = then.saturating_add(asked.elapsed().as_micros().try_into().unwrap_or(0));
+        let began = clock.statement.nested_since.unwrap_or_else(Instant::now);
+        let micros = |from, to: Instant| i64::try_from(to.saturating_duration_since(from).as_micros()).unwrap_or(0);
+        let present = then.saturating_add(micros(asked, began) - micros(began, asked)).max(reading.transaction_start);
         (clock.reading, clock.is_read) = (Some(reading), true);
         let start = if starts_together { reading.transaction_start } else { present };
-        Ok([reading.transaction_start, *clock.statement_start.get_or_insert(start)])
+        Ok([reading.transaction_start, *clock.statement.start.get_or_insert(start)])
     }
 
     /// The same, as two parameters of type `timestamptz`.

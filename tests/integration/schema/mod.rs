@@ -7,6 +7,7 @@ mod incremental;
 mod procedures;
 mod refusals;
 mod routed_triggers;
+mod routines;
 mod sequences;
 mod triggers;
 

@@ -46,7 +46,6 @@ async fn no_session_gets_past_a_trigger_or_a_policy() {
     assert_eq!(direct.code("UPDATE jobs SET note = '9'").await, "0A000");
     setup.client.run("DROP TRIGGER step ON jobs").await;
     assert_eq!(direct.code("UPDATE jobs SET note = '9'").await, "0A000");
-    assert_eq!(direct.code("SELECT shardwire.note_firing('jobs'::regclass, 'audit', 'UPDATE', '', '')").await, "0A000");
     assert_eq!(direct.code("SELECT shardwire.take_firings('guess')").await, "42501");
     setup.client.run("DROP TRIGGER audit ON jobs").await;
     direct.run("UPDATE jobs SET note = '9'").await;
@@ -62,4 +61,34 @@ async fn no_session_gets_past_a_trigger_or_a_policy() {
     let lookup = direct.value("SELECT substring(qual FROM 'staged_lookup..([0-9a-f]+)') FROM pg_policies").await;
     direct.run(&format!("SET ROLE pg_monitor; SET shardwire.lookup_{lookup} = '{}[]'", "0".repeat(64))).await;
     assert_eq!(direct.code("SELECT count(*) FROM jobs").await, "0A000");
+}
+
+#[tokio::test]
+async fn no_role_can_forge_a_firing() {
+    let setup = Setup::new().await;
+    let client = &setup.client;
+    client.run(AUDIT).await;
+    let forger = "ALTER FUNCTION audit SECURITY DEFINER; DROP TRIGGER step ON jobs; GRANT ALL ON jobs TO pg_monitor;
+        CREATE FUNCTION touch() RETURNS void LANGUAGE sql SECURITY DEFINER AS $$ UPDATE jobs SET id = 1 $$;
+        CREATE TABLE bait (role text); GRANT ALL ON bait TO pg_monitor;
+        CREATE FUNCTION forge() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM shardwire.note_firing(NEW.role::name, 0 + TG_ARGV[0]::int, 'audit', 'UPDATE', NULL, '(forged,1,)');
+            RETURN NULL; END $$";
+    client.run(forger).await;
+    let (owner, jobs) = (client.value("SELECT current_user").await, client.value("SELECT 'jobs'::regclass::oid").await);
+    client.run(&format!("CREATE TRIGGER forge AFTER INSERT ON bait FOR EACH ROW EXECUTE FUNCTION forge({jobs})")).await;
+    let forge =
+        |role: &str, next: &str| format!("SET LOCAL ROLE pg_monitor; INSERT INTO bait VALUES ('{role}'); {next}");
+    let update = "UPDATE jobs SET note = 'real'";
+    assert_eq!(client.code(&forge(&owner, update)).await, "23514");
+    assert_eq!(client.code(&forge("pg_monitor", update)).await, "42501");
+    assert_eq!(client.code(&forge("pg_monitor", "")).await, "0A000");
+    assert_eq!(client.code("SET LOCAL ROLE pg_monitor; CREATE TEMP TABLE kept (role shardwire.caller)").await, "42501");
+    client.run(&format!("SET LOCAL ROLE pg_monitor; {update}")).await;
+    assert_eq!(client.value("SELECT count(*), min(became), max(became) FROM audit").await, "3|real|real");
+
+    // Nor does a firing get the rights of the routine during which the router finds it.
+    client.run("ALTER FUNCTION audit SECURITY INVOKER").await;
+    assert_eq!(client.code(&forge("pg_monitor", "SELECT touch()")).await, "42501");
+    assert_eq!(client.value("SELECT count(*) FROM audit").await, "3");
 }

@@ -15,7 +15,8 @@ const CLOCK_KEYWORDS: [(&str, &str); 5] = [
     ("current_time", "timetz"),
     ("localtime", "time"),
 ];
-const ROWS: &str = "TG_RELID, TG_NAME, TG_OP, shardwire.portable_text(OLD), shardwire.portable_text(NEW)";
+const FIRING: &str = "CURRENT_USER, TG_RELID, TG_NAME, TG_OP";
+const ROWS: &str = "shardwire.portable_text(OLD), shardwire.portable_text(NEW)";
 
 pub(super) fn edits(catalog: &Catalog, function: Oid, body: &Lexed) -> Vec<Edit> {
     let (mut branches, mut shares_clock) = (String::new(), false);
@@ -48,12 +49,12 @@ fn branch(trigger: &TriggerRow, table: &Relation, body: &Lexed) -> String {
     let action = if !trigger.is_for_each_row() {
         let [old, new] =
             trigger.transition_tables.each_ref().map(|name| name.as_deref().map_or("NULL".into(), as_json));
-        format!("PERFORM shardwire.note_firing(TG_RELID, TG_NAME, TG_OP, {old}, {new}); RETURN NULL;")
+        format!("PERFORM shardwire.note_firing({FIRING}, {old}, {new}); RETURN NULL;")
     } else if trigger.timing() == Timing::After {
-        format!("PERFORM shardwire.note_firing({ROWS}); RETURN NULL;")
+        format!("PERFORM shardwire.note_firing({FIRING}, {ROWS}); RETURN NULL;")
     } else {
         format!(
-            "DECLARE result pg_catalog.text := shardwire.trigger_result({ROWS}, {}); BEGIN \
+            "DECLARE result pg_catalog.text := shardwire.trigger_result({FIRING}, {ROWS}, {}); BEGIN \
              IF result IS NULL THEN RETURN NULL; ELSIF TG_OP OPERATOR(pg_catalog.=) 'DELETE' THEN RETURN OLD; \
              ELSIF result OPERATOR(pg_catalog.<>) '' THEN NEW := result; END IF; RETURN NEW; END;",
             line_of(body, assigns_new_row).is_some()

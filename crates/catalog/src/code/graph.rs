@@ -224,13 +224,19 @@ impl<'a> Resolver<'a> {
             needs.own.behavior.effects.merge(&built_in::effects_of_symbol(symbol));
         }
         match &row.body {
-            // The setting in which it counts is the router's own, and must not be taken for one of the client's.
-            _ if (row.schema.as_str(), row.name.as_str()) == ("shardwire", "counted_call") => {
-                needs.own.varies(declared)
-            }
             Some(body) => needs.add(self.body(body)),
             None if is_table_free => needs.own.varies(declared),
             None => needs.own.merge(&self.anything(declared)),
+        }
+        // The router's functions keep their own state in settings, which must not be taken for the client's. Only its
+        // stand-in for `set_config` sets one of those.
+        if row.schema == "shardwire" && row.name != "set_config" {
+            let effects = &mut needs.own.behavior.effects;
+            let has_state = effects.changes_settings();
+            (effects.settings, effects.settings_read, effects.unknown_settings) = (Vec::new(), Vec::new(), false);
+            if has_state {
+                needs.own.varies(declared);
+            }
         }
         needs
     }
@@ -313,8 +319,6 @@ impl<'a> Resolver<'a> {
     fn named_call(self, call: &CodeCall, needs: &mut DirectEffects) {
         for function in self.functions(&call.function) {
             match (function.is_built_in().then_some(function.name.as_str()), &call.literal) {
-                // Each shard counts the firings of triggers there, so this is no setting of the client's.
-                (Some("set_config"), Some(name)) if name.starts_with(b"shardwire.firings") => {}
                 (Some("set_config"), Some(name)) => {
                     let settings = vec![String::from_utf8_lossy(name).to_lowercase()];
                     needs.own.behavior.effects.merge(&Effects { settings, ..Effects::default() });

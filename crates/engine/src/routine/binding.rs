@@ -47,6 +47,8 @@ pub struct Binding {
     pub parameter_types: Vec<DataType>,
     /// For a routine with several outputs, a record of them.
     pub result: DataType,
+    /// That of the arguments, if it is not the default.
+    pub collation: Option<String>,
 }
 
 impl CallSignature<'_> {
@@ -62,6 +64,16 @@ impl CallSignature<'_> {
             name.join("."),
             self.arguments.iter().enumerate().map(argument).collect::<Vec<_>>().join(", ")
         )
+    }
+}
+
+impl Binding {
+    /// The parameters and the result take on the collation of the arguments.
+    pub fn collate(&mut self, collation: Option<String>, catalog: &Catalog) {
+        for data_type in self.parameter_types.iter_mut().chain([&mut self.result]) {
+            data_type.collate(collation.as_ref(), catalog);
+        }
+        self.collation = collation;
     }
 }
 
@@ -174,7 +186,7 @@ impl Machine<'_> {
             types[at] = DataType::of(if is_packed { array_of(oid, &catalog) } else { oid });
         }
         let result = self.result_type(call, definition, &given, &mut types).await?;
-        Ok(Binding { overload, argument_types, parameter_types: types, result })
+        Ok(Binding { overload, argument_types, parameter_types: types, result, collation: None })
     }
 
     /// Also resolves the outputs among `parameters` that are polymorphic.

@@ -11,8 +11,9 @@ use shardwire_base::type_oid::{INT2, INT4, INT8, TEXT, UNKNOWN, VARCHAR};
 use shardwire_catalog::Catalog;
 use shardwire_sql::quote;
 
-/// A `DO` block returns nothing, so it leaves its result in a setting.
-pub const READ_RESULT: &str = "SELECT pg_catalog.current_setting('shardwire.value')";
+/// A `DO` block returns nothing, so it leaves its result in a setting. That may be a value which only a definer may see.
+pub const READ_RESULT: &str =
+    "SELECT pg_catalog.current_setting('shardwire.value'), pg_catalog.set_config('shardwire.value', '', true)";
 
 /// A `DO` statement that runs these steps, after which [`READ_RESULT`] gives the text that `result` computes.
 pub fn snippet(declarations: &str, steps: &str, result: &str) -> String {

@@ -37,6 +37,8 @@ pub struct Definition {
     pub is_volatile: bool,
     pub is_strict: bool,
     pub settings: Vec<(String, String)>,
+    /// The role that it was read by.
+    pub caller: String,
     /// The owner, if it is `SECURITY DEFINER`.
     pub definer: Option<String>,
     pub may_become_owner: bool,
@@ -77,6 +79,11 @@ impl Definition {
 
     pub fn outputs(&self) -> impl Iterator<Item = &Parameter> {
         self.parameters.iter().filter(|parameter| parameter.is_output)
+    }
+
+    /// One that is not volatile can write too, by calling one that is.
+    pub fn may_write(&self, catalog: &Catalog) -> bool {
+        catalog.function_by_oid(self.oid).is_some_and(|function| !function.reach.writes.is_empty())
     }
 
     pub fn program(&self) -> Result<&Program> {
@@ -123,6 +130,7 @@ impl Definition {
             is_volatile: row["volatility"] == "v",
             is_strict: row["is_strict"] == true,
             settings: settings.map(|(name, value)| (name.to_ascii_lowercase(), value.to_owned())).collect(),
+            caller: text(&row["caller"])?,
             definer: text(&row["definer"]),
             may_become_owner: row["may_become_owner"] == true,
             may_execute: row["may_execute"] == true,

@@ -6,7 +6,7 @@ SELECT json_build_object(
   'source', coalesce(pg_get_function_sqlbody(p.oid), shardwire.as_written(p.prosrc)), 'is_parsed', p.prosqlbody IS NOT NULL,
   'signature', replace(oidvectortypes(p.proargtypes), ', ', ','),
   'is_strict', p.proisstrict, 'returns_set', p.proretset, 'settings', p.proconfig,
-  'definer', CASE WHEN p.prosecdef THEN pg_get_userbyid(p.proowner) END,
+  'caller', CURRENT_USER, 'definer', CASE WHEN p.prosecdef THEN pg_get_userbyid(p.proowner) END,
   'may_become_owner', pg_has_role(session_user, p.proowner,
                                   CASE WHEN current_setting('server_version_num')::int4 < 160000 THEN 'MEMBER' ELSE 'SET' END),
   'may_execute', has_function_privilege(p.oid, 'EXECUTE') AND has_schema_privilege(n.oid, 'USAGE'),

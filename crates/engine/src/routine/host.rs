@@ -39,6 +39,8 @@ pub struct Routing {
     /// The statement calls a routine that no one shard can run.
     pub needs_steps: bool,
     pub may_write: bool,
+    /// It may read the setting `role`.
+    pub reads_role: bool,
 }
 
 /// How a statement's replies are taken.

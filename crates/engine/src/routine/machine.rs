@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use futures_util::future::BoxFuture;
@@ -18,9 +19,6 @@ use shardwire_base::{sqlstate, type_oid};
 use shardwire_catalog::{Catalog, Oid};
 use shardwire_cluster::connection::{Connection, Reply, Request};
 use shardwire_sql::STACK_BYTES;
-use shardwire_sql::command::Command;
-use shardwire_sql::lexer::OwnedStatement;
-use shardwire_txn::settings::ROLE;
 use shardwire_txn::transaction::Transaction;
 
 /// Leaves the rest of the stack to the parser and the planner.
@@ -37,8 +35,8 @@ pub struct RoutineState {
     cache: Cache,
     /// The lines of an error's context, outermost first.
     pub(super) context: Vec<String>,
-    /// Whether a function that is `SECURITY DEFINER` is running.
-    pub(super) has_definer: bool,
+    /// Set while a routine runs as another role than the client's, to the client's own setting `role`.
+    pub(super) outer_role: Option<String>,
     /// How many statements have run that may have written rows.
     pub(super) writes: u64,
     pub(super) unnamed_cursors: u64,
@@ -53,7 +51,17 @@ pub struct Machine<'h> {
     /// The rows of the `FOR` loops that are running.
     pub loops: Vec<OpenRows>,
     /// For each cursor that a routine has declared, the role that it had then.
-    cursor_roles: HashMap<String, Option<String>>,
+    pub cursor_roles: HashMap<String, Option<String>>,
+    /// No other machine is running for the client.
+    is_outermost: bool,
+}
+
+impl Drop for Machine<'_> {
+    fn drop(&mut self) {
+        if self.is_outermost {
+            self.txn().clock().statement.nested_since = None;
+        }
+    }
 }
 
 impl RoutineState {
@@ -61,8 +69,11 @@ impl RoutineState {
         !self.context.is_empty()
     }
 
-    pub(super) fn start_statement(&mut self) {
-        self.cache.definitions = Default::default();
+    /// Rights may have changed since the client's last statement.
+    pub fn start_statement(&mut self) {
+        if !self.is_running() {
+            self.cache.definitions = Default::default();
+        }
     }
 }
 
@@ -83,7 +94,10 @@ pub async fn measuring_stack<T>(work: impl Future<Output = T>) -> T {
 
 impl<'h> Machine<'h> {
     pub fn new(host: &'h mut dyn Host, may_commit: bool) -> Self {
-        Self { host, may_commit, subtransactions: 0, loops: Vec::new(), cursor_roles: HashMap::default() }
+        let since = &mut host.txn().clock().statement.nested_since;
+        let is_outermost = since.is_none();
+        since.get_or_insert_with(Instant::now);
+        Self { host, may_commit, subtransactions: 0, loops: Vec::new(), cursor_roles: HashMap::default(), is_outermost }
     }
 
     pub fn txn(&mut self) -> &mut Transaction {
@@ -149,30 +163,15 @@ impl<'h> Machine<'h> {
     pub async fn open(&mut self, query: &BoundSql, reading: Reading<'_>) -> Result<Batch> {
         let query = query.trimmed()?;
         check_text_is_exact(&query.arguments.types, self.txn())?;
-        self.check_cursor_role(&query.sql)?;
+        let query = Box::pin(self.for_present_role(query)).await?;
         let roles = self.txn().roles();
         let batch = self.host.open(&query, reading).await?;
-        if self.host.state().has_definer && self.txn().roles() != roles {
+        self.txn().check_caller_snapshot()?;
+        if self.host.state().outer_role.is_some() && self.txn().roles() != roles {
             let message = "cannot set parameter \"role\" within security-definer function";
             return Err(super::postgres_error(sqlstate::INSUFFICIENT_PRIVILEGE, message));
         }
         Ok(batch)
-    }
-
-    /// A cursor over several shards reads ahead, so its owner would later get rows that were read as the definer.
-    fn check_cursor_role(&mut self, sql: &str) -> Result<()> {
-        let role = self.txn().settings().get(ROLE).map(str::to_owned);
-        match Command::parse(&OwnedStatement::new(sql)?.statement()) {
-            Some(Command::Declare(declare)) => drop(self.cursor_roles.insert(declare.name, role)),
-            Some(Command::Fetch { cursor, .. })
-                if self.host.state().has_definer && self.cursor_roles.get(&cursor) != Some(&role) =>
-            {
-                let message = format!("a SECURITY DEFINER routine would read cursor \"{cursor}\" of another role");
-                return Err(Error::refused(message, "Open the cursor in the routine."));
-            }
-            _ => {}
-        }
-        Ok(())
     }
 
     pub fn table_of(&mut self, batch: &Batch) -> Result<Table> {
@@ -278,7 +277,7 @@ impl<'h> Machine<'h> {
 }
 
 /// Refuses the settings under which a value that Postgres has printed would read back as another.
-fn check_text_is_exact(types: &[Oid], txn: &Transaction) -> Result<()> {
+pub fn check_text_is_exact(types: &[Oid], txn: &Transaction) -> Result<()> {
     let has_any = |oids: &[Oid]| types.iter().any(|oid| oids.contains(oid));
     let setting = |name| txn.settings().given_or_reported(name).map(str::to_ascii_lowercase);
     let floats = [type_oid::FLOAT4, type_oid::FLOAT8, type_oid::FLOAT4_ARRAY, type_oid::FLOAT8_ARRAY];

@@ -23,10 +23,13 @@ pub use self::bound_sql::{Arguments, BoundSql};
 pub use self::host::{Batch, Host, Reading, Routing};
 use self::machine::Machine;
 pub use self::machine::RoutineState;
+pub use self::sql_function::changes_rows;
 pub use self::trigger::TriggerCall;
 pub use self::value::{DataType, Field, Table, record_fields, record_literal};
 use crate::row_store::RowStore;
+pub use crate::shard_rows::ShardRows;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::sqlstate;
 use shardwire_base::wire::{Format, backend};
 use shardwire_txn::block::BlockState;
 
@@ -39,7 +42,6 @@ pub async fn run_client_statement(
     is_alone: bool,
 ) -> Result<(RowStore, String)> {
     let may_commit = host.txn().block() == BlockState::None;
-    host.state().start_statement();
     let mut machine = Machine::new(host, may_commit);
     let run = async {
         if is_alone {
@@ -56,7 +58,19 @@ pub async fn run_client_statement(
 /// Runs a statement of the router's own as if the client had sent it, and returns its rows.
 pub async fn run_nested(host: &mut dyn Host, query: &BoundSql) -> Result<Table> {
     host.txn().begin_implicit();
-    machine::measuring_stack(Machine::new(host, false).run(query, 0)).await
+    let table = machine::measuring_stack(Machine::new(host, false).run(query, 0)).await?;
+    // Unlike the rows of a client's query, these are read again.
+    let types: Vec<_> = table.columns.iter().map(|column| column.data_type.oid).collect();
+    machine::check_text_is_exact(&types, host.txn()).map(|()| table)
+}
+
+/// Whether the query of a cursor must wait for the first `FETCH`, as its volatile calls would in Postgres.
+pub async fn waits_for_fetch(host: &mut dyn Host, query: &BoundSql, is_held: bool) -> Result<bool> {
+    match Machine::new(host, false).volatile_calls(query).await? {
+        None => Ok(false),
+        Some(calls) if calls.are_for_first_row && !calls.reads_tables && !is_held => Ok(true),
+        Some(calls) => Err(calls.refusal("a cursor")),
+    }
 }
 
 /// Runs a trigger's function, and returns the row that it returns.
@@ -102,5 +116,8 @@ fn postgres_error(code: &str, message: impl Into<String>) -> Error {
 fn may_be_caught(error: &Error) -> bool {
     let is_routers_own =
         ["0A", "08", "40001", "53", "54", "57P", "58", "XX"].iter().any(|it| error.code().starts_with(it));
-    !error.is_fatal() && (error.is_from_postgres() || !is_routers_own)
+    // A cancel that was meant for an earlier statement may have ended the portal that lends a snapshot.
+    let lost_portal =
+        error.code() == sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE && error.message().contains("\"shardwire.");
+    !error.is_fatal() && !lost_portal && (error.is_from_postgres() || !is_routers_own)
 }

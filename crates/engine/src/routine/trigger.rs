@@ -1,11 +1,13 @@
 //! Runs a trigger's function with `NEW`, `OLD`, the `TG_` variables and its transition tables.
 
+use super::definition::Definition;
 use super::machine::Machine;
 use super::value::{DataType, Value, array_literal};
 use super::variables::{TransitionTable, Variables};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::{sqlstate, type_oid};
 use shardwire_catalog::Oid;
+use shardwire_sql::quote;
 
 const NAME: Oid = 19;
 
@@ -23,7 +25,7 @@ pub struct TriggerCall {
     pub new: Option<String>,
     pub old: Option<String>,
     pub transition_tables: Vec<(String, Vec<String>)>,
-    /// The role to run as, if not the client's present one.
+    /// The role that noted the firing on a shard. Without one, it is the client's present role.
     pub role: Option<String>,
 }
 
@@ -40,6 +42,7 @@ impl Machine<'_> {
             let message = format!("trigger \"{}\" on {table} needs several shards, but is not in PL/pgSQL", call.name);
             return Err(Error::refused(message, "Write its function in PL/pgSQL."));
         }
+        let role = self.role_for(call, definition).await?;
         let data_type = self.with_fields(DataType::of(row_type)).await?;
         let mut variables = Variables::new(&definition.name);
         for (name, row) in [("new", &call.new), ("old", &call.old)] {
@@ -65,6 +68,29 @@ impl Machine<'_> {
         let transition =
             |(name, rows): &(String, Vec<String>)| TransitionTable { name: name.clone(), row_type, rows: rows.clone() };
         variables.transition_tables = call.transition_tables.iter().map(transition).collect();
-        Ok(self.enter(definition, call.role.as_deref(), variables, &data_type).await?.value().text)
+        Ok(self.enter(definition, role, variables, &data_type).await?.value().text)
+    }
+
+    /// The role to change to, unless the function does so itself. Any role can note any firing, so the function must
+    /// get no more rights than that role has.
+    async fn role_for<'c>(&mut self, call: &'c TriggerCall, definition: &Definition) -> Result<Option<&'c str>> {
+        let expected = definition.definer.as_ref().unwrap_or(&definition.caller);
+        let Some(role) = call.role.as_deref().filter(|role| role != expected) else { return Ok(None) };
+        if definition.definer.is_some() {
+            let message = format!("a firing of trigger \"{}\" was not noted by its function", call.name);
+            return Err(Error::new(sqlstate::INSUFFICIENT_PRIVILEGE, message));
+        }
+        let right = if self.txn().settings().server_version() < Some(16) { "MEMBER" } else { "SET" };
+        let question = format!("SELECT pg_catalog.pg_has_role(SESSION_USER, {}, '{right}')", quote::literal(role));
+        if self.ask_value(None, &question).await? == "t" {
+            return Ok(Some(role));
+        }
+        Err(Error::refused(
+            format!(
+                "trigger \"{}\" fired as role \"{role}\" and needs other shards, but this login cannot SET ROLE to it",
+                call.name
+            ),
+            "Grant that role to the shard login, or change the rows of the trigger's table yourself and not by a cascade.",
+        ))
     }
 }

@@ -64,9 +64,18 @@ impl DataType {
         self.is_anonymous() || matches!(kind, Some(TypeKind::Composite { .. }))
     }
 
+    /// Does nothing to a type that has no collation.
+    pub fn collate(&mut self, collation: Option<&String>, catalog: &Catalog) {
+        self.collation = collation.filter(|_| is_collatable(self.oid, catalog)).cloned();
+    }
+
     pub fn field_list(&self) -> &[Field] {
         self.fields.as_deref().unwrap_or_default()
     }
+}
+
+pub fn is_collatable(oid: Oid, catalog: &Catalog) -> bool {
+    catalog.type_by_oid(oid).is_some_and(|found| found.collation.is_some())
 }
 
 impl Field {

@@ -15,6 +15,8 @@ pub struct Variables {
     /// Outermost first.
     pub scopes: Vec<Scope>,
     pub conflict: VariableConflict,
+    /// That of the call's arguments, which a variable has unless it names another.
+    pub collation: Option<String>,
     pub transition_tables: Vec<TransitionTable>,
 }
 

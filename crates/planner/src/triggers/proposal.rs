@@ -3,7 +3,7 @@
 //!
 //! Values are cast to their columns' types without any length or domain. Postgres checks those when it reads the row.
 
-use super::{Target, of_change, resolve};
+use super::{Target, named_relations, of_change, resolve};
 use crate::Context;
 use shardwire_catalog::phrases::Phrases;
 use shardwire_catalog::{Catalog, Generated, Relation, RelationKind, TableColumn, Timing, WriteCommand};
@@ -108,6 +108,11 @@ impl<'a> Proposal<'a> {
         quote::name(target.alias.as_ref().and_then(|alias| alias.name.as_ref()).unwrap_or(&target.name.name))
     }
 
+    /// Without an alias, the statement may also name its target with the schema.
+    fn alias_clause(&self) -> String {
+        self.change.target.alias.as_ref().map(|_| format!("AS {}", self.alias())).unwrap_or_default()
+    }
+
     fn values(&self) -> Option<&[Vec<Expr>]> {
         let Action::Insert { source: Some(source), .. } = &self.change.action else { return None };
         let Query { body: Body::Values(rows), with: None, order, limit, .. } = source else { return None };
@@ -166,8 +171,9 @@ impl<'a> Proposal<'a> {
             WriteCommand::Update => format!("FOR NO KEY UPDATE OF {alias}"),
             _ => format!("FOR UPDATE OF {alias}"),
         };
-        let (name, comma) = (self.statement.slice(self.change.target.name_span.range()), if joins { "," } else { "" });
-        format!("{} SELECT {} FROM {name} AS {alias}{comma} {rest} {lock}", self.with, items.join(", "))
+        // Unlike the target of a write, a name without its schema here could be that of a `WITH` query.
+        let (name, comma) = (format!("{} {}", table.sql(), self.alias_clause()), if joins { "," } else { "" });
+        format!("{} SELECT {} FROM {name}{comma} {rest} {lock}", self.with, items.join(", "))
     }
 
     /// Each value that an update sets, with the position of its column.
@@ -203,6 +209,18 @@ impl<'a> Proposal<'a> {
         ProposedRow { old: Some(values), new: (self.target.command == WriteCommand::Update).then_some(new), identity }
     }
 
+    /// The relations that the write itself still reads once the triggers have run. `may_skip` says that they may not
+    /// fire for every row, whose new values the write then computes too.
+    pub fn read_afterwards(&self, may_skip: bool, context: &Context<'a>) -> Vec<&'a Relation> {
+        let first = match self.change.action {
+            Action::Insert { .. } => self.change.clauses.source.end,
+            Action::Update { .. } if may_skip => self.change.target.span.end,
+            _ => self.change.clauses.returning,
+        };
+        let tokens = self.statement.tokens.get(first..).unwrap_or_default();
+        named_relations(&Statement { tokens, ..self.statement }, context)
+    }
+
     /// Whether the query may return a row of the table more than once, which the write would change only once.
     pub fn may_repeat_rows(&self) -> bool {
         self.statement.is_any(self.rest_start(), "from using") && !self.is_instead()
@@ -222,9 +240,9 @@ impl<'a> Proposal<'a> {
             rows => format!("VALUES {}", rows.join(", ")),
         };
         format!(
-            "{} AS {} ({}) OVERRIDING SYSTEM VALUE {source} {}",
+            "{} {} ({}) OVERRIDING SYSTEM VALUE {source} {}",
             statement.slice(0..self.change.target.name_span.end),
-            self.alias(),
+            self.alias_clause(),
             list(&|at| quote::name(&columns[at].name)),
             statement.slice(self.change.clauses.source.end..statement.tokens.len())
         )

@@ -12,6 +12,7 @@ use crate::session_effects::SessionEffects;
 use crate::socket::{FULL_BYTES, Socket};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
+use shardwire_base::placement::ShardId;
 use shardwire_base::wire::{Column, backend};
 use shardwire_engine::look_up::Located;
 use shardwire_engine::plan_cache::DescribedPlan;
@@ -138,6 +139,12 @@ impl PlanRun {
         let end = Box::new(Rows::Made(Default::default(), tag));
         self.state =
             if self.columns().is_some() { RunState::Stored(Box::new(rows), Some(end)) } else { RunState::Open(end) };
+    }
+
+    /// The shard of each row of an `INSERT` that has ended, in order, if that is known.
+    pub fn take_dealt(&mut self) -> Vec<ShardId> {
+        let RunState::Open(rows) = &mut self.state else { return Vec::new() };
+        if let Rows::Written(written) = &mut **rows { written.take_dealt() } else { Vec::new() }
     }
 
     pub(super) fn is_read(&self) -> bool {

@@ -40,50 +40,54 @@ impl Session {
         let prepared = Prepared::new(source, types.to_vec(), Naming::Unnamed);
         let query = prepared.statement();
         let route = self.route(&query, types).await?;
-        let state =
-            match self.dispatch(&route, &Arguments { statement: &query, parameters, types }, Timing::Later).await? {
-                Dispatch::Distribute => {
-                    // Postgres rejects what a cursor cannot be, such as a write.
-                    self.txn.describe(statement.sql(), types).await?;
-                    // Drivers that ask for binary here ask for it in FETCH too.
-                    let binary = declare.binary || bound.is_some_and(|bound| bound.formats.contains(&Format::Binary));
-                    let formats = Formats::from_iter(binary.then_some(Format::Binary));
-                    let bound = BoundStatement { prepared, parameters: parameters.to_vec(), formats };
-                    let mut run = self.plan_cursor(bound, route).await?;
-                    run.start_cursor(declare, &mut self.run_context()).await?;
-                    PortalState::Distributed(run)
-                }
-                Dispatch::Relay(shard, _) => {
-                    let arguments = Arguments { statement: &query, parameters, types };
-                    SessionEffects::check_cursor(&route, self.txn.catalog())?;
-                    let (sql, parameters) = match self.rewrite(&route, &arguments, Running::Relayed(shard)).await? {
-                        Some(it) => {
-                            let head = statement.slice(0..declare.query.start);
-                            (format!("{head} {}", it.source.statement().text), it.parameters)
-                        }
-                        // `pg_cursors` shows the semicolon too.
-                        None if statement.text.strip_suffix(';') == Some(statement.sql()) => {
-                            (statement.text.to_owned(), parameters.to_vec())
-                        }
-                        None => (statement.sql().to_owned(), parameters.to_vec()),
-                    };
-                    let participant = self.txn.participant(shard)?;
-                    participant.expect(&route.effects);
-                    if declare.hold {
-                        participant.expect_held_cursor();
-                        participant.unpreparable = true;
+        // In a routine that reads with its caller's snapshot, it takes a plan to borrow that.
+        let dispatch = match self.txn.caller_snapshot() {
+            Some(_) => Dispatch::Distribute,
+            None => self.dispatch(&route, &Arguments { statement: &query, parameters, types }, Timing::Later).await?,
+        };
+        let state = match dispatch {
+            Dispatch::Distribute => {
+                // Postgres rejects what a cursor cannot be, such as a write.
+                self.txn.describe(statement.sql(), types).await?;
+                // Drivers that ask for binary here ask for it in FETCH too.
+                let binary = declare.binary || bound.is_some_and(|bound| bound.formats.contains(&Format::Binary));
+                let formats = Formats::from_iter(binary.then_some(Format::Binary));
+                let bound = BoundStatement { prepared, parameters: parameters.to_vec(), formats };
+                let mut run = self.plan_cursor(bound, route, declare.hold).await?;
+                run.start_cursor(declare, &mut self.run_context()).await?;
+                PortalState::Distributed(run)
+            }
+            Dispatch::Relay(shard, _) => {
+                let arguments = Arguments { statement: &query, parameters, types };
+                SessionEffects::check_cursor(&route, self.txn.catalog())?;
+                let (sql, parameters) = match self.rewrite(&route, &arguments, Running::Relayed(shard)).await? {
+                    Some(it) => {
+                        let head = statement.slice(0..declare.query.start);
+                        (format!("{head} {}", it.source.statement().text), it.parameters)
                     }
-                    participant.send(&Request { sql: &sql, types, parameters: &parameters, result_formats: &[] });
-                    self.socket.unless_gone(participant.settle()).await?;
-                    PortalState::Relayed(Relayed {
-                        shard,
-                        formats: Formats::from_elem(Format::Binary, 1),
-                        session_effects: None,
-                        incidental: false,
-                        chosen_by: None,
-                    })
+                    // `pg_cursors` shows the semicolon too.
+                    None if statement.text.strip_suffix(';') == Some(statement.sql()) => {
+                        (statement.text.to_owned(), parameters.to_vec())
+                    }
+                    None => (statement.sql().to_owned(), parameters.to_vec()),
+                };
+                let participant = self.txn.participant(shard)?;
+                participant.expect(&route.effects);
+                if declare.hold {
+                    participant.expect_held_cursor();
+                    participant.unpreparable = true;
                 }
-            };
+                participant.send(&Request { sql: &sql, types, parameters: &parameters, result_formats: &[] });
+                self.socket.unless_gone(participant.settle()).await?;
+                PortalState::Relayed(Relayed {
+                    shard,
+                    formats: Formats::from_elem(Format::Binary, 1),
+                    session_effects: None,
+                    incidental: false,
+                    chosen_by: None,
+                })
+            }
+        };
         let life = if declare.hold { PortalLife::HeldOnCommit } else { PortalLife::Transaction };
         self.add_portal(declare.name.as_bytes(), life, state);
         self.portals.note_declared(declare, statement.text);
@@ -91,10 +95,10 @@ impl Session {
     }
 
     /// Adds the hidden columns that `WHERE CURRENT OF` needs, if the role may read them and the query can have them.
-    async fn plan_cursor(&mut self, bound: BoundStatement, route: Arc<Route>) -> Result<Box<PlanRun>> {
+    async fn plan_cursor(&mut self, bound: BoundStatement, route: Arc<Route>, is_held: bool) -> Result<Box<PlanRun>> {
         if self.steps_through(&route) {
             let mut run = self.plan_run(bound, route).await?;
-            return Box::pin(self.run_routines(&mut run, false)).await.map(|()| run);
+            return Box::pin(self.declare_routines(&mut run, is_held)).await.map(|()| run);
         }
         let types = bound.prepared.types();
         let (mut updatable, sql) =
@@ -164,9 +168,7 @@ impl Session {
         let name = cursor.as_bytes();
         let mut portal = self.portals.take(name).ok_or_else(|| portal::missing("cursor", name))?;
         let moved = match &mut portal.state {
-            PortalState::Distributed(run) => {
-                run.move_cursor(direction, send.then_some(formats), &mut self.run_context()).await
-            }
+            PortalState::Distributed(run) => self.move_cursor(run, direction, send.then_some(formats)).await,
             _ => Err(portal::missing("cursor", name)),
         };
         // A committed cursor `WITH HOLD` has stored its rows, so it stays usable after the router's own refusals.
@@ -177,6 +179,19 @@ impl Session {
         }
         self.portals.put(name, portal);
         Ok(format!("{} {}", if send { "FETCH" } else { "MOVE" }, moved?))
+    }
+
+    async fn move_cursor(
+        &mut self,
+        run: &mut PlanRun,
+        direction: Direction,
+        formats: Option<&[Format]>,
+    ) -> Result<i64> {
+        if run.awaits_routines() {
+            formats.into_iter().for_each(|formats| run.bound.formats = formats.into());
+            Box::pin(self.run_routines(run, false)).await?;
+        }
+        run.move_cursor(direction, formats, &mut self.run_context()).await
     }
 
     pub(super) async fn close_cursors(&mut self, cursor: Option<&str>) -> Result<&'static str> {

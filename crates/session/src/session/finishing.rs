@@ -70,26 +70,13 @@ impl Session {
     pub(super) async fn commit(&mut self) -> Result<()> {
         self.batch.relaying = None;
         self.stop_statement_timer().await;
-        if self.has_deferred_triggers()
-            && let Err(error) = Box::pin(self.fire_deferred(true)).await
-        {
-            let error = self.txn.explain(error);
-            return Box::pin(self.roll_back()).await.and(Err(error));
-        }
-        if keys::has_deferred(&self.txn)
-            && let Err(error) = Box::pin(keys::check_deferred(None, &mut self.txn)).await
+        if (self.has_deferred_triggers() || keys::has_deferred(&self.txn) || self.portals.has_work_before_commit())
+            && let Err(error) = Box::pin(self.do_deferred_work()).await
         {
             let error = self.txn.explain(error);
             return Box::pin(self.roll_back()).await.and(Err(error));
         }
         self.meter.committing(self.txn.participants());
-        if self.portals.has_work_before_commit() {
-            let mut cx = RunContext::new(&mut self.txn, &mut self.socket);
-            if let Err(error) = Box::pin(self.portals.finish_runs(&mut cx)).await {
-                let error = self.txn.explain(error);
-                return Box::pin(self.roll_back()).await.and(Err(error));
-            }
-        }
         let committed = if self.listener.is_active() || !self.txn.deferred().is_empty() {
             Box::pin(self.listener.commit(&mut self.txn, &self.service.listeners)).await
         } else {
@@ -100,6 +87,20 @@ impl Session {
             Box::pin(self.listener.listen(channels, &self.service.listeners)).await?;
         }
         committed.map(|notices| self.socket.pass(notices))
+    }
+
+    /// What must succeed before the shards commit.
+    async fn do_deferred_work(&mut self) -> Result<()> {
+        if self.has_deferred_triggers() {
+            self.fire_deferred(true).await?;
+        }
+        if keys::has_deferred(&self.txn) {
+            keys::check_deferred(None, &mut self.txn).await?;
+        }
+        if self.portals.has_work_before_commit() {
+            self.portals.finish_runs(&mut RunContext::new(&mut self.txn, &mut self.socket)).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn roll_back(&mut self) -> Result<()> {

@@ -72,8 +72,8 @@ pub struct Session {
     hints: Hints,
     listener: Listener,
     routines: routines::Routines,
-    /// The settings as last reported to the client in `ParameterStatus` messages.
     applying_policies: Option<policies::ApplyingPolicies>,
+    /// The settings as last reported to the client in `ParameterStatus` messages.
     reported_settings: Arc<Settings>,
     idle_timer: Timer,
     meter: Meter,

@@ -87,7 +87,9 @@ impl Session {
         }
         let (needs, shard) = (route.needs, running.shard());
         let is_off_clock = shard.is_none() || self.txn.clock().shard().is_some_and(|own| Some(own) != shard);
-        let is_off_clock = is_off_clock && !route.only_settings;
+        // To its shard, a routine's statement would have a `statement_timestamp()` of its own.
+        let is_nested = needs.clock && self.txn.clock().statement.nested_since.is_some();
+        let is_off_clock = (is_off_clock || is_nested) && !route.only_settings;
         let words = if is_off_clock && needs.evaluates {
             clock::words::find(arguments.statement, arguments.parameters)
         } else {

@@ -7,19 +7,25 @@ use std::time::Instant;
 use futures_util::future::BoxFuture;
 
 use super::Session;
-use crate::portal::{BoundStatement, PlanRun};
+use super::dispatch::{Dispatch, Timing};
+use super::rewriting::Running;
+use crate::portal::{BoundStatement, PlanRun, PortalLife, PortalState, Relayed, RunContext};
 use crate::prepared::{Naming, Prepared};
+use crate::session_effects::SessionEffects;
 use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::wire::{Format, HEADER_BYTES, Parameter, Reader, backend, utf8};
-use shardwire_cluster::connection::ReplyAction;
+use shardwire_cluster::connection::{ReplyAction, Request};
 use shardwire_engine::budget::Budget;
 use shardwire_engine::copy::CopyStream;
 use shardwire_engine::plan_cache::DescribedPlan;
-use shardwire_engine::routine::{self, Batch, BoundSql, Host, Reading, RoutineState, Routing, Table, TriggerCall};
+use shardwire_engine::routine::{
+    self, Batch, BoundSql, Host, Reading, RoutineState, Routing, ShardRows, Table, TriggerCall,
+};
 use shardwire_planner::{Arguments, Destination, Node, Plan, Route};
 use shardwire_sql::command::Command;
 use shardwire_sql::lexer::OwnedStatement;
+use shardwire_txn::settings::ROLE;
 use shardwire_txn::transaction::Transaction;
 
 #[derive(Default)]
@@ -57,9 +63,30 @@ impl Session {
 
     /// Runs the statement to its end, and leaves its rows in the portal.
     pub(super) async fn run_routines(&mut self, run: &mut PlanRun, is_alone: bool) -> Result<()> {
-        let query = run.with_arguments(|_, it| BoundSql::new(it.statement.sql(), it.types, it.parameters.to_vec()));
-        let (rows, tag) = routine::run_client_statement(self, &query, &run.bound.formats, is_alone).await?;
+        self.start_nesting().await?;
+        let (rows, tag) = routine::run_client_statement(self, &query_of(run), &run.bound.formats, is_alone).await?;
         run.supply(rows, tag);
+        Ok(())
+    }
+
+    /// Runs a cursor's query now, unless that is for its first `FETCH` to do.
+    pub(super) async fn declare_routines(&mut self, run: &mut PlanRun, is_held: bool) -> Result<()> {
+        self.start_nesting().await?;
+        // Outside a block, Postgres too computes all rows at once.
+        if self.txn.in_block() && routine::waits_for_fetch(self, &query_of(run), is_held).await? {
+            return Ok(());
+        }
+        self.run_routines(run, false).await
+    }
+
+    /// Comes before the router runs any code for a statement.
+    pub(super) async fn start_nesting(&mut self) -> Result<()> {
+        self.routines.state.start_statement();
+        // A portal that the client has bound would otherwise start with a routine's first statement, and with its role.
+        if self.portals.has_pending() {
+            self.drain().await?;
+            self.portals.start_pending(&mut RunContext::new(&mut self.txn, &mut self.socket)).await?;
+        }
         Ok(())
     }
 
@@ -95,7 +122,7 @@ impl Session {
         reading: Reading<'_>,
     ) -> Result<Batch> {
         self.socket.begin_capture(reading.notices.is_some(), Budget::new(&self.txn));
-        let outcome = self.execute_captured(name.as_bytes(), bound, reading.max_rows).await;
+        let outcome = self.execute_captured(name, bound, reading.max_rows).await;
         (self.batch.relaying, self.routines.is_reduced) = (None, false);
         self.socket.pass(self.txn.take_notices());
         let (frames, notices, sorted) = self.socket.end_capture();
@@ -119,21 +146,68 @@ impl Session {
 
     async fn execute_captured(
         &mut self,
-        name: &[u8],
+        name: &str,
         bound: Option<BoundStatement>,
         max_rows: u32,
     ) -> Result<Option<String>> {
         if let Some(bound) = bound {
-            self.free_portal_name(name).await?;
+            self.free_portal_name(name.as_bytes()).await?;
             // The query of a `DECLARE` has not been looked at.
             (self.hints.commented, self.routines.is_reduced) = (None, bound.prepared.command.is_none());
-            Box::pin(self.open_portal(name, bound, ReplyAction::Swallow)).await?;
+            match self.txn.caller_snapshot().filter(|_| can_borrow_snapshot(&bound)).map(str::to_owned) {
+                Some(lender) => Box::pin(self.open_with_snapshot(&lender, name, bound)).await?,
+                None => Box::pin(self.open_portal(name.as_bytes(), bound, ReplyAction::Swallow)).await?,
+            }
             self.routines.is_reduced = false;
-            self.describe_portal(name, ReplyAction::Keep).await?;
+            self.describe_portal(name.as_bytes(), ReplyAction::Keep).await?;
         }
-        let tag = Box::pin(self.run_portal(name, max_rows)).await?;
+        let tag = Box::pin(self.run_portal(name.as_bytes(), max_rows)).await?;
         self.drain().await.map(|()| tag)
     }
+
+    /// Opens a portal with the snapshot of the portals named `lender`. A plan finds those by itself.
+    async fn open_with_snapshot(&mut self, lender: &str, name: &str, mut bound: BoundStatement) -> Result<()> {
+        self.enter().await?;
+        let prepared = Arc::clone(&bound.prepared);
+        let (statement, types) = (prepared.statement(), prepared.types());
+        let route = self.route(&statement, types).await?;
+        if route.only_settings {
+            return self.open_portal(name.as_bytes(), bound, ReplyAction::Swallow).await;
+        }
+        let arguments = Arguments { statement: &statement, parameters: &bound.parameters, types };
+        // Only a plan can keep a data change to the rows of an earlier snapshot.
+        let dispatch = match routine::changes_rows(&statement) {
+            true => Dispatch::Distribute,
+            false => self.dispatch(&route, &arguments, Timing::Later).await?,
+        };
+        let state = match dispatch {
+            Dispatch::Distribute => PortalState::Distributed(self.plan_run(bound, route).await?),
+            Dispatch::Relay(shard, _) => {
+                let session_effects = SessionEffects::of(&route, &arguments);
+                if let Some(rewritten) = self.rewrite(&route, &arguments, Running::Relayed(shard)).await? {
+                    bound.replace(rewritten.source, rewritten.parameters);
+                }
+                let query = bound.prepared.statement();
+                let request = Request { types, parameters: &bound.parameters, ..Request::new(query.text) };
+                ShardRows::borrow_snapshot(lender, name, None, &query, &request, self.txn.connection(shard)?);
+                let formats = Default::default();
+                PortalState::Relayed(Relayed { shard, formats, session_effects, incidental: false, chosen_by: None })
+            }
+        };
+        self.add_portal(name.as_bytes(), PortalLife::Transaction, state);
+        Ok(())
+    }
+}
+
+fn query_of(run: &PlanRun) -> BoundSql {
+    run.with_arguments(|_, it| BoundSql::new(it.statement.sql(), it.types, it.parameters.to_vec()))
+}
+
+/// An `INSERT` reads what it needs in queries of its own, and Postgres lets none that locks rows borrow a snapshot.
+fn can_borrow_snapshot(bound: &BoundStatement) -> bool {
+    let statement = bound.prepared.statement();
+    let is_apt = statement.is_any(0, "select with values table update delete merge") || statement.is_symbol(0, "(");
+    is_apt && !statement.locks_rows() && bound.formats.is_empty()
 }
 
 impl Host for Session {
@@ -161,6 +235,7 @@ impl Host for Session {
             Ok(Routing {
                 needs_steps: route.calls_routines && is_distributed(),
                 may_write: route.access == Access::Write,
+                reads_role: route.effects.settings_read.iter().any(|name| name == ROLE),
             })
         })
     }

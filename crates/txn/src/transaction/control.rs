@@ -92,24 +92,44 @@ impl Transaction {
     pub async fn roll_back_to(&mut self, name: &str) -> Result<u64> {
         self.require_block("ROLLBACK TO SAVEPOINT")?;
         self.block.find_savepoint(name)?;
-        self.participants.broadcast(&format!("ROLLBACK TO {}", quote::name(name))).await?;
-        // Settings that were replayed since the savepoint are undone too.
-        self.participants
-            .iter_mut()
-            .filter(|participant| participant.settings.is_none())
-            .for_each(Participant::forget_settings);
+        self.roll_back_shards(&format!("ROLLBACK TO {}", quote::name(name))).await?;
         let (serial, saved) = self.block.roll_back_to(name)?;
         self.client.restore(saved);
         Ok(serial)
     }
 
-    /// Sets a savepoint of the router's own, on the shards that join later too, for a statement that may have to run
-    /// again. One of the three functions below must follow.
-    pub fn begin_attempt(&mut self) {
+    /// Sends a rollback to a savepoint, which also undoes the settings that were replayed since.
+    async fn roll_back_shards(&mut self, sql: &str) -> Result<()> {
+        self.participants.broadcast(sql).await?;
+        self.participants.iter_mut().filter(|it| it.settings.is_none()).for_each(Participant::forget_settings);
+        Ok(())
+    }
+
+    /// Sets a savepoint of the router's own, on the shards that join later too.
+    pub(super) fn set_own_savepoint(&mut self, name: &str) {
         self.begin_implicit();
-        let name = format!("{ATTEMPT}{}", self.attempts() + 1);
         self.participants.iter_mut().for_each(|participant| participant.run(&format!("SAVEPOINT {name}")));
-        self.block.add_savepoint(&name, self.client.save());
+        self.block.add_savepoint(name, self.client.save());
+    }
+
+    /// Rolls back to such a savepoint and ends it, once `stop` has left the shards idle. Returns its serial.
+    pub(super) async fn undo_own_savepoint(
+        &mut self,
+        name: &str,
+        stop: impl AsyncFnOnce(&mut Self) -> Result<()>,
+    ) -> Result<u64> {
+        let state = self.block.state;
+        let (serial, saved) = self.block.roll_back_to(name)?;
+        self.block.state = state;
+        self.client.restore(saved);
+        self.block.release_savepoint(name)?;
+        stop(self).await?;
+        self.roll_back_shards(&format!("ROLLBACK TO {name}; RELEASE {name}")).await.map(|()| serial)
+    }
+
+    /// Begins a statement that may have to run again. One of the three functions below must follow.
+    pub fn begin_attempt(&mut self) {
+        self.set_own_savepoint(&format!("{ATTEMPT}{}", self.attempts() + 1));
     }
 
     pub fn keep_attempt(&mut self) -> Result<()> {
@@ -124,14 +144,8 @@ impl Transaction {
     }
 
     pub async fn undo_attempt(&mut self) -> Result<()> {
-        let (state, name) = (self.block.state, self.attempt_name());
-        let (_, saved) = self.block.roll_back_to(&name)?;
-        self.block.state = state;
-        self.client.restore(saved);
-        self.forget_attempt()?;
-        self.participants.settle().await?;
-        self.take_notices().for_each(drop);
-        self.participants.broadcast(&format!("ROLLBACK TO {name}; RELEASE {name}")).await
+        let stop = async |txn: &mut Self| txn.participants.settle().await.map(|()| txn.take_notices().for_each(drop));
+        self.undo_own_savepoint(&self.attempt_name(), stop).await.map(drop)
     }
 
     /// Ends a savepoint that the router has set on a shard. Inside an attempt it stays, and ends with that.

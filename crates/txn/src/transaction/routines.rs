@@ -1,4 +1,4 @@
-//! What a routine that the router steps through does to its transaction: subtransactions, and settings of its own.
+//! What a routine that the router steps through does to its transaction: subtransactions, snapshots and settings.
 
 use std::sync::Arc;
 
@@ -6,14 +6,23 @@ use futures_util::future::join_all;
 
 use super::Transaction;
 use super::control::Modes;
+use super::snapshots::{Upcoming, missing_snapshot};
 use crate::block::BlockState;
 use crate::participant::Participant;
-use crate::settings::{self, AUTHORIZATION, ROLE, SettingScope, Settings};
+use crate::settings::{AUTHORIZATION, ROLE, SettingScope, Settings};
 use shardwire_base::error::Result;
 use shardwire_base::placement::ShardSet;
+use shardwire_base::wire::frontend::Subject;
+use shardwire_cluster::connection::{Connection, ReplyAction, Request};
 
 /// Subtransactions nest strictly, so the latest of this name is always the one that ends.
 const SUBTRANSACTION: &str = "shardwire_block";
+
+/// Each of its rows opens a cursor with the snapshot that it was bound with.
+const LENDER: &str = "SELECT shardwire.lend_snapshot(pg_catalog.generate_series(1, 2000000000))";
+
+/// The caller's snapshot that was in force before a statement or a routine began.
+pub struct OuterSnapshot(Option<(String, ShardSet)>);
 
 /// What a routine's `SET` clauses have replaced.
 pub struct OuterSettings {
@@ -26,9 +35,7 @@ pub struct OuterSettings {
 impl Transaction {
     /// One of the three functions below must follow.
     pub fn begin_subtransaction(&mut self) {
-        self.begin_implicit();
-        self.participants.iter_mut().for_each(|participant| participant.run(&format!("SAVEPOINT {SUBTRANSACTION}")));
-        self.block.add_savepoint(SUBTRANSACTION, self.client.save());
+        self.set_own_savepoint(SUBTRANSACTION);
     }
 
     pub fn commit_subtransaction(&mut self) -> Result<()> {
@@ -45,17 +52,12 @@ impl Transaction {
     /// Stops what the shards are running, and undoes the subtransaction. Portals with a greater serial than the one
     /// that is returned are gone.
     pub async fn roll_back_subtransaction(&mut self) -> Result<u64> {
-        let state = self.block.state;
-        let (serial, saved) = self.block.roll_back_to(SUBTRANSACTION)?;
-        self.block.state = state;
-        self.client.restore(saved);
-        self.forget_subtransaction();
-        join_all(self.participants.iter_mut().map(Participant::interrupt)).await;
-        self.cancel_handle().quiet().await;
-        self.participants.broadcast(&format!("ROLLBACK TO {SUBTRANSACTION}; RELEASE {SUBTRANSACTION}")).await?;
-        // Settings that were replayed since the savepoint are undone too.
-        self.participants.iter_mut().filter(|it| it.settings.is_none()).for_each(Participant::forget_settings);
-        Ok(serial)
+        let stop = async |txn: &mut Self| {
+            join_all(txn.participants.iter_mut().map(Participant::interrupt)).await;
+            txn.cancel_handle().quiet().await;
+            Ok(())
+        };
+        self.undo_own_savepoint(SUBTRANSACTION, stop).await
     }
 
     /// Begins the transaction that follows a procedure's `COMMIT` or `ROLLBACK`, with these modes if it is chained.
@@ -72,6 +74,54 @@ impl Transaction {
         Ok(())
     }
 
+    /// Has all queries share one snapshot until [`Self::leave_caller_snapshot`], unless they do already. Under any
+    /// isolation level, it does not show the transaction's own later writes, which is needed if it `hides_writes`.
+    pub async fn keep_caller_snapshot(&mut self, hides_writes: bool) -> Result<OuterSnapshot> {
+        let outer = OuterSnapshot(self.snapshot.of_caller.clone());
+        self.snapshot.is_waived = false;
+        if outer.0.is_some() || !(hides_writes || self.needs_statement_snapshot()) {
+            return Ok(outer);
+        }
+        let (name, mut shards) = (self.new_portal_name(), self.reachable_shards(&ShardSet::default()));
+        if self.keeps_snapshots() {
+            self.use_shards(&ShardSet::default(), Upcoming::default()).await?;
+            shards = self.snapshot.taken.clone();
+        }
+        let bind = |_, connection: &mut Connection| {
+            connection.open_portal(name.as_bytes(), &Request::new(LENDER));
+            Ok(())
+        };
+        self.bind_together(&shards, &name, bind).await?;
+        self.snapshot.of_caller = Some((name, shards));
+        Ok(outer)
+    }
+
+    /// Has queries take their own snapshots until [`Self::leave_caller_snapshot`].
+    pub fn suspend_caller_snapshot(&mut self) -> OuterSnapshot {
+        OuterSnapshot(self.snapshot.of_caller.take())
+    }
+
+    /// After a failure, the rollback that must follow closes the portals.
+    pub fn leave_caller_snapshot(&mut self, OuterSnapshot(outer): OuterSnapshot, has_succeeded: bool) {
+        let own = std::mem::replace(&mut self.snapshot.of_caller, outer);
+        if let Some((name, shards)) = own.filter(|_| has_succeeded && self.snapshot.of_caller.is_none()) {
+            for participant in self.participants.iter_mut().filter(|it| shards.contains(it.shard())) {
+                participant.close(Subject::Portal, name.as_bytes(), ReplyAction::Swallow);
+            }
+        }
+    }
+
+    /// The portal that has the caller's snapshot, if queries must borrow it.
+    pub fn caller_snapshot(&self) -> Option<&str> {
+        self.snapshot.of_caller.as_ref().map(|(name, _)| name.as_str())
+    }
+
+    /// Fails if a shard has joined that was down when the caller's snapshot was taken.
+    pub fn check_caller_snapshot(&self) -> Result<()> {
+        let Some((_, shards)) = &self.snapshot.of_caller else { return Ok(()) };
+        self.held().iter().find(|&shard| !shards.contains(shard)).map_or(Ok(()), |shard| Err(missing_snapshot(shard)))
+    }
+
     /// The settings that say as whom statements run, now and after the transaction.
     pub fn roles(&self) -> [[Option<String>; 2]; 2] {
         let roles = |settings: &Settings| [ROLE, AUTHORIZATION].map(|name| settings.get(name).map(str::to_owned));
@@ -79,8 +129,7 @@ impl Transaction {
     }
 
     /// Applies a routine's settings until [`Self::leave_settings`]. A connection is given them when it is next used.
-    pub fn enter_settings(&mut self, values: &[(String, String)]) -> Result<OuterSettings> {
-        values.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+    pub fn enter_settings(&mut self, values: &[(String, String)]) -> OuterSettings {
         let names: Vec<_> = values.iter().map(|(name, _)| name.clone()).collect();
         self.client.define_settings(names.iter().map(String::as_str), self.block.saved_states());
         let lasting = names.iter().map(|name| self.client.lasting_settings().changed().get(name).cloned()).collect();
@@ -88,7 +137,7 @@ impl Transaction {
         if !values.is_empty() {
             self.client.edit_settings(SettingScope::Local, |changed| changed.extend(values.iter().cloned()));
         }
-        Ok(outer)
+        outer
     }
 
     /// After a failure, the rollback that must follow restores the connections.

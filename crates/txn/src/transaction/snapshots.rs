@@ -89,7 +89,8 @@ impl Transaction {
         self.restart_participants().await.map(|()| false)
     }
 
-    pub(super) fn reachable_shards(&self, needed: &ShardSet) -> ShardSet {
+    /// Those that are up, and those that are `needed` or have joined.
+    pub fn reachable_shards(&self, needed: &ShardSet) -> ShardSet {
         let is_up = |shard: &&Arc<Shard>| shard.health() == Health::Up && !shard.is_probe_overdue();
         let up = self.topology().shards.iter().filter(is_up).map(|shard| shard.id);
         up.chain(needed.iter()).chain(self.held().iter()).collect()
@@ -173,7 +174,7 @@ impl Participant {
     }
 }
 
-fn missing_snapshot(shard: ShardId) -> Error {
+pub(super) fn missing_snapshot(shard: ShardId) -> Error {
     Error::new(sqlstate::T_R_SERIALIZATION_FAILURE, "could not serialize access to a further shard")
         .with_detail(format!(
             "The transaction has no snapshot of shard {shard}. Either that was down when the transaction began, or \

@@ -44,3 +44,24 @@ BEGIN
 END $$;
 
 GRANT EXECUTE ON FUNCTION shardwire.call(text, jsonb), shardwire.counted_call(text, jsonb, text) TO PUBLIC;
+
+-- Like shardwire.open_cursor, for the statements of a STABLE routine. An error would end the portal that lends its
+-- snapshot, which a routine with an exception handler still needs. So the cursor raises the error instead.
+CREATE OR REPLACE FUNCTION shardwire.lend_snapshot(call_number integer) RETURNS void
+LANGUAGE plpgsql STABLE SET cursor_tuple_fraction = 1 AS $$
+DECLARE
+    source pg_catalog.refcursor := 'shardwire.query';
+    target pg_catalog.refcursor;
+    query pg_catalog.text;
+    detail pg_catalog.text;
+    hint pg_catalog.text;
+BEGIN
+    FETCH source INTO target, query;
+    OPEN target NO SCROLL FOR EXECUTE query;
+EXCEPTION WHEN OTHERS OR query_canceled THEN
+    GET STACKED DIAGNOSTICS detail := PG_EXCEPTION_DETAIL, hint := PG_EXCEPTION_HINT;
+    OPEN target NO SCROLL FOR
+    SELECT FROM shardwire.fail(SQLSTATE, SQLERRM, NULLIF(detail, ''), NULLIF(hint, '')) AS failed (nothing boolean);
+END $$;
+
+GRANT EXECUTE ON FUNCTION shardwire.lend_snapshot(integer) TO PUBLIC;

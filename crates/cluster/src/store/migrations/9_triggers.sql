@@ -6,6 +6,8 @@ CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.firings (
     relation oid NOT NULL,
     trigger_name name NOT NULL,
     operation text NOT NULL,
+    -- The role that the function was running as.
+    role_name name NOT NULL,
     -- Rows as text. For a statement's trigger, its transition tables as JSON arrays of those.
     old text,
     new text
@@ -25,27 +27,40 @@ CREATE UNLOGGED TABLE IF NOT EXISTS shardwire.trigger_results (
 );
 CREATE INDEX IF NOT EXISTS trigger_results_xact ON shardwire.trigger_results (xact, hashtext(old));
 
--- A trigger's function has its caller's rights, so any role may call this. It is checked that the role could have had
--- the function run anyway.
-CREATE OR REPLACE FUNCTION shardwire.note_firing(relation oid, trigger_name name, operation text, old text, new text)
-RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- A parameter of this type tells a SECURITY DEFINER function who called it, since the caller has had to pass the check.
+-- No other role may use it in a table or a function, where it could keep another's value.
+DO $$
+BEGIN
+    IF to_regtype('shardwire.caller') IS NULL THEN
+        CREATE DOMAIN shardwire.caller AS pg_catalog.name CHECK (VALUE OPERATOR(pg_catalog.=) CURRENT_USER);
+        REVOKE USAGE ON DOMAIN shardwire.caller FROM PUBLIC;
+    END IF;
+END $$;
+
+-- A trigger's function may have any role's rights, so any role may call this. That gains it nothing: the router runs
+-- the function as the role that noted the firing, and a SECURITY DEFINER one only if that is its owner.
+CREATE OR REPLACE FUNCTION shardwire.note_firing(
+    caller shardwire.caller, relation oid, trigger_name name, operation text, old text, new text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    client name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+    role_name name := caller;
     noted bigint := coalesce(nullif(current_setting('shardwire.firings', true), ''), '0');
 BEGIN
-    IF pg_trigger_depth() = 0 OR (has_table_privilege(client, relation, operation) OR EXISTS (
-        SELECT FROM pg_trigger WHERE tgrelid = relation AND tgname = trigger_name
-           AND (has_function_privilege(client, tgfoid, 'EXECUTE')
-                OR operation IN ('INSERT', 'UPDATE') AND has_any_column_privilege(client, relation, operation)))) IS NOT TRUE
-    THEN
-        RAISE feature_not_supported USING HINT = 'Grant the role EXECUTE on the trigger''s function.',
-            MESSAGE = format('the router cannot run trigger "%s" for a role without rights on its table', trigger_name);
+    IF pg_trigger_depth() = 0 THEN
+        RAISE insufficient_privilege USING MESSAGE = 'only a trigger can note a firing';
+    END IF;
+    -- The router runs a cascade across shards as the table's owner. Before Postgres 18, its AFTER triggers do not.
+    IF starts_with(current_query(), 'SELECT * FROM shardwire.') AND current_setting('server_version_num')::integer < 180000 THEN
+        role_name := coalesce((
+            SELECT coalesce(nullif(current_setting('role'), 'none'), session_user)
+            FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+            WHERE tgrelid = relation AND tgname = trigger_name AND tgtype & 2 = 0 AND NOT prosecdef), role_name);
     END IF;
     -- The client may have made all constraints immediate.
     SET CONSTRAINTS shardwire.firing_is_taken DEFERRED;
     INSERT INTO shardwire.firings VALUES (
         pg_current_xact_id(), set_config('shardwire.firings', (noted + 1)::text, true)::bigint,
-        relation, trigger_name, operation, old, new);
+        relation, trigger_name, operation, role_name, old, new);
 END $$;
 
 CREATE OR REPLACE FUNCTION shardwire.guard_firings() RETURNS trigger
@@ -69,7 +84,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION shardwire.take_firings(secret text)
-RETURNS TABLE (schema_name name, table_name name, trigger_name name, operation text, old text, new text)
+RETURNS TABLE (schema_name name, table_name name, trigger_name name, operation text, role_name name, old text, new text)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
 #variable_conflict use_column
 DECLARE
@@ -82,7 +97,7 @@ BEGIN
     IF noted > earlier THEN
         RETURN QUERY
         WITH taken AS (DELETE FROM shardwire.firings WHERE xact = own AND ordinal > earlier RETURNING *)
-        SELECT nspname, relname, trigger_name, operation, old, new
+        SELECT nspname, relname, trigger_name, operation, role_name, old, new
         FROM taken LEFT JOIN pg_class c ON c.oid = relation LEFT JOIN pg_namespace n ON n.oid = relnamespace
         ORDER BY ordinal;
         PERFORM set_config('shardwire.firings_taken', noted::text, true);
@@ -115,8 +130,8 @@ END $$;
 -- What a BEFORE or INSTEAD OF trigger is to return: a row as text, NULL, or an empty text for the row as it is. Where
 -- the router has not run the trigger beforehand, it does so afterwards, and fails the statement if the row would differ.
 CREATE OR REPLACE FUNCTION shardwire.trigger_result(
-    fired oid, trigger_name name, event text, old_row text, new_row text, assigns boolean) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+    caller shardwire.caller, fired oid, trigger_name name, event text, old_row text, new_row text, assigns boolean)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     own xid8 := pg_current_xact_id();
     result text;
@@ -141,7 +156,7 @@ BEGIN
             HINT = 'Write the table through the router with a plain INSERT or UPDATE, and not by COPY, MERGE, a view, a '
                    'cascade, a WITH query or ON CONFLICT DO UPDATE.';
     END IF;
-    PERFORM shardwire.note_firing(fired, trigger_name, event, old_row, new_row);
+    PERFORM shardwire.note_firing(caller, fired, trigger_name, event, old_row, new_row);
     RETURN '';
 END $$;
 

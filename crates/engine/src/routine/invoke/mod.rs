@@ -1,9 +1,11 @@
 //! One call of a routine: its parameters, its `SET` clauses, and the role that it runs as.
 
 mod printing;
+mod role;
 
 use futures_util::future::BoxFuture;
 
+use crate::copy::unless_gone;
 use crate::routine::binding::{Binding, is_pseudo};
 use crate::routine::bound_sql::type_sql;
 use crate::routine::definition::{Definition, RoutineKind};
@@ -13,7 +15,7 @@ use crate::routine::variables::Variables;
 use crate::routine::{Arguments, BoundSql};
 use shardwire_base::error::{Error, Result};
 use shardwire_cluster::connection::Request;
-use shardwire_txn::settings::ROLE;
+use shardwire_txn::settings::{self, ROLE};
 
 impl Machine<'_> {
     /// Returns one column of the routine's result type, with one row unless it returns a set.
@@ -31,6 +33,7 @@ impl Machine<'_> {
                 return Ok(result);
             }
             let mut variables = Variables::new(&definition.name);
+            variables.collation.clone_from(&binding.collation);
             let mut number = 0;
             for (parameter, value) in definition.parameters.iter().zip(values) {
                 // SQL numbers only the inputs, and cannot name the others.
@@ -90,15 +93,20 @@ impl Machine<'_> {
         if is_readable && (definition.kind != RoutineKind::Function || has_record || !self.is_keyed(definition)) {
             return Ok(None);
         }
-        let (mut arguments, mut list) = (Arguments::default(), Vec::new());
+        let (mut arguments, mut list, mut collated) = (Arguments::default(), Vec::new(), None);
         for (value, parameter) in inputs.into_iter().zip(definition.parameters.iter().filter(|it| it.is_input)) {
-            let (sql, name) = (arguments.value(value, &catalog)?, type_sql(value.data_type.oid, &catalog)?);
+            let (mut value, name) = (value.clone(), type_sql(value.data_type.oid, &catalog)?);
+            let collation = value.data_type.collation.take();
+            let sql = arguments.value(&value, &catalog)?;
             list.push(match value.text {
                 _ if parameter.is_variadic => format!("VARIADIC {sql}"),
                 None => format!("{sql}::{name}"),
                 Some(_) => sql,
             });
+            collated = collation.map(|collation| (list.len() - 1, collation)).or(collated);
         }
+        // One argument gives the call its collation, and the others stay plain enough to be keys.
+        collated.into_iter().for_each(|(at, collation)| list[at] += &format!(" COLLATE {collation}"));
         let query = arguments.with(format!("SELECT {}({})", definition.sql(), list.join(", ")));
         let rows = match is_readable {
             true if self.needs_steps(&query).await? => return Ok(None),
@@ -148,9 +156,18 @@ impl Machine<'_> {
         if !settings.is_empty() {
             Box::pin(self.reprint_arguments(&mut variables, &settings)).await?;
         }
-        let saved = self.txn().enter_settings(&settings)?;
-        let had_definer = self.host.state().has_definer;
-        self.host.state().has_definer |= definition.definer.is_some();
+        settings.iter().try_for_each(|(name, value)| settings::check(name, value))?;
+        let (may_write, (txn, client)) = (definition.may_write(&self.catalog()), self.host.parts());
+        let snapshot = match definition.is_volatile {
+            true => txn.suspend_caller_snapshot(),
+            false => unless_gone(client, Box::pin(txn.keep_caller_snapshot(may_write))).await?,
+        };
+        let outer_role = self.host.state().outer_role.clone();
+        let own_role = self.txn().settings().get(ROLE).unwrap_or("none").to_owned();
+        let saved = self.txn().enter_settings(&settings);
+        if definition.definer.is_some() || role.is_some() {
+            self.host.state().outer_role.get_or_insert(own_role);
+        }
         let (may_commit, loops) = (self.may_commit, self.loops.len());
         self.may_commit &=
             definition.kind == RoutineKind::Procedure && definition.language != "sql" && settings.is_empty();
@@ -161,7 +178,8 @@ impl Machine<'_> {
         };
         let outcome = self.leave_context(outcome);
         self.loops.truncate(loops);
-        (self.may_commit, self.host.state().has_definer) = (may_commit, had_definer);
+        (self.may_commit, self.host.state().outer_role) = (may_commit, outer_role);
+        self.txn().leave_caller_snapshot(snapshot, outcome.is_ok());
         self.txn().leave_settings(saved, outcome.is_ok());
         let mut table = outcome?;
         if !settings.is_empty() {

@@ -102,8 +102,8 @@ impl Machine<'_> {
                 frame.variables.slots[slot].cursor = Some((Arc::new(cursor.clone()), depth));
             }
             Declared::Variable { of, collation, is_constant, is_not_null, default } => {
-                let data_type =
-                    DataType { collation: collation.clone(), ..self.type_named(of, &frame.variables).await? };
+                let mut data_type = self.type_named(of, &frame.variables).await?;
+                data_type.collate(collation.as_ref().or(frame.variables.collation.as_ref()), &self.catalog());
                 let value = match default {
                     Some(default) => self.evaluate(frame, default).await?,
                     None => Value::null(DataType::TEXT),

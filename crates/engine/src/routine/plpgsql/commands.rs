@@ -81,6 +81,13 @@ impl Machine<'_> {
         let may_commit = std::mem::take(&mut self.may_commit);
         let outcome = self.run(&prepared.query, if prepared.changes_rows { 0 } else { max_rows }).await;
         self.may_commit = may_commit;
+        // For a mistake in the statement's text, Postgres gives that text in a field of its own.
+        if let Err(error) = &outcome
+            && error.field(b'P').is_some()
+        {
+            self.host.state().context.pop();
+            return Err(error.clone().without_field(b'P').with_field(b'q', prepared.text.clone()));
+        }
         self.leave_context(outcome)
     }
 
@@ -169,7 +176,9 @@ impl Machine<'_> {
         }
         self.hold_loops().await?;
         let modes = chains.then(|| self.txn().modes());
+        let statement = self.txn().clock().statement;
         let outcome = self.host.end_transaction(commits).await;
+        self.txn().clock().statement = statement;
         self.txn().begin_next_in_procedure(modes);
         outcome?;
         Box::pin(self.txn().enter()).await

@@ -140,6 +140,9 @@ impl Machine<'_> {
         if level == "exception" {
             return Err(report);
         }
+        if level == "log" {
+            tracing::info!(text = ?report.message(), "RAISE LOG in a routine");
+        }
         let rank = |level: &str| LEVELS.iter().position(|known| level.to_ascii_lowercase().starts_with(known));
         let least = self.txn().settings().given_or_reported("client_min_messages").and_then(rank).or(rank("notice"));
         if level == "info" || rank(level) >= least {

@@ -5,6 +5,7 @@ use super::{DATATYPE_MISMATCH, Flow, Frame, NULL_NOT_ALLOWED};
 use crate::routine::binding::element_of;
 use crate::routine::convert::{literal, snippet};
 use crate::routine::machine::Machine;
+use crate::routine::statement::VolatileCalls;
 use crate::routine::value::{DataType, Row, Table, Value};
 use crate::routine::{Arguments, Reading, postgres_error};
 use shardwire_base::error::Result;
@@ -21,6 +22,15 @@ pub struct OpenRows {
     batch: Table,
     taken: usize,
     rest: Option<MoreRows>,
+    early: Option<EarlyCalls>,
+}
+
+/// Volatile calls that have been made for rows which Postgres would compute only as the loop reaches them.
+struct EarlyCalls {
+    first_row: usize,
+    /// How many statements had written by then.
+    writes: u64,
+    calls: VolatileCalls,
 }
 
 #[derive(Clone)]
@@ -117,7 +127,7 @@ impl Machine<'_> {
             Loop::Cursor { name, cursor, arguments } => {
                 let rest = Some(MoreRows::Cursor(self.open_cursor(frame, cursor, None, None, arguments).await?));
                 let batch = Table::new(Vec::new(), self.txn());
-                self.loops.push(OpenRows { batch, taken: 0, rest });
+                self.loops.push(OpenRows { batch, taken: 0, rest, early: None });
                 frame.variables.declare(name, Value::null(DataType::of(type_oid::RECORD)));
                 Driver::Rows(vec![vec![name.clone()]])
             }
@@ -135,7 +145,9 @@ impl Machine<'_> {
     }
 
     async fn open_rows(&mut self, prepared: &Prepared) -> Result<OpenRows> {
-        let (batch, rest) = match prepared.changes_rows || self.needs_steps(&prepared.query).await? {
+        let has_calls = !prepared.changes_rows && self.needs_steps(&prepared.query).await?;
+        let calls = if has_calls { Box::pin(self.volatile_calls(&prepared.query)).await? } else { None };
+        let (batch, rest) = match prepared.changes_rows || has_calls {
             true => (self.run_prepared(prepared, 0).await?, None),
             false => {
                 let first =
@@ -143,8 +155,14 @@ impl Machine<'_> {
                 (self.table_of(&first)?, first.portal.map(MoreRows::Portal))
             }
         };
+        // Where a loop may commit, Postgres fetches one row at a time.
+        let first_row = if self.may_commit { 1 } else { FIRST_BATCH_ROWS as usize };
+        let early = match calls.filter(|calls| !calls.are_for_first_row && batch.rows.len() > first_row) {
+            Some(calls) if calls.have_effects => return Err(calls.refusal("a FOR loop")),
+            calls => calls.map(|calls| EarlyCalls { first_row, writes: self.host.state().writes, calls }),
+        };
         match batch.returns_rows {
-            true => Ok(OpenRows { batch, taken: 0, rest }),
+            true => Ok(OpenRows { batch, taken: 0, rest, early }),
             false => Err(postgres_error("42P11", "cannot open a query that returns no rows as cursor")),
         }
     }
@@ -189,6 +207,12 @@ impl Machine<'_> {
             Driver::Rows(targets) => {
                 let Some(mut rows) = self.loops.pop() else { return Ok(false) };
                 let is_first = rows.taken == 0;
+                if let Some(early) = &rows.early
+                    && (early.first_row..rows.batch.rows.len()).contains(&rows.taken)
+                    && early.writes != self.host.state().writes
+                {
+                    return Err(early.calls.refusal("a FOR loop that writes"));
+                }
                 if rows.taken == rows.batch.rows.len() {
                     self.refill(&mut rows, false).await?;
                 }

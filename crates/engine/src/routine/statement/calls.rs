@@ -2,15 +2,16 @@
 
 use foldhash::HashMap;
 
+use super::arguments;
 use crate::routine::binding::{Argument, Binding, CallSignature, Overload};
 use crate::routine::definition::Definition;
 use crate::routine::machine::Machine;
 use crate::routine::value::{DataType, Field};
 use crate::routine::{Arguments, BoundSql, postgres_error};
-use shardwire_base::error::Result;
+use shardwire_base::error::{Error, Result};
 use shardwire_base::{sqlstate, type_oid};
 use shardwire_catalog::phrases::Phrases;
-use shardwire_catalog::{Function, FunctionKind, Oid, Volatility};
+use shardwire_catalog::{Function, FunctionKind, Oid, Relation, Volatility};
 use shardwire_planner::{Edits, item_name};
 use shardwire_sql::lexer::{Kind, OwnedStatement, Statement};
 use shardwire_sql::parse::{self, Action, Alias, Call, Expr, ExprKind, From, Part, Query, Span};
@@ -37,6 +38,8 @@ pub struct Site {
     pub binding: Binding,
     /// Calling it again or in vain changes nothing, and gives the same result while the rows stay the same.
     pub is_repeatable: bool,
+    /// Why only inlining could give Postgres's result.
+    pub obstacle: Option<Error>,
 }
 
 /// A call whose routine is not chosen yet.
@@ -87,7 +90,7 @@ impl Calls {
 
     /// The tables that the statement writes.
     pub fn targets(&self, txn: &Transaction) -> Vec<Oid> {
-        self.root().changes().filter_map(|change| relation(&change.target, txn)).collect()
+        self.root().changes().filter_map(|change| relation(&change.target, txn)).map(|table| table.oid).collect()
     }
 
     /// The tables and functions that are read with the statement's snapshot, in the parts for which `counts` holds.
@@ -97,7 +100,7 @@ impl Calls {
             self.root().tables().chain(changed.map(|change| &change.target)).filter(|table| counts(table.span));
         let stable = self.root().exprs().filter(|expr| counts(expr.span)).flat_map(|expr| functions(expr, txn));
         let stable = stable.filter(|function| function.volatility != Volatility::Volatile && !function.is_built_in());
-        tables.filter_map(|table| relation(table, txn)).chain(stable.map(|function| function.oid)).collect()
+        tables.filter_map(|table| Some(relation(table, txn)?.oid)).chain(stable.map(|function| function.oid)).collect()
     }
 
     /// The volatile functions among the calls, each of which sees what the statement has written so far.
@@ -130,8 +133,8 @@ impl Calls {
     }
 }
 
-fn relation(table: &parse::Table, txn: &Transaction) -> Option<Oid> {
-    Some(txn.catalog().relation(table.name.schema.as_deref(), &table.name.name, &txn.settings().search_path)?.oid)
+pub fn relation<'a>(table: &parse::Table, txn: &'a Transaction) -> Option<&'a Relation> {
+    txn.catalog().relation(table.name.schema.as_deref(), &table.name.name, &txn.settings().search_path)
 }
 
 /// The functions that an expression may be a call of.
@@ -191,7 +194,8 @@ impl Machine<'_> {
         self.learn_types(&statement, is_procedure, types, found.iter_mut().filter(is_open).collect()).await?;
         let mut sites = Vec::new();
         for Unbound { span, arguments, signature, overloads } in found {
-            let binding = self.bind(&signature, overloads).await?;
+            let mut binding = self.bind(&signature, overloads).await?;
+            let obstacle = arguments::pass_on(&tree, &arguments, &mut binding, types, &statement, self.txn()).err();
             let definition = &binding.overload.definition;
             if !definition.may_execute {
                 let message = format!(
@@ -201,7 +205,8 @@ impl Machine<'_> {
                 );
                 return Err(postgres_error(sqlstate::INSUFFICIENT_PRIVILEGE, message));
             }
-            sites.push(Site { span, arguments, is_repeatable: catalog.is_repeatable(definition.oid), binding });
+            let is_repeatable = catalog.is_repeatable(definition.oid);
+            sites.push(Site { span, arguments, is_repeatable, binding, obstacle });
         }
         Ok(Some(Calls { text, tree, arguments: query.arguments.clone(), is_procedure, columns, sites }))
     }

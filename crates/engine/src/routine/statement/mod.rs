@@ -8,12 +8,15 @@
 //! 4. [`items`]: a query is run without the calls in its select list, which are then made for each of its rows.
 //! 5. [`trial`]: any other statement is run and undone to learn its calls' arguments, and run again with their results.
 
+mod arguments;
 mod calls;
 mod expression;
 mod inline;
 mod insert;
 mod items;
+mod snapshot;
 mod sources;
+mod timing;
 mod trial;
 mod utility;
 
@@ -22,13 +25,12 @@ use futures_util::future::BoxFuture;
 use self::calls::Calls;
 use self::expression::Draft;
 use self::items::ItemPlan;
+pub use self::timing::VolatileCalls;
 use super::BoundSql;
 use super::machine::Machine;
 use super::value::Table;
 use shardwire_base::error::{Error, Result};
-use shardwire_catalog::Volatility;
 use shardwire_sql::lexer::OwnedStatement;
-use shardwire_sql::parse::{self, ExprKind, Part};
 
 impl Machine<'_> {
     /// `max_rows` says that no more rows are needed, and 0 is all.
@@ -64,11 +66,21 @@ impl Machine<'_> {
         if let Some(query) = calls.with_fields_spelled_out() {
             return self.run(&query, max_rows).await;
         }
+        if ItemPlan::of(calls, self.txn()).is_none_or(|plan| !plan.is_one_row)
+            && let Some(table) = Box::pin(self.run_inlined(calls, max_rows)).await?
+        {
+            return Ok(table);
+        }
+        calls.check_exact()?;
+        Box::pin(self.run_with_one_snapshot(calls, max_rows)).await
+    }
+
+    async fn run_in_parts(&mut self, calls: &Calls, max_rows: u32) -> Result<Table> {
         let plan = ItemPlan::of(calls, self.txn());
+        if plan.is_none() && Box::pin(self.reads_no_row(calls)).await? {
+            return Box::pin(self.run_by_trial(calls, true)).await;
+        }
         if plan.as_ref().is_none_or(|plan| !plan.is_one_row) {
-            if let Some(table) = Box::pin(self.run_inlined(calls, max_rows)).await? {
-                return Ok(table);
-            }
             if let Some(table) = Box::pin(self.insert_row_by_row(calls)).await? {
                 return Ok(table);
             }
@@ -78,26 +90,8 @@ impl Machine<'_> {
         }
         match plan {
             Some(plan) => Box::pin(self.run_items(calls, &plan, max_rows)).await,
-            None => Box::pin(self.run_by_trial(calls)).await,
+            None => Box::pin(self.run_by_trial(calls, false)).await,
         }
-    }
-
-    /// A function that is not volatile reads with the snapshot of the query that calls it. So if that query is alone in
-    /// its transaction, the transaction keeps one snapshot.
-    pub async fn fix_snapshot(&mut self, query: &BoundSql) -> Result<()> {
-        let (text, catalog) = (OwnedStatement::new(&query.sql)?, self.catalog());
-        let Ok(tree) = parse::parse(&text.statement()) else { return Ok(()) };
-        let path = &self.txn().settings().search_path;
-        let called = Part::Query(&tree).exprs().flat_map(|expr| match &expr.kind {
-            ExprKind::Call(call) => catalog.functions(call.name.schema.as_deref(), &call.name.name, path),
-            _ => Vec::new(),
-        });
-        let is_stable = called.filter(|it| catalog.needs_steps(it)).all(|it| it.volatility != Volatility::Volatile);
-        if is_stable && !text.statement().locks_rows() && !self.host.routing(query).await?.may_write {
-            let (txn, client) = self.host.parts();
-            crate::copy::unless_gone(client, txn.keep_one_snapshot(&query.sql, &query.arguments.types)).await?;
-        }
-        Ok(())
     }
 
     /// Runs a `CALL` or a `DO` of a routine's. Also returns which argument stands for each output, if one does.
@@ -120,6 +114,7 @@ impl Machine<'_> {
         let (Some(item), Some(site)) = (calls.tree.items().first(), calls.sites.first()) else {
             return Err(Error::internal("a CALL lost its procedure"));
         };
+        calls.check_exact()?;
         let mut draft = Draft::new(calls, self.host.state());
         let result = self.call_site(&mut draft, &item.expr, site).await?.value();
         let mut table = Table::new(result.data_type.field_list().to_vec(), self.txn());

@@ -35,10 +35,11 @@ struct Results {
 }
 
 impl Machine<'_> {
-    pub(super) async fn run_by_trial(&mut self, calls: &Calls) -> Result<Table> {
+    /// `reads_no_row` says that the calls which depend on rows will not be reached.
+    pub(super) async fn run_by_trial(&mut self, calls: &Calls, reads_no_row: bool) -> Result<Table> {
         let (catalog, mut draft) = (self.catalog(), Draft::new(calls, self.host.state()));
         let has_effects = calls.sites.iter().any(|site| !site.is_repeatable);
-        self.check_trial(calls, has_effects)?;
+        self.check_trial(calls, has_effects && !reads_no_row)?;
         let first = draft.arguments.values.len();
         let given = [type_oid::TEXT; 2].map(|oid| draft.arguments.text(oid, None));
         replace_calls(&mut draft, &given, has_effects, &catalog)?;

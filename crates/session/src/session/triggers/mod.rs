@@ -9,11 +9,12 @@ use super::Session;
 use crate::portal::PlanRun;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardId;
+use shardwire_base::sqlstate;
 use shardwire_catalog::phrases::Phrases;
-use shardwire_catalog::{Catalog, Timing, Trigger, WriteCommand};
+use shardwire_catalog::{Catalog, Relation, Timing, Trigger, WriteCommand};
+use shardwire_engine::keys;
 use shardwire_engine::routine::TriggerCall;
 use shardwire_engine::triggers::{Firing, Firings, Results};
-use shardwire_engine::{keys, planning};
 use shardwire_planner::Context;
 use shardwire_planner::triggers::{self, Proposal, Target};
 use shardwire_sql::lexer::{OwnedStatement, Statement};
@@ -21,6 +22,9 @@ use shardwire_txn::block::Deferred;
 
 const DEFINITION: &str = "SELECT pg_catalog.pg_get_triggerdef(oid) FROM pg_catalog.pg_trigger \
     WHERE tgrelid = $1::pg_catalog.oid AND tgname = $2";
+
+const MAY_WRITE: &str = "SELECT CASE $2 WHEN 'INSERT' THEN pg_catalog.has_any_column_privilege($1, $2) \
+    ELSE pg_catalog.has_table_privilege($1, $2) END";
 
 /// What the router has run ahead of the statement.
 #[derive(Default)]
@@ -50,6 +54,7 @@ impl Session {
     /// Leaves in `run` the rows for the client, or else returns the command tag.
     async fn start_with_triggers(&mut self, run: &mut Box<PlanRun>) -> Result<Option<String>> {
         self.txn.begin_implicit();
+        self.start_nesting().await?;
         let (catalog, topology) = (self.txn.catalog().clone(), self.txn.topology().clone());
         let (bound, settings) = (run.bound.clone(), self.txn.settings().clone());
         let context =
@@ -58,13 +63,21 @@ impl Session {
         let (targets, proposal) = (triggers::targets(&statement, &context), Proposal::of(&statement, &context));
         let mut ahead = Ahead { firings: self.statement_firings(&catalog, &targets, Timing::Before), rows_of: None };
         if proposal.is_some() || !ahead.firings.is_empty() {
-            self.check_rights(run).await?;
+            self.check_rights(run, &targets).await?;
         }
         for firing in &ahead.firings {
-            self.check_unseen(firing, &statement, &targets)?;
+            check_unseen(firing, read_by(&statement, &targets, &context), &catalog)?;
             self.fire_if_due(firing).await?;
         }
         let (mut results, mut expected) = (Results::default(), 0);
+        if let Some(proposal) = &proposal {
+            let Target { table, command, .. } = proposal.target;
+            let triggers = self.triggers_of(&catalog, &proposal.target);
+            for trigger in triggers.filter(|it| it.is_for_each_row() && it.timing() != Timing::After) {
+                let read = proposal.read_afterwards(trigger.has_condition, &context);
+                check_unseen(&Firing::new(table, trigger, command), read, &catalog)?;
+            }
+        }
         if let Some(proposal) = proposal.as_ref().filter(|proposal| proposal.is_instead()) {
             let tag = self.run_instead(proposal, run).await?;
             for firing in self.statement_firings(&catalog, &targets, Timing::After) {
@@ -92,7 +105,7 @@ impl Session {
             if catalog.has_deferrable_routed_triggers() && !self.has_deferred_triggers() {
                 self.txn.defer(Deferred::FireTriggers);
             }
-            self.fire_noted(&catalog, &ahead).await?;
+            self.fire_noted(&catalog, &ahead, &run.take_dealt()).await?;
         }
         Ok(None)
     }
@@ -121,9 +134,15 @@ impl Session {
     }
 
     /// Postgres checks the rights for a statement before it fires any trigger.
-    async fn check_rights(&mut self, run: &PlanRun) -> Result<()> {
+    async fn check_rights(&mut self, run: &PlanRun, targets: &[Target<'_>]) -> Result<()> {
         let statement = run.bound.prepared.statement();
         if statement.is_any(0, "copy truncate") {
+            for Target { table, command, .. } in targets {
+                if !self.is_true(MAY_WRITE, [Some(table.sql()), Some(command.name().into())]).await? {
+                    let message = format!("permission denied for table {}", table.name);
+                    return Err(Error::new(sqlstate::INSUFFICIENT_PRIVILEGE, message));
+                }
+            }
             return Ok(());
         }
         let sql = format!("EXPLAIN {}", statement.sql());
@@ -137,18 +156,6 @@ impl Session {
         asked.map(drop).map_err(|error| error.without_field(b'P'))
     }
 
-    /// In Postgres a statement does not see what its own `BEFORE` trigger writes, but here it would.
-    fn check_unseen(&self, firing: &Firing, statement: &Statement, targets: &[Target]) -> Result<()> {
-        let mut read = triggers::named_relations(statement, &planning::context(&self.txn, &[]));
-        for target in targets.iter().filter(|it| matches!(it.command, WriteCommand::Insert | WriteCommand::Truncate)) {
-            read.iter().position(|table| table.oid == target.table.oid).map(|at| read.swap_remove(at));
-        }
-        match read.into_iter().find(|table| self.txn.catalog().trigger_writes(firing.trigger, table)) {
-            Some(table) => Err(refusal(firing, &format!("may write {table}, which the statement reads"))),
-            None => Ok(()),
-        }
-    }
-
     #[inline]
     pub(super) fn has_deferred_triggers(&self) -> bool {
         self.txn.deferred().iter().any(|action| matches!(action, Deferred::FireTriggers))
@@ -160,12 +167,13 @@ impl Session {
             keys::check_deferred(None, &mut self.txn).await?;
             self.txn.set_constraints("SET CONSTRAINTS ALL IMMEDIATE").await?;
         }
+        self.start_nesting().await?;
         let catalog = self.txn.catalog().clone();
-        self.fire_noted(&catalog, &Ahead::default()).await
+        self.fire_noted(&catalog, &Ahead::default(), &[]).await
     }
 
-    async fn fire_noted<'a>(&mut self, catalog: &'a Catalog, ahead: &Ahead<'a>) -> Result<()> {
-        let mut firings = self.socket.unless_gone(Firings::take(catalog, &mut self.txn)).await?;
+    async fn fire_noted<'a>(&mut self, catalog: &'a Catalog, ahead: &Ahead<'a>, dealt: &[ShardId]) -> Result<()> {
+        let mut firings = self.socket.unless_gone(Firings::take(catalog, dealt, &mut self.txn)).await?;
         while let Some(firing) = firings.next().await? {
             let Firing { table, trigger, command, .. } = firing;
             if trigger.timing() == Timing::After {
@@ -231,7 +239,7 @@ impl Session {
     }
 
     async fn fire(&mut self, firing: Firing<'_>) -> Result<Option<String>> {
-        let Firing { table, trigger, command, old, new, transition_rows } = firing;
+        let Firing { table, trigger, command, role, old, new, transition_rows } = firing;
         let tables = trigger.transition_tables.iter().zip(transition_rows);
         let call = TriggerCall {
             function: trigger.function,
@@ -244,10 +252,26 @@ impl Session {
             new,
             old,
             transition_tables: tables.filter_map(|(name, rows)| Some((name.clone()?, rows))).collect(),
-            role: None,
+            role,
         };
         self.txn.cancel_handle().check()?;
         self.run_trigger(&call).await
+    }
+}
+
+fn read_by<'a>(statement: &Statement, targets: &[Target], context: &Context<'a>) -> Vec<&'a Relation> {
+    let mut read = triggers::named_relations(statement, context);
+    for target in targets.iter().filter(|it| matches!(it.command, WriteCommand::Insert | WriteCommand::Truncate)) {
+        read.iter().position(|table| table.oid == target.table.oid).map(|at| read.swap_remove(at));
+    }
+    read
+}
+
+/// In Postgres a statement does not see what its own `BEFORE` trigger writes, but here it would.
+fn check_unseen(firing: &Firing, read: Vec<&Relation>, catalog: &Catalog) -> Result<()> {
+    match read.into_iter().find(|table| catalog.trigger_writes(firing.trigger, table)) {
+        Some(table) => Err(refusal(firing, &format!("may write {table}, which the statement reads"))),
+        None => Ok(()),
     }
 }
 
