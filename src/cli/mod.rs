@@ -8,9 +8,11 @@ mod figures;
 mod import_pgdog;
 mod locate;
 mod logs;
+mod rebalance;
 mod reshard;
 mod restore_point;
 mod status;
+mod suggest;
 mod target;
 mod verify;
 
@@ -53,6 +55,10 @@ enum CliCommand {
     Advise(advise::AdviseArgs),
     /// Convert PgDog's pgdog.toml and users.toml, and list what cannot be carried over
     ImportPgdog(import_pgdog::ImportPgdogArgs),
+    /// Add a shard, drain one, or even out their sizes, by moving only the partitions that must move
+    Rebalance(rebalance::RebalanceArgs),
+    /// Move one key to another shard, or to a new one
+    Move(rebalance::MoveArgs),
     /// Move all shards, or one, to new databases while the application runs
     Reshard(reshard::ReshardArgs),
     /// Make a named point in every shard's WAL, to which all of them can be restored
@@ -93,6 +99,8 @@ impl CliCommand {
             Self::Status(args) => to_end(status::run(args)),
             Self::Advise(args) => to_end(advise::run(args)),
             Self::ImportPgdog(args) => to_end(import_pgdog::run(args)),
+            Self::Rebalance(args) => to_end(rebalance::rebalance(args)),
+            Self::Move(args) => to_end(rebalance::move_key(args)),
             Self::Reshard(args) => to_end(reshard::run(args)),
             Self::RestorePoint(args) => to_end(restore_point::run(args)),
             Self::Completions { shell } => {

@@ -73,22 +73,30 @@ pub async fn run(args: ReshardArgs) -> Result<()> {
 
 impl ReshardArgs {
     fn request(&self) -> Result<ReshardRequest> {
-        let parse = |(url, number): (&String, usize)| {
-            ShardUrl::parse(url, Path::new(""))
-                .map_err(|cause| Error::new(sqlstate::CONFIG_FILE_ERROR, format!("--to number {number}: {cause}")))
-        };
-        let in_pg_bin = || std::env::var_os("PG_BIN").map(|folder| Path::new(&folder).join("pg_dump"));
         Ok(ReshardRequest {
-            to: self.to.iter().zip(1..).map(parse).collect::<Result<_>>()?,
+            to: parse_urls("--to", &self.to)?,
             replace: self.replace.map(ShardId),
             max_pause: Duration::from_millis(self.max_pause_ms),
             max_wal_bytes: u64::from(self.max_wal_mb) << 20,
-            pg_dump: self.pg_dump.clone().or_else(in_pg_bin).unwrap_or_else(|| "pg_dump".into()),
+            pg_dump: pg_dump(self.pg_dump.as_deref()),
         })
     }
 }
 
-fn confirm() -> Result<()> {
+pub fn parse_urls(flag: &str, urls: &[String]) -> Result<Vec<ShardUrl>> {
+    let parse = |(url, number): (&String, usize)| {
+        ShardUrl::parse(url, Path::new(""))
+            .map_err(|cause| Error::new(sqlstate::CONFIG_FILE_ERROR, format!("{flag} number {number}: {cause}")))
+    };
+    urls.iter().zip(1..).map(parse).collect()
+}
+
+pub fn pg_dump(given: Option<&Path>) -> PathBuf {
+    let in_pg_bin = || std::env::var_os("PG_BIN").map(|folder| Path::new(&folder).join("pg_dump"));
+    given.map(Into::into).or_else(in_pg_bin).unwrap_or_else(|| "pg_dump".into())
+}
+
+pub fn confirm() -> Result<()> {
     print!("Go ahead? [y/N] ");
     std::io::stdout().flush().ok();
     let mut answer = String::new();
@@ -103,7 +111,7 @@ fn confirm() -> Result<()> {
     Err(if std::io::stdin().is_terminal() { declined } else { declined.with_hint("Give --yes to go ahead unasked.") })
 }
 
-fn report(ReshardOutcome { topology, retired }: &ReshardOutcome, config: &DatabaseConfig) {
+pub fn report(ReshardOutcome { topology, retired }: &ReshardOutcome, config: &DatabaseConfig) {
     say!(
         "Done: epoch {}. Routers have switched by themselves. For their next start, update the config:\n",
         topology.map.epoch
@@ -120,7 +128,9 @@ fn report(ReshardOutcome { topology, retired }: &ReshardOutcome, config: &Databa
     for layout in with_own_shards.filter_map(|colo| topology.map.layout(topology.map.colo_named(&colo.name)?)) {
         say!("# In the [[colos]] entry of {:?}: shards = [{}]", layout.name, layout.shards());
     }
-    say!("\nThe old databases still hold their rows. Once every router has the new config, drop them:\n");
+    if !retired.is_empty() {
+        say!("\nThe old databases are no longer used. Once every router has the new config, drop them:\n");
+    }
     for url in retired {
         let hosts: Vec<_> = url.hosts.iter().map(ToString::to_string).collect();
         say!("DROP DATABASE {}; -- on {}", shardwire_sql::quote::name(&url.database), hosts.join(","));

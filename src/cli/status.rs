@@ -11,6 +11,7 @@ use tokio_postgres::types::Type;
 
 use super::figures::{bar, share, skew};
 use super::say;
+use super::suggest::{self, ShardRows};
 use super::target::DatabaseArgs;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, ShardId};
@@ -71,10 +72,12 @@ enum ShardReport {
     Down { error: String },
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Serialize)]
 struct Size {
     bytes: u64,
     rows: u64,
+    #[serde(skip)]
+    largest_key: Option<(String, u64)>,
 }
 
 #[derive(Serialize)]
@@ -85,10 +88,13 @@ struct ColoStatus {
     /// or all are empty.
     byte_skew: Option<f64>,
     row_skew: Option<f64>,
+    /// The keys that were moved apart from their partitions.
+    placed_keys: BTreeMap<String, ShardId>,
+    suggestion: Option<String>,
 }
 
-/// A colo's name and the quoted names of its tables.
-type ColoTables = (String, Vec<String>);
+/// A colo's name, the quoted names of its tables, and the names of their key columns.
+type ColoTables = (String, Vec<String>, Vec<String>);
 
 pub async fn run(args: StatusArgs) -> Result<()> {
     let config = args.target.file.load()?;
@@ -127,7 +133,8 @@ impl DatabaseReport {
         let layouts = topology.map.layouts();
         let tables_of = |colo| {
             let tables = catalog.relations().filter(|table| table.key().is_some_and(|(of, _)| of == colo));
-            (topology.map.colo_name(colo).to_owned(), tables.map(|table| table.sql()).collect())
+            let (names, keys) = tables.filter_map(|table| Some((table.sql(), table.key()?.1.name.clone()))).unzip();
+            (topology.map.colo_name(colo).to_owned(), names, keys)
         };
         let tables: Vec<ColoTables> = (0..=u16::MAX).take(layouts.len()).map(ColoId).map(tables_of).collect();
         let mut shards = join_all(topology.shards.iter().map(|shard| ShardStatus::read(shard, &tables, server))).await;
@@ -136,21 +143,28 @@ impl DatabaseReport {
                 layouts.iter().map(|colo| (colo.name.clone(), colo.partitions_on(status.shard))).collect();
         }
         let colos = layouts.iter().map(|layout| {
-            let owners = shards.iter().filter(|status| layout.shards().contains(status.shard));
+            let owners = shards.iter().filter(|status| layout.partitions_on(status.shard) > 0);
+            let rows = owners.clone().map(|status| {
+                let size = status.sizes.get(&layout.name)?;
+                Some((status.shard, ShardRows { rows: size.rows, largest_key: size.largest_key.as_ref() }))
+            });
+            let suggestion = rows.collect::<Option<_>>().and_then(|rows| suggest::suggestion(&name, layout, &rows));
+            let placed_keys = layout.placed_keys().iter().map(|key| (key.text.clone(), key.shard)).collect();
             let sizes: Option<Vec<_>> = owners.map(|status| status.sizes.get(&layout.name)).collect();
             let skew_of = |amount: fn(&&Size) -> u64| skew(&sizes.iter().flatten().map(amount).collect::<Vec<_>>());
             let (byte_skew, row_skew) = (skew_of(|size| size.bytes), skew_of(|size| size.rows));
-            ColoStatus { name: layout.name.clone(), partitions: layout.partitions(), byte_skew, row_skew }
+            ColoStatus {
+                name: layout.name.clone(),
+                partitions: layout.partitions(),
+                byte_skew,
+                row_skew,
+                placed_keys,
+                suggestion,
+            }
         });
+        let colos = colos.collect();
         let epoch = (*standing != ConfigMatch::NeverStarted).then_some(topology.map.epoch.0);
-        Ok(Self {
-            name,
-            epoch,
-            error: None,
-            colos: colos.collect(),
-            shards,
-            reshard: reshard::progress(topology).await?,
-        })
+        Ok(Self { name, epoch, error: None, colos, shards, reshard: reshard::progress(topology).await? })
     }
 
     fn is_well(&self) -> bool {
@@ -167,12 +181,13 @@ impl DatabaseReport {
         for status in &self.shards {
             let partitions = status.partitions.get(&colo.name).unwrap_or(&0);
             write!(f, "\n    shard {:<3} {partitions:>5} partitions", status.shard.0)?;
-            if let Some(&Size { bytes, rows }) = status.sizes.get(&colo.name) {
+            if let Some(&Size { bytes, rows, .. }) = status.sizes.get(&colo.name) {
                 let (bar, bytes) = (bar(share(bytes as f64, total)), HumanBytes(bytes).to_string());
                 write!(f, "  {bar} {bytes:>11}  about {} rows", HumanCount(rows))?;
             }
         }
-        Ok(())
+        colo.placed_keys.iter().try_for_each(|(key, shard)| write!(f, "\n    key {key} is placed on shard {shard}"))?;
+        colo.suggestion.iter().try_for_each(|suggestion| write!(f, "\n    {suggestion}"))
     }
 }
 
@@ -191,9 +206,10 @@ async fn measure(shard: &Shard, colos: &[ColoTables]) -> Result<(ShardReport, BT
     let session = shard.session().await?;
     let amount = |row: &tokio_postgres::Row, at: usize| row.try_get(at).map(i64::unsigned_abs);
     let mut sizes = BTreeMap::new();
-    for (name, tables) in colos {
+    for (name, tables, keys) in colos {
         let row = session.query_typed_one(TABLES, &[(tables, Type::TEXT_ARRAY)]).await?;
-        sizes.insert(name.clone(), Size { bytes: amount(&row, 0)?, rows: amount(&row, 1)? });
+        let largest_key = suggest::largest_key(&session, tables, keys).await?;
+        sizes.insert(name.clone(), Size { bytes: amount(&row, 0)?, rows: amount(&row, 1)?, largest_key });
     }
     let row = session.query_typed_one(SERVER, &[]).await?;
     let (connections, prepared_transactions) = (row.try_get(2)?, row.try_get(3)?);

@@ -1,5 +1,5 @@
 //! Ends the transactions that a frozen or cut-off router has left open. New slots and table locks would wait for them
-//! for ever.
+//! for ever. Where rows leave a shard that stays in service, the router's idle connections are ended too.
 //!
 //! A backend does not say which router it serves. Its transaction counts as abandoned if a router at the same address
 //! has fallen silent, the transaction has begun no statement since, and no running router has announced the backend.
@@ -28,16 +28,35 @@ struct RouterProcess {
     silent_seconds: f64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ended {
+    Transactions,
+    Connections,
+}
+
 /// Does the work, and meanwhile ends the abandoned transactions on the database's shards.
 pub async fn ending_abandoned_transactions<T>(
     config: &DatabaseConfig,
     server: &ServerConfig,
     work: impl Future<Output = T>,
 ) -> T {
+    ending(Ended::Transactions, config, server, work).await
+}
+
+/// Does the work, and meanwhile ends all connections of silent routers to the database's shards.
+pub async fn ending_silent_routers<T>(
+    config: &DatabaseConfig,
+    server: &ServerConfig,
+    work: impl Future<Output = T>,
+) -> T {
+    ending(Ended::Connections, config, server, work).await
+}
+
+async fn ending<T>(ended: Ended, config: &DatabaseConfig, server: &ServerConfig, work: impl Future<Output = T>) -> T {
     let keep_watching = async {
         loop {
             sleep(SILENCE_LIMIT / 2).await;
-            if let Err(error) = watch(config, server).await {
+            if let Err(error) = watch(ended, config, server).await {
                 tracing::debug!(%error, "cannot look for abandoned transactions");
             }
         }
@@ -49,7 +68,7 @@ pub async fn ending_abandoned_transactions<T>(
 }
 
 /// Waits for a router to fall silent, then ends its transactions until it is gone.
-async fn watch(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
+async fn watch(ended: Ended, config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
     let topology = super::current(config, server).await?;
     while silent_routers(&topology).await?.is_empty() {
         sleep(INTERVAL).await;
@@ -61,11 +80,11 @@ async fn watch(config: &DatabaseConfig, server: &ServerConfig) -> Result<()> {
             return Ok(());
         }
         for (shard, session) in topology.shards.iter().zip(&sessions) {
-            let sql = termination(&silent, &live_backends(session).await?);
-            // A role may see and end only its own backends.
-            for login in std::iter::once(None).chain(config.logins.iter().map(Some)) {
+            let sql = termination(ended, config, &silent, &live_backends(session).await?);
+            // A role may see and end only its own backends. The control connections go last, since they show the router.
+            for login in config.logins.iter().map(Some).chain([None]) {
                 if let [Some(pids)] = &shard.dial(login, &[]).await?.ask(&sql).await?[..] {
-                    tracing::warn!("ended the transactions that a silent router left open on {shard}: pid {pids}");
+                    tracing::warn!("ended what a silent router left open on {shard}: pid {pids}");
                 }
             }
         }
@@ -94,7 +113,8 @@ async fn silent_routers_on(shard: &Shard) -> Result<Vec<RouterProcess>> {
 async fn live_backends(session: &ControlSession) -> Result<Vec<i32>> {
     let sql = format!(
         "WITH own AS (
-             SELECT pid FROM pg_stat_activity WHERE application_name ~ '^shardwire command ' OR application_name IN (
+             SELECT pid FROM pg_stat_activity WHERE application_name ~ '^shardwire command '
+                 OR substring(application_name FROM '^shardwire [0-9a-f]{{8}}') IN (
                  SELECT application_name FROM pg_stat_activity
                  WHERE datname = current_database() AND application_name ~ '^shardwire [0-9a-f]{{8}}$'
                      AND state_change >= now() - interval '{SILENCE_SECONDS} s')
@@ -107,7 +127,15 @@ async fn live_backends(session: &ControlSession) -> Result<Vec<i32>> {
 }
 
 /// A query that ends the abandoned transactions of its own role, and returns their pids as one text.
-fn termination(silent: &[RouterProcess], live: &[i32]) -> String {
+fn termination(ended: Ended, config: &DatabaseConfig, silent: &[RouterProcess], live: &[i32]) -> String {
+    let which = match ended {
+        Ended::Transactions => "usename = session_user AND xact_start IS NOT NULL AND wait_event_type = 'Client'",
+        // The config does not list the roles that log in with their own passwords.
+        Ended::Connections if config.auth_query.is_some() => {
+            "(usename = session_user OR current_setting('is_superuser') = 'on')"
+        }
+        Ended::Connections => "usename = session_user",
+    };
     // The router's last probe may have come some time before it fell silent.
     let is_from = |RouterProcess { address, silent_seconds }: &RouterProcess| {
         format!(
@@ -118,8 +146,8 @@ fn termination(silent: &[RouterProcess], live: &[i32]) -> String {
     format!(
         "SET search_path = pg_catalog, pg_temp;
          SELECT string_agg(pid::text, ', ') FILTER (WHERE pg_terminate_backend(pid)) FROM pg_stat_activity
-         WHERE datname = current_database() AND usename = session_user AND backend_type = 'client backend'
-             AND xact_start IS NOT NULL AND wait_event_type = 'Client' AND pid <> ALL (ARRAY{live:?}::int[])
+         WHERE datname = current_database() AND backend_type = 'client backend'
+             AND {which} AND pid <> ALL (ARRAY{live:?}::int[])
              AND query_start < now() - interval '{SILENCE_SECONDS} s' AND ({})",
         silent.iter().map(is_from).collect::<Vec<_>>().join(" OR ")
     )

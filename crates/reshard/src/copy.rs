@@ -22,7 +22,7 @@ use shardwire_catalog::Oid;
 use shardwire_cluster::control::ControlSession;
 use shardwire_cluster::shard::Shard;
 
-const CHUNK_BYTES: usize = 128 << 10;
+pub const CHUNK_BYTES: usize = 128 << 10;
 
 /// What the copy of one source means for its stream of changes.
 pub struct Copied {
@@ -119,7 +119,7 @@ async fn copy_table(
 }
 
 /// Undoes the escapes that `COPY TO` writes. `None` is NULL.
-fn first_field(line: &[u8]) -> Option<Cow<'_, [u8]>> {
+pub fn first_field(line: &[u8]) -> Option<Cow<'_, [u8]>> {
     let field = &line[..memchr::memchr2(b'\t', b'\n', line).unwrap_or(line.len())];
     if !field.contains(&b'\\') {
         return Some(field.into());

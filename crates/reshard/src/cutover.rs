@@ -52,15 +52,10 @@ pub async fn run(
     monitor: &Monitor,
     max_pause: Duration,
 ) -> Result<()> {
-    let request = prepared_topology::TopologyRequest {
-        ticket: rand::random_range(1000..i32::MAX),
-        document: plan.to.stored.document.clone(),
-    };
-    lock.session.execute("UPDATE shardwire.reshard SET rehearsal = $1::text::jsonb", &[&to_json(&request)?]).await?;
-    lock.session.batch_execute(&format!("NOTIFY {CHANNEL}")).await?;
+    let ticket = ask_routers_to_prepare(lock, plan).await?;
     let (mut retry_after, mut views) = (FIRST_RETRY, MaterializedViews::default());
     loop {
-        feeds.alongside(routers_are_ready(lock, request.ticket, monitor)).await?;
+        feeds.alongside(routers_are_ready(lock, ticket, monitor)).await?;
         fail_point::reach("reshard.routers_ready").await;
         views.keep_up(plan, feeds).await?;
         let before = Before { schemas, views: &views };
@@ -79,8 +74,19 @@ pub async fn run(
     }
 }
 
+/// Returns the ticket by which routers show that they are ready for the new shards.
+pub async fn ask_routers_to_prepare(lock: &ReshardLock, plan: &ReshardPlan) -> Result<i32> {
+    let request = prepared_topology::TopologyRequest {
+        ticket: rand::random_range(1000..i32::MAX),
+        document: plan.to.stored.document.clone(),
+    };
+    lock.session.execute("UPDATE shardwire.reshard SET rehearsal = $1::text::jsonb", &[&to_json(&request)?]).await?;
+    lock.session.batch_execute(&format!("NOTIFY {CHANNEL}")).await?;
+    Ok(request.ticket)
+}
+
 /// Waits until every running router has shown that it reaches the targets.
-async fn routers_are_ready(lock: &ReshardLock, ticket: i32, monitor: &Monitor) -> Result<()> {
+pub async fn routers_are_ready(lock: &ReshardLock, ticket: i32, monitor: &Monitor) -> Result<()> {
     let sql = format!(
         "SELECT coalesce(host(client_addr), 'an unknown address') FROM (
              SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = {} AND mode = 'ShareLock'
@@ -173,7 +179,7 @@ async fn freeze(
 
 /// Stores the new map, which is the commit point. It runs on the session that holds the routers, so it cannot happen
 /// once they have been released.
-async fn publish(plan: &ReshardPlan, hold: &Hold) -> Result<()> {
+pub async fn publish(plan: &ReshardPlan, hold: &Hold) -> Result<()> {
     let sql = "WITH settled AS (UPDATE shardwire.reshard SET sequences_unsettled = false, rehearsal = NULL)
                UPDATE shardwire.cluster SET state = 'ready', revision = $1, document = $2::text::jsonb
                WHERE state = 'resharding' AND revision = $1::int8 - 1

@@ -1,5 +1,8 @@
 //! The record of a reshard on the home shard. It is written before what it describes is done, and deleted last, so a
 //! later command can always undo the reshard or finish it.
+//!
+//! A [rebalance](crate::rebalance) has jobs without sources to add shards, without targets to remove one, and with
+//! neither to move rows.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio_postgres::GenericClient;
 use tokio_postgres::error::SqlState;
 
-use super::{ReshardPlan, current, lookup, source, target};
+use super::{ReshardPlan, current, lookup, rebalance, source, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::fail_point;
 use shardwire_base::placement::ShardId;
@@ -23,7 +26,7 @@ use shardwire_cluster::topology::Topology;
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 const DELETE: &str = "DELETE FROM shardwire.reshard";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Job {
     sources: Vec<RecordedSource>,
     targets: Vec<(ShardId, Member)>,
@@ -51,7 +54,7 @@ pub enum JobEnding {
 }
 
 pub fn already_running() -> Error {
-    mismatch("another reshard of this database is running", "Wait for it, or stop it with Ctrl-C, which undoes it.")
+    mismatch("another reshard of this database is running", "Wait for it, or stop it with Ctrl-C.")
 }
 
 pub fn to_json(value: &impl Serialize) -> Result<String> {
@@ -100,6 +103,17 @@ impl Job {
         let document = &topology.stored.document;
         let mut members = document.former_members.iter().flatten().chain(&document.members);
         members.any(|member| self.targets.iter().any(|(_, target)| target.token == member.token))
+            || self.sources.iter().any(|source| self.has_removed(source.id, topology))
+    }
+
+    pub fn is_reshard(&self) -> bool {
+        !self.sources.is_empty() && !self.targets.is_empty()
+    }
+
+    /// Whether the job has taken the shard that was at this position out of the cluster, with no successor.
+    pub fn has_removed(&self, position: ShardId, topology: &Topology) -> bool {
+        let is_gone = |token: &String| topology.stored.document.members.iter().all(|member| member.token != *token);
+        self.targets.is_empty() && self.sources.iter().any(|it| it.id == position && is_gone(&it.member.token))
     }
 
     pub fn has_targets_of(&self, plan: &ReshardPlan) -> bool {
@@ -114,6 +128,9 @@ impl Job {
     }
 
     async fn undo(&self, topology: &Topology, server: &ServerConfig, targets: Targets) -> Result<()> {
+        if self.sources.is_empty() && self.targets.is_empty() {
+            rebalance::tidy(topology).await?;
+        }
         for source in &self.sources {
             let (session, _) = topology.shard(source.id)?.session_even_if_retired().await?;
             session.batch_execute("UPDATE shardwire.identity SET retired_by = NULL").await?;
@@ -148,11 +165,20 @@ impl Job {
             lookup::drop_all(topology.shard(*id)?).await?;
         }
         for source in &self.sources {
+            if let Ok(heir) = topology.shard(source.id) {
+                heir.control()
+                    .await?
+                    .batch_execute(&format!("UPDATE shardwire.identity SET shard = {}", heir.id))
+                    .await?;
+            }
             let stored = source.member.url(&home.url())?;
             let url = config.shards.iter().find(|url| url.same_database(&stored)).cloned().unwrap_or(stored);
             let shard = Shard::new(source.id, url, Some(source.member.token.clone()), server)?;
             let tidy = async {
                 let (session, _) = shard.session_even_if_retired().await?;
+                session
+                    .batch_execute("UPDATE shardwire.identity SET retired_by = 'drain' WHERE retired_by IS NULL")
+                    .await?;
                 source::unpublish(&session, &source.restore).await?;
                 Ok::<_, Error>(session.batch_execute(DELETE).await?)
             };
@@ -168,11 +194,12 @@ impl Job {
 /// The right to reshard a database, which one command has at a time.
 pub struct ReshardLock {
     pub session: Arc<ControlSession>,
+    pub shard_timeout: Duration,
     home: Option<String>,
 }
 
 impl ReshardLock {
-    pub async fn take(topology: &Topology) -> Result<Self> {
+    pub async fn take(topology: &Topology, server: &ServerConfig) -> Result<Self> {
         let home = topology.home()?;
         let (session, _) = home.session_even_if_retired().await?;
         session.expire_after(SILENCE_LIMIT).await?;
@@ -181,7 +208,11 @@ impl ReshardLock {
         match session.batch_execute(&lock).await {
             Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => Err(already_running()),
             Err(error) => Err(error.into()),
-            Ok(()) => Ok(Self { session: session.kept_alive(), home: home.token().map(Into::into) }),
+            Ok(()) => Ok(Self {
+                session: session.kept_alive(),
+                shard_timeout: server.shard_timeout,
+                home: home.token().map(Into::into),
+            }),
         }
     }
 
@@ -214,8 +245,10 @@ impl ReshardLock {
         targets: Targets,
     ) -> Result<Option<JobEnding>> {
         // A cutover publishes the map on the session that holds the routers. Once that session's lock is free, the
-        // outcome can no longer change.
-        self.session.batch_execute(&format!("SELECT pg_advisory_xact_lock_shared({})", AdvisoryLock::Hold)).await?;
+        // outcome can no longer change. The same goes for the session that commits batches of rows.
+        for lock in [AdvisoryLock::Hold, AdvisoryLock::Mover] {
+            self.session.batch_execute(&format!("SELECT pg_advisory_xact_lock_shared({lock})")).await?;
+        }
         let topology = current(config, server).await?;
         let Some(job) = Job::read(&topology).await? else { return Ok(None) };
         if job.is_published(&topology) {

@@ -1,4 +1,4 @@
-//! Moves shards to new databases under load.
+//! Moves shards to new databases under load. [`rebalance`] moves rows between shards that stay.
 //!
 //! One row on the old home shard decides which shards are in service. Until it is written the targets are scratch, so
 //! a run that fails or is killed is undone and started afresh. After it, only tidying is left. Old data is never deleted.
@@ -19,6 +19,7 @@ mod monitor;
 mod pgoutput;
 mod plan;
 mod preflight;
+pub mod rebalance;
 mod schemas;
 mod sequences;
 mod settings;
@@ -38,10 +39,10 @@ use std::time::Duration;
 use futures_util::future::{select_all, try_join_all};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::abandoned::ending_abandoned_transactions;
+pub use self::abandoned::{ending_abandoned_transactions, ending_silent_routers};
 use self::feed::Feeds;
 use self::job::{Job, ReshardLock};
-use self::monitor::Monitor;
+use self::monitor::{Monitor, Watched};
 pub use self::plan::ReshardPlan;
 use self::slot::ReplicationSlot;
 use self::snapshot::CopySnapshot;
@@ -91,7 +92,7 @@ pub async fn check(
         let hint = "Run that command again, or undo it with \"shardwire reshard --abort\".";
         return Err(mismatch("a reshard to other databases was interrupted", hint));
     }
-    preflight::check(&plan, request, interrupted.as_ref()).await?;
+    preflight::check(&plan, &request.pg_dump, interrupted.as_ref()).await?;
     for shard in preflight::without_two_phase_commit(&plan).await? {
         tracing::warn!("{shard} has max_prepared_transactions = 0, so writes to several shards will be refused");
     }
@@ -99,7 +100,7 @@ pub async fn check(
 }
 
 pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &ReshardRequest) -> Result<ReshardOutcome> {
-    let lock = ReshardLock::take(&database::establish(config, server).await?.0).await?;
+    let lock = ReshardLock::take(&database::establish(config, server).await?.0, server).await?;
     lock.wrap_up(config, server, job::Targets::MustBeWiped).await?;
     let before = current(config, server).await?;
     if !is_done(&before, request) {
@@ -136,7 +137,7 @@ pub async fn run(config: &DatabaseConfig, server: &ServerConfig, request: &Resha
 /// Returns whether there was anything to undo.
 pub async fn abort(config: &DatabaseConfig, server: &ServerConfig) -> Result<bool> {
     let Found::Cluster { topology, .. } = setup::resolve(config, server).await? else { return Ok(false) };
-    let lock = ReshardLock::take(&topology).await?;
+    let lock = ReshardLock::take(&topology, server).await?;
     match lock.wrap_up(config, server, job::Targets::MayBeGone).await? {
         Some(job::JobEnding::Completed) => {
             let hint = "To go back, reshard again, to empty databases.";
@@ -180,7 +181,7 @@ async fn attempt(
     request: &ReshardRequest,
 ) -> Result<()> {
     let mut plan = ReshardPlan::new(current, config, server, request).await?;
-    preflight::check(&plan, request, None).await?;
+    preflight::check(&plan, &request.pg_dump, None).await?;
     let mut job = Job::new(&plan);
     lock.begin(&job, current).await?;
     fail_point::reach("reshard.begun").await;
@@ -190,18 +191,29 @@ async fn attempt(
     lock.save(&job).await?;
 
     let plan = Arc::new(plan);
-    let monitor = Arc::new(Monitor::new(&plan));
+    let monitor = Arc::new(Monitor::new(plan.expected_rows()));
+    let watched = Watched { max_wal_bytes: request.max_wal_bytes, ..Watched::of(&plan)? };
+    watching(lock, &monitor, watched, transfer(lock, &plan, &monitor, request)).await
+}
+
+/// Does the work and reports its progress, unless a shard fails meanwhile.
+async fn watching(
+    lock: &ReshardLock,
+    monitor: &Monitor,
+    watched: Watched<'_>,
+    work: impl Future<Output = Result<()>>,
+) -> Result<()> {
     tokio::select! {
-        outcome = transfer(lock, &plan, &monitor, request) => outcome,
-        error = monitor.run(lock, &plan, request.max_wal_bytes, server.shard_timeout) => Err(error),
-        error = failover(&plan) => Err(error),
+        outcome = work => outcome,
+        error = monitor.run(lock, &watched) => Err(error),
+        error = failover(&watched) => Err(error),
     }
 }
 
 /// Resolves with an error if any shard fails over. The former primary might go on answering this command while the
 /// routers use the new one.
-async fn failover(plan: &ReshardPlan) -> Error {
-    let shards: Vec<_> = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets()).collect();
+async fn failover(watched: &Watched<'_>) -> Error {
+    let shards = [&watched.sources[..], &watched.targets].concat();
     let (_, position, _) =
         select_all(shards.iter().map(|shard| Box::pin(failover_monitor::next_failover(shard)))).await;
     shards[position].tag_error(mismatch("a standby was promoted during the reshard", "Run the command again."))

@@ -31,22 +31,46 @@ pub struct Monitor {
     bar: ProgressBar,
 }
 
+/// The shards that must go on answering.
+pub struct Watched<'a> {
+    pub home: &'a Shard,
+    pub sources: Vec<&'a Shard>,
+    pub targets: Vec<&'a Shard>,
+    pub max_wal_bytes: u64,
+}
+
+impl<'a> Watched<'a> {
+    pub fn of(plan: &'a ReshardPlan) -> Result<Self> {
+        let sources = plan.from.shards.iter().map(|shard| &**shard).collect();
+        Ok(Self { home: plan.from.home()?, sources, targets: plan.targets().collect(), max_wal_bytes: u64::MAX })
+    }
+}
+
 impl Monitor {
-    pub fn new(plan: &ReshardPlan) -> Self {
+    pub fn new(rows_expected: u64) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
             step: Mutex::new((ReshardStep::Preparing, Instant::now())),
             rows_copied: AtomicU64::new(0),
-            rows_expected: plan.expected_rows(),
+            rows_expected,
             changes_applied: AtomicU64::new(0),
-            bar: ProgressBar::new(plan.expected_rows()).with_style(style).with_finish(ProgressFinish::AndClear),
+            bar: ProgressBar::new(rows_expected).with_style(style).with_finish(ProgressFinish::AndClear),
         }
+    }
+
+    /// Like [`Self::enter`], without a word about the step before.
+    pub fn set_step(&self, next: ReshardStep) {
+        *self.step.lock() = (next, Instant::now());
     }
 
     pub fn enter(&self, next: ReshardStep) {
         let (step, since) = std::mem::replace(&mut *self.step.lock(), (next, Instant::now()));
         let rows = HumanCount(self.rows_copied.load(Ordering::Relaxed));
-        let amount = if step == ReshardStep::Copying { format!(" {rows} rows") } else { String::new() };
+        let amount = if matches!(step, ReshardStep::Copying | ReshardStep::Moving) {
+            format!(" {rows} rows")
+        } else {
+            String::new()
+        };
         self.say(&format!("{step}{amount} took {:.1} s", since.elapsed().as_secs_f64()));
     }
 
@@ -64,10 +88,10 @@ impl Monitor {
     }
 
     /// Returns only with a reason to stop.
-    pub async fn run(&self, lock: &ReshardLock, plan: &ReshardPlan, max_wal_bytes: u64, patience: Duration) -> Error {
+    pub async fn run(&self, lock: &ReshardLock, watched: &Watched<'_>) -> Error {
         let mut last_line = Instant::now();
         loop {
-            let status = match self.tick(lock, plan, max_wal_bytes, patience).await {
+            let status = match self.tick(lock, watched).await {
                 Ok(status) => status,
                 Err(error) => return error,
             };
@@ -76,37 +100,31 @@ impl Monitor {
                 self.say(&line);
                 last_line = Instant::now();
             }
-            let is_copied = !matches!(status.step, ReshardStep::Preparing | ReshardStep::Copying);
+            let is_copied = !matches!(status.step, ReshardStep::Preparing | ReshardStep::Copying | ReshardStep::Moving);
             self.bar.set_position(if is_copied { self.rows_expected } else { status.rows_copied });
             self.bar.set_message(line);
             sleep(TICK).await;
         }
     }
 
-    async fn tick(
-        &self,
-        lock: &ReshardLock,
-        plan: &ReshardPlan,
-        max_wal_bytes: u64,
-        patience: Duration,
-    ) -> Result<ReshardStatus> {
-        let mut lag_bytes = 0;
-        for source in &plan.sources {
-            let (held, lag) = wal_of(&source.shard, patience).await?;
-            if held > max_wal_bytes {
+    async fn tick(&self, lock: &ReshardLock, watched: &Watched<'_>) -> Result<ReshardStatus> {
+        let (mut lag_bytes, patience) = (0, lock.shard_timeout);
+        for source in &watched.sources {
+            let (held, lag) = wal_of(source, patience).await?;
+            if held > watched.max_wal_bytes {
                 let message =
                     format!("it has to keep {} of WAL for the reshard, which is over the limit", HumanBytes(held));
                 let hint = "Raise --max-wal-mb if its disk has room, or reshard when less is written.";
-                return Err(source.shard.tag_error(Error::new(sqlstate::DISK_FULL, message).with_hint(hint)));
+                return Err(source.tag_error(Error::new(sqlstate::DISK_FULL, message).with_hint(hint)));
             }
             lag_bytes = lag_bytes.max(lag);
         }
-        for target in plan.targets() {
+        for target in &watched.targets {
             wal_of(target, patience).await?;
         }
         let status = ReshardStatus {
             step: self.step.lock().0,
-            targets: plan.targets().map(|shard| shard.url().to_string()).collect(),
+            targets: watched.targets.iter().map(|shard| shard.url().to_string()).collect(),
             rows_copied: self.rows_copied.load(Ordering::Relaxed),
             rows_expected: self.rows_expected,
             changes_applied: self.changes_applied.load(Ordering::Relaxed),
@@ -116,20 +134,21 @@ impl Monitor {
         let stored = async {
             Ok(lock.session.execute("UPDATE shardwire.reshard SET progress = $1::text::jsonb", &[&json]).await?)
         };
-        in_time(plan.from.home()?, patience, stored).await?;
+        in_time(watched.home, patience, stored).await?;
         Ok(status)
     }
 
     fn describe(&self, status: &ReshardStatus) -> String {
         let (step, lag) = (status.step, HumanBytes(status.lag_bytes));
-        if step != ReshardStep::Copying {
+        if !matches!(step, ReshardStep::Copying | ReshardStep::Moving) {
             return format!("{step}: {} changes applied, lag {lag}", HumanCount(status.changes_applied));
         }
         let rate = (status.rows_copied * 1000 / self.step.lock().1.elapsed().as_millis().max(1) as u64).max(1);
         let left = HumanDuration(Duration::from_secs(status.rows_expected.saturating_sub(status.rows_copied) / rate));
         let (copied, expected) = (HumanCount(status.rows_copied), HumanCount(status.rows_expected));
         // Short enough to leave room for the bar in 80 columns.
-        format!("{copied} of ~{expected} rows, {}/s, lag {lag}, {left:#} left", HumanCount(rate))
+        let lag = if step == ReshardStep::Copying { format!(", lag {lag}") } else { String::new() };
+        format!("{copied} of ~{expected} rows, {}/s{lag}, {left:#} left", HumanCount(rate))
     }
 }
 

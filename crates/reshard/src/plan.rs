@@ -13,11 +13,12 @@ use shardwire_catalog::{Catalog, CrossShardKey};
 use shardwire_cluster::config::{DatabaseConfig, Login, ServerConfig, ShardUrl};
 use shardwire_cluster::load_catalog;
 use shardwire_cluster::shard::Shard;
-use shardwire_cluster::store::{Member, ShardState, Stored, mismatch};
+use shardwire_cluster::store::{ClusterDocument, Member, ShardState, Stored, mismatch};
 use shardwire_cluster::topology::Topology;
 
 const MAX_SHARDS: usize = 1024;
 const RANGES_SHOWN: usize = 3;
+const ONLY_RESHARD: &str = "Use \"shardwire reshard\", which moves all shards.";
 
 pub struct ReshardPlan {
     /// The shards of `from` and `to` skip the identity check when they connect, so they still reach a retired database.
@@ -46,17 +47,7 @@ impl ReshardPlan {
         server: &ServerConfig,
         request: &ReshardRequest,
     ) -> Result<Self> {
-        let mut urls = Vec::new();
-        for shard in &current.shards {
-            // This checks its identity.
-            shard.session_even_if_retired().await?;
-            urls.push(shard.url());
-        }
-        let from = Topology::new(current.stored.clone(), Shard::unclaimed(&urls, server)?);
-        let mut document = current.stored.document.clone();
-        document.former_members.push(document.members.clone());
-        document.epoch = document.epoch.next();
-
+        let (mut document, mut urls) = next_epoch(current).await?;
         let (moved, targets) = positions(urls.len(), request)?;
         let new_urls = with_home_login(&request.to, &urls)?;
         if request.replace.is_none() {
@@ -69,14 +60,94 @@ impl ReshardPlan {
         }
         let owners: Vec<_> = targets.iter().collect();
         document.colos = document.colos.iter().map(|layout| layout.moved(&moved, &owners)).collect();
-        let stored =
-            Stored { state: ShardState::Ready, revision: current.stored.revision + 1, document, ..from.stored.clone() };
-        let to = Topology::new(stored, Shard::unclaimed(&urls, server)?);
-
-        let catalog = catalog_under(&to, &from, None).await?;
-        let mut plan = Self { from, to, moved, targets, sources: Vec::new(), catalog, logins: config.logins.clone() };
+        let mut plan = Self::between(current, None, (document, &urls), (moved, targets), config, server).await?;
         plan.list_tables().await?;
         Ok(plan)
+    }
+
+    /// Appends shards, and moves nothing to them.
+    pub(super) async fn adding(
+        current: &Topology,
+        catalog: &Catalog,
+        config: &DatabaseConfig,
+        server: &ServerConfig,
+        new: &[ShardUrl],
+    ) -> Result<Self> {
+        let (mut document, mut urls) = next_epoch(current).await?;
+        check_count(urls.len() + new.len())?;
+        let targets = ShardSet::all(urls.len() + new.len()).iter().skip(urls.len()).collect();
+        urls.extend(with_home_login(new, &urls)?);
+        document.members.extend(urls.iter().skip(current.shards.len()).map(Member::new));
+        Self::between(current, Some(catalog), (document, &urls), (ShardSet::default(), targets), config, server)
+            .await?
+            .keeping_claims()
+    }
+
+    /// Takes out a shard that must own nothing by then. The last shard takes its position.
+    pub(super) async fn removing(
+        current: &Topology,
+        catalog: &Catalog,
+        config: &DatabaseConfig,
+        server: &ServerConfig,
+        shard: ShardId,
+    ) -> Result<Self> {
+        if current.shard(shard)?.id == ShardId::HOME {
+            return Err(mismatch("it has the unsharded tables and the shard map", ONLY_RESHARD));
+        }
+        let (mut document, mut urls) = next_epoch(current).await?;
+        document.members.swap_remove(shard.index());
+        urls.swap_remove(shard.index());
+        let last = ShardId(urls.len() as u16);
+        document.colos.iter_mut().for_each(|layout| layout.assign(&layout.units_on(last), shard));
+        let positions = (ShardSet::one(shard), ShardSet::default());
+        Self::between(current, Some(catalog), (document, &urls), positions, config, server).await?.keeping_claims()
+    }
+
+    fn keeping_claims(mut self) -> Result<Self> {
+        let mut stored = self.to.stored.clone();
+        let count = self.from.map.claim_shards;
+        stored.document.claim_shards = (self.has_claims() && count <= self.to.shards.len()).then_some(count);
+        self.to = Topology::new(stored, self.to.shards.clone());
+        self.check_keys_can_stay().map(|()| self)
+    }
+
+    /// Fails if the shards that stay would need other triggers or claims than they have.
+    pub(super) fn check_keys_can_stay(&self) -> Result<()> {
+        let (before, after) = (self.from.shards.len(), self.to.shards.len());
+        let keys = || self.catalog.relations().flat_map(|table| self.catalog.cross_shard_keys(table));
+        let adapted = || self.catalog.adaptations(None).into_iter().next().filter(|_| before == 1).map(|it| it.subject);
+        if before.min(after) == 1
+            && let Some(subject) = keys().next().map(|key| key.to_string()).or_else(adapted)
+        {
+            return Err(Error::refused(
+                format!("{subject} is kept differently on one shard than on several"),
+                ONLY_RESHARD,
+            ));
+        }
+        let renumbers = self.moved.iter().any(|shard| shard.index() < after);
+        match keys().find(|key| key.parent().is_none()) {
+            Some(key) if renumbers || self.to.map.claim_shards != self.from.map.claim_shards => {
+                Err(Error::refused(format!("the claims of {key} would have to be made again"), ONLY_RESHARD))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn between(
+        current: &Topology,
+        catalog: Option<&Catalog>,
+        (document, urls): (ClusterDocument, &[ShardUrl]),
+        (moved, targets): (ShardSet, ShardSet),
+        config: &DatabaseConfig,
+        server: &ServerConfig,
+    ) -> Result<Self> {
+        let old_urls: Vec<_> = current.shards.iter().map(|shard| shard.url()).collect();
+        let from = Topology::new(current.stored.clone(), Shard::unclaimed(&old_urls, server)?);
+        let stored =
+            Stored { state: ShardState::Ready, revision: current.stored.revision + 1, document, ..from.stored.clone() };
+        let to = Topology::new(stored, Shard::unclaimed(urls, server)?);
+        let catalog = catalog_under(&to, &from, catalog).await?;
+        Ok(Self { from, to, moved, targets, sources: Vec::new(), catalog, logins: config.logins.clone() })
     }
 
     /// Reads the schema again.
@@ -87,7 +158,7 @@ impl ReshardPlan {
 
     async fn list_tables(&mut self) -> Result<()> {
         let mut sources = Vec::new();
-        for id in self.moved.iter() {
+        for id in self.moved.iter().filter(|_| !self.targets.is_empty()) {
             let shard = Arc::clone(self.from.shard(id)?);
             let tables = MovedTable::list(self, &shard).await.map_err(|error| shard.tag_error(error))?;
             sources.push(SourceShard { shard, tables });
@@ -117,7 +188,7 @@ impl ReshardPlan {
 
     /// The source whose schema and reference tables are copied.
     pub(super) fn first_source(&self) -> Result<&Shard> {
-        self.sources.first().map(|source| &*source.shard).ok_or_else(|| Error::internal("no shard moves"))
+        Ok(self.from.shard(self.moved.iter().next().unwrap_or(ShardId::HOME))?)
     }
 
     pub(super) fn expected_rows(&self) -> u64 {
@@ -125,12 +196,27 @@ impl ReshardPlan {
     }
 }
 
+/// The document of the next epoch, as yet with the present shards, and their URLs.
+async fn next_epoch(current: &Topology) -> Result<(ClusterDocument, Vec<ShardUrl>)> {
+    for shard in &current.shards {
+        // This checks its identity.
+        shard.session_even_if_retired().await?;
+    }
+    let mut document = current.stored.document.clone();
+    document.former_members.push(document.members.clone());
+    (document.epoch, document.batch, document.claim_shards) = (document.epoch.next(), None, None);
+    Ok((document, current.shards.iter().map(|shard| shard.url()).collect()))
+}
+
+fn check_count(shards: usize) -> Result<()> {
+    let too_many = || mismatch(format!("a database can have {MAX_SHARDS} shards at most"), "Give fewer URLs.");
+    if shards > MAX_SHARDS { Err(too_many()) } else { Ok(()) }
+}
+
 /// The positions of the shards that go, and of those that come.
 fn positions(shard_count: usize, request: &ReshardRequest) -> Result<(ShardSet, ShardSet)> {
     let new_count = request.to.len() + request.replace.map_or(0, |_| shard_count - 1);
-    if new_count > MAX_SHARDS {
-        return Err(mismatch(format!("a database can have {MAX_SHARDS} shards at most"), "Give fewer --to URLs."));
-    }
+    check_count(new_count)?;
     let Some(replaced) = request.replace else { return Ok((ShardSet::all(shard_count), ShardSet::all(new_count))) };
     if replaced.index() >= shard_count {
         let hint = format!("Give --replace a position from 0 to {}.", shard_count - 1);
@@ -162,7 +248,7 @@ fn with_home_login(to: &[ShardUrl], shards: &[ShardUrl]) -> Result<Vec<ShardUrl>
         if shards.iter().chain(&urls).any(|other| other.same_database(url)) {
             return Err(mismatch(
                 format!("{url} is a shard already, or is given twice"),
-                "Give each --to an empty database.",
+                "Give an empty database for each new shard.",
             ));
         }
         urls.push(ShardUrl { login: login.clone(), ..url.clone() });
@@ -222,9 +308,15 @@ impl ReshardPlan {
         if self.moved.iter().next() == Some(source.shard.id) {
             return self.targets.clone();
         }
-        let owners = self.from.map.layouts().iter().zip(self.to.map.layouts());
-        let pairs = owners.flat_map(|(old, new)| old.owners().iter().zip(new.owners()));
-        pairs.filter(|(old, _)| **old == source.shard.id).map(|(_, new)| *new).collect()
+        let mut fed = ShardSet::default();
+        for (old, new) in self.from.map.layouts().iter().zip(self.to.map.layouts()) {
+            let pairs = old.owners().iter().zip(new.owners());
+            fed.extend(pairs.filter(|(old, _)| **old == source.shard.id).map(|(_, new)| *new));
+            if old.placed_keys().iter().any(|key| key.shard == source.shard.id) {
+                fed.extend(self.targets.iter());
+            }
+        }
+        fed
     }
 }
 
@@ -233,7 +325,7 @@ fn partitions_between(old: &Layout, source: ShardId, new: &Layout, target: Shard
     owners.filter(|(_, owners)| *owners == (&source, &target)).map(|(partition, _)| partition).collect()
 }
 
-fn ranges(partitions: &[usize]) -> String {
+pub fn ranges(partitions: &[usize]) -> String {
     let runs = partitions.chunk_by(|a, b| a + 1 == *b).enumerate().take(RANGES_SHOWN + 1);
     let describe = |(number, run): (usize, &[usize])| match run {
         [first, .., last] if number < RANGES_SHOWN => format!("{first}-{last}"),

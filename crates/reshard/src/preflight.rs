@@ -1,11 +1,12 @@
 //! Finds, without changing anything, what would make a reshard fail or lose something. It reports all of it at once.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use tokio_postgres::Row;
 
 use super::job::Job;
-use super::{ReshardPlan, ReshardRequest, dump, settings, target};
+use super::{ReshardPlan, dump, settings, target};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
 use shardwire_base::sqlstate;
@@ -15,7 +16,7 @@ use shardwire_cluster::store::mismatch;
 use shardwire_cluster::verify;
 
 /// `interrupted` is an earlier run of the same command, whose leftovers do not count.
-pub async fn check(plan: &ReshardPlan, request: &ReshardRequest, interrupted: Option<&Job>) -> Result<()> {
+pub async fn check(plan: &ReshardPlan, pg_dump: &Path, interrupted: Option<&Job>) -> Result<()> {
     let all = plan.from.shards.iter().map(|shard| &**shard).chain(plan.targets());
     setup::check_servers(all).await?;
     let is_sharded = plan.to.shards.len() > 1;
@@ -25,13 +26,13 @@ pub async fn check(plan: &ReshardPlan, request: &ReshardRequest, interrupted: Op
     let mut problems: Vec<Error> =
         if is_sharded { plan.catalog.problems().cloned().collect() } else { plan.catalog.faults().cloned().collect() };
     let mut unique = plan.keys().filter(|key| key.parent().is_none());
-    problems.extend(unique.next().filter(|_| plan.moved.len() < plan.from.shards.len()).map(|key| {
+    problems.extend(unique.next().filter(|_| (1..plan.from.shards.len()).contains(&plan.moved.len())).map(|key| {
         Error::refused(
             format!("{key} has claims on the shards that stay, and --replace cannot carry those"),
             "Leave --replace out, so that all shards move.",
         )
     }));
-    problems.extend(dump::check_program(&request.pg_dump, plan.first_source()?).await.err());
+    problems.extend(dump::check_program(pg_dump, plan.first_source()?).await.err());
     for source in &plan.sources {
         problems.extend(obstacles(&source.shard).await?);
     }
@@ -49,7 +50,12 @@ pub async fn check(plan: &ReshardPlan, request: &ReshardRequest, interrupted: Op
             check_target(plan, shard, source_version, interrupted).await.err().map(|error| shard.tag_error(error)),
         );
     }
-    match &problems[..] {
+    report(&problems)
+}
+
+/// Fails with all the problems, if there are any.
+pub fn report(problems: &[Error]) -> Result<()> {
+    match problems {
         [] => Ok(()),
         [problem] => Err(problem.clone()),
         _ => {
@@ -128,7 +134,7 @@ async fn check_target(plan: &ReshardPlan, shard: &Shard, source_version: i32, in
         return Err(mismatch(message, "Move to the same version or a later one."));
     }
     let session = shard.session().await?;
-    let create = "Give --to a database made with CREATE DATABASE, and nothing else.";
+    let create = "Give a database made with CREATE DATABASE, and nothing else.";
     match shard.identity().await? {
         Some(identity) if interrupted.is_some_and(|job| job.claimed(&identity)) => {}
         Some(_) => return Err(mismatch("it is, or was, a shard already", create)),

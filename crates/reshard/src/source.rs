@@ -46,7 +46,9 @@ pub async fn unpublish(session: &ControlSession, restore: &[String]) -> Result<(
 
 pub async fn patiently(session: &ControlSession, statement: &str) -> Result<()> {
     for attempt in 1u64.. {
-        match session.batch_execute(&format!("SET LOCAL lock_timeout = 100; {statement}")).await {
+        // Statements that overlap without a break would otherwise keep the lock away for good.
+        let millis = 100 << (attempt / 50).min(5);
+        match session.batch_execute(&format!("SET LOCAL lock_timeout = {millis}; {statement}")).await {
             Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => tokio::time::sleep(RETRY_AFTER).await,
             outcome => return Ok(outcome?),
         }

@@ -19,6 +19,9 @@ pub enum ReshardStep {
     CatchingUp,
     Comparing,
     CuttingOver,
+    /// Between shards that stay in service.
+    Moving,
+    Analyzing,
     /// The command has gone, and left its work unfinished.
     Interrupted,
 }
@@ -46,6 +49,8 @@ impl fmt::Display for ReshardStep {
             Self::CatchingUp => "catching up",
             Self::Comparing => "comparing checksums",
             Self::CuttingOver => "cutting over",
+            Self::Moving => "moving",
+            Self::Analyzing => "analyzing",
             Self::Interrupted => "interrupted",
         })
     }

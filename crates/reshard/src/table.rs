@@ -43,6 +43,19 @@ pub struct MovedTable {
     pub bytes: u64,
 }
 
+/// The columns that are not generated, with the shard key first.
+pub fn copied_columns(relation: &Relation) -> Result<Vec<TableColumn>> {
+    let key = relation.key().map(|(_, column)| &column.name);
+    let mut columns = relation.columns.clone();
+    columns.retain(|column| column.generated != Generated::Expression);
+    columns.sort_by_key(|column| Some(&column.name) != key);
+    if key.is_some_and(|key| columns.first().is_none_or(|first| first.name != *key)) {
+        let hint = "Turn it into a plain column with ALTER COLUMN ... DROP EXPRESSION.";
+        return Err(mismatch(format!("the shard key of {} is a generated column", verify::name_of(relation)), hint));
+    }
+    Ok(columns)
+}
+
 impl MovedTable {
     pub async fn list(plan: &ReshardPlan, source: &Shard) -> Result<Vec<Self>> {
         let rows = source.control().await?.query_typed(include_str!("tables.sql"), &[]).await?;
@@ -73,14 +86,7 @@ impl MovedTable {
 
     fn new(relation: &Relation, destination: RowDestination, facts: &Row) -> Result<Self> {
         let key = relation.key().map(|(_, column)| &column.name);
-        let mut columns = relation.columns.clone();
-        columns.retain(|column| column.generated != Generated::Expression);
-        columns.sort_by_key(|column| Some(&column.name) != key);
-        let name = verify::name_of(relation);
-        if key.is_some_and(|key| columns.first().is_none_or(|first| first.name != *key)) {
-            let hint = "Turn it into a plain column with ALTER COLUMN ... DROP EXPRESSION.";
-            return Err(mismatch(format!("the shard key of {name} is a generated column"), hint));
-        }
+        let (columns, name) = (copied_columns(relation)?, verify::name_of(relation));
         let position = |name: &String| columns.iter().position(|column| column.name == *name);
         let unique_key: Option<Vec<_>> = facts.try_get::<_, Vec<String>>("unique_key")?.iter().map(position).collect();
         let mut unique_key = unique_key.unwrap_or_default();

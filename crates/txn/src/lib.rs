@@ -7,7 +7,7 @@ pub mod clock;
 mod cluster_view;
 pub mod commit;
 pub mod deadlock;
-mod decision;
+pub mod decision;
 pub mod participant;
 mod participants;
 mod pinning;

@@ -1,4 +1,4 @@
-//! `shardwire reshard`. Each test has a server of its own, since a new slot waits for every transaction on its server.
+//! `reshard`, `rebalance` and `move`. Each test has a server of its own, since a new slot waits for every transaction on its server.
 
 mod bank;
 mod contents;
@@ -8,6 +8,8 @@ mod failover;
 mod faults;
 #[cfg(feature = "fail-points")]
 mod keys;
+#[cfg(feature = "fail-points")]
+mod rebalance;
 mod refusals;
 #[cfg(feature = "fail-points")]
 mod settings;

@@ -31,7 +31,7 @@ pub fn is_for_own_trigger(statement: &Statement) -> bool {
 pub async fn try_out(plan: &ReshardPlan, shard: ShardId, session: &Client) -> Result<()> {
     for key in plan.keys() {
         session.batch_execute("BEGIN").await?;
-        call(plan, session, key.installation(shard, plan.to.shards.len(), false)).await?;
+        call(plan, session, key.installation(shard, plan.to.map.claim_shards, false)).await?;
         session.batch_execute("ROLLBACK").await?;
     }
     Ok(())
@@ -43,7 +43,7 @@ pub async fn all(plan: &ReshardPlan) -> Result<()> {
     let install = async |shard: &Shard| {
         let session = target::writer(shard).await?;
         for key in plan.keys() {
-            let installation = key.installation(shard.id, plan.to.shards.len(), false);
+            let installation = key.installation(shard.id, plan.to.map.claim_shards, false);
             call(plan, &session, installation).await.map_err(|error| shard.tag_error(error))?;
         }
         for row in &comments {
