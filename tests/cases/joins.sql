@@ -84,9 +84,6 @@ WITH RECURSIVE names AS (
 -- test: anonymous records are built where they are needed
 SELECT r::text FROM (SELECT (id, name) AS r, id FROM shops ORDER BY name, id LIMIT 3) t;
 
--- test: system columns of moved rows are refused [refused]
-SELECT s.ctid FROM shops s JOIN tickets t ON t.shop = s.id;
-
 -- test: views [schema]
 CREATE VIEW by_state AS SELECT state, count(*) AS n, max(title) AS last FROM tickets GROUP BY state;
 CREATE VIEW big_states (s, n) AS SELECT state, n FROM by_state WHERE n > 22;
@@ -119,12 +116,6 @@ SELECT c.id, p.state FROM tickets c LEFT JOIN tickets p ON p.shard_key = c.paren
 WHERE c.urgent ORDER BY c.title DESC, 1 LIMIT 6 OFFSET 3;
 SELECT c.id FROM tickets c LEFT JOIN shops s ON s.id = c.shop WHERE s.region = 2 ORDER BY c.id LIMIT 4;
 SELECT c.id, unnest(c.tags) FROM tickets c LEFT JOIN shops s ON s.id = c.shop ORDER BY 1, 2 LIMIT 30;
-
--- test: one shard's ctid means nothing on another [refused]
-SELECT id FROM tickets WHERE ctid IN (SELECT ctid FROM tickets ORDER BY id LIMIT 3);
-
--- test: a table has another OID on each shard [refused]
-SELECT count(DISTINCT tableoid) FROM tickets;
 
 -- test: ctid together with the key
 SELECT id FROM tickets WHERE (shard_key, ctid) IN (SELECT shard_key, ctid FROM tickets ORDER BY id LIMIT 3);

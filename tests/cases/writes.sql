@@ -137,9 +137,6 @@ WHEN MATCHED THEN UPDATE SET owner_key = t.shard_key WHEN NOT MATCHED AND t.id <
 MERGE INTO tickets t USING shops s ON t.shop = s.id WHEN MATCHED THEN UPDATE SET title = s.name;
 MERGE INTO notices n USING shops s ON n.id = s.id WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (s.id);
 
--- test: merge cannot insert one key for another [refused]
-MERGE INTO shops s USING notices n ON s.region = n.id WHEN NOT MATCHED THEN INSERT VALUES (n.id + 50, 'a');
-
 -- test: queries of WITH that write [writes]
 WITH gone AS (DELETE FROM orders WHERE quantity = 1 RETURNING total) SELECT count(*), sum(total) FROM gone;
 WITH gone AS (DELETE FROM tickets WHERE state = 'Held' RETURNING *)
@@ -192,9 +189,6 @@ WITH gone AS (DELETE FROM shops WHERE ctid IN (SELECT ctid FROM shops ORDER BY i
 
 -- test: a ctid alone names no row [refused]
 DELETE FROM tickets WHERE ctid = '(0,1)';
-
--- test: a ctid from another query names no row [refused]
-WITH first AS (SELECT ctid FROM tickets ORDER BY id LIMIT 1) DELETE FROM tickets t USING first WHERE t.ctid = first.ctid;
 
 -- test: one row of VALUES can be a set [writes]
 INSERT INTO shops VALUES (generate_series(60, 69), 'many', DEFAULT) RETURNING id;

@@ -42,7 +42,7 @@ pub use function::{Function, FunctionKind, Operator, Volatility};
 pub use keys::{CrossShardKey, KeyKind};
 pub use oids::OidMap;
 pub use policy::{Policy, PolicyCommand, PolicyCondition, PolicySetting};
-pub use relation::{Generated, Relation, RelationKind, Sequence, TableColumn, WriteCommand};
+pub use relation::{AWAITS_KEY, Generated, Relation, RelationKind, Sequence, TableColumn, WriteCommand};
 pub use rows::TriggerRow as Trigger;
 pub use triggers::Timing;
 pub use types::{Collation, Type, TypeKind};

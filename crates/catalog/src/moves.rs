@@ -40,6 +40,9 @@ impl Catalog {
         if table.has_row_security {
             return Err(format!("{table} has row security"));
         }
+        if table.has_rule(WriteCommand::Update) {
+            return Err(format!("{table} has a rule for UPDATE"));
+        }
         let mut triggers = self.family(table).into_iter().flat_map(|oid| &self.rows_of(oid).triggers);
         let obstacle = triggers.find(|trigger| {
             let reach = self.graph.total(Node::Call(trigger.function)).behavior.reach;

@@ -6,6 +6,11 @@ use super::{Behavior, Oid, Policy, names};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::{ColoId, Distribution, KeyType, Rules};
 
+/// The name of a trigger that never fires. A router puts it on a table that it saw come to lack its configured key while
+/// no other shard than the home shard had rows of it. Without it, such a table may have lost its key column directly on
+/// the shards, and have rows on all of them.
+pub const AWAITS_KEY: &str = "shardwire_0000000000000000_awaits_key";
+
 #[derive(Debug, Clone)]
 pub struct Relation {
     pub oid: Oid,
@@ -32,6 +37,12 @@ pub struct Relation {
     pub has_own_triggers: bool,
     /// Whether the router has put triggers on it, for a key across shards.
     pub(super) has_key_triggers: bool,
+    /// The commands that its rules rewrite, and whether each rule is an `INSTEAD`.
+    pub rules: Vec<(WriteCommand, bool)>,
+    /// Whether privileges are granted on single columns of it.
+    pub has_column_grants: bool,
+    /// Whether it has the trigger [`AWAITS_KEY`].
+    pub awaits_key: bool,
     /// Whether row security is on.
     pub has_row_security: bool,
     /// Empty while row security is off.
@@ -151,6 +162,9 @@ impl Relation {
             has_deferrable_key: false,
             has_own_triggers: false,
             has_key_triggers: false,
+            rules: Vec::new(),
+            has_column_grants: false,
+            awaits_key: false,
             has_row_security: false,
             policies: Vec::new(),
             on_read: Behavior::default(),
@@ -186,10 +200,24 @@ impl Relation {
 
     /// The distribution that the rules would give it, if it had no parent.
     pub fn classify(&self, rules: &Rules) -> Result<Distribution> {
-        let columns = self.columns.iter().map(|column| &column.name);
-        rules
-            .classify(&self.schema, &self.name, columns)
-            .map_err(|conflict| Error::refused(conflict.to_string(), conflict.hint()))
+        match rules.classify(&self.schema, &self.name, self.columns.iter().map(|column| &column.name)) {
+            Err(conflict) if self.awaits_key && conflict.missing_column().is_some() => Ok(Distribution::Unsharded),
+            found => found.map_err(|conflict| Error::refused(conflict.to_string(), conflict.hint())),
+        }
+    }
+
+    /// The key that the rules name for this table, if it has no such column and no parent to take a key from.
+    pub fn missing_key(&self, rules: &Rules) -> Option<String> {
+        let conflict =
+            rules.classify(&self.schema, &self.name, self.columns.iter().map(|column| &column.name)).err()?;
+        conflict
+            .missing_column()
+            .filter(|_| self.kind == RelationKind::Table && self.parents.is_empty())
+            .map(Into::into)
+    }
+
+    pub fn has_rule(&self, command: WriteCommand) -> bool {
+        self.rules.iter().any(|&(rewritten, _)| rewritten == command)
     }
 
     /// The colo and the key column of a sharded table.

@@ -50,6 +50,7 @@ pub struct RelationRow {
     pub kind: char,
     pub file: Oid,
     pub row_security: bool,
+    pub awaits_key: bool,
     pub policies: Option<Vec<Policy>>,
 }
 
@@ -65,6 +66,7 @@ pub struct ColumnRow {
     pub not_null: bool,
     pub identity: String,
     pub is_computed: bool,
+    pub has_grants: bool,
     pub uses: Uses,
     pub default: Option<String>,
     /// The sequences and other relations that its default, or its domain's, names.
@@ -193,7 +195,10 @@ pub struct RuleRow {
     pub relation: Oid,
     pub name: String,
     pub event: char,
+    pub is_instead: bool,
     pub uses: Uses,
+    /// Its `CREATE RULE`, unless it has just been dropped.
+    pub definition: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 
 use crate::read::trace::{Trace, lines, milliseconds, under_heading};
 use crate::rows::{Query, Rows, open_query};
-use crate::{Execution, planning};
+use crate::{Execution, ddl, planning};
 use serde_json::json;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::ShardSet;
@@ -58,6 +58,14 @@ async fn distributed(
     arguments: &Arguments<'_>,
     execution: &mut Execution<'_>,
 ) -> Result<Vec<Bytes>> {
+    if matches!(node, Node::Write(_)) && !options.analyzes {
+        // Postgres checks privileges, and looks for the index of `ON CONFLICT`, only when it plans.
+        let (Arguments { parameters, types, .. }, sql) = (*arguments, execution.statement.sql());
+        execution
+            .txn
+            .ask(|connection| connection.send(&Request { sql, types, parameters, result_formats: &[] }))
+            .await?;
+    }
     let (trace, started) = (Arc::new(Trace::new(options)), Instant::now());
     let (statement, txn) = (*arguments.statement, &mut *execution.txn);
     let (query, description) = match node {
@@ -69,9 +77,10 @@ async fn distributed(
     };
     let columns = description.as_ref().and_then(|description| description.columns.as_deref());
     let mut inner = Execution { txn, statement, columns, result_formats: &[], paced: false, ..*execution };
-    let mut rows = match query {
-        Some(query) => Box::pin(open_query(query, &mut inner, Some(&trace))).await?,
-        None => Rows::Made(Default::default(), String::new()),
+    let mut rows = match (query, node) {
+        (Some(query), _) => Box::pin(open_query(query, &mut inner, Some(&trace))).await?,
+        (None, Node::Ddl(change)) => Rows::Made(Default::default(), Box::pin(ddl::run(change, &mut inner)).await?.tag),
+        (None, _) => Rows::Made(Default::default(), String::new()),
     };
     let mut count = 0_u64;
     while rows.next(execution.txn).await?.is_some() {

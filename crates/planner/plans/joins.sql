@@ -59,3 +59,4 @@ SELECT g FROM orders o JOIN customers c ON c.id = o.customer, generate_series(1,
 SELECT j.line FROM (items i JOIN products p ON p.id = i.product) j
 SELECT p, g FROM products p, reviews r, generate_series(1, 2) g WHERE stars = 5
 SELECT o.xmin FROM orders o JOIN products p ON p.id = o.customer
+DELETE FROM reviews WHERE ctid NOT IN (SELECT min(ctid) FROM reviews GROUP BY product)

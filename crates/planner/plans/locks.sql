@@ -18,6 +18,7 @@ SELECT id FROM products p WHERE EXISTS (SELECT FROM reviews WHERE product = p.id
 SELECT name FROM orders o JOIN customers c ON c.id = o.customer WHERE o.id = 1 FOR UPDATE
 SELECT name FROM orders o JOIN customers c ON c.id = o.customer WHERE o.id = 1 LIMIT 21 FOR UPDATE
 SELECT body, label FROM notes n JOIN customers c ON c.id = n.customer JOIN countries k ON k.id = country FOR SHARE
+-- A view is merged into the query that locks it
+SELECT * FROM named_orders FOR UPDATE
 -- Refused
 SELECT name FROM orders o JOIN customers c ON c.id = o.customer LIMIT 1 FOR UPDATE SKIP LOCKED
-SELECT * FROM named_orders FOR UPDATE

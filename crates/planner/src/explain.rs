@@ -1,7 +1,7 @@
 //! `EXPLAIN`: the statement after the options is planned as it would be alone.
 
 use super::read::Locality;
-use super::{Arguments, Context, Footprint, Node, Probes, Route, node};
+use super::{Arguments, Context, Footprint, Node, Probes, Route, ddl, node};
 use crate::ExplainOptions;
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
@@ -34,8 +34,12 @@ impl Explain {
         let explained = OwnedStatement::new(options.explained(statement).sql())?;
         let inner = explained.statement();
         let route = crate::router::route(&inner, context)?;
+        if options.analyzes && ddl::claims(&inner, context) {
+            let node = Ok(Box::new(Node::Ddl(ddl::plan(&inner, context)?)));
+            return Ok(Self { options, explained, route, footprint: Footprint::default(), node });
+        }
         let footprint = match Locality::of(inner.sql(), context) {
-            Err(_) if route.calls_routines => route.footprint().cloned().unwrap_or_default(),
+            Err(error) if error.is_refusal() => route.footprint().cloned().unwrap_or_default(),
             locality => locality?.footprint,
         };
         probes.is_explaining = true;

@@ -7,6 +7,7 @@ mod bind;
 pub mod clock;
 pub mod copy;
 pub mod ddl;
+mod equivalent;
 pub mod explain;
 mod explain_options;
 mod footprint;

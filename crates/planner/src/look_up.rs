@@ -171,7 +171,9 @@ fn write(query: &Query, root: &Anchored, analysis: &Analysis) -> Option<Work> {
     // The other tables of a join are read again if the statement is, and their functions called again.
     let is_repeatable =
         analysis.notes.tables.len() == 1 || analysis.notes.is_repeatable(Span::new(root.at, query.span.end));
-    (is_target && is_only_write && is_repeatable).then_some(Work::Write {
+    // Under a rule, the count of rows does not tell whether the statement found its own.
+    let has_rules = !root.note.relation.rules.is_empty();
+    (is_target && is_only_write && is_repeatable && !has_rules).then_some(Work::Write {
         has_triggers: root.note.relation.has_own_triggers,
         returns_rows: !change.returning.is_empty(),
     })

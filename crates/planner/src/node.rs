@@ -8,7 +8,7 @@ use super::explain::Explain;
 use super::read::Observations;
 use super::triggers::Proposal;
 use super::write::{self, Write};
-use super::{Arguments, Context, ExplainOptions, Outline, Probes, Read};
+use super::{Arguments, Context, ExplainOptions, Outline, Probes, Read, equivalent};
 use shardwire_base::error::Result;
 use shardwire_base::placement::{ShardMap, ShardSet};
 use shardwire_sql::lexer::Statement;
@@ -64,6 +64,17 @@ pub fn plan(statement: &Statement, context: &Context, probes: &mut Probes) -> Re
 }
 
 pub(super) fn plan_query(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Node> {
+    let refusal = match plan_as_written(statement, context, probes) {
+        Err(error) if error.is_refusal() => error,
+        planned => return planned,
+    };
+    let Some(other) = equivalent::of(statement, context, probes)? else { return Err(refusal) };
+    // The first refusal is the one that speaks of the client's own text.
+    plan_as_written(&other.statement(), context, probes)
+        .map_err(|error| if error.is_refusal() { refusal } else { error })
+}
+
+fn plan_as_written(statement: &Statement, context: &Context, probes: &mut Probes) -> Result<Node> {
     let is_change = |query: &Query| matches!(query.body, Body::Change(_));
     let changes_rows = parse::parse(statement).is_ok_and(|query| {
         is_change(&query) || query.with.iter().flat_map(|with| &with.ctes).any(|cte| is_change(&cte.query))

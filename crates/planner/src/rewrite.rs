@@ -39,8 +39,7 @@ impl SessionNeeds {
         }
         let (Context { catalog, search_path, .. }, tokens) = (context, 0..statement.tokens.len());
         let named = |at: usize| {
-            let schema =
-                at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+            let schema = statement.qualifier(at);
             catalog.relation(schema.as_deref(), &statement.name(at)?, search_path)
         };
         let mut relations: Vec<_> = tokens.clone().filter_map(named).collect();

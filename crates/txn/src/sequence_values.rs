@@ -204,9 +204,11 @@ impl SequenceValues {
         serde_json::to_string(&schemas).unwrap_or_default()
     }
 
-    pub(crate) fn lastval(&self, catalog: &Catalog) -> Option<i64> {
-        let (_, sequence) = self.last?;
-        catalog.relation_by_oid(sequence).and(self.values.get(&sequence)?.value)
+    /// The value, and the schema and the name of its sequence, as a JSON array.
+    pub(crate) fn lastval(&self, catalog: &Catalog) -> Option<String> {
+        let (_, oid) = self.last?;
+        let (sequence, value) = catalog.relation_by_oid(oid).zip(self.values.get(&oid)?.value)?;
+        serde_json::to_string(&(value, &sequence.schema, &sequence.name)).ok()
     }
 
     /// Replaces Postgres's "currval is not yet defined in this session", where that may hold only for the connection.

@@ -225,7 +225,7 @@ fn reasons(route: &Route, cost: Cost) -> Vec<String> {
 fn is_housekeeping(statement: &Statement<'_>, Context { catalog, search_path, .. }: &Context<'_>) -> bool {
     let mut uses_own_objects = false;
     for (at, name) in (0..statement.tokens.len()).filter_map(|at| Some((at, statement.name(at)?))) {
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        let schema = statement.qualifier(at);
         let relation = catalog.relation(schema.as_deref(), &name, search_path);
         if name.starts_with("pg_stat_statements") || relation.is_some_and(|found| found.kind == RelationKind::System) {
             return true;

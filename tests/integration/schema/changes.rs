@@ -1,5 +1,5 @@
 use super::Setup;
-use crate::support::{Cluster, Postgres, Router, Sql, eventually, frame};
+use crate::support::{Cluster, Config, Postgres, Router, Sql, eventually, frame};
 
 #[tokio::test]
 async fn a_change_that_fails_on_one_shard_reaches_none() {
@@ -154,4 +154,25 @@ async fn the_catalog_is_read_without_the_clients_planner_settings() {
         .collect();
     assert!(plans.len() >= 2, "both shards' catalogs are read");
     assert!(plans.iter().all(|plan| plan.contains("jit = 'off'") && !plan.contains("enable_nestloop = 'off'")));
+}
+
+#[tokio::test]
+async fn a_table_is_unsharded_until_it_gets_its_configured_key() {
+    let cluster = Cluster::new(2).await;
+    let rule = "[[sharded_tables]]\ndatabase = 'app'\nname = 'late'\ncolumn = 'tenant'\n";
+    let router = Router::start(Config::new(&cluster).append(rule)).await;
+    let client = router.connect().await;
+    client.run("CREATE TABLE late (n int); INSERT INTO late VALUES (1), (2)").await;
+    assert_eq!(cluster.on_each("SELECT count(*) FROM late").await.concat(), ["2", "0"]);
+    assert!(client.error("ALTER TABLE late ADD tenant text").await.message().contains("has rows"));
+
+    client.run("DELETE FROM late; ALTER TABLE late ADD tenant text").await;
+    client.run("INSERT INTO late SELECT n, 'k' || n FROM generate_series(1, 20) n").await;
+    assert!(cluster.on_each("SELECT count(*) FROM late").await.concat().iter().all(|count| count != "0"));
+    assert!(client.error("ALTER TABLE late DROP tenant").await.message().contains("has rows"));
+
+    // Its rows are now on both shards, so it must not pass for unsharded again.
+    cluster.on_each("ALTER TABLE late RENAME tenant TO owner").await;
+    eventually("the router has seen the change", async || client.try_rows("TABLE late").await.is_err()).await;
+    assert!(client.error("TABLE late").await.message().contains("has no column"));
 }

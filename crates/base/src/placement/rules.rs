@@ -51,6 +51,10 @@ pub enum RuleConflict {
 }
 
 impl RuleConflict {
+    pub fn missing_column(&self) -> Option<&str> {
+        if let Self::MissingColumn { column, .. } = self { Some(column) } else { None }
+    }
+
     pub fn hint(&self) -> &'static str {
         match self {
             Self::TwoRules { .. } => {

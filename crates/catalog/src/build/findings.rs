@@ -62,7 +62,7 @@ fn find<'a>(catalog: &'a Catalog, oid: Oid, rules: &Rules, proofs: &mut Proofs<'
     Findings {
         unusable: misplaced.into_iter().collect(),
         code: [triggers::conversion_faults(catalog, rows), triggers::event_faults(catalog, rows)].concat(),
-        writes: constraints::faults(catalog, oid).into_iter().chain(triggers::faults(catalog, rows)).collect(),
+        writes: constraints::faults(catalog, oid).into_iter().chain(triggers::faults(catalog, rows, proofs)).collect(),
         triggers: trigger_sites::displaced(catalog, rows, proofs),
         policies: adapt::plan_policies(catalog, oid, proofs),
         conversion_effects: effects(!rows.conversions.is_empty()),

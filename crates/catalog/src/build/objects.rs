@@ -95,6 +95,7 @@ fn relation(row: &rows::RelationRow) -> Relation {
     relation.has_row_security = row.row_security;
     relation.policies = row.policies.clone().unwrap_or_default();
     relation.file = row.file;
+    relation.awaits_key = row.awaits_key;
     relation
 }
 
@@ -111,6 +112,8 @@ fn user_relation(catalog: &Catalog, row: &rows::RelationRow, rows: &rows::Catalo
     table.references = rows.foreign_keys.iter().map(|key| key.target).collect();
     table.has_deferrable_key = rows.indexes.iter().any(|index| index.is_deferrable);
     table.has_own_triggers = !rows.triggers.is_empty() || !rows.rules.is_empty();
+    table.has_column_grants = rows.columns.iter().any(|column| column.has_grants);
+    table.rules = rows.rules.iter().map(|rule| (rule.command(), rule.is_instead)).collect();
     table.has_key_triggers = !rows.key_triggers.is_empty();
     table.children = catalog.linked(&Link::Inherits(row.oid));
     if let Some(index) = rows.indexes.iter().find(|index| index.is_primary) {

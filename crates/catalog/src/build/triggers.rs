@@ -3,7 +3,9 @@
 //! Such code runs on the shard of the row that fired it. That is correct if it uses only rows that have the same key.
 
 use super::findings::WriteFault;
-use crate::code::{EffectSummary, Node, Resolver, Unproved};
+use crate::adapt::installed_site;
+use crate::code::{EffectSummary, Node, Proofs, Resolver, Unproved};
+use crate::triggers::{Timing, TriggerSite};
 use crate::uses::Uses;
 use crate::{Behavior, Catalog, Oid, Relation, Volatility, WriteCommand, rows};
 use shardwire_base::error::Error;
@@ -15,8 +17,11 @@ const TIE_THE_KEY: &str = "In each query of the trigger, require the table's sha
 /// What is wrong, and what to do instead.
 pub(super) type TriggerProblem = (String, &'static str);
 
-pub(super) fn faults(catalog: &Catalog, rows: &rows::CatalogRows) -> Vec<WriteFault> {
-    let resolver = Resolver(catalog);
+pub(super) fn faults<'a>(
+    catalog: &'a Catalog,
+    rows: &'a rows::CatalogRows,
+    proofs: &mut Proofs<'a>,
+) -> Vec<WriteFault> {
     let fault = |table: &Relation, what: &str, name: &str, commands, (problem, hint): TriggerProblem| WriteFault {
         relation: table.oid,
         commands,
@@ -27,12 +32,10 @@ pub(super) fn faults(catalog: &Catalog, rows: &rows::CatalogRows) -> Vec<WriteFa
         let problem = misplaced_expression(catalog, table, &trigger.uses)?;
         Some(fault(table, "trigger", &trigger.name, trigger.commands().collect(), problem))
     });
-    let rules = rows.rules.iter().filter_map(|rule| {
+    // What one rule does counts for the others of its table too, so the newest is the one to report.
+    let rules = rows.rules.iter().rev().filter_map(|rule| {
         let table = catalog.relation_by_oid(rule.relation)?;
-        let problem = match table.distribution {
-            Distribution::Unsharded => misplaced_use(table, &catalog.graph.total(resolver.uses(&rule.uses)))?,
-            _ => ("would rewrite statements after the router has routed them".into(), "Use a row trigger."),
-        };
+        let problem = misplaced_rule(catalog, table, rule, proofs)?;
         Some(fault(table, "rule", &rule.name, vec![rule.command()], problem))
     });
     let checks = rows.checks.iter().map(|check| (check.relation, "constraint", &check.name, &check.uses));
@@ -44,6 +47,34 @@ pub(super) fn faults(catalog: &Catalog, rows: &rows::CatalogRows) -> Vec<WriteFa
         Some(fault(table, what, name, vec![WriteCommand::Insert, WriteCommand::Update], problem))
     });
     triggers.chain(rules).chain(expressions).collect()
+}
+
+/// A shard applies a rule to its own part of a statement. That is correct if the rule keeps to each row's key.
+fn misplaced_rule<'a>(
+    catalog: &'a Catalog,
+    table: &'a Relation,
+    rule: &rows::RuleRow,
+    proofs: &mut Proofs<'a>,
+) -> Option<TriggerProblem> {
+    const USE_A_TRIGGER: &str = "Use a row trigger, which the router can run.";
+    let misplaced = misplaced_use(table, &catalog.graph.total(Resolver(catalog).uses(&rule.uses)));
+    let runs_ahead = |trigger: &rows::TriggerRow| {
+        trigger.timing() == Timing::Before && installed_site(catalog, trigger) == Some(TriggerSite::Router)
+    };
+    let problem = match table.distribution {
+        Distribution::Unsharded => return misplaced,
+        Distribution::Reference => {
+            "would rewrite a statement after the router has chosen how to keep the copies equal".into()
+        }
+        Distribution::Sharded { .. } if catalog.rows_of(table.oid).triggers.iter().any(runs_ahead) => {
+            "would rewrite a statement after the router has run its BEFORE triggers".into()
+        }
+        Distribution::Sharded { .. } => match misplaced {
+            Some((problem, _)) => problem,
+            None => proofs.prove_rule(table, rule).err()?.to_string(),
+        },
+    };
+    Some((problem, USE_A_TRIGGER))
 }
 
 /// The writes that cause a faulty write, through a cascade or another trigger, and so must be refused too.

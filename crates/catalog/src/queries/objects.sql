@@ -1,7 +1,8 @@
 -- The wanted objects of the home shard, as one JSON text. $1 is JSON too: the known versions of views.
 --
 -- It runs inside clients' transactions, so it sets what its output depends on and puts it back. It locks no user's
--- table, except to print a view that changed or a policy that may use a table: that is why expressions are read as node trees.
+-- table, except to print a view that changed, a rule, or a policy that may use a table: that is why expressions are read
+-- as node trees.
 WITH saved AS MATERIALIZED (
   SELECT name, wanted, pg_catalog.current_setting(name) AS value
   FROM (VALUES ('search_path', ''), ('DateStyle', 'ISO'), ('IntervalStyle', 'iso_8601'), ('extra_float_digits', '3'),
@@ -15,6 +16,8 @@ WITH saved AS MATERIALIZED (
 ), relations AS MATERIALIZED (
   SELECT c.oid::int8, s.name AS schema, c.relname AS name, c.relkind AS kind, c.relfilenode::int8 AS file,
          c.relrowsecurity AS row_security, c.reloptions AS options,
+         c.relhastriggers AND EXISTS (SELECT FROM pg_catalog.pg_trigger
+           WHERE tgrelid = c.oid AND tgname = 'shardwire_0000000000000000_awaits_key' OFFSET 0) AS awaits_key,
          CASE WHEN c.relrowsecurity THEN ARRAY(
            SELECT pg_catalog.json_build_object('name', polname, 'command', polcmd, 'is_permissive', polpermissive,
                                                'is_public', 0 = ANY (polroles), 'condition', polqual)
@@ -27,7 +30,7 @@ WITH saved AS MATERIALIZED (
   SELECT a.attrelid::int8 AS relation, a.attnum AS number, a.attname AS name, a.atttypid::int8 AS type_oid,
          a.atttypmod AS typmod, pg_catalog.format_type(a.atttypid, a.atttypmod) AS type_name,
          a.attcollation::int8 AS collation, a.attnotnull AS not_null, a.attidentity AS identity,
-         a.attgenerated <> '' AS is_computed, d.adbin AS uses,
+         a.attgenerated <> '' AS is_computed, a.attacl IS NOT NULL AS has_grants, d.adbin AS uses,
          CASE WHEN a.attgenerated = '' THEN pg_catalog.pg_get_expr(d.adbin, 0) END AS "default",
          -- A column without a default of its own takes that of its domain.
          CASE WHEN a.atthasdef OR a.atttypid >= 16384 THEN ARRAY(
@@ -121,8 +124,8 @@ WITH saved AS MATERIALIZED (
                FROM (VALUES (polqual), (polwithcheck)) AS clauses (tree)) AS expressions
   FROM pg_catalog.pg_policy WHERE polrelid :wanted ORDER BY oid
 ), rules AS (
-  SELECT ev_class::int8 AS relation, rulename AS name, ev_type AS event,
-         pg_catalog.concat(ev_qual, ' ', ev_action) AS uses
+  SELECT ev_class::int8 AS relation, rulename AS name, ev_type AS event, is_instead,
+         pg_catalog.concat(ev_qual, ' ', ev_action) AS uses, pg_catalog.pg_get_ruledef(oid) AS definition
   FROM pg_catalog.pg_rewrite
   WHERE ev_class :wanted AND ev_class >= 16384 AND ev_type <> '1' AND ev_enabled <> 'D' ORDER BY oid
 ), view_versions AS MATERIALIZED (

@@ -5,8 +5,8 @@
 use foldhash::HashSet;
 
 use super::{
-    DdlOutcome, adapt, all_shards, copies, foreign_keys, join, observe, on_each, other_shards, review, sequences,
-    table_locks, value,
+    DdlOutcome, adapt, all_shards, copies, foreign_keys, join, missing_keys, observe, on_each, other_shards, review,
+    sequences, table_locks, value,
 };
 use crate::Execution;
 use crate::keys::{self, install};
@@ -136,6 +136,7 @@ async fn attempt(
         }
     };
     execution.txn.schema_changed(Some(&counters)).await?;
+    missing_keys::follow(execution.txn, before).await?;
     let after = execution.txn.catalog().clone();
     let is_rewritten = |table: &Relation| before.relation_by_oid(table.oid).is_some_and(|old| old.file != table.file);
     if after.relations_beyond(before).any(|table| is_rewritten(table) && !after.cross_shard_keys(table).is_empty()) {

@@ -6,6 +6,7 @@ mod concurrent;
 mod copies;
 mod foreign_keys;
 mod materialized;
+mod missing_keys;
 mod nested;
 mod observe;
 mod review;

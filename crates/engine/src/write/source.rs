@@ -53,9 +53,11 @@ impl<'s> SourceReader<'s> {
                 break;
             }
         }
-        if let Some((position, identity)) = self.source.identity.as_ref().filter(|_| !batch.is_empty()) {
-            let drawn = identity::draw(identity, batch.len(), txn).await?;
-            for (row, number) in batch.iter_mut().zip(drawn) {
+        if let Some((position, identity)) = &self.source.identity {
+            let lacks_value = |row: &&mut Bytes| returned::values(row).is_ok_and(|it| it.get(*position) == Some(&None));
+            let rows: Vec<&mut Bytes> = batch.iter_mut().filter(lacks_value).collect();
+            let drawn = if rows.is_empty() { Vec::new() } else { identity::draw(identity, rows.len(), txn).await? };
+            for (row, number) in rows.into_iter().zip(drawn) {
                 let (number, mut values) = (number.to_be_bytes(), returned::values(row)?);
                 *values.get_mut(*position).ok_or_else(returned::other_columns)? = Some(&number);
                 *row = returned::data_row(&values);

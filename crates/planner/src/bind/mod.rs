@@ -27,6 +27,7 @@ pub use self::notes::{
     Buckets, Field, LeafNote, Notes, QueryNote, SharedColumn, Stage, TableNote, Use, UseKind, within,
 };
 use self::order::Order;
+pub use self::physical::{is_null_test, makes_row_id};
 use self::query::Named;
 use self::scope::Level;
 pub use self::scope::SYSTEM_COLUMNS;

@@ -48,6 +48,8 @@ pub struct Notes<'a> {
     pub home_calls: Vec<usize>,
     /// The first token of each query that locks rows.
     pub locking: Vec<usize>,
+    /// The uses of system columns, each with the key in `tables` of the table that it belongs to.
+    pub system_columns: Vec<(Span, usize)>,
     /// `uses`, in the order of their columns.
     uses_by_column: Vec<Use>,
 }

@@ -5,6 +5,7 @@ use super::graph::Var;
 use super::notes::{Fields, Use, UseKind};
 use super::order::Order;
 use super::spread::Spread;
+use shardwire_catalog::RelationKind;
 use shardwire_sql::parse::Span;
 
 pub const SYSTEM_COLUMNS: [&str; 6] = ["ctid", "tableoid", "xmin", "xmax", "cmin", "cmax"];
@@ -157,6 +158,21 @@ impl Binder<'_, '_> {
             [depth] => self.note_use(span, found, depth, UseKind::Value),
             _ => self.note_use(span, found, candidates.into_iter().min().unwrap_or(self.depth()), UseKind::Unsure),
         }
+    }
+
+    /// The key in `Notes::tables` of the table that a system column with these qualifiers belongs to.
+    pub fn table_of_system_column(&self, qualifiers: &[String]) -> Option<usize> {
+        let table = |fields: &Fields| {
+            let vars = fields.vars().next().map(|first| first..Var(first.0 + fields.list.len()))?;
+            let (&at, note) = self.notes.tables.iter().find(|(_, note)| note.vars == vars)?;
+            (!matches!(note.relation.kind, RelationKind::View { .. })).then_some(at)
+        };
+        if !qualifiers.is_empty() {
+            return table(self.relation(qualifiers)?.1);
+        }
+        // The tables inside a join do not show theirs without a qualifier.
+        let namespaces = self.scopes().flat_map(|(_, level)| level.visible());
+        namespaces.filter(|it| it.relations.len() == 1).find_map(|namespace| table(&namespace.fields))
     }
 
     /// Notes that the text stands for a relation's row as one value.

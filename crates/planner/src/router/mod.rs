@@ -17,7 +17,7 @@ use crate::route::{AssumedType, Choice, Route};
 use crate::value::{Form, Source, declared_type};
 use crate::{Context, CrossShardUpsert, Destination, SettingRoute, ddl};
 use shardwire_base::access::Access;
-use shardwire_base::error::{Error, Result};
+use shardwire_base::error::Result;
 use shardwire_catalog::Effects;
 use shardwire_sql::lexer::Statement;
 use shardwire_sql::parse::{self, Body, ExprKind, Query, Span};
@@ -33,10 +33,8 @@ fn route_by_kind(statement: &Statement, context: &Context) -> Result<Route> {
     }
     let Some(options) = ExplainOptions::read(statement) else { return route_query(statement, 0, context) };
     if options.analyzes && ddl::claims(&options.explained(statement), context) && context.map.shard_count() > 1 {
-        return Err(Error::refused(
-            "EXPLAIN ANALYZE of a schema change would run it on one shard only",
-            "Explain its query by itself.",
-        ));
+        let route = ddl::route(&options.explained(statement), context)?;
+        return Ok(Route { describable: true, choice: Choice::Fixed(Destination::Distributed), ..route });
     }
     let explained = route_query(&options.explained(statement), options.length, context)?;
     let mut route = if options.analyzes { explained } else { Route { access: Access::Read, ..explained } };

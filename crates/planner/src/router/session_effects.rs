@@ -28,7 +28,7 @@ pub fn of(statement: &Statement, route: &Route, context: &Context) -> Effects {
     let is_bound = route.footprint().is_some();
     for at in 0..statement.tokens.len() {
         let Some(name) = statement.name(at) else { continue };
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        let schema = statement.qualifier(at);
         if statement.is_symbol(at + 1, "(") {
             for function in catalog.functions(schema.as_deref(), &name, search_path) {
                 if is_bound {

@@ -7,7 +7,7 @@ use shardwire_sql::lexer::Statement;
 pub(super) fn only_claims_rows(statement: &Statement, context: &Context) -> bool {
     let relation = |at: usize| {
         let is_name = !statement.is_symbol(at + 1, ".") && !statement.is_word(at.wrapping_sub(1), "of");
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        let schema = statement.qualifier(at);
         context.catalog.relation(schema.as_deref(), &statement.name(at).filter(|_| is_name)?, context.search_path)
     };
     statement.skips_locked()

@@ -19,7 +19,7 @@ pub fn route(statement: &Statement, problem: Unreadable, context: &Context) -> R
     // A statement that is too deep repeats a few names very often.
     let mut seen = HashSet::default();
     let is_new = |&at: &usize| {
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).map(|at| statement.spelling(at));
+        let schema = statement.qualifier(at);
         seen.insert((schema, statement.spelling(at), statement.is_symbol(at + 1, "(")))
     };
     for at in (0..statement.tokens.len()).filter(is_new) {
@@ -41,7 +41,7 @@ pub fn route(statement: &Statement, problem: Unreadable, context: &Context) -> R
 /// All that the name at this token could stand for.
 fn behaviors(statement: &Statement, at: usize, changes_rows: bool, context: &Context) -> Vec<Behavior> {
     let Some(name) = statement.name(at) else { return Vec::new() };
-    let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+    let schema = statement.qualifier(at);
     let Context { catalog, search_path, .. } = context;
     let functions = catalog.functions(schema.as_deref(), &name, search_path);
     let is_call = statement.is_symbol(at + 1, "(");

@@ -41,7 +41,7 @@ pub fn targets<'a>(statement: &Statement, context: &Context<'a>) -> Vec<Target<'
 /// The relation that each name in the statement could stand for, if it does not qualify another.
 pub fn named_relations<'a>(statement: &Statement, context: &Context<'a>) -> Vec<&'a Relation> {
     let named = |at: usize| {
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        let schema = statement.qualifier(at);
         context.catalog.relation(schema.as_deref(), &statement.name(at)?, context.search_path)
     };
     (0..statement.tokens.len()).filter(|at| !statement.is_symbol(at + 1, ".")).filter_map(named).collect()

@@ -125,7 +125,9 @@ impl Planner<'_, '_> {
             }
             _ => Reach::All,
         };
-        let (is_repeatable, as_of) = (self.is_repeatable(subject), AsOf::of(subject, self.context.catalog));
+        // A rule's action may change the rows before the statement itself comes to them.
+        let as_of = AsOf::of(subject, self.context.catalog).filter(|_| !subject.has_rules());
+        let is_repeatable = self.is_repeatable(subject);
         Ok(Step::Spread(Spread { statement, returning, reach, is_repeatable, as_of }))
     }
 
@@ -188,7 +190,7 @@ fn is_steady(column: &TableColumn, context: &Context) -> bool {
     let Some(Ok(default)) = column.default.as_deref().map(OwnedStatement::new) else { return true };
     let default = default.statement();
     let varies = |at: usize| {
-        let schema = at.checked_sub(2).filter(|_| default.is_symbol(at - 1, ".")).and_then(|at| default.name(at));
+        let schema = default.qualifier(at);
         let name = default.name(at).filter(|_| default.is_symbol(at + 1, "("));
         let functions = name.map(|name| context.catalog.functions(schema.as_deref(), &name, &[])).unwrap_or_default();
         functions.iter().any(|it| !it.is_built_in() && it.volatility != Volatility::Immutable)

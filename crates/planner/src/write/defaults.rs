@@ -10,9 +10,10 @@ use crate::splice::Edits;
 use crate::write_target::{needs_home, reads_clock};
 use shardwire_base::error::{Error, Result};
 use shardwire_base::placement::Distribution;
+use shardwire_catalog::phrases::Phrases;
 use shardwire_catalog::{Generated, TableColumn, WriteCommand};
 use shardwire_sql::lexer::Statement;
-use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction};
+use shardwire_sql::parse::{Action, Assignment, Body, Distinct, Expr, ExprKind, MergeAction, Span};
 use shardwire_sql::quote;
 
 pub(super) fn default_sql(column: &TableColumn) -> String {
@@ -24,12 +25,17 @@ struct Speller<'a> {
     subject: &'a Subject<'a>,
     /// The columns whose defaults must be spelled out.
     wanted: Vec<&'a TableColumn>,
+    /// Those of them that the statement does not list.
+    added: Vec<&'a TableColumn>,
     edits: Edits,
 }
 
 impl Planner<'_, '_> {
     pub(super) fn spell_out_defaults(&mut self, subject: &Subject, wanted: Vec<&TableColumn>) -> Result<Edits> {
-        spell_out(subject, wanted, || Ok(self.columns(&subject.source_sql())?.len()))
+        let Speller { added, edits, .. } =
+            spell_out(subject, wanted, || Ok(self.columns(&subject.source_sql())?.len()))?;
+        added.into_iter().for_each(|column| self.require_inserting(subject, &column.name));
+        Ok(edits)
     }
 }
 
@@ -52,24 +58,30 @@ impl Write {
                 return Err(refusal());
             }
             let given = subject.target.columns.iter().filter(|column| column.generated != Generated::Expression);
-            edits.extend(spell_out(&subject, given.filter(|column| reads_clock(column)).collect(), || Err(refusal()))?);
+            edits.extend(
+                spell_out(&subject, given.filter(|column| reads_clock(column)).collect(), || Err(refusal()))?.edits,
+            );
         }
         Ok((!edits.is_empty()).then(|| edits.apply(&parsed.statement())))
     }
 }
 
 /// `ask_width` gives the number of columns of the source, where the catalog does not tell.
-fn spell_out(subject: &Subject, wanted: Vec<&TableColumn>, ask_width: impl FnOnce() -> Result<usize>) -> Result<Edits> {
-    if wanted.is_empty() {
-        return Ok(Edits::default());
+fn spell_out<'a>(
+    subject: &'a Subject<'a>,
+    wanted: Vec<&'a TableColumn>,
+    ask_width: impl FnOnce() -> Result<usize>,
+) -> Result<Speller<'a>> {
+    let mut speller = Speller { subject, wanted, added: Vec::new(), edits: Edits::default() };
+    if speller.wanted.is_empty() {
+        return Ok(speller);
     }
-    let mut speller = Speller { subject, wanted, edits: Edits::default() };
     match &subject.change.action {
         Action::Insert { columns, source, upsert } => {
             let at = subject.source_span().start;
             match (subject.rows(), source) {
                 (Some(rows), _) => speller.values(columns, at, rows),
-                (None, None) => speller.default_values(),
+                (None, None) => speller.default_values(subject.source_span()),
                 (None, Some(_)) if !columns.is_empty() => speller.query(columns, columns.len()),
                 (None, Some(source)) => {
                     let note = subject.analysis.notes.queries.get(&source.span).filter(|note| !note.fields.is_open);
@@ -80,9 +92,14 @@ fn spell_out(subject: &Subject, wanted: Vec<&TableColumn>, ask_width: impl FnOnc
         }
         Action::Update { set, .. } => speller.assignments(set),
         Action::Delete { .. } => {}
-        Action::Merge { arms, .. } => arms.iter().for_each(|arm| speller.merge_action(&arm.action)),
+        Action::Merge { arms, .. } => {
+            arms.iter().for_each(|arm| speller.merge_action(&arm.action));
+            let statement = subject.parsed.statement();
+            let sources = subject.query.body_span.range().filter_map(|at| statement.after(at, "insert default values"));
+            sources.for_each(|end| speller.default_values(Span::new(end - 2, end)));
+        }
     }
-    Ok(speller.edits)
+    Ok(speller)
 }
 
 impl<'a> Speller<'a> {
@@ -133,8 +150,7 @@ impl<'a> Speller<'a> {
         ends.for_each(|end| self.edits.insert(end, format!(", {more}")));
     }
 
-    fn default_values(&mut self) {
-        let span = self.subject.source_span();
+    fn default_values(&mut self, span: Span) {
         let values = self.extend_columns(&[], &[], span.start, Vec::new());
         self.edits.replace(span, format!("VALUES ({values})"));
     }
@@ -170,7 +186,7 @@ impl<'a> Speller<'a> {
         source: usize,
         spelled: Vec<&TableColumn>,
     ) -> String {
-        let added: Vec<&TableColumn> =
+        let added: Vec<&'a TableColumn> =
             self.wanted.iter().filter(|column| !given.contains(&column.name)).copied().collect();
         let overrides = self.subject.parsed.statement().is_word(source.wrapping_sub(3), "overriding");
         let list_end = if overrides { source - 3 } else { source };
@@ -186,6 +202,7 @@ impl<'a> Speller<'a> {
         if !overrides && added.iter().chain(&spelled).any(|column| column.generated == Generated::IdentityAlways) {
             self.edits.insert(source, "OVERRIDING SYSTEM VALUE");
         }
+        self.added.extend(&added);
         text::list(added.into_iter().map(default_sql))
     }
 }

@@ -24,6 +24,7 @@ mod replay;
 mod returning;
 mod rights;
 mod row_ids;
+mod rules;
 mod source;
 mod split;
 mod stages;

@@ -61,7 +61,9 @@ impl Planner<'_, '_> {
             statement,
             returning,
             ordered_by: Some(0),
-            in_batches: !refers_to_itself && matches!(subject.change.action, Action::Insert { upsert: None, .. }),
+            in_batches: !refers_to_itself
+                && !subject.has_rules()
+                && matches!(subject.change.action, Action::Insert { upsert: None, .. }),
             locks_rows: subject.change.clauses.has_conflict_clause,
         })
     }

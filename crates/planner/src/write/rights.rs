@@ -32,9 +32,32 @@ impl Planner<'_, '_> {
             }
             holds += &format!(" AND NOT pg_catalog.row_security_active({name})");
         }
-        if self.preconditions.iter().all(|known| known.holds != holds) {
-            self.preconditions.push(Precondition { holds, refusal });
-        }
+        self.require(Precondition { holds, refusal });
         Ok(())
+    }
+
+    /// To be called for each column whose default the router writes into an insert that does not list it.
+    pub(super) fn require_inserting(&mut self, subject: &Subject, column: &str) {
+        let target = &*subject.target;
+        // Otherwise a role may insert into all columns or into none.
+        if target.has_column_grants {
+            let (table, literal) = (quote::literal(&target.sql()), quote::literal(column));
+            let refusal = Error::refused(
+                format!(
+                    "the router computes the default of column \"{column}\" of {target}, and this role may not insert it"
+                ),
+                "Grant INSERT on that column too. The role can then also give it a value of its own.",
+            );
+            self.require(Precondition {
+                holds: format!("pg_catalog.has_column_privilege({table}, {literal}, 'INSERT')"),
+                refusal,
+            });
+        }
+    }
+
+    fn require(&mut self, precondition: Precondition) {
+        if self.preconditions.iter().all(|known| known.holds != precondition.holds) {
+            self.preconditions.push(precondition);
+        }
     }
 }

@@ -1,9 +1,12 @@
 //! A `ctid` names a row only within one shard: every other shard has a row of that name too.
 
+use foldhash::HashSet;
+
 use super::subject::Subject;
+use crate::bind::makes_row_id;
 use crate::splice::Edits;
 use shardwire_base::error::{Error, Result};
-use shardwire_sql::parse::{Action, Body, Distinct, Expr, ExprKind, From, Query, Span, Sublink};
+use shardwire_sql::parse::{Action, Body, Distinct, Expr, ExprKind, From, Part, Query, Span, Sublink};
 use shardwire_sql::quote;
 
 /// Makes `ctid IN (SELECT ctid FROM the_table ..)` compare the key as well. Refuses any other `ctid` that could meet
@@ -12,12 +15,15 @@ pub(super) fn qualify(subject: &Subject) -> Result<Edits> {
     let (parsed, statement) = (subject.parsed, subject.parsed.statement());
     let Some(key) = &subject.key else { return Ok(Edits::default()) };
     let uses = subject.analysis.notes.uses_in(Span::new(subject.query.span.start, subject.change.clauses.returning));
-    let names = uses.iter().filter_map(|used| used.span.end.checked_sub(1));
+    let names = uses.iter().filter(|used| used.var.is_none()).filter_map(|used| used.span.end.checked_sub(1));
     let mut left: Vec<usize> = names.filter(|&at| statement.name(at).is_some_and(|name| name == "ctid")).collect();
     let mut edits = Edits::default();
     if left.is_empty() || matches!(subject.change.action, Action::Insert { .. }) {
         return Ok(edits);
     }
+    let in_ids = Part::Query(subject.query).exprs().filter(|expr| makes_row_id(expr)).flat_map(|expr| &expr.args);
+    let in_ids: HashSet<usize> = in_ids.filter_map(|arg| Some(ctid(arg)?.end - 1)).collect();
+    left.retain(|at| !in_ids.contains(at));
     let filter = match &subject.change.action {
         Action::Update { filter, .. } | Action::Delete { filter, .. } => filter.as_ref(),
         _ => None,
@@ -36,6 +42,7 @@ pub(super) fn qualify(subject: &Subject) -> Result<Edits> {
             left.retain(|&at| at + 1 != outer.end && at + 1 != inner.end);
         } else if let (ExprKind::Operator(_), [one, other]) = (&condition.kind, &condition.args[..])
             && let (Some(one), Some(other)) = (ctid(one), ctid(other))
+            && [one, other].iter().all(|name| left.contains(&(name.end - 1)))
         {
             compared.extend([one.end - 1, other.end - 1]);
         }

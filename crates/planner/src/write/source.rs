@@ -21,7 +21,7 @@ use shardwire_sql::parse::{Body, Expr, ExprKind};
 pub struct SourceRows {
     pub read: Arc<Read>,
     pub transport: Transport,
-    /// A `bigint` column that the query leaves NULL, for the router to fill.
+    /// A `bigint` column that the router fills wherever the query leaves it NULL.
     pub identity: Option<(usize, Identity)>,
 }
 

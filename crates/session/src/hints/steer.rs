@@ -142,7 +142,7 @@ impl Steering<'_> {
     /// Whether the token may stand for something that needs the home shard, or all.
     fn binds(&self, at: usize) -> bool {
         let (statement, Context { catalog, search_path, .. }) = (self.arguments.statement, self.context);
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        let schema = statement.qualifier(at);
         let schema = schema.as_deref();
         let Some(name) = statement.name(at) else {
             let operators = catalog.operators(schema, statement.spelling(at), search_path);

@@ -90,7 +90,7 @@ impl Session {
         let description = match &prepared.command {
             // What `EXECUTE` and `FETCH` return depends on what their names refer to now, so their descriptions are not
             // cached.
-            Some(Command::Execute { name, explain, .. }) if explain.is_empty() => {
+            Some(Command::Execute { name, before, .. }) if before.is_empty() => {
                 let named = self.statements.get(name.as_bytes()).ok();
                 return Ok(returning(named.and_then(|named| named.description()?.columns.clone())));
             }

@@ -51,7 +51,9 @@ impl Session {
 
     /// Turns an `EXECUTE` into the statement that it names, bound to its arguments.
     pub(super) async fn resolve_execute(&mut self, bound: BoundStatement) -> Result<BoundStatement> {
-        let Some(Command::Execute { name, arguments, explain }) = &bound.prepared.command else { return Ok(bound) };
+        let Some(Command::Execute { name, arguments, before, has_data }) = &bound.prepared.command else {
+            return Ok(bound);
+        };
         // As in Postgres, a missing statement is reported when the portal runs.
         let Ok(mut prepared) = self.statements.get(name.as_bytes()) else { return Ok(bound) };
         if prepared.command.is_some() {
@@ -63,8 +65,13 @@ impl Session {
         if self.hints.commented.is_none() {
             self.hints.commented = prepared.commented_hint()?;
         }
-        if !explain.is_empty() {
-            let sql = format!("{} {}", bound.prepared.statement().slice(explain.clone()), prepared.statement().text);
+        if !before.is_empty() {
+            let (before, query) = (bound.prepared.statement().slice(before.clone()), prepared.statement().sql());
+            let sql = match has_data {
+                true => format!("{before} {query}"),
+                // Postgres starts the query even so, and its tag counts the rows.
+                false => format!("{before} SELECT * FROM ({query}) AS prepared LIMIT 0"),
+            };
             prepared = Prepared::new(OwnedStatement::new(&sql)?, prepared.types().to_vec(), Naming::Unnamed);
         }
         Ok(BoundStatement { prepared, parameters, formats: bound.formats })

@@ -56,8 +56,10 @@ pub enum Command {
     Execute {
         name: String,
         arguments: Range<usize>,
-        /// `EXPLAIN` and its options, or nothing.
-        explain: Range<usize>,
+        /// `EXPLAIN` and its options, `CREATE TABLE .. AS`, both, or nothing.
+        before: Range<usize>,
+        /// It lacks `WITH NO DATA`.
+        has_data: bool,
     },
     Deallocate(Option<String>),
     Declare(Declare),
@@ -123,6 +125,7 @@ impl Command {
         let parser = match PARSERS.iter().find(|(word, _)| first.eq_ignore_ascii_case(word)) {
             Some((_, parser)) => *parser,
             None if first.eq_ignore_ascii_case("explain") && explains_execute(&mut words) => execute,
+            None if first.eq_ignore_ascii_case("create") && creates_from_execute(&mut words) => execute,
             None => return None,
         };
         Some(parser(&mut words).filter(|_| words.is_done()).unwrap_or(Self::Malformed))
@@ -131,7 +134,7 @@ impl Command {
     /// Whether only Postgres can tell its parameters, its columns or its syntax error.
     pub fn needs_postgres_to_parse(&self) -> bool {
         match self {
-            Self::Execute { explain, .. } => !explain.is_empty(),
+            Self::Execute { before, .. } => !before.is_empty(),
             _ => matches!(self, Self::Show | Self::Declare(_) | Self::Malformed),
         }
     }
@@ -268,13 +271,27 @@ fn prepare(words: &mut Words<'_>) -> Option<Command> {
 fn explains_execute(words: &mut Words<'_>) -> bool {
     _ = words.word("analyze") || words.word("analyse");
     words.word("verbose");
-    words.parenthesised().is_some() && words.word("execute")
+    words.parenthesised().is_some() && (words.word("execute") || words.word("create") && creates_from_execute(words))
+}
+
+/// Reads from after `CREATE` through `AS EXECUTE`.
+fn creates_from_execute(words: &mut Words<'_>) -> bool {
+    while ["global", "local", "temp", "temporary", "unlogged"].iter().any(|word| words.word(word)) {}
+    if !words.word("table") {
+        return false;
+    }
+    while !words.is_done() && !words.word("as") {
+        words.at += usize::from(words.parenthesised().is_some_and(|list| list.is_empty()));
+    }
+    words.word("execute")
 }
 
 fn execute(words: &mut Words<'_>) -> Option<Command> {
-    let (explain, name, arguments) = (0..words.at - 1, words.name()?, words.parenthesised()?);
+    let (before, name, arguments) = (0..words.at - 1, words.name()?, words.parenthesised()?);
+    let creates = words.statement.is_word(before.end.wrapping_sub(1), "as");
+    let has_data = !creates || words.phrase(&["with", "data"]) || !words.phrase(&["with", "no", "data"]);
     // Two tokens are an empty `()`, which is a syntax error.
-    (arguments.len() != 2).then_some(Command::Execute { name, arguments, explain })
+    (arguments.len() != 2).then_some(Command::Execute { name, arguments, before, has_data })
 }
 
 fn notify(words: &mut Words<'_>) -> Option<Command> {

@@ -86,6 +86,11 @@ impl<'a> Statement<'a> {
         Some(name)
     }
 
+    /// The name before this token's, as the schema in `public.orders`.
+    pub fn qualifier(&self, at: usize) -> Option<Cow<'a, str>> {
+        at.checked_sub(2).filter(|_| self.is_symbol(at - 1, ".")).and_then(|at| self.name(at))
+    }
+
     /// The bytes that a string literal stands for.
     pub fn string(&self, at: usize) -> Option<Cow<'a, [u8]>> {
         if self.kind(at)? != Kind::String {

@@ -52,7 +52,12 @@ impl TreeReader<'_, '_> {
 
     fn inserted_columns(&mut self, clauses: &mut Clauses) -> Read<Vec<String>> {
         let column = |reader: &mut Self| {
-            let (start, name) = (reader.at(), reader.assigned_column()?);
+            let (start, (name, subscripts)) = (reader.at(), reader.assigned_column()?);
+            // Here the tree has no place for a subscript, so it must hold nothing that routing depends on.
+            let matters = |expr: &Expr| matches!(expr.kind, ExprKind::Subquery(..) | ExprKind::Call(_));
+            if subscripts.iter().any(|subscript| subscript.any(&matters)) {
+                return unexpected();
+            }
             clauses.partial_columns.extend((reader.at() > start + 1).then(|| name.clone()));
             Ok(name)
         };
@@ -93,36 +98,50 @@ impl TreeReader<'_, '_> {
 
     fn assignment(&mut self) -> Read<Vec<Assignment>> {
         let is_list = *self.peek(0) == Token::LParen;
-        let columns = if is_list { self.assigned_columns()? } else { vec![self.assigned_column()?] };
+        let targets = match is_list {
+            true => self.parenthesized(|reader| reader.list(Self::assigned_column))?,
+            false => vec![self.assigned_column()?],
+        };
         self.require(Token::CustomBinaryOperator("=".into()))?;
         let value = self.expr()?;
         let has_star = value.args.iter().any(|field| matches!(field.kind, ExprKind::Star(..) | ExprKind::Field(None)));
-        if is_list && matches!(value.kind, ExprKind::Row) && value.args.len() == columns.len() && !has_star {
-            let pairs = columns.into_iter().zip(value.args);
-            return Ok(pairs.map(|(column, value)| Assignment { columns: vec![column], value }).collect());
+        if is_list && matches!(value.kind, ExprKind::Row) && value.args.len() == targets.len() && !has_star {
+            return targets
+                .into_iter()
+                .zip(value.args)
+                .map(|(target, value)| self.assigned(vec![target], value))
+                .collect();
         }
-        Ok(vec![Assignment { columns, value }])
+        Ok(vec![self.assigned(targets, value)?])
     }
 
-    fn assigned_columns(&mut self) -> Read<Vec<String>> {
-        self.parenthesized(|reader| reader.list(Self::assigned_column))
+    /// What a column becomes depends on its subscripts too, so those that are computed join the value in the tree.
+    fn assigned(&self, targets: Vec<(String, Vec<Expr>)>, value: Expr) -> Read<Assignment> {
+        let (columns, subscripts): (Vec<_>, Vec<_>) = targets.into_iter().unzip();
+        let mut parts: Vec<Expr> =
+            subscripts.into_iter().flatten().filter(|it| !matches!(it.kind, ExprKind::Value(_))).collect();
+        if parts.is_empty() {
+            return Ok(Assignment { columns, value });
+        }
+        let span = value.span;
+        parts.push(value);
+        Ok(Assignment { columns, value: Expr { span, ..self.node(span.start, ExprKind::Other, parts)? } })
     }
 
-    fn assigned_column(&mut self) -> Read<String> {
-        let name = self.label()?;
+    /// A column's name, and the subscripts of the part of it that is given a value.
+    fn assigned_column(&mut self) -> Read<(String, Vec<Expr>)> {
+        let (name, mut subscripts) = (self.label()?, Vec::new());
         loop {
             if self.take(Token::Period) {
                 self.label()?;
             } else if self.take(Token::LBracket) {
                 while !self.take(Token::RBracket) {
-                    // The tree has no place for a subscript, so it must hold nothing that routing depends on.
-                    let matters = |expr: &Expr| matches!(expr.kind, ExprKind::Subquery(..) | ExprKind::Call(_));
-                    if !self.take(Token::Colon) && self.expr()?.any(&matters) {
-                        return unexpected();
+                    if !self.take(Token::Colon) {
+                        subscripts.push(self.expr()?);
                     }
                 }
             } else {
-                return Ok(name);
+                return Ok((name, subscripts));
             }
         }
     }
@@ -141,7 +160,8 @@ impl TreeReader<'_, '_> {
 
     fn merge_arm(&mut self, clauses: &mut Clauses) -> Read<MergeArm> {
         let by_source = self.eat("not matched by source");
-        self.eat_any(&["matched", "not matched by target", "not matched"]);
+        let is_matched = self.eat("matched");
+        self.eat_any(&["not matched by target", "not matched"]);
         let condition = self.after("and", Self::expr)?;
         self.expect("then")?;
         let action = if self.eat("update") {
@@ -157,6 +177,6 @@ impl TreeReader<'_, '_> {
             self.expect("do nothing")?;
             MergeAction::Nothing
         };
-        Ok(MergeArm { by_source, condition, action })
+        Ok(MergeArm { is_matched, by_source, condition, action })
     }
 }

@@ -17,6 +17,7 @@ mod tokens;
 mod tree;
 mod types;
 mod walk;
+mod window;
 
 use sqlparser::parser::{Parser, ParserError};
 

@@ -1,12 +1,12 @@
 //! Operands: literals, columns, calls, subqueries, and whatever a prefix operator or a keyword begins.
 
-use sqlparser::ast::{self, DuplicateTreatment, FunctionArg, FunctionArgExpr, FunctionArguments, WindowType};
+use sqlparser::ast::{self, DuplicateTreatment, FunctionArg, FunctionArgExpr, FunctionArguments};
 use sqlparser::tokenizer::Token;
 
 use super::infix::BindingPower;
 use super::reader::{Read, TreeReader, unexpected};
 use super::tokens::{is_function_only, is_reserved};
-use super::tree::{Call, Expr, ExprKind, Name, Span, Sublink, Window};
+use super::tree::{Call, Expr, ExprKind, Name, Span, Sublink};
 
 /// The reserved words that may stand between the arguments of an [`ExprKind::Loose`] call, such as `XMLELEMENT`.
 const LOOSE_FILLERS: [&str; 16] = [
@@ -210,10 +210,7 @@ impl TreeReader<'_, '_> {
         let inside = self.node(start + 1, ExprKind::Loose(name.clone()), inside)?;
         let condition = |reader: &mut Self| reader.expect("where").and_then(|()| reader.expr());
         let filter = self.after("filter", |reader| reader.parenthesized(condition))?;
-        let over = self.after("over", |reader| match reader.peek(0) {
-            Token::LParen => reader.window_definition(),
-            _ => Ok(Window { base: Some(reader.label()?), ..Window::default() }),
-        })?;
+        let over = self.over()?;
         let (name, span) = (Name { schema: None, name }, self.since(start));
         let call = Call { name, span, distinct: false, order: Vec::new(), filter, over };
         Ok((ExprKind::Call(Box::new(call)), vec![inside]))
@@ -258,37 +255,17 @@ impl TreeReader<'_, '_> {
 
     fn call(&mut self, start: usize, name: Name) -> Read<Expr> {
         let (function, mut inside) = self.delegate(|parser| parser.parse_function(ast::ObjectName(Vec::new())))?;
-        let ast::Expr::Function(ast::Function { args: FunctionArguments::List(list), filter, over, .. }) = function
-        else {
+        let ast::Expr::Function(ast::Function { args: FunctionArguments::List(list), filter, .. }) = function else {
             return unexpected();
         };
         let is_star = |arg: &&FunctionArg| matches!(arg, FunctionArg::Unnamed(FunctionArgExpr::Wildcard));
         let mut clauses = inside.split_off(list.args.iter().filter(|arg| !is_star(arg)).count().min(inside.len()));
-        let over = over.map(|over| match over {
-            WindowType::NamedWindow(name) => Window { base: Some(name.value), ..Window::default() },
-            WindowType::WindowSpec(spec) => window(&spec, &mut clauses),
-        });
+        let over = self.over()?;
         let filter = filter.and_then(|_| clauses.pop());
         let distinct = list.duplicate_treatment == Some(DuplicateTreatment::Distinct);
         let call = Call { name, span: Span::new(start, self.at()), distinct, order: clauses, filter, over };
         self.node(start, ExprKind::Call(Box::new(call)), inside)
     }
-
-    pub fn window_definition(&mut self) -> Read<Window> {
-        self.require(Token::LParen)?;
-        let (spec, mut inside) = self.delegate(|parser| parser.parse_window_spec())?;
-        Ok(window(&spec, &mut inside))
-    }
-}
-
-/// Takes a window's expressions from the end of `exprs`.
-fn window(spec: &ast::WindowSpec, exprs: &mut Vec<Expr>) -> Window {
-    use ast::WindowFrameBound::{Following, Preceding};
-    let bounds = spec.window_frame.iter().flat_map(|frame| std::iter::once(&frame.start_bound).chain(&frame.end_bound));
-    let offsets = bounds.filter(|bound| matches!(bound, Preceding(Some(_)) | Following(Some(_)))).count();
-    let others = exprs.split_off(exprs.len().saturating_sub(spec.order_by.len() + offsets));
-    let partition = exprs.split_off(exprs.len().saturating_sub(spec.partition_by.len()));
-    Window { base: spec.window_name.as_ref().map(|name| name.value.clone()), partition, others }
 }
 
 fn has_own_syntax(word: &str) -> bool {

@@ -196,7 +196,7 @@ impl TreeReader<'_, '_> {
         Ok(common)
     }
 
-    fn sort(&mut self) -> Read<Sort> {
+    pub fn sort(&mut self) -> Read<Sort> {
         let expr = self.expr()?;
         let start = self.at();
         let descending = match self.after("using", Self::operator)? {

@@ -2,7 +2,7 @@
 //! left out.
 
 use sqlparser::keywords::Keyword;
-use sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace, Word};
+use sqlparser::tokenizer::{Token, TokenWithSpan, Word};
 
 use crate::lexer::{Kind, Statement};
 
@@ -16,19 +16,7 @@ pub struct Parenthesis {
 }
 
 pub fn translate(statement: &Statement) -> Vec<TokenWithSpan> {
-    let mut tokens: Vec<_> = (0..statement.tokens.len()).map(|at| TokenWithSpan::wrap(token(statement, at))).collect();
-    // sqlparser rejects a frame's `EXCLUDE`, which does not bear on routing.
-    for at in (0..tokens.len()).filter(|&at| statement.is_word(at, "exclude")) {
-        let length = [&["group"][..], &["ties"], &["current", "row"], &["no", "others"]]
-            .into_iter()
-            .find(|words| words.iter().zip(at + 1..).all(|(word, at)| statement.is_word(at, word)))
-            .map(|words| words.len() + 1);
-        let ends_frame = statement.is_any(at.wrapping_sub(1), "preceding following row");
-        if let Some(length) = length.filter(|length| ends_frame && statement.is_symbol(at + length, ")")) {
-            tokens[at..at + length].fill(TokenWithSpan::wrap(Token::Whitespace(Whitespace::Space)));
-        }
-    }
-    tokens
+    (0..statement.tokens.len()).map(|at| TokenWithSpan::wrap(token(statement, at))).collect()
 }
 
 fn token(statement: &Statement, at: usize) -> Token {
@@ -43,6 +31,8 @@ fn token(statement: &Statement, at: usize) -> Token {
         // Not marked as a keyword, or among a call's arguments sqlparser would read a type after it, with no limit on
         // depth.
         Some(Kind::Word) if statement.is_word(at, "returning") => plain(name(), None),
+        // Not marked as a keyword, or sqlparser would read the window, of whose frames it knows only some.
+        Some(Kind::Word) if statement.is_word(at, "over") => plain(name(), None),
         Some(Kind::Word) => Token::make_word(&name(), None),
         Some(Kind::String | Kind::BitString) => Token::SingleQuotedString(String::new()),
         Some(Kind::Integer | Kind::Decimal) => Token::Number("1".into(), false),

@@ -261,6 +261,7 @@ pub struct Assignment {
 
 #[derive(Debug)]
 pub struct MergeArm {
+    pub is_matched: bool,
     /// `WHEN NOT MATCHED BY SOURCE`.
     pub by_source: bool,
     pub condition: Option<Expr>,

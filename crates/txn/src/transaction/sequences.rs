@@ -46,7 +46,7 @@ impl Transaction {
         }
         let sequences = &mut self.client.sequences;
         sequences.forget_older_draws();
-        Ok((sequences.currvals(&catalog), sequences.lastval(&catalog).map(|last| last.to_string()).unwrap_or_default()))
+        Ok((sequences.currvals(&catalog), sequences.lastval(&catalog).unwrap_or_default()))
     }
 
     /// Reads the values from their connection, wherever that is now.

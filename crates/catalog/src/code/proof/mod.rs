@@ -7,6 +7,7 @@ mod changes;
 mod keyed;
 mod queries;
 mod routine;
+mod rule;
 mod scope;
 mod sources;
 mod variables;
@@ -108,25 +109,31 @@ impl<'a> Proofs<'a> {
             "SELECT FROM (SELECT \"{ROW}\".*) AS {} WHERE {expression}",
             shardwire_sql::quote::name(&table.name)
         );
-        let Ok(owned) = OwnedStatement::new(&sql) else { return false };
-        let (Ok(query), catalog) = (parse::parse(&owned.statement()), self.catalog) else { return false };
-        let operators = CodeBody::of_text(&sql).operators;
-        if operators
-            .iter()
-            .flat_map(|it| catalog.user.operators.named(it))
-            .any(|it| it.behavior.reach.touches().sharded)
-        {
-            return false;
+        self.prove_for_rows(table, &[ROW], &sql).is_ok()
+    }
+
+    /// Proves a statement in which these names stand for rows of the table that lie on this shard.
+    fn prove_for_rows(&mut self, table: &'a Relation, rows: &[&str], sql: &str) -> Result<(), Unproved> {
+        let (catalog, unreadable) = (self.catalog, || Unproved::Unreadable(format!("\"{}\"", excerpt(sql))));
+        let owned = OwnedStatement::new(sql).map_err(|_| unreadable())?;
+        let query = parse::parse(&owned.statement()).map_err(|_| unreadable())?;
+        let symbols = CodeBody::of_text(sql).operators;
+        let mut operators = symbols.iter().flat_map(|symbol| catalog.user.operators.named(symbol));
+        if operators.any(|operator| operator.behavior.reach.touches().sharded) {
+            return Err(unreadable());
         }
         let (mut fields, key) = (FromColumn::all_of(catalog, table), table.key().map(|(_, key)| &key.name));
         fields.iter_mut().filter(|field| field.name.as_ref() == key).for_each(|key| key.tie = Some(Tie::Row));
         let mut variables = Variables::default();
-        variables.declare(ROW, Shape::Row(table));
-        variables.assign(catalog, &[ROW.to_owned()], Value::Row(fields));
+        for &row in rows {
+            variables.declare(row, Shape::Row(table));
+            variables.assign(catalog, &[row.to_owned()], Value::Row(fields.clone()));
+        }
         let mut prover =
             Prover::new(Scope { catalog, variables: &variables, code: owned.statement(), levels: Vec::new() }, None);
         self.passes = 0;
-        prover.statement(&query, false).is_ok() && self.calls(prover.calls).is_ok()
+        prover.statement(&query, false)?;
+        self.calls(prover.calls)
     }
 
     /// Proves these calls, and all that they make.

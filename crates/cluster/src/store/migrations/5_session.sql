@@ -39,7 +39,15 @@ BEGIN
     RETURN pg_catalog.lastval();
 EXCEPTION WHEN object_not_in_prerequisite_state THEN
     IF elsewhere OPERATOR(pg_catalog.=) '' THEN RAISE; END IF;
-    RETURN elsewhere;
+    IF EXISTS (SELECT FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid OPERATOR(pg_catalog.=) c.relnamespace
+               WHERE n.nspname OPERATOR(pg_catalog.=) pg_catalog.json_array_element_text(elsewhere::pg_catalog.json, 1)::pg_catalog.name
+                 AND c.relname OPERATOR(pg_catalog.=) pg_catalog.json_array_element_text(elsewhere::pg_catalog.json, 2)::pg_catalog.name
+                 AND CASE WHEN c.relkind OPERATOR(pg_catalog.=) 'S'
+                     THEN NOT pg_catalog.has_sequence_privilege(c.oid, 'SELECT, USAGE') END) THEN
+        RAISE insufficient_privilege USING MESSAGE = pg_catalog.format(
+            'permission denied for sequence %s', pg_catalog.json_array_element_text(elsewhere::pg_catalog.json, 2));
+    END IF;
+    RETURN pg_catalog.json_array_element_text(elsewhere::pg_catalog.json, 0);
 END $$;
 
 -- Stands in for Postgres's own where the name is computed, and notes that name. No catalog lists custom settings.

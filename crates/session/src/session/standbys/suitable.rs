@@ -38,7 +38,7 @@ pub fn suits_standby(route: &Route, arguments: &Arguments<'_>, catalog: &Catalog
     let mut reads_table = false;
     for at in 0..statement.tokens.len() {
         let Some(name) = statement.name(at) else { continue };
-        let schema = at.checked_sub(2).filter(|_| statement.is_symbol(at - 1, ".")).and_then(|at| statement.name(at));
+        let schema = statement.qualifier(at);
         let relation = catalog.relation(schema.as_deref(), &name, search_path);
         reads_table |= relation.is_some();
         let is_call = statement.is_symbol(at + 1, "(");
