@@ -76,6 +76,8 @@ pub fn databases(router: &Router) -> ResultTable {
         .number("paused", |database| database.is_paused())
         .number("shards", |database| database.topology().shards.len())
         .number("epoch", |database| database.topology().map.epoch.0)
+        // PgBouncer's exporters label their figures with this, its name for the database on the server.
+        .text("database", |database| database.name().to_owned())
         .number("reserve_pool", |database| database.config().pool_overflow)
         .done()
 }

@@ -118,6 +118,9 @@ async fn stats_count_statements_and_transactions_in_both_protocols() {
     }
     client.query("SELECT body FROM notes WHERE shard_key = $1", &[&"a"]).await.unwrap();
     assert_eq!(show(&admin, "STATS", &["database", "total_xact_count", "total_query_count"]).await, ["app|3|6"]);
+    // Debian's exporter for PgBouncer fails without these.
+    assert_eq!(show(&admin, "STATS", &["total_requests"]).await, ["6"]);
+    assert!(show(&admin, "DATABASES", &["database", "reserve_pool"]).await[0].starts_with("app|"));
     assert_eq!(show(&admin, "STATS_TOTALS", &["database", "xact_count", "query_count"]).await, ["app|3|6"]);
 
     let bytes = async |column| show(&admin, "STATS", &[column]).await[0].parse::<u64>().unwrap();
