@@ -120,14 +120,14 @@ mod tests {
 
     #[test]
     fn a_drain_moves_only_the_drained_shards_partitions() {
-        let (four, others) = (even(4), [0, 2, 3].map(ShardId).into_iter().collect());
+        let (four, others): (_, ShardSet) = (even(4), [0, 2, 3].map(ShardId).into_iter().collect());
         let three = drained(&four, ShardId(1), &others);
         assert_eq!((counts(&three), moved(&four, &three)), (vec![1366, 1365, 1365], 1024));
     }
 
     #[test]
     fn the_neighbours_of_a_huge_partition_move_and_it_stays() {
-        let size = |unit| if unit == Unit::Partition(2047) { 4095.0 } else { 1.0 };
+        let size = |unit: Unit| if unit == Unit::Partition(2047) { 4095.0 } else { 1.0 };
         let two = evened(&even(2), size);
         assert_eq!((counts(&two), two.owners()[2047]), (vec![1, 4095], ShardId(0)));
         assert_eq!(evened(&two, size), two);

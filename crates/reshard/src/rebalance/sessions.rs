@@ -71,11 +71,12 @@ impl<'a> Sessions<'a> {
         let (home, millis) = (self.home()?, patience.as_millis().max(1));
         for lock in [users.hold_lock(), users.running_lock()] {
             let sql = format!("SET LOCAL lock_timeout = {millis}; SELECT pg_catalog.pg_advisory_lock({lock})");
+            // A lock that is granted just as the timeout fires stays with the session, though the statement fails.
+            self.held.push(lock);
             match home.batch_execute(&sql).await {
                 Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => return Ok(false),
                 outcome => outcome?,
             }
-            self.held.push(lock);
             if lock as i32 == users.hold_lock() as i32 {
                 routers::notify(self.topology.home()?).await?;
             }
