@@ -67,7 +67,7 @@ pub async fn rebalance(args: RebalanceArgs) -> Result<()> {
 pub async fn move_key(args: MoveArgs) -> Result<()> {
     let to = match args.to.as_deref().map_or(Ok(0), str::parse) {
         Ok(position) => Destination::Position(ShardId(position)),
-        Err(_) => Destination::Url(parse_urls("--to", args.to.as_slice())?.remove(0)),
+        Err(_) => Destination::Url(parse_urls("--to", args.to.as_slice())?.remove(0).into()),
     };
     args.common.pursue(&Goal::Move { colo: args.colo.unwrap_or_default(), key: args.key.unwrap_or_default(), to }).await
 }

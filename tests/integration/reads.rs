@@ -74,6 +74,9 @@ async fn explain_shows_the_routers_plan_above_a_shards() {
     assert_eq!((&*by_setting[0], &*by_setting[2]), ("Relay on shard 2", "  Plan on shard 2:"));
     let planned = client.rows("EXPLAIN (COSTS off) SELECT count(*) / 0 FROM runs").await.join("\n");
     assert!(planned.starts_with("Finish on one shard") && planned.contains("Seq Scan on runs"), "{planned}");
+    let write = "EXPLAIN DELETE FROM runs WHERE id IN (SELECT id FROM runs ORDER BY id LIMIT 4)";
+    let planned = client.rows(write).await.join("\n");
+    assert!(planned.matches("Plan on shard").count() == 2 && planned.contains("Delete on runs"), "{planned}");
     let analyzed = client.rows("EXPLAIN ANALYZE SELECT id FROM runs ORDER BY id LIMIT 4").await.join("\n");
     assert!((0..3).all(|shard| analyzed.contains(&format!("Shard {shard}: rows=4 time="))), "{analyzed}");
     assert!(analyzed.contains("Result: SELECT 4"), "{analyzed}");

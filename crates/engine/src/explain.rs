@@ -7,6 +7,7 @@ use bytes::{Bytes, BytesMut};
 
 use crate::read::trace::{Trace, lines, milliseconds, under_heading};
 use crate::rows::{Query, Rows, open_query};
+use crate::write::preview;
 use crate::{Execution, ddl, planning};
 use serde_json::json;
 use shardwire_base::error::{Error, Result};
@@ -80,6 +81,10 @@ async fn distributed(
     let mut rows = match (query, node) {
         (Some(query), _) => Box::pin(open_query(query, &mut inner, Some(&trace))).await?,
         (None, Node::Ddl(change)) => Rows::Made(Default::default(), Box::pin(ddl::run(change, &mut inner)).await?.tag),
+        (None, Node::Write(write)) => {
+            Box::pin(preview(write, &mut inner, &trace)).await?;
+            Rows::Made(Default::default(), String::new())
+        }
         (None, _) => Rows::Made(Default::default(), String::new()),
     };
     let mut count = 0_u64;

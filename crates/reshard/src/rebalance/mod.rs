@@ -54,7 +54,7 @@ pub enum Goal {
 pub enum Destination {
     Position(ShardId),
     /// A shard, or an empty database.
-    Url(ShardUrl),
+    Url(Box<ShardUrl>),
 }
 
 /// One run of the command.

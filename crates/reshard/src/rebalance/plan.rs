@@ -55,7 +55,7 @@ impl RebalancePlan {
     ) -> Result<Self> {
         let urls = match goal {
             Goal::Add(urls) => &urls[..],
-            Goal::Move { to: Destination::Url(url), .. } => std::slice::from_ref(url),
+            Goal::Move { to: Destination::Url(url), .. } => std::slice::from_ref(&**url),
             _ => &[],
         };
         let (named, new) = positions(topology, urls);
