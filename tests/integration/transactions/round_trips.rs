@@ -76,6 +76,25 @@ async fn work_over_several_shards_takes_the_fewest_round_trips() {
     let insert = format!("INSERT INTO names VALUES ('{}', 2)", bank.accounts[0]);
     assert!(ends_after(&gate, &[&[0], &[0], &[1], &[0, 1], &[1], &[0]], Some(1), client.run(&insert)).await);
     assert_eq!(client.code(&format!("INSERT INTO names VALUES ('{}', 2)", bank.accounts[2])).await, "23505");
+
+    // What a trigger notifies is collected without a vote too.
+    let mut listener = bank.router.wire().await;
+    listener.query("LISTEN paid").await;
+    let announce = "CREATE FUNCTION announce() RETURNS trigger LANGUAGE plpgsql AS \
+            $$ BEGIN PERFORM pg_notify('paid', NEW.balance::text); RETURN NULL; END $$; \
+        CREATE TRIGGER announce AFTER UPDATE ON accounts FOR EACH ROW WHEN (NEW.balance IN (96, 104)) \
+            EXECUTE FUNCTION announce()";
+    client.run(announce).await;
+    open_second_transfer(&bank, &client).await;
+    client.run("COMMIT").await;
+    for payload in ["96", "104"] {
+        assert!(listener.until("A").await.pop().unwrap().body.ends_with(format!("paid\0{payload}\0").as_bytes()));
+    }
+
+    // A deferred check may wait for a lock, so no shard may have prepared by then.
+    client.run("DROP TRIGGER announce ON accounts; ALTER TABLE ledger ADD UNIQUE (shard_key) INITIALLY DEFERRED").await;
+    open_second_transfer(&bank, &client).await;
+    assert!(ends_after(&gate, &[&[0, 1], &[0, 1], &[1], &[0]], Some(1), client.run("COMMIT")).await);
 }
 
 #[tokio::test]

@@ -31,8 +31,9 @@ mod triggers;
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::Context;
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -221,7 +222,11 @@ impl Session {
                 (_, Phase::Skipping) => continue,
             }
             let handled = match self.socket.converts() {
-                false => AssertUnwindSafe(self.handle(&frame)).catch_unwind().await,
+                false => {
+                    // Pinned first, or each wrapper would copy the whole future.
+                    let handling = pin!(self.handle(&frame));
+                    AssertUnwindSafe(handling).catch_unwind().await
+                }
                 true => AssertUnwindSafe(self.handle_converted(&frame).boxed()).catch_unwind().await,
             };
             if let Err(error) = handled.unwrap_or_else(|_| Err(self.recover_from_panic())) {
@@ -314,10 +319,11 @@ impl Session {
         self.socket.shrink_buffers();
         let activity = if self.is_idle() { Activity::Idle } else { Activity::IdleInTransaction };
         self.socket.client_handle().set_activity(activity);
-        if activity == Activity::IdleInTransaction {
-            self.txn.let_holds_pass().await?;
-        }
-        poll_fn(|cx| {
+        let mut hold = if activity == Activity::IdleInTransaction { self.txn.watch_for_holds()? } else { None };
+        let is_awaited = poll_fn(|cx| {
+            if hold.as_mut().is_some_and(|hold| hold.poll_unpin(cx).is_ready()) {
+                return Poll::Ready(Ok(true));
+            }
             if self.listener.is_active() && self.is_idle() {
                 self.poll_notifications(cx)?;
             }
@@ -328,9 +334,12 @@ impl Session {
             if read.is_pending() {
                 self.check_idle_timer(cx)?;
             }
-            read
+            read.map_ok(|()| false)
         })
         .await?;
+        if is_awaited {
+            return Box::pin(self.txn.let_holds_pass()).await;
+        }
         self.idle_timer.stop();
         self.socket.client_handle().set_activity(Activity::Active);
         Ok(())
