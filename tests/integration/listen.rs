@@ -4,7 +4,7 @@ use crate::support::frame::{self, Frame};
 use crate::support::{Cluster, Config, Postgres, Router, Sql, Wire, eventually};
 
 const LISTENING: &str = "SELECT count(*) FROM pg_stat_activity \
-    WHERE datname = current_database() AND state = 'idle' AND query LIKE 'LISTEN%'";
+    WHERE datname = current_database() AND state = 'idle' AND query LIKE 'LISTEN%' AND query NOT LIKE 'LISTEN shardwire%'";
 
 async fn listener(router: &Router, sql: &str) -> Wire {
     let mut wire = router.wire().await;
@@ -67,7 +67,7 @@ async fn a_listener_that_leaves_takes_nothing_from_the_others() {
     assert_eq!(hear_all(&mut leaving, &cluster).await, [""; 0]);
 
     drop((staying, leaving));
-    let unlistened = LISTENING.replace("LISTEN%", "UNLISTEN%");
+    let unlistened = LISTENING.replace("'LISTEN%", "'UNLISTEN%");
     eventually("the shards stop listening", async || cluster.on_each(&unlistened).await == [["1"]; 2]).await;
 }
 

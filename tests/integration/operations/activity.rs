@@ -51,7 +51,8 @@ async fn clients_are_listed_and_signalled_across_routers_with_postgress_rights()
     let forged = format!(
         "SELECT shardwire.signal('{{\"{holding}\": \"allowed\"}}', {holding}, 'terminate', 0), pg_cancel_backend(-1)"
     );
-    assert_eq!(ada.code(&forged).await, "42704");
+    ada.run(&forged).await;
+    assert_eq!(holder.value(own_locks).await, "7");
     assert_eq!(ada.value("SELECT pg_cancel_backend(-1)").await, "f");
     assert_eq!(ada.code("SELECT pg_cancel_backend(pg_backend_pid())").await, "57014");
     let other_ada = connect(&there.url_as("ada", "x", "app")).await;

@@ -84,7 +84,12 @@ async fn other_encodings_give_postgress_bytes_and_hash_keys_as_the_same_text() {
     assert_eq!(pair.query(b"INSERT INTO words VALUES ('\xf1')").await, "EZ");
     assert_eq!(pair.query(b"DO $$ BEGIN RAISE NOTICE '\xa1hola!'; END $$").await, "NCZ");
     assert_eq!(pair.query(b"LISTEN \"\xe9\"; NOTIFY \"\xe9\", '\xbf'").await, "CCAZ");
+    pair.query(b"BEGIN").await;
+    let (sorted, first) = (frame::parse("", "TABLE words ORDER BY 1", &[]), frame::execute("p", 1));
+    pair.exchange(&[sorted, frame::bind("p", "", &[]), first.clone(), frame::sync()]).await;
     assert_eq!(pair.query(b"SHOW client_encoding").await, "TDCZ");
+    assert_eq!(pair.exchange(&[first, frame::sync()]).await, "DsZ");
+    pair.query(b"COMMIT").await;
     assert_eq!(pair.query(b"SELECT pg_client_encoding(), current_setting('client_encoding')").await, "TDCZ");
 
     // A row that the encoding cannot hold fails its statement, which then has written nothing.

@@ -2,6 +2,7 @@
 
 use super::Session;
 use super::relay::Sent;
+use crate::encoding::Exception;
 use crate::portal::{self, Portal, PortalState};
 use shardwire_base::access::Access;
 use shardwire_base::error::{Error, Result};
@@ -48,6 +49,10 @@ impl Session {
     pub(super) async fn finish_statement(&mut self) -> Result<()> {
         self.drain().await?;
         self.socket.convert_replies()?;
+        // A portal that was bound earlier may be fetched from next.
+        if let Some(converter) = self.socket.converter().filter(|it| it.exception == Exception::ShowsEncoding) {
+            converter.exception = Exception::None;
+        }
         self.batch.signal_targets.take_if(|_| !self.txn.in_block());
         if self.batch.signal_targets.is_some() { self.send_signals().await } else { Ok(()) }
     }

@@ -33,7 +33,8 @@ impl Session {
         }
         let started = match run.check_parameters(&mut self.run_context()).await {
             Ok(()) => run.start_early(EarlyRun::Alone, &mut self.run_context()).await,
-            Err(error) => Err(error),
+            // The usual path gives this error again, after the replies that come before it.
+            Err(_) => Ok(false),
         };
         match started {
             Ok(true) => {}

@@ -7,6 +7,7 @@ use crate::routine::sql_function::{changes_rows, check_allowed};
 use crate::routine::value::{Table, Value};
 use crate::routine::variables::Variables;
 use crate::routine::{BoundSql, postgres_error};
+use shardwire_base::access::Access;
 use shardwire_base::error::Result;
 use shardwire_base::{sqlstate, type_oid};
 use shardwire_catalog::phrases::Phrases;
@@ -181,7 +182,12 @@ impl Machine<'_> {
         self.txn().clock().statement = statement;
         self.txn().begin_next_in_procedure(modes);
         outcome?;
-        Box::pin(self.txn().enter()).await
+        Box::pin(self.txn().enter()).await?;
+        // The next statement may take snapshots before it is known which rows it uses.
+        if self.txn().map_without_batch().is_some() {
+            Box::pin(self.txn().use_batch(Access::Write)).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn diagnostics(
