@@ -44,6 +44,9 @@ async fn racing_writers_leave_equal_copies() {
                 .run(&format!("UPDATE tags SET history = history || {writer} WHERE n = (SELECT max(n) FROM tags)"))
                 .await;
             client.run(&format!("INSERT INTO tags SELECT max(n) / 10 * 10 + 10 + {writer}, '' FROM tags")).await;
+            client
+                .run("MERGE INTO tags USING (VALUES (0)) v (n) ON tags.n = v.n WHEN MATCHED THEN UPDATE SET n = 0")
+                .await;
         }
     };
     join_all((0..4).map(write)).await;

@@ -30,7 +30,7 @@ pub(super) async fn run(
         }
     }
     let sharing = if replay.audit.is_some() { Sharing::Alone } else { Sharing::Repeated };
-    let mut attempts = Attempts::new(&replay.tables, false, sharing);
+    let mut attempts = Attempts::new(&replay.tables, sharing);
     let (mut extended, mut _charged) = (values.clone(), None);
     if let Some(source) = &replay.source {
         let mut arrays = Arrays::new(&source.transport, txn).await?;

@@ -47,15 +47,16 @@ pub struct Reference {
 #[derive(Debug)]
 pub struct Copies {
     pub table: String,
-    /// Keeps all other writers out, for a write whose effect the hashes of its rows would not show in full.
+    /// Keeps all other writers out, for a `COPY`.
     pub lock: String,
-    /// Takes the place of `lock` for a role that may not take that. The write's own lock then waits for those that may.
+    /// The same for a write whose effect the hashes of its rows would not show in full. It holds a weaker lock of the
+    /// table from the check of the schema, so two that asked for `lock` would deadlock.
     pub advisory_lock: String,
     /// Taken by writers that may run side by side, so that `advisory_lock` keeps them out.
     pub shared_lock: String,
     /// A trigger reads reference tables, so what it does depends on rows that the write does not lock.
     pub triggers_read: bool,
-    /// A query for whether the role may read the table, lock it and insert into all its columns, and has row security.
+    /// A query for whether the role may read the table and insert into all its columns, and has row security.
     pub rights: String,
     /// Hashes the whole table, for writes that return no rows to compare. Set if triggers may change what is stored.
     pub audit: Option<String>,
@@ -71,20 +72,17 @@ impl Copies {
         let name = format!("{}.{}", quote::name(&table.schema), quote::name(&table.name));
         let text = quote::literal(&name);
         let may = |privileges: &str| format!("pg_catalog.has_table_privilege({text}, '{privileges}')");
+        // A partition can be written under two names, so all tables with partitions share one lock.
+        let key = if table.parents.is_empty() && table.children.is_empty() { &text } else { "''" };
         let advisory =
-            |function: &str| format!("SELECT pg_catalog.{function}({LOCK_CLASS}, pg_catalog.hashtext({text}))");
+            |function: &str| format!("SELECT pg_catalog.{function}({LOCK_CLASS}, pg_catalog.hashtext({key}))");
         Self {
             table: table.name.clone(),
             lock: format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"),
             advisory_lock: advisory("pg_advisory_xact_lock"),
             shared_lock: advisory("pg_advisory_xact_lock_shared"),
             triggers_read: WriteCommand::ALL.into_iter().any(|command| table.on_write(command).reach.reads.reference),
-            rights: format!(
-                "SELECT {}, {}, {}, pg_catalog.row_security_active({text})",
-                may("SELECT"),
-                may("UPDATE, DELETE, TRUNCATE"),
-                may("INSERT")
-            ),
+            rights: format!("SELECT {}, {}, pg_catalog.row_security_active({text})", may("SELECT"), may("INSERT")),
             audit: Some(format!("SELECT pg_catalog.sum({}) FROM {name} AS stored", hash_sql("stored"))),
         }
     }

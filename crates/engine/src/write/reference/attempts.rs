@@ -31,8 +31,6 @@ pub enum Sharing {
 
 pub struct Attempts<'c> {
     tables: &'c [Copies],
-    /// Whether the role may run `LOCK TABLE`.
-    may_lock: bool,
     sharing: Sharing,
     retries: u64,
     /// The copy on which the last attempt gave up a wait.
@@ -41,9 +39,9 @@ pub struct Attempts<'c> {
 }
 
 impl<'c> Attempts<'c> {
-    pub fn new(tables: &'c [Copies], may_lock: bool, sharing: Sharing) -> Self {
+    pub fn new(tables: &'c [Copies], sharing: Sharing) -> Self {
         let sharing = if tables.iter().any(|copies| copies.triggers_read) { Sharing::Alone } else { sharing };
-        Self { tables, may_lock, sharing, retries: 0, contended: None, notices: 0 }
+        Self { tables, sharing, retries: 0, contended: None, notices: 0 }
     }
 
     /// Readies the home shard. Every shard must have joined.
@@ -63,7 +61,6 @@ impl<'c> Attempts<'c> {
         txn.turn_to(shard).await?;
         for copies in self.tables {
             txn.connection(shard)?.run(match self.sharing {
-                Sharing::Alone if self.may_lock => &copies.lock,
                 Sharing::Alone => &copies.advisory_lock,
                 Sharing::Repeated | Sharing::Carried => &copies.shared_lock,
             });

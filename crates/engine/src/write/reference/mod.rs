@@ -26,7 +26,6 @@ struct WriteChecksum {
 /// What the client's role may do with a table.
 pub(super) struct Rights {
     reads: bool,
-    locks: bool,
     inserts: bool,
     has_row_security: bool,
 }
@@ -34,9 +33,9 @@ pub(super) struct Rights {
 impl Rights {
     pub async fn on(copies: &Copies, txn: &mut Transaction) -> Result<Self> {
         let row = txn.query(ShardId::HOME, &copies.rights, &[]).await?.rows.pop().unwrap_or_default();
-        let [reads, locks, inserts, has_row_security] =
-            [0, 1, 2, 3].map(|at| row.get(at).is_some_and(|value| value.as_deref() == Some("t")));
-        Ok(Self { reads, locks, inserts, has_row_security })
+        let [reads, inserts, has_row_security] =
+            [0, 1, 2].map(|at| row.get(at).is_some_and(|value| value.as_deref() == Some("t")));
+        Ok(Self { reads, inserts, has_row_security })
     }
 
     pub fn sees_all_rows(&self) -> bool {
@@ -68,7 +67,7 @@ pub(super) async fn run(
         Some(_) => Sharing::Carried,
         None => Sharing::Repeated,
     };
-    let mut attempts = Attempts::new(std::slice::from_ref(&reference.copies), rights.locks, sharing);
+    let mut attempts = Attempts::new(std::slice::from_ref(&reference.copies), sharing);
     loop {
         attempts.begin(txn).await?;
         if first != ShardId::HOME {
