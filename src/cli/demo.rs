@@ -17,6 +17,8 @@ use super::say;
 use shardwire_base::error::{Error, Result};
 use shardwire_base::sqlstate;
 
+/// Leaves room for more routers and databases on the same servers.
+const SERVER_SETTINGS: [&str; 1] = ["max_connections = 300"];
 const EXAMPLE: [&str; 2] =
     [include_str!("../../examples/workflow/schema.sql"), include_str!("../../examples/workflow/sample.sql")];
 
@@ -61,7 +63,7 @@ async fn serve(args: &DemoArgs) -> Result<()> {
     })?;
     let (template, mut shards) = (ScratchServer::template().map_err(failed)?, Vec::new());
     for shard in 0..args.shards {
-        let server = template.copy(&[]).map_err(failed)?;
+        let server = template.copy(&SERVER_SETTINGS).map_err(failed)?;
         server.start().map_err(failed)?;
         say!("Shard {shard}: {}", server.url("postgres"));
         shards.push(server);
