@@ -57,6 +57,8 @@ pub struct ClientIdentity {
     /// The role that its statements run as on the shards.
     pub role: String,
     pub database: String,
+    /// Differs from `database` for a client of the maintenance database.
+    pub asked_database: String,
     pub application: String,
     pub address: SocketAddr,
     pub encrypted: bool,
@@ -68,6 +70,7 @@ impl ClientIdentity {
             user: arrival.user.clone(),
             role: arrival.user.clone(),
             database: database.to_owned(),
+            asked_database: arrival.database.clone(),
             application: application.cloned().unwrap_or_default(),
             address: arrival.address,
             encrypted: matches!(arrival.stream, MaybeTls::Tls(_)),

@@ -36,6 +36,9 @@ async fn clients_are_listed_and_signalled_across_routers_with_postgress_rights()
     )
     .await;
 
+    let maintainer = connect(&here.url_as("postgres", "secret", "postgres")).await;
+    until_listed(&admin, "datname", &pid_of(&maintainer).await, "postgres").await;
+
     let (holding, insert) = (pid_of(&holder).await, format!("INSERT INTO notes VALUES ('{}')", cluster.key_on(1)));
     holder.run(&format!("SET application_name = 'holder'; BEGIN; SELECT pg_advisory_xact_lock(7); {insert}")).await;
     let own_locks = "SELECT objid FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()";

@@ -113,7 +113,7 @@ impl Listing {
             // The connection that asked the shard was busy with that question.
             let held = client.backends.iter().filter(|_| client.pid != own).filter_map(|id| by_id.get(id).copied());
             let mut row = client.row(held);
-            row.extend([("datid".into(), json!(datid)), ("datname".into(), json!(database))]);
+            row.extend([("datid".into(), json!(datid)), ("datname".into(), json!(client.database))]);
             if client.pid != own && !rights.get(&client.role).is_some_and(|rights| rights.sees) {
                 row.retain(|column, _| PUBLIC_COLUMNS.contains(&column.as_str()));
                 row.insert("query".into(), json!("<insufficient privilege>"));

@@ -29,6 +29,7 @@ pub(crate) struct Report {
 #[derive(Serialize, Deserialize)]
 struct ClientReport {
     pid: i32,
+    database: String,
     role: String,
     application: String,
     address: SocketAddr,
@@ -128,6 +129,7 @@ impl ClientReport {
         let earliest_change = query_started.unwrap_or(client.connected);
         Self {
             pid: client.pid,
+            database: client.identity.asked_database.clone(),
             role: client.identity.role.clone(),
             address: client.identity.address,
             connected: client.connected,
